@@ -1,0 +1,33 @@
+"""Find the call at fault when a model's results differ between two devices."""
+
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Comparison", "Finding", "MsprobeError", "UserError", "Verdict", "compare"]
+
+if TYPE_CHECKING:
+    from msprobe.api import Comparison, compare
+    from msprobe.comparison.results import Finding, Verdict
+    from msprobe.core.errors import MsprobeError, UserError
+
+# Imported on first use: `msprobe --help` and every worker process pass through this file.
+_HOMES = {
+    "Comparison": "msprobe.api",
+    "compare": "msprobe.api",
+    "Finding": "msprobe.comparison.results",
+    "Verdict": "msprobe.comparison.results",
+    "MsprobeError": "msprobe.core.errors",
+    "UserError": "msprobe.core.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    import importlib
+
+    if name not in _HOMES:
+        raise AttributeError(f"module 'msprobe' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,98 @@
+"""The `input.json` of `msprobe compare -i`. Checked by hand: importing pydantic takes as long as a small comparison."""
+
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msprobe.core.errors import UserError
+from msprobe.core.files import read_bytes, user_path
+
+MAX_INPUT_BYTES = 1 << 20
+
+# Each key's spellings: the original's Python functions take the second.
+_TARGET = ("npu_path", "npu_json_path")
+_BENCH = ("bench_path", "bench_json_path")
+_STACK = ("stack_path", "stack_json_path")
+_KEYS = (*_TARGET, *_BENCH, *_STACK, "is_print_compare_log", "rank_id", "step_id")
+_EXAMPLE = '{"npu_path": "target/step0", "bench_path": "bench/step0"}'
+
+
+@dataclass(frozen=True, slots=True)
+class CompareInput:
+    target: Path
+    bench: Path
+    stack: Path | None
+    log_rows: bool
+    ranks: list[int] | None
+    steps: list[int] | None
+
+
+def load_compare_input(path: Path) -> CompareInput:
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in pairs:
+            if content.setdefault(key, value) != value:
+                raise UserError(f'{path} gives "{key}" twice, with different values', remedy="remove one of them")
+        return content
+
+    try:
+        content = json.loads(read_bytes(path, MAX_INPUT_BYTES), object_pairs_hook=refuse_repeats)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start})", remedy="save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path} is not valid JSON: {error}",
+            remedy="use straight double quotes, no comments, no comma before a closing bracket, and / in paths",
+        ) from None
+    return parse_compare_input(content, str(path))
+
+
+def parse_compare_input(content: object, source: str) -> CompareInput:
+    """`source` names the file or argument in messages."""
+    if not isinstance(content, Mapping):
+        raise UserError(f"{source} does not hold a JSON object", remedy=f"write {_EXAMPLE}")
+    if "data" in content:
+        raise UserError(f"{source} is a dump, not an input.json", remedy="msprobe compare TARGET BENCH")
+    for key in content:
+        if key not in _KEYS:
+            close = difflib.get_close_matches(str(key).lower(), _KEYS, n=1)
+            remedy = f'did you mean "{close[0]}"?' if close else f"use only these keys: {', '.join(_KEYS)}"
+            raise UserError(f'{source} has the unknown key "{key}"', remedy)
+
+    def wrong(key: str, expected: str) -> UserError:
+        return UserError(f'{source}: "{key}" is {content[key]!r:.80}', remedy=f"make it {expected}")
+
+    def optional_path(keys: tuple[str, ...]) -> Path | None:
+        key = next((key for key in keys if content.get(key) not in (None, "")), None)
+        if key is None:
+            return None
+        if not isinstance(content[key], str | os.PathLike):
+            raise wrong(key, "a path in quotes")
+        return user_path(os.fspath(content[key]).strip())
+
+    def required_path(keys: tuple[str, ...]) -> Path:
+        if path := optional_path(keys):
+            return path
+        raise UserError(f'{source} gives no "{keys[0]}"', remedy=f"write {_EXAMPLE}")
+
+    def numbers(key: str) -> list[int] | None:
+        value = content.get(key)
+        if value is None or (isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)):
+            return value
+        raise wrong(key, "a list of whole numbers, such as [0, 1], or [] for all")
+
+    log_rows = content.get("is_print_compare_log", False)
+    if not isinstance(log_rows, bool):
+        raise wrong("is_print_compare_log", "true or false, without quotes")
+    return CompareInput(
+        required_path(_TARGET),
+        required_path(_BENCH),
+        optional_path(_STACK),
+        log_rows,
+        numbers("rank_id"),
+        numbers("step_id"),
+    )

@@ -1,0 +1,1 @@
+"""Errors, files, dtypes, pair metrics and the worker pool."""

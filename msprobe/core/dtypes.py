@@ -1,0 +1,69 @@
+"""Element types, whichever framework spells them. Importing this does not import NumPy."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+Kind = Literal["bool", "int", "float", "complex"]
+
+
+@dataclass(frozen=True, slots=True)
+class Dtype:
+    name: str
+    kind: Kind
+    size: int  # bytes per element
+    epsilon: float = 0.0  # the step from 1 to the next value; 0 for exact types
+    smallest: float = 0.0  # the step from 0 to the next value; 0 for exact types
+
+    @property
+    def is_exact(self) -> bool:
+        return self.kind in ("bool", "int")
+
+
+FLOAT32 = Dtype("float32", "float", 4, 2.0**-23, 2.0**-149)
+FLOAT64 = Dtype("float64", "float", 8, 2.0**-52, 2.0**-1074)
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        Dtype("bool", "bool", 1),
+        *(Dtype(f"{sign}int{bits}", "int", bits // 8) for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        Dtype("float8_e4m3fn", "float", 1, 2.0**-3, 2.0**-9),
+        Dtype("float8_e4m3fnuz", "float", 1, 2.0**-3, 2.0**-10),
+        Dtype("float8_e5m2", "float", 1, 2.0**-2, 2.0**-16),
+        Dtype("float8_e5m2fnuz", "float", 1, 2.0**-2, 2.0**-17),
+        Dtype("float8_e8m0fnu", "float", 1, 1.0, 2.0**-127),
+        Dtype("bfloat16", "float", 2, 2.0**-7, 2.0**-133),
+        Dtype("float16", "float", 2, 2.0**-10, 2.0**-24),
+        FLOAT32,
+        FLOAT64,
+        Dtype("complex32", "complex", 4, 2.0**-10, 2.0**-24),
+        Dtype("complex64", "complex", 8, FLOAT32.epsilon, FLOAT32.smallest),
+        Dtype("complex128", "complex", 16, FLOAT64.epsilon, FLOAT64.smallest),
+    )
+}
+
+_ALIASES = {
+    "bool_": "bool",
+    # Several values packed into each element: these are held to equal bits.
+    "float4_e2m1fn_x2": "uint8",
+    "bits1x8": "uint8",
+    "bits2x4": "uint8",
+    "bits4x2": "uint8",
+    "bits8": "uint8",
+    "bits16": "uint16",
+    # MindSpore's spellings
+    "float8e4m3fn": "float8_e4m3fn",
+    "float8e5m2": "float8_e5m2",
+}
+
+
+@cache
+def find_dtype(spelling: str) -> Dtype | None:
+    """The dtype behind `torch.bfloat16`, `BFloat16` or `bfloat16`."""
+    name = spelling.rpartition(".")[2].lower()
+    return DTYPES.get(_ALIASES.get(name, name))
+
+
+def coarser(first: Dtype, second: Dtype) -> Dtype:
+    return first if first.epsilon >= second.epsilon else second

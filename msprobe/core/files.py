@@ -1,0 +1,37 @@
+"""Reading users' files: with a size limit, and never from a pipe or a device, which could block for ever."""
+
+import os
+import stat
+from pathlib import Path
+
+from msprobe.core.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def user_path(path: PathLike) -> Path:
+    """A path as a person types it: `~` is the home folder."""
+    if not os.fspath(path) or "\0" in os.fspath(path):
+        raise UserError(f"{os.fspath(path)!r} is not a path", remedy="check that the variable that holds it is set")
+    return Path(os.path.expanduser(path))
+
+
+def regular_file_size(path: PathLike) -> int:
+    """The size in bytes. Raises `OSError` for anything but a regular file."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(0, "Not a regular file")
+    return status.st_size
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        size = regular_file_size(path)
+        if size <= limit:
+            return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}", remedy="check the path and its permissions") from None
+    raise UserError(
+        f"{path} holds {size:,} bytes, and the limit for this kind of file is {limit:,}",
+        remedy="check that this is the file you meant",
+    )

@@ -1,0 +1,79 @@
+"""Result files that appear together, whole or not at all, and never replace an earlier result."""
+
+import os
+import shutil
+from datetime import datetime, timedelta
+from pathlib import Path
+from types import TracebackType
+
+from msprobe.core.errors import ToolError, UserError
+
+
+class ResultFolder:
+    """Collects one run's files under one time stamp, and moves them into place when the `with` block succeeds.
+
+    A gate that found the tables of only some ranks would pass wrongly, so nothing appears early.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._staged: dict[Path, Path] = {}
+
+    def __enter__(self) -> "ResultFolder":
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._claim_stamp()
+        except OSError as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise UserError(
+                f"cannot write into {self.folder}: {reason}", remedy="name a folder that you may write to with -o"
+            ) from None
+        return self
+
+    def stage(self, stem: str, extension: str) -> tuple[Path, Path]:
+        """Where to write now, and where that file will appear: `STEM_STAMP.EXTENSION`."""
+        # A neutral name: what a killed run leaves behind must not match a gate's `compare_result_*`.
+        draft = self._drafts / f"{len(self._staged)}.part"
+        self._staged[draft] = self.folder / f"{stem}_{self.stamp}.{extension}"
+        return draft, self._staged[draft]
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if error is None:
+                self._publish()
+        except OSError as failure:
+            error = failure
+        finally:
+            shutil.rmtree(self._drafts, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise ToolError(
+                f"could not write the results into {self.folder}: {error.strerror or error}",
+                remedy="free some space, or name another folder with -o",
+            ) from error
+
+    def _claim_stamp(self) -> None:
+        moment = datetime.now()
+        while True:
+            self.stamp = moment.strftime("%Y%m%d%H%M%S")
+            self._drafts = self.folder / f".unfinished-{self.stamp}"
+            moment += timedelta(seconds=1)
+            try:
+                self._drafts.mkdir()  # atomic, so of two simultaneous runs only one gets this stamp
+            except FileExistsError:
+                continue
+            if not any(f"_{self.stamp}." in name for name in os.listdir(self.folder)):
+                return
+            self._drafts.rmdir()
+
+    def _publish(self) -> None:
+        try:
+            for draft, final in self._staged.items():
+                final.parent.mkdir(parents=True, exist_ok=True)
+                draft.rename(final)
+        except BaseException:
+            for draft, final in self._staged.items():
+                if not draft.exists():
+                    final.unlink(missing_ok=True)
+            raise

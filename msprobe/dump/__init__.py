@@ -1,0 +1,1 @@
+"""Dumps as typed records: `Dump` > `Call` > `Value`."""

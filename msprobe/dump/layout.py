@@ -1,0 +1,105 @@
+"""Finding the dumps under a path: `ROOT/stepN/rankN/dump.json`, entered at any level."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe.core.errors import UserError
+
+DUMP_FILES = ("dump.json", "debug.json")
+_EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
+_STEP = re.compile(r"step([0-9]{1,18})")
+_RANK = re.compile(r"rank([0-9]{1,18})")
+_SINGLE_PROCESS = re.compile(r"rank|proc[0-9]+")
+
+
+class DumpFile(NamedTuple):
+    """A file that holds a dump, or should: a rank that died early leaves an empty folder."""
+
+    path: Path
+    step: int | None
+    rank: int | None  # None for a single process
+    section: str = ""  # `pynative` or `graph`
+
+
+class Layout(NamedTuple):
+    path: Path
+    depth: int  # 0: a file or a rank folder; 1: a step folder; 2: a dump root
+    files: list[DumpFile]
+
+
+def find_dumps(path: Path) -> Layout:
+    try:
+        layout = _find(path)
+    except OSError as error:
+        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
+        raise UserError(
+            f"{error.filename or path} {cause}", remedy="check the path; a relative one starts at the working folder"
+        ) from None
+    if not layout.files:
+        raise UserError(
+            f"{path} holds no dump.json, no rank folder and no step folder",
+            remedy="name the dump_path of a recording, or a step folder, rank folder or dump.json inside it",
+        )
+    return layout
+
+
+def _find(path: Path) -> Layout:
+    whole = path.absolute()
+    if not path.is_dir():
+        path.stat()
+        step, rank = _number(_STEP, whole.parent.parent), _number(_RANK, whole.parent)
+        return Layout(path, 0, [DumpFile(path, step, rank)])
+    if files := _files_in(path):
+        return Layout(path, 0, [DumpFile(f, _number(_STEP, whole.parent), _number(_RANK, whole)) for f in files])
+    if ranks := _ranks_in(path, _number(_STEP, whole)):
+        return Layout(path, 1, ranks)
+    steps = _steps_in(path) or [
+        file._replace(section=mode)
+        for mode in _EXECUTION_MODES
+        if (path / mode).is_dir()
+        for file in _steps_in(path / mode)
+    ]
+    return Layout(path, 2, steps)
+
+
+def _steps_in(root: Path) -> list[DumpFile]:
+    return [
+        file
+        for step, folder in _numbered(root, _STEP)
+        for file in _ranks_in(folder, step) or [DumpFile(folder / "rank" / DUMP_FILES[0], step, None)]
+    ]
+
+
+def _ranks_in(folder: Path, step: int | None) -> list[DumpFile]:
+    ranks: list[tuple[int | None, Path]] = list(_numbered(folder, _RANK))
+    if not ranks:
+        singles = sorted(
+            entry for entry in folder.iterdir() if _SINGLE_PROCESS.fullmatch(entry.name) and entry.is_dir()
+        )
+        singles = [single for single in singles if _files_in(single)] or singles[:1]
+        if len(singles) > 1:
+            raise UserError(
+                f"{folder} holds the dumps of several processes: {', '.join(single.name for single in singles)}",
+                remedy="name the folder of the one you mean, or remove those of earlier runs",
+            )
+        ranks = [(None, single) for single in singles]
+    return [DumpFile(file, step, rank) for rank, own in ranks for file in _files_in(own) or [own / DUMP_FILES[0]]]
+
+
+def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
+    found: dict[int, Path] = {}
+    for entry in folder.iterdir():
+        number = _number(pattern, entry)
+        if number is not None and not entry.is_file() and found.setdefault(number, entry) is not entry:
+            raise UserError(f"{found[number]} and {entry} have the same number", remedy="move one of them away")
+    return sorted(found.items())
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in DUMP_FILES if (folder / name).exists()]
+
+
+def _number(pattern: re.Pattern[str], path: Path) -> int | None:
+    match = pattern.fullmatch(path.name)
+    return int(match[1]) if match else None

@@ -1,0 +1,100 @@
+"""What a dump holds, whichever generation and framework wrote it."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+Statistic = float | int | bool | None
+
+
+class Mode(Enum):
+    """What a dump keeps of each tensor."""
+
+    TENSOR = "tensor"
+    STATISTICS = "statistics"
+    CHECKSUM = "checksum"
+
+
+class Phase(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    PARAMETER_GRADIENTS = "parameters_grad"
+    SAVED = "debug"  # a value that the user saved by hand
+
+
+class Role(Enum):
+    INPUT = "input"
+    PARAMETER = "parameter"
+    OUTPUT = "output"
+
+
+class Tensor(NamedTuple):
+    """A tensor's description. Readers give equal descriptions as one object, so `id()` makes a cheap key."""
+
+    dtype: str  # as the framework spells it
+    shape: tuple[int, ...]
+    max: Statistic = None
+    min: Statistic = None
+    mean: Statistic = None
+    norm: Statistic = None
+    requires_grad: bool | None = None
+    checksum: str | int | None = None  # a CRC-32 in hex, or an XOR as an integer
+
+
+class Constant(NamedTuple):
+    """Any other argument or result: a number, a string, a slice, a process group."""
+
+    type: str
+    value: object  # lists are tuples
+
+
+class Malformed(NamedTuple):
+    """A record that breaks the format. It spoils its own row and no other."""
+
+    reason: str
+
+
+Content = Tensor | Constant | Malformed | None
+
+
+@dataclass(slots=True)
+class Value:
+    """One argument, parameter or result of a call: one row of the table."""
+
+    name: str
+    slot: str  # its place in the call, such as `input.0.1` or `parameters.weight`
+    role: Role
+    content: Content
+    file: str | None = None  # as the dump names it: `names.tensor_path` checks it
+
+
+@dataclass(slots=True)
+class Call:
+    name: str  # `Functional.linear.3.forward`
+    operator: str  # `Functional.linear`, or `Module.h.0.mlp.Linear`
+    number: int
+    phase: Phase
+    values: list[Value]
+    recomputed: bool = False
+    parent: str | None = None  # the name of the enclosing module's call
+    stack: tuple[str, ...] = ()  # innermost frame first
+
+    @property
+    def is_module(self) -> bool:
+        return self.operator.startswith(("Module.", "Cell."))
+
+
+@dataclass(slots=True)
+class Dump:
+    """One rank's record of one step."""
+
+    path: Path
+    mode: Mode
+    calls: list[Call]  # in the order in which they finished
+    tensor_folder: Path
+    framework: str = "pytorch"
+    level: str | None = None
+    first_generation: bool = False  # written by the original's 1.x
+    damage: str | None = None  # why calls are missing from the end
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,107 @@
+"""`dump.json` and `debug.json`, with the `stack.json` and `construct.json` beside them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from msprobe.core.errors import UserError
+from msprobe.core.files import read_bytes
+from msprobe.dump.json_stream import JsonStream
+from msprobe.dump.model import Call, Dump, Mode
+from msprobe.dump.records import MAX_NESTING, RecordReader
+
+MAX_JSON_BYTES = 4 << 30
+_NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
+
+
+def read_dump(path: Path) -> Dump:
+    """A file that was cut off gives its whole calls, and says so in `damage`."""
+    # Bytes that are not UTF-8 stay as they are, so that names still find their files.
+    stream = JsonStream(read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig", "surrogateescape"))
+    records = RecordReader()
+    header: dict[str, Any] = {}
+    calls: dict[str, Call] = {}
+    has_data, damage = False, None
+    try:
+        for key in stream.keys():  # noqa: SIM118 (not a dict)
+            if key != "data":
+                header[key] = stream.value()
+                continue
+            for name in stream.keys():  # noqa: SIM118
+                has_data = True
+                call = records.read(name, stream.value())
+                if calls.setdefault(name, call) is not call:
+                    raise UserError(f"{path} records {name} twice", remedy="record the dump again")
+            has_data = True
+        stream.expect_end()
+    except RecursionError:
+        raise UserError(f"{path} nests values more than {MAX_NESTING} deep", remedy=_NAME_A_DUMP) from None
+    except ValueError as error:
+        if not has_data:
+            raise UserError(
+                f"{path} is not a dump, or is cut off before its first call: {error}", _NAME_A_DUMP
+            ) from None
+        damage = f"{path} is cut off or damaged after {len(calls):,} calls ({error})"
+    if not has_data:
+        raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
+
+    is_mindspore = any(kind.startswith("mindspore") for kind in records.tensor_types)
+    return Dump(
+        path,
+        _mode(header.get("task"), records),
+        list(calls.values()),
+        tensor_folder=path.parent / "dump_tensor_data",  # `dump_data_dir` is stale once the dump has moved
+        framework=str(header.get("framework") or ("mindspore" if is_mindspore else "pytorch")),
+        level=str(header["level"]) if "level" in header else None,
+        first_generation="framework" not in header,
+        damage=damage,
+    )
+
+
+def attach_stacks(dump: Dump, path: Path | None = None) -> None:
+    """Give each call its stack, from `path` or from the `stack.json` beside the dump."""
+    if path is not None and not path.exists():
+        dump.notes.append(f"{path} does not exist, so the stack.json beside the dump stands in, if there is one")
+        path = None
+    stacks: dict[str, tuple[str, ...]] = {}
+    for key, entry in _read_companion(dump, path or dump.path.with_name("stack.json")).items():
+        match entry:
+            case [list(names), list(frames)]:  # from 8.x on, calls with the same stack share an entry
+                stacks.update(dict.fromkeys(map(str, names), tuple(map(str, frames))))
+            case list(frames):
+                stacks[key] = tuple(map(str, frames))
+    for call in dump.calls:
+        call.stack = stacks.get(call.name, ())
+
+
+def attach_parents(dump: Dump) -> None:
+    """Give each call the module that encloses it, from the `construct.json` beside the dump."""
+    parents = _read_companion(dump, dump.path.with_name("construct.json"))
+    for call in dump.calls:
+        parent = parents.get(call.name)
+        if type(parent) is list and parent:  # under Megatron, with the micro-step
+            parent = parent[0]
+        call.parent = parent if type(parent) is str else None
+
+
+def _read_companion(dump: Dump, path: Path) -> dict[str, Any]:
+    """The comparison stands without these files, so a bad one costs only a note."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig", "surrogateescape"))
+    except UserError as error:
+        dump.notes.append(error.cause)
+    except (ValueError, RecursionError) as error:
+        dump.notes.append(f"{path} is cut off or damaged, and was left out ({error})")
+    else:
+        if isinstance(content, dict):
+            return content
+        dump.notes.append(f"{path} holds no JSON object, and was left out")
+    return {}
+
+
+def _mode(task: object, records: RecordReader) -> Mode:
+    if task == "tensor" or (task != "statistics" and records.has_files):
+        return Mode.TENSOR
+    return Mode.CHECKSUM if records.has_checksums else Mode.STATISTICS

@@ -1,0 +1,153 @@
+"""From the JSON record of one call to a `Call` with a flat list of values."""
+
+import json
+from typing import Any
+
+from msprobe.dump.model import Call, Constant, Content, Malformed, Phase, Role, Statistic, Tensor, Value
+from msprobe.dump.names import is_plain_file_name, parse_call_name
+
+MAX_NESTING = 450  # the original records 400 levels at most
+
+# In the order of the table's rows: the record's key, the word in row names, the role.
+_SECTIONS = (
+    ("input_args", "input", Role.INPUT),
+    ("input", "input", Role.INPUT),
+    ("input_kwargs", "input", Role.INPUT),
+    ("parameters", "parameters", Role.PARAMETER),
+    ("output", "output", Role.OUTPUT),
+)
+_SECTION_KEYS = frozenset(key for key, _, _ in _SECTIONS)
+_NOTHING = Constant("", None)
+
+
+class RecordReader:
+    """Reads the records of one dump. Most tensors appear several times, and each is checked and kept once."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[Any, ...], Tensor | Malformed] = {}
+        self._constants: dict[tuple[str, object], Constant] = {}
+        self._slots: dict[tuple[str, object], str] = {}
+        self.tensor_types: set[str] = set()
+        self.has_checksums = False
+        self.has_files = False
+
+    def read(self, name: str, record: Any) -> Call:
+        """Raises `RecursionError` past `MAX_NESTING`."""
+        operator, number, phase = parse_call_name(name)
+        call = Call(name, operator, number, phase, [])
+        if phase is Phase.SAVED:
+            self._add(call, "", Role.OUTPUT, record, 0)
+        elif type(record) is not dict:
+            self._add(call, "", Role.OUTPUT, Malformed("the call's record is not an object"), 0)
+        elif phase is Phase.PARAMETER_GRADIENTS:
+            for parameter, gradients in record.items():
+                is_single = type(gradients) is list and len(gradients) == 1
+                self._add(call, parameter, Role.OUTPUT, gradients[0] if is_single else gradients, 0)
+        elif _SECTION_KEYS.isdisjoint(record) and record.keys() - {"is_recompute"}:
+            self._add(call, "", Role.OUTPUT, record, 0)  # an unknown layout: dropping it would be a silent pass
+        else:
+            call.recomputed = record.get("is_recompute") is True
+            for key, word, role in _SECTIONS:
+                if section := record.get(key):
+                    self._add(call, word, role, section, 0)
+        return call
+
+    def _add(self, call: Call, slot: str, role: Role, node: Any, depth: int) -> None:
+        content: Content = None
+        children: Any = None
+        file = None
+        if type(node) is list:
+            children = enumerate(node)
+        elif type(node) is dict:
+            if type(node.get("type")) is not str:
+                if type(node.get("class_type")) is str:  # a P2POp, whose row is that of its tensor
+                    return self._add(call, slot, role, node.get("tensor"), depth + 1)
+                children = node.items()
+            elif "shape" in node or "dtype" in node:
+                content, file = self._tensor(node), node.get("data_name")
+            else:
+                content = self._constant(node["type"], node)
+        elif node is not None:
+            content = node if isinstance(node, Malformed) else self._constant(type(node).__name__, {"value": node})
+
+        if children is not None:
+            if depth > MAX_NESTING:
+                raise RecursionError
+            slots = self._slots
+            for key, child in children:
+                child_slot = slots.get((slot, key)) or slots.setdefault((slot, key), f"{slot}.{key}".lstrip("."))
+                self._add(call, child_slot, role, child, depth + 1)
+            return None
+
+        name = f"{call.name}.{slot}" if slot else call.name
+        if file is not None:
+            self.has_files = True
+            file = str(file)
+            if is_plain_file_name(file):
+                name = file.rpartition(".")[0] or name
+        call.values.append(Value(name, slot, role, content, file))
+        return None
+
+    def _tensor(self, leaf: dict[str, Any]) -> Tensor | Malformed:
+        get = leaf.get
+        shape = get("shape")
+        if type(shape) is not list:
+            return Malformed("its shape is not a list")
+        fields = (
+            get("dtype"),
+            tuple(shape),
+            get("Max"),
+            get("Min"),
+            get("Mean"),
+            get("Norm"),
+            get("requires_grad"),
+            get("md5"),
+        )
+        try:
+            tensor = self._tensors.get(fields)
+        except TypeError:
+            return Malformed("it has a list or an object where a number belongs")
+        if tensor is None:
+            tensor = self._tensors[fields] = _checked(Tensor._make(fields))
+            self.tensor_types.add(leaf["type"])
+            self.has_checksums |= "md5" in leaf
+        return tensor
+
+    def _constant(self, kind: str, leaf: dict[str, Any]) -> Constant:
+        value = leaf.get("value", _NOTHING)
+        if value is _NOTHING:
+            others = {key: item for key, item in leaf.items() if key != "type"}
+            value = others.get("group_ranks", others.get("format", others))
+        if type(value) is list and not any(isinstance(item, list | dict) for item in value):
+            value = tuple(value)
+        elif isinstance(value, list | dict):
+            value = json.dumps(value)
+        return self._constants.get((kind, value)) or self._constants.setdefault((kind, value), Constant(kind, value))
+
+
+def _checked(tensor: Tensor) -> Tensor | Malformed:
+    dtype, shape, highest, lowest, mean, norm, requires_grad, checksum = tensor
+    if type(dtype) is not str:
+        return Malformed("its dtype is not a string")
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**63:
+            return Malformed("its shape is not a list of sizes")
+    if len(shape) > 64:
+        return Malformed("its shape has more than 64 dimensions")
+    if not (requires_grad is None or type(requires_grad) is bool):
+        return Malformed("its requires_grad is neither true nor false")
+    if type(highest) is type(lowest) is type(mean) is type(norm) is float:
+        return tensor
+    try:
+        return Tensor(
+            dtype, shape, _number(highest), _number(lowest), _number(mean), _number(norm), requires_grad, checksum
+        )
+    except (ValueError, OverflowError):
+        return Malformed("its statistics are not numbers")
+
+
+def _number(statistic: Any) -> Statistic:
+    """Tools that insist on strict JSON write "inf" and "nan" as strings."""
+    if isinstance(statistic, str) or (isinstance(statistic, int) and abs(statistic) > 2**64):
+        return float(statistic)
+    return statistic  # type: ignore[no-any-return]

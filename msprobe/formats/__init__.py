@@ -1,0 +1,1 @@
+"""Tensor files as arrays, without the frameworks that wrote them."""

@@ -1,0 +1,159 @@
+"""A tensor that lies in a file, and reading it in blocks whose memory does not grow with its size."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from msprobe.core.dtypes import Dtype
+from msprobe.core.errors import TensorFileError
+from msprobe.core.numpy_kernel import Array
+from msprobe.core.sums import BLOCK
+
+MAX_DIMENSIONS = 32
+MAX_EXPANDED_ELEMENTS = 2**34  # a view can repeat one stored element without end
+_SLAB_BYTES = 32 << 20  # of a strided tensor: how much is gathered, and how much of the file is mapped, at a time
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    path: str
+    dtype: Dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    start: int  # the first element's place in the file, in bytes
+    end: int  # where the bytes that it may use end
+    swapped: bool = False  # in the other byte order than this machine's
+    conjugated: bool = False  # PyTorch's lazy views store the values from before the operation
+    negated: bool = False
+    quantization: tuple[float, int] | None = None  # scale and zero point
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_DIMENSIONS:
+            raise TensorFileError(f"it has {len(self.shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
+        if len(self.shape) != len(self.strides) or not all(
+            type(number) is int and number >= 0 for number in (*self.shape, *self.strides, self.start)
+        ):
+            raise TensorFileError("its shape, strides or offset make no sense")
+        extent = _extent(self.shape, self.strides)
+        if self.count and self.start + extent * self.dtype.size > self.end:
+            raise TensorFileError(f"it is cut short: it holds too few bytes for shape {list(self.shape)}")
+        if self.count > max(extent, MAX_EXPANDED_ELEMENTS):
+            raise TensorFileError(f"it expands to {self.count:,} elements, and the limit is {MAX_EXPANDED_ELEMENTS:,}")
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def blocks(self, length: int = BLOCK) -> Iterator[Array]:
+        """The elements in C order, `length` at a time. The next block may overwrite the last."""
+        if not self.count:
+            return
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
+        shape, strides = tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
+        with open(self.path, "rb", buffering=0) as file:
+            if strides == contiguous_strides(shape):
+                raw_blocks = self._read_in_order(file, length)
+            else:
+                raw_blocks = _regroup(self._gather_slabs(file, self.start, shape, strides), length)
+            yield from map(self._decode, raw_blocks)
+
+    def read(self) -> Array:
+        """The whole tensor, in memory."""
+        whole = next(self.blocks(self.count), None)
+        return (self._decode(np.empty(0, self._raw)) if whole is None else whole).reshape(self.shape)
+
+    @property
+    def _raw(self) -> np.dtype[Any]:
+        return np.dtype(np.complex128 if self.dtype.size == 16 else f"u{self.dtype.size}")
+
+    def _read_in_order(self, file: BinaryIO, length: int) -> Iterator[Array]:
+        count = self.count
+        buffer = np.empty(min(length, count), self._raw)
+        file.seek(self.start)
+        for done in range(0, count, length):
+            block = buffer[: count - done]
+            unfilled = block.data.cast("B") if self.dtype.size < 16 else block.view(np.uint8).data
+            while unfilled:
+                filled = file.readinto(unfilled)  # type: ignore[attr-defined]
+                if not filled:
+                    raise TensorFileError("it was cut short while it was being read")
+                unfilled = unfilled[filled:]
+            yield block
+
+    def _gather_slabs(
+        self, file: BinaryIO, start: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Iterator[Array]:
+        """Flat runs of a strided tensor, in C order."""
+        if math.prod(shape) * self.dtype.size <= _SLAB_BYTES:
+            slab = np.empty(shape, self._raw)
+            self._gather(file, start, strides, slab)
+            yield slab.reshape(-1)
+            return
+        axis = next(axis for axis, size in enumerate(shape) if size > 1)
+        half = shape[axis] // 2
+        for skipped, size in ((0, half), (half, shape[axis] - half)):
+            part = (*shape[:axis], size, *shape[axis + 1 :])
+            yield from self._gather_slabs(file, start + skipped * strides[axis] * self.dtype.size, part, strides)
+
+    def _gather(self, file: BinaryIO, start: int, strides: tuple[int, ...], into: Array) -> None:
+        # Mapped pages count as this process's memory, so a view that spans much of the file is copied in pieces.
+        extent = _extent(into.shape, strides)
+        if extent * self.dtype.size <= _SLAB_BYTES:
+            window = np.memmap(file, self._raw, "r", start, extent)
+            into[...] = as_strided(window, into.shape, [stride * self.dtype.size for stride in strides])
+            return
+        axis = max(range(into.ndim), key=lambda axis: strides[axis] if into.shape[axis] > 1 else -1)
+        first, second = np.array_split(into, 2, axis)
+        self._gather(file, start, strides, first)
+        self._gather(file, start + first.shape[axis] * strides[axis] * self.dtype.size, strides, second)
+
+    def _decode(self, raw: Array) -> Array:
+        if self.swapped:
+            raw = raw.view(f"u{self.dtype.size // (2 if self.dtype.kind == 'complex' else 1)}").byteswap()
+        block: Array
+        if self.dtype.name == "complex32":
+            block = raw.view(np.float16).astype(np.float32).view(np.complex64)
+        elif self.dtype.kind == "bool":
+            block = raw != 0
+        else:
+            block = raw.view(numpy_dtype(self.dtype.name))
+        if self.quantization:
+            scale, zero_point = self.quantization
+            block = (block.astype(np.float32) - zero_point) * np.float32(scale)
+        if self.conjugated:
+            block = block.conj()
+        return -block if self.negated else block
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The stored elements from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _regroup(runs: Iterator[Array], length: int) -> Iterator[Array]:
+    """Runs of any length as blocks of one length, since the two sides' blocks must line up."""
+    rest: Array | None = None
+    for run in runs:
+        if rest is not None and rest.size:
+            run = np.concatenate([rest, run])
+        whole = run.size - run.size % length
+        yield from run[:whole].reshape(-1, length)
+        rest = run[whole:].copy()
+    if rest is not None and rest.size:
+        yield rest
