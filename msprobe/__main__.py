@@ -1,0 +1,3 @@
+from msprobe.cli.main import run
+
+run()

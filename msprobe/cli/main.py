@@ -1,0 +1,89 @@
+"""The `msprobe` command. A subcommand's module is imported only when it is chosen."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from msprobe import __version__
+from msprobe.cli.status import ExitStatus
+from msprobe.core.errors import MsprobeError, UserError
+from msprobe.core.text import printable
+
+# Each is a module of this package with `add_arguments(parser)` and `run(arguments)`.
+_COMMANDS = {
+    "compare": "compare two dumps, and name the call at fault",
+    "demo": "record a small model twice with one planted fault, and compare the dumps",
+}
+
+
+class _Terminated(BaseException):
+    """SIGTERM, as CI systems send it: cleans up as Ctrl-C does."""
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from msprobe.core.kernel import KERNEL
+
+        print(f"msprobe {__version__} ({KERNEL} kernel)")
+        parser.exit()
+
+
+def run() -> NoReturn:
+    """The entry point."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        status = main(sys.argv[1:])
+    except _Terminated:
+        status = 128 + signal.SIGTERM
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # all is closed by now, and freeing millions of objects one by one would take a second
+
+
+def main(words: Sequence[str]) -> int:
+    try:
+        return _dispatch(words)
+    except MsprobeError as error:
+        print(f"msprobe: {printable(error.cause)}\n  try: {printable(error.remedy)}", file=sys.stderr)
+        return ExitStatus.UNUSABLE if isinstance(error, UserError) else ExitStatus.CRASHED
+    except KeyboardInterrupt:
+        print("msprobe: interrupted", file=sys.stderr)
+        return ExitStatus.INTERRUPTED
+    except Exception:  # Python's own status for this is 1, which here means that the runs differ
+        import traceback
+
+        print(f"{traceback.format_exc()}msprobe: this is a bug in msprobe; please report it", file=sys.stderr)
+        return ExitStatus.CRASHED
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="msprobe",
+        description="Find the call at fault when a model's results differ between two devices.",
+        epilog="commands:\n" + "\n".join(f"  {name:<16}{about}" for name, about in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and the kernel in use")
+    parser.add_argument("-f", "--framework", choices=("pytorch", "mindspore"), help="accepted, and never needed")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
+    parser.add_argument("rest", nargs="*", metavar="...", help="see msprobe COMMAND --help")
+    split = next((index + 1 for index, word in enumerate(words) if word in _COMMANDS), len(words))
+    name = parser.parse_args(words[:split] or ["--help"]).command
+
+    command = importlib.import_module(f"msprobe.cli.{name}")
+    parser = argparse.ArgumentParser(prog=f"msprobe {name}", description=f"{_COMMANDS[name].capitalize()}.")
+    command.add_arguments(parser)
+    return int(command.run(parser.parse_intermixed_args(words[split:])))
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated

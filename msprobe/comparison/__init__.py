@@ -1,0 +1,1 @@
+"""From two dumps to verdicts and causes: align, measure, judge."""

@@ -1,0 +1,360 @@
+"""Following error through a run, to tell the calls that introduce it from those that inherit it."""
+
+import math
+from dataclasses import dataclass, field
+
+from msprobe.comparison import judge
+from msprobe.comparison.arguments import computed_error, may_be_spelling
+from msprobe.comparison.expectation import Expectation, Handed, expect_output, expect_stranger, expect_weight
+from msprobe.comparison.flips import excuse_flip
+from msprobe.comparison.judge import Mismatch, Remark
+from msprobe.comparison.lineage import ANY, Lineage, Trace, fingerprint
+from msprobe.comparison.operators import Family, family_of, ignores_first_input, weight_slots
+from msprobe.comparison.order import causal_order
+from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
+from msprobe.comparison.sensitivity import Operand
+from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
+from msprobe.core.dtypes import FLOAT32
+from msprobe.dump.model import Mode, Phase, Role, Tensor
+
+_NOISE_ONLY = 0.01  # a gradient that passes with this relative error is mostly rounding: its terms cancelled
+
+
+@dataclass(slots=True)
+class Legacy:
+    """What earlier steps leave to a step, through the weights."""
+
+    ambient: float = 0.0
+    cause: Cause | None = None
+    noise_fed: set[str] = field(default_factory=set)  # parameters whose gradient was nothing but rounding
+
+    def joined(self, other: "Legacy") -> "Legacy":
+        """Ranks share their weights, so each inherits from all."""
+        return Legacy(max(self.ambient, other.ambient), self.cause or other.cause, self.noise_fed | other.noise_fed)
+
+
+def trace_errors(table: Table, past: Legacy) -> Legacy:
+    """Give each row its verdict, and the table its causes. Returns what this table leaves to later steps."""
+    tracer = _Tracer(table, past)
+    for position, pair in enumerate(causal_order(table.calls)):
+        tracer.judge(position, pair)
+    first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
+    return Legacy(tracer.lineage.ambient, past.cause or first, tracer.noise_fed)
+
+
+class _Tracer:
+    """Judges the calls of one table in the order in which they ran."""
+
+    def __init__(self, table: Table, past: Legacy) -> None:
+        self.lineage = Lineage(past.ambient)
+        self.noise_fed: set[str] = set()
+        self._table, self._past = table, past
+        self._checksums = table.mode is Mode.CHECKSUM
+        self._forwards: dict[tuple[str, int], Handed] = {}
+        self._latest_backward: dict[str, Handed] = {}
+        self._sign_flips: dict[int, int] = {}  # by size, of the forward's outputs
+        self._after_backward = False
+        self._noise_rms = 0.0  # the largest absolute error of a gradient that is nothing but rounding
+        self._parameters = {
+            id(row.target.content): f"{pair.target.operator}.{row.target.slot.partition('.')[2]}"
+            for pair in table.calls
+            if pair.target.is_module
+            for row in pair.rows
+            if row.target.role is Role.PARAMETER
+        }
+        self._position = 0
+        self._doubtful: list[Row] = []  # arguments of the call in hand that differ, and may mean the same
+
+    def judge(self, position: int, pair: CallPair) -> None:
+        call = pair.target
+        if pair.bench is None:
+            for row in pair.rows:
+                row.verdict, row.reason = Verdict.WARNING, "not checked: the bench has no such call"
+            return
+        self._position, self._doubtful = position, []
+        inputs: list[Trace] = []
+        outputs: list[Trace] = []
+        if call.phase is Phase.FORWARD:
+            handed = Handed(inputs)
+            self._forwards[call.operator, call.number] = Handed(inputs, (), outputs)
+        elif call.phase is Phase.BACKWARD:
+            self._after_backward = True
+            forward = self._forwards.get((call.operator, call.number), Handed())
+            handed = self._latest_backward[call.operator] = Handed(forward.inputs, inputs, forward.results)
+        else:
+            handed = self._latest_backward.get(call.operator, Handed())
+
+        ignores_first = call.phase is Phase.FORWARD and ignores_first_input(call.operator)
+        for row in pair.rows:
+            if row.target.role is Role.OUTPUT:
+                if trace := self._judge_row(pair, row, handed):
+                    outputs.append(trace)
+            elif ignores_first and row.target.slot.split(".")[:2] == ["input", "0"]:
+                self._judge_buffer(pair, row)
+            elif trace := self._judge_row(pair, row, None):
+                inputs.append(trace)
+
+    def _judge_row(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
+        """`handed` is None for an input."""
+        if row.bench is None:
+            self._doubt(row, "not checked: the bench's call has no such value")
+            return None
+        target, bench = row.target.content, row.bench.content
+        if row.unreadable:
+            return self._unreadable(pair, row, handed)
+        if type(target) is not Tensor or type(bench) is not Tensor:
+            return None if target == bench else self._judge_other(pair, row, handed)
+
+        seen = judge.judge_tensors(row, target, bench, self._checksums)
+        if type(seen) is Remark:
+            row.verdict, row.reason = seen
+            trace = None
+        else:
+            key = fingerprint(target, bench)
+            trace = self.lineage.recall(row, key)
+            if trace is not None and (trace.level == ANY) == (seen is not None):
+                self._repeat(row, trace)
+                trace = trace.reshaped(target.shape)
+            else:
+                trace = self._judge_new(pair, row, target, bench, seen, handed)  # type: ignore[arg-type]
+                self.lineage.remember(row, key, trace, spreads=not _is_uninitialized(trace.cause))
+        if row.verdict is Verdict.PASS and (remark := judge.side_remark(target, bench)):
+            row.verdict, row.reason = Verdict.WARNING, remark
+        return trace
+
+    def _judge_new(
+        self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, mismatch: Mismatch | None, handed: Handed | None
+    ) -> Trace:
+        """For a tensor that no earlier row holds."""
+        deviation, dtype = row.deviation, judge.coarser_dtype(target, bench)
+        operand = None if deviation is None or dtype.is_exact else Operand(deviation, dtype, bench.shape)
+        if mismatch is None and (operand is None or not operand.deviation.rms):
+            return Trace(operand, 0.0)
+        if handed is not None and family_of(pair.target.operator) is Family.UNINITIALIZED:
+            level = ANY if mismatch or operand is None else operand.error
+            return self._introduce(pair, row, Trace(operand, level), "not checked: uninitialised memory", excused=True)
+        if mismatch is not None:
+            return self._judge_mismatch(pair, row, Trace(operand, ANY), mismatch, handed)
+        assert operand
+        return self._judge_size(pair, row, operand, handed)
+
+    def _judge_mismatch(
+        self, pair: CallPair, row: Row, trace: Trace, mismatch: Mismatch, handed: Handed | None
+    ) -> Trace:
+        if handed is None and self._is_weight(pair, row):
+            return self._judge_weights(pair, row, trace, mismatch.reason, mismatch.kind)
+        sees_all = handed is not None and bool(handed.traces()) and not _hides_work(pair)
+        cause = _worst_cause(handed) or (None if sees_all else self.lineage.likely_cause(_reach(mismatch)))
+        is_nonfinite = mismatch.kind is Kind.NONFINITE
+        if cause and (cause.verdict is Verdict.ERROR or not is_nonfinite or _is_uninitialized(cause)):
+            return self._inherit(row, trace, cause)
+        if handed and not self._checksums and trace.operand is None and mismatch.kind is None:
+            noise = self.lineage.ambient if row.deviation and row.deviation.estimated else 0.0
+            if excuse := excuse_flip(pair.target, row, _operands(handed), noise):
+                return self._introduce(pair, row, trace, excuse, excused=True)
+        return self._introduce(pair, row, trace, mismatch.reason, mismatch.kind)
+
+    def _judge_size(self, pair: CallPair, row: Row, operand: Operand, handed: Handed | None) -> Trace:
+        call, lineage = pair.target, self.lineage
+        is_weight = handed is None and self._is_weight(pair, row)
+        cause = _worst_cause(handed)
+        if operand.deviation.estimated and not (is_weight or cause):
+            # Statistics show a random part of the true error, so the run's level stands in for that of the inputs.
+            row.allowed = MARGIN * (lineage.ambient + min(operand.dtype.epsilon, FLOAT32.epsilon))
+            if operand.error <= min(row.allowed, lineage.ambient or math.inf):
+                return Trace(operand, operand.error)
+
+        if is_weight:
+            expected = expect_weight(operand, lineage.ambient if self._after_backward else self._past.ambient)
+        elif handed is None:
+            flips = self._sign_flips.get(operand.size, 0) if call.phase is Phase.BACKWARD else 0
+            expected = expect_stranger(operand, lineage, flips)
+        else:
+            expected = expect_output(call, handed, operand, lineage)
+        limit = expected.allowance
+        share = operand.scale / limit.scale if limit.scale else 1.0
+        error = operand.deviation.rms / limit.scale if limit.scale else math.inf
+        trace = Trace(operand, min(max(error, operand.spread_error * share), 1e3) * expected.discount)
+        row.allowed = limit.limit / share if share else None
+
+        if cause is not None and handed is not None:
+            is_unbounded = any(source.level == ANY for source in handed.traces())
+            if is_unbounded or not expected.sees_all or error <= limit.limit * AFTER_A_FAULT:
+                return self._inherit_if_it_shows(row, trace, error, cause)
+        is_spike = cause is None and operand.deviation.spike * share > expected.spike
+        if (error <= limit.limit and not is_spike) or self._is_old_noise(operand, handed):
+            return self._accept(pair, row, trace if error <= limit.limit else Trace(operand, 0.0))
+
+        reason = _explain(operand, expected, is_spike=error <= limit.limit)
+        if is_weight:
+            return self._judge_weights(pair, row, trace, reason, None)
+        if (not expected.sees_all or _hides_work(pair)) and (earlier := lineage.likely_cause(error)):
+            return self._inherit(row, trace, earlier)
+        if handed and family_of(call.operator) is Family.STEP:
+            noise = lineage.ambient if operand.deviation.estimated else 0.0
+            if excuse := excuse_flip(call, row, _operands(handed), noise):
+                return self._introduce(pair, row, trace, excuse, excused=True)
+        return self._introduce(pair, row, trace, reason, handed_error=limit.handed if handed else None)
+
+    def _judge_weights(self, pair: CallPair, row: Row, trace: Trace, reason: str, kind: Kind | None) -> Trace:
+        earlier = self._past.cause or (self.lineage.likely_cause(trace.level) if self._after_backward else None)
+        if earlier:
+            return self._inherit(row, trace, earlier)
+        if kind is None and self._parameters.get(id(row.target.content)) in self._past.noise_fed:
+            excuse = "its gradient was nothing but rounding, which an optimizer such as Adam turns into a full step"
+            return self._introduce(pair, row, trace, excuse, excused=True)
+        return self._introduce(pair, row, trace, reason, kind if kind is Kind.SHAPE else Kind.WEIGHTS)
+
+    def _judge_other(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
+        assert row.bench
+        target, bench = row.target.content, row.bench.content
+        seen = judge.judge_others(row, target, bench)
+        if seen is None:
+            return None
+        if isinstance(seen, Remark):
+            self._doubt(row, seen.reason)
+            return None
+        error = computed_error(target, bench)
+        coarsest = max((x.dtype.epsilon for x in _operands(handed)), default=FLOAT32.epsilon)
+        if error is not None and error <= MARGIN * (UNSEEN_GAIN * self.lineage.ambient + coarsest):
+            return Trace(None, error)
+        # Sizes follow from shapes, and computed numbers from tensors; any other argument was typed.
+        could_follow = error is not None or all(map(judge.is_size, (target, bench))) or handed is not None
+        cause = _worst_cause(handed) or (self.lineage.likely_cause(error or ANY) if could_follow else None)
+        if cause:
+            return self._inherit(row, Trace(None, ANY), cause)
+        if handed is None and (self._table.across_frameworks or may_be_spelling(pair, row)):
+            self._doubt(row, f"{seen.reason}, which may be two ways to say the same")
+            return None
+        return self._introduce(pair, row, Trace(None, ANY), seen.reason, seen.kind if handed is None else None)
+
+    def _judge_buffer(self, pair: CallPair, row: Row) -> None:
+        """A tensor whose values the call does not use. They may be leftovers, which are nobody's fault."""
+        target, bench = row.target.content, row.bench.content if row.bench else None
+        if type(target) is Tensor and type(bench) is Tensor and target.shape == bench.shape and not row.unreadable:
+            seen = judge.judge_tensors(row, target, bench, self._checksums)
+            is_known = self.lineage.recall(row, fingerprint(target, bench)) is not None
+            if not is_known and (type(seen) is Mismatch or (seen is None and row.deviation and row.deviation.rms)):
+                row.verdict, row.reason = Verdict.WARNING, "not checked: the call does not use these values"
+                return
+        self._judge_row(pair, row, None)
+
+    def _unreadable(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
+        """The statistics stand in, or whatever follows would be blamed for this tensor's error."""
+        reason, row.unreadable = row.unreadable, None
+        assert reason and row.bench
+        are_tensors = type(row.target.content) is type(row.bench.content) is Tensor
+        trace = self._judge_row(pair, row, handed) if are_tensors else None
+        row.verdict, row.reason, row.unreadable = Verdict.ERROR, reason, reason
+        if trace and trace.operand:
+            return trace._replace(operand=trace.operand.at_least(self.lineage.ambient + trace.operand.dtype.epsilon))
+        return trace
+
+    def _is_weight(self, pair: CallPair, row: Row) -> bool:
+        if id(row.target.content) in self._parameters:
+            return True
+        is_forward = pair.target.phase is Phase.FORWARD
+        return is_forward and not self._parameters and row.target.slot in weight_slots(pair.target.operator)
+
+    def _is_old_noise(self, operand: Operand, handed: Handed | None) -> bool:
+        """A gradient of pure rounding that comes back, summed over micro-batches, in clipping or the optimizer."""
+        return handed is None and max(operand.deviation.rms, operand.scale) <= MARGIN * self._noise_rms
+
+    def _accept(self, pair: CallPair, row: Row, trace: Trace) -> Trace:
+        assert trace.operand
+        call, deviation = pair.target, trace.operand.deviation
+        if call.phase is Phase.FORWARD and deviation.sign_flips:
+            self._sign_flips[trace.operand.size] = max(
+                self._sign_flips.get(trace.operand.size, 0), deviation.sign_flips
+            )
+        elif call.phase is Phase.PARAMETER_GRADIENTS and deviation.relative_l2 > max(_NOISE_ONLY, 10 * trace.level):
+            self.noise_fed.add(f"{call.operator}.{row.target.slot}")
+            self._noise_rms = max(self._noise_rms, deviation.rms)
+        self._repeat(row, trace)
+        return trace
+
+    def _repeat(self, row: Row, trace: Trace) -> None:
+        if trace.cause is not None:
+            if trace.shows:
+                trace.cause.inherit(row, self._table.place)
+        elif trace.operand and trace.level > drift_ceiling(trace.operand.dtype):
+            row.verdict = Verdict.WARNING
+            row.reason = f"not checked: rounding has grown to {trace.level:.1e} here, which would hide a fault"
+
+    def _inherit_if_it_shows(self, row: Row, trace: Trace, error: float, cause: Cause) -> Trace:
+        assert trace.operand
+        quiet = expect_stranger(trace.operand, self.lineage)
+        row.allowed = quiet.allowance.limit
+        if error > quiet.allowance.limit or (trace.level >= error and trace.operand.deviation.spike > quiet.spike):
+            return self._inherit(row, trace, cause)
+        return trace._replace(cause=cause)
+
+    def _inherit(self, row: Row, trace: Trace, cause: Cause) -> Trace:
+        cause.inherit(row, self._table.place)
+        return trace._replace(cause=cause, shows=True)
+
+    def _doubt(self, row: Row, reason: str) -> None:
+        row.verdict, row.reason = Verdict.WARNING, reason
+        if row.target.role is not Role.OUTPUT:
+            self._doubtful.append(row)
+
+    def _introduce(
+        self,
+        pair: CallPair,
+        row: Row,
+        trace: Trace,
+        reason: str,
+        kind: Kind | None = None,
+        excused: bool = False,
+        handed_error: float | None = None,
+    ) -> Trace:
+        verdict = Verdict.WARNING if excused else Verdict.ERROR
+        if self._doubtful and row.target.role is Role.OUTPUT and not excused and (first := self._doubtful[0]).bench:
+            kind = Kind.ARGUMENT
+            reason = f"{first.target.slot} is {judge.contrast(first.target.content, first.bench.content)}; {reason}"
+        cause = Cause(self._table.place, self._position, pair.target, row, kind, reason, verdict, handed_error)
+        self._table.causes.append(cause)
+        row.verdict, row.reason, row.cause = verdict, reason, cause
+        return trace._replace(cause=cause, shows=True)
+
+
+def _worst_cause(handed: Handed | None) -> Cause | None:
+    tainted = [trace for trace in handed.traces() if trace.cause] if handed else None
+    if not tainted:
+        return None
+    return max(
+        tainted, key=lambda t: (t.cause is not None and t.cause.verdict is Verdict.ERROR, t.shows, t.level)
+    ).cause
+
+
+def _operands(handed: Handed | None) -> list[Operand]:
+    return [trace.operand for trace in handed.traces() if trace.operand] if handed else []
+
+
+def _hides_work(pair: CallPair) -> bool:
+    """Whether an output may depend on more than the inputs that the record shows."""
+    call = pair.target
+    return call.phase is Phase.PARAMETER_GRADIENTS or (call.is_module and family_of(call.operator) is Family.OPAQUE)
+
+
+def _reach(mismatch: Mismatch) -> float:
+    """How loud an earlier cause must be to account for a mismatch. Any error can tip an index or overflow."""
+    return ANY if mismatch.kind in (Kind.SHAPE, Kind.DTYPE) else 0.0
+
+
+def _is_uninitialized(cause: Cause | None) -> bool:
+    return cause is not None and family_of(cause.call.operator) is Family.UNINITIALIZED
+
+
+def _explain(operand: Operand, expected: Expectation, is_spike: bool) -> str:
+    deviation, limit = operand.deviation, expected.allowance
+    if is_spike:
+        return (
+            f"an element is off by {deviation.spike:.1e} of the values around it, "
+            f"where rounding explains {expected.spike:.1e}"
+        )
+    if not operand.scale:
+        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
+    size = "statistics show a relative error of" if deviation.estimated else "relative error"
+    allowed = limit.limit * limit.scale / operand.scale
+    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"

@@ -1,0 +1,83 @@
+"""What one side has and the other lacks, and whether that leaves the comparison incomplete."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.results import Table
+from msprobe.dump.model import Call, Dump, Phase, Role, Tensor
+
+_MAX_RUNS = 50
+
+
+def record_gaps(table: Table, target: Dump, bench: Dump) -> None:
+    """Fill the table's `absent`, `bench_only_rows` and `summary.unmatched`."""
+    partnered = {id(pair.bench) for pair in table.calls}
+    partnered.update(id(pair.target) for pair in table.calls if pair.bench)
+    table.bench_only_rows = sum(len(call.values) for call in bench.calls if id(call) not in partnered)
+    table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
+
+    unmatched = [
+        f"only the {side} has {_describe_run(run)}"
+        for side, dump in (("target", target), ("bench", bench))
+        for run in _runs(dump.calls, partnered)
+    ]
+    unmatched += [
+        f"only the bench has {value.name}" for pair in table.calls for value in pair.bench_only if value.content
+    ]
+    if len(unmatched) > _MAX_RUNS:
+        unmatched[_MAX_RUNS:] = [f"and {len(unmatched) - _MAX_RUNS:,} more on one side only"]
+    table.summary.unmatched += unmatched
+
+    table.absent += [dump.damage for dump in (target, bench) if dump.damage]
+    if not any(type(row.target.content) is Tensor and row.bench for row in table.rows()) and _lacks_basis(table, bench):
+        counts = f"the target has {len(target.calls):,} calls, the bench {len(bench.calls):,}"
+        table.absent.append(f"nothing was compared: no tensor of the target has a partner ({counts})")
+    elif not target.damage and (stop := _early_stop(table, target, bench, partnered)):
+        table.absent.append(stop)
+
+
+def _lacks_basis(table: Table, bench: Dump) -> bool:
+    """Values saved by hand may be plain numbers only, and comparing those is a comparison."""
+    values = [value for call in (*bench.calls, *(pair.target for pair in table.calls)) for value in call.values]
+    return any(type(value.content) is Tensor for value in values) or not any(row.bench for row in table.rows())
+
+
+def _early_stop(table: Table, target: Dump, bench: Dump, partnered: set[int]) -> str | None:
+    last = table.calls[-1]
+    is_cut_off = last.bench and _has_outputs(last.bench) and not _has_outputs(last.target)
+    if is_cut_off and any(map(_has_outputs, target.calls)):
+        return f"the target stops early: its last call, {last.target.name}, has no output"
+    # What the target's level or generation does not record is no sign that it stopped.
+    kinds = {call.is_module for call in target.calls}
+    tail = [
+        call
+        for call in _tail(bench.calls, partnered)
+        if call.is_module in kinds
+        and (call.is_module or family_of(call.operator) is not Family.MOVE)
+        and not (target.first_generation and call.phase is Phase.PARAMETER_GRADIENTS)
+    ]
+    phases = {call.phase for call in target.calls}
+    lacks_a_pass = any(call.phase is Phase.BACKWARD for call in tail) and Phase.BACKWARD not in phases
+    if tail and (lacks_a_pass or not _tail(target.calls, partnered)):
+        return f"the target stops early: after {last.target.name}, the bench goes on with {_describe_run(tail)}"
+    return None
+
+
+def _has_outputs(call: Call) -> bool:
+    return any(value.role is Role.OUTPUT for value in call.values)
+
+
+def _tail(calls: list[Call], partnered: set[int]) -> list[Call]:
+    end = len(calls)
+    while end and id(calls[end - 1]) not in partnered:
+        end -= 1
+    return calls[end:]
+
+
+def _runs(calls: Iterable[Call], partnered: set[int]) -> list[list[Call]]:
+    return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in partnered) if not has_partner]
+
+
+def _describe_run(run: list[Call]) -> str:
+    return run[0].name if len(run) == 1 else f"{len(run):,} calls, from {run[0].name} to {run[-1].name}"

@@ -1,0 +1,66 @@
+"""The error to expect of one tensor, given the calls before it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msprobe.comparison.lineage import Lineage, Trace
+from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.sensitivity import Application, Operand, allowance, flip_error, opaque_allowance
+from msprobe.comparison.tolerance import MARGIN, SPIKE_HEIGHT, UNSEEN_GAIN, UNSEEN_STEPS, Allowance, rounding
+from msprobe.dump.model import Call, Phase
+
+_SPIKY_GRADIENTS = (Family.KINK, Family.SELECTION, Family.OPAQUE)
+
+
+class Handed(NamedTuple):
+    """The traces of what a call took. A backward call also depends on its forward's tensors."""
+
+    inputs: Sequence[Trace] = ()
+    gradients: Sequence[Trace] = ()
+    results: Sequence[Trace] = ()
+
+    def traces(self) -> list[Trace]:
+        return [*self.inputs, *self.gradients, *self.results]
+
+
+class Expectation(NamedTuple):
+    allowance: Allowance
+    spike: float  # the limit for one element, against the values around it
+    sees_all: bool  # false where work that the dump does not show lies between the inputs and this tensor
+    discount: float = 1.0  # below 1 where an input is nothing but noise, and its relative error means little
+
+
+def expect_output(call: Call, handed: Handed, output: Operand, lineage: Lineage) -> Expectation:
+    noise = lineage.ambient if output.deviation.estimated else 0.0
+    inputs, gradients, results = ([t.operand.at_least(noise) for t in part if t.operand] for part in handed)
+    application = Application(call, inputs, gradients, results)
+    is_backward = call.phase is not Phase.FORWARD
+    known = allowance(application, output, is_backward)
+    limit = known or opaque_allowance(application, output, lineage.ambient)
+
+    traces = [trace for trace in handed.traces() if trace.operand]
+    raw = max((trace.operand.error for trace in traces if trace.operand), default=0.0)
+    level = max((trace.level for trace in traces), default=0.0)
+    discount = min(1.0, max(level, lineage.ambient) / raw) if raw else 1.0
+
+    if is_backward and family_of(call.operator) in _SPIKY_GRADIENTS:
+        return Expectation(limit, math.inf, known is not None, discount)
+    spikes = [x.deviation.spike for x in (*inputs, *gradients, *results)]
+    handed_spike = max([*spikes, 0.0 if known else lineage.ambient_spike])
+    gain = max(1.0, limit.handed / raw) if raw else 1.0
+    return Expectation(limit, SPIKE_HEIGHT * limit.limit + MARGIN * gain * handed_spike, known is not None, discount)
+
+
+def expect_stranger(tensor: Operand, lineage: Lineage, sign_flips: int = 0) -> Expectation:
+    """For a tensor that no recorded call gave. `sign_flips`: of the forward tensor, if this is a gradient."""
+    handed = UNSEEN_GAIN * lineage.ambient + flip_error(tensor, sign_flips) / (tensor.scale or math.inf)
+    limit = Allowance(tensor.scale, handed, rounding(tensor.dtype, tensor.scale, UNSEEN_STEPS))
+    spike = SPIKE_HEIGHT * limit.limit + MARGIN * UNSEEN_GAIN * lineage.ambient_spike
+    return Expectation(limit, math.inf if sign_flips else spike, sees_all=False)
+
+
+def expect_weight(tensor: Operand, drift: float) -> Expectation:
+    """Weights are loaded, at most after some conversion. `drift` is the error that optimizer steps may have added since."""
+    limit = Allowance(tensor.scale, UNSEEN_GAIN * drift, rounding(tensor.dtype, tensor.scale, UNSEEN_STEPS))
+    return Expectation(limit, math.inf if drift else SPIKE_HEIGHT * limit.limit, sees_all=True)

@@ -1,0 +1,38 @@
+"""Honest flips: rounding that tips a comparison or a ranking, and so changes a result by far more than rounding."""
+
+import math
+from collections.abc import Sequence
+
+from msprobe.comparison.operators import Family, bare_name, family_of
+from msprobe.comparison.results import Row
+from msprobe.comparison.sensitivity import Operand
+from msprobe.dump.model import Call, Tensor
+
+_CAN_FLIP = (Family.STEP, Family.SELECTION, Family.KINK, Family.MOVE, Family.OPAQUE)
+_ROUNDS_TO_INTEGERS = ("round", "floor", "ceil", "trunc", "floordiv", "floordivide")
+_NEAR_THRESHOLD = 16.0  # values within one error of a threshold, as a multiple of the relative error
+
+
+def excuse_flip(call: Call, row: Row, inputs: Sequence[Operand], noise: float) -> str | None:
+    """Why the differing elements of a discrete output are nobody's fault, if they are not.
+
+    `noise` is the relative error that statistics may have missed in the inputs.
+    """
+    family, deviation, tensor = family_of(call.operator), row.deviation, row.target.content
+    if family not in _CAN_FLIP or not inputs or deviation is None or not isinstance(tensor, Tensor):
+        return None
+    if row.score_gap is not None:
+        scores = inputs[0].deviation
+        if row.score_gap > 2 * scores.max_abs:
+            return None
+        return f"{deviation.differing:,} indices differ, all among scores that are tied to within their error"
+    error = max(noise, *(x.error for x in inputs))
+    if not error:
+        return None
+    if deviation.estimated:
+        return "not checked: rounding may have tipped a comparison, and statistics cannot tell"
+    if family is Family.MOVE or bare_name(call.operator) in _ROUNDS_TO_INTEGERS:
+        error *= max(1.0, inputs[0].scale)  # a threshold at each integer
+    if deviation.differing > 2 + _NEAR_THRESHOLD * error * math.prod(tensor.shape):
+        return None
+    return f"{deviation.differing:,} elements differ, no more than rounding near a threshold explains"

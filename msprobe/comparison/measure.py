@@ -1,0 +1,85 @@
+"""Giving each paired tensor its measurements: from its files in worker processes, or else from its statistics."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msprobe.comparison.estimate import estimate_deviation
+from msprobe.comparison.results import CallPair, Row
+from msprobe.core.difference import Deviation
+from msprobe.core.dtypes import find_dtype
+from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.dump.model import Dump, Malformed, Tensor, Value
+
+if TYPE_CHECKING:
+    from msprobe.comparison.tensor_pairs import Source
+
+Progress = Callable[[str, int, int], None]  # the table, its bytes done, its bytes in all
+
+
+def measure_statistics(calls: list[CallPair]) -> None:
+    """Estimate the deviation of each pair that has no measured one."""
+    known: dict[tuple[int, int], Deviation | None] = {}
+    for pair in calls:
+        for row in pair.rows:
+            target = row.target.content
+            bench = row.bench.content if row.bench else None
+            if type(target) is Tensor and type(bench) is Tensor:
+                if row.deviation is None and target.shape == bench.shape:
+                    key = (id(target), id(bench))
+                    row.deviation = known.get(key) or known.setdefault(key, estimate_deviation(target, bench))
+            elif type(target) is Malformed:
+                row.unreadable = f"the target's record of {row.target.name} is malformed: {target.reason}"
+            elif type(bench) is Malformed:
+                row.unreadable = f"the bench's record of {row.target.name} is malformed: {bench.reason}"
+
+
+def measure_tensors(
+    calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerPool, progress: Callable[[int, int], None]
+) -> None:
+    rows: list[Row] = []
+    tasks: list[Task] = []
+    for pair in calls:
+        for row in pair.rows:
+            if task := reading_task(row, target, bench):
+                rows.append(row)
+                tasks.append(task)
+            elif _has_elements_to_compare(row):
+                side = "bench" if row.target.file else "target"
+                row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
+
+    done, total = 0, sum(task.size for task in tasks)
+    for index, result in pool.run("msprobe.comparison.tensor_pairs:measure_pair", tasks):
+        row = rows[index]
+        if not isinstance(result, Failure):
+            row.difference, row.deviation = result, result.deviation
+        elif result.worker_lost:
+            row.unreadable = f"{row.target.file} was not measured: {result.reason}"
+        else:
+            row.unreadable = result.reason
+        done += tasks[index].size
+        progress(done, total)
+
+
+def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
+    """The task that reads both of a row's files, if it has files of the same shape."""
+    sources = _source(target, row.target), _source(bench, row.bench)
+    if sources[0] is None or sources[1] is None or sources[0][3] != sources[1][3] or 0 in sources[0][3]:
+        return None
+    element_sizes = [dtype.size if (dtype := find_dtype(source[2])) else 4 for source in (sources[0], sources[1])]
+    return Task(sources, math.prod(sources[0][3]) * sum(element_sizes))
+
+
+def _source(dump: Dump, value: Value | None) -> "Source | None":
+    if value is None or value.file is None or type(value.content) is not Tensor:
+        return None
+    return str(dump.tensor_folder), value.file, value.content.dtype, value.content.shape
+
+
+def _has_elements_to_compare(row: Row) -> bool:
+    """Tensors without storage, such as meta tensors, have neither a file nor statistics."""
+    values = (row.target, row.bench) if row.bench else ()
+    tensors = [value.content for value in values if type(value.content) is Tensor]
+    if len(tensors) < 2 or tensors[0].shape != tensors[1].shape or 0 in tensors[0].shape:
+        return False
+    return any(tensor.max is not None for tensor in tensors) or any(value.file for value in values)

@@ -1,0 +1,187 @@
+"""What a comparison finds, from one row up to the whole run."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, field
+from enum import Enum
+from pathlib import Path
+
+from msprobe.comparison.plan import Place
+from msprobe.core.difference import Deviation, Difference
+from msprobe.dump.model import Call, Mode, Value
+
+
+class _Word(str, Enum):
+    """Equal to its word, and printed as it."""
+
+    __str__ = str.__str__
+    __hash__ = str.__hash__
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Verdict(_Word):
+    PASS = "pass"
+    WARNING = "warning"  # unmatched, or not checkable
+    ERROR = "error"  # differs by more than rounding explains, or should have been compared and could not be
+
+    def reaches(self, level: "Verdict") -> bool:
+        return _SEVERITY[self] >= _SEVERITY[level]
+
+
+_SEVERITY = {verdict: severity for severity, verdict in enumerate(Verdict)}
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=_SEVERITY.__getitem__, default=Verdict.PASS)
+
+
+class Origin(_Word):
+    INTRODUCED = "introduced"
+    INHERITED = "inherited"
+
+
+class Kind(_Word):
+    """What a finding's cause looks like."""
+
+    WEIGHTS = "other weights"
+    DATA = "other input data"
+    ARGUMENT = "another argument"
+    RANDOM_STATE = "random state"
+    NONFINITE = "overflow or NaN"
+    SHAPE = "another shape"
+    DTYPE = "another dtype"
+    PRECISION = "lower precision"
+    SCALE = "constant scale"
+    OFFSET = "constant offset"
+    PERMUTED = "permuted values"
+    REGION = "bad region"
+    GRADIENT = "wrong gradient"
+    UNEXPLAINED = "unexplained"
+
+
+@dataclass(slots=True)
+class Row:
+    """A value of the target with its partner. Measuring fills the middle fields, and judging the last."""
+
+    target: Value
+    bench: Value | None
+
+    difference: Difference | None = None  # only where both tensors were read
+    deviation: Deviation | None = None  # from the tensors, or else estimated from their statistics
+    unreadable: str | None = None
+    score_gap: float | None = None  # for indices that differ: how far apart the scores that they point at lie
+
+    verdict: Verdict = Verdict.PASS
+    reason: str = ""
+    cause: "Cause | None" = None  # where its error came from, if rounding does not explain it
+    allowed: float | None = None  # the relative L2 error that rounding explains
+
+    @property
+    def origin(self) -> Origin | None:
+        if self.cause is None:
+            return None
+        return Origin.INTRODUCED if self.cause.row is self else Origin.INHERITED
+
+
+@dataclass(slots=True)
+class CallPair:
+    target: Call
+    bench: Call | None
+    rows: list[Row]
+    bench_only: list[Value]  # the values of `bench` that no row took
+
+
+@dataclass(slots=True, eq=False)
+class Cause:
+    """Where an error entered the run. Tracing creates it, and later steps add what they learn."""
+
+    place: Place
+    position: int  # among its table's calls, in the order in which they ran
+    call: Call  # the one to blame: `row` belongs to a later call where the error showed only there
+    row: Row
+    kind: Kind | None  # None until the error's pattern has been looked at
+    reason: str
+    verdict: Verdict = Verdict.ERROR  # a warning for what is nobody's fault, and yet spoils the rows after it
+    handed: float | None = None
+    stack: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    inherited_rows: int = 0
+
+    def inherit(self, row: Row, place: Place) -> None:
+        elsewhere = "" if place.label == self.place.label else f" in {'/'.join(self.place.label)}"
+        row.verdict, row.cause, row.reason = self.verdict, self, f"inherited from {self.call.name}{elsewhere}"
+        self.inherited_rows += 1
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A cause: a call whose error did not come from an earlier call. Errors are relative L2."""
+
+    call: str  # by the target's name for it
+    row: str
+    rank: int | None
+    step: int | None
+    kind: Kind
+    message: str
+    source: str | None  # the line of the model's own code that made the call
+    stack: tuple[str, ...]
+    modules: tuple[str, ...]  # those that enclose the call, outermost first
+    error_in: float | None
+    error_out: float | None
+    allowed: float | None  # the most that `error_in` and rounding explain
+    inherited_rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """Rows. Each row of the target is in one of the fields other than `bench_only`."""
+
+    compared: int = 0
+    target_only: int = 0
+    bench_only: int = 0
+    unreadable: int = 0
+
+    def __add__(self, other: "Coverage") -> "Coverage":
+        return Coverage(*map(operator.add, astuple(self), astuple(other)))
+
+
+@dataclass(slots=True)
+class Summary:
+    """The outcome for one table, or for a whole run."""
+
+    findings: list[Finding] = field(default_factory=list)  # likeliest first
+    coverage: Coverage = Coverage()
+    rows: Counter[Verdict] = field(default_factory=Counter)
+    incomplete: list[str] = field(default_factory=list)  # what should have been compared and could not be
+    unmatched: list[str] = field(default_factory=list)  # what only one side has
+    warnings: list[str] = field(default_factory=list)  # why rows that have a partner were not passed
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.incomplete or self.findings:
+            return Verdict.ERROR
+        return worst([*+self.rows, Verdict.WARNING if self.unmatched else Verdict.PASS])
+
+
+@dataclass(slots=True)
+class Table:
+    """One rank's step on both sides."""
+
+    place: Place
+    target: Path | None
+    bench: Path | None
+    mode: Mode
+    calls: list[CallPair] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)  # those that entered in this table
+    summary: Summary = field(default_factory=Summary)
+    absent: list[str] = field(default_factory=list)  # the incompleteness that no row of the target can show
+    bench_only_rows: int = 0
+    first_generation: bool = False  # the original's 1.x wrote both dumps
+    across_frameworks: bool = False
+
+    def rows(self) -> Iterator[Row]:
+        return (row for pair in self.calls for row in pair.rows)

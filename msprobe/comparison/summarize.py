@@ -1,0 +1,43 @@
+"""Counting a table's rows, and adding tables up to a run."""
+
+from collections import Counter
+
+from msprobe.comparison.findings import rank_findings
+from msprobe.comparison.results import Coverage, Origin, Summary, Table, Verdict
+
+_MAX_NAMED_ROWS = 5
+
+
+def summarize_table(table: Table) -> None:
+    """Complete `table.summary` from the judged rows."""
+    rows = list(table.rows())
+    flagged = [row for row in rows if row.verdict is not Verdict.PASS or row.bench is None]
+    unreadable = [row.unreadable for row in flagged if row.unreadable]
+    target_only = sum(row.bench is None for row in flagged)
+    summary = table.summary
+    summary.rows = Counter(row.verdict for row in flagged)
+    summary.rows[Verdict.PASS] += len(rows) - len(flagged)
+    summary.coverage = Coverage(
+        len(rows) - target_only - len(unreadable), target_only, table.bench_only_rows, len(unreadable)
+    )
+    summary.incomplete = [*table.absent, *unreadable[:_MAX_NAMED_ROWS]]
+    if len(unreadable) > _MAX_NAMED_ROWS:
+        summary.incomplete.append(f"and {len(unreadable) - _MAX_NAMED_ROWS:,} more tensors could not be read")
+    warned = [
+        row for row in flagged if row.verdict is Verdict.WARNING and row.bench and row.origin is not Origin.INHERITED
+    ]
+    summary.warnings = [f"{row.target.name}: {row.reason}" for row in warned[:_MAX_NAMED_ROWS]]
+    # Causes from other ranks and steps count too: they are why this table's rows fail.
+    summary.findings = rank_findings({row.cause: None for row in flagged if row.cause})
+
+
+def add_table(run: Summary, table: Table) -> None:
+    """All but the findings, which are ranked once every table has been added."""
+    where = "/".join(table.place.label)
+    own = table.summary
+    run.coverage += own.coverage
+    run.rows += own.rows
+    run.incomplete += [text if not where or where in text else f"{where}: {text}" for text in own.incomplete]
+    run.unmatched += [f"{where}: {text}" if where else text for text in own.unmatched]
+    run.warnings += [f"{where}: {text}" if where else text for text in own.warnings]
+    run.notes += [note for note in own.notes if note not in run.notes]

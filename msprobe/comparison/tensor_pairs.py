@@ -1,0 +1,63 @@
+"""The work that runs in a worker process: from two file names to a `Difference`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from msprobe.core.difference import Difference
+from msprobe.core.dtypes import Dtype, find_dtype
+from msprobe.core.errors import TensorFileError
+from msprobe.core.metrics import measure_blocks
+from msprobe.core.numpy_kernel import Array
+from msprobe.dump.names import tensor_path
+from msprobe.formats.stored import StoredTensor
+from msprobe.formats.tensors import locate_tensor
+
+Source = tuple[str, str, str, tuple[int, ...]]  # folder, file name, and the dtype and shape that the dump records
+
+
+class Side(NamedTuple):
+    """One tensor of a pair. Its errors name its side and its file."""
+
+    label: str
+    stored: StoredTensor
+    dtype: Dtype  # the one it was computed in: MindSpore stores bfloat16 as float32
+
+    def blocks(self) -> Iterator[Array]:
+        with _naming(self.label):
+            yield from self.stored.blocks()
+
+
+def open_pair(target: Source, bench: Source) -> tuple[Side, Side]:
+    return _open("target", *target), _open("bench", *bench)
+
+
+def measure_pair(target_source: Source, bench_source: Source) -> Difference:
+    target, bench = open_pair(target_source, bench_source)
+    return measure_blocks(target.blocks(), bench.blocks(), target.dtype, bench.dtype)
+
+
+def _open(side: str, folder: str, name: str, dtype: str, shape: tuple[int, ...]) -> Side:
+    label = f"the {side}'s {name}"
+    declared = find_dtype(dtype)
+    with _naming(label):
+        stored = locate_tensor(tensor_path(folder, name), declared)
+        if _squeezed(stored.shape) != _squeezed(shape):
+            raise TensorFileError(f"it has shape {list(stored.shape)}, but the dump records {list(shape)}")
+    return Side(label, stored, declared or stored.dtype)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+@contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise TensorFileError(f"{label} is missing") from None
+    except OSError as error:
+        raise TensorFileError(f"cannot read {label}: {error.strerror or error}") from None
+    except TensorFileError as error:
+        raise TensorFileError(f"cannot read {label}: {error.cause}", error.remedy) from None

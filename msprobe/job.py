@@ -1,0 +1,54 @@
+"""One comparison from its request to its files: what the command line and the Python functions both run."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe.comparison.measure import Progress
+from msprobe.comparison.results import Summary, Table
+from msprobe.comparison.run import Request, Run
+from msprobe.core.output import ResultFolder
+from msprobe.report.publish import Output, Publisher
+
+
+class Outcome(NamedTuple):
+    summary: Summary
+    table_count: int
+    files: list[Path]
+    lax_column: str | None = None  # a verdict column of the original that passes this failing run
+
+
+def run_job(
+    request: Request,
+    output: Output | None,
+    on_table: Callable[[Table], None] = lambda table: None,
+    progress: Progress = lambda label, done, total: None,
+) -> Outcome:
+    run = Run(request)  # before the output folder is made: a wrong path should leave nothing behind
+    with ExitStack() as stack:
+        stack.enter_context(_without_cycle_collection())
+        publisher = Publisher(stack.enter_context(ResultFolder(output.folder)), output) if output else None
+        count = 0
+        for table in stack.enter_context(closing(run.tables(progress))):
+            count += 1
+            on_table(table)
+            if publisher:
+                publisher.add_table(table)
+        if publisher is None:
+            return Outcome(run.summary, count, [])
+        publisher.finish(run.summary)
+        return Outcome(run.summary, count, publisher.files, publisher.lax_column(run.summary))
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """A dump is millions of small objects that all stay alive, and the collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,56 @@
+"""The keywords of the original's Python functions, turned into a job. Like those functions, these return nothing."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msprobe.comparison.results import Verdict
+from msprobe.comparison.run import Request
+from msprobe.config.compare_input import parse_compare_input
+from msprobe.core.errors import UserError
+from msprobe.core.files import PathLike, user_path
+from msprobe.job import run_job
+from msprobe.report.columns import Dialect
+from msprobe.report.publish import Output
+from msprobe.report.story import as_text, screen
+
+_log = logging.getLogger("msprobe")
+
+
+def compare_as_v8(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:
+    if "xlsx" in keywords:  # only 26.x knows this keyword
+        compare_as_v26(input_param, output_path, **keywords)
+    else:
+        keywords.update(xlsx=True, highlight=True)
+        _compare(input_param, output_path, Dialect.V8, **keywords)
+
+
+def compare_as_v26(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:
+    _compare(input_param, output_path, Dialect.V26, **keywords)
+
+
+def _compare(
+    input_param: Mapping[str, Any],
+    output_path: PathLike,
+    dialect: Dialect,
+    *,
+    xlsx: bool = False,
+    highlight: bool = False,
+    auto_analyze: bool = True,
+    suffix: str = "",
+    stack_mode: bool = False,  # the stack column is always written
+    is_print_compare_log: bool = False,
+    fuzzy_match: bool = False,
+    **unknown: Any,
+) -> None:
+    if unknown:
+        raise UserError(f"unknown keyword {min(unknown)}", remedy="check its spelling")
+    if not re.fullmatch(r"[\w.+-]*", suffix):
+        raise UserError(f"suffix is {suffix!r}", remedy="use only letters, digits and _ . + -")
+    given = parse_compare_input(input_param, "input_param")
+    request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack)
+    output = Output(user_path(output_path), dialect, xlsx, highlight, auto_analyze and dialect is Dialect.V8, suffix)
+    summary, table_count, files, lax_column = run_job(request, output)
+    level = logging.INFO if summary.verdict is Verdict.PASS else logging.WARNING
+    _log.log(level, "%s", as_text(screen(summary, files, table_count > 1, lax_column)))

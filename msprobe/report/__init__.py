@@ -1,0 +1,1 @@
+"""Results as files and text. The original's cell spellings live here alone."""

@@ -1,0 +1,39 @@
+"""Result tables as one pandas DataFrame, whose metric columns hold numbers and not the original's words."""
+
+import math
+from collections.abc import Sequence
+
+import pandas
+
+from msprobe.comparison.results import Table
+from msprobe.report.cells import Cell, Flag
+from msprobe.report.columns import DIFFS, METRICS, Dialect
+from msprobe.report.sheet import Sheet
+
+_NUMERIC = {*METRICS, *DIFFS, "RelativeL2"}
+
+
+def to_dataframe(tables: Sequence[Table]) -> pandas.DataFrame:
+    return pandas.concat([_frame(table) for table in tables], ignore_index=True)
+
+
+def _frame(table: Table) -> pandas.DataFrame:
+    sheet = Sheet(table, Dialect.V26)
+    converters = [_number if column in _NUMERIC else _plain for column in sheet.columns]
+    rows = [[convert(cell) for convert, cell in zip(converters, row, strict=True)] for row in sheet.rows()]
+    return pandas.DataFrame(rows, columns=sheet.columns).assign(Step=table.place.step or 0, Rank=table.place.rank or 0)
+
+
+def _plain(cell: Cell) -> object:
+    if isinstance(cell, str):
+        return str(cell).encode(errors="backslashreplace").decode()  # Arrow's strings refuse lone surrogates
+    return cell.value if isinstance(cell, Flag) else cell
+
+
+def _number(cell: Cell) -> object:
+    """A percentage becomes a ratio, and a word such as `unsupported` becomes NaN."""
+    text = str(cell)
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        return math.nan

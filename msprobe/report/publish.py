@@ -1,0 +1,59 @@
+"""Which files a comparison writes, and under which names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msprobe.comparison.results import Summary, Table, Verdict
+from msprobe.core.output import ResultFolder
+from msprobe.report.advisor import write_advisor
+from msprobe.report.columns import Dialect, gate_column
+from msprobe.report.sheet import Sheet
+from msprobe.report.summary_json import write_summary
+from msprobe.report.table_files import write_csv, write_workbook
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    folder: Path
+    dialect: Dialect = Dialect.V26
+    excel: bool = True  # or else CSV
+    highlight: bool = True
+    advisor: bool = False
+    suffix: str = ""  # goes into each table's name, ahead of the time stamp
+
+
+class Publisher:
+    def __init__(self, folder: ResultFolder, output: Output) -> None:
+        self._folder, self._output = folder, output
+        self.files: list[Path] = []
+        self._gate_columns: set[str] = set()
+        self._original_fails = False
+
+    def add_table(self, table: Table) -> None:
+        place, output = table.place, self._output
+        sheet = Sheet(table, output.dialect)
+        subfolder, label = (
+            (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)
+        )
+        prefix, suffix = subfolder + "debug_" * place.is_debug, "".join(f"_{part}" for part in label) + output.suffix
+        if output.excel:
+            write_workbook(self._stage(f"{prefix}compare_result{suffix}", "xlsx"), sheet, output.highlight)
+        else:
+            write_csv(self._stage(f"{prefix}compare_result{suffix}", "csv"), sheet)
+        if output.advisor:
+            write_advisor(self._stage(f"{prefix}advisor{suffix}", "txt"), table)
+        self._gate_columns.add(gate_column(table.mode, output.dialect))
+        self._original_fails |= sheet.original_fails
+
+    def finish(self, summary: Summary) -> None:
+        names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
+        write_summary(self._stage("summary", "json"), summary, names)
+
+    def lax_column(self, summary: Summary) -> str | None:
+        """The original's verdict column, if a gate on it would pass this failing run."""
+        return min(self._gate_columns) if summary.verdict is Verdict.ERROR and not self._original_fails else None
+
+    def _stage(self, stem: str, extension: str) -> Path:
+        draft, final = self._folder.stage(stem, extension)
+        self.files.append(final)
+        return draft

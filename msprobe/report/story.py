@@ -1,0 +1,126 @@
+"""A comparison's outcome in words, for the terminal, the advisor file and the workbook's summary sheet."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe.comparison.results import Finding, Kind, Summary, Table, Verdict
+from msprobe.core.text import printable
+
+ADVICE = {
+    Kind.WEIGHTS: "load the same checkpoint on both sides, and check any code that converts it",
+    Kind.DATA: "feed both sides the same data; if they get it, look at the unrecorded code just before this call",
+    Kind.ARGUMENT: "pass the same argument on both sides, and compare the two models' settings",
+    Kind.RANDOM_STATE: "devices draw different numbers from one seed: turn dropout off, or draw on the CPU",
+    Kind.NONFINITE: "run this call in a wider dtype, or scale its inputs down",
+    Kind.SHAPE: "compare the two models' sizes, and the code that builds this tensor",
+    Kind.DTYPE: "look for a cast that only one side makes",
+    Kind.PRECISION: "turn off TF32, HF32 or a fused low-precision kernel for this call, or accept the loss",
+    Kind.SCALE: "look for a factor that only one side applies: a mean against a sum, a loss scale, an epsilon",
+    Kind.OFFSET: "look for a term that only one side adds, such as a bias",
+    Kind.PERMUTED: "look for another memory layout, or a transpose that only one side makes",
+    Kind.REGION: "suspect the kernel's tiling or padding: run the call alone on its recorded inputs",
+    Kind.GRADIENT: "run this call's backward alone on its recorded inputs, and check it against the CPU",
+    Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
+}
+LABEL_WIDTH = 11
+_LISTED = 3
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    tone: Verdict | None = None
+
+
+def headline(summary: Summary) -> str:
+    if summary.findings:
+        count = len(summary.findings)
+        return f"{count} {'call differs' if count == 1 else 'calls differ'} by more than rounding explains" + (
+            ", and the comparison is incomplete" if summary.incomplete else ""
+        )
+    if summary.incomplete:
+        return "the comparison is incomplete"
+    if summary.verdict is Verdict.ERROR:
+        return "some rows differ by more than is allowed"
+    if summary.verdict is Verdict.WARNING:
+        return "no fault found, but not everything could be checked"
+    return "the runs agree, up to rounding"
+
+
+def coverage_text(summary: Summary) -> str:
+    coverage, rows = summary.coverage, summary.rows
+    verdicts = ", ".join(f"{rows[verdict]:,} {verdict}" for verdict in Verdict if rows[verdict])
+    gaps = {
+        "only in the target": coverage.target_only,
+        "only in the bench": coverage.bench_only,
+        "unreadable": coverage.unreadable,
+    }
+    text = ", ".join(
+        [f"{coverage.compared:,} compared", *(f"{count:,} {what}" for what, count in gaps.items() if count)]
+    )
+    return f"{text} ({verdicts})" if verdicts else text
+
+
+def finding_lines(finding: Finding, label: str, with_place: bool) -> Iterator[Line]:
+    place = f"  (step {finding.step}, rank {finding.rank})" if with_place else ""
+    yield Line(label, f"{finding.call}{place}", Verdict.ERROR)
+    yield Line("", f"{finding.kind}: {finding.message}")
+    if finding.source:
+        yield Line("", f"at {finding.source}")
+    if finding.modules:
+        yield Line("", f"in {finding.modules[-1]}")
+    if finding.inherited_rows:
+        yield Line(
+            "", f"{finding.inherited_rows:,} later {'row' if finding.inherited_rows == 1 else 'rows'} inherited it"
+        )
+    yield Line("", f"try: {ADVICE[finding.kind]}")
+
+
+def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_column: str | None) -> Iterator[Line]:
+    """What fits one terminal screen. `lax_column` is one of the original's that passed this failing run."""
+    yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
+    yield Line("Rows", coverage_text(summary))
+    if summary.findings:
+        yield from finding_lines(summary.findings[0], "Suspect", several_tables)
+        yield from _listed("Also", [f"{other.call} ({other.kind})" for other in summary.findings[1:]], 2)
+    yield from _listed("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
+    yield from _listed("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
+    yield from _listed("Note", summary.notes, _LISTED)
+    if lax_column:
+        text = f'the lax rules of the "{lax_column}" column pass this run: gate on "Verdict", or use --fail-on error'
+        yield Line("Gate", text, Verdict.WARNING)
+    if len(files) > 4:
+        yield Line("Files", f"{len(files) - 1} files in {files[-1].parent}, and")
+        yield Line("", str(files[-1]))
+    else:
+        yield from _listed("Files", [str(file) for file in files], 4)
+
+
+def as_text(lines: Iterable[Line]) -> str:
+    return "\n".join(f"{line.label:<{LABEL_WIDTH}}{printable(line.text)}" for line in lines)
+
+
+def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
+    """All that there is to say of one table."""
+    summary = table.summary
+    yield "Verdict", f"{summary.verdict}: {headline(summary)}"
+    yield from (
+        ("Target", str(table.target or "")),
+        ("Bench", str(table.bench or "")),
+        ("Rows", coverage_text(summary)),
+    )
+    for number, finding in enumerate(summary.findings, 1):
+        yield from (line[:2] for line in finding_lines(finding, f"Suspect {number}", bool(table.place.label)))
+    for label, texts in (
+        ("Incomplete", summary.incomplete),
+        ("Unchecked", [*summary.unmatched, *summary.warnings]),
+        ("Note", summary.notes),
+    ):
+        yield from ((label, text) for text in texts)
+
+
+def _listed(label: str, texts: Sequence[str], limit: int, tone: Verdict | None = None) -> Iterator[Line]:
+    for index, text in enumerate(texts[:limit]):
+        more = f" (and {len(texts) - limit:,} more)" if index == limit - 1 and len(texts) > limit else ""
+        yield Line("" if index else label, text + more, tone)

@@ -1,0 +1,25 @@
+"""`summary_TS.json`: the outcome of a whole run, for programs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from msprobe.comparison.results import Summary, Verdict
+
+SCHEMA = 1
+
+
+def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
+    content = {
+        "schema": SCHEMA,
+        "verdict": summary.verdict,
+        "findings": [asdict(finding) for finding in summary.findings],
+        "coverage": asdict(summary.coverage),
+        "rows": {verdict.value: summary.rows[verdict] for verdict in Verdict},
+        "incomplete": summary.incomplete,
+        "unchecked": [*summary.unmatched, *summary.warnings],
+        "notes": summary.notes,
+        "files": files,
+    }
+    path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="ascii")

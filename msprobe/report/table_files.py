@@ -1,0 +1,66 @@
+"""A sheet as an Excel workbook or a CSV file."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msprobe.comparison.results import Origin, Verdict
+from msprobe.report.cells import Cell
+from msprobe.report.columns import MESSAGE, NAME, STACK, Dialect
+from msprobe.report.sheet import Sheet
+from msprobe.report.story import summary_fields
+from msprobe.report.xlsx import Look, StyledRow, Workbook
+
+_WIDTHS = {NAME: 64, "Bench Name": 40, MESSAGE: 30, STACK: 30, "Data_name": 30, "Reason": 70}
+# Spreadsheet programs run a cell that starts with one of these; where the list separator is `;`, also what follows it.
+_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
+    table = sheet.table
+    count = sum(len(pair.rows) for pair in table.calls) + len(table.absent)
+    widths = [_WIDTHS.get(column, max(len(column) + 4, 14)) for column in sheet.columns]
+    rows = _coloured(sheet) if highlight else ((Look.PLAIN, row) for row in sheet.rows())
+    with Workbook(path) as workbook:
+        workbook.add_table(sheet.columns, rows, count, widths, "Sheet1")
+        fields = summary_fields(table)
+        workbook.add_text(((Look.PLAIN if n else Look.BOLD, row) for n, row in enumerate(fields)), (22, 140), "Summary")
+
+
+def write_csv(path: Path, sheet: Sheet) -> None:
+    guarded = _GuardedCells(sheet.dialect)
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(sheet.columns)
+        writer.writerows(map(guarded.__getitem__, row) for row in sheet.rows())
+
+
+def _coloured(sheet: Sheet) -> Iterator[StyledRow]:
+    for row in sheet.rows():
+        yield Look.PLAIN if row[-4] is Verdict.PASS else _look(row), row
+
+
+def _look(row: Sequence[Cell]) -> Look:
+    verdict, origin = row[-4:-2]
+    if verdict is Verdict.WARNING:
+        return Look.GREY
+    return Look.RED if origin is Origin.INTRODUCED else Look.YELLOW
+
+
+class _GuardedCells(dict[Cell, str]):
+    """Each cell's text, with an apostrophe ahead of anything that could start a formula."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._infinities = {"inf": " inf" if dialect is Dialect.V26 else "inf", "-inf": " -inf"}
+
+    def __missing__(self, cell: Cell) -> str:
+        if not isinstance(cell, str):
+            return str(cell)  # not kept: 1 and 1.0 are one key
+        text = self._infinities.get(cell) or (cell if _is_integer(cell) else _FORMULA.sub(r"\1'", cell))
+        self[cell] = text = text.replace("\0", "\\x00")  # CSV readers refuse a NUL
+        return text
+
+
+def _is_integer(text: str) -> bool:
+    return text.removeprefix("-").isdecimal()
