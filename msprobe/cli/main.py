@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -39,6 +40,7 @@ def run() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    gc.disable()  # a dump is millions of objects that live to the end
     signal.signal(signal.SIGTERM, _terminate)
     try:
         status = main(sys.argv[1:])

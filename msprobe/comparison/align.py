@@ -19,6 +19,10 @@ def align(target: Dump, bench: Dump) -> Alignment:
 
 def pair_values(target: Call, bench: Call | None) -> CallPair:
     """By their place in the call, since a value's name depends on whether it has a file."""
+    if bench and len(target.values) == len(bench.values):
+        rows = [Row(t, b) for t, b in zip(target.values, bench.values, strict=True) if t.slot == b.slot]
+        if len(rows) == len(bench.values):
+            return CallPair(target, bench, rows, [])
     unused = {value.slot: value for value in bench.values} if bench else {}
     rows = [Row(value, unused.pop(value.slot, None)) for value in target.values]
     return CallPair(target, bench, rows, list(unused.values()))

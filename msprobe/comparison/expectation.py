@@ -61,6 +61,6 @@ def expect_stranger(tensor: Operand, lineage: Lineage, sign_flips: int = 0) -> E
 
 
 def expect_weight(tensor: Operand, drift: float) -> Expectation:
-    """Weights are loaded, at most after some conversion. `drift` is the error that optimizer steps may have added since."""
+    """Weights are loaded, at most after some conversion. `drift`: what optimizer steps may have added since."""
     limit = Allowance(tensor.scale, UNSEEN_GAIN * drift, rounding(tensor.dtype, tensor.scale, UNSEEN_STEPS))
     return Expectation(limit, math.inf if drift else SPIKE_HEIGHT * limit.limit, sees_all=True)

@@ -16,8 +16,7 @@ _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
 def read_dump(path: Path) -> Dump:
     """A file that was cut off gives its whole calls, and says so in `damage`."""
-    # Bytes that are not UTF-8 stay as they are, so that names still find their files.
-    stream = JsonStream(read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig", "surrogateescape"))
+    stream = JsonStream(_read_text(path))
     records = RecordReader()
     header: dict[str, Any] = {}
     calls: dict[str, Call] = {}
@@ -89,7 +88,7 @@ def _read_companion(dump: Dump, path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
-        content = json.loads(read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig", "surrogateescape"))
+        content = json.loads(_read_text(path))
     except UserError as error:
         dump.notes.append(error.cause)
     except (ValueError, RecursionError) as error:
@@ -99,6 +98,11 @@ def _read_companion(dump: Dump, path: Path) -> dict[str, Any]:
             return content
         dump.notes.append(f"{path} holds no JSON object, and was left out")
     return {}
+
+
+def _read_text(path: Path) -> str:
+    # Bytes that are not UTF-8 stay as they are, so that names still find their files.
+    return read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig", "surrogateescape")
 
 
 def _mode(task: object, records: RecordReader) -> Mode:

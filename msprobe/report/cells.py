@@ -24,6 +24,18 @@ class Flag(Enum):
 
 Cell = str | int | float | Flag  # numbers are finite; the empty string is an empty cell
 
+
+class Span:
+    """Neighbouring cells that many rows share. It hashes by identity, so a writer formats it only once."""
+
+    __slots__ = ("cells",)
+
+    def __init__(self, *cells: Cell) -> None:
+        self.cells = cells
+
+
+Cells = tuple[Cell | Span, ...]
+
 ABSENT = "N/A"
 UNSUPPORTED = "unsupported"
 _PYTHON_SCALARS = ("int", "float", "bool", "str")
@@ -40,6 +52,10 @@ class Spelling(NamedTuple):
 
 UNMATCHED = Spelling(ABSENT, ABSENT, ABSENT, (ABSENT,) * 4)
 _NONE = Spelling("None", "None", ABSENT, ("None",) * 4)
+
+
+def flatten(row: Cells) -> list[Cell]:
+    return [cell for part in row for cell in (part.cells if type(part) is Span else (part,))]  # type: ignore[misc]
 
 
 def flag(truth: bool) -> Flag:

@@ -2,11 +2,11 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from msprobe.comparison.results import Origin, Verdict
-from msprobe.report.cells import Cell
+from msprobe.report.cells import Cell, Cells, flatten
 from msprobe.report.columns import MESSAGE, NAME, STACK, Dialect
 from msprobe.report.sheet import Sheet
 from msprobe.report.story import summary_fields
@@ -33,7 +33,7 @@ def write_csv(path: Path, sheet: Sheet) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(sheet.columns)
-        writer.writerows(map(guarded.__getitem__, row) for row in sheet.rows())
+        writer.writerows(map(guarded.__getitem__, flatten(row)) for row in sheet.rows())
 
 
 def _coloured(sheet: Sheet) -> Iterator[StyledRow]:
@@ -41,7 +41,7 @@ def _coloured(sheet: Sheet) -> Iterator[StyledRow]:
         yield Look.PLAIN if row[-4] is Verdict.PASS else _look(row), row
 
 
-def _look(row: Sequence[Cell]) -> Look:
+def _look(row: Cells) -> Look:
     verdict, origin = row[-4:-2]
     if verdict is Verdict.WARNING:
         return Look.GREY

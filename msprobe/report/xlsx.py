@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from types import TracebackType
 
-from msprobe.report.cells import Cell, Flag
+from msprobe.report.cells import Cell, Cells, Flag, Span
 
 MAX_ROWS = 1_048_575  # Excel's limit, less the header
 MAX_TEXT = 32_767  # UTF-16 units in a cell
@@ -22,7 +22,8 @@ _PACKAGE = "http://schemas.openxmlformats.org/package/2006"
 _MAIN = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
 _TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml"
 # What XML cannot hold is written as _xHHHH_, so text that looks like that needs its underscore escaped too.
-_SPECIAL = re.compile(r"[&<>\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_SPECIAL = re.compile(r"[&<>\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+_LOOKALIKE = re.compile(r"_(?=x[0-9A-Fa-f]{4}_)")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 
 
@@ -53,7 +54,7 @@ _STYLES = (
     + '</cellXfs><cellStyles count="1"><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles></styleSheet>'
 )
 
-StyledRow = tuple[Look, Sequence[Cell]]
+StyledRow = tuple[Look, Cells]
 
 
 class Workbook:
@@ -76,7 +77,7 @@ class Workbook:
                 self._write_index()
 
     def add_table(
-        self, header: Sequence[str], rows: Iterable[StyledRow], count: int, widths: Sequence[float], name: str
+        self, header: tuple[str, ...], rows: Iterable[StyledRow], count: int, widths: Sequence[float], name: str
     ) -> None:
         """With a frozen header and a filter. Past Excel's limit, on sheets named `part_0`, `part_1` and so on."""
         rows = iter(rows)
@@ -140,22 +141,25 @@ class Workbook:
             self._zip.writestr(member, content)
 
 
-class _Markup(dict[Cell, str]):
+class _Markup(dict[Cell | Span, str]):
     """Each cell's XML, in one style. Most cells repeat, and a lookup is far cheaper than formatting."""
 
     def __init__(self, look: Look, strings: dict[str, int]) -> None:
         self._open = f'<c s="{look:d}"' if look else "<c"
         self._strings = strings
 
-    def __missing__(self, cell: Cell) -> str:
-        if type(cell) is float or type(cell) is int:
-            markup = f"{self._open}><v>{cell!r}</v></c>"
+    def __missing__(self, cell: Cell | Span) -> str:
+        start = self._open
+        if isinstance(cell, Span):
+            markup = "".join([f"{start}><v>{x!r}</v></c>" if type(x) is float else self[x] for x in cell.cells])
+        elif type(cell) is float or type(cell) is int:
+            markup = f"{start}><v>{cell!r}</v></c>"
         elif isinstance(cell, Flag):
-            markup = f'{self._open} t="b"><v>{cell.value:d}</v></c>'
+            markup = f'{start} t="b"><v>{cell.value:d}</v></c>'
         elif cell:
-            markup = f'{self._open} t="s"><v>{self._strings.setdefault(str(cell), len(self._strings))}</v></c>'
+            markup = f'{start} t="s"><v>{self._strings.setdefault(str(cell), len(self._strings))}</v></c>'
         else:
-            markup = f"{self._open}/>"
+            markup = f"{start}/>"
         if len(self) > _CACHED_CELLS:
             self.clear()
         self[cell] = markup
@@ -165,7 +169,7 @@ class _Markup(dict[Cell, str]):
 def _escape(text: str) -> str:
     if len(text) > MAX_TEXT // 2 and len(units := text.encode("utf-16-le", "surrogatepass")) > 2 * MAX_TEXT:
         text = units[: 2 * (MAX_TEXT - 3)].decode("utf-16-le", "ignore") + "..."
-    return _SPECIAL.sub(_escape_one, text)
+    return _SPECIAL.sub(_escape_one, _LOOKALIKE.sub(_escape_one, text) if "_x" in text else text)
 
 
 def _escape_one(match: re.Match[str]) -> str:
