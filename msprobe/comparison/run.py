@@ -6,7 +6,7 @@ from itertools import groupby
 from numbers import Integral
 from pathlib import Path
 
-from msprobe.comparison.align import align
+from msprobe.comparison.alignment.calls import align
 from msprobe.comparison.causes import Legacy, trace_errors
 from msprobe.comparison.completeness import record_gaps
 from msprobe.comparison.findings import describe_causes, rank_findings

@@ -1,0 +1,1 @@
+"""Pairing the target's calls and values with the bench's."""

@@ -1,0 +1,107 @@
+"""Lining up the two sides' forward calls where their names cannot be trusted."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+from msprobe.comparison.alignment import likeness
+from msprobe.comparison.alignment.likeness import ALIKE, Profile, inputs_gap, outputs_gap
+from msprobe.comparison.alignment.sequences import Clue, Match, equally_frequent, line_up
+from msprobe.comparison.alignment.synonyms import common_name
+from msprobe.dump.model import Call
+from msprobe.dump.names import parse_call_name
+
+_CLUES = (
+    Clue(likeness.place_in_model),
+    Clue(likeness.form),
+    Clue(likeness.rounded_values, min_share=0.05),
+    Clue(lambda call: (call.operator, call.scope)),
+)
+_MAX_DETOUR = 32  # calls
+_REJOINED = 3
+
+
+def pair_forwards(
+    target: list[Call], bench: list[Call], rename: Callable[[str], str], fuzzy: bool
+) -> list[tuple[Call, Call]]:
+    """`rename` gives the bench's name for an operator of the target."""
+    paths = _module_paths(target, rename) & _module_paths(bench, str)
+    left, right = _profiles(target, rename, paths), _profiles(bench, str, paths)
+    matches = line_up(left, right, likeness.form, _CLUES, likeness.scorer(by_name=not fuzzy))
+    matches = sorted([*matches, *_same_but_for_shapes(left, right, matches)])
+    matches = _without_detours(left, right, matches)
+    matches += _moved(left, right, matches)
+    return [(target[i], bench[j]) for i, j in matches]
+
+
+def _module_path(operator: str) -> str | None:
+    """Without the class, which differs where one side swapped a layer for its own version."""
+    kind, _, rest = operator.partition(".")
+    return rest.rpartition(".")[0] if kind in ("Module", "Cell") else None
+
+
+def _module_paths(calls: list[Call], rename: Callable[[str], str]) -> set[str | None]:
+    return {_module_path(rename(operator)) for operator in {call.operator for call in calls}} - {None}
+
+
+def _profiles(calls: list[Call], rename: Callable[[str], str], shared_paths: set[str | None]) -> list[Profile]:
+    def identity(operator: str) -> Hashable:
+        path = _module_path(operator := rename(operator))
+        return (path,) if path in shared_paths else (path is not None, common_name(operator))
+
+    def scope(parent: str | None) -> Hashable:
+        path = _module_path(rename(parse_call_name(parent)[0])) if parent else None
+        return path if path in shared_paths else None
+
+    identities = {operator: identity(operator) for operator in {call.operator for call in calls}}
+    scopes = {parent: scope(parent) for parent in {call.parent for call in calls}}
+    # A module's own path says where it is. Its caller may differ: a wrapper that only one side has.
+    return [likeness.profile(c, identities[c.operator], None if c.is_module else scopes[c.parent]) for c in calls]
+
+
+def _gaps(matches: list[Match], left_size: int, right_size: int) -> Iterator[tuple[range, range]]:
+    for (a, b), (c, d) in zip([(-1, -1), *matches], [*matches, (left_size, right_size)], strict=True):
+        yield range(a + 1, c), range(b + 1, d)
+
+
+def _same_but_for_shapes(left: list[Profile], right: list[Profile], matches: list[Match]) -> Iterator[Match]:
+    """The same operators between the same neighbours are the same calls, whatever their shapes."""
+    for own, others in _gaps(matches, len(left), len(right)):
+        if own and [left[i].operator for i in own] == [right[j].operator for j in others]:
+            yield from zip(own, others, strict=True)
+
+
+def _without_detours(left: list[Profile], right: list[Profile], matches: list[Match]) -> list[Match]:
+    """Two ways to compute one thing may share an operator but not its values: a scale before or after a matmul.
+
+    Such pairs are dropped, if the two sides do part there and then agree again. A fault's error would have stayed.
+    """
+    parts_before = [bool(own or others) for own, others in _gaps(matches, len(left), len(right))]
+
+    def differs(index: int) -> bool:
+        target, bench = left[matches[index][0]], right[matches[index][1]]
+        return max(inputs_gap(target, bench), outputs_gap(target, bench)) > ALIKE
+
+    dropped: set[int] = set()
+    for start, (i, j) in enumerate(matches):
+        is_near_a_gap = any(parts_before[max(start - 1, 0) : start + 2])
+        if not is_near_a_gap or start in dropped or inputs_gap(left[i], right[j]) <= ALIKE:
+            continue
+        if any(differs(index) and index not in dropped for index in range(max(start - 2, 0), start)):
+            continue
+        limit = min(start + _MAX_DETOUR, len(matches))
+        end = next((index for index in range(start, limit) if not differs(index)), None)
+        if end is not None and not any(map(differs, range(end, min(end + _REJOINED, len(matches))))):
+            dropped.update(index for index in range(start, end) if not left[matches[index][0]].call.is_module)
+    return [match for index, match in enumerate(matches) if index not in dropped]
+
+
+def _moved(left: list[Profile], right: list[Profile], matches: list[Match]) -> list[Match]:
+    """Calls that both sides make, in another order: the key before the query."""
+    found: list[Match] = []
+    for key in (likeness.place_in_model, likeness.rounded_values, lambda call: (call.call.name, call.shapes)):
+        own = sorted(set(range(len(left))) - {i for i, _ in (*matches, *found)})
+        others = sorted(set(range(len(right))) - {j for _, j in (*matches, *found)})
+        for a, b in equally_frequent([left[i] for i in own], [right[j] for j in others], key):
+            target, bench = left[own[a]], right[others[b]]
+            if target.call.is_module or max(inputs_gap(target, bench), outputs_gap(target, bench)) <= ALIKE:
+                found.append((own[a], others[b]))
+    return found

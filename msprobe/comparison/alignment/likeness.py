@@ -1,0 +1,91 @@
+"""How alike two calls are, judged by their records alone."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from msprobe.comparison.operators import weight_slots
+from msprobe.core.sums import MASK_CEILING
+from msprobe.dump.model import Call, Role, Tensor
+
+ALIKE = 0.1  # statistics further apart than this, against the peak, belong to other values
+
+
+class Profile(NamedTuple):
+    """A call as alignment sees it."""
+
+    call: Call
+    operator: Hashable  # the same for every spelling of one operator
+    scope: Hashable  # the enclosing module, if the other side has it too
+    shapes: Hashable
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def profile(call: Call, operator: Hashable, scope: Hashable) -> Profile:
+    inputs = tuple(v.content for v in call.values if v.role is Role.INPUT and type(v.content) is Tensor)
+    outputs = tuple(v.content for v in call.values if v.role is Role.OUTPUT and type(v.content) is Tensor)
+    # Operands may come in either order, and only one side may return extras such as a saved mean.
+    shapes = tuple(sorted(tensor.shape for tensor in inputs)), outputs[0].shape if outputs else None
+    return Profile(call, operator, scope, shapes, inputs, outputs)
+
+
+def form(call: Profile) -> Hashable:
+    return call.operator, call.scope, call.shapes
+
+
+def place_in_model(call: Profile) -> Hashable:
+    """None for a call that neither a module nor its weights tie to one place."""
+    if call.call.is_module or call.scope:
+        return form(call)
+    slots = weight_slots(call.call.operator)
+    weights = [v.content for v in call.call.values if v.slot in slots and type(v.content) is Tensor] if slots else ()
+    return (form(call), _rounded(weights)) if weights else None
+
+
+def rounded_values(call: Profile) -> Hashable:
+    return call.operator, call.shapes, _rounded((*call.inputs, *call.outputs[:1]))
+
+
+def scorer(by_name: bool) -> Callable[[Profile, Profile], float]:
+    def score(target: Profile, bench: Profile) -> float:
+        if target.operator != bench.operator or (target.scope and bench.scope and target.scope != bench.scope):
+            return 0.0
+        if target.shapes != bench.shapes:
+            # Other shapes are a fault in a call that is the same otherwise, and a sign of another call if not.
+            shares_a_shape = any(t.shape == b.shape for t in target.outputs[:1] for b in bench.outputs[:1])
+            return 0.5 if target.call.is_module or (shares_a_shape and outputs_gap(target, bench) < ALIKE) else 0.0
+        # Logarithmic, so that of two candidates the closer wins however close both are.
+        closeness = -math.log10(max(inputs_gap(target, bench), outputs_gap(target, bench), 1e-6))
+        same_name = by_name and target.call.name == bench.call.name
+        return 2 + min(closeness, 2) + closeness / 10 + (target.scope == bench.scope) + same_name / 100
+
+    return score
+
+
+def inputs_gap(target: Profile, bench: Profile) -> float:
+    """Each input against the bench's closest, so that the order of operands does not matter."""
+    if len(target.inputs) > 8 or not bench.inputs:
+        return max(map(gap, target.inputs, bench.inputs), default=0.0)
+    return max((min(gap(t, b) for b in bench.inputs[:8]) for t in target.inputs), default=0.0)
+
+
+def outputs_gap(target: Profile, bench: Profile) -> float:
+    return gap(target.outputs[0], bench.outputs[0]) if target.outputs and bench.outputs else 0.0
+
+
+def gap(target: Tensor, bench: Tensor) -> float:
+    """From 0 to 1: how far apart the statistics lie. Masks, NaN and what was not recorded count as agreeing."""
+    if target.shape != bench.shape:
+        return 1.0
+    extremes = [
+        (t, b)
+        for t, b in ((target.max, bench.max), (target.min, bench.min))
+        if t is not None and b is not None and math.isfinite(t + b) and max(t, b) > MASK_CEILING
+    ]
+    peak = max((max(abs(t), abs(b)) for t, b in extremes), default=0.0)
+    return min(max(abs(t - b) for t, b in extremes) / peak, 1.0) if peak else 0.0
+
+
+def _rounded(tensors: Sequence[Tensor]) -> Hashable:
+    return tuple(f"{tensor.max or 0:.1e}{tensor.min or 0:.1e}" for tensor in tensors)
