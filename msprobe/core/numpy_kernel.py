@@ -18,7 +18,11 @@ def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
     with np.errstate(all="ignore"):
         wide = np.complex128 if "c" in (target.dtype.kind, bench.dtype.kind) else np.float64
         t, b = target.astype(wide), bench.astype(wide)
-        gap = _integer_gap(target, bench) if {target.dtype.kind, bench.dtype.kind} <= set("biu") else t - b
+        gap = t - b
+        if target.itemsize == 8 and target.dtype.kind in "iu":
+            gap += _rounded_off(target, t)
+        if bench.itemsize == 8 and bench.dtype.kind in "iu":
+            gap -= _rounded_off(bench, b)
         if np.isfinite(gap).all() and b.real.min() > MASK_CEILING:
             return _finite_sums(t, b, gap, 0, options.zero_guard)
 
@@ -38,15 +42,10 @@ def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
         )
 
 
-def _integer_gap(target: Array, bench: Array) -> Array:
-    # float64 merges neighbours above 2**53, and no integer type holds int64 minus uint64. Halves of 32 bits do fit.
-    def halves(values: Array) -> tuple[Array, Array]:
-        values = values if values.dtype == np.uint64 else values.astype(np.int64)
-        return (values >> 32).astype(np.float64), (values & 0xFFFFFFFF).astype(np.float64)
-
-    (target_high, target_low), (bench_high, bench_low) = halves(target), halves(bench)
-    gap: Array = (target_high - bench_high) * 2.0**32 + (target_low - bench_low)
-    return gap
+def _rounded_off(integers: Array, widened: Array) -> Array:
+    """What widening took from 64-bit integers: float64 merges neighbours above 2**53, but holds halves of 32 bits."""
+    rest: Array = ((integers >> 32).astype(np.float64) * 2.0**32 - widened) + (integers & 0xFFFFFFFF)
+    return rest
 
 
 def _find_masks(t: Array, b: Array, options: KernelOptions) -> Array:
