@@ -25,6 +25,7 @@ DEFAULT_TIMEOUT = 300.0
 _BATCH_BYTES = 32 << 20
 _BATCH_TASKS = 32
 _START_TIMEOUT = 120.0
+_PIPE_BYTES = 16 << 10  # what an empty pipe takes without waiting for its reader
 _MAX_LOST_WORKERS = 8  # then the storage or the machine is at fault, and waiting for every task would be a hang
 
 # `-c` puts the working folder on the path, where a dump's `numpy.py` would run: the parent's path replaces it first.
@@ -82,6 +83,9 @@ class WorkerPool:
 
         `function` is `module:name`, so that this process need not import what only the workers use.
         """
+        for abandoned in [worker for worker in self._workers if worker.owed]:  # its replies are an earlier run's
+            self._workers.remove(abandoned)
+            abandoned.stop()
         waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].size))
         while True:
             if self._lost >= _MAX_LOST_WORKERS:
@@ -126,7 +130,7 @@ class WorkerPool:
         """Fail the task in hand, and give the rest of its batch to other workers."""
         self._workers.remove(worker)
         self._lost += 1
-        ending = worker.stop()
+        ending = worker.stop(grace=0 if how else 2)  # its pipe closes before it exits, and a kill would hide why
         if not worker.started:
             raise ToolError(
                 f"a worker process {how or ending} while it was starting",
@@ -167,17 +171,22 @@ class _Worker:
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
 
     def send(self, function: str, indices: list[int], arguments: list[tuple[Any, ...]]) -> None:
-        assert self._process.stdin
         self.owed.extend(indices)
         self.last_heard = time.monotonic()
-        with contextlib.suppress(OSError):  # it has died, which the listener reports
-            self._process.stdin.write(pickle.dumps((function, arguments)))
-            self._process.stdin.flush()
+        message = pickle.dumps((function, arguments))
+        if len(message) <= _PIPE_BYTES:
+            self._write(message)
+        else:  # a frozen worker would block this thread, which is the one that keeps the time
+            threading.Thread(target=self._write, args=(message,), daemon=True).start()
 
-    def stop(self) -> str:
-        """Kill the process if it still runs, and say how it ended."""
+    def stop(self, grace: float = 0) -> str:
+        """Kill the process if it still runs after `grace` seconds, and say how it ended."""
         assert self._process.stdin
-        self._process.kill()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
+        finally:
+            self._process.kill()
         with contextlib.suppress(OSError):
             self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):  # on a dead network mount, not even SIGKILL ends it
@@ -189,6 +198,12 @@ class _Worker:
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return f"{ending} ({last_words})" if last_words else ending
 
+    def _write(self, message: bytes) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has died, which the listener reports, or was stopped
+            self._process.stdin.write(message)
+            self._process.stdin.flush()
+
     def _listen(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]") -> None:
         assert self._process.stdout
         with self._process.stdout as stream:
@@ -198,5 +213,5 @@ class _Worker:
                     replies.put((self, None))
                 while True:
                     replies.put((self, pickle.load(stream)))
-            except (EOFError, OSError, pickle.UnpicklingError):
+            except Exception:  # the end of the stream, or a reply that cannot be loaded, which can raise anything
                 replies.put((self, _ENDED))

@@ -30,12 +30,12 @@ def serve() -> None:
         greeting = b""
         for arguments in batch:
             try:
-                result = function(*arguments)
+                reply = pickle.dumps(function(*arguments))
             except MsprobeError as error:
-                result = Failure(error.cause)
+                reply = pickle.dumps(Failure(error.cause))
             except Exception as error:
-                result = Failure(f"{type(error).__name__}: {error}")
-            replies.write(pickle.dumps(result))
+                reply = pickle.dumps(Failure(f"{type(error).__name__}: {error}"))
+            replies.write(reply)
             replies.flush()
 
 
