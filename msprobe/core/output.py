@@ -68,12 +68,16 @@ class ResultFolder:
             self._drafts.rmdir()
 
     def _publish(self) -> None:
+        begun: list[tuple[Path, Path]] = []
         try:
             for draft, final in self._staged.items():
                 final.parent.mkdir(parents=True, exist_ok=True)
+                if os.path.lexists(final):  # a rename would replace it without a word
+                    raise FileExistsError(f"{final.name} already exists")
+                begun.append((draft, final))  # ahead of the rename, as Ctrl-C can come right after it
                 draft.rename(final)
         except BaseException:
-            for draft, final in self._staged.items():
+            for draft, final in begun:
                 if not draft.exists():
                     final.unlink(missing_ok=True)
             raise
