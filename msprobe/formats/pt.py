@@ -31,7 +31,7 @@ def locate_pt(path: str) -> StoredTensor:
         except (TensorFileError, OSError):
             raise
         except Exception as error:  # a damaged zip or pickle can raise nearly anything
-            raise TensorFileError(f"it is cut short, damaged, or not a .pt file ({error})") from None
+            raise TensorFileError(f"it is cut short, damaged, or not a .pt file ({error!s:.200})") from None
 
 
 def _locate(path: str, archive: _Archive) -> StoredTensor:
@@ -40,6 +40,10 @@ def _locate(path: str, archive: _Archive) -> StoredTensor:
     start, end = archive.storages[view.storage.key]
     if dtype is None or view.offset < 0:
         raise ValueError("bad dtype or offset")
+    if view.quantization and (dtype.kind != "int" or abs(view.quantization[1]) > 2**31):
+        raise ValueError("bad quantization")
+    if view.negated and dtype.kind == "bool":
+        raise ValueError("a negated bool")
     return StoredTensor(
         path,
         dtype,
@@ -70,6 +74,8 @@ def _read_zip(file: BinaryIO) -> _Archive:
         member = members[name]
         if member.compress_type != zipfile.ZIP_STORED:
             raise TensorFileError("it was compressed after torch.save", remedy="load and save it again with PyTorch")
+        if not 0 <= member.header_offset < size:
+            raise ValueError("bad zip directory")
         # The data's place is known only from the local header, whose padding differs from the directory's.
         file.seek(member.header_offset)
         signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
@@ -108,8 +114,10 @@ def _read_plain(file: BinaryIO) -> _Archive:
     head = io.BytesIO(file.read(MAX_PICKLE_BYTES))
     if load_pickle(head) != _PLAIN_MAGIC:
         raise ValueError("torch.save did not write it")
-    _protocol, _machine, content, _keys = (load_pickle(head) for _ in range(4))
+    _protocol, _machine, content, keys = (load_pickle(head) for _ in range(4))
     storage = _require_tensor(content).storage
+    if keys != [storage.key]:  # tensors hang on it as attributes, and the first storage may be one of theirs
+        raise TensorFileError("it holds more than one tensor", remedy="save tensor.detach(), which has no attributes")
     file.seek(head.tell())
     (count,) = struct.unpack("<q", file.read(8))
     end = min(file.tell() + count * DTYPES[storage.dtype].size, os.fstat(file.fileno()).st_size)

@@ -37,9 +37,11 @@ class StoredTensor:
         if len(self.shape) > MAX_DIMENSIONS:
             raise TensorFileError(f"it has {len(self.shape)} dimensions, and the limit is {MAX_DIMENSIONS}")
         if len(self.shape) != len(self.strides) or not all(
-            type(number) is int and number >= 0 for number in (*self.shape, *self.strides, self.start)
+            type(number) is int and 0 <= number < 2**63 for number in (*self.shape, *self.strides, self.start)
         ):
             raise TensorFileError("its shape, strides or offset make no sense")
+        if not self.count and math.prod(filter(None, self.shape)) >= 2**59:  # NumPy cannot even describe it
+            raise TensorFileError("its shape makes no sense")
         extent = _extent(self.shape, self.strides)
         if self.count and self.start + extent * self.dtype.size > self.end:
             raise TensorFileError(f"it is cut short: it holds too few bytes for shape {list(self.shape)}")
@@ -105,7 +107,10 @@ class StoredTensor:
         # Mapped pages count as this process's memory, so a view that spans much of the file is copied in pieces.
         extent = _extent(into.shape, strides)
         if extent * self.dtype.size <= _SLAB_BYTES:
-            window = np.memmap(file, self._raw, "r", start, extent)
+            try:
+                window = np.memmap(file, self._raw, "r", start, extent)
+            except ValueError:
+                raise TensorFileError("it was cut short while it was being read") from None
             into[...] = as_strided(window, into.shape, [stride * self.dtype.size for stride in strides])
             return
         axis = max(range(into.ndim), key=lambda axis: strides[axis] if into.shape[axis] > 1 else -1)

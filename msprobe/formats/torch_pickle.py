@@ -9,7 +9,10 @@ from typing import Any, BinaryIO, NamedTuple
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
 
-MAX_PICKLE_BYTES = 64 << 20  # it describes the tensors and holds none of their elements
+MAX_PICKLE_BYTES = 1 << 20  # it describes the tensors and holds none of their elements
+_MAX_OPCODES = 20_000  # a tensor takes about 50; hashing a tuple nested much deeper overflows the C stack
+_MAX_REUSES = 8  # of anything but a name; a tensor needs none, and each can double the work of hashing or copying
+_MAX_NAME_LENGTH = 200
 
 
 class Storage(NamedTuple):
@@ -93,22 +96,39 @@ class _Unpickler(pickle.Unpickler):
         if full_name in _MARKERS or (module == "torch" and find_dtype(name)):
             return name
         raise TensorFileError(
-            f"its pickle names {full_name}, which is no part of a dense tensor and was not loaded",
+            f"its pickle names {full_name:.{_MAX_NAME_LENGTH}}, which is no part of a dense tensor and was not loaded",
             remedy="save plain tensors",
         )
 
     def persistent_load(self, identifier: Any) -> Storage:
         _, dtype, key, *_ = identifier  # then the device, such as npu:0, which does not change the bytes
+        if type(key) is not str or type(dtype) is not str:
+            raise ValueError("bad storage")
         return Storage(key, dtype)
 
 
 def load_pickle(file: BinaryIO) -> Any:
     """The next pickle in `file`, with a `View` for each tensor."""
     start = file.tell()
-    # A dry run, because the unpickler allocates whatever a length or a memo index claims before it checks anything.
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
-        if opcode.name in ("PUT", "LONG_BINPUT") and isinstance(argument, int) and argument > count:
-            raise ValueError("a memo index is out of range")
+    _rehearse(file)
     length = file.tell() - start
     file.seek(start)
     return _Unpickler(io.BytesIO(file.read(length))).load()
+
+
+def _rehearse(file: BinaryIO) -> None:
+    """A dry run, because the unpickler allocates whatever a length or a memo index claims before it checks anything."""
+    memo_holds_name: dict[Any, bool] = {}
+    after_name, reuses = False, 0
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
+        if opcode.name in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
+            index = len(memo_holds_name) if argument is None else argument
+            if index > _MAX_OPCODES:
+                raise ValueError("a memo index is out of range")
+            memo_holds_name[index] = after_name
+        elif opcode.name in ("GET", "BINGET", "LONG_BINGET", "DUP"):
+            reuses += not memo_holds_name.get(argument)
+        if count > _MAX_OPCODES or reuses > _MAX_REUSES:
+            raise TensorFileError("its pickle describes far more than a tensor", remedy="save one tensor in each file")
+        is_short_text = type(argument) is str and len(argument) <= _MAX_NAME_LENGTH
+        after_name = opcode.name == "STACK_GLOBAL" or (is_short_text and opcode.name != "INST")  # INST makes a call
