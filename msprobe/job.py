@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe.comparison.completeness import in_the_mode_of_the_run
 from msprobe.comparison.measure import Progress
 from msprobe.comparison.results import Summary, Table
 from msprobe.comparison.run import Request, Run
@@ -31,7 +32,7 @@ def run_job(
         stack.enter_context(_without_cycle_collection())
         publisher = Publisher(stack.enter_context(ResultFolder(output.folder)), output) if output else None
         count = 0
-        for table in stack.enter_context(closing(run.tables(progress))):
+        for table in in_the_mode_of_the_run(stack.enter_context(closing(run.tables(progress)))):
             count += 1
             on_table(table)
             if publisher:

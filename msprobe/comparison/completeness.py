@@ -1,11 +1,14 @@
 """What one side has and the other lacks, and whether that leaves the comparison incomplete."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 
 from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import Table
-from msprobe.dump.model import Call, Dump, Phase, Role, Tensor
+from msprobe.core.errors import UserError
+from msprobe.dump.model import Call, Dump, Mode, Phase, Role, Tensor
+from msprobe.dump.reader import read_dump
 
 _MAX_RUNS = 50
 
@@ -35,6 +38,37 @@ def record_gaps(table: Table, target: Dump, bench: Dump) -> None:
         table.absent.append(f"nothing was compared: no tensor of the target has a partner ({counts})")
     elif not target.damage and (stop := _early_stop(table, target, bench, partnered)):
         table.absent.append(stop)
+
+
+def in_the_mode_of_the_run(tables: Iterable[Table]) -> Iterator[Table]:
+    """The same tables in the same order, where one without calls has taken the mode of its neighbours.
+
+    Each mode has its own verdict column and failing word. A gate that looks for `Warning` in statistics tables
+    would pass a missing rank that was written as a tensor table.
+    """
+    mode: Mode | None = None
+    waiting: list[Table] = []
+    for table in tables:
+        waiting.append(table)
+        mode = table.mode if table.calls else mode
+        while mode and waiting:
+            waiting[0].mode = mode
+            yield waiting.pop(0)
+    mode = _recorded_mode(waiting)
+    for table in waiting:
+        table.mode = mode or table.mode
+        yield table
+
+
+def _recorded_mode(tables: list[Table]) -> Mode | None:
+    mode = None
+    for path in (path for table in tables for path in (table.target, table.bench) if path):
+        with suppress(UserError):
+            dump = read_dump(path)
+            mode = dump.mode
+            if dump.calls:  # only its tensors tell a checksum dump from a statistics dump
+                break
+    return mode
 
 
 def _lacks_basis(table: Table, bench: Dump) -> bool:

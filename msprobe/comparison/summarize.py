@@ -1,5 +1,6 @@
 """Counting a table's rows, and adding tables up to a run."""
 
+import re
 from collections import Counter
 
 from msprobe.comparison.findings import rank_findings
@@ -13,7 +14,7 @@ def summarize_table(table: Table) -> None:
     rows = list(table.rows())
     flagged = [row for row in rows if row.verdict is not Verdict.PASS or row.bench is None]
     unreadable = [row.unreadable for row in flagged if row.unreadable]
-    target_only = sum(row.bench is None for row in flagged)
+    target_only = sum(row.bench is None and not row.unreadable for row in flagged)
     summary = table.summary
     summary.rows = Counter(row.verdict for row in flagged)
     summary.rows[Verdict.PASS] += len(rows) - len(flagged)
@@ -37,7 +38,12 @@ def add_table(run: Summary, table: Table) -> None:
     own = table.summary
     run.coverage += own.coverage
     run.rows += own.rows
-    run.incomplete += [text if not where or where in text else f"{where}: {text}" for text in own.incomplete]
+    run.incomplete += [text if not where or _names(text, where) else f"{where}: {text}" for text in own.incomplete]
     run.unmatched += [f"{where}: {text}" if where else text for text in own.unmatched]
     run.warnings += [f"{where}: {text}" if where else text for text in own.warnings]
     run.notes += [note for note in own.notes if note not in run.notes]
+
+
+def _names(text: str, where: str) -> bool:
+    """Whether the text says its place already. `rank10` does not say `rank1`, nor does `lora_rank1`."""
+    return re.search(rf"\b{re.escape(where)}\b", text) is not None

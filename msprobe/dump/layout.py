@@ -1,5 +1,6 @@
 """Finding the dumps under a path: `ROOT/stepN/rankN/dump.json`, entered at any level."""
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class DumpFile(NamedTuple):
     step: int | None
     rank: int | None  # None for a single process
     section: str = ""  # `pynative` or `graph`
+    strays: tuple[Path, ...] = ()  # folders beside the numbered ranks that hold a dump, and pair with nothing
 
 
 class Layout(NamedTuple):
@@ -45,22 +47,21 @@ def find_dumps(path: Path) -> Layout:
 
 
 def _find(path: Path) -> Layout:
-    whole = path.absolute()
+    whole = Path(os.path.abspath(path))  # `..` hides the folder's name
     if not path.is_dir():
         path.stat()
         step, rank = _number(_STEP, whole.parent.parent), _number(_RANK, whole.parent)
         return Layout(path, 0, [DumpFile(path, step, rank)])
     if files := _files_in(path):
         return Layout(path, 0, [DumpFile(f, _number(_STEP, whole.parent), _number(_RANK, whole)) for f in files])
-    if ranks := _ranks_in(path, _number(_STEP, whole)):
-        return Layout(path, 1, ranks)
     steps = _steps_in(path) or [
         file._replace(section=mode)
         for mode in _EXECUTION_MODES
         if (path / mode).is_dir()
         for file in _steps_in(path / mode)
     ]
-    return Layout(path, 2, steps)
+    # Steps first: MindSpore can leave a stray rank folder beside them.
+    return Layout(path, 2, steps) if steps else Layout(path, 1, _ranks_in(path, _number(_STEP, whole)))
 
 
 def _steps_in(root: Path) -> list[DumpFile]:
@@ -73,18 +74,21 @@ def _steps_in(root: Path) -> list[DumpFile]:
 
 def _ranks_in(folder: Path, step: int | None) -> list[DumpFile]:
     ranks: list[tuple[int | None, Path]] = list(_numbered(folder, _RANK))
+    singles = sorted(entry for entry in folder.iterdir() if _SINGLE_PROCESS.fullmatch(entry.name) and entry.is_dir())
+    filled = [single for single in singles if _files_in(single)]
+    strays = tuple(filled) if ranks else ()
     if not ranks:
-        singles = sorted(
-            entry for entry in folder.iterdir() if _SINGLE_PROCESS.fullmatch(entry.name) and entry.is_dir()
-        )
-        singles = [single for single in singles if _files_in(single)] or singles[:1]
-        if len(singles) > 1:
+        if len(filled) > 1:
             raise UserError(
-                f"{folder} holds the dumps of several processes: {', '.join(single.name for single in singles)}",
+                f"{folder} holds the dumps of several processes: {', '.join(single.name for single in filled)}",
                 remedy="name the folder of the one you mean, or remove those of earlier runs",
             )
-        ranks = [(None, single) for single in singles]
-    return [DumpFile(file, step, rank) for rank, own in ranks for file in _files_in(own) or [own / DUMP_FILES[0]]]
+        ranks = [(None, single) for single in filled or singles[:1]]
+    return [
+        DumpFile(file, step, rank, strays=strays)
+        for rank, own in ranks
+        for file in _files_in(own) or [own / DUMP_FILES[0]]
+    ]
 
 
 def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
@@ -97,7 +101,8 @@ def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return [folder / name for name in DUMP_FILES if (folder / name).exists()]
+    # Unlike `Path.exists`, this does not raise on a folder that may not be read: that spoils one rank, not the run.
+    return [folder / name for name in DUMP_FILES if os.path.lexists(folder / name)]
 
 
 def _number(pattern: re.Pattern[str], path: Path) -> int | None:
