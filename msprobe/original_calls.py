@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from msprobe.comparison.results import Verdict
+from msprobe.comparison.results import Table, Verdict
 from msprobe.comparison.run import Request
 from msprobe.config.compare_input import parse_compare_input
 from msprobe.core.errors import UserError
@@ -13,9 +13,10 @@ from msprobe.core.files import PathLike, user_path
 from msprobe.job import run_job
 from msprobe.report.columns import Dialect
 from msprobe.report.publish import Output
-from msprobe.report.story import as_text, screen
+from msprobe.report.story import as_text, row_lines, screen
 
 _log = logging.getLogger("msprobe")
+_MATCHING_KEYWORDS = ("fuzzy_match", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping")
 
 
 def compare_as_v8(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:
@@ -41,16 +42,25 @@ def _compare(
     suffix: str = "",
     stack_mode: bool = False,  # the stack column is always written
     is_print_compare_log: bool = False,
-    fuzzy_match: bool = False,
-    **unknown: Any,
+    **others: Any,
 ) -> None:
-    if unknown:
-        raise UserError(f"unknown keyword {min(unknown)}", remedy="check its spelling")
+    for keyword, value in others.items():
+        if keyword not in _MATCHING_KEYWORDS:
+            raise UserError(f"unknown keyword {keyword}", remedy="check its spelling")
+        if value:
+            raise UserError(f"{keyword} is not supported", remedy="leave it out: calls are paired by name")
     if not re.fullmatch(r"[\w.+-]*", suffix):
         raise UserError(f"suffix is {suffix!r}", remedy="use only letters, digits and _ . + -")
     given = parse_compare_input(input_param, "input_param")
     request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack)
     output = Output(user_path(output_path), dialect, xlsx, highlight, auto_analyze and dialect is Dialect.V8, suffix)
-    summary, table_count, files, lax_column = run_job(request, output)
+    on_table = _log_rows if is_print_compare_log or given.log_rows else lambda table: None
+    summary, table_count, files, lax_column = run_job(request, output, on_table)
     level = logging.INFO if summary.verdict is Verdict.PASS else logging.WARNING
     _log.log(level, "%s", as_text(screen(summary, files, table_count > 1, lax_column)))
+
+
+def _log_rows(table: Table) -> None:
+    if _log.isEnabledFor(logging.INFO):
+        for line in row_lines(table):
+            _log.info("%s", line)

@@ -1,49 +1,48 @@
 """Talking to a person at a terminal, or to a log."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from msprobe.comparison.results import Table, Verdict
 from msprobe.core.text import printable
-from msprobe.report.story import LABEL_WIDTH, Line, as_text
+from msprobe.report.story import LABEL_WIDTH, Line, as_text, row_lines
 
 _COLOURS = {Verdict.PASS: "bold green", Verdict.WARNING: "yellow", Verdict.ERROR: "bold red"}
-_LOG_INTERVAL = 10.0  # seconds
-_MAX_LINE = 400
+_MIN_LINE, _MAX_LINE = 60, 400  # characters
 
 
 def show(lines: Iterable[Line]) -> None:
-    shown = [line._replace(text=_abridge(printable(line.text))) for line in lines]
+    shown = [line._replace(text=printable(line.text)) for line in lines]
     if not sys.stdout.isatty():
-        say(as_text(shown))
+        say(as_text(_abridged(shown, _MAX_LINE)))
         return
     from rich.console import Console  # it honours NO_COLOR
     from rich.text import Text
 
     console = Console(soft_wrap=True)
-    for label, text, tone in shown:
+    for label, text, tone, _ in _fitted(shown, console.width, console.height):
         console.print(Text.assemble((f"{label:<{LABEL_WIDTH}}", "bold"), (text, _COLOURS[tone] if tone else "")))
 
 
-def say(text: str) -> None:
+def say(text: str, stream: TextIO | None = None) -> None:
     with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the result files or the exit status
-        print(text, flush=True)
+        print(text, file=stream, flush=True)
 
 
 def log_rows(table: Table) -> None:
-    where = "".join(f"{part} " for part in table.place.label)
-    for row in table.rows():
-        error = f" {row.deviation.relative_l2:.1e}" if row.deviation else ""
-        say(printable(f"{where}{row.verdict:<8}{row.target.name}{error} {row.reason}".rstrip()))
+    for line in row_lines(table):
+        say(line)
 
 
 class ProgressMeter:
     """By bytes: a bar on a terminal, and otherwise a plain line now and then. Both go to standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds_between_lines: float = 10.0) -> None:
+        self._interval = seconds_between_lines
         self._is_terminal = sys.stderr.isatty()
         self._bar: Any = None
         self._last_line = time.monotonic()
@@ -58,9 +57,9 @@ class ProgressMeter:
             self._bar.update(done - self._bar.n)
             if done == total:
                 self.close()
-        elif time.monotonic() - self._last_line >= _LOG_INTERVAL:
+        elif time.monotonic() - self._last_line >= self._interval:
             self._last_line = time.monotonic()
-            print(f"{what}: {done / 1e9:.1f} of {total / 1e9:.1f} GB", file=sys.stderr, flush=True)
+            say(f"{what}: {done / 1e9:.1f} of {total / 1e9:.1f} GB", sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -68,5 +67,21 @@ class ProgressMeter:
             self._bar = None
 
 
-def _abridge(text: str) -> str:
-    return text if len(text) <= _MAX_LINE else f"{text[: _MAX_LINE // 2]} ... {text[-_MAX_LINE // 2 :]}"
+def _fitted(lines: list[Line], width: int, height: int) -> list[Line]:
+    """With the longest lines shortened until the verdict no longer scrolls away. The result files hold it all."""
+    for limit in (_MAX_LINE, *(rows * width - LABEL_WIDTH for rows in (3, 2, 1))):
+        fitted = _abridged(lines, max(min(limit, _MAX_LINE), _MIN_LINE))
+        if sum(math.ceil((LABEL_WIDTH + len(line.text)) / width) for line in fitted) < height:
+            break
+    return fitted
+
+
+def _abridged(lines: list[Line], limit: int) -> list[Line]:
+    """The paths of the result files stay whole, to be copied."""
+    half = (limit - len(" ... ")) // 2
+    return [
+        line._replace(text=f"{line.text[:half]} ... {line.text[-half:]}")
+        if len(line.text) > limit and not line.is_path
+        else line
+        for line in lines
+    ]

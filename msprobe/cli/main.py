@@ -24,7 +24,7 @@ _COMMANDS = {
 
 
 class _Terminated(BaseException):
-    """SIGTERM, as CI systems send it: cleans up as Ctrl-C does."""
+    """SIGTERM, as CI systems send it, or SIGHUP from a closed terminal: cleans up as Ctrl-C does."""
 
 
 class _Version(argparse.Action):
@@ -41,11 +41,13 @@ def run() -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     gc.disable()  # a dump is millions of objects that live to the end
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _terminate)
     try:
         status = main(sys.argv[1:])
-    except _Terminated:
-        status = 128 + signal.SIGTERM
+    except _Terminated as termination:
+        status = 128 + termination.args[0]
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)  # all is closed by now, and freeing millions of objects one by one would take a second
@@ -87,5 +89,5 @@ def _dispatch(words: Sequence[str]) -> int:
     return int(command.run(parser.parse_intermixed_args(words[split:])))
 
 
-def _terminate(*_: object) -> None:
-    raise _Terminated
+def _terminate(number: int, _frame: object) -> None:
+    raise _Terminated(number)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe.comparison.findings import MAX_FINDINGS
 from msprobe.comparison.results import Finding, Kind, Summary, Table, Verdict
 from msprobe.core.text import printable
 
@@ -31,12 +32,14 @@ class Line(NamedTuple):
     label: str
     text: str
     tone: Verdict | None = None
+    is_path: bool = False
 
 
 def headline(summary: Summary) -> str:
     if summary.findings:
         count = len(summary.findings)
-        return f"{count} {'call differs' if count == 1 else 'calls differ'} by more than rounding explains" + (
+        calls = "1 call differs" if count == 1 else f"{count}{' or more' * (count >= MAX_FINDINGS)} calls differ"
+        return f"{calls} by more than rounding explains" + (
             ", and the comparison is incomplete" if summary.incomplete else ""
         )
     if summary.incomplete:
@@ -92,13 +95,21 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
         yield Line("Gate", text, Verdict.WARNING)
     if len(files) > 4:
         yield Line("Files", f"{len(files) - 1} files in {files[-1].parent}, and")
-        yield Line("", str(files[-1]))
+        yield Line("", str(files[-1]), is_path=True)
     else:
-        yield from _listed("Files", [str(file) for file in files], 4)
+        yield from (Line("" if index else "Files", str(file), is_path=True) for index, file in enumerate(files))
 
 
 def as_text(lines: Iterable[Line]) -> str:
     return "\n".join(f"{line.label:<{LABEL_WIDTH}}{printable(line.text)}" for line in lines)
+
+
+def row_lines(table: Table) -> Iterator[str]:
+    """One line for each row, for a log."""
+    where = "".join(f"{part} " for part in table.place.label)
+    for row in table.rows():
+        error = f" {row.deviation.relative_l2:.1e}" if row.deviation else ""
+        yield printable(f"{where}{row.verdict:<8}{row.target.name}{error} {row.reason}".rstrip())
 
 
 def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
