@@ -39,8 +39,11 @@ def load_compare_input(path: Path) -> CompareInput:
                 raise UserError(f'{path} gives "{key}" twice, with different values', remedy="remove one of them")
         return content
 
+    raw = read_bytes(path, MAX_INPUT_BYTES)
+    if not raw.strip():
+        raise UserError(f"{path} is empty", remedy=f"write {_EXAMPLE}")
     try:
-        content = json.loads(read_bytes(path, MAX_INPUT_BYTES), object_pairs_hook=refuse_repeats)
+        content = json.loads(raw, object_pairs_hook=refuse_repeats)
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start})", remedy="save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
@@ -85,14 +88,14 @@ def parse_compare_input(content: object, source: str) -> CompareInput:
             return value
         raise wrong(key, "a list of whole numbers, such as [0, 1], or [] for all")
 
-    log_rows = content.get("is_print_compare_log", False)
-    if not isinstance(log_rows, bool):
+    log_rows = content.get("is_print_compare_log")
+    if not isinstance(log_rows, bool | None):
         raise wrong("is_print_compare_log", "true or false, without quotes")
     return CompareInput(
         required_path(_TARGET),
         required_path(_BENCH),
         optional_path(_STACK),
-        log_rows,
+        bool(log_rows),
         numbers("rank_id"),
         numbers("step_id"),
     )

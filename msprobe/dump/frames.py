@@ -7,7 +7,7 @@ from typing import NamedTuple
 _FRAME = re.compile(r"File (.{0,4096}?), line (\d{1,9}), in ([^,]*),\s*(.*)", re.DOTALL)
 _MACHINERY = re.compile(
     r"(^|/)(site|dist)-packages/(torch|torch_npu|mindspore|mindtorch|numpy)/"
-    r"|/msprobe/(?!demo)|^<frozen |/lib/python[\d.]+/\w+\.py$"
+    r"|/msprobe/(core|pytorch|mindspore|capture)/|^<frozen |/lib/python[\d.]+/\w+\.py$"
 )
 _WRAPPERS = frozenset({"wrapper", "wrapped_func", "decorate_context", "inner", "__call__"})
 

@@ -1,6 +1,7 @@
 """`dump.json` and `debug.json`, with the `stack.json` and `construct.json` beside them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,10 @@ _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
 def read_dump(path: Path) -> Dump:
     """A file that was cut off gives its whole calls, and says so in `damage`."""
-    stream = JsonStream(_read_text(path))
+    text = _read_text(path)
+    if not text:
+        raise UserError(f"{path} is empty", remedy="copy it again, or record again and let the run finish its step")
+    stream = JsonStream(text)
     records = RecordReader()
     header: dict[str, Any] = {}
     calls: dict[str, Call] = {}
@@ -59,7 +63,7 @@ def read_dump(path: Path) -> Dump:
 
 def attach_stacks(dump: Dump, path: Path | None = None) -> None:
     """Give each call its stack, from `path` or from the `stack.json` beside the dump."""
-    if path is not None and not path.exists():
+    if path is not None and not os.path.exists(path):
         dump.notes.append(f"{path} does not exist, so the stack.json beside the dump stands in, if there is one")
         path = None
     stacks: dict[str, tuple[str, ...]] = {}
@@ -85,7 +89,7 @@ def attach_parents(dump: Dump) -> None:
 
 def _read_companion(dump: Dump, path: Path) -> dict[str, Any]:
     """The comparison stands without these files, so a bad one costs only a note."""
-    if not path.exists():
+    if not os.path.exists(path):
         return {}
     try:
         content = json.loads(_read_text(path))
