@@ -13,8 +13,9 @@ from msprobe.report.story import summary_fields
 from msprobe.report.xlsx import Look, StyledRow, Workbook
 
 _WIDTHS = {NAME: 64, "Bench Name": 40, MESSAGE: 30, STACK: 30, "Data_name": 30, "Reason": 70}
-# Spreadsheet programs run a cell that starts with one of these; where the list separator is `;`, also what follows it.
-_FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+# Spreadsheet programs run a cell that starts with one of these. Where the list separator is not a comma, our quotes
+# count for nothing, and a cell also starts after a `;`, a tab or a line break.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=(?:[^\S\t\r\n]|\")*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:

@@ -63,6 +63,7 @@ class Workbook:
     def __init__(self, path: Path) -> None:
         self._zip = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
         self._sheets: list[str] = []
+        self._filters: list[str] = []
         self._strings: dict[str, int] = {}
         self._markup = [_Markup(look, self._strings) for look in Look]
 
@@ -83,10 +84,16 @@ class Workbook:
         rows = iter(rows)
         for part, start in enumerate(range(0, max(count, 1), MAX_ROWS)):
             size = min(count - start, MAX_ROWS)
-            area = f"A1:{_column_letters(len(header))}{size + 1}"
+            title, last_column = name if count <= MAX_ROWS else f"part_{part}", _column_letters(len(header))
+            area = f"A1:{last_column}{size + 1}"
+            # LibreOffice drops a filter that lacks this name.
+            self._filters.append(
+                f'<definedName name="_xlnm._FilterDatabase" localSheetId="{len(self._sheets)}" hidden="1">'
+                f"'{title}'!$A$1:${last_column}${size + 1}</definedName>"
+            )
             pane = '<pane xSplit="1" ySplit="1" topLeftCell="B2" activePane="bottomRight" state="frozen"/>'
             self._add_sheet(
-                name if count <= MAX_ROWS else f"part_{part}",
+                title,
                 f'<dimension ref="{area}"/><sheetViews><sheetView workbookViewId="0">{pane}</sheetView></sheetViews>',
                 widths,
                 chain([(Look.BOLD, header)], islice(rows, size)),
@@ -127,6 +134,7 @@ class Workbook:
             f'<Override PartName="/xl/{path}" ContentType="{_TYPE}.{kind}+xml"/>'
             for path, kind in [*parts, ("workbook.xml", "sheet.main")]
         )
+        names = f"<definedNames>{''.join(self._filters)}</definedNames>" if self._filters else ""
         files = {
             "[Content_Types].xml": f'{_XML}<Types xmlns="{_PACKAGE}/content-types"><Default Extension="rels" '
             'ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
@@ -134,7 +142,7 @@ class Workbook:
             "_rels/.rels": _relationships([("xl/workbook.xml", "officeDocument")]),
             "xl/_rels/workbook.xml.rels": _relationships(parts),
             "xl/workbook.xml": f'{_XML}<workbook {_MAIN} xmlns:r="{_OFFICE}"><bookViews><workbookView/></bookViews>'
-            f"<sheets>{sheets}</sheets></workbook>",
+            f"<sheets>{sheets}</sheets>{names}</workbook>",
             "xl/styles.xml": _STYLES,
         }
         for member, content in files.items():
