@@ -1,0 +1,105 @@
+"""Two sides that made different calls."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from scenes import blamed, compare, normal, rows
+
+
+class Recorder:
+    """Numbers each operator's calls, as the original does."""
+
+    def __init__(self, dump):
+        self.dump, self._counts = dump, Counter()
+
+    def __call__(self, operator, result, *inputs):
+        self.dump.forward(f"{operator}.{self._counts[operator]}.forward", inputs, [result])
+        self._counts[operator] += 1
+        return result
+
+    def linear(self, x, layer, factor=1):
+        w = normal(16, 16, seed=layer + 1) / 4
+        return self("Functional.linear", x @ w.T * np.float32(factor), x, w)
+
+    def tanh(self, x):
+        return self("Torch.tanh", np.tanh(x), x)
+
+
+def with_extra_calls(side, faulty_layer=None):
+    def record(dump, is_target):
+        call, x = Recorder(dump), normal(8, 16)
+        for layer in range(4):
+            if layer == 1 and is_target == (side == "target"):
+                call.tanh(call.linear(x, 50))
+            x = call.tanh(call.linear(x, layer, 1.5 if is_target and layer == faulty_layer else 1))
+
+    return record
+
+
+@pytest.mark.parametrize("mode", ["tensor", "statistics"])
+@pytest.mark.parametrize("side", ["target", "bench"])
+def test_extra_calls_shift_no_later_pair_and_are_reported_once(tmp_path, side, mode):
+    result = compare(tmp_path, with_extra_calls(side), mode)
+
+    assert (result.verdict, result.findings) == ("warning", [])
+    assert result.coverage.compared == 4 * 5
+    assert str(result).count(f"only the {side} has 2 calls, from Functional.linear.1.forward") == 1
+
+
+def test_a_fault_behind_extra_calls_is_named_as_the_target_names_it(tmp_path):
+    result = compare(tmp_path, with_extra_calls("target", faulty_layer=2))
+
+    assert [call for call, _ in blamed(result)] == ["Functional.linear.3.forward"]
+    assert rows(result).loc["Functional.linear.3.forward.output.0", "Bench Name"].startswith("Functional.linear.2.")
+
+
+def test_a_backward_call_follows_its_forward(tmp_path):
+    x, g = normal(8, 16), normal(8, 16, seed=3)
+
+    def record(dump, is_target):
+        call = Recorder(dump)
+        if is_target:
+            call.tanh(x * 7)
+        y = call.tanh(x)
+        dump.backward(f"Torch.tanh.{int(is_target)}.backward", [g], [g * (1 - y * y)])
+
+    table = rows(compare(tmp_path, record))
+
+    assert table.loc["Torch.tanh.1.backward.output.0", "Bench Name"] == "Torch.tanh.0.backward.output.0"
+    assert table.loc["Torch.tanh.1.backward.output.0", "Verdict"] == "pass"
+
+
+def test_calls_in_another_order_still_pair(tmp_path):
+    def record(dump, is_target):
+        call, x = Recorder(dump), normal(8, 16)
+        for step in (1, 0) if is_target else (0, 1):
+            call.tanh(x) if step else call.linear(x, 0)
+
+    assert compare(tmp_path, record).verdict == "pass"
+
+
+def test_operands_in_another_order_still_pair(tmp_path):
+    x, w = normal(8, 16), normal(16, seed=1)
+
+    def record(dump, is_target):
+        dump.forward("Tensor.__mul__.0.forward", [w, x] if is_target else [x, w], [x * w])
+
+    assert compare(tmp_path, record).verdict == "pass"
+
+
+def test_a_recomputed_call_pairs_with_the_first_run_of_the_bench(tmp_path):
+    x, g = normal(8, 16), normal(8, 16, seed=3)
+
+    def record(dump, is_target):
+        call = Recorder(dump)
+        y = call.tanh(call.linear(x, 0))
+        call("Torch.neg", -y, y)
+        dump.backward("Torch.neg.0.backward", [-g], [g])
+        if is_target:
+            call.tanh(call.linear(x, 0))
+        dump.backward(f"Torch.tanh.{int(is_target)}.backward", [g], [g * (1 - y * y)])
+
+    result = compare(tmp_path, record)
+
+    assert (result.verdict, result.coverage.target_only) == ("pass", 0)
