@@ -7,7 +7,7 @@ from itertools import groupby
 from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
-from msprobe.dump.model import Call, Dump, Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Dump, Malformed, Mode, Phase, Role, Tensor
 from msprobe.dump.reader import read_dump
 
 _MAX_RUNS = 50
@@ -33,7 +33,9 @@ def record_gaps(table: Table, target: Dump, bench: Dump) -> None:
     table.summary.unmatched += unmatched
 
     table.absent += [dump.damage for dump in (target, bench) if dump.damage]
-    if not any(type(row.target.content) is Tensor and row.bench for row in table.rows()) and _lacks_basis(table, bench):
+    # A malformed record that has a partner gets its own complaint, which names the real cause.
+    has_partner = any(type(row.target.content) in (Tensor, Malformed) and row.bench for row in table.rows())
+    if not has_partner and _lacks_basis(table, bench):
         counts = f"the target has {len(target.calls):,} calls, the bench {len(bench.calls):,}"
         table.absent.append(f"nothing was compared: no tensor of the target has a partner ({counts})")
     elif not target.damage and (stop := _early_stop(table, target, bench, partnered)):
@@ -91,9 +93,11 @@ def _early_stop(table: Table, target: Dump, bench: Dump, partnered: set[int]) ->
         and (call.is_module or family_of(call.operator) is not Family.MOVE)
         and not (target.first_generation and call.phase is Phase.PARAMETER_GRADIENTS)
     ]
+    if {call.name for call in tail} <= {call.name for call in target.calls if id(call) not in partnered}:
+        return None  # the target made these calls too, in another order
     phases = {call.phase for call in target.calls}
     lacks_a_pass = any(call.phase is Phase.BACKWARD for call in tail) and Phase.BACKWARD not in phases
-    if tail and (lacks_a_pass or not _tail(target.calls, partnered)):
+    if lacks_a_pass or not _tail(target.calls, partnered):
         return f"the target stops early: after {last.target.name}, the bench goes on with {_describe_run(tail)}"
     return None
 
