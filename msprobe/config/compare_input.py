@@ -70,9 +70,12 @@ def parse_compare_input(content: object, source: str) -> CompareInput:
         return UserError(f'{source}: "{key}" is {content[key]!r:.80}', remedy=f"make it {expected}")
 
     def optional_path(keys: tuple[str, ...]) -> Path | None:
-        key = next((key for key in keys if content.get(key) not in (None, "")), None)
-        if key is None:
+        given = [key for key in keys if content.get(key) not in (None, "")]
+        if not given:
             return None
+        key = given[0]
+        if content[key] != content[given[-1]]:
+            raise UserError(f'{source} gives both "{key}" and "{given[-1]}"', remedy="remove one of them")
         if not isinstance(content[key], str | os.PathLike):
             raise wrong(key, "a path in quotes")
         return user_path(os.fspath(content[key]).strip())
