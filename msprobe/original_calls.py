@@ -23,8 +23,7 @@ def compare_as_v8(input_param: Mapping[str, Any], output_path: PathLike, **keywo
     if "xlsx" in keywords:  # only 26.x knows this keyword
         compare_as_v26(input_param, output_path, **keywords)
     else:
-        keywords.update(xlsx=True, highlight=True)
-        _compare(input_param, output_path, Dialect.V8, **keywords)
+        _compare(input_param, output_path, Dialect.V8, xlsx=True, **({"highlight": True} | keywords))
 
 
 def compare_as_v26(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:
