@@ -1,8 +1,8 @@
 """A small NumPy transformer, recorded twice: once as the bench, and once as a target with one faulty kernel."""
 
-import inspect
 import json
 import shutil
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,8 @@ class _Device:
         return self._record("Functional.silu", (x,), x / (1 + np.exp(-x)))
 
     def _record(self, operator: str, args: tuple[Any, ...], output: Array) -> Array:
-        callers = [caller for caller in inspect.stack()[2:] if caller.filename == __file__]
-        stack = [Frame(c.filename, c.lineno, c.function, "".join(c.code_context or ()).strip()) for c in callers]
+        callers = [caller for caller in reversed(traceback.extract_stack()[:-2]) if caller.filename == __file__]
+        stack = [Frame(caller.filename, caller.lineno or 0, caller.name, caller.line or "") for caller in callers]
         self._writer.add_forward(operator, args, {}, output, stack)
         return output
 

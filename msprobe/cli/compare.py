@@ -13,6 +13,7 @@ from msprobe.config.compare_input import CompareInput, load_compare_input
 from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
+from msprobe.dump.layout import DUMP_FILES
 from msprobe.job import run_job
 from msprobe.report.columns import Dialect
 from msprobe.report.publish import Output
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
     add("--rank", type=_numbers, metavar="LIST", help="only these ranks, such as 0,2,4-7")
     add("--step", type=_numbers, metavar="LIST", help="only these steps")
+    add("-m", "--mode", choices=("auto",), help="accepted; the dumps tell the mode")
 
     add = parser.add_argument_group("results").add_argument
     add("-o", "--output_path", nargs="?", default="output", const="output", metavar="OUT", help="default: ./output")
@@ -87,7 +89,7 @@ def _read_input(arguments: argparse.Namespace) -> CompareInput:
     if arguments.input_path is not None and not paths:
         return load_compare_input(user_path(arguments.input_path))
     if arguments.input_path is not None or len(paths) != 2 or len(flagged) == 1:
-        is_input_file = len(paths) == 1 and Path(paths[0]).suffix == ".json"
+        is_input_file = len(paths) == 1 and paths[0].endswith(".json") and Path(paths[0]).name not in DUMP_FILES
         raise UserError(
             "compare needs the target and the bench, each named once",
             f"msprobe compare -i {paths[0]}" if is_input_file else " or ".join(f"compare {form}" for form in _FORMS),

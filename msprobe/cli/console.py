@@ -69,9 +69,11 @@ class ProgressMeter:
 
 def _fitted(lines: list[Line], width: int, height: int) -> list[Line]:
     """With the longest lines shortened until the verdict no longer scrolls away. The result files hold it all."""
+    from rich.cells import cell_len  # a Chinese character takes two columns
+
     for limit in (_MAX_LINE, *(rows * width - LABEL_WIDTH for rows in (3, 2, 1))):
         fitted = _abridged(lines, max(min(limit, _MAX_LINE), _MIN_LINE))
-        if sum(math.ceil((LABEL_WIDTH + len(line.text)) / width) for line in fitted) < height:
+        if sum(math.ceil((LABEL_WIDTH + cell_len(line.text)) / width) for line in fitted) < height:
             break
     return fitted
 
