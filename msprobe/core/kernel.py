@@ -3,7 +3,6 @@
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from msprobe.core import numpy_kernel
@@ -18,14 +17,13 @@ else:
     KERNEL = "C"
 
 # The `struct` module's letters, and E for bfloat16.
-_CODES: dict[np.dtype[Any], str] = {np.dtype(letter): letter for letter in "bBhHiIqQefd"}
-_CODES |= {np.dtype(bool): "B", np.dtype(ml_dtypes.bfloat16): "E"}
+_CODES = {np.dtype(letter).name: letter for letter in "bBhHiIqQefd"} | {"bool": "B", "bfloat16": "E"}
 
 
 def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
     """Both blocks are flat, contiguous, in native byte order and equally long."""
     target, bench = _widen_float8(target), _widen_float8(bench)
-    if KERNEL == "C" and (target_code := _CODES.get(target.dtype)) and (bench_code := _CODES.get(bench.dtype)):
+    if KERNEL == "C" and (target_code := _code(target.dtype)) and (bench_code := _code(bench.dtype)):
         # The buffer protocol refuses ml_dtypes' types, so the bytes go in.
         fields = _compiled_sums(target.view(np.uint8), target_code, bench.view(np.uint8), bench_code, *options)
         if fields is not None:
@@ -33,8 +31,13 @@ def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
     return numpy_kernel.block_sums(target, bench, options)
 
 
+@cache
+def _code(dtype: np.dtype[Any]) -> str | None:
+    return _CODES.get(dtype.name)
+
+
 def _widen_float8(block: Array) -> Array:
-    if block.itemsize > 1 or block.dtype in _CODES:
+    if block.itemsize > 1 or _code(block.dtype):
         return block
     return _every_value(block.dtype).take(block.view(np.uint8))
 

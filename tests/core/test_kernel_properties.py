@@ -136,7 +136,7 @@ def measure(target, bench, length=BLOCK):
 def test_ordinary_values_are_summed_in_c(name):
     """Or the tests below would hold the NumPy kernel to itself."""
     block = kernel._widen_float8(cast([1, 2, 4], name))
-    side = block.view(np.uint8), kernel._CODES[block.dtype]
+    side = block.view(np.uint8), kernel._code(block.dtype)
 
     assert kernel._compiled_sums(*side, *side, *KernelOptions.for_dtypes(DTYPES[name], DTYPES[name])) is not None
 
