@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from msprobe.comparison.results import Table, Verdict
@@ -12,7 +12,7 @@ from msprobe.core.text import printable
 from msprobe.report.story import LABEL_WIDTH, Line, as_text, row_lines
 
 _COLOURS = {Verdict.PASS: "bold green", Verdict.WARNING: "yellow", Verdict.ERROR: "bold red"}
-_MIN_LINE, _MAX_LINE = 60, 400  # characters
+_MIN_LINE, _MAX_LINE = 60, 400  # columns
 
 
 def show(lines: Iterable[Line]) -> None:
@@ -72,18 +72,19 @@ def _fitted(lines: list[Line], width: int, height: int) -> list[Line]:
     from rich.cells import cell_len  # a Chinese character takes two columns
 
     for limit in (_MAX_LINE, *(rows * width - LABEL_WIDTH for rows in (3, 2, 1))):
-        fitted = _abridged(lines, max(min(limit, _MAX_LINE), _MIN_LINE))
+        fitted = _abridged(lines, max(min(limit, _MAX_LINE), _MIN_LINE), cell_len)
         if sum(math.ceil((LABEL_WIDTH + cell_len(line.text)) / width) for line in fitted) < height:
             break
     return fitted
 
 
-def _abridged(lines: list[Line], limit: int) -> list[Line]:
+def _abridged(lines: list[Line], limit: int, columns: Callable[[str], int] = len) -> list[Line]:
     """The paths of the result files stay whole, to be copied."""
-    half = (limit - len(" ... ")) // 2
-    return [
-        line._replace(text=f"{line.text[:half]} ... {line.text[-half:]}")
-        if len(line.text) > limit and not line.is_path
-        else line
-        for line in lines
-    ]
+
+    def shortened(text: str) -> str:
+        kept, half = text, limit // 2
+        while columns(kept) > limit:
+            kept, half = f"{text[:half]} ... {text[-half:]}", half - 1
+        return kept
+
+    return [line if line.is_path else line._replace(text=shortened(line.text)) for line in lines]
