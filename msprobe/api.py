@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msprobe.comparison.request import Request
 from msprobe.comparison.results import Coverage, Finding, Table, Verdict
-from msprobe.comparison.run import Request
 from msprobe.core.files import PathLike, user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
 from msprobe.job import Outcome, run_job

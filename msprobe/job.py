@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from msprobe.comparison.completeness import in_the_mode_of_the_run
 from msprobe.comparison.measure import Progress
+from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
-from msprobe.comparison.run import Request, Run
+from msprobe.comparison.run import Run
 from msprobe.core.output import ResultFolder
 from msprobe.report.publish import Output, Publisher
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table, Verdict
-from msprobe.comparison.run import Request
 from msprobe.config.compare_input import parse_compare_input
 from msprobe.core.errors import UserError
 from msprobe.core.files import PathLike, user_path
@@ -23,7 +23,8 @@ def compare_as_v8(input_param: Mapping[str, Any], output_path: PathLike, **keywo
     if "xlsx" in keywords:  # only 26.x knows this keyword
         compare_as_v26(input_param, output_path, **keywords)
     else:
-        _compare(input_param, output_path, Dialect.V8, xlsx=True, **({"highlight": True} | keywords))
+        keywords.setdefault("highlight", True)
+        _compare(input_param, output_path, Dialect.V8, xlsx=True, **keywords)
 
 
 def compare_as_v26(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:

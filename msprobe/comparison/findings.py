@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
-from msprobe.dump.model import Call, Phase, Role
+from msprobe.dump.model import Call, Constant, Phase, Role
 
 MAX_FINDINGS = 100
 
@@ -19,6 +19,8 @@ def describe_causes(table: Table) -> None:
     forwards = {(call.operator, call.number): call for call in calls.values() if call.phase is Phase.FORWARD}
     for cause in table.causes:
         cause.kind = cause.kind or _kind(cause)
+        if cause.pattern:
+            cause.reason = f"{cause.reason}; {cause.pattern.text}"
         forward = forwards.get((cause.call.operator, cause.call.number), cause.call)
         cause.stack = cause.call.stack or forward.stack
         cause.modules = _enclosing(forward, calls)
@@ -59,11 +61,23 @@ def _finding(cause: Cause) -> Finding:
 
 
 def _kind(cause: Cause) -> Kind:
+    seen = cause.pattern.kind if cause.pattern else Kind.UNEXPLAINED
     if cause.call.phase in (Phase.BACKWARD, Phase.PARAMETER_GRADIENTS):
-        return Kind.GRADIENT
+        return seen if seen is Kind.PRECISION else Kind.GRADIENT
     if cause.row.target.role is not Role.OUTPUT:
         return Kind.DATA
-    return Kind.RANDOM_STATE if family_of(cause.call.operator) is Family.RANDOM else Kind.UNEXPLAINED
+    return Kind.RANDOM_STATE if seen is not Kind.SCALE and _draws_random_numbers(cause.call) else seen
+
+
+def _draws_random_numbers(call: Call) -> bool:
+    """Dropout does so only in training, and with a rate above zero."""
+    given = {value.slot: value.content.value for value in call.values if type(value.content) is Constant}
+    family, name = family_of(call.operator), bare_name(call.operator)
+    if family is Family.ATTENTION:
+        rate = given.get("input.dropout_p", given.get("input.4") if name == "scaleddotproductattention" else 0)
+        return bool(rate) or given.get("input.keep_prob", 1) != 1
+    is_off = "dropout" in name and any(given.get(f"input.{slot}") == 0 for slot in ("p", "1", "training", "train", "2"))
+    return family is Family.RANDOM and not is_off
 
 
 def _enclosing(call: Call, calls: dict[str, Call]) -> tuple[str, ...]:

@@ -19,14 +19,13 @@ def excuse_flip(call: Call, row: Row, inputs: Sequence[Operand], noise: float) -
     `noise` is the relative error that statistics may have missed in the inputs.
     """
     family, deviation, tensor = family_of(call.operator), row.deviation, row.target.content
-    if family not in _CAN_FLIP or not inputs or deviation is None or not isinstance(tensor, Tensor):
+    if family not in _CAN_FLIP or deviation is None or not isinstance(tensor, Tensor):
         return None
     if row.score_gap is not None:
-        scores = inputs[0].deviation
-        if row.score_gap > 2 * scores.max_abs:
+        if row.score_gap > (2 * inputs[0].deviation.max_abs if inputs else 0.0):
             return None
         return f"{deviation.differing:,} indices differ, all among scores that are tied to within their error"
-    error = max(noise, *(x.error for x in inputs))
+    error = max(noise, *(x.error for x in inputs)) if inputs else 0.0
     if not error:
         return None
     if deviation.estimated:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, field
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 from msprobe.comparison.plan import Place
 from msprobe.core.difference import Deviation, Difference
@@ -62,6 +63,24 @@ class Kind(_Word):
     UNEXPLAINED = "unexplained"
 
 
+class Pattern(NamedTuple):
+    """A simple fault that accounts for a tensor's error."""
+
+    kind: Kind
+    text: str
+
+
+class ErrorMap(NamedTuple):
+    """Where a tensor's error lies. Its last axis longer than 1 runs across, and all earlier axes run down."""
+
+    shape: tuple[int, ...]
+    row_step: int  # the rows that one cell covers
+    column_step: int
+    cells: tuple[
+        tuple[float, ...], ...
+    ]  # the largest error against the bench's RMS; 1 where NaN or infinities disagree
+
+
 @dataclass(slots=True)
 class Row:
     """A value of the target with its partner. Measuring fills the middle fields, and judging the last."""
@@ -106,6 +125,8 @@ class Cause:
     reason: str
     verdict: Verdict = Verdict.ERROR  # a warning for what is nobody's fault, and yet spoils the rows after it
     handed: float | None = None
+    pattern: Pattern | None = None
+    error_map: ErrorMap | None = None
     stack: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
     inherited_rows: int = 0

@@ -9,6 +9,7 @@ from msprobe.core.dtypes import Dtype, find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.core.metrics import measure_blocks
 from msprobe.core.numpy_kernel import Array
+from msprobe.core.sums import BLOCK
 from msprobe.dump.names import tensor_path
 from msprobe.formats.stored import StoredTensor
 from msprobe.formats.tensors import locate_tensor
@@ -23,9 +24,9 @@ class Side(NamedTuple):
     stored: StoredTensor
     dtype: Dtype  # the one it was computed in: MindSpore stores bfloat16 as float32
 
-    def blocks(self) -> Iterator[Array]:
+    def blocks(self, length: int = BLOCK) -> Iterator[Array]:
         with _naming(self.label):
-            yield from self.stored.blocks()
+            yield from self.stored.blocks(length)
 
 
 def open_pair(target: Source, bench: Source) -> tuple[Side, Side]:

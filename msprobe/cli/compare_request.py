@@ -1,0 +1,74 @@
+"""The options of `msprobe compare` that say what to compare, in the original's two spellings and our own."""
+
+import argparse
+from pathlib import Path
+
+from msprobe.comparison.request import Request
+from msprobe.config.compare_input import CompareInput, load_compare_input
+from msprobe.core.errors import UserError
+from msprobe.core.files import user_path
+from msprobe.core.pool import DEFAULT_TIMEOUT
+from msprobe.dump.layout import DUMP_FILES
+
+FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH")
+
+
+def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to compare").add_argument
+    add("paths", nargs="*", metavar="TARGET BENCH", help="two dump files, rank folders, step folders or dump roots")
+    add("-i", "--input_path", metavar="FILE", help="an input.json with npu_path and bench_path")
+    add("-tp", "--target_path", metavar="TARGET", help="the run under test")
+    add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
+    add("--rank", type=_numbers, metavar="LIST", help="only these ranks, such as 0,2,4-7")
+    add("--step", type=_numbers, metavar="LIST", help="only these steps")
+    add("-m", "--mode", choices=("auto",), help="accepted; the dumps tell the mode")
+
+    add = parser.add_argument_group("workers").add_argument
+    add("--jobs", type=int, metavar="N", help="worker processes (default: one for each usable CPU)")
+    add(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="give up on a tensor pair after this long, plus as long again per GB (default: %(default).0f)",
+    )
+
+
+def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
+    """The request, and whether each row is to be logged."""
+    given = _read_input(arguments)
+    request = Request(
+        given.target,
+        given.bench,
+        ranks=arguments.rank or given.ranks or (),
+        steps=arguments.step or given.steps or (),
+        stack=given.stack,
+        jobs=arguments.jobs,
+        timeout=arguments.timeout,
+    )
+    return request, arguments.is_print_compare_log or given.log_rows
+
+
+def _read_input(arguments: argparse.Namespace) -> CompareInput:
+    flagged = [path for path in (arguments.target_path, arguments.golden_path) if path is not None]
+    paths = [*arguments.paths, *flagged]
+    if arguments.input_path is not None and not paths:
+        return load_compare_input(user_path(arguments.input_path))
+    if arguments.input_path is not None or len(paths) != 2 or len(flagged) == 1:
+        is_input_file = len(paths) == 1 and paths[0].endswith(".json") and Path(paths[0]).name not in DUMP_FILES
+        raise UserError(
+            "compare needs the target and the bench, each named once",
+            f"msprobe compare -i {paths[0]}" if is_input_file else " or ".join(f"compare {form}" for form in FORMS),
+        )
+    return CompareInput(user_path(paths[0]), user_path(paths[1]), None, False, None, None)
+
+
+def _numbers(text: str) -> list[int]:
+    numbers: list[int] = []
+    for part in text.strip("[]").split(","):
+        first, dash, last = (word.strip() for word in part.partition("-"))
+        last = last if dash else first
+        if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < 1_000_000):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2,4-7")
+        numbers += range(int(first), int(last) + 1)
+    return numbers

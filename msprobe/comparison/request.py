@@ -1,0 +1,33 @@
+"""What a user asks to have compared."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+
+from msprobe.core.errors import UserError
+from msprobe.core.pool import DEFAULT_TIMEOUT
+
+_MAX_JOBS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What to compare, and with how many workers."""
+
+    target: Path
+    bench: Path
+    ranks: Collection[int] = ()  # empty for all
+    steps: Collection[int] = ()
+    stack: Path | None = None  # stands in for the stack.json beside the target's dump
+    jobs: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and not (isinstance(self.jobs, int) and 0 < self.jobs <= _MAX_JOBS):
+            raise UserError(f"jobs is {self.jobs!r}", remedy=f"make it a whole number from 1 to {_MAX_JOBS}")
+        if not self.timeout > 0:
+            raise UserError(f"timeout is {self.timeout!r}", remedy="make it a number of seconds above 0")
+        for name, numbers in (("ranks", self.ranks), ("steps", self.steps)):
+            if not isinstance(numbers, Collection) or not all(isinstance(number, Integral) for number in numbers):
+                raise UserError(f"{name} is {numbers!r}", remedy="make it a list of whole numbers, such as [0, 1]")

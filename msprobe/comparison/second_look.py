@@ -1,0 +1,65 @@
+"""Reading a few tensors again, where the first pass left a question."""
+
+import math
+
+from msprobe.comparison.judge import coarser_dtype, dtype_of
+from msprobe.comparison.measure import reading_task
+from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.results import CallPair, Cause, Row, Verdict
+from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.dump.model import Constant, Dump, Phase, Role, Tensor
+
+_EXAMINED_CAUSES = 8  # for each table
+_MAX_EXTENT = 2**22  # a survey keeps sums for each row and each column
+_MAX_SCORES = 2**24  # these are read whole
+_ACCUMULATING = (Family.CONTRACTION, Family.ATTENTION, Family.EXPONENTIAL)
+
+
+def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerPool) -> None:
+    """Set `score_gap` for the indices of each top-k, sort or argmax that differ."""
+    rows, tasks = [], []
+    for pair in calls:
+        if pair.target.phase is not Phase.FORWARD or family_of(pair.target.operator) is not Family.SELECTION:
+            continue
+        for row in filter(_holds_other_indices, pair.rows):
+            scores, indices = reading_task(pair.rows[0], target, bench), reading_task(row, target, bench)
+            if scores and indices and math.prod(scores.arguments[0][3]) <= _MAX_SCORES:
+                rows.append(row)
+                tasks.append(Task((scores.arguments, indices.arguments, is_ordered(pair)), scores.size))
+    for index, result in pool.run("msprobe.comparison.ties:score_gap", tasks):
+        rows[index].score_gap = None if isinstance(result, Failure) else result
+
+
+def is_ordered(pair: CallPair) -> bool:
+    """With `sorted=False`, a device may give the top k in any order."""
+    return not any(
+        value.slot in ("input.sorted", "input.4") and value.content == Constant("bool", False)
+        for value in pair.target.values
+    )
+
+
+def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: WorkerPool) -> None:
+    """Give the first causes the pattern and the map of their error."""
+    examined: list[Cause] = []
+    tasks: list[Task] = []
+    for cause in causes:
+        row = cause.row
+        reading = reading_task(row, target, bench) if row.difference and cause.verdict is Verdict.ERROR else None
+        if reading and row.bench and len(tasks) < _EXAMINED_CAUSES:
+            assert type(row.target.content) is type(row.bench.content) is Tensor
+            dtype = coarser_dtype(row.target.content, row.bench.content)
+            sizes = [size for size in row.target.content.shape if size > 1] or [1]
+            if dtype.kind != "complex" and max(sizes[-1], math.prod(sizes[:-1])) <= _MAX_EXTENT:
+                accumulates = row.target.role is Role.OUTPUT and family_of(cause.call.operator) in _ACCUMULATING
+                arguments = row.deviation, row.allowed or dtype.epsilon, accumulates
+                examined.append(cause)
+                tasks.append(Task((*reading.arguments, *arguments), 20 * reading.size))  # NumPy is that much slower
+    for index, result in pool.run("msprobe.comparison.patterns:examine_pair", tasks):
+        if not isinstance(result, Failure):
+            examined[index].pattern, examined[index].error_map = result
+
+
+def _holds_other_indices(row: Row) -> bool:
+    tensor = row.target.content
+    is_index = row.target.role is Role.OUTPUT and type(tensor) is Tensor and dtype_of(tensor).kind == "int"
+    return is_index and row.difference is not None and row.difference.deviation.differing > 0
