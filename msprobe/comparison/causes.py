@@ -5,17 +5,18 @@ from dataclasses import dataclass, field
 
 from msprobe.comparison import judge
 from msprobe.comparison.arguments import computed_error, may_be_spelling
+from msprobe.comparison.exchange import Exchange
 from msprobe.comparison.expectation import Expectation, Handed, expect_output, expect_stranger, expect_weight
 from msprobe.comparison.flips import excuse_flip
 from msprobe.comparison.judge import Mismatch, Remark
 from msprobe.comparison.lineage import ANY, Lineage, Trace, fingerprint
-from msprobe.comparison.operators import Family, family_of, ignores_first_input, weight_slots
+from msprobe.comparison.operators import Family, family_of, ignores_first_input, mixes_ranks, weight_slots
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
 from msprobe.comparison.sensitivity import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
 from msprobe.core.dtypes import FLOAT32
-from msprobe.dump.model import Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Mode, Phase, Role, Tensor
 
 _NOISE_ONLY = 0.01  # a gradient that passes with this relative error is mostly rounding: its terms cancelled
 
@@ -33,22 +34,24 @@ class Legacy:
         return Legacy(max(self.ambient, other.ambient), self.cause or other.cause, self.noise_fed | other.noise_fed)
 
 
-def trace_errors(table: Table, past: Legacy) -> Legacy:
-    """Give each row its verdict, and the table its causes. Returns what this table leaves to later steps."""
-    tracer = _Tracer(table, past)
+def trace_errors(table: Table, past: Legacy, peers: Exchange | None) -> tuple[Legacy, Lineage]:
+    """Give each row its verdict, and the table its causes. Returns what it leaves to later steps and other ranks."""
+    if peers:
+        peers.start_rank()
+    tracer = _Tracer(table, past, peers)
     for position, pair in enumerate(causal_order(table.calls)):
         tracer.judge(position, pair)
     first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
-    return Legacy(tracer.lineage.ambient, past.cause or first, tracer.noise_fed)
+    return Legacy(tracer.lineage.ambient, past.cause or first, tracer.noise_fed), tracer.lineage
 
 
 class _Tracer:
     """Judges the calls of one table in the order in which they ran."""
 
-    def __init__(self, table: Table, past: Legacy) -> None:
+    def __init__(self, table: Table, past: Legacy, peers: Exchange | None) -> None:
         self.lineage = Lineage(past.ambient)
         self.noise_fed: set[str] = set()
-        self._table, self._past = table, past
+        self._table, self._past, self._peers = table, past, peers
         self._checksums = table.mode is Mode.CHECKSUM
         self._forwards: dict[tuple[str, int], Handed] = {}
         self._latest_backward: dict[str, Handed] = {}
@@ -77,6 +80,8 @@ class _Tracer:
         if call.phase is Phase.FORWARD:
             handed = Handed(inputs)
             self._forwards[call.operator, call.number] = Handed(inputs, (), outputs)
+            if self._peers and self._after_backward:  # data-parallel training averages gradients unrecorded
+                self.lineage.absorb(self._peers.finished)
         elif call.phase is Phase.BACKWARD:
             self._after_backward = True
             forward = self._forwards.get((call.operator, call.number), Handed())
@@ -85,8 +90,12 @@ class _Tracer:
             handed = self._latest_backward.get(call.operator, Handed())
 
         ignores_first = call.phase is Phase.FORWARD and ignores_first_input(call.operator)
+        meeting = self._peers if self._peers and mixes_ranks(call.operator) else None
         for row in pair.rows:
             if row.target.role is Role.OUTPUT:
+                if meeting:
+                    inputs += meeting.meet(call, inputs)
+                    meeting = None
                 if trace := self._judge_row(pair, row, handed):
                     outputs.append(trace)
             elif ignores_first and row.target.slot.split(".")[:2] == ["input", "0"]:
@@ -111,16 +120,25 @@ class _Tracer:
             trace = None
         else:
             key = fingerprint(target, bench)
-            trace = self.lineage.recall(row, key)
+            trace = self.lineage.recall(row, key) or self._receive(pair, row, key)
             if trace is not None and (trace.level == ANY) == (seen is not None):
                 self._repeat(row, trace)
                 trace = trace.reshaped(target.shape)
             else:
                 trace = self._judge_new(pair, row, target, bench, seen, handed)  # type: ignore[arg-type]
                 self.lineage.remember(row, key, trace, spreads=not _is_uninitialized(trace.cause))
+            if self._peers and _may_be_sent(pair.target, row):
+                self._peers.send(row, key, trace)
         if row.verdict is Verdict.PASS and (remark := judge.side_remark(target, bench)):
             row.verdict, row.reason = Verdict.WARNING, remark
         return trace
+
+    def _receive(self, pair: CallPair, row: Row, key: tuple[object, ...]) -> Trace | None:
+        if self._peers and (row.target.role is Role.INPUT or family_of(pair.target.operator) is Family.COLLECTIVE):
+            if trace := self._peers.receive(row, key):
+                self.lineage.remember(row, key, trace)
+            return trace
+        return None
 
     def _judge_new(
         self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, mismatch: Mismatch | None, handed: Handed | None
@@ -335,6 +353,14 @@ def _hides_work(pair: CallPair) -> bool:
     """Whether an output may depend on more than the inputs that the record shows."""
     call = pair.target
     return call.phase is Phase.PARAMETER_GRADIENTS or (call.is_module and family_of(call.operator) is Family.OPAQUE)
+
+
+def _may_be_sent(call: Call, row: Row) -> bool:
+    """Dumps of modules alone show no sends. There, a pipeline's stage ends with a module that no other encloses."""
+    if call.is_module:
+        return call.parent is None and row.target.role is Role.OUTPUT
+    is_send = family_of(call.operator) is Family.COLLECTIVE and not mixes_ranks(call.operator)
+    return is_send and row.target.role is Role.INPUT
 
 
 def _reach(mismatch: Mismatch) -> float:

@@ -62,9 +62,14 @@ class Lineage:
                 spike = trace.operand.deviation.spike * trace.level / trace.operand.error
                 self.ambient_spike = max(self.ambient_spike, spike)
         elif spreads:
-            loudest = self._loudest.get(trace.cause.verdict)
-            if loudest is None or trace.level > loudest.level:
-                self._loudest[trace.cause.verdict] = trace
+            self._note_cause(trace)
+
+    def absorb(self, other: "Lineage") -> None:
+        """Take on another's noise and loudest causes, but not its tensors."""
+        self.ambient = max(self.ambient, other.ambient)
+        self.ambient_spike = max(self.ambient_spike, other.ambient_spike)
+        for trace in other._loudest.values():
+            self._note_cause(trace)
 
     def likely_cause(self, level: float) -> Cause | None:
         """An earlier cause that is large enough to account for an error whose path was not recorded."""
@@ -73,3 +78,9 @@ class Lineage:
             if loudest and level <= loudest.level * AFTER_A_FAULT * MARGIN * UNSEEN_GAIN:
                 return loudest.cause
         return None
+
+    def _note_cause(self, trace: Trace) -> None:
+        assert trace.cause
+        loudest = self._loudest.get(trace.cause.verdict)
+        if loudest is None or trace.level > loudest.level:
+            self._loudest[trace.cause.verdict] = trace

@@ -94,6 +94,12 @@ def ignores_first_input(operator: str) -> bool:
 
 
 @cache
+def mixes_ranks(operator: str) -> bool:
+    """A collective that all ranks of a group call together, unlike a send and its receive."""
+    return family_of(operator) is Family.COLLECTIVE and not re.search("send|recv", bare_name(operator))
+
+
+@cache
 def weight_slots(operator: str) -> frozenset[str]:
     """Where an API call takes its weights. Dumps without module records have no other way to tell."""
     name = bare_name(operator)

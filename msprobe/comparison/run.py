@@ -3,10 +3,11 @@
 from collections.abc import Callable, Generator
 from itertools import groupby
 
-from msprobe.comparison.causes import Legacy, trace_errors
+from msprobe.comparison.causes import Legacy
 from msprobe.comparison.findings import describe_causes, rank_findings
 from msprobe.comparison.measure import Progress, measure_statistics, measure_tensors
 from msprobe.comparison.pairing import Paired, Pairing
+from msprobe.comparison.ranks import StepTracer
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Cause, Summary, Table
 from msprobe.comparison.second_look import examine_causes, measure_ties
@@ -30,30 +31,27 @@ class Run:
         past = Legacy()
         with WorkerPool(self._request.jobs, self._request.timeout) as pool:
             for _, step in groupby(self._pairing.plan.pairs, lambda pair: (pair.place.section, pair.place.step)):
-                future = past
-                for pair in step:
-                    paired = self._pairing.pair_calls(pair)
-                    table = paired.table
-                    _measure(paired, pool, progress)
-                    future = future.joined(trace_errors(table, past))
-                    if paired.dumps:
-                        examine_causes(table.causes, *paired.dumps, pool)
-                    del paired  # the bench's unpaired calls need not outlive this
+                pairs = list(step)
+                tracer = StepTracer(past, len(pairs))
+                for table, dumps in tracer.trace(_measure(self._pairing.pair_calls(p), pool, progress) for p in pairs):
+                    if dumps:
+                        examine_causes(table.causes, *dumps, pool)
                     describe_causes(table)
                     self._review(table)
                     summarize_table(table)
                     add_table(self.summary, table)
                     causes += table.causes
                     yield table
-                past = future
+                past = tracer.future
         self._pairing.finish(self.summary)
         self.summary.findings = rank_findings(causes)
 
 
-def _measure(paired: Paired, pool: WorkerPool, progress: Progress) -> None:
+def _measure(paired: Paired, pool: WorkerPool, progress: Progress) -> Paired:
     table, dumps = paired
     if dumps and table.mode is Mode.TENSOR:
         label = "/".join(table.place.label)
         measure_tensors(table.calls, *dumps, pool, lambda done, total: progress(label, done, total))
         measure_ties(table.calls, *dumps, pool)
     measure_statistics(table.calls)
+    return paired
