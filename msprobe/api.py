@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Coverage, Finding, Table, Verdict
+from msprobe.config.mappings import MappingSource, load_matching
+from msprobe.config.policy import load_policy
 from msprobe.core.files import PathLike, user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
+from msprobe.gate.review import PolicyReview
 from msprobe.job import Outcome, run_job
 from msprobe.report.publish import Output
 from msprobe.report.story import as_text, screen
@@ -65,12 +68,23 @@ def compare(
     steps: Collection[int] = (),
     jobs: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    fuzzy_match: bool = False,
+    api_mapping: MappingSource = None,
+    cell_mapping: MappingSource = None,
+    data_mapping: MappingSource = None,
+    layer_mapping: MappingSource = None,
+    policy: PathLike | None = None,
 ) -> Comparison:
-    """Compare two dumps: files, rank folders, step folders or whole dump roots.
+    """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two sets of loose tensors.
 
     With `output`, the command's result files are written into that folder. Empty `ranks` or `steps` mean all.
+    A mapping is the path of a YAML file, or what that file would hold, and `policy` the path of one.
     Raises `UserError` for input that cannot be used.
     """
-    request = Request(user_path(target), user_path(bench), ranks, steps, jobs=jobs, timeout=timeout)
+    matching = load_matching(fuzzy_match, api_mapping, cell_mapping, data_mapping, layer_mapping)
+    request = Request(user_path(target), user_path(bench), ranks, steps, jobs=jobs, timeout=timeout, matching=matching)
     tables: list[Table] = []
-    return Comparison(run_job(request, None if output is None else Output(user_path(output)), tables.append), tables)
+    review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
+    outcome = run_job(request, None if output is None else Output(user_path(output)), tables.append, review=review)
+    # Ranks that exchanged tensors come in the order in which their errors were traced.
+    return Comparison(outcome, sorted(tables, key=lambda table: (table.place.step or 0, table.place.rank or 0)))

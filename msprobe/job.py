@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msprobe.comparison.completeness import in_the_mode_of_the_run
 from msprobe.comparison.measure import Progress
@@ -13,6 +13,19 @@ from msprobe.comparison.results import Summary, Table
 from msprobe.comparison.run import Run
 from msprobe.core.output import ResultFolder
 from msprobe.report.publish import Output, Publisher
+
+if TYPE_CHECKING:
+    from msprobe.gate.review import PolicyReview
+
+
+class ResultWriter(Protocol):
+    files: list[Path]
+
+    def add_table(self, table: Table) -> None: ...
+
+    def finish(self, summary: Summary) -> None: ...
+
+    def lax_column(self, summary: Summary) -> str | None: ...
 
 
 class Outcome(NamedTuple):
@@ -27,17 +40,22 @@ def run_job(
     output: Output | None,
     on_table: Callable[[Table], None] = lambda table: None,
     progress: Progress = lambda label, done, total: None,
+    review: "PolicyReview | None" = None,
+    writer: Callable[[ResultFolder, Output], ResultWriter] = Publisher,
 ) -> Outcome:
-    run = Run(request)  # before the output folder is made: a wrong path should leave nothing behind
+    # Before the output folder is made: a wrong path should leave nothing behind.
+    run = Run(request, review) if review else Run(request)
     with ExitStack() as stack:
         stack.enter_context(_without_cycle_collection())
-        publisher = Publisher(stack.enter_context(ResultFolder(output.folder)), output) if output else None
+        publisher = writer(stack.enter_context(ResultFolder(output.folder)), output) if output else None
         count = 0
         for table in in_the_mode_of_the_run(stack.enter_context(closing(run.tables(progress)))):
             count += 1
             on_table(table)
             if publisher:
                 publisher.add_table(table)
+        if review:
+            run.summary.notes += review.referee.notes()
         if publisher is None:
             return Outcome(run.summary, count, [])
         publisher.finish(run.summary)

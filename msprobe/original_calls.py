@@ -8,6 +8,7 @@ from typing import Any
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table, Verdict
 from msprobe.config.compare_input import parse_compare_input
+from msprobe.config.mappings import load_matching
 from msprobe.core.errors import UserError
 from msprobe.core.files import PathLike, user_path
 from msprobe.job import run_job
@@ -44,15 +45,14 @@ def _compare(
     is_print_compare_log: bool = False,
     **others: Any,
 ) -> None:
-    for keyword, value in others.items():
+    for keyword in others:
         if keyword not in _MATCHING_KEYWORDS:
             raise UserError(f"unknown keyword {keyword}", remedy="check its spelling")
-        if value:
-            raise UserError(f"{keyword} is not supported", remedy="leave it out: calls are paired by name")
     if not re.fullmatch(r"[\w.+-]*", suffix):
         raise UserError(f"suffix is {suffix!r}", remedy="use only letters, digits and _ . + -")
     given = parse_compare_input(input_param, "input_param")
-    request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack)
+    matching = load_matching(**others, common=given.common, map_dict=given.map_dict)
+    request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack, matching=matching)
     output = Output(user_path(output_path), dialect, xlsx, highlight, auto_analyze and dialect is Dialect.V8, suffix)
     on_table = _log_rows if is_print_compare_log or given.log_rows else lambda table: None
     summary, table_count, files, lax_column = run_job(request, output, on_table)

@@ -49,7 +49,7 @@ def test_compare_returns_its_result_and_neither_prints_nor_writes(tmp_path, monk
 def test_with_a_folder_it_writes_the_commands_files(tmp_path):
     comparison = msprobe.compare(*two_sides(tmp_path), tmp_path / "out")
 
-    assert written(tmp_path / "out").names == ["compare_result_TS.xlsx", "summary_TS.json"]
+    assert written(tmp_path / "out").names == ["compare_result_TS.xlsx", "report_TS.html", "summary_TS.json"]
     assert sorted(comparison.files) == sorted((tmp_path / "out").iterdir())
 
 
@@ -120,7 +120,7 @@ def test_the_originals_import_paths_need_no_pytorch():
 def test_the_originals_functions_write_their_generations_files(tmp_path, function, arguments, keywords, files, word):
     assert function(input_param(tmp_path), str(tmp_path / "out"), *arguments, **keywords) is None
 
-    assert written(tmp_path / "out").names == [*files, "summary_TS.json"]
+    assert written(tmp_path / "out").names == [*files, "report_TS.html", "summary_TS.json"]
     assert written(tmp_path / "out").rows[f"{CULPRIT}.output.0"]["Result"] == word
 
 

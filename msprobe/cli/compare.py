@@ -1,18 +1,25 @@
 """`msprobe compare`: which results it writes, and how it exits."""
 
 import argparse
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from msprobe.cli import console
 from msprobe.cli.compare_request import FORMS, add_request_arguments, read_request
+from msprobe.cli.gate_options import add_gate_arguments, junit_guard
 from msprobe.cli.status import ExitStatus
-from msprobe.comparison.results import Verdict
+from msprobe.comparison.results import Table, Verdict
 from msprobe.core.files import user_path
-from msprobe.job import run_job
+from msprobe.core.output import ResultFolder
+from msprobe.job import Outcome, ResultWriter, run_job
 from msprobe.report.columns import Dialect
-from msprobe.report.publish import Output
+from msprobe.report.publish import Output, Publisher
 from msprobe.report.story import screen
+
+if TYPE_CHECKING:
+    from msprobe.gate.review import PolicyReview
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,25 +32,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("results").add_argument
     add("-o", "--output_path", nargs="?", default="output", const="output", metavar="OUT", help="default: ./output")
-    add("--fail-on", choices=("error", "warning"), help="exit with 1 when the verdict is this or worse")
     add("--xlsx", action="store_true", help="with -tp: write Excel, not CSV")
     add("-hl", "--highlight", action="store_true", help="with -tp --xlsx: colour the rows, as the other forms do")
     add("-c", "--compare_only", action="store_true", help="with -i: write no advisor file")
     add("-s", "--stack_mode", action="store_true", help="accepted; the stack column is always written")
     add("-tensor_log", "--is_print_compare_log", action="store_true", help="print a line for each row")
+    add("-da", "--diff_analyze", action="store_true", help="write JSON on each call and the first to differ, no table")
+    add_gate_arguments(parser, fail_on=None)
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
-    request, logs_rows = read_request(arguments)
-    output = Output(user_path(arguments.output_path))
-    if arguments.input_path is not None:
-        output = replace(output, dialect=Dialect.V8, advisor=not arguments.compare_only)
-    elif arguments.target_path is not None:
-        output = replace(output, excel=arguments.xlsx, highlight=arguments.highlight)
-
-    with closing(console.ProgressMeter()) as meter:
-        outcome = run_job(request, output, console.log_rows if logs_rows else lambda table: None, meter)
+    with junit_guard(arguments):
+        review = _policy_review(arguments.policy)
+        outcome = (_compare if arguments.junit is None else _compare_for_junit)(arguments, review)
     summary = outcome.summary
-    console.show(screen(summary, outcome.files, outcome.table_count > 1, outcome.lax_column))
+    policy_notes = list(review.referee.notes()) if review else []
+    told = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
+    lines = screen(told, outcome.files, outcome.table_count > 1, outcome.lax_column)
+    console.show([*lines, *console.labelled("Policy", policy_notes)])
     is_too_bad = arguments.fail_on and summary.verdict.reaches(Verdict(arguments.fail_on))
     return ExitStatus.FAILED if summary.incomplete or is_too_bad else ExitStatus.OK
+
+
+def _compare(
+    arguments: argparse.Namespace, review: "PolicyReview | None", keep: Callable[[Table], None] = lambda table: None
+) -> Outcome:
+    request, logs_rows = read_request(arguments)
+
+    def on_table(table: Table) -> None:
+        keep(table)
+        if logs_rows:
+            console.log_rows(table)
+
+    with closing(console.ProgressMeter()) as meter:
+        return run_job(request, _output(arguments), on_table, meter, review, _writer(arguments))
+
+
+def _compare_for_junit(arguments: argparse.Namespace, review: "PolicyReview | None") -> Outcome:
+    from msprobe.gate.junit import write_junit
+    from msprobe.gate.suites import Suite, run_suite, table_suite
+
+    suites: list[Suite] = []
+    outcome = _compare(arguments, review, lambda table: suites.append(table_suite(table)))
+    suites.append(run_suite(outcome.summary))
+    write_junit(user_path(arguments.junit), suites, Verdict(arguments.fail_on or "error"), outcome.summary.notes)
+    return outcome
+
+
+def _output(arguments: argparse.Namespace) -> Output:
+    output = Output(user_path(arguments.output_path))
+    if arguments.input_path is not None:
+        return replace(output, dialect=Dialect.V8, advisor=not arguments.compare_only)
+    if arguments.target_path is not None:
+        return replace(output, excel=arguments.xlsx, highlight=arguments.highlight)
+    return output
+
+
+def _writer(arguments: argparse.Namespace) -> Callable[[ResultFolder, Output], ResultWriter]:
+    if not arguments.diff_analyze:
+        return Publisher
+    from msprobe.neighbours.diff_analysis import DiffAnalysis
+
+    return DiffAnalysis
+
+
+def _policy_review(path: str | None) -> "PolicyReview | None":
+    if path is None:
+        return None
+    from msprobe.config.policy import load_policy
+    from msprobe.gate.review import PolicyReview
+
+    return PolicyReview(load_policy(user_path(path)))

@@ -2,9 +2,11 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from msprobe.comparison.request import Request
 from msprobe.config.compare_input import CompareInput, load_compare_input
+from msprobe.config.mappings import load_matching
 from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
@@ -15,13 +17,23 @@ FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH")
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to compare").add_argument
-    add("paths", nargs="*", metavar="TARGET BENCH", help="two dump files, rank folders, step folders or dump roots")
+    add("paths", nargs="*", metavar="TARGET BENCH", help="two dumps, folders in them, or tensor files or folders")
     add("-i", "--input_path", metavar="FILE", help="an input.json with npu_path and bench_path")
     add("-tp", "--target_path", metavar="TARGET", help="the run under test")
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
     add("--rank", type=_numbers, metavar="LIST", help="only these ranks, such as 0,2,4-7")
     add("--step", type=_numbers, metavar="LIST", help="only these steps")
     add("-m", "--mode", choices=("auto",), help="accepted; the dumps tell the mode")
+
+    add = parser.add_argument_group(
+        "matching, where names differ (YAML files, with the target on the left)"
+    ).add_argument
+    optional: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "FILE"}
+    add("-am", "--api_mapping", **optional, help="APIs and their arguments; the built-in table is always on")
+    add("-cm", "--cell_mapping", **optional, help="modules, by PATH.Class")
+    add("-lm", "--layer_mapping", **optional, help="modules, by class and attribute")
+    add("-dm", "--data_mapping", metavar="FILE", help="single rows")
+    add("-f", "-fm", "--fuzzy_match", action="store_true", help="call numbers do not even break ties")
 
     add = parser.add_argument_group("workers").add_argument
     add("--jobs", type=int, metavar="N", help="worker processes (default: one for each usable CPU)")
@@ -45,6 +57,15 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
         stack=given.stack,
         jobs=arguments.jobs,
         timeout=arguments.timeout,
+        matching=load_matching(
+            arguments.fuzzy_match,
+            arguments.api_mapping,
+            arguments.cell_mapping,
+            arguments.data_mapping,
+            arguments.layer_mapping,
+            given.common,
+            given.map_dict,
+        ),
     )
     return request, arguments.is_print_compare_log or given.log_rows
 

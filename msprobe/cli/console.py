@@ -28,6 +28,10 @@ def show(lines: Iterable[Line]) -> None:
         console.print(Text.assemble((f"{label:<{LABEL_WIDTH}}", "bold"), (text, _COLOURS[tone] if tone else "")))
 
 
+def labelled(label: str, texts: Iterable[str], tone: Verdict | None = None) -> list[Line]:
+    return [Line("" if index else label, text, tone) for index, text in enumerate(texts)]
+
+
 def say(text: str, stream: TextIO | None = None) -> None:
     with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the result files or the exit status
         print(text, file=stream, flush=True)

@@ -19,8 +19,12 @@ from msprobe.core.text import printable
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments)`.
 _COMMANDS = {
     "compare": "compare two dumps, and name the call at fault",
+    "gate": "judge saved result tables, for CI",
+    "overflow_check": "find the call where NaN or an infinity first appears in one dump",
+    "merge_result": "put the result tables of several ranks side by side",
     "demo": "record a small model twice with one planted fault, and compare the dumps",
 }
+_ALIASES = {"nan_analyze": "overflow_check"}
 
 
 class _Terminated(BaseException):
@@ -80,11 +84,13 @@ def _dispatch(words: Sequence[str]) -> int:
     parser.add_argument("-f", "--framework", choices=("pytorch", "mindspore"), help="accepted, and never needed")
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
     parser.add_argument("rest", nargs="*", metavar="...", help="see msprobe COMMAND --help")
-    split = next((index + 1 for index, word in enumerate(words) if word in _COMMANDS), len(words))
-    name = parser.parse_args(words[:split] or ["--help"]).command
+    spelled = [_ALIASES.get(word, word) for word in words]
+    split = next((index + 1 for index, word in enumerate(spelled) if word in _COMMANDS), len(words))
+    name = parser.parse_args(spelled[:split] or ["--help"]).command
 
     command = importlib.import_module(f"msprobe.cli.{name}")
-    parser = argparse.ArgumentParser(prog=f"msprobe {name}", description=f"{_COMMANDS[name].capitalize()}.")
+    about = _COMMANDS[name]
+    parser = argparse.ArgumentParser(prog=f"msprobe {name}", description=f"{about[0].upper()}{about[1:]}.")
     command.add_arguments(parser)
     return int(command.run(parser.parse_intermixed_args(words[split:])))
 

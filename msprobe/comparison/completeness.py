@@ -7,21 +7,25 @@ from itertools import groupby
 from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
-from msprobe.dump.model import Call, Dump, Malformed, Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Dump, Format, Malformed, Mode, Phase, Role, Tensor
 from msprobe.dump.reader import read_dump
 
 _MAX_RUNS = 50
 
 
-def record_gaps(table: Table, target: Dump, bench: Dump) -> None:
-    """Fill the table's `absent`, `bench_only_rows` and `summary.unmatched`."""
+def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None:
+    """Fill the table's `absent`, `bench_only_rows` and `summary.unmatched`. `lent`: as in `Alignment`."""
     partnered = {id(pair.bench) for pair in table.calls}
     partnered.update(id(pair.target) for pair in table.calls if pair.bench)
-    table.bench_only_rows = sum(len(call.values) for call in bench.calls if id(call) not in partnered)
+    alone = [call for call in bench.calls if id(call) not in partnered]
+    table.bench_only_rows = sum(id(value) not in lent for call in alone for value in call.values)
+    partnered.update(id(call) for call in alone if call.values and all(id(value) in lent for value in call.values))
     table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
 
-    unmatched = [
-        f"only the {side} has {_describe_run(run)}"
+    is_loose = target.format is Format.LOOSE  # these have no order, so no side can stop early
+    unmatched = [*target.skipped, *bench.skipped]
+    unmatched += [
+        f"only the {side} has {_describe_run(run, 'values' if is_loose else 'calls')}"
         for side, dump in (("target", target), ("bench", bench))
         for run in _runs(dump.calls, partnered)
     ]
@@ -36,9 +40,11 @@ def record_gaps(table: Table, target: Dump, bench: Dump) -> None:
     # A malformed record that has a partner gets its own complaint, which names the real cause.
     has_partner = any(type(row.target.content) in (Tensor, Malformed) and row.bench for row in table.rows())
     if not has_partner and _lacks_basis(table, bench):
-        counts = f"the target has {len(target.calls):,} calls, the bench {len(bench.calls):,}"
+        counts = (
+            f"the target has {len(target.calls):,} {'values' if is_loose else 'calls'}, the bench {len(bench.calls):,}"
+        )
         table.absent.append(f"nothing was compared: no tensor of the target has a partner ({counts})")
-    elif not target.damage and (stop := _early_stop(table, target, bench, partnered)):
+    elif not (target.damage or is_loose) and (stop := _early_stop(table, target, bench, partnered)):
         table.absent.append(stop)
 
 
@@ -117,5 +123,5 @@ def _runs(calls: Iterable[Call], partnered: set[int]) -> list[list[Call]]:
     return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in partnered) if not has_partner]
 
 
-def _describe_run(run: list[Call]) -> str:
-    return run[0].name if len(run) == 1 else f"{len(run):,} calls, from {run[0].name} to {run[-1].name}"
+def _describe_run(run: list[Call], noun: str = "calls") -> str:
+    return run[0].name if len(run) == 1 else f"{len(run):,} {noun}, from {run[0].name} to {run[-1].name}"

@@ -9,7 +9,7 @@ from msprobe.comparison.results import CallPair, Row
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.pool import Failure, Task, WorkerPool
-from msprobe.dump.model import Dump, Malformed, Tensor, Value
+from msprobe.dump.model import BareValue, Dump, Malformed, Tensor, Value
 
 if TYPE_CHECKING:
     from msprobe.comparison.tensor_pairs import Source
@@ -29,9 +29,9 @@ def measure_statistics(calls: list[CallPair]) -> None:
                     key = (id(target), id(bench))
                     row.deviation = known.get(key) or known.setdefault(key, estimate_deviation(target, bench))
             elif type(target) is Malformed:
-                row.unreadable = f"the target's record of {row.target.name} is malformed: {target.reason}"
+                row.unreadable = _complaint("target", row.target, target)
             elif type(bench) is Malformed:
-                row.unreadable = f"the bench's record of {row.target.name} is malformed: {bench.reason}"
+                row.unreadable = _complaint("bench", row.bench or row.target, bench)
 
 
 def measure_tensors(
@@ -70,10 +70,18 @@ def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
     return Task(sources, math.prod(sources[0][3]) * sum(element_sizes))
 
 
+def _complaint(side: str, value: Value, malformed: Malformed) -> str:
+    if type(value) is BareValue:
+        return f"cannot read the {side}'s {value.file}{f' at {value.key}' if value.key else ''}: {malformed.reason}"
+    return f"the {side}'s record of {value.name} is malformed: {malformed.reason}"
+
+
 def _source(dump: Dump, value: Value | None) -> "Source | None":
     if value is None or value.file is None or type(value.content) is not Tensor:
         return None
-    return str(dump.tensor_folder), value.file, value.content.dtype, value.content.shape
+    if type(value) is BareValue:
+        return None, value.file, value.content.dtype, value.content.shape, value.key
+    return str(dump.tensor_folder), value.file, value.content.dtype, value.content.shape, None
 
 
 def _has_elements_to_compare(row: Row) -> bool:

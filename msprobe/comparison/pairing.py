@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from msprobe.comparison.alignment.calls import align
+from msprobe.comparison.alignment.renaming import Usage, describe_unused
 from msprobe.comparison.completeness import record_gaps
 from msprobe.comparison.plan import DumpPair, plan_comparison
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
-from msprobe.dump.layout import find_dumps
-from msprobe.dump.model import Dump, Mode
+from msprobe.core.pool import WorkerPool
+from msprobe.dump.layout import DumpFile, find_dumps
+from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.reader import attach_parents, attach_stacks, read_dump
 
 _WEAKNESS = {
@@ -27,7 +29,10 @@ class Paired(NamedTuple):
 class Pairing:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.plan = plan_comparison(find_dumps(request.target), find_dumps(request.bench), request.ranks, request.steps)
+        target, bench = find_dumps(request.target), find_dumps(request.bench)
+        self.plan = plan_comparison(target, bench, request.ranks, request.steps)
+        self._files = [{file.path: file for file in layout.files} for layout in (target, bench)]
+        self._usage: Usage = {}
         self._unusable: list[UserError] = []
 
     def pair_calls(self, pair: DumpPair) -> Paired:
@@ -36,21 +41,19 @@ class Pairing:
             table.absent.append(pair.missing or "")
             return Paired(table)
         try:
-            target, bench = read_dump(pair.target), read_dump(pair.bench)
+            target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench])
         except UserError as error:  # one bad rank must not cost the others their comparison
             self._unusable.append(error)
             table.absent.append(error.cause)
             return Paired(table)
-        attach_stacks(target, self._request.stack if len(self.plan.pairs) == 1 else None)
-        attach_parents(target)
 
-        alignment = align(target, bench)
+        alignment = align(target, bench, self._request.matching, self._usage)
         table.calls = alignment.pairs
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
         table.first_generation = target.first_generation and bench.first_generation
         table.across_frameworks = target.framework != bench.framework
         table.summary.notes = [*_mode_notes(target, bench, table.mode), *alignment.notes, *target.notes, *bench.notes]
-        record_gaps(table, target, bench)
+        record_gaps(table, target, bench, alignment.lent)
         return Paired(table, (target, bench))
 
     def finish(self, summary: Summary) -> None:
@@ -58,6 +61,20 @@ class Pairing:
         if self._unusable and len(self._unusable) == len(self.plan.pairs):
             raise self._unusable[0]
         summary.unmatched[:0] = self.plan.skipped
+        summary.notes[:0] = describe_unused(self._request.matching, self._usage)
+
+    def _read(self, target_file: DumpFile, bench_file: DumpFile) -> tuple[Dump, Dump]:
+        if target_file.format is Format.RECORDS:
+            target, bench = read_dump(target_file.path), read_dump(bench_file.path)
+            attach_stacks(target, self._request.stack if len(self.plan.pairs) == 1 else None)
+            attach_parents(target)
+            return target, bench
+        from msprobe.dump.graph import read_graph
+        from msprobe.dump.loose import read_loose
+
+        read = read_graph if target_file.format is Format.GRAPH else read_loose
+        with WorkerPool(self._request.jobs, self._request.timeout) as pool:  # only the files can tell what they hold
+            return read(target_file, pool), read(bench_file, pool)
 
 
 def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:

@@ -60,7 +60,7 @@ def _all_zeros(s: _Suspect) -> Pattern | None:
 def _few_elements(s: _Suspect) -> Pattern | None:
     gaps, total = s.survey.worst_gaps, s.survey.total
     cliffs = np.flatnonzero(gaps[:-1] > _STANDS_OUT * gaps[1:]) + 1
-    for count in cliffs[cliffs * 4 <= s.survey.count]:
+    for count in cliffs[cliffs * 4 <= s.survey.count].tolist():
         rest = total.gap_squares - np.sum(gaps[:count] ** 2)
         if not gaps[count] or rest <= s.allowed**2 * total.bench_squares + 1e-12 * total.gap_squares:
             places = ", ".join(str(s.survey.index_of(p)) for p in sorted(s.survey.worst_places[:count])[:_LISTED])

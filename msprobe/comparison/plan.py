@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.dump.layout import DumpFile, Layout
+from msprobe.dump.model import Format
 
 
 class Place(NamedTuple):
@@ -17,6 +18,7 @@ class Place(NamedTuple):
     label: tuple[str, ...] = ()  # what tells it from the run's other tables: `("step3", "rank0")`
     section: str = ""
     is_debug: bool = False
+    format: Format = Format.RECORDS
 
 
 class DumpPair(NamedTuple):
@@ -38,6 +40,12 @@ _Steps = dict[tuple[str, int | None], list[DumpFile]]
 def plan_comparison(target: Layout, bench: Layout, ranks: Collection[int] = (), steps: Collection[int] = ()) -> Plan:
     """Empty `ranks` or `steps` mean all."""
     ranks, steps = set(ranks), set(steps)
+    formats = target.files[0].format, bench.files[0].format
+    if formats[0] is not formats[1]:
+        raise UserError(
+            f"{target.path} holds {formats[0].value}, and {bench.path} {formats[1].value}",
+            remedy="name two of the same kind",
+        )
     _require_present("rank", ranks, {_rank(file) for file in target.files + bench.files})
     _require_present("step", steps, {file.step or 0 for file in target.files + bench.files})
     target_steps, bench_steps = _by_step(target, steps), _by_step(bench, steps)
@@ -60,7 +68,7 @@ def plan_comparison(target: Layout, bench: Layout, ranks: Collection[int] = (), 
 
     compared = {path for pair in plan.pairs for path in (pair.target, pair.bench)}
     plan.skipped += [
-        f"{stray} has no rank number, and was not compared"
+        f"{stray} has no {'rank' if file.format is Format.RECORDS else 'step'} number, and was not compared"
         for file in target.files + bench.files
         if file.path in compared and not ranks
         for stray in file.strays
@@ -81,7 +89,7 @@ def _by_step(layout: Layout, steps: Collection[int]) -> _Steps:
 def _pair_steps(target: _Steps, bench: _Steps, ranks: Collection[int], steps: Collection[int]) -> Plan:
     plan = Plan()
     last_target_step = max((step or 0 for _, step in target), default=0)
-    for key in sorted(target.keys() | bench.keys()):
+    for key in sorted(target.keys() | bench.keys(), key=lambda key: (key[0], key[1] or 0)):
         section, step = key
         absent_from = "bench" if key in target else "target"
         if key in target and key in bench:
@@ -89,7 +97,9 @@ def _pair_steps(target: _Steps, bench: _Steps, ranks: Collection[int], steps: Co
         elif step in steps or (absent_from == "target" and (step or 0) > last_target_step):
             target_path, bench_path = (side[key][0].path if key in side else None for side in (target, bench))
             why = "" if step in steps else ": it stops early (choose steps with --step)"
-            place = Place(step, None, (f"step{step}",), section)
+            place = Place(
+                step, None, (f"step{step}",), section, format=next(iter({**target, **bench}.values()))[0].format
+            )
             plan.pairs.append(DumpPair(place, target_path, bench_path, f"the {absent_from} has no step{step}{why}"))
         else:
             plan.skipped.append(f"the {absent_from} has no {Path(section, f'step{step}')}, so it was not compared")
@@ -163,8 +173,9 @@ def _pair_files(target_files: list[DumpFile], bench_files: list[DumpFile], depth
 
 
 def _place(file: DumpFile, depth: int) -> Place:
-    label = (f"step{file.step}", file.path.parent.name)[2 - depth :]
-    return Place(file.step, file.rank, label, file.section if depth == 2 else "", _is_debug(file))
+    folder = file.path.parent.name if file.format is Format.RECORDS else f"rank{_rank(file)}"
+    label = (f"step{file.step or 0}", folder)[2 - depth :]
+    return Place(file.step, file.rank, label, file.section if depth == 2 else "", _is_debug(file), file.format)
 
 
 def _rank(file: DumpFile) -> int:

@@ -1,10 +1,11 @@
 """What a user asks to have compared."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 
+from msprobe.config.mappings import Matching
 from msprobe.core.errors import UserError
 from msprobe.core.pool import DEFAULT_TIMEOUT
 
@@ -22,6 +23,7 @@ class Request:
     stack: Path | None = None  # stands in for the stack.json beside the target's dump
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
+    matching: Matching = field(default_factory=Matching)
 
     def __post_init__(self) -> None:
         if self.jobs is not None and not (isinstance(self.jobs, int) and 0 < self.jobs <= _MAX_JOBS):

@@ -14,7 +14,9 @@ from msprobe.dump.names import tensor_path
 from msprobe.formats.stored import StoredTensor
 from msprobe.formats.tensors import locate_tensor
 
-Source = tuple[str, str, str, tuple[int, ...]]  # folder, file name, and the dtype and shape that the dump records
+# Folder, file name, the dtype and shape that the dump records, and the key in the file.
+# Without a folder, the name is a path that the user gave, and not one that a dump claims.
+Source = tuple[str | None, str, str, tuple[int, ...], str | None]
 
 
 class Side(NamedTuple):
@@ -38,11 +40,11 @@ def measure_pair(target_source: Source, bench_source: Source) -> Difference:
     return measure_blocks(target.blocks(), bench.blocks(), target.dtype, bench.dtype)
 
 
-def _open(side: str, folder: str, name: str, dtype: str, shape: tuple[int, ...]) -> Side:
+def _open(side: str, folder: str | None, name: str, dtype: str, shape: tuple[int, ...], key: str | None) -> Side:
     label = f"the {side}'s {name}"
     declared = find_dtype(dtype)
     with _naming(label):
-        stored = locate_tensor(tensor_path(folder, name), declared)
+        stored = locate_tensor(name if folder is None else tensor_path(folder, name), declared, key)
         if _squeezed(stored.shape) != _squeezed(shape):
             raise TensorFileError(f"it has shape {list(stored.shape)}, but the dump records {list(shape)}")
     return Side(label, stored, declared or stored.dtype)

@@ -17,7 +17,7 @@ MAX_INPUT_BYTES = 1 << 20
 _TARGET = ("npu_path", "npu_json_path")
 _BENCH = ("bench_path", "bench_json_path")
 _STACK = ("stack_path", "stack_json_path")
-_KEYS = (*_TARGET, *_BENCH, *_STACK, "is_print_compare_log", "rank_id", "step_id")
+_KEYS = (*_TARGET, *_BENCH, *_STACK, "is_print_compare_log", "rank_id", "step_id", "common", "map_dict")
 _EXAMPLE = '{"npu_path": "target/step0", "bench_path": "bench/step0"}'
 
 
@@ -29,6 +29,8 @@ class CompareInput:
     log_rows: bool
     ranks: list[int] | None
     steps: list[int] | None
+    common: bool = False  # loose files pair without the last two `_` fields of their names
+    map_dict: Mapping[str, str] | None = None
 
 
 def load_compare_input(path: Path) -> CompareInput:
@@ -91,14 +93,20 @@ def parse_compare_input(content: object, source: str) -> CompareInput:
             return value
         raise wrong(key, "a list of whole numbers, such as [0, 1], or [] for all")
 
-    log_rows = content.get("is_print_compare_log")
-    if not isinstance(log_rows, bool | None):
-        raise wrong("is_print_compare_log", "true or false, without quotes")
+    def flag(key: str) -> bool:
+        if not isinstance(content.get(key), bool | None):
+            raise wrong(key, "true or false, without quotes")
+        return bool(content.get(key))
+
+    if not isinstance(content.get("map_dict"), Mapping | None):
+        raise wrong("map_dict", 'an object of names, such as {"dense_out": "linear_out"}')
     return CompareInput(
         required_path(_TARGET),
         required_path(_BENCH),
         optional_path(_STACK),
-        bool(log_rows),
+        flag("is_print_compare_log"),
         numbers("rank_id"),
         numbers("step_id"),
+        flag("common"),
+        content.get("map_dict"),
     )

@@ -108,7 +108,7 @@ def _refuse_oversized(path: Path, text: str) -> None:
             sizes[anchor] = count - start
         count += 1
         if len(open_collections) > _MAX_DEPTH or aliased > _MAX_ALIASED_VALUES:
-            where = f"{path}, line {event.start_mark.line + 1}"
+            where = f"{path}, line {event.start_mark.line + 1}"  # type: ignore[union-attr]  # parsed events have marks
             if aliased > _MAX_ALIASED_VALUES:
                 raise UserError(f"{where}: its aliases stand for over a million values", remedy="use fewer aliases")
             raise UserError(

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
+from msprobe.dump.bare_files import STATISTICS_FILE, graph_place, holds_kernels, is_loose_file, walk
+from msprobe.dump.model import Format
 
 DUMP_FILES = ("dump.json", "debug.json")
 _EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
@@ -22,6 +24,8 @@ class DumpFile(NamedTuple):
     rank: int | None  # None for a single process
     section: str = ""  # `pynative` or `graph`
     strays: tuple[Path, ...] = ()  # folders beside the numbered ranks that hold a dump, and pair with nothing
+    format: Format = Format.RECORDS
+    parts: tuple[Path, ...] = ()  # the folders of a step's graphs, or the files of loose tensors
 
 
 class Layout(NamedTuple):
@@ -33,6 +37,7 @@ class Layout(NamedTuple):
 def find_dumps(path: Path) -> Layout:
     try:
         layout = _find(path)
+        layout = layout if layout.files else _find_bare_files(path)
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
         raise UserError(
@@ -40,7 +45,7 @@ def find_dumps(path: Path) -> Layout:
         ) from None
     if not layout.files:
         raise UserError(
-            f"{path} holds no dump.json, no rank folder and no step folder",
+            f"{path} holds no dump.json, no rank folder, no step folder and no tensor file",
             remedy="name the dump_path of a recording, or a step folder, rank folder or dump.json inside it",
         )
     return layout
@@ -50,6 +55,10 @@ def _find(path: Path) -> Layout:
     whole = Path(os.path.abspath(path))  # `..` hides the folder's name
     if not path.is_dir():
         path.stat()
+        if path.name == STATISTICS_FILE:
+            return Layout(path, 0, [_graph([path.parent])])
+        if is_loose_file(path.name) or path.suffix == ".bin":
+            return Layout(path, 0, [DumpFile(path, None, None, format=Format.LOOSE, parts=(path,))])
         step, rank = _number(_STEP, whole.parent.parent), _number(_RANK, whole.parent)
         return Layout(path, 0, [DumpFile(path, step, rank)])
     if files := _files_in(path):
@@ -62,6 +71,31 @@ def _find(path: Path) -> Layout:
     ]
     # Steps first: MindSpore can leave a stray rank folder beside them.
     return Layout(path, 2, steps) if steps else Layout(path, 1, _ranks_in(path, _number(_STEP, whole)))
+
+
+def _find_bare_files(root: Path) -> Layout:
+    graphs: dict[tuple[int | None, int | None], list[Path]] = {}
+    loose: list[Path] = []
+    for folder, names in walk(root):
+        if any(name in names for name in DUMP_FILES):  # its tensors must not be taken for loose ones
+            raise UserError(
+                f"{root} is not a dump, and holds one further down, in {folder}",
+                remedy="name the dump_path of a recording, or a step folder, rank folder or dump.json inside it",
+            )
+        if holds_kernels(folder, names):
+            graphs.setdefault(graph_place(folder), []).append(folder)
+        else:
+            loose += [folder / name for name in names if is_loose_file(name)]
+    if graphs:
+        stepless = graphs.pop((None, None), []) if len(graphs) > 1 else []  # such as a graph's `constants`
+        strays = tuple(dict.fromkeys([*stepless, *(path.parent for path in loose)]))
+        files = [_graph(folders)._replace(strays=strays) for folders in graphs.values()]
+        return Layout(root, 2 if len(files) > 1 or files[0].path != root else 0, files)
+    return Layout(root, 0, [DumpFile(root, None, None, format=Format.LOOSE, parts=tuple(loose))] if loose else [])
+
+
+def _graph(folders: list[Path]) -> DumpFile:
+    return DumpFile(folders[0], *graph_place(folders[0]), format=Format.GRAPH, parts=tuple(folders))
 
 
 def _steps_in(root: Path) -> list[DumpFile]:

@@ -16,6 +16,14 @@ class Mode(Enum):
     CHECKSUM = "checksum"
 
 
+class Format(Enum):
+    """What lies on the disk."""
+
+    RECORDS = "a dump.json"
+    GRAPH = "a MindSpore graph dump"
+    LOOSE = "loose tensors"
+
+
 class Phase(Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -53,6 +61,7 @@ class Malformed(NamedTuple):
     """A record that breaks the format. It spoils its own row and no other."""
 
     reason: str
+    remedy: str = "copy the file again, or save it again"
 
 
 Content = Tensor | Constant | Malformed | None
@@ -67,6 +76,13 @@ class Value:
     role: Role
     content: Content
     file: str | None = None  # as the dump names it: `names.tensor_path` checks it
+
+
+@dataclass(slots=True)
+class BareValue(Value):
+    """A value that no `dump.json` describes. Its `file` is a whole path."""
+
+    key: str | None = None  # in a file of several tensors
 
 
 @dataclass(slots=True)
@@ -98,3 +114,5 @@ class Dump:
     first_generation: bool = False  # written by the original's 1.x
     damage: str | None = None  # why calls are missing from the end
     notes: list[str] = field(default_factory=list)
+    format: Format = Format.RECORDS
+    skipped: list[str] = field(default_factory=list)  # what lies there, and cannot be compared

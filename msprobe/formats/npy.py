@@ -9,15 +9,24 @@ from msprobe.core.dtypes import DTYPES, Dtype, find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.formats.stored import StoredTensor, contiguous_strides
 
-_MAX_HEADER_BYTES = 4096  # that of a numeric array with the most dimensions allowed is under 1,000
+MAX_HEADER_BYTES = 4096  # that of a numeric array with the most dimensions allowed is under 1,000
 _FLOAT8_E5M2 = b"{'descr': '<f1'"  # NumPy saves it so, and then refuses to load it
+
+
+class NotNumeric(TensorFileError):
+    """A sound file, of strings, records or objects."""
 
 
 def locate_npy(path: str, declared: Dtype | None = None) -> StoredTensor:
     """`declared` settles the dtype where the header cannot: NumPy saves bfloat16 and float8 as raw bytes."""
     with open(path, "rb", buffering=0) as file:
         # A copy of the head, because NumPy reads as many bytes as a header claims before it checks the number.
-        head, end = file.read(_MAX_HEADER_BYTES), os.fstat(file.fileno()).st_size
+        head, end = file.read(MAX_HEADER_BYTES), os.fstat(file.fileno()).st_size
+    return parse_npy(path, head, 0, end, declared)
+
+
+def parse_npy(path: str, head: bytes, start: int, end: int, declared: Dtype | None = None) -> StoredTensor:
+    """`head` is a copy of the bytes from `start` on."""
     if head.startswith(_FLOAT8_E5M2, 10):
         head, declared = head.replace(b"<f1", b"|V1", 1), DTYPES["float8_e5m2"]
     header = io.BytesIO(head)
@@ -35,6 +44,6 @@ def locate_npy(path: str, declared: Dtype | None = None) -> StoredTensor:
         what = (
             "Python objects, which only pickle could load" if stored.hasobject else f"elements of type {stored!s:.200}"
         )
-        raise TensorFileError(f"it holds {what}", remedy="save a numeric array")
+        raise NotNumeric(f"it holds {what}", remedy="save a numeric array")
     strides = contiguous_strides(shape[::-1])[::-1] if fortran_order else contiguous_strides(shape)
-    return StoredTensor(path, dtype, shape, strides, header.tell(), end, swapped=not stored.isnative)
+    return StoredTensor(path, dtype, shape, strides, start + header.tell(), end, swapped=not stored.isnative)

@@ -5,15 +5,20 @@ import os
 import struct
 import sys
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from msprobe.core.dtypes import DTYPES, find_dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.stored import StoredTensor
-from msprobe.formats.torch_pickle import MAX_PICKLE_BYTES, View, load_pickle
+from msprobe.formats.pickle_machine import Name
+from msprobe.formats.stored import Foreign, Members, StoredTensor
+from msprobe.formats.torch_pickle import MAX_PICKLE_BYTES, Storage, View, load_pickle
+from msprobe.formats.zip_members import member_span
 
 _PLAIN_MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_KEY_CHARACTERS = 32 << 20  # of all a file's keys together
 
 
 class _Archive(NamedTuple):
@@ -23,19 +28,64 @@ class _Archive(NamedTuple):
 
 
 def locate_pt(path: str) -> StoredTensor:
+    with _reading(path) as archive:
+        if type(archive.content) is Name:
+            raise TensorFileError(_foreign(archive.content).reason, remedy="save plain tensors")
+        if type(archive.content) is not View:
+            kind = "dictionary" if isinstance(archive.content, dict) else type(archive.content).__name__
+            raise TensorFileError(f"it holds a {kind}, not a tensor", remedy="save one tensor in each file")
+        return _locate(path, archive, archive.content)
+
+
+def list_pt(path: str) -> Members:
+    """Nested keys are joined by dots: `optimizer.state.0.exp_avg`."""
+    members: Members = {}
+    with _reading(path) as archive:
+        if type(archive.content) is Name:
+            raise TensorFileError(_foreign(archive.content).reason, remedy="save tensors, or a model's state_dict()")
+        for key, leaf in _leaves(archive.content):
+            if key in members:
+                raise TensorFileError(f"two of its entries are both called {key:.200}", remedy="rename one of them")
+            if type(leaf) is View:
+                members[key] = _locate(path, archive, leaf)
+            else:
+                members[key] = leaf if type(leaf) in (bool, int, float, str) else _foreign(leaf)
+    return members
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[_Archive]:
     with open(path, "rb") as file:
         try:
-            is_zip = file.read(2) == b"PK"
-            archive = _read_zip(file) if is_zip else _read_plain(file)
-            return _locate(path, archive)
+            yield _read_zip(file) if file.read(2) == b"PK" else _read_plain(file)
         except (TensorFileError, OSError):
             raise
         except Exception as error:  # a damaged zip or pickle can raise nearly anything
             raise TensorFileError(f"it is cut short, damaged, or not a .pt file ({error!s:.200})") from None
 
 
-def _locate(path: str, archive: _Archive) -> StoredTensor:
-    view = _require_tensor(archive.content)
+def _leaves(content: Any) -> Iterator[tuple[str | None, Any]]:
+    """A pickle can hold a list inside itself, or one list twice at each of a hundred levels."""
+    pending: list[tuple[str | None, Any]] = [(None, content)]
+    room = _MAX_KEY_CHARACTERS
+    while pending:
+        key, node = pending.pop()
+        if type(node) in (dict, list, tuple):
+            for part, child in reversed(list(node.items() if type(node) is dict else enumerate(node))):
+                child_key = str(part) if key is None else f"{key}.{part}"
+                pending.append((child_key, child))
+                if (room := room - len(child_key)) < 0:
+                    raise TensorFileError("it holds far too many entries, or itself", remedy="save only the tensors")
+        elif node is not None:
+            yield key, node
+
+
+def _foreign(leaf: Any) -> Foreign:
+    name = leaf.text if type(leaf) is Name else type(leaf).__name__
+    return Foreign(f"its pickle names {name}, which is no part of a dense tensor and was not loaded")
+
+
+def _locate(path: str, archive: _Archive, view: View) -> StoredTensor:
     dtype = find_dtype(view.dtype)
     start, end = archive.storages[view.storage.key]
     if dtype is None or view.offset < 0:
@@ -58,15 +108,7 @@ def _locate(path: str, archive: _Archive) -> StoredTensor:
     )
 
 
-def _require_tensor(content: Any) -> View:
-    if not isinstance(content, View):
-        kind = "dictionary" if isinstance(content, dict) else type(content).__name__
-        raise TensorFileError(f"it holds a {kind}, not a tensor", remedy="save one tensor in each file")
-    return content
-
-
 def _read_zip(file: BinaryIO) -> _Archive:
-    size = os.fstat(file.fileno()).st_size
     with zipfile.ZipFile(file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
 
@@ -74,15 +116,7 @@ def _read_zip(file: BinaryIO) -> _Archive:
         member = members[name]
         if member.compress_type != zipfile.ZIP_STORED:
             raise TensorFileError("it was compressed after torch.save", remedy="load and save it again with PyTorch")
-        if not 0 <= member.header_offset < size:
-            raise ValueError("bad zip directory")
-        # The data's place is known only from the local header, whose padding differs from the directory's.
-        file.seek(member.header_offset)
-        signature, name_length, extra_length = struct.unpack("<4s22xHH", file.read(30))
-        if signature != b"PK\x03\x04":
-            raise ValueError("bad zip header")
-        start = member.header_offset + 30 + name_length + extra_length
-        return start, min(start + member.file_size, size)
+        return member_span(file, member)
 
     def read(name: str) -> bytes:
         start, end = span(name)
@@ -114,11 +148,14 @@ def _read_plain(file: BinaryIO) -> _Archive:
     head = io.BytesIO(file.read(MAX_PICKLE_BYTES))
     if load_pickle(head) != _PLAIN_MAGIC:
         raise ValueError("torch.save did not write it")
-    _protocol, _machine, content, keys = (load_pickle(head) for _ in range(4))
-    storage = _require_tensor(content).storage
-    if keys != [storage.key]:  # tensors hang on it as attributes, and the first storage may be one of theirs
-        raise TensorFileError("it holds more than one tensor", remedy="save tensor.detach(), which has no attributes")
-    file.seek(head.tell())
-    (count,) = struct.unpack("<q", file.read(8))
-    end = min(file.tell() + count * DTYPES[storage.dtype].size, os.fstat(file.fileno()).st_size)
-    return _Archive(content, {storage.key: (file.tell(), end)}, swapped=sys.byteorder != "little")
+    storages: dict[str, Storage] = {}
+    _protocol, _machine, content, keys = (load_pickle(head, storages) for _ in range(4))
+    spans, end, size = {}, head.tell(), os.fstat(file.fileno()).st_size
+    for key in keys:
+        if type(key) is not str:
+            raise ValueError("bad storage")
+        file.seek(end)
+        (count,) = struct.unpack("<Q", file.read(8))
+        start, end = end + 8, min(end + 8 + count * DTYPES[storages[key].dtype].size, size)
+        spans[key] = start, end
+    return _Archive(content, spans, swapped=sys.byteorder != "little")

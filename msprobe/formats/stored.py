@@ -1,10 +1,12 @@
 """A tensor that lies in a file, and reading it in blocks whose memory does not grow with its size."""
 
 import math
+import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -31,6 +33,7 @@ class StoredTensor:
     conjugated: bool = False  # PyTorch's lazy views store the values from before the operation
     negated: bool = False
     quantization: tuple[float, int] | None = None  # scale and zero point
+    compressed: tuple[zipfile.ZipInfo, int] | None = None  # a zip member and its place; `start` then counts inside it
 
     def __post_init__(self) -> None:
         if len(self.shape) > MAX_DIMENSIONS:
@@ -58,7 +61,9 @@ class StoredTensor:
         axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
         shape, strides = tuple(size for size, _ in axes), tuple(stride for _, stride in axes)
         with open(self.path, "rb", buffering=0) as file:
-            if strides == contiguous_strides(shape):
+            if self.compressed:
+                raw_blocks = self._inflate(file, length, shape, strides)
+            elif strides == contiguous_strides(shape):
                 raw_blocks = self._read_in_order(file, length)
             else:
                 raw_blocks = _regroup(self._gather_slabs(file, self.start, shape, strides), length)
@@ -86,6 +91,23 @@ class StoredTensor:
                     raise TensorFileError("it was cut short while it was being read")
                 unfilled = unfilled[filled:]
             yield block
+
+    def _inflate(
+        self, file: BinaryIO, length: int, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Iterator[Array]:
+        assert self.compressed
+        member, place = self.compressed
+        file.seek(place)
+        stream: Any = zipfile.ZipExtFile(file, "r", member)  # `ZipFile.open` would read the whole directory each time
+        try:
+            if strides == contiguous_strides(shape):
+                yield from self._read_in_order(stream, length)
+            else:  # a stream cannot be read out of order, so a Fortran array is held whole
+                whole = next(self._read_in_order(stream, self.count))
+                view = as_strided(whole, shape, [stride * self.dtype.size for stride in strides])
+                yield from _regroup(iter([view.reshape(-1)]), length)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise TensorFileError(f"it is cut short or damaged ({error})") from None
 
     def _gather_slabs(
         self, file: BinaryIO, start: int, shape: tuple[int, ...], strides: tuple[int, ...]
@@ -133,6 +155,16 @@ class StoredTensor:
         if self.conjugated:
             block = block.conj()
         return -block if self.negated else block
+
+
+class Foreign(NamedTuple):
+    """Something in a file that is neither a tensor nor a plain value, and was not loaded."""
+
+    reason: str
+
+
+# What a file holds, by key. The key is None where the whole file is one tensor.
+Members = dict[str | None, StoredTensor | Foreign | bool | int | float | str]
 
 
 @cache

@@ -1,19 +1,48 @@
-"""Any tensor file, by its extension."""
+"""Any tensor file, by its extension. These read headers, and raise `TensorFileError` or `OSError`."""
+
+from functools import lru_cache
 
 from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.core.files import regular_file_size
 from msprobe.formats.npy import locate_npy
-from msprobe.formats.pt import locate_pt
-from msprobe.formats.stored import StoredTensor
+from msprobe.formats.npz import list_npz
+from msprobe.formats.pt import list_pt, locate_pt
+from msprobe.formats.safetensors import list_safetensors
+from msprobe.formats.stored import Members, StoredTensor
+
+_PYTORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 
-def locate_tensor(path: str, declared: Dtype | None = None) -> StoredTensor:
-    """Read the header, and none of the elements. Raises `TensorFileError` or `OSError`."""
-    if not regular_file_size(path):
-        raise TensorFileError("it is empty")
-    if path.endswith(".pt"):
+def locate_tensor(path: str, declared: Dtype | None = None, key: str | None = None) -> StoredTensor:
+    """The file's only tensor, or the one under `key`."""
+    suffix = _suffix(path)
+    if key is not None:
+        member = list_members(path).get(key)
+        if not isinstance(member, StoredTensor):
+            raise TensorFileError(f"it has no tensor {key}")
+        return member
+    if suffix in _PYTORCH_SUFFIXES:
         return locate_pt(path)
-    if path.endswith(".npy"):
+    if suffix == ".npy":
         return locate_npy(path, declared)
     raise TensorFileError("it is neither a .pt nor a .npy file")
+
+
+def list_members(path: str) -> Members:
+    return _list_members(path, _suffix(path))
+
+
+@lru_cache(maxsize=64)  # a worker lives for one comparison, and comes back to a checkpoint for each of its tensors
+def _list_members(path: str, suffix: str) -> Members:
+    if suffix == ".npz":
+        return list_npz(path)
+    if suffix == ".safetensors":
+        return list_safetensors(path)
+    return list_pt(path) if suffix in _PYTORCH_SUFFIXES else {None: locate_tensor(path)}
+
+
+def _suffix(path: str) -> str:
+    if not regular_file_size(path):
+        raise TensorFileError("it is empty")
+    return "." + path.rpartition(".")[2].lower()

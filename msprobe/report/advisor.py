@@ -1,11 +1,14 @@
 """The advisor file: the original's three fields, for the first suspect."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from msprobe.comparison.results import Table, Verdict
+from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.text import printable
 from msprobe.report.sheet import INCOMPLETE
 from msprobe.report.story import ADVICE, headline
+
+_LISTED = 2
 
 
 def write_advisor(path: Path, table: Table) -> None:
@@ -32,7 +35,21 @@ def _advise(table: Table) -> tuple[int | str, str, str]:
     finding = summary.findings[0]
     is_here = (finding.step, finding.rank) == (table.place.step or 0, table.place.rank or 0)
     line, row = next((entry for entry in failing if is_here and entry[1].target.name == finding.row), failing[0])
+    return line, row.target.name, " ".join(_sentences(summary, is_here))
+
+
+def _sentences(summary: Summary, is_here: bool) -> Iterator[str]:
+    """What the terminal says, but for the count of inherited rows, to which later tables may yet add."""
+    finding, *others = summary.findings
     where = "" if is_here else f" of step {finding.step}, rank {finding.rank}"
-    source = f" It is called at {finding.source}." if finding.source else ""
-    advice = f"{finding.call}{where} is at fault: {finding.kind} ({finding.message}).{source}"
-    return line, row.target.name, f"{advice} Next: {ADVICE[finding.kind]}."
+    yield f"{finding.call}{where} is at fault: {finding.kind} ({finding.message})."
+    if finding.source:
+        yield f"It is called at {finding.source}."
+    if finding.modules:
+        yield f"It lies in {finding.modules[-1]}."
+    yield f"Next: {ADVICE[finding.kind]}."
+    if others:
+        more = f", and {len(others) - _LISTED:,} more" * (len(others) > _LISTED)
+        yield f"Also at fault: {', '.join(f'{other.call} ({other.kind})' for other in others[:_LISTED])}{more}."
+    if summary.incomplete:
+        yield f"The comparison is incomplete: {summary.incomplete[0]}."

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from msprobe.comparison.plan import Place
 from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.output import ResultFolder
 from msprobe.report.advisor import write_advisor
 from msprobe.report.columns import Dialect, gate_column
+from msprobe.report.page.document import Page
 from msprobe.report.sheet import Sheet
 from msprobe.report.summary_json import write_summary
 from msprobe.report.table_files import write_csv, write_workbook
@@ -22,30 +24,36 @@ class Output:
     suffix: str = ""  # goes into each table's name, ahead of the time stamp
 
 
+def file_stem(place: Place, kind: str) -> str:
+    """A result file's path inside the output folder, up to its time stamp."""
+    subfolder, label = (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)
+    return subfolder + "debug_" * place.is_debug + "_".join((kind, *label))
+
+
 class Publisher:
     def __init__(self, folder: ResultFolder, output: Output) -> None:
         self._folder, self._output = folder, output
         self.files: list[Path] = []
+        self._page = Page()
         self._gate_columns: set[str] = set()
         self._original_fails = False
 
     def add_table(self, table: Table) -> None:
         place, output = table.place, self._output
         sheet = Sheet(table, output.dialect)
-        subfolder, label = (
-            (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)
-        )
-        prefix, suffix = subfolder + "debug_" * place.is_debug, "".join(f"_{part}" for part in label) + output.suffix
+        stem = file_stem(place, "compare_result") + output.suffix
         if output.excel:
-            write_workbook(self._stage(f"{prefix}compare_result{suffix}", "xlsx"), sheet, output.highlight)
+            write_workbook(self._stage(stem, "xlsx"), sheet, output.highlight)
         else:
-            write_csv(self._stage(f"{prefix}compare_result{suffix}", "csv"), sheet)
+            write_csv(self._stage(stem, "csv"), sheet)
+        self._page.add_table(table, self.files[-1].relative_to(self._folder.folder).as_posix())
         if output.advisor:
-            write_advisor(self._stage(f"{prefix}advisor{suffix}", "txt"), table)
+            write_advisor(self._stage(file_stem(place, "advisor") + output.suffix, "txt"), table)
         self._gate_columns.add(gate_column(table.mode, output.dialect))
         self._original_fails |= sheet.original_fails
 
     def finish(self, summary: Summary) -> None:
+        self._page.write(self._stage("report", "html"), summary)
         names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
         write_summary(self._stage("summary", "json"), summary, names)
 

@@ -20,7 +20,7 @@ from small_runs import CULPRIT, two_sides
 def test_each_command_line_writes_the_files_that_its_scripts_expect(tmp_path, form, options, files):
     ran = compare(tmp_path, *two_sides(tmp_path / "精度 a+b", factor=20), *options.split(), form=form)
 
-    assert (ran.status, ran.stderr, ran.names) == (0, "", [*files, "summary_TS.json"])
+    assert (ran.status, ran.stderr, ran.names) == (0, "", [*files, "report_TS.html", "summary_TS.json"])
     assert [row["Verdict"] for row in ran.rows.values()] == ["pass"] * 4 + ["error"] * 3
     assert all(path.name in ran.stdout for path in ran.folder.iterdir())
 
@@ -38,7 +38,7 @@ def test_a_second_run_keeps_the_results_of_the_first(tmp_path):
     for _ in range(2):
         run("compare", *sides, "-o", tmp_path / "out")
 
-    assert len(list((tmp_path / "out").iterdir())) == 4
+    assert len(list((tmp_path / "out").iterdir())) == 6
 
 
 def test_the_summary_holds_the_verdict_the_findings_and_the_coverage(tmp_path):
@@ -46,7 +46,7 @@ def test_the_summary_holds_the_verdict_the_findings_and_the_coverage(tmp_path):
     summary = ran.summary
     (finding,) = summary["findings"]
 
-    assert (summary["schema"], summary["verdict"], summary["files"]) == (1, "error", [ran.tables[0].name])
+    assert (summary["schema"], summary["verdict"], summary["files"][0]) == (1, "error", ran.tables[0].name)
     assert summary["coverage"] == {"compared": 7, "target_only": 0, "bench_only": 0, "unreadable": 0}
     assert summary["rows"] == {"pass": 4, "warning": 0, "error": 3}
     assert (finding["call"], finding["rank"], finding["step"], finding["error_out"]) == (CULPRIT, 0, 0, 9.0)

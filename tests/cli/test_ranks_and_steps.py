@@ -139,6 +139,7 @@ def test_mindspores_two_execution_modes_go_into_folders_of_their_own(tmp_path):
     assert compare(tmp_path, target, bench).names == [
         "graph/step0/compare_result_rank0_TS.xlsx",
         "pynative/step0/compare_result_rank0_TS.xlsx",
+        "report_TS.html",
         "summary_TS.json",
     ]
 
@@ -152,4 +153,4 @@ def test_debug_json_gets_a_table_of_its_own(tmp_path):
     ran = compare(tmp_path, tmp_path / "target", tmp_path / "bench")
 
     assert ran.summary["verdict"] == "pass"
-    assert ran.names == ["compare_result_TS.xlsx", "debug_compare_result_TS.xlsx", "summary_TS.json"]
+    assert ran.names == ["compare_result_TS.xlsx", "debug_compare_result_TS.xlsx", "report_TS.html", "summary_TS.json"]

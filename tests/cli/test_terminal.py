@@ -104,7 +104,7 @@ def test_a_reader_that_leaves_early_costs_neither_the_files_nor_the_status(tmp_p
     done = subprocess.run(command, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
 
-    assert (done.returncode, done.stderr, len(list(tmp_path.glob("output/*")))) == (0, b"", 2)
+    assert (done.returncode, done.stderr, len(list(tmp_path.glob("output/*")))) == (0, b"", 3)
 
 
 def test_an_ascii_locale_can_print_any_path(tmp_path):

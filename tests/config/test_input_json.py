@@ -31,7 +31,7 @@ def test_each_sample_compares_what_the_readme_says(tmp_path, monkeypatch, sample
     ran = run("compare", "-i", CONFIGS / sample, "-c")._replace(folder=tmp_path / "output")
 
     assert (ran.status, ran.summary["verdict"]) == (0, "pass")
-    assert ran.names == [*SAMPLE_TABLES[sample], "summary_TS.json"]
+    assert ran.names == [*SAMPLE_TABLES[sample], "report_TS.html", "summary_TS.json"]
     assert f"[{sample}]" in (CONFIGS / "README.md").read_text()
 
 

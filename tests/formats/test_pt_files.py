@@ -111,8 +111,7 @@ def test_a_tensor_that_hangs_on_the_saved_one_is_not_taken_for_it(tmp_path, wrap
     assert_holds(locate_tensor(path), tensor)
 
     torch.save(tensor, path, _use_new_zipfile_serialization=False)
-    with pytest.raises(TensorFileError, match="more than one tensor"):
-        locate_tensor(path)
+    assert_holds(locate_tensor(path), tensor)
 
 
 def test_a_storage_on_an_npu_is_read_like_any_other(tmp_path):

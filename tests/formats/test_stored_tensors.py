@@ -67,7 +67,7 @@ def test_only_regular_files_are_opened(tmp_path, make):
         ("x.pt", b"", "it is empty"),
         ("x.pt", b"version https://git-lfs", r"not a \.pt file"),
         ("x.npy", bytes(200), r"not a \.npy file"),
-        ("x.bin", b"1234", "neither"),
+        ("x.dat", b"1234", "neither"),
     ],
 )
 def test_a_file_of_another_kind_is_refused(tmp_path, name, content, message):

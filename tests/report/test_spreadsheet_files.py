@@ -30,6 +30,7 @@ FORMULAS = [
     'a;"=1+1',
 ]
 AWKWARD = ["<a> & 'b'", "语言 😀", "two\nlines", " padded ", "007"]
+SAVED_TRUE = "=TRUE()"  # how LibreOffice saves any cell that holds True
 UNSTORABLE = ["bell\x07", "nul\x00", "half \ud83d", "\uffff", "_x0041_"]
 
 
@@ -60,7 +61,7 @@ def resave(tmp_path_factory):
 
 def formulas_in(path):
     rows = (row for sheet in openpyxl.load_workbook(path) for row in sheet.iter_rows())
-    return [cell.value for row in rows for cell in row if cell.data_type == "f"]
+    return [cell.value for row in rows for cell in row if cell.data_type == "f" and cell.value != SAVED_TRUE]
 
 
 def test_the_table_comes_first_with_a_frozen_header_and_a_filter_and_then_the_summary(tmp_path):
@@ -98,7 +99,7 @@ def test_libreoffice_opens_the_workbook_with_every_cell_the_filter_and_no_formul
     assert table.cell(table.max_row, 1).fill.fgColor.rgb == "FFFF0000"
     rows = read_table(theirs)
     assert [row["NPU max"] for row in rows[: len(texts)]] == texts
-    assert rows[-1] == pytest.approx(read_table(ours)[-1])
+    assert rows[-1] == pytest.approx(read_table(ours)[-1] | {"Requires_grad Consistent": SAVED_TRUE})
     assert formulas_in(theirs) == []
 
 

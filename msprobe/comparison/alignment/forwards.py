@@ -1,11 +1,12 @@
 """Lining up the two sides' forward calls where their names cannot be trusted."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 from msprobe.comparison.alignment import likeness
 from msprobe.comparison.alignment.likeness import ALIKE, Profile, inputs_gap, outputs_gap
+from msprobe.comparison.alignment.naming import Naming
+from msprobe.comparison.alignment.renaming import module_path
 from msprobe.comparison.alignment.sequences import Clue, Match, equally_frequent, line_up
-from msprobe.comparison.alignment.synonyms import common_name
 from msprobe.dump.model import Call
 from msprobe.dump.names import parse_call_name
 
@@ -20,35 +21,29 @@ _REJOINED = 3
 
 
 def pair_forwards(
-    target: list[Call], bench: list[Call], rename: Callable[[str], str], fuzzy: bool
+    target: list[Call], bench: list[Call], namings: tuple[Naming, Naming], fuzzy: bool
 ) -> list[tuple[Call, Call]]:
-    """`rename` gives the bench's name for an operator of the target."""
-    paths = _module_paths(target, rename) & _module_paths(bench, str)
-    left, right = _profiles(target, rename, paths), _profiles(bench, str, paths)
+    paths = _module_paths(target, namings[0]) & _module_paths(bench, namings[1])
+    left, right = _profiles(target, namings[0], paths), _profiles(bench, namings[1], paths)
     matches = line_up(left, right, likeness.form, _CLUES, likeness.scorer(by_name=not fuzzy))
     matches = sorted([*matches, *_same_but_for_shapes(left, right, matches)])
     matches = _without_detours(left, right, matches)
     matches += _moved(left, right, matches)
+    matches += _mapped(left, right, matches, namings[0])
     return [(target[i], bench[j]) for i, j in matches]
 
 
-def _module_path(operator: str) -> str | None:
-    """Without the class, which differs where one side swapped a layer for its own version."""
-    kind, _, rest = operator.partition(".")
-    return rest.rpartition(".")[0] if kind in ("Module", "Cell") else None
+def _module_paths(calls: list[Call], naming: Naming) -> set[str | None]:
+    return {module_path(naming.renamed(operator)) for operator in {call.operator for call in calls}} - {None}
 
 
-def _module_paths(calls: list[Call], rename: Callable[[str], str]) -> set[str | None]:
-    return {_module_path(rename(operator)) for operator in {call.operator for call in calls}} - {None}
-
-
-def _profiles(calls: list[Call], rename: Callable[[str], str], shared_paths: set[str | None]) -> list[Profile]:
+def _profiles(calls: list[Call], naming: Naming, shared_paths: set[str | None]) -> list[Profile]:
     def identity(operator: str) -> Hashable:
-        path = _module_path(operator := rename(operator))
-        return (path,) if path in shared_paths else (path is not None, common_name(operator))
+        path = module_path(naming.renamed(operator))
+        return (path,) if path in shared_paths else (path is not None, naming.meaning(operator))
 
     def scope(parent: str | None) -> Hashable:
-        path = _module_path(rename(parse_call_name(parent)[0])) if parent else None
+        path = module_path(naming.renamed(parse_call_name(parent)[0])) if parent else None
         return path if path in shared_paths else None
 
     identities = {operator: identity(operator) for operator in {call.operator for call in calls}}
@@ -105,3 +100,13 @@ def _moved(left: list[Profile], right: list[Profile], matches: list[Match]) -> l
             if target.call.is_module or max(inputs_gap(target, bench), outputs_gap(target, bench)) <= ALIKE:
                 found.append((own[a], others[b]))
     return found
+
+
+def _mapped(left: list[Profile], right: list[Profile], matches: list[Match], naming: Naming) -> list[Match]:
+    """The user says that these are the same, however unlike they look: a fault must not leave them unpaired."""
+    if not naming.renamings:
+        return []
+    own = sorted(set(range(len(left))) - {i for i, _ in matches})
+    others = sorted(set(range(len(right))) - {j for _, j in matches})
+    operators = [naming.renamings.get(left[i].call.operator) for i in own], [right[j].call.operator for j in others]
+    return [(own[a], others[b]) for a, b in equally_frequent(*operators, lambda operator: operator)]

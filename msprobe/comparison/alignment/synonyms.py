@@ -24,3 +24,7 @@ _COMMON = {name: line.split()[0] for line in _SYNONYMS for name in line.split()}
 def common_name(operator: str) -> str:
     name = bare_name(operator)
     return _COMMON.get(name, name)
+
+
+def torch_name(operator: str) -> str:
+    return operator

@@ -1,0 +1,64 @@
+"""Pairing by name alone, for graph kernels and loose tensors, whose order says nothing."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from msprobe.comparison.alignment.renaming import Entry, Usage
+from msprobe.comparison.alignment.sequences import equally_frequent
+from msprobe.config.mappings import Matching
+from msprobe.dump.model import BareValue, Call
+
+_Names = Sequence[str | None]  # of one call, the most exact first
+
+
+def pair_kernels(target: list[Call], bench: list[Call]) -> dict[str, Call]:
+    """By `OpName.TaskId`, and then by `OpName`: one more kernel on a side shifts every later task."""
+    return _pair(target, bench, *([(c.name, c.name.rpartition(".")[0]) for c in calls] for calls in (target, bench)))
+
+
+def pair_loose_tensors(target: list[Call], bench: list[Call], matching: Matching, usage: Usage) -> dict[str, Call]:
+    bench_names = _loose_names(bench, matching.stamped)
+    target_names = _loose_names(target, matching.stamped)
+    if matching.files:
+        bench_stems = {os.path.basename(names[1] or "") for names in bench_names}
+        for index, names in enumerate(target_names):
+            folder, stem = os.path.split(names[1] or "")
+            if renamed := matching.files.get(stem):
+                target_names[index] = (None, f"{folder}/{renamed}" if folder else renamed, None)
+                usage[Entry("map_dict", stem)] = renamed in bench_stems
+    return _pair(target, bench, target_names, bench_names)
+
+
+def _loose_names(calls: list[Call], stamped: bool) -> list[_Names]:
+    """The whole name; that without the file's suffix; and the key alone, since checkpoints are sharded in many ways."""
+    names = []
+    for call in calls:
+        key = _key(call)
+        stem = os.path.splitext(call.name.removesuffix(key or "").removesuffix(":"))[0]
+        if key is None:
+            stem = stem.rsplit("_", 2)[0] if stamped else stem
+            names.append((None if stamped else call.name, stem, stem))
+        else:
+            names.append((call.name, f"{stem}:{key}", key))
+    counts = Counter(last for _, _, last in names)
+    return [(whole, stem, last if counts[last] == 1 else None) for whole, stem, last in names]
+
+
+def _key(call: Call) -> str | None:
+    (value,) = call.values
+    assert isinstance(value, BareValue)
+    return value.key
+
+
+def _pair(
+    target: list[Call], bench: list[Call], target_names: Sequence[_Names], bench_names: Sequence[_Names]
+) -> dict[str, Call]:
+    """By each kind of name in turn. Namesakes pair in order, if both sides have as many of them."""
+    partners: dict[int, int] = {}
+    for kind in range(len(target_names[0]) if target else 0):
+        taken = set(partners.values())
+        own = [None if index in partners else names[kind] for index, names in enumerate(target_names)]
+        others = [None if index in taken else names[kind] for index, names in enumerate(bench_names)]
+        partners.update(equally_frequent(own, others, lambda name: name))
+    return {target[i].name: bench[j] for i, j in partners.items()}

@@ -1,0 +1,106 @@
+"""Reading a pickle as data. Nothing that it names is imported or called, and no container of its making is hashed."""
+
+import pickletools
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_KEY_TYPES = (str, int, float, bool, type(None))
+_MAX_NAME_LENGTH = 200
+_MAX_ARGUMENTS = 16
+
+
+class Name(NamedTuple):
+    """A class or function that the pickle names. It also stands for the result of calling one that is not known."""
+
+    text: str
+
+
+Call = Callable[[Name, tuple[Any, ...]], Any]
+
+
+def read_pickle(file: BinaryIO, call: Call, load_persistent: Callable[[Any], Any]) -> Any:
+    """The next pickle in `file`. Sets become lists, and objects get no attributes. Damage can raise any exception."""
+    stack: list[Any] = []
+    outer_stacks: list[list[Any]] = []  # one for each open mark
+    memo: dict[int, Any] = {}
+    for opcode, argument, _ in pickletools.genops(file):
+        code = opcode.name
+        marked: list[Any] = []
+        if pickletools.markobject in opcode.stack_before:
+            marked, stack = stack, outer_stacks.pop()
+        match code:
+            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "GET" | "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument or 0])
+            case "MARK":
+                outer_stacks.append(stack)
+                stack = []
+            case "NONE" | "NEWTRUE" | "NEWFALSE":
+                stack.append(_CONSTANTS[code])
+            case "EMPTY_TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple([stack.pop() for _ in range(_TUPLE_SIZES[code])][::-1]))
+            case "TUPLE":
+                stack.append(tuple(marked))
+            case "EMPTY_LIST" | "EMPTY_SET" | "LIST" | "FROZENSET":
+                stack.append(marked)
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = [stack.pop()] if code == "APPEND" else marked
+                if type(stack[-1]) is not Name:
+                    stack[-1].extend(items)
+            case "EMPTY_DICT" | "DICT":
+                stack.append(_with_items({}, marked))
+            case "SETITEM" | "SETITEMS":
+                items = [stack.pop(), stack.pop()][::-1] if code == "SETITEM" else marked
+                stack[-1] = _with_items(stack[-1], items)
+            case "GLOBAL":
+                stack.append(_name(*str(argument).split(" ", 1)))
+            case "STACK_GLOBAL":
+                stack[-2:] = [_name(*stack[-2:])]
+            case "REDUCE" | "NEWOBJ":
+                stack[-2:] = [_called(call, *stack[-2:])]
+            case "NEWOBJ_EX":
+                stack[-3:] = [_called(call, *stack[-3:-1])]
+            case "INST":
+                stack.append(_called(call, _name(*str(argument).split(" ", 1)), tuple(marked)))
+            case "BINPERSID":
+                stack[-1] = load_persistent(stack[-1])
+            case "DUP":
+                stack.append(stack[-1])
+            case "BUILD" | "POP":
+                stack.pop()
+            case "PROTO" | "FRAME" | "POP_MARK" | "STOP":
+                pass
+            case _ if argument is not None and not code.startswith(("EXT", "PERSID")):
+                stack.append(argument)  # a number, a string or bytes
+            case _:
+                raise ValueError(f"the opcode {code} is not supported")
+    return stack.pop()
+
+
+def _name(module: str, name: str) -> Name:
+    return Name((module[:_MAX_NAME_LENGTH] + "." + name[:_MAX_NAME_LENGTH])[:_MAX_NAME_LENGTH])
+
+
+def _called(call: Call, function: Any, arguments: Any) -> Any:
+    if type(function) is not Name or type(arguments) is not tuple:
+        raise ValueError("bad call")
+    return call(function, arguments) if len(arguments) <= _MAX_ARGUMENTS else function
+
+
+def _with_items(container: Any, items: list[Any]) -> Any:
+    if type(container) is Name:
+        return container
+    if type(container) is not dict:
+        raise ValueError("items for what is no dictionary")
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        # Hashing a nested tuple can take for ever, or overflow the C stack.
+        is_plain = type(key) in _KEY_TYPES or (
+            type(key) is tuple and len(key) <= _MAX_ARGUMENTS and all(type(part) in _KEY_TYPES for part in key)
+        )
+        if not is_plain and type(key) is not Name:
+            raise ValueError("a key is neither text nor a number")
+        container[key] = value
+    return container

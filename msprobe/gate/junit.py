@@ -1,0 +1,84 @@
+"""JUnit XML, which CI systems show as tests."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from xml.etree import ElementTree
+
+from msprobe.comparison.results import Verdict
+from msprobe.core.errors import MsprobeError, UserError
+from msprobe.core.text import printable
+from msprobe.gate.suites import Case, Suite, count_rows
+
+_MAX_TEXT = 2000
+
+
+@contextmanager
+def failing_until_done(path: Path) -> Iterator[None]:
+    """However the run ends, the passing report of an earlier run must not stand for it."""
+    if path.suffix.lower() != ".xml":  # `--junit *.xlsx` would overwrite a table
+        raise UserError(f"--junit {path} does not end in .xml", remedy="name the report to write, such as junit.xml")
+    _write_failure(path, "msprobe did not finish")
+    try:
+        yield
+    except MsprobeError as error:
+        with suppress(UserError):
+            _write_failure(path, error.cause)
+        raise
+
+
+def write_junit(path: Path, suites: Sequence[Suite], fail_on: Verdict, notes: Sequence[str] = ()) -> None:
+    root = ElementTree.Element("testsuites", name="msprobe")
+    totals: Counter[str] = Counter()
+    for suite in suites:
+        whole = [Case("all rows", suite.verdict, f"rows: {count_rows(suite.rows)}")] if suite.rows else []
+        if cases := [*whole, *suite.cases]:
+            totals.update(_add_suite(root, suite.name, cases, fail_on))
+    root.attrib.update({key: str(count) for key, count in totals.items()})
+    if notes and len(root):
+        ElementTree.SubElement(root[0], "system-out").text = "\n".join(map(_text, notes))
+    ElementTree.indent(root)
+    _replace(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def _add_suite(root: ElementTree.Element, name: str, cases: Sequence[Case], fail_on: Verdict) -> dict[str, int]:
+    element = ElementTree.SubElement(root, "testsuite", name=_text(name))
+    outcomes: Counter[str] = Counter()
+    namesakes: Counter[str] = Counter()
+    for case in cases:
+        namesakes[case.name] += 1  # of two cases with one name, some CI systems keep only the last
+        title = _text(case.name) + (f" {namesakes[case.name]}" if namesakes[case.name] > 1 else "")
+        test = ElementTree.SubElement(element, "testcase", classname=_text(name), name=title, time="0")
+        if case.verdict is not Verdict.PASS:
+            outcome = "failure" if case.verdict.reaches(fail_on) else "skipped"
+            ElementTree.SubElement(test, outcome, message=_text(case.reason)).text = _text(case.reason)
+            outcomes[outcome] += 1
+    counts = {"tests": len(cases), "failures": outcomes["failure"], "errors": 0}
+    element.attrib.update({key: str(count) for key, count in counts.items()}, skipped=str(outcomes["skipped"]))
+    return counts
+
+
+def _write_failure(path: Path, reason: str) -> None:
+    suite = Suite("run")
+    suite.add_gap(reason)
+    write_junit(path, [suite], Verdict.ERROR)
+
+
+def _text(text: str) -> str:
+    """XML cannot hold most control characters, even escaped."""
+    return printable(text[:_MAX_TEXT])
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}", remedy="name another file with --junit") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,75 @@
+"""A policy applied to the tables of a running comparison, before they are counted and written."""
+
+import math
+
+from msprobe.comparison.judge import dtype_of
+from msprobe.comparison.results import Cause, Row, Table, Verdict
+from msprobe.config.policy import Defect, Policy
+from msprobe.dump.model import Mode, Tensor
+from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
+from msprobe.gate.referee import NOTHING_CHECKED, Referee, Ruling
+
+
+class PolicyReview:
+    def __init__(self, policy: Policy) -> None:
+        self.referee = Referee(policy)
+        self._sources: dict[Cause, Evidence] = {}  # later ranks and steps inherit from rows that were ruled on before
+
+    def __call__(self, table: Table) -> None:
+        rows = list(table.rows())
+        for cause in [*table.causes, *(row.cause for row in rows if row.cause)]:
+            if cause.verdict is Verdict.ERROR and cause not in self._sources:
+                self._sources[cause] = _evidence(cause.row, table.mode)
+
+        has_tensors = is_checked = False
+        for row in rows:
+            evidence = _evidence(row, table.mode)
+            has_tensors |= type(row.target.content) is Tensor
+            is_checked = is_checked or self.referee.could_fail(evidence)
+            ruling = self._rule(row, evidence)
+            if row.cause and row.cause.row is row:
+                _settle(row.cause, ruling)
+            if ruling.verdict is Verdict.PASS or (ruling.entry and row.cause and row.cause.row is not row):
+                row.cause = None
+            row.verdict, row.reason = ruling.verdict, ruling.reason
+
+        if has_tensors and not is_checked and not table.absent:
+            table.absent.append(NOTHING_CHECKED)
+        if all(row.bench or row.verdict is Verdict.PASS for row in rows):
+            summary = table.summary
+            summary.unmatched = [text for text in summary.unmatched if not text.startswith("only the target has")]
+
+    def _rule(self, row: Row, evidence: Evidence) -> Ruling:
+        if row.cause is None or row.cause.row is row or row.cause not in self._sources:
+            return self.referee.rule(evidence)
+        # A cause that was waived in an earlier step has handed on a warning, which must not spare the row its ruling.
+        return self.referee.rule_on_heir(evidence._replace(verdict=Verdict.ERROR), self._sources[row.cause])
+
+
+def _settle(cause: Cause, ruling: Ruling) -> None:
+    if ruling.verdict is Verdict.PASS:
+        cause.verdict = Verdict.WARNING  # no longer a finding
+    elif ruling.entry and cause.verdict is Verdict.ERROR:
+        cause.reason = f"{cause.reason}; {ruling.reason}"
+
+
+def _evidence(row: Row, mode: Mode) -> Evidence:
+    evidence = Evidence(row.target.name, row.verdict, row.reason, is_incomplete=bool(row.unreadable))
+    target, bench = row.target.content, row.bench.content if row.bench else None
+    if type(target) is not Tensor or type(bench) is not Tensor or row.unreadable:
+        return evidence
+    if target.shape != bench.shape:
+        return evidence._replace(is_compared=True, defect=Defect.SHAPE)
+    deviation, difference, count = row.deviation, row.difference, math.prod(target.shape)
+    sizes = None
+    if mode is Mode.CHECKSUM:
+        sizes = IDENTICAL if target.checksum is not None and target.checksum == bench.checksum else None
+    elif deviation and difference:
+        sizes = Sizes(deviation.relative_l2, difference.max_abs, (difference.cosine or 0.0) if count > 1 else None)
+    elif deviation and count:
+        sizes = Sizes(deviation.relative_l2)
+    return evidence._replace(
+        is_compared=count > 0 and row.verdict is not Verdict.WARNING,
+        sizes=None if dtype_of(target).is_exact or dtype_of(bench).is_exact else sizes,
+        defect=Defect.NONFINITE if deviation and deviation.nonfinite_mismatches else None,
+    )

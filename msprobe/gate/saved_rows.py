@@ -1,0 +1,96 @@
+"""From a saved row's cells back to its two tensors, and to our own verdict where the table has one."""
+
+import math
+import re
+from typing import NamedTuple
+
+from msprobe.comparison.estimate import estimate_deviation
+from msprobe.comparison.judge import dtype_of
+from msprobe.comparison.results import Verdict
+from msprobe.config.policy import Defect
+from msprobe.core.dtypes import find_dtype
+from msprobe.dump.model import Tensor
+from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
+from msprobe.gate.saved_tables import Cells, number
+from msprobe.report.cells import ABSENT, UNSUPPORTED
+from msprobe.report.columns import ACCURACY, CHECKSUMS, NAME
+
+_BOOLEANS = {"true": 1.0, "false": 0.0}
+
+
+class TensorPair(NamedTuple):
+    target: Tensor
+    bench: Tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.target.shape)
+
+    @property
+    def is_exact(self) -> bool:
+        return dtype_of(self.target).is_exact or dtype_of(self.bench).is_exact
+
+    @property
+    def defect(self) -> Defect | None:
+        """As far as shapes and statistics show."""
+        if self.target.shape != self.bench.shape:
+            return Defect.SHAPE
+        deviation = estimate_deviation(self.target, self.bench)
+        return Defect.NONFINITE if deviation and deviation.nonfinite_mismatches else None
+
+
+def holds_tensor(cells: Cells, side: str = "NPU") -> bool:
+    return find_dtype(cells.get(f"{side} Dtype", "")) is not None
+
+
+def tensor_pair(cells: Cells) -> TensorPair | None:
+    if holds_tensor(cells) and holds_tensor(cells, "Bench"):
+        return TensorPair(_tensor(cells, "NPU"), _tensor(cells, "Bench"))
+    return None
+
+
+def our_evidence(cells: Cells) -> Evidence:
+    """Raises `ValueError` for a word that is no verdict."""
+    verdict, reason = Verdict(cells["Verdict"].lower()), cells.get("Reason", "")
+    evidence = Evidence(cells.get(NAME, ""), verdict, reason)
+    lacks_record = ABSENT in (cells.get("NPU Dtype"), cells.get("Bench Dtype"))
+    lacks_file = cells.get("MaxAbsErr") == UNSUPPORTED and cells.get(ACCURACY) == "No"
+    if verdict is Verdict.ERROR and (lacks_record or lacks_file):
+        return evidence._replace(is_incomplete=True)
+    pair = tensor_pair(cells)
+    if pair is None:
+        return evidence
+
+    sizes = None
+    if CHECKSUMS[0] in cells:
+        sizes = IDENTICAL if verdict is Verdict.PASS else None
+    elif pair.size and (relative_l2 := number(cells.get("RelativeL2"))) is not None:
+        sizes = Sizes(relative_l2, number(cells.get("MaxAbsErr")), cosine(cells))
+    defect = pair.defect if verdict is not Verdict.PASS else None
+    # Statistics cannot tell whether two NaN lie in the same place.
+    if verdict is Verdict.ERROR and ("NaN or infinities disagree" in reason or math.isnan(pair.target.max or 0)):
+        defect = defect or Defect.NONFINITE
+    is_compared = pair.size > 0 and verdict is not Verdict.WARNING
+    return evidence._replace(is_compared=is_compared, sizes=None if pair.is_exact else sizes, defect=defect)
+
+
+def cosine(cells: Cells) -> float | None:
+    """`Nan` says that one side is all zeros, and so nothing like the other."""
+    value = number(cells.get("Cosine"))
+    return 0.0 if value is not None and math.isnan(value) else value
+
+
+def _tensor(cells: Cells, side: str) -> Tensor:
+    sizes = re.findall(r"[0-9]{1,18}", cells.get(f"{side} Tensor Shape", ""))
+    texts = [cells.get(f"{side} {name}", "") for name in ("max", "min", "mean", "l2norm")]
+    highest, lowest, mean, norm = (_BOOLEANS.get(text.lower(), number(text)) for text in texts)
+    requires_grad = _BOOLEANS.get(cells.get(f"{side} Requires_grad", "").lower())
+    return Tensor(
+        cells[f"{side} Dtype"],
+        tuple(map(int, sizes)),
+        highest,
+        lowest,
+        mean,
+        norm,
+        None if requires_grad is None else bool(requires_grad),
+    )

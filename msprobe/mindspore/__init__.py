@@ -1,0 +1,1 @@
+"""The import paths that users of the original know. None of them imports MindSpore."""

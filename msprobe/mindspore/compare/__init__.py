@@ -1,0 +1,1 @@
+"""The original's comparison functions for MindSpore dumps."""

@@ -1,0 +1,13 @@
+"""Comparing the dumps that an `input.json` dictionary names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msprobe.core.files import PathLike
+
+
+def ms_compare(input_param: Mapping[str, Any], output_path: PathLike, **kwargs: Any) -> None:
+    """As in the original's 1.x and 8.x; with the `xlsx` keyword, as in its 26.x."""
+    from msprobe.original_calls import compare_as_v8
+
+    compare_as_v8(input_param, output_path, **kwargs)

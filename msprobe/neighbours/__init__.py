@@ -1,0 +1,1 @@
+"""The commands that the original has beside `compare`, with its file formats."""

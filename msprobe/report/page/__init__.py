@@ -1,0 +1,1 @@
+"""`report_TS.html`: one run as a single page that needs no network."""

@@ -1,0 +1,72 @@
+// Puts the page together, and links the chart, the tree and the rows of the table that the reader chose.
+
+const run = JSON.parse(byId("run").textContent);
+run.tables.forEach((table, number) => (table.packed = byId(`packed-${number}`)));
+run.findings.forEach((finding, index) => (finding.number = index + 1));
+
+const explorer = byId("explorer");
+let chosen = null; // only this table is unpacked
+
+/** Resolves to the table's `RowTable`, or to null where there are no rows to show. */
+async function chooseTable(number) {
+  const facts = run.tables[number];
+  chosen = facts;
+  for (const other of run.tables) other.tile.ariaPressed = String(other === facts);
+  fill(byId("footer"), sourcesFooter(run, facts));
+  const heading = run.tables.length > 1 && element("p.place", element("strong", facts.label), ` ${facts.coverage}`);
+  const show = (...children) => {
+    fill(explorer, heading, ...children).ariaBusy = "false";
+    return null;
+  };
+  if (!facts.rowCount) return show(element("p.card.notice", "There are no rows to show."));
+  if (!facts.packed) return show(element("p.card.notice", `These rows were left out of this page. They are in ${facts.file}.`));
+  if (!window.DecompressionStream) return show(element("p.card.notice", `This browser is too old to unpack the rows. They are in ${facts.file}.`));
+
+  explorer.ariaBusy = "true";
+  const table = await unpackTable(facts.packed.textContent);
+  if (chosen !== facts) return null;
+  const { chart, tree, rows } = linkedViews(table, facts.mode, run.findings.filter((finding) => finding.table === number));
+  show(chart.node, tree.node, rows.node);
+  tree.scrollToOrigin();
+  return rows;
+}
+
+function linkedViews(table, mode, findings) {
+  const chart = new Chart(table, mode, findings, (row) => rows.reveal(row));
+  const tree = new Tree(table.calls, (node) =>
+    rows.setScope(node && { label: node.name, isModule: true, test: (row) => isInside(row.call, node) }),
+  );
+  const rows = new RowTable(
+    table.rows,
+    (selected) => chart.update({ selected }),
+    (scope) => {
+      if (!scope?.isModule) tree.press(null);
+      chart.update({ scope: scope && ((call) => call.rows.some(scope.test)) });
+    },
+  );
+  return { chart, tree, rows };
+}
+
+function revealFinding(rows, finding) {
+  const origin = rows.rows.find((row) => row.isIntroduced && row.cause === finding.cause);
+  if (origin) rows.reveal(origin);
+}
+
+async function showRowsOf(finding) {
+  const rows = await chooseTable(finding.table);
+  if (!rows) return;
+  rows.showOnly({ label: `from ${finding.call}`, test: (row) => row.cause === finding.cause });
+  revealFinding(rows, finding);
+  rows.node.scrollIntoView({ block: "nearest" });
+}
+
+byId("plain").remove();
+fill(byId("verdict"), verdictBanner(run));
+fill(byId("findings"), findingCards(run, showRowsOf));
+fill(byId("remarks"), remarkList(run));
+fill(byId("places"), placeGrid(run, chooseTable));
+
+const [suspect] = run.findings;
+const likeliest = run.tables.findIndex((table) => table.packed && table.rowCount && table.verdict === run.verdict);
+const firstRows = run.tables.length ? await chooseTable(suspect?.table ?? Math.max(likeliest, 0)) : null;
+if (firstRows && suspect) revealFinding(firstRows, suspect);

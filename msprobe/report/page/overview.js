@@ -1,0 +1,72 @@
+// The run as a whole: its verdict, what could not be checked, and a tile for each step and rank.
+
+const LISTED_REMARKS = 4;
+
+function verdictBanner(run) {
+  return [
+    element(`span.badge.${run.verdict}`, run.verdict),
+    element("h1", sentence(run.headline)),
+    element("p.quiet", `Rows: ${run.coverage}`),
+  ];
+}
+
+function remarkList(run) {
+  const left = run.tables.filter((table) => !table.packed);
+  const leftOut =
+    `this page leaves out the rows of ${grouped(left.length)} of ${counted(run.tables.length, "table")}, ` +
+    `as it holds at most ${counted(run.maxTables, "table")} and ${counted(run.maxRows, "row")}. ` +
+    "The verdict and the findings cover them all, and each has its own result file.";
+  const sorts = [
+    ["Incomplete", "error", run.incomplete],
+    ["Unchecked", "warning", run.unchecked],
+    ["Left out", "", left.length ? [leftOut] : []],
+    ["Note", "", run.notes],
+  ].filter(([, , texts]) => texts.length);
+  const entries = sorts.map(([label, tone, texts]) => {
+    const lines = texts.map((text) => element("p", text));
+    const rest = lines.splice(LISTED_REMARKS);
+    const more = rest.length > 0 && element("details", element("summary", `${grouped(rest.length)} more`), rest);
+    return [element(`dt.${tone}`, label), element("dd", lines, more)];
+  });
+  return entries.length > 0 && element("dl.card", entries);
+}
+
+/** Each table gets its `tile`, which calls `choose(number)`. */
+function placeGrid(run, choose) {
+  const origins = new Set(run.findings.map((finding) => finding.table));
+  const steps = new Map();
+  run.tables.forEach((table, number) => {
+    const isOrigin = origins.has(number);
+    const title = printable(`${table.label}: ${table.verdict}${isOrigin ? ", an error begins here" : ""}. ${table.coverage}`);
+    const classes = [table.verdict, isOrigin && "origin", !table.packed && "left-out"].filter(Boolean).join(".");
+    const extras = table.label.split("/").filter((part) => !/^(step|rank)\d*$/.test(part));
+    const text = [table.rank, ...extras].join(" ").trim();
+    table.tile = element(`button.tile.${classes}`, { title, ariaLabel: title, onclick: () => choose(number) }, text);
+    if (!steps.has(table.step)) steps.set(table.step, []);
+    steps.get(table.step).push(table.tile);
+  });
+  if (run.tables.length < 2) return null;
+  const key = legendOf([
+    ["tile.error.origin", "an error begins"],
+    ["tile.error", "error"],
+    ["tile.warning", "warning"],
+    ["tile.pass", "pass"],
+    run.tables.some((table) => !table.packed) && ["tile.left-out", "rows left out"],
+  ]);
+  const lines = [...steps].map(([step, tiles]) => [element("dt", `step ${step}`), element("dd.tiles", tiles)]);
+  return element("div.card", element("div.heading", element("h2", "Ranks"), key), element("dl.steps", lines));
+}
+
+function legendOf(entries) {
+  const items = entries.filter(Boolean).map(([classes, text]) => element("span", element(`span.swatch.${classes}`), text));
+  return element("div.legend", items);
+}
+
+function sourcesFooter(run, table) {
+  return fields([
+    ["Target", table.target],
+    ["Bench", table.bench],
+    ["Table", table.file],
+    ["msprobe", run.version],
+  ]);
+}

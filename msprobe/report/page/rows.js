@@ -1,0 +1,85 @@
+// Reads what packed_rows.py wrote: one table's calls in the order in which they ran, each with its rows.
+
+async function unpackTable(base64) {
+  const deflated = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  const stream = new Blob([deflated]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const { batches, glossary } = splitFrames(await new Response(stream).arrayBuffer());
+  const table = { calls: [], rows: [] };
+  for (const batch of batches) addBatch(table, batch, glossary);
+  lendForwardsToBackwards(table.calls);
+  lendLimitsToRepeats(table.rows);
+  return table;
+}
+
+function splitFrames(buffer) {
+  const batches = [];
+  for (let at = 0; ; ) {
+    const length = new DataView(buffer).getUint32(at, true);
+    const frame = JSON.parse(new TextDecoder().decode(new Uint8Array(buffer, at + 4, length)));
+    at += 4 + length;
+    if (frame.words) return { batches, glossary: frame };
+    frame.numbers = new Float64Array(buffer.slice(at, (at += 16 * frame.rows.name.length)));
+    batches.push(frame);
+  }
+}
+
+function addBatch(table, { calls, rows, introduced, numbers }, { words, sources, contents }) {
+  const first = table.rows.length;
+  calls.name.forEach((name, c) => {
+    const call = {
+      index: table.calls.length,
+      name,
+      number: calls.number[c],
+      operator: words[calls.operator[c]],
+      phase: words[calls.phase[c]],
+      parent: words[calls.parent[c]],
+      source: sources[calls.source[c]],
+      isModule: calls.isModule[c],
+      rows: [],
+    };
+    table.calls.push(call);
+    while (call.rows.length < calls.size[c]) {
+      const r = table.rows.length - first;
+      const row = {
+        call,
+        name: rows.name[r],
+        benchName: rows.benchName[r] || null,
+        isOutput: words[rows.role[r]] === "output",
+        target: contents[rows.target[r]],
+        bench: contents[rows.bench[r]],
+        verdict: words[rows.verdict[r]],
+        reason: words[rows.reason[r]],
+        cause: rows.cause[r],
+        isIntroduced: false,
+        error: numbers[r],
+        allowed: numbers[rows.name.length + r],
+      };
+      call.rows.push(row);
+      table.rows.push(row);
+    }
+  });
+  for (const r of introduced) table.rows[first + r].isIntroduced = true;
+}
+
+/** A backward call has no stack of its own, and in some dumps no parent. */
+function lendForwardsToBackwards(calls) {
+  const forwards = new Map();
+  for (const call of calls) {
+    const key = `${call.number} ${call.operator}`;
+    if (call.phase === "forward") forwards.set(key, call);
+    else if (forwards.has(key)) {
+      call.source ||= forwards.get(key).source;
+      call.parent = forwards.get(key).parent ?? call.parent;
+    }
+  }
+}
+
+/** A tensor is judged once, where it first appears. Later rows that hold it have its error to the last bit. */
+function lendLimitsToRepeats(rows) {
+  const limits = new Map();
+  for (const row of rows) {
+    if (!(row.error > 0 && row.error < Infinity)) continue;
+    if (Number.isNaN(row.allowed)) row.allowed = limits.get(row.error) ?? NaN;
+    else limits.set(row.error, row.allowed);
+  }
+}

@@ -1,0 +1,142 @@
+// Every row, with search, filters and sorting. Only the lines in view exist as elements.
+
+const LINE_HEIGHT = 26; // as in page.css
+const VISIBLE_LINES = 16;
+const MAX_SCROLL = 8e6; // pixels; browsers cut off taller elements
+
+const ROW_FILTERS = {
+  All: () => true,
+  "Not passed": (row) => row.verdict !== "pass",
+  Origins: (row) => row.isIntroduced,
+};
+
+class RowTable {
+  /** `onSelect(row)` and `onScope(scope)` report what the reader chose. */
+  constructor(rows, onSelect, onScope) {
+    Object.assign(this, { rows, onSelect, onScope, filter: "All", scope: null, isSorted: false, selected: null });
+    this.search = element("input", { type: "search", placeholder: "Search names, shapes, reasons, source", ariaLabel: "Search" });
+    this.search.oninput = () => this.refresh();
+    this.filters = Object.keys(ROW_FILTERS).map((filter) => element("button", { onclick: () => this.refresh({ filter }) }, filter));
+    this.chip = element("button.chip", { title: "Show all rows again", onclick: () => this.setScope(null) });
+    this.count = element("span.hint.count", { ariaLive: "polite" });
+    this.sorter = element("button.link", { title: "Sort by error", onclick: () => this.refresh({ isSorted: !this.isSorted }) });
+    this.lines = element("div.lines");
+    this.spacer = element("div", this.lines);
+    this.scroller = element("div.scroller", { tabIndex: 0, onscroll: () => this.draw(), onkeydown: (event) => this.step(event) }, this.spacer);
+    this.detail = element("div.detail");
+
+    const titles = ["", "Name", "Target", this.sorter, "Rounding", "Reason"];
+    this.node = element(
+      "section.card.rows",
+      element("div.heading", element("h2", "Rows"), this.chip, this.count),
+      element("div.tools", this.search, element("div.filters", this.filters)),
+      element("div.line.titles", titles.map((title) => element("span", title))),
+      this.scroller,
+      this.detail,
+    );
+    this.refresh();
+  }
+
+  /** `scope` is null, or has a `label` and a `test` for rows. */
+  setScope(scope) {
+    this.refresh({ scope });
+    this.onScope(scope);
+  }
+
+  refresh(changes = {}) {
+    Object.assign(this, changes);
+    const terms = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const passes = ROW_FILTERS[this.filter];
+    const matches = (row) => terms.every((term) => searchText(row).includes(term));
+    this.shown = this.rows.filter((row) => passes(row) && (!this.scope || this.scope.test(row)) && matches(row));
+    const size = (row) => (row.error >= 0 ? Math.min(row.error, Number.MAX_VALUE) : -1);
+    if (this.isSorted) this.shown.sort((a, b) => size(b) - size(a));
+
+    for (const button of this.filters) button.ariaPressed = String(button.textContent === this.filter);
+    fill(this.chip, this.scope?.label).hidden = !this.scope;
+    fill(this.sorter, this.isSorted ? "Error ↓" : "Error");
+    const total = counted(this.rows.length, "row");
+    fill(this.count, this.shown.length === this.rows.length ? total : `${grouped(this.shown.length)} of ${total}`);
+    this.range = Math.min(this.hiddenLines() * LINE_HEIGHT, MAX_SCROLL);
+    const height = clamp(this.rows.length, 2, VISIBLE_LINES) * LINE_HEIGHT;
+    this.scroller.style.height = this.lines.style.height = `${height}px`;
+    this.spacer.style.height = `${height + this.range}px`;
+    this.scroller.scrollTop = 0;
+    this.draw();
+  }
+
+  hiddenLines() {
+    return Math.max(this.shown.length - VISIBLE_LINES, 0);
+  }
+
+  firstLine() {
+    return this.range && Math.round(clamp(this.scroller.scrollTop / this.range, 0, 1) * this.hiddenLines());
+  }
+
+  scrollToLine(line) {
+    this.scroller.scrollTop = this.range && (line / this.hiddenLines()) * this.range;
+  }
+
+  draw() {
+    const first = this.firstLine();
+    const lines = this.shown.slice(first, first + VISIBLE_LINES).map((row) =>
+      element(
+        `div.line.${row === this.selected ? "selected" : ""}.${startsError(row) ? "origin" : ""}`,
+        { onclick: () => this.select(row) },
+        verdictMark(row.verdict),
+        // The end of a name tells rows apart, so a long one loses its start.
+        element("span.name", element("bdi", { dir: "ltr" }, row.name)),
+        element("span.quiet", row.target),
+        element("span.figure", scientific(row.error)),
+        element("span.figure.quiet", scientific(row.allowed)),
+        element("span.reason", row.reason),
+      ),
+    );
+    fill(this.lines, lines.length ? lines : element("p.hint", "No row matches."));
+  }
+
+  select(row) {
+    this.selected = row;
+    this.draw();
+    fill(this.detail, rowDetail(row));
+    this.onSelect(row);
+  }
+
+  /** Selects a row and scrolls to it. Filters that hide it are lifted. */
+  reveal(row) {
+    if (!this.shown.includes(row)) this.showOnly(null);
+    this.scrollToLine(this.shown.indexOf(row) - 4);
+    this.select(row);
+  }
+
+  showOnly(scope) {
+    this.search.value = "";
+    this.filter = "All";
+    this.setScope(scope);
+  }
+
+  step(event) {
+    const stride = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (!stride || !this.shown.length) return;
+    event.preventDefault();
+    const line = clamp(this.shown.indexOf(this.selected) + stride, 0, this.shown.length - 1);
+    this.scrollToLine(clamp(this.firstLine(), line - VISIBLE_LINES + 1, line));
+    this.select(this.shown[line]);
+  }
+}
+
+function searchText(row) {
+  return (row.text ??= [row.name, row.benchName, row.target, row.reason, row.call.source].join("\n").toLowerCase());
+}
+
+function rowDetail(row) {
+  const limit = row.allowed >= 0 && `, where rounding explains ${scientific(row.allowed)}`;
+  return fields([
+    ["Target", [element("code", row.name), " ", element("span.quiet", row.target)]],
+    ["Bench", row.bench === null ? "no partner" : [element("code", row.benchName ?? row.name), " ", element("span.quiet", row.bench)]],
+    ["Error", row.error >= 0 && [scientific(row.error), limit]],
+    ["Verdict", [row.verdict, row.reason && `: ${row.reason}`]],
+    ["At", row.call.source && sourceLine(row.call.source)],
+    ["In", row.call.parent && element("code", row.call.parent)],
+  ]);
+}

@@ -1,0 +1,62 @@
+"""For each kind of finding, a short run with one fault of that kind."""
+
+import numpy as np
+from dump_builder import record_pair
+
+from msprobe.comparison.results import Kind
+
+MODULE = "Module.block.Block.forward.0"
+SOURCE = "y = self.step(x)"
+X, W, G = np.random.default_rng(0).standard_normal((3, 32, 32)).astype(np.float32)
+
+
+def _call(name, inputs, output):
+    """`inputs` and `output` are each the target's and the bench's."""
+
+    def record(dump, is_target):
+        given, y = inputs[not is_target], output[not is_target]
+        dump.forward(f"{name}.0.forward", given, [y], parent=MODULE, line=SOURCE)
+        dump.forward("Torch.neg.0.forward", [y], [-y], parent=MODULE)
+
+    return record
+
+
+def _tanh(spoiled):
+    return _call("Torch.tanh", ([X], [X]), (spoiled, np.tanh(X)))
+
+
+def _with(index, value):
+    y = np.tanh(X)
+    y[index] = value
+    return y
+
+
+def _dropout(seed):
+    return X * (np.random.default_rng(seed).random(X.shape) < 0.5) * np.float32(2)
+
+
+def _wrong_gradient(dump, is_target):
+    dump.forward("Torch.matmul.0.forward", [X, W], [X @ W], parent=MODULE, line=SOURCE)
+    dump.backward("Torch.matmul.0.backward", [G], [G @ (W if is_target else W.T)])
+
+
+SCENES = {
+    Kind.WEIGHTS: _call("Functional.linear", ([X, G], [X, W]), (X @ G.T, X @ W.T)),
+    Kind.DATA: _call("Torch.tanh", ([G], [X]), (np.tanh(G), np.tanh(X))),
+    Kind.ARGUMENT: _call("Torch.mul", ([X, 3.0], [X, 2.0]), (X * 3, X * 2)),
+    Kind.RANDOM_STATE: _call("Functional.dropout", ([X, 0.5, True],) * 2, (_dropout(1), _dropout(2))),
+    Kind.NONFINITE: _tanh(_with((3, 5), np.nan)),
+    Kind.SHAPE: _tanh(np.tanh(X)[1:]),
+    Kind.DTYPE: _tanh(np.tanh(X).astype(np.int64)),
+    Kind.PRECISION: _tanh(np.tanh(X).astype(np.float16).astype(np.float32)),
+    Kind.SCALE: _tanh(np.tanh(X) * 2),
+    Kind.OFFSET: _tanh(np.tanh(X) + 1),
+    Kind.PERMUTED: _tanh(np.tanh(X).T.copy()),
+    Kind.REGION: _tanh(_with(np.s_[:, 24:], 0)),
+    Kind.GRADIENT: _wrong_gradient,
+    Kind.UNEXPLAINED: _tanh(np.tanh(X) + G / 10),
+}
+
+
+def record_kind(folder, kind):
+    return record_pair(folder, SCENES[kind])

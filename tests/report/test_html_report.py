@@ -1,0 +1,281 @@
+"""The HTML report, as a reader sees it in a real browser."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from command import compare
+from dump_builder import DumpBuilder, record_pair
+from every_kind import SOURCE, X, record_kind
+from small_runs import CULPRIT, record_root, two_sides
+
+from msprobe.comparison.results import Kind
+from msprobe.report.page import shelf
+from msprobe.report.story import ADVICE
+
+if not os.environ.get("CI"):
+    pytest.importorskip("selenium")
+
+from browser import Browser, find_programs
+from selenium.webdriver import Keys
+
+NAMES = ".lines .name"
+CHART = ".plot canvas"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not all(find_programs()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
+    browser = Browser()
+    yield browser
+    browser.driver.quit()
+
+
+def report_of(ran):
+    (path,) = ran.folder.glob("report_*.html")
+    return path
+
+
+def three_blocks(dump, is_target):
+    """The first block is exact but for rounding, the second has a fault, and the third inherits it."""
+    x, model = X, "Module.net.Net.forward.0"
+    for number in range(3):
+        block = f"Module.net.h.{number}.Block.forward.0"
+        y = np.nextafter(np.tanh(x), np.float32(9)) if is_target else np.tanh(x)
+        y = y * np.float32(1.01) if is_target and number == 1 else y
+        dump.forward(f"Torch.tanh.{number}.forward", [x], [y], parent=block, line=f"x = squash{number}(x)")
+        dump.forward(block, [x], [y], parent=model)
+        x = y
+    dump.forward(model, [X], [x])
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blocks")
+    return compare(folder, *record_pair(folder, three_blocks))
+
+
+def test_the_page_alone_gives_the_verdict_and_the_evidence(browser, blocks, tmp_path):
+    page = browser.open(shutil.copy(report_of(blocks), tmp_path / "moved.html"))
+
+    (finding,) = blocks.summary["findings"]
+    assert page.texts(".badge, h1") == ["error", "1 call differs by more than rounding explains"]
+    assert page.texts(".finding .call, .finding .source") == ["Torch.tanh.1.forward", "x = squash1(x)"]
+    assert page.texts(".chain .step") == ["net Net", "h.1 Block"]
+    assert page.texts(".budget .figure") == [f"{finding[key]:.1e}" for key in ("error_in", "allowed", "error_out")]
+    assert f"{finding['inherited_rows']} later rows inherited it" in page.one(".story").text
+    assert report_of(blocks).name in blocks.summary["files"]
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_each_kind_is_told_as_on_the_terminal(browser, tmp_path, kind):
+    ran = compare(tmp_path, *record_kind(tmp_path, kind))
+
+    page = browser.open(report_of(ran))
+
+    finding = ran.summary["findings"][0]
+    assert page.texts(".finding[open] :is(.kind, .message, .source)") == [kind, finding["message"], SOURCE]
+    assert ADVICE[kind].lower() in page.one(".story").text.lower()
+    assert page.texts(".line.selected .name") == [finding["row"]]
+    assert page.painted(CHART, "error")
+
+
+def test_the_rows_are_those_of_the_table(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    rows = blocks.rows.values()
+    assert page.texts(NAMES) == [row["NPU Name"] for row in rows]
+    assert [mark.get_attribute("title") for mark in page.all(".lines .mark")] == [row["Verdict"] for row in rows]
+    assert page.texts(".lines .reason") == [row["Reason"] or "" for row in rows]
+    errors = [float(text) for text in page.texts(".lines .figure:not(.quiet)")]
+    assert errors == pytest.approx([row["RelativeL2"] for row in rows], rel=0.05)
+
+
+def test_rows_can_be_searched_filtered_sorted_and_stepped_through(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    page.click(".filters button", "Origins")
+    assert page.texts(NAMES) == ["Torch.tanh.1.forward.output.0"]
+    page.click(".filters button", "All")
+    page.one("input").send_keys("SQUASH0")
+    assert page.texts(NAMES) == ["Torch.tanh.0.forward.input.0", "Torch.tanh.0.forward.output.0"]
+    page.click(".titles button")
+    assert page.texts(NAMES) == ["Torch.tanh.0.forward.output.0", "Torch.tanh.0.forward.input.0"]
+    page.one(".scroller").send_keys(Keys.DOWN, Keys.DOWN)
+    assert "Torch.tanh.0.forward.input.0" in page.one(".detail").text
+    page.one("input").send_keys(" nowhere")
+    assert page.texts(".lines") == ["No row matches."]
+
+
+def test_a_finding_leads_to_the_rows_that_inherited_from_it(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    page.click(".finding button", "Show the rows")
+
+    assert page.texts(NAMES) == [name for name, row in blocks.rows.items() if row["Origin"]]
+
+
+def test_the_tree_opens_to_the_fault_and_narrows_the_rows(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    assert page.texts(".tree .name") == ["net Net", "h.0 Block", "h.1 Block", "h.2 Block"]
+    assert [mark.get_attribute("title") for mark in page.all(".tree .mark")] == ["error", "pass", "error", "error"]
+    assert page.texts(".tree .origin .name") == ["h.1 Block"]
+    page.click(".tree .label", "h.2")
+    assert page.texts(NAMES) == [name for name in blocks.rows if ".2." in name]
+    page.click(".chip")
+    assert page.texts(NAMES) == list(blocks.rows)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_chart_puts_the_fault_above_the_band_and_rounding_inside_it(browser, blocks, scheme):
+    page = browser.open(report_of(blocks), scheme=scheme)
+
+    band, passed, fault, inherited = (page.painted(CHART, name) for name in ("band", "point", "error", "inherited"))
+    assert fault[3] < band[1] < passed[1]
+    assert passed[2] < fault[0] < fault[2] < inherited[0]
+
+
+def test_a_point_leads_to_its_row_and_dragging_zooms(browser, tmp_path):
+    def chain(dump, is_target):
+        for number in range(100):
+            dump.forward(
+                f"Torch.neg.{number}.forward", [X + number], [-(X + number) * (1 + (is_target and number == 70))]
+            )
+
+    page = browser.open(report_of(compare(tmp_path, *record_pair(tmp_path, chain))))
+    page.one("input").send_keys("neg.3.")
+    left, top, right, bottom = page.painted(CHART, "error")
+
+    page.point_at(CHART, (left + right) / 2, (top + bottom) / 2).click().perform()
+    assert page.texts(".line.selected .name") == page.texts(".tip code") == ["Torch.neg.70.forward.output.0"]
+    page.point_at(CHART, 0.1, 0.5).click_and_hold().move_by_offset(300, 0).release().perform()
+    assert page.painted(CHART, "error") is None
+    page.click(".chart button", "Zoom out")
+    assert page.painted(CHART, "error") == [left, top, right, bottom]
+
+
+def test_the_map_shows_where_in_the_tensor_the_error_lies(browser, tmp_path):
+    x = np.ones((2, 4, 16, 1), np.float32)
+    spoiled = x.copy()
+    spoiled[1, :2, 12:] = 4
+    sides = record_pair(tmp_path, lambda dump, bad: dump.forward("Torch.abs.0.forward", [x], [spoiled if bad else x]))
+
+    page = browser.open(report_of(compare(tmp_path, *sides)))
+
+    assert page.painted(".map canvas", "error") == pytest.approx([0.75, 0.5, 1, 0.75], abs=0.02)
+    page.point_at(".map canvas", 13.5 / 16, 5.5 / 8).perform()
+    assert page.one(".readout").text.startswith("[1, 1, 13, 0]: 3.0e+00")
+
+
+@pytest.mark.parametrize("mode", ["tensor", "statistics", "md5"])
+def test_a_run_without_any_error_says_so(browser, tmp_path, mode):
+    page = browser.open(report_of(compare(tmp_path, *two_sides(tmp_path, mode))))
+
+    assert page.texts(".badge, .finding") == ["pass"]
+    assert len(page.texts(NAMES)) == 7
+    assert page.texts(".plot .notice") == ["No difference in any call"]
+    assert page.painted(CHART, "point")[1] > 0.8
+    assert not {"NaN", "undefined", "null", "Infinity"} & set(page.one("main").text.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("</script><script>document.title='owned'</script>", None),
+        ("<img src=x onerror=\"document.title='owned'\"></pre><!--<script>", None),
+        ("${run} $script &amp; `'\\ __proto__ 精度", None),
+        ("a\x00b\nc\u202ed\udc80", r"a\x00b\x0ac\u202ed\udc80"),
+        ("W" * 3000, None),
+    ],
+    ids=["script", "markup", "templates", "controls", "long"],
+)
+def test_names_stay_text_and_stay_inside_a_narrow_page(browser, tmp_path, name, shown):
+    def record(dump, is_target):
+        module = f"Module.{name}.Block.forward.0"
+        dump.forward(f"Torch.{name}.0.forward", [X, name], [X * (1 + is_target)], parent=module, line=name)
+        dump.forward(f"Torch.{name}_{is_target}.0.forward", [X[0] * is_target], [])
+
+    path = report_of(compare(tmp_path, *record_pair(tmp_path / "<b>&", record, "statistics")))
+    page, shown = browser.open(path, width=380), shown or name
+
+    assert page.texts(".finding .call, .finding .source") == [f"Torch.{shown}.0.forward", shown]
+    assert page.texts(NAMES)[0] == f"Torch.{shown}.0.forward.input.0"
+    assert page.texts(".tree .name") == [f"{shown} Block"]
+    assert "<b>&" in page.one("footer").text
+    assert (page.all("img, b"), len(page.all("script"))) == ([], 3)
+    assert page.driver.title.startswith("msprobe")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    assert browser.open(path, scripts=False).all("img, b") == []
+
+
+def test_modules_that_enclose_each_other_do_not_hang_the_page(browser, tmp_path):
+    def record(dump, is_target):
+        for own, outer in ("ab", "ba", "cc"):
+            dump.forward(f"Module.{own}.M.forward.0", [X], [X], parent=f"Module.{outer}.M.forward.0")
+
+    page = browser.open(report_of(compare(tmp_path, *record_pair(tmp_path, record))))
+
+    assert sorted(title.get_attribute("title") for title in page.all(".tree .label")) == [
+        f"Module.{m}.M" for m in "abc"
+    ]
+
+
+def test_without_scripts_the_page_still_tells_the_story(browser, blocks):
+    text = browser.open(report_of(blocks), scripts=False).one("main").text
+
+    assert "Torch.tanh.1.forward" in text
+    assert "x = squash1(x)" in text
+
+
+def test_100_000_rows_are_all_within_reach_of_a_few_elements(browser, tmp_path):
+    dump = DumpBuilder(tmp_path / "dump", "statistics")
+    for number in range(10_000):
+        dump.forward(f"Torch.add.{number}.forward", range(9), [number])
+    page = browser.open(report_of(compare(tmp_path, dump.save(), dump.folder / "dump.json", form="-tp")))
+
+    assert page.texts(".count") == ["100,000 rows"]
+    page.evaluate("arguments[0].scrollTop = 1e9", page.one(".scroller"))
+    assert page.settled().texts(NAMES)[-1] == "Torch.add.9999.forward.output.0"
+    assert page.evaluate("document.querySelectorAll('*').length") < 500
+    page.one("input").send_keys("add.7654. output")
+    assert page.texts(NAMES) == ["Torch.add.7654.forward.output.0"]
+
+
+PLACES = "step0/rank0 step0/rank1 step0/rank2 step1/rank0 step1/rank1 step1/rank2"
+
+
+def test_all_steps_and_ranks_share_one_page_that_opens_at_the_fault(browser, tmp_path):
+    target = record_root(tmp_path / "target", PLACES, faulty=["step1/rank1"])
+    bench = record_root(tmp_path / "bench", PLACES.removesuffix(" step1/rank2"))
+
+    page = browser.open(report_of(compare(tmp_path, target, bench)))
+
+    assert [tile.get_attribute("class") for tile in page.all("button.tile")][3:] == [
+        "tile pass",
+        "tile error origin",
+        "tile error",
+    ]
+    assert page.texts(".place strong, .line.selected .name") == ["step1/rank1", f"{CULPRIT}.output.0"]
+    assert "rank2" in page.one("#remarks").text
+    page.click("button.tile", "0")
+    assert page.texts(".place strong, .lines .mark.error") == ["step0/rank0"]
+    page.click("button.tile.error:not(.origin)")
+    assert page.texts("#explorer .notice") == ["There are no rows to show."]
+
+
+@pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_TABLES", 2, 2), ("MAX_ROWS", 21, 3), ("MAX_ROWS", 1, 1)])
+def test_past_its_limit_the_page_keeps_the_fault_and_says_what_it_left_out(
+    browser, tmp_path, monkeypatch, limit, value, kept
+):
+    monkeypatch.setattr(shelf, limit, value)
+    target = record_root(tmp_path / "target", PLACES, faulty=["step1/rank2"])
+
+    page = browser.open(report_of(compare(tmp_path, target, record_root(tmp_path / "bench", PLACES))))
+
+    assert f"leaves out the rows of {6 - kept} of 6 tables" in page.one("#remarks").text
+    assert page.texts(".place strong, .line.selected .name") == ["step1/rank2", f"{CULPRIT}.output.0"]
+    page.click("button.tile.left-out", "1")
+    assert "They are in compare_result_step" in page.one("#explorer .notice").text
