@@ -7,7 +7,7 @@ from msprobe.comparison import judge
 from msprobe.comparison.arguments import computed_error, may_be_spelling
 from msprobe.comparison.exchange import Exchange
 from msprobe.comparison.expectation import Expectation, Handed, expect_output, expect_stranger, expect_weight
-from msprobe.comparison.flips import excuse_flip
+from msprobe.comparison.flips import excuse_flip, is_reordered
 from msprobe.comparison.judge import Mismatch, Remark
 from msprobe.comparison.lineage import ANY, Lineage, Trace, fingerprint
 from msprobe.comparison.operators import Family, family_of, ignores_first_input, mixes_ranks, weight_slots
@@ -16,7 +16,7 @@ from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdic
 from msprobe.comparison.sensitivity import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
 from msprobe.core.dtypes import FLOAT32
-from msprobe.dump.model import Call, Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor
 
 _NOISE_ONLY = 0.01  # a gradient that passes with this relative error is mostly rounding: its terms cancelled
 
@@ -40,6 +40,8 @@ def trace_errors(table: Table, past: Legacy, peers: Exchange | None) -> tuple[Le
         peers.start_rank()
     tracer = _Tracer(table, past, peers)
     for position, pair in enumerate(causal_order(table.calls)):
+        if table.place.format is Format.LOOSE:  # nothing says that one tensor was computed from another
+            tracer.lineage = Lineage()
         tracer.judge(position, pair)
     first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
     return Legacy(tracer.lineage.ambient, past.cause or first, tracer.noise_fed), tracer.lineage
@@ -212,6 +214,8 @@ class _Tracer:
             noise = lineage.ambient if operand.deviation.estimated else 0.0
             if excuse := excuse_flip(call, row, _operands(handed), noise):
                 return self._introduce(pair, row, trace, excuse, excused=True)
+        if handed and is_reordered(pair, row, limit.limit):
+            return self._introduce(pair, row, trace, "the same values, and no order was asked for", excused=True)
         return self._introduce(pair, row, trace, reason, handed_error=limit.handed if handed else None)
 
     def _judge_weights(self, pair: CallPair, row: Row, trace: Trace, reason: str, kind: Kind | None) -> Trace:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from msprobe.comparison.estimate import estimate_deviation
 from msprobe.comparison.operators import Family, bare_name, family_of
-from msprobe.comparison.results import Row
+from msprobe.comparison.results import CallPair, Row
 from msprobe.comparison.sensitivity import Operand
-from msprobe.dump.model import Call, Tensor
+from msprobe.dump.model import Call, Constant, Tensor
 
 _CAN_FLIP = (Family.STEP, Family.SELECTION, Family.KINK, Family.MOVE, Family.OPAQUE)
 _ROUNDS_TO_INTEGERS = ("round", "floor", "ceil", "trunc", "floordiv", "floordivide")
@@ -35,3 +36,20 @@ def excuse_flip(call: Call, row: Row, inputs: Sequence[Operand], noise: float) -
     if deviation.differing > 2 + _NEAR_THRESHOLD * error * math.prod(tensor.shape):
         return None
     return f"{deviation.differing:,} elements differ, no more than rounding near a threshold explains"
+
+
+def is_ordered(pair: CallPair) -> bool:
+    """With `sorted=False`, a device may give the top k in any order."""
+    return not any(
+        value.slot in ("input.sorted", "input.4") and value.content == Constant("bool", False)
+        for value in pair.target.values
+    )
+
+
+def is_reordered(pair: CallPair, row: Row, allowed: float) -> bool:
+    """Whether the row holds unordered top values whose statistics, which no order changes, agree."""
+    target, bench = row.target.content, row.bench and row.bench.content
+    if family_of(pair.target.operator) is not Family.SELECTION or is_ordered(pair):
+        return False
+    estimate = estimate_deviation(target, bench) if type(target) is Tensor and type(bench) is Tensor else None
+    return estimate is not None and estimate.relative_l2 <= allowed

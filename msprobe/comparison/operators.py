@@ -4,6 +4,8 @@ import re
 from enum import Enum, auto
 from functools import cache
 
+from msprobe.comparison.synonyms import COMMON_NAMES
+
 
 class Family(Enum):
     MOVE = auto()  # copies elements and computes nothing
@@ -67,6 +69,8 @@ _IGNORES_FIRST_INPUT = re.compile(
     r"copy|fill|zero|normal|uniform|random|new(zeros|ones|full|empty.*|tensor)|.*like"
     r"|i?recv|allgather.*|reducescatter.*|alltoall.*"
 )
+# MindSpore has several kernels for one operator: `ReduceMean` and `MeanExt`, `InplaceAddExt`, `TransposeExtView`.
+_KERNEL_AFFIXES = re.compile(r"^(Inplace|Reduce(?!Scatter))(?=[A-Z])|(?<=.)(Ext|V\d|View|Scalar|Tensor){1,4}$")
 _TAKES_WEIGHTS = re.compile(r"linear|dense|addmm|conv.*|embedding|.*norm|prelu|lstm.*|gru.*|rnn.*")
 
 
@@ -75,15 +79,24 @@ def bare_name(operator: str) -> str:
     """`Tensor.__radd__` gives `radd`; `Module.h.0.ln_1.LayerNorm` and `Functional.layer_norm` give `layernorm`."""
     fields = operator.split(".")
     name = fields[1] if fields[0] == "Aten" and len(fields) > 1 else fields[-1]  # an overload may follow
+    if fields[0] == "Primitive":
+        name = _KERNEL_AFFIXES.sub("", name)
     return name.replace("_", "").lower()
+
+
+@cache
+def common_name(operator: str) -> str:
+    """One name for an operator, whichever namespace, framework or generation spells it."""
+    name = bare_name(operator)
+    return COMMON_NAMES.get(name, name)
 
 
 @cache
 def family_of(operator: str) -> Family:
     if operator.startswith(("Distributed.", "MintDistributed.")):
         return Family.COLLECTIVE
-    name = bare_name(operator)[-64:]
-    return next((family for pattern, family in _FAMILIES if pattern.fullmatch(name)), Family.OPAQUE)
+    names = bare_name(operator)[-64:], common_name(operator)[-64:]
+    return next((family for name in names for pattern, family in _FAMILIES if pattern.fullmatch(name)), Family.OPAQUE)
 
 
 @cache

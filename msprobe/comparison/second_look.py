@@ -2,12 +2,13 @@
 
 import math
 
+from msprobe.comparison.flips import is_ordered
 from msprobe.comparison.judge import coarser_dtype, dtype_of
 from msprobe.comparison.measure import reading_task
 from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import CallPair, Cause, Row, Verdict
 from msprobe.core.pool import Failure, Task, WorkerPool
-from msprobe.dump.model import Constant, Dump, Phase, Role, Tensor
+from msprobe.dump.model import Dump, Phase, Role, Tensor
 
 _EXAMINED_CAUSES = 8  # for each table
 _MAX_EXTENT = 2**22  # a survey keeps sums for each row and each column
@@ -28,14 +29,6 @@ def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerP
                 tasks.append(Task((scores.arguments, indices.arguments, is_ordered(pair)), scores.size))
     for index, result in pool.run("msprobe.comparison.ties:score_gap", tasks):
         rows[index].score_gap = None if isinstance(result, Failure) else result
-
-
-def is_ordered(pair: CallPair) -> bool:
-    """With `sorted=False`, a device may give the top k in any order."""
-    return not any(
-        value.slot in ("input.sorted", "input.4") and value.content == Constant("bool", False)
-        for value in pair.target.values
-    )
 
 
 def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: WorkerPool) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from msprobe.comparison.plan import Place
 from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.output import ResultFolder
+from msprobe.dump.model import Format
 from msprobe.report.advisor import write_advisor
 from msprobe.report.columns import Dialect, gate_column
 from msprobe.report.page.document import Page
@@ -26,6 +27,8 @@ class Output:
 
 def file_stem(place: Place, kind: str) -> str:
     """A result file's path inside the output folder, up to its time stamp."""
+    if place.format is Format.GRAPH and place.label:
+        return f"{kind}_{place.rank or 0}_{place.step or 0}"
     subfolder, label = (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)
     return subfolder + "debug_" * place.is_debug + "_".join((kind, *label))
 

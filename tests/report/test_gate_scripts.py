@@ -12,7 +12,7 @@ import pytest
 from command import compare
 from small_runs import record_root, two_sides
 
-MANUAL = Path(__file__).parents[2] / "docs" / "compare.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "ci.md"
 RANKS = "rank0 rank1"
 
 

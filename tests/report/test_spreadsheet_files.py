@@ -2,10 +2,7 @@
 
 import csv
 import io
-import os
 import re
-import shutil
-import subprocess
 import zipfile
 
 import openpyxl
@@ -41,22 +38,6 @@ def with_texts(folder, texts, *options, form="paths"):
         dump.forward(f"{texts[0]}.0.forward", [*texts, -3, X], [X + 9 * is_target], line=texts[0])
 
     return compare(folder, *record_pair(folder, record_texts, "statistics"), *options, form=form)
-
-
-@pytest.fixture(scope="module")
-def resave(tmp_path_factory):
-    """Opens a file in LibreOffice, and returns the path of the workbook that it saves."""
-    if not shutil.which("soffice") and not os.environ.get("CI"):
-        pytest.skip("needs LibreOffice")
-    home = tmp_path_factory.mktemp("libreoffice")
-
-    def convert(path):
-        folder = tmp_path_factory.mktemp("resaved")
-        command = ["soffice", f"-env:UserInstallation={home.as_uri()}", "--headless", "--convert-to", "xlsx"]
-        subprocess.run([*command, "--outdir", folder, path], check=True, capture_output=True)
-        return folder / f"{path.stem}.xlsx"
-
-    return convert
 
 
 def formulas_in(path):

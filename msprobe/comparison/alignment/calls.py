@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from msprobe.comparison.alignment.forwards import pair_forwards
 from msprobe.comparison.alignment.listed_rows import ListedRows
 from msprobe.comparison.alignment.namesakes import pair_kernels, pair_loose_tensors
-from msprobe.comparison.alignment.naming import Naming, name_sides
+from msprobe.comparison.alignment.naming import Naming
 from msprobe.comparison.alignment.recomputation import find_recomputed
 from msprobe.comparison.alignment.renaming import Usage, find_renamings
 from msprobe.comparison.alignment.slots import slots_by_content, slots_by_rule
@@ -33,7 +33,7 @@ def align(target: Dump, bench: Dump, matching: Matching, usage: Usage) -> Alignm
     """
     notes = []
     renamings = find_renamings(target.calls, bench.calls, matching, usage)
-    namings = name_sides(target, bench, renamings)
+    namings = Naming(renamings), Naming({})
     listed = ListedRows(target.calls, bench.calls, matching.rows, usage)
     if target.format is Format.GRAPH:
         partners = pair_kernels(*_unlisted(target.calls, bench.calls, listed.partners))

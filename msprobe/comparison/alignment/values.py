@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from msprobe.comparison.alignment.likeness import ALIKE, gap
-from msprobe.comparison.alignment.synonyms import common_name
+from msprobe.comparison.operators import common_name
 from msprobe.comparison.results import CallPair, Row
 from msprobe.dump.model import Call, Content, Tensor, Value
 

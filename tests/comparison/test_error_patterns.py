@@ -1,0 +1,67 @@
+"""The kind of a finding, from what its error looks like."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from scenes import blamed, compare, compare_outputs, normal, rounded
+
+from msprobe.comparison.results import Kind
+
+BENCH = normal(4, 32, 32)
+
+
+def changed(index, value):
+    target = BENCH.copy()
+    target[index] = value
+    return target
+
+
+FAULTS = {
+    "scale": (BENCH * 8, Kind.SCALE, "8 times the bench"),
+    "slight scale": (BENCH * np.float32(0.999), Kind.SCALE, "(1 - 0.001) times"),
+    "offset": (BENCH - np.float32(0.5), Kind.OFFSET, "minus 0.5"),
+    "bias": (BENCH + normal(32, seed=3), Kind.OFFSET, "axis 2"),
+    "factor by row": (BENCH * (1 + normal(4, 32, 1, seed=3) / 9), Kind.SCALE, "each row"),
+    "transposed": (BENCH.swapaxes(1, 2), Kind.PERMUTED, "transposed"),
+    "reversed": (BENCH[::-1], Kind.PERMUTED, "another order"),
+    "zeros": (BENCH * 0, Kind.REGION, "all zeros"),
+    "tail": (changed(np.s_[..., 29:], 0), Kind.REGION, "zero in [:, :, 29:32]"),
+    "row": (changed(np.s_[2, 5], normal(32, seed=3)), Kind.REGION, "[2, 5, :]"),
+    "element": (changed((1, 2, 3), 9), Kind.REGION, "element at [1, 2, 3]"),
+    "elements": (changed(np.s_[0, 0, :6], 9), Kind.REGION, "6 elements at [0, 0, 0], [0, 0, 1]"),
+    "nan": (changed((3, 0, 1), np.nan), Kind.NONFINITE, "[3, 0, 1]"),
+    "bfloat16": (BENCH.astype(ml_dtypes.bfloat16).astype(np.float32), Kind.PRECISION, "bfloat16"),
+    "noise": (BENCH + normal(4, 32, 32, seed=3) / 9, Kind.UNEXPLAINED, "relative error"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_named_with_its_place_or_size(tmp_path, fault):
+    target, kind, words = FAULTS[fault]
+
+    (finding,) = compare_outputs(tmp_path, np.ascontiguousarray(target), BENCH).findings
+
+    assert finding.kind == kind
+    assert words in finding.message
+
+
+@pytest.mark.parametrize(("gap", "verdict"), [(1e-7, "warning"), (1e-2, "error")])
+def test_another_winner_is_excused_only_by_a_tie(tmp_path, gap, verdict):
+    scores = np.array([[0.1, 1.0, 1.0 - gap, 0.3]], np.float32)
+
+    def record(dump, is_target):
+        dump.forward("Torch.argmax.0.forward", [rounded(scores, is_target), -1], [np.array([1 + is_target])])
+
+    assert compare(tmp_path, record).verdict == verdict
+
+
+@pytest.mark.parametrize(("is_sorted", "is_blamed"), [(False, False), (True, True)])
+def test_the_top_k_may_come_in_any_order_where_none_was_asked_for(tmp_path, is_sorted, is_blamed):
+    scores = normal(8, 16)
+
+    def record(dump, is_target):
+        indices = np.argsort(-scores)[:, :3][:, :: -1 if is_target else 1].copy()
+        values = np.take_along_axis(scores, indices, -1)
+        dump.forward("Torch.topk.0.forward", [scores, 3], [values, indices], {"sorted": is_sorted})
+
+    assert bool(blamed(compare(tmp_path, record))) == is_blamed

@@ -1,0 +1,21 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def resave(tmp_path_factory):
+    """Opens a file in LibreOffice, and returns the path of the workbook that it saves."""
+    if not shutil.which("soffice") and not os.environ.get("CI"):
+        pytest.skip("needs LibreOffice")
+    home = tmp_path_factory.mktemp("libreoffice")
+
+    def convert(path):
+        folder = tmp_path_factory.mktemp("resaved")
+        command = ["soffice", f"-env:UserInstallation={home.as_uri()}", "--headless", "--convert-to", "xlsx"]
+        subprocess.run([*command, "--outdir", folder, path], check=True, capture_output=True)
+        return folder / f"{path.stem}.xlsx"
+
+    return convert

@@ -1,0 +1,132 @@
+"""A policy gives one ruling, whether `compare` applies it or `gate` does."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from command import compare, run
+from dump_builder import record_pair
+from small_runs import CULPRIT, X, two_sides
+
+SAMPLE = Path(__file__).parents[2] / "configs" / "policy.yaml"
+
+
+@pytest.fixture(params=["compare", "gate"])
+def ruled(request, tmp_path):
+    """Returns the exit status, the verdict's word and the screen."""
+
+    def rule(sides, policy):
+        path = tmp_path / "policy.yaml"
+        path.write_text(policy if "version" in policy else f"version: 1\n{policy}")
+        if request.param == "compare":
+            ran = compare(tmp_path, *sides, "--policy", path, "--fail-on", "error")
+        else:
+            ran = run("gate", compare(tmp_path, *sides).folder, "--policy", path)
+        return ran.status, ran.stdout[11:].partition(":")[0], ran.stdout + ran.stderr
+
+    return rule
+
+
+def one_call(folder, output, name="Functional.gelu.0.forward"):
+    return record_pair(folder, lambda dump, is_target: dump.forward(name, [X], [output if is_target else X]))
+
+
+def test_an_accepted_cause_passes_and_its_heirs_stay_unchecked(ruled, tmp_path):
+    status, verdict, screen = ruled(
+        two_sides(tmp_path, "tensor", 2.01), "accept: [{match: Torch.mul.*, reason: known to the vendor}]"
+    )
+
+    assert (status, verdict) == (0, "warning")
+    assert "known to the vendor" in screen
+    assert "2 rows unchecked" in screen
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1.0005, (0, "pass")), (1.002, (1, "error"))])
+def test_the_sample_accepts_a_difference_up_to_its_limit(ruled, tmp_path, factor, expected):
+    assert ruled(one_call(tmp_path, X * np.float32(factor)), SAMPLE.read_text())[:2] == expected
+
+
+def test_a_tolerance_can_be_stricter_than_rounding(ruled, tmp_path):
+    sides = one_call(tmp_path, np.nextafter(X, np.float32(9)))
+
+    assert ruled(sides, "tolerances: []")[:2] == (0, "pass")
+    assert ruled(sides, "tolerances: [{match: '*.output.*', max_abs: 0}]")[:2] == (1, "error")
+
+
+def test_a_second_fault_behind_an_accepted_one_still_fails(ruled, tmp_path):
+    def record(dump, is_target):
+        y = X * np.float32(1 + 1e-4 * is_target)
+        dump.forward("Functional.gelu.0.forward", [X], [y])
+        dump.forward("Custom.kernel.0.forward", [y], [y * np.float32(2 + is_target)])
+
+    status, _, screen = ruled(record_pair(tmp_path, record), SAMPLE.read_text())
+
+    assert status == 1
+    assert "Custom.kernel.0.forward" in screen
+
+
+@pytest.mark.parametrize(("also", "status"), [("", 1), (", also: [nonfinite]", 0)])
+def test_nan_is_accepted_only_by_name(ruled, tmp_path, also, status):
+    sides = one_call(tmp_path, X * np.float32("nan"))
+
+    assert ruled(sides, f"accept: [{{match: '*.output.*', reason: known{also}}}]")[0] == status
+
+
+def test_a_policy_that_accepts_everything_never_passes(ruled, tmp_path):
+    status, _, screen = ruled(two_sides(tmp_path, "tensor"), "accept: [{match: '*', reason: all is well}]")
+
+    assert status == 1
+    assert "nothing was checked" in screen
+
+
+def test_no_policy_waives_a_missing_file(ruled, tmp_path):
+    sides = two_sides(tmp_path, "tensor")
+    (sides[0] / "dump_tensor_data" / f"{CULPRIT}.output.0.npy").unlink()
+
+    assert ruled(sides, "accept: [{match: Torch.mul.*, reason: known}]")[:2] == (1, "error")
+
+
+def test_an_entry_that_fits_no_row_is_reported(ruled, tmp_path):
+    assert "Torch.mull" in ruled(two_sides(tmp_path), "accept: [{match: Torch.mull.*, reason: known}]")[2]
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        ("version: 2", "reads version 1"),
+        ("tolerance: []", "use tolerances"),
+        ("accept: [{match: x}]", 'no text under "reason"'),
+        ("tolerances: [{match: x}]", "sets no limit"),
+        ("tolerances: [{match: x, cosine: 99}]", "from 0 to 1"),
+        ("tolerances: [{match: x, max_abs: true}]", '"max_abs" is True'),
+    ],
+)
+def test_a_faulty_policy_is_refused(ruled, tmp_path, policy, message):
+    status, _, screen = ruled(two_sides(tmp_path), policy)
+
+    assert status == 2
+    assert message in screen
+
+
+@pytest.mark.parametrize("command", ["compare", "gate"])
+@pytest.mark.parametrize("factor", [2, 20])
+def test_junit_fails_the_cause_and_not_its_heirs(tmp_path, command, factor):
+    sides, junit = two_sides(tmp_path, "tensor", factor), tmp_path / "ci" / "junit.xml"
+    if command == "compare":
+        compare(tmp_path, *sides, "--junit", junit)
+    else:
+        run("gate", compare(tmp_path, *sides).folder, "--junit", junit)
+
+    cases = list(ElementTree.parse(junit).iter("testcase"))
+    failed = [case.get("name") for case in cases if case.find("failure") is not None]
+    assert cases
+    assert failed == ([] if factor == 2 else ["all rows", f"{CULPRIT}.output.0"])
+
+
+def test_junit_of_an_earlier_run_does_not_survive_a_refusal(tmp_path):
+    junit = tmp_path / "junit.xml"
+    compare(tmp_path, *two_sides(tmp_path), "--junit", junit)
+
+    assert run("gate", tmp_path / "absent.xlsx", "--junit", junit).status == 2
+    assert ElementTree.parse(junit).findall(".//testcase/failure")
