@@ -8,7 +8,7 @@ import pandas
 from msprobe.comparison.results import Table
 from msprobe.report.cells import Cell, Flag, flatten
 from msprobe.report.columns import DIFFS, METRICS, Dialect
-from msprobe.report.sheet import Sheet
+from msprobe.report.graph_sheet import sheet_for
 
 _NUMERIC = {*METRICS, *DIFFS, "RelativeL2"}
 
@@ -18,7 +18,7 @@ def to_dataframe(tables: Sequence[Table]) -> pandas.DataFrame:
 
 
 def _frame(table: Table) -> pandas.DataFrame:
-    sheet = Sheet(table, Dialect.V26)
+    sheet = sheet_for(table, Dialect.V26)
     converters = [_number if column in _NUMERIC else _plain for column in sheet.columns]
     rows = [[convert(cell) for convert, cell in zip(converters, flatten(row), strict=True)] for row in sheet.rows()]
     return pandas.DataFrame(rows, columns=sheet.columns).assign(Step=table.place.step or 0, Rank=table.place.rank or 0)

@@ -8,9 +8,9 @@ from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.output import ResultFolder
 from msprobe.dump.model import Format
 from msprobe.report.advisor import write_advisor
-from msprobe.report.columns import Dialect, gate_column
+from msprobe.report.columns import Dialect
+from msprobe.report.graph_sheet import sheet_for
 from msprobe.report.page.document import Page
-from msprobe.report.sheet import Sheet
 from msprobe.report.summary_json import write_summary
 from msprobe.report.table_files import write_csv, write_workbook
 
@@ -43,7 +43,7 @@ class Publisher:
 
     def add_table(self, table: Table) -> None:
         place, output = table.place, self._output
-        sheet = Sheet(table, output.dialect)
+        sheet = sheet_for(table, output.dialect)
         stem = file_stem(place, "compare_result") + output.suffix
         if output.excel:
             write_workbook(self._stage(stem, "xlsx"), sheet, output.highlight)
@@ -52,7 +52,7 @@ class Publisher:
         self._page.add_table(table, self.files[-1].relative_to(self._folder.folder).as_posix())
         if output.advisor:
             write_advisor(self._stage(file_stem(place, "advisor") + output.suffix, "txt"), table)
-        self._gate_columns.add(gate_column(table.mode, output.dialect))
+        self._gate_columns.add(sheet.gate_column)
         self._original_fails |= sheet.original_fails
 
     def finish(self, summary: Summary) -> None:

@@ -8,7 +8,7 @@ from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Content, Mode, Tensor, Value
 from msprobe.report import cells, original_verdicts
 from msprobe.report.cells import ABSENT, Cell, Cells, Span
-from msprobe.report.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word
+from msprobe.report.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word, gate_column
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
 
@@ -25,7 +25,8 @@ class _Shared(NamedTuple):
 class Sheet:
     def __init__(self, table: Table, dialect: Dialect) -> None:
         self.table, self.dialect = table, dialect
-        self.columns = COLUMNS[table.mode]
+        self.columns: tuple[str, ...] = COLUMNS[table.mode]
+        self.gate_column = gate_column(table.mode, dialect)
         self.original_fails = False  # whether a gate on the original's column fails; known after the last row
         self._failing_word = failing_word(table.mode, dialect)
         self._has_v26_result = dialect is Dialect.V26 or table.mode is Mode.TENSOR
@@ -74,10 +75,8 @@ class Sheet:
                 middle = (result, stack, message)
             if result == self._failing_word:
                 self.original_fails = True
-            origin = row.origin if row.cause else None
-            error = cells.number(row.deviation.relative_l2) if row.deviation else ""
             partner = row.bench.name if row.bench else ABSENT
-            rows.append((row.target.name, partner, head, *middle, row.verdict, origin or "", row.reason, error))
+            rows.append((row.target.name, partner, head, *middle, *our_cells(row)))
             stack = ABSENT
         return rows
 
@@ -118,6 +117,11 @@ class Sheet:
             "RelativeL2": "",
         }
         return tuple(row.get(column, ABSENT) for column in self.columns)
+
+
+def our_cells(row: Row) -> tuple[Cell, ...]:
+    error = cells.number(row.deviation.relative_l2) if row.deviation else ""
+    return row.verdict, (row.cause and row.origin) or "", row.reason, error
 
 
 def _file(value: Value | None) -> str:

@@ -103,3 +103,18 @@ def test_a_recomputed_call_pairs_with_the_first_run_of_the_bench(tmp_path):
     result = compare(tmp_path, record)
 
     assert (result.verdict, result.coverage.target_only) == ("pass", 0)
+
+
+def test_a_small_input_that_differs_beside_an_extra_call_keeps_its_pair(tmp_path):
+    x = normal(4, 16)
+
+    def record(dump, is_target):
+        if is_target:
+            dump.forward("Torch.relu.0.forward", [normal(3)], [normal(3)])
+        bias = normal(16, seed=2) / 1000 * is_target
+        y = x + bias
+        dump.forward("Functional.layer_norm.0.forward", [x, [16], np.ones(16, np.float32), bias], [y])
+        for number in range(4):
+            dump.forward(f"Torch.neg.{number}.forward", [y], [y := -y])
+
+    assert blamed(compare(tmp_path, record)) == [("Functional.layer_norm.0.forward", "other weights")]

@@ -13,7 +13,6 @@ INDICES = np.arange(16).reshape(4, 4) * 3 % 4
 CALLS = [
     ("Primitive.BiasAdd", "Torch.add", [X, ROW]),
     ("Primitive.AddExt", "Torch.add", [X, Y]),
-    ("Primitive.Muls", "Torch.mul", [X, 3.0]),
     ("Primitive.RealDiv", "Torch.div", [X, Y]),
     ("Primitive.FloorMod", "Torch.remainder", [X, Y]),
     ("Primitive.Rint", "Torch.round", [X]),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from command import compare, read_table
+from command import compare, read_table, run
 from small_runs import X
 
 from msprobe.mindspore.compare.distributed_compare import ms_graph_compare
@@ -29,8 +29,11 @@ def record(root, kind, factor=2, start=1000):
 @pytest.mark.parametrize("kind", ["npy", "csv"])
 @pytest.mark.parametrize("factor", [2, 3])
 def test_kernels_pair_whatever_their_time_stamps(tmp_path, kind, factor):
-    summary = compare(tmp_path, record(tmp_path / "t", kind, factor, 5000), record(tmp_path / "b", kind)).summary
+    ran = compare(tmp_path, record(tmp_path / "t", kind, factor, 5000), record(tmp_path / "b", kind))
+    summary = ran.summary
 
+    assert run("gate", ran.folder).status == (factor != 2)
+    assert ("NPU CSV File" in read_table(ran.tables[0])[0]) == (kind == "csv")
     assert summary["coverage"]["compared"] == 4
     assert ["Mul" in finding["call"] for finding in summary["findings"]] == [True] * (factor != 2)
 

@@ -80,6 +80,8 @@ def _without_detours(left: list[Profile], right: list[Profile], matches: list[Ma
         is_near_a_gap = any(parts_before[max(start - 1, 0) : start + 2])
         if not is_near_a_gap or start in dropped or inputs_gap(left[i], right[j]) <= ALIKE:
             continue
+        if outputs_gap(left[i], right[j]) <= ALIKE:  # the input that differs is a small one, such as a bias near zero
+            continue
         if any(differs(index) and index not in dropped for index in range(max(start - 2, 0), start)):
             continue
         limit = min(start + _MAX_DETOUR, len(matches))
