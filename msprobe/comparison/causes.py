@@ -15,7 +15,7 @@ from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
 from msprobe.comparison.sensitivity import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
-from msprobe.core.dtypes import FLOAT32
+from msprobe.core.dtypes import FLOAT32, coarser
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor
 
 _NOISE_ONLY = 0.01  # a gradient that passes with this relative error is mostly rounding: its terms cancelled
@@ -67,6 +67,7 @@ class _Tracer:
             for row in pair.rows
             if row.target.role is Role.PARAMETER
         }
+        self._coarsest = FLOAT32  # so far: a float32 tensor computed from narrow ones has their rounding
         self._position = 0
         self._doubtful: list[Row] = []  # arguments of the call in hand that differ, and may mean the same
 
@@ -156,6 +157,7 @@ class _Tracer:
         if mismatch is not None:
             return self._judge_mismatch(pair, row, Trace(operand, ANY), mismatch, handed)
         assert operand
+        self._coarsest = coarser(self._coarsest, dtype)
         return self._judge_size(pair, row, operand, handed)
 
     def _judge_mismatch(
@@ -299,7 +301,7 @@ class _Tracer:
         if trace.cause is not None:
             if trace.shows:
                 trace.cause.inherit(row, self._table.place)
-        elif trace.operand and trace.level > drift_ceiling(trace.operand.dtype):
+        elif trace.operand and trace.level > drift_ceiling(self._coarsest):
             row.verdict = Verdict.WARNING
             row.reason = f"not checked: rounding has grown to {trace.level:.1e} here, which would hide a fault"
 

@@ -49,7 +49,8 @@ def expect_output(call: Call, handed: Handed, output: Operand, lineage: Lineage)
     spikes = [x.deviation.spike for x in (*inputs, *gradients, *results)]
     handed_spike = max([*spikes, 0.0 if known else lineage.ambient_spike])
     gain = max(1.0, limit.handed / raw) if raw else 1.0
-    return Expectation(limit, SPIKE_HEIGHT * limit.limit + MARGIN * gain * handed_spike, known is not None, discount)
+    spike = max(SPIKE_HEIGHT * limit.limit + limit.margin * gain * handed_spike, limit.outlier)
+    return Expectation(limit, spike, known is not None, discount)
 
 
 def expect_stranger(tensor: Operand, lineage: Lineage, sign_flips: int = 0) -> Expectation:

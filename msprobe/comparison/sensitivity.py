@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.tolerance import (
+    CONTRACTION_MARGIN,
     MARGIN,
     UNSEEN_GAIN,
     UNSEEN_STEPS,
@@ -80,6 +81,7 @@ class Response(NamedTuple):
     length: float = 1.0  # terms in each sum
     gain: float = 1.0  # on the call's own rounding
     margin: float = MARGIN
+    outlier: float = 0.0  # a bound on one element's absolute error; trained models have values far above their RMS
 
 
 Rule = Callable[[Application, Operand], Response]
@@ -98,8 +100,9 @@ def allowance(application: Application, output: Operand, backward: bool) -> Allo
     scale = max(output.scale, response.terms)
     dtype = coarsest(application, output)
     handed = max(response.relative, response.absolute / scale if scale else 0.0)
+    outlier = response.outlier / scale if scale and not output.deviation.estimated else 0.0
     own = rounding(dtype, scale, summation_steps(response.length)) * response.gain
-    return Allowance(scale, handed, own, response.margin)
+    return Allowance(scale, max(handed, outlier / math.sqrt(output.size) / 2), own, response.margin, outlier)
 
 
 def opaque_allowance(application: Application, output: Operand, ambient: float) -> Allowance:
@@ -180,7 +183,12 @@ def _add(a: Application, out: Operand) -> Response:
 
 def _multiply(a: Application, out: Operand) -> Response:
     typical = math.prod(x.scale for x in a.inputs) if len(a.inputs) > 1 else 0.0
-    return Response(_worst(a.inputs), typical * max(min(x.deviation.relative_l2, 1.0) for x in a.inputs))
+    absolute = typical * max(min(x.deviation.relative_l2, 1.0) for x in a.inputs)
+    return Response(_worst(a.inputs), absolute, outlier=_product_outlier(*a.inputs[:2]) if typical else 0.0)
+
+
+def _product_outlier(x: Operand, y: Operand) -> float:
+    return x.deviation.max_abs * y.deviation.peak + y.deviation.max_abs * x.deviation.peak
 
 
 def _sum(a: Application, out: Operand) -> Response:
@@ -199,7 +207,9 @@ def _contraction(a: Application, out: Operand) -> Response:
     factors, addends = _factors(a)
     length = _contraction_length(a, factors, out.size)
     terms = math.sqrt(length) * math.prod(x.scale for x in factors) if len(factors) == 2 else 0.0
-    return Response(_worst(factors), sum(x.deviation.rms for x in addends), terms, length)
+    is_averaged = min(length, out.size) >= _MANY and not out.deviation.estimated
+    margin = CONTRACTION_MARGIN if is_averaged else MARGIN
+    return Response(_worst(factors), sum(x.deviation.rms for x in addends), terms, length, margin=margin)
 
 
 def _steepness(operands: Sequence[Operand]) -> float:
@@ -213,8 +223,12 @@ def _quotient(a: Application, out: Operand) -> Response:
     return Response(max(_worst(a.inputs), _steepness(a.inputs[-1:]) if is_divisor else 0.0))
 
 
+def _exponent(call: Call) -> float | None:
+    return 2.0 if bare_name(call.operator) == "square" else _number(call, "input.1", "input.exponent")
+
+
 def _power(a: Application, out: Operand) -> Response:
-    exponent = 2.0 if bare_name(a.call.operator) == "square" else _number(a.call, "input.1", "input.exponent")
+    exponent = _exponent(a.call)
     if exponent is None or bare_name(a.call.operator) == "rpow":
         # The exponent is a tensor: its absolute error counts, times the logarithm of the base.
         reach = max(1.0, *(x.deviation.peak for x in a.inputs))
@@ -268,6 +282,7 @@ def _attention(a: Application, out: Operand) -> Response:
 
 
 _NORMALIZATION_GAIN = 1.5
+_MANY = 32
 _FORWARD: dict[Family, Rule] = {
     Family.MOVE: _move,
     Family.LOOKUP: _move,
@@ -327,11 +342,12 @@ def _bilinear_backward(a: Application, out: Operand) -> Response:
     if len(factors) < 2:
         return Response(handed, length=products / out.size)
     # Slots do not tell whose gradient this is, since the original records only the last autograd node. Sizes do.
-    others = [other.scale for own, other in (factors, factors[::-1]) if own.size == out.size]
+    others = [other for own, other in (factors, factors[::-1]) if own.size == out.size]
     if not others:
         return _broadcast_sum(a, out, handed)
     length = max(products / out.size, 1)
-    return Response(handed, 0.0, math.sqrt(length) * g.scale * max(others), length)
+    terms = math.sqrt(length) * g.scale * max(other.scale for other in others)
+    return Response(handed, 0.0, terms, length, outlier=max(_product_outlier(g, other) for other in others))
 
 
 def _steep_backward(a: Application, out: Operand) -> Response:
@@ -339,7 +355,9 @@ def _steep_backward(a: Application, out: Operand) -> Response:
     handed = max(_all_handed(a), 3 * max(forward.relative, forward.absolute))
     divisor = a.inputs[-1].scale
     factor = a.results[0].scale / divisor if a.results and divisor else 0.0
-    return _broadcast_sum(a, out, handed, factor)._replace(gain=2)
+    x, exponent = a.inputs[0], _exponent(a.call) if family_of(a.call.operator) is Family.POWER else None
+    slope = exponent * min(x.deviation.peak, 1e9) ** (exponent - 1) if exponent and 1 <= exponent <= 8 else 0.0
+    return _broadcast_sum(a, out, handed, factor)._replace(gain=2, outlier=slope * a.gradients[0].deviation.max_abs)
 
 
 def _exponential_backward(a: Application, out: Operand) -> Response:
@@ -353,7 +371,11 @@ def _smooth_backward(a: Application, out: Operand) -> Response:
     relative = max(_all_handed(a), _exponent_error(a.inputs[0]))
     if "loss" in bare_name(a.call.operator) and len(a.inputs) > 1:  # prediction minus label
         relative *= max(1.0, a.inputs[0].scale * g.scale / out.size / out.scale if out.scale else 1.0)
-    return Response(relative, 0.0, terms, max(out.shape, default=1))
+    outlier = g.deviation.max_abs + g.deviation.peak * out.dtype.epsilon if terms else 0.0
+    if a.call.is_module and "gelu" in bare_name(a.call.operator) and bare_name(a.call.operator) != "gelu":
+        # Written out with tanh, whose slope is all rounding where it saturates, and is then multiplied by 0.05 x^3.
+        outlier += g.deviation.peak * out.dtype.epsilon * 0.05 * min(a.inputs[0].deviation.peak, 1e9) ** 3
+    return Response(relative, 0.0, terms, max(out.shape, default=1), outlier=outlier)
 
 
 def _kink_backward(a: Application, out: Operand) -> Response:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from msprobe.core.dtypes import FLOAT32, Dtype
 
 MARGIN = 4.0
+# A long sum of products averages the errors of its terms, so its own is far more predictable.
+CONTRACTION_MARGIN = 2.5
 # Four epsilons of float8 are 50% or more, at which an output of zeros would pass.
 MAX_ROUNDING = 0.06
 # Roundings allowed for work that the dump does not show: inside a module, or in calls that were not recorded.
@@ -27,6 +29,7 @@ class Allowance(NamedTuple):
     handed: float
     rounding: float
     margin: float = MARGIN
+    outlier: float = 0.0  # what a single element may be off by, where the largest error meets the steepest slope
 
     @property
     def limit(self) -> float:
