@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from msprobe.comparison import judge
 from msprobe.comparison.arguments import computed_error, may_be_spelling
 from msprobe.comparison.exchange import Exchange
-from msprobe.comparison.expectation import Expectation, Handed, expect_output, expect_stranger, expect_weight
+from msprobe.comparison.expectation import Handed, expect_output, expect_stranger, expect_weight, explain
 from msprobe.comparison.flips import excuse_flip, is_reordered
 from msprobe.comparison.judge import Mismatch, Remark
 from msprobe.comparison.lineage import ANY, Lineage, Trace, fingerprint
+from msprobe.comparison.one_sided import Detours, find_stray_dtypes
 from msprobe.comparison.operators import Family, family_of, ignores_first_input, mixes_ranks, weight_slots
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
@@ -68,6 +69,9 @@ class _Tracer:
             if row.target.role is Role.PARAMETER
         }
         self._coarsest = FLOAT32  # so far: a float32 tensor computed from narrow ones has their rounding
+        self._detours = Detours()
+        self._strays = find_stray_dtypes(table.calls)
+        self._stray_cause: Cause | None = None
         self._position = 0
         self._doubtful: list[Row] = []  # arguments of the call in hand that differ, and may mean the same
 
@@ -76,6 +80,7 @@ class _Tracer:
         if pair.bench is None:
             for row in pair.rows:
                 row.verdict, row.reason = Verdict.WARNING, "not checked: the bench has no such call"
+            self._detours.add(call)
             return
         self._position, self._doubtful = position, []
         inputs: list[Trace] = []
@@ -101,6 +106,8 @@ class _Tracer:
                     meeting = None
                 if trace := self._judge_row(pair, row, handed):
                     outputs.append(trace)
+                if id(row) in self._strays and row.verdict is Verdict.PASS:
+                    self._judge_stray(pair, row)
             elif ignores_first and row.target.slot.split(".")[:2] == ["input", "0"]:
                 self._judge_buffer(pair, row)
             elif trace := self._judge_row(pair, row, None):
@@ -207,7 +214,7 @@ class _Tracer:
         if (error <= limit.limit and not is_spike) or self._is_old_noise(operand, handed):
             return self._accept(pair, row, trace if error <= limit.limit else Trace(operand, 0.0))
 
-        reason = _explain(operand, expected, is_spike=error <= limit.limit)
+        reason = explain(operand, expected, is_spike=error <= limit.limit)
         if is_weight:
             return self._judge_weights(pair, row, trace, reason, None)
         if (not expected.sees_all or _hides_work(pair)) and (earlier := lineage.likely_cause(error)):
@@ -228,6 +235,15 @@ class _Tracer:
             excuse = "its gradient was nothing but rounding, which an optimizer such as Adam turns into a full step"
             return self._introduce(pair, row, trace, excuse, excused=True)
         return self._introduce(pair, row, trace, reason, kind if kind is Kind.SHAPE else Kind.WEIGHTS)
+
+    def _judge_stray(self, pair: CallPair, row: Row) -> None:
+        """Later calls are still judged, against the narrow dtype's rounding."""
+        if self._stray_cause:
+            self._stray_cause.inherit(row, self._table.place)
+            return
+        assert row.bench and type(row.target.content) is Tensor and type(row.bench.content) is Tensor
+        reason = f"{row.target.content.dtype} against {row.bench.content.dtype}, where most such calls have one dtype"
+        self._stray_cause = self._introduce(pair, row, Trace(None, 0.0), reason, Kind.DTYPE).cause
 
     def _judge_other(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
         assert row.bench
@@ -294,6 +310,8 @@ class _Tracer:
         elif call.phase is Phase.PARAMETER_GRADIENTS and deviation.relative_l2 > max(_NOISE_ONLY, 10 * trace.level):
             self.noise_fed.add(f"{call.operator}.{row.target.slot}")
             self._noise_rms = max(self._noise_rms, deviation.rms)
+        elif call.phase is Phase.PARAMETER_GRADIENTS and _is_partly_noise(row):
+            self.noise_fed.add(f"{call.operator}.{row.target.slot}")
         self._repeat(row, trace)
         return trace
 
@@ -336,7 +354,11 @@ class _Tracer:
         if self._doubtful and row.target.role is Role.OUTPUT and not excused and (first := self._doubtful[0]).bench:
             kind = Kind.ARGUMENT
             reason = f"{first.target.slot} is {judge.contrast(first.target.content, first.bench.content)}; {reason}"
-        cause = Cause(self._table.place, self._position, pair.target, row, kind, reason, verdict, handed_error)
+        culprit = pair.target
+        if kind is None and row.target.role is Role.INPUT and (start := self._detours.start_of(row.target.content)):
+            culprit, kind = start, Kind.CALLS
+            reason = f"{reason}; it comes from calls that only the target makes, of which this is the first"
+        cause = Cause(self._table.place, self._position, culprit, row, kind, reason, verdict, handed_error)
         self._table.causes.append(cause)
         row.verdict, row.reason, row.cause = verdict, reason, cause
         return trace._replace(cause=cause, shows=True)
@@ -361,6 +383,13 @@ def _hides_work(pair: CallPair) -> bool:
     return call.phase is Phase.PARAMETER_GRADIENTS or (call.is_module and family_of(call.operator) is Family.OPAQUE)
 
 
+def _is_partly_noise(row: Row) -> bool:
+    """Far more elements are off by 0.5% than the L2 error accounts for: the keys' third of a fused attention bias."""
+    if row.difference is None:
+        return False
+    return 1 - row.difference.within_five_thousandths > max(_NOISE_ONLY, 1000 * row.difference.deviation.relative_l2)
+
+
 def _may_be_sent(call: Call, row: Row) -> bool:
     """Dumps of modules alone show no sends. There, a pipeline's stage ends with a module that no other encloses."""
     if call.is_module:
@@ -376,17 +405,3 @@ def _reach(mismatch: Mismatch) -> float:
 
 def _is_uninitialized(cause: Cause | None) -> bool:
     return cause is not None and family_of(cause.call.operator) is Family.UNINITIALIZED
-
-
-def _explain(operand: Operand, expected: Expectation, is_spike: bool) -> str:
-    deviation, limit = operand.deviation, expected.allowance
-    if is_spike:
-        return (
-            f"an element is off by {deviation.spike:.1e} of the values around it, "
-            f"where rounding explains {expected.spike:.1e}"
-        )
-    if not operand.scale:
-        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
-    size = "statistics show a relative error of" if deviation.estimated else "relative error"
-    allowed = limit.limit * limit.scale / operand.scale
-    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"

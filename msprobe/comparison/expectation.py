@@ -65,3 +65,17 @@ def expect_weight(tensor: Operand, drift: float) -> Expectation:
     """Weights are loaded, at most after some conversion. `drift`: what optimizer steps may have added since."""
     limit = Allowance(tensor.scale, UNSEEN_GAIN * drift, rounding(tensor.dtype, tensor.scale, UNSEEN_STEPS))
     return Expectation(limit, math.inf if drift else SPIKE_HEIGHT * limit.limit, sees_all=True)
+
+
+def explain(operand: Operand, expected: Expectation, is_spike: bool) -> str:
+    deviation, limit = operand.deviation, expected.allowance
+    if is_spike:
+        return (
+            f"an element is off by {deviation.spike:.1e} of the values around it, "
+            f"where rounding explains {expected.spike:.1e}"
+        )
+    if not operand.scale:
+        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
+    size = "statistics show a relative error of" if deviation.estimated else "relative error"
+    allowed = limit.limit * limit.scale / operand.scale
+    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"

@@ -43,13 +43,14 @@ def _is_idle(cause: Cause) -> bool:
 def _finding(cause: Cause) -> Finding:
     row, frame = cause.row, user_frame(cause.stack)
     error = row.deviation.relative_l2 if row.deviation and row.allowed is not None else math.inf
+    where = row.target.name if cause.kind is Kind.CALLS else row.target.slot  # the row is a later call's
     return Finding(
         call=cause.call.name,
         row=row.target.name,
         rank=cause.place.rank or 0,
         step=cause.place.step or 0,
         kind=cause.kind or Kind.UNEXPLAINED,
-        message=f"{row.target.slot}: {cause.reason}" if row.target.slot else cause.reason,
+        message=f"{where}: {cause.reason}" if where else cause.reason,
         source=str(frame) if frame else None,
         stack=cause.stack,
         modules=cause.modules,

@@ -15,6 +15,7 @@ class Family(Enum):
     MEAN = auto()
     CONTRACTION = auto()  # sums of products: matmul, convolution
     QUOTIENT = auto()  # steep near zero
+    UPDATE = auto()  # adds a quotient, as Adam does to a weight
     POWER = auto()
     LOGARITHM = auto()
     EXPONENTIAL = auto()  # turns absolute error into relative error
@@ -50,6 +51,7 @@ _PATTERNS = {
     Family.CONTRACTION: r".*linear|dense|(r|batch)?matmul(ext)?|(add|badd)?b?mm|(add)?mv|dot|inner|tensordot|einsum"
     r"|.*conv(transpose)?\dd(transpose)?|convolution",
     Family.QUOTIENT: r"[ri]?(true|real)?div(ide)?|reciprocal|r?sqrt",
+    Family.UPDATE: r"addcdiv",
     Family.POWER: r"[ri]?pow|square",
     Family.LOGARITHM: r"log(2|10|1p)?",
     Family.EXPONENTIAL: r"exp(2|m1)?|softm(ax|in)",

@@ -50,6 +50,7 @@ class Kind(_Word):
     WEIGHTS = "other weights"
     DATA = "other input data"
     ARGUMENT = "another argument"
+    CALLS = "other operations"
     RANDOM_STATE = "random state"
     NONFINITE = "overflow or NaN"
     SHAPE = "another shape"

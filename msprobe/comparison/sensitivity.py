@@ -223,6 +223,15 @@ def _quotient(a: Application, out: Operand) -> Response:
     return Response(max(_worst(a.inputs), _steepness(a.inputs[-1:]) if is_divisor else 0.0))
 
 
+def _update(a: Application, out: Operand) -> Response:
+    # Where a gradient is all rounding, so is the sign of its step.
+    x, numerator, divisor = a.inputs[0], a.inputs[-2:][0], a.inputs[-1]
+    rate = abs(_number(a.call, "input.value", "input.3") or 1)
+    step = rate * numerator.scale / divisor.scale if divisor.scale else 0.0
+    error = step * min(_steepness([numerator, divisor]), 1.0)
+    return Response(0.0, x.deviation.rms + error + step * _worst([numerator, divisor]), outlier=8 * error)
+
+
 def _exponent(call: Call) -> float | None:
     return 2.0 if bare_name(call.operator) == "square" else _number(call, "input.1", "input.exponent")
 
@@ -295,6 +304,7 @@ _FORWARD: dict[Family, Rule] = {
     Family.MEAN: _mean,
     Family.CONTRACTION: _contraction,
     Family.QUOTIENT: _quotient,
+    Family.UPDATE: _update,
     Family.POWER: _power,
     Family.LOGARITHM: _logarithm,
     Family.EXPONENTIAL: _exponential,

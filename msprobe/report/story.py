@@ -12,6 +12,7 @@ ADVICE = {
     Kind.WEIGHTS: "load the same checkpoint on both sides, and check any code that converts it",
     Kind.DATA: "feed both sides the same data; if they get it, look at the unrecorded code just before this call",
     Kind.ARGUMENT: "pass the same argument on both sides, and compare the two models' settings",
+    Kind.CALLS: "compare the two models' code at this line: the bench computes something else here",
     Kind.RANDOM_STATE: "devices draw different numbers from one seed: turn dropout off, or draw on the CPU",
     Kind.NONFINITE: "run this call in a wider dtype, or scale its inputs down",
     Kind.SHAPE: "compare the two models' sizes, and the code that builds this tensor",

@@ -106,3 +106,59 @@ def test_a_long_sum_in_another_order_raises_no_alarm(tmp_path):
 
     assert result.verdict == "pass"
     assert rows(result)["RelativeL2"].iloc[-1] > 8 * np.finfo(np.float32).eps
+
+
+def test_an_extra_call_that_changes_the_values_is_blamed_for_them(tmp_path):
+    x = normal(8, 16)
+
+    def record(dump, is_target):
+        y = x
+        if is_target:
+            dump.forward("Tensor.view.0.forward", [y, -1], [y.reshape(-1)])
+            dump.forward("Tensor.__mul__.0.forward", [y, 0.9], [y := y * np.float32(0.9)])
+            dump.forward("Tensor.__add__.0.forward", [y, 0.01], [y := y + np.float32(0.01)])
+        dump.forward("Torch.tanh.0.forward", [y], [np.tanh(y)])
+
+    assert blamed(compare(tmp_path, record)) == [("Tensor.__mul__.0.forward", "other operations")]
+
+
+@pytest.mark.parametrize(
+    ("narrow", "expected"), [({2}, [("Torch.matmul.2.forward", "another dtype")]), ({0, 1, 2}, [])]
+)
+def test_a_narrow_dtype_is_a_finding_only_where_it_is_the_exception(tmp_path, narrow, expected):
+    def record(dump, is_target):
+        for number in range(4):
+            x, weight = normal(8, 8, seed=number), normal(8, 8, seed=9)
+            y = (x @ weight).astype(np.float16 if is_target and number in narrow else np.float32)
+            dump.forward(f"Torch.matmul.{number}.forward", [x, weight], [y])
+
+    assert blamed(compare(tmp_path, record)) == expected
+
+
+@pytest.mark.parametrize(("factor", "is_blamed"), [(1, False), (1.5, True)])
+def test_adams_step_may_follow_the_noise_of_a_vanishing_gradient(tmp_path, factor, is_blamed):
+    weight, gradient = normal(64, 64) / 10, normal(64, 64, seed=1) / 1000
+
+    def record(dump, is_target):
+        moment = rounded(gradient, is_target).copy()
+        moment[3, 4] = 1.1e-8 if is_target else 1e-8
+        root = np.abs(moment) + np.float32(1e-8)
+        updated = weight - np.float32(1e-3 * (factor if is_target else 1)) * moment / root
+        dump.forward("Tensor.addcdiv_.0.forward", [weight, moment, root], [updated], {"value": -1e-3})
+
+    assert bool(blamed(compare(tmp_path, record))) == is_blamed
+
+
+@pytest.mark.parametrize(("shift", "is_blamed"), [(0, False), (1, True)])
+def test_an_outlier_may_magnify_the_error_of_its_factor(tmp_path, shift, is_blamed):
+    x, gradient = normal(16, 1024), normal(16, 1024, seed=1)
+    x[3, 4], gradient[3, 4] = 60, 0
+
+    def record(dump, is_target):
+        noisy = gradient + is_target * np.float32(1e-6) * normal(16, 1024, seed=2)
+        noisy[3, 4] = 4e-6 * is_target
+        product = noisy * x
+        product[3, 4] += 1e-3 * shift * is_target
+        dump.forward("Torch.mul.0.forward", [noisy, x], [product])
+
+    assert bool(blamed(compare(tmp_path, record))) == is_blamed

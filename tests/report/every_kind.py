@@ -40,7 +40,15 @@ def _wrong_gradient(dump, is_target):
     dump.backward("Torch.matmul.0.backward", [G], [G @ (W if is_target else W.T)])
 
 
+def _extra_call(dump, is_target):
+    if is_target:
+        dump.forward("Torch.mul.0.forward", [X, 0.5], [X / 2], parent=MODULE, line=SOURCE)
+    x = X / 2 if is_target else X
+    dump.forward("Torch.neg.0.forward", [x], [-x], parent=MODULE)
+
+
 SCENES = {
+    Kind.CALLS: _extra_call,
     Kind.WEIGHTS: _call("Functional.linear", ([X, G], [X, W]), (X @ G.T, X @ W.T)),
     Kind.DATA: _call("Torch.tanh", ([G], [X]), (np.tanh(G), np.tanh(X))),
     Kind.ARGUMENT: _call("Torch.mul", ([X, 3.0], [X, 2.0]), (X * 3, X * 2)),
