@@ -42,10 +42,12 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
 
 
 def _verdict(report: OverflowReport) -> tuple[Verdict, str]:
-    if report.anomalies:
+    if not all(anomaly.is_minus_inf for anomaly in report.anomalies):
         return Verdict.ERROR, "the run has NaN or infinities"
     if report.incomplete:
         return Verdict.ERROR, "the search is incomplete"
+    if report.anomalies:
+        return Verdict.WARNING, "no NaN or inf, but a -inf, which may be meant"
     if report.unchecked:
         return Verdict.WARNING, f"none found, but {report.unchecked:,} tensors have no statistics"
     return Verdict.PASS, f"no NaN or overflow in {report.checked:,} tensors"

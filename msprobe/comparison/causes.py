@@ -10,7 +10,7 @@ from msprobe.comparison.expectation import Handed, expect_output, expect_strange
 from msprobe.comparison.flips import excuse_flip, is_reordered
 from msprobe.comparison.judge import Mismatch, Remark
 from msprobe.comparison.lineage import ANY, Lineage, Trace, fingerprint
-from msprobe.comparison.one_sided import Detours, find_stray_dtypes
+from msprobe.comparison.one_sided import Detours, find_stray_dtypes, makes_nan
 from msprobe.comparison.operators import Family, family_of, ignores_first_input, mixes_ranks, weight_slots
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
@@ -69,7 +69,8 @@ class _Tracer:
             if row.target.role is Role.PARAMETER
         }
         self._coarsest = FLOAT32  # so far: a float32 tensor computed from narrow ones has their rounding
-        self._detours = Detours()
+        self._detours = Detours(pair.target for pair in table.calls if pair.bench is None)
+        self._bench_detours = Detours(table.bench_only_calls)
         self._strays = find_stray_dtypes(table.calls)
         self._stray_cause: Cause | None = None
         self._position = 0
@@ -77,12 +78,10 @@ class _Tracer:
 
     def judge(self, position: int, pair: CallPair) -> None:
         call = pair.target
-        if pair.bench is None:
-            for row in pair.rows:
-                row.verdict, row.reason = Verdict.WARNING, "not checked: the bench has no such call"
-            self._detours.add(call)
-            return
         self._position, self._doubtful = position, []
+        if pair.bench is None:
+            self._judge_unmatched(pair)
+            return
         inputs: list[Trace] = []
         outputs: list[Trace] = []
         if call.phase is Phase.FORWARD:
@@ -112,6 +111,14 @@ class _Tracer:
                 self._judge_buffer(pair, row)
             elif trace := self._judge_row(pair, row, None):
                 inputs.append(trace)
+
+    def _judge_unmatched(self, pair: CallPair) -> None:
+        for row in pair.rows:
+            row.verdict, row.reason = Verdict.WARNING, "not checked: the bench has no such call"
+        if makes_nan(pair.target) and not self.lineage.likely_cause(0.0):
+            row = next(row for row in pair.rows if row.target.role is Role.OUTPUT)
+            reason = "this call, which only the target makes, gives NaN for finite inputs"
+            self.lineage.remember(row, (), self._introduce(pair, row, Trace(None, ANY), reason, Kind.NONFINITE))
 
     def _judge_row(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
         """`handed` is None for an input."""
@@ -205,12 +212,13 @@ class _Tracer:
         error = operand.deviation.rms / limit.scale if limit.scale else math.inf
         trace = Trace(operand, min(max(error, operand.spread_error * share), 1e3) * expected.discount)
         row.allowed = limit.limit / share if share else None
+        spike = operand.deviation.spike * share
 
         if cause is not None and handed is not None:
             is_unbounded = any(source.level == ANY for source in handed.traces())
             if is_unbounded or not expected.sees_all or error <= limit.limit * AFTER_A_FAULT:
-                return self._inherit_if_it_shows(row, trace, error, cause)
-        is_spike = cause is None and operand.deviation.spike * share > expected.spike
+                return self._inherit_if_it_shows(row, trace, error, spike, cause)
+        is_spike = cause is None and spike > expected.spike
         if (error <= limit.limit and not is_spike) or self._is_old_noise(operand, handed):
             return self._accept(pair, row, trace if error <= limit.limit else Trace(operand, 0.0))
 
@@ -323,11 +331,11 @@ class _Tracer:
             row.verdict = Verdict.WARNING
             row.reason = f"not checked: rounding has grown to {trace.level:.1e} here, which would hide a fault"
 
-    def _inherit_if_it_shows(self, row: Row, trace: Trace, error: float, cause: Cause) -> Trace:
+    def _inherit_if_it_shows(self, row: Row, trace: Trace, error: float, spike: float, cause: Cause) -> Trace:
         assert trace.operand
         quiet = expect_stranger(trace.operand, self.lineage)
         row.allowed = quiet.allowance.limit
-        if error > quiet.allowance.limit or (trace.level >= error and trace.operand.deviation.spike > quiet.spike):
+        if error > quiet.allowance.limit or (trace.level >= error and spike > quiet.spike):
             return self._inherit(row, trace, cause)
         return trace._replace(cause=cause)
 
@@ -355,9 +363,13 @@ class _Tracer:
             kind = Kind.ARGUMENT
             reason = f"{first.target.slot} is {judge.contrast(first.target.content, first.bench.content)}; {reason}"
         culprit = pair.target
-        if kind is None and row.target.role is Role.INPUT and (start := self._detours.start_of(row.target.content)):
-            culprit, kind = start, Kind.CALLS
-            reason = f"{reason}; it comes from calls that only the target makes, of which this is the first"
+        if kind is None and row.target.role is Role.INPUT and row.bench:
+            if start := self._detours.start_of(row.target.content):
+                culprit, kind = start, Kind.CALLS
+                reason += "; it comes from calls that only the target makes, of which this is the first"
+            elif start := self._bench_detours.start_of(row.bench.content):
+                kind = Kind.CALLS
+                reason += f"; the bench's went through {start.name}, a call that the target does not make"
         cause = Cause(self._table.place, self._position, culprit, row, kind, reason, verdict, handed_error)
         self._table.causes.append(cause)
         row.verdict, row.reason, row.cause = verdict, reason, cause

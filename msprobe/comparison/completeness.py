@@ -7,17 +7,17 @@ from itertools import groupby
 from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
-from msprobe.dump.model import Call, Dump, Format, Malformed, Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Phase, Role, Tensor
 from msprobe.dump.reader import read_dump
 
 _MAX_RUNS = 50
 
 
 def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None:
-    """Fill the table's `absent`, `bench_only_rows` and `summary.unmatched`. `lent`: as in `Alignment`."""
+    """Fill the table's `absent`, `bench_only_*` and `summary.unmatched`. `lent`: as in `Alignment`."""
     partnered = {id(pair.bench) for pair in table.calls}
     partnered.update(id(pair.target) for pair in table.calls if pair.bench)
-    alone = [call for call in bench.calls if id(call) not in partnered]
+    alone = table.bench_only_calls = [call for call in bench.calls if id(call) not in partnered]
     table.bench_only_rows = sum(id(value) not in lent for call in alone for value in call.values)
     partnered.update(id(call) for call in alone if call.values and all(id(value) in lent for value in call.values))
     table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
@@ -38,12 +38,12 @@ def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None
 
     table.absent += [dump.damage for dump in (target, bench) if dump.damage]
     # A malformed record that has a partner gets its own complaint, which names the real cause.
-    has_partner = any(type(row.target.content) in (Tensor, Malformed) and row.bench for row in table.rows())
+    has_partner = any(row.bench and _holds_data(row.target.content) for row in table.rows())
     if not has_partner and _lacks_basis(table, bench):
         counts = (
             f"the target has {len(target.calls):,} {'values' if is_loose else 'calls'}, the bench {len(bench.calls):,}"
         )
-        table.absent.append(f"nothing was compared: no tensor of the target has a partner ({counts})")
+        table.absent.append(f"nothing was compared: no tensor of the target has both values and a partner ({counts})")
     elif not (target.damage or is_loose) and (stop := _early_stop(table, target, bench, partnered)):
         table.absent.append(stop)
 
@@ -77,6 +77,10 @@ def _recorded_mode(tables: list[Table]) -> Mode | None:
             if dump.calls:  # only its tensors tell a checksum dump from a statistics dump
                 break
     return mode
+
+
+def _holds_data(content: Content) -> bool:
+    return type(content) is Malformed or (type(content) is Tensor and 0 not in content.shape)
 
 
 def _lacks_basis(table: Table, bench: Dump) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msprobe.comparison.lineage import Lineage, Trace
 from msprobe.comparison.operators import Family, family_of
-from msprobe.comparison.sensitivity import Application, Operand, allowance, flip_error, opaque_allowance
+from msprobe.comparison.sensitivity import Application, Operand, allowance, flip_error, opaque_allowance, unseen_steps
 from msprobe.comparison.tolerance import MARGIN, SPIKE_HEIGHT, UNSEEN_GAIN, UNSEEN_STEPS, Allowance, rounding
 from msprobe.dump.model import Call, Phase
 
@@ -56,7 +56,7 @@ def expect_output(call: Call, handed: Handed, output: Operand, lineage: Lineage)
 def expect_stranger(tensor: Operand, lineage: Lineage, sign_flips: int = 0) -> Expectation:
     """For a tensor that no recorded call gave. `sign_flips`: of the forward tensor, if this is a gradient."""
     handed = UNSEEN_GAIN * lineage.ambient + flip_error(tensor, sign_flips) / (tensor.scale or math.inf)
-    limit = Allowance(tensor.scale, handed, rounding(tensor.dtype, tensor.scale, UNSEEN_STEPS))
+    limit = Allowance(tensor.scale, handed, rounding(tensor.dtype, tensor.scale, unseen_steps(tensor)))
     spike = SPIKE_HEIGHT * limit.limit + MARGIN * UNSEEN_GAIN * lineage.ambient_spike
     return Expectation(limit, math.inf if sign_flips else spike, sees_all=False)
 

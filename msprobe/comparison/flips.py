@@ -23,9 +23,10 @@ def excuse_flip(call: Call, row: Row, inputs: Sequence[Operand], noise: float) -
     if family not in _CAN_FLIP or deviation is None or not isinstance(tensor, Tensor):
         return None
     if row.score_gap is not None:
-        if row.score_gap > (2 * inputs[0].deviation.max_abs if inputs else 0.0):
+        if row.score_gap > 2 * max((x.deviation.max_abs for x in inputs), default=0.0):
             return None
-        return f"{deviation.differing:,} indices differ, all among scores that are tied to within their error"
+        what = "indices" if family is Family.SELECTION else "elements"
+        return f"{deviation.differing:,} {what} differ, all among scores that are tied to within their error"
     error = max(noise, *(x.error for x in inputs)) if inputs else 0.0
     if not error:
         return None

@@ -1,6 +1,8 @@
 """What only one side does: calls of its own, and a narrow dtype in a few places."""
 
+import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.operators import Family, common_name, family_of
@@ -9,12 +11,14 @@ from msprobe.dump.model import Call, Content, Phase, Role, Tensor
 
 
 class Detours:
-    """The tensors that the target's unmatched calls gave, each with the first such call on its way."""
+    """The tensors that one side's unmatched calls gave, each with the first such call on its way."""
 
-    def __init__(self) -> None:
-        self._starts: dict[tuple[object, object], Call] = {}
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._starts: dict[str, Call] = {}
+        for call in calls:
+            self._add(call)
 
-    def add(self, call: Call) -> None:
+    def _add(self, call: Call) -> None:
         inputs = [value.content for value in call.values if value.role is Role.INPUT]
         start = next(filter(None, map(self.start_of, inputs)), call)
         unchanged = set(map(_key, inputs))  # a view or a copy is no step on the way
@@ -27,11 +31,22 @@ class Detours:
         return self._starts.get(key) if key else None
 
 
-def _key(content: Content) -> tuple[object, object] | None:
-    """Extremes recognise a tensor after a reshape. Those of masks and constants are too common for that."""
-    if type(content) is not Tensor or {content.max, content.min} <= {None, 0, 1, -1}:
+def _key(content: Content) -> str | None:
+    """Recognises a tensor after a reshape or a transpose, which can change the norm's last digits."""
+    if type(content) is not Tensor or content.max is None:
         return None
-    return content.max, content.min
+    return f"{content.max} {content.min} {content.norm or 0:.4g}"
+
+
+def makes_nan(call: Call) -> bool:
+    """From finite inputs."""
+    tensors = [(value.role, value.content) for value in call.values if type(value.content) is Tensor]
+    sums = [(role is Role.OUTPUT, (tensor.max or 0) - (tensor.min or 0), tensor.max) for role, tensor in tensors]
+    return (
+        family_of(call.operator) is not Family.UNINITIALIZED
+        and any(is_output and highest != highest for is_output, _, highest in sums)
+        and all(is_output or math.isfinite(spread) for is_output, spread, _ in sums)
+    )
 
 
 def find_stray_dtypes(calls: list[CallPair]) -> set[int]:

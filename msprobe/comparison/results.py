@@ -92,7 +92,7 @@ class Row:
     difference: Difference | None = None  # only where both tensors were read
     deviation: Deviation | None = None  # from the tensors, or else estimated from their statistics
     unreadable: str | None = None
-    score_gap: float | None = None  # for indices that differ: how far apart the scores that they point at lie
+    score_gap: float | None = None  # for a ranking or a comparison that differs: how far its scores are from a tie
 
     verdict: Verdict = Verdict.PASS
     reason: str = ""
@@ -201,6 +201,7 @@ class Table:
     causes: list[Cause] = field(default_factory=list)  # those that entered in this table
     summary: Summary = field(default_factory=Summary)
     absent: list[str] = field(default_factory=list)  # the incompleteness that no row of the target can show
+    bench_only_calls: list[Call] = field(default_factory=list)
     bench_only_rows: int = 0
     first_generation: bool = False  # the original's 1.x wrote both dumps
     across_frameworks: bool = False

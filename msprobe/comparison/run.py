@@ -10,7 +10,7 @@ from msprobe.comparison.pairing import Paired, Pairing
 from msprobe.comparison.ranks import StepTracer
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Cause, Summary, Table
-from msprobe.comparison.second_look import examine_causes, measure_ties
+from msprobe.comparison.second_look import examine_causes, measure_flips, measure_ties
 from msprobe.comparison.summarize import add_table, summarize_table
 from msprobe.core.pool import WorkerPool
 from msprobe.dump.model import Mode
@@ -53,5 +53,6 @@ def _measure(paired: Paired, pool: WorkerPool, progress: Progress) -> Paired:
         label = "/".join(table.place.label)
         measure_tensors(table.calls, *dumps, pool, lambda done, total: progress(label, done, total))
         measure_ties(table.calls, *dumps, pool)
+        measure_flips(table.calls, *dumps, pool)
     measure_statistics(table.calls)
     return paired

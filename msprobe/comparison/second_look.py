@@ -5,14 +5,16 @@ import math
 from msprobe.comparison.flips import is_ordered
 from msprobe.comparison.judge import coarser_dtype, dtype_of
 from msprobe.comparison.measure import reading_task
-from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.operators import Family, common_name, family_of
 from msprobe.comparison.results import CallPair, Cause, Row, Verdict
 from msprobe.core.pool import Failure, Task, WorkerPool
-from msprobe.dump.model import Dump, Phase, Role, Tensor
+from msprobe.dump.model import Constant, Dump, Phase, Role, Tensor
 
 _EXAMINED_CAUSES = 8  # for each table
 _MAX_EXTENT = 2**22  # a survey keeps sums for each row and each column
 _MAX_SCORES = 2**24  # these are read whole
+_COMPARISONS = ("gt", "ge", "lt", "le", "eq", "ne")
+_FIXED_THRESHOLDS = {"sign": 0.0, **dict.fromkeys(("round", "floor", "ceil", "trunc"))}
 _ACCUMULATING = (Family.CONTRACTION, Family.ATTENTION, Family.EXPONENTIAL)
 
 
@@ -28,6 +30,31 @@ def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerP
                 rows.append(row)
                 tasks.append(Task((scores.arguments, indices.arguments, is_ordered(pair)), scores.size))
     for index, result in pool.run("msprobe.comparison.ties:score_gap", tasks):
+        rows[index].score_gap = None if isinstance(result, Failure) else result
+
+
+def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerPool) -> None:
+    """Set `score_gap` for the result of each comparison or rounding that differs."""
+    rows, tasks = [], []
+    for pair in calls:
+        if pair.target.phase is not Phase.FORWARD or family_of(pair.target.operator) is not Family.STEP:
+            continue
+        row = pair.rows[-1] if len(pair.rows) > 1 else None
+        if not (row and row.target.role is Role.OUTPUT and row.deviation and row.deviation.differing):
+            continue
+        scores, other, results = (reading_task(each, target, bench) for each in (*pair.rows[:2], row))
+        name, operand = common_name(pair.target.operator), pair.rows[1].target.content
+        threshold: object
+        if name in _COMPARISONS and (other or type(operand) is Constant):
+            threshold = other.arguments if other else operand.value  # type: ignore[union-attr]
+        elif name in _FIXED_THRESHOLDS and len(pair.rows) == 2:
+            threshold = _FIXED_THRESHOLDS[name]
+        else:
+            continue
+        if scores and results and math.prod(results.arguments[0][3]) <= _MAX_SCORES:
+            rows.append(row)
+            tasks.append(Task((scores.arguments, results.arguments, threshold), scores.size))
+    for index, result in pool.run("msprobe.comparison.ties:threshold_gap", tasks):
         rows[index].score_gap = None if isinstance(result, Failure) else result
 
 

@@ -12,6 +12,7 @@ from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.tolerance import (
     CONTRACTION_MARGIN,
     MARGIN,
+    SINE_STEPS,
     UNSEEN_GAIN,
     UNSEEN_STEPS,
     Allowance,
@@ -105,11 +106,16 @@ def allowance(application: Application, output: Operand, backward: bool) -> Allo
     return Allowance(scale, max(handed, outlier / math.sqrt(output.size) / 2), own, response.margin, outlier)
 
 
+def unseen_steps(tensor: Operand) -> float:
+    may_be_sines = 0.99 < tensor.deviation.peak <= 1 and tensor.scale > 0.5
+    return SINE_STEPS if may_be_sines else UNSEEN_STEPS
+
+
 def opaque_allowance(application: Application, output: Operand, ambient: float) -> Allowance:
     """For work that the dump does not show, whose error may be as large as any seen so far."""
     operands = [*application.inputs, *application.gradients]
     longest = max((max(operand.shape, default=1) for operand in operands), default=1)
-    steps = UNSEEN_STEPS + summation_steps(longest)
+    steps = unseen_steps(output) + summation_steps(longest)
     handed = UNSEEN_GAIN * max(_worst(operands), ambient)
     scale = output.scale
     if application.call.phase is Phase.PARAMETER_GRADIENTS and application.gradients:

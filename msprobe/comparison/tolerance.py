@@ -16,6 +16,8 @@ MAX_ROUNDING = 0.06
 # Roundings allowed for work that the dump does not show: inside a module, or in calls that were not recorded.
 UNSEEN_STEPS = 16.0
 UNSEEN_GAIN = 2.0
+# A table of sines, for positions or time steps, has the absolute error of angles that reach into the thousands.
+SINE_STEPS = 512.0
 # The error that follows a fault is not noise, and calls amplify it in ways that noise is not amplified.
 AFTER_A_FAULT = 4.0
 # The worst of many noisy elements, against the peak of its neighbours, as a multiple of the relative L2 error.

@@ -32,6 +32,7 @@ class Referee:
         self._blanket = [entry for entry in policy.accept if not entry.limits]
         self._unused = dict.fromkeys((*policy.tolerances, *policy.accept))
         self._waived: Counter[Entry | None] = Counter()
+        self._first_heirs: dict[str, Evidence] = {}
         self._covered = 0
         self._broken = 0
         self._first_broken = ""
@@ -55,7 +56,9 @@ class Referee:
             return Ruling(row.verdict, row.reason)
         if own.entry:
             return self._counted(row, own)
-        if excess := _beyond_inheritance(row, source, waiver.entry):
+        # A difference without a size, such as another argument, has that of the first tensor that it changed.
+        measure = source if source.sizes or source.defect else self._first_heirs.setdefault(source.name, row)
+        if excess := _beyond_inheritance(row, measure if not row.defect else source, waiver.entry):
             reason = f"policy: {excess}, which the waived difference in {source.name} does not account for"
             return self._counted(row, Ruling(Verdict.ERROR, reason, waiver.entry))
         self._covered += 1
@@ -137,7 +140,7 @@ def _beyond_inheritance(row: Evidence, source: Evidence, entry: Entry | None) ->
     if row.defect:
         return None if row.defect is source.defect else _DEFECTS[row.defect]
     limit = entry.inherited_l2 if entry else None
-    if limit is None:  # any error can follow from a difference without a size, such as another argument
+    if limit is None:  # any error can follow from other indices or another shape
         error = source.sizes.relative_l2 if source.sizes and not source.defect else None
         limit = math.inf if error is None else INHERITED_GAIN * error
     if row.sizes and row.sizes.relative_l2 is not None and not row.sizes.relative_l2 <= limit:

@@ -9,7 +9,7 @@ from msprobe.comparison.results import CallPair, Cause, Summary, Table, Verdict
 from msprobe.core.output import ResultFolder
 from msprobe.dump.model import Mode, Role
 from msprobe.report.cells import Flag, flatten
-from msprobe.report.columns import NAME, Dialect
+from msprobe.report.columns import MESSAGE, NAME, STACK, Dialect
 from msprobe.report.publish import Output, file_stem
 from msprobe.report.sheet import INCOMPLETE, Sheet
 from msprobe.report.summary_json import write_summary
@@ -33,7 +33,7 @@ class DiffAnalysis:
         calls: dict[str, dict[str, Any]] = {
             pair.target.name: {
                 "is_same": _is_same(pair),
-                "op_items": [next(rows) | _origin(pair, row.target.role) for row in pair.rows],
+                "op_items": [_item(next(rows), pair, row.target.role) for row in pair.rows],
             }
             for pair in table.calls
         }
@@ -84,8 +84,12 @@ def _is_same(pair: CallPair) -> bool:
     return pair.bench is not None and all(row.verdict is not Verdict.ERROR for row in pair.rows)
 
 
-def _origin(pair: CallPair, role: Role) -> Item:
-    return {"state": role.value, "api_origin_name": pair.target.name} | dict.fromkeys(_PEER_COLUMNS, "N/A")
+def _item(cells: Item, pair: CallPair, role: Role) -> Item:
+    if cells[STACK] != "N/A":
+        cells[STACK] = pair.target.stack
+    if cells[MESSAGE] == "[]":
+        cells[MESSAGE] = ""
+    return cells | {"state": role.value, "api_origin_name": pair.target.name} | dict.fromkeys(_PEER_COLUMNS, "N/A")
 
 
 def _plain(cell: object) -> object:

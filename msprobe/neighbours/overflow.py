@@ -11,9 +11,9 @@ from msprobe.core.files import read_bytes
 from msprobe.core.output import ResultFolder
 from msprobe.dump.json_stream import JsonStream
 from msprobe.dump.layout import DumpFile, find_dumps
-from msprobe.dump.model import Call, Dump, Malformed, Tensor
+from msprobe.dump.model import Call, Dump, Format, Malformed, Tensor
 from msprobe.dump.reader import MAX_JSON_BYTES, attach_parents, attach_stacks, read_dump
-from msprobe.neighbours.nonfinite import Meeting, Onset, search_calls
+from msprobe.neighbours.nonfinite import Meeting, Odd, Onset, search_calls
 
 
 class Anomaly(NamedTuple):
@@ -21,10 +21,15 @@ class Anomaly(NamedTuple):
     onset: Onset
     modules: list[str]  # outermost first
 
+    @property
+    def is_minus_inf(self) -> bool:
+        """Often meant: the logarithm of zero, in a mask or a bucket's number."""
+        return self.onset.odd is Odd.MINUS_INF
+
 
 @dataclass(slots=True)
 class OverflowReport:
-    anomalies: list[Anomaly] = field(default_factory=list)  # of the first step that has any, earliest first
+    anomalies: list[Anomaly] = field(default_factory=list)  # of the first step with any, earliest first; -inf last
     checked: int = 0  # tensors
     unchecked: int = 0
     incomplete: list[str] = field(default_factory=list)
@@ -34,6 +39,8 @@ class OverflowReport:
 def find_anomalies(path: Path) -> OverflowReport:
     report = OverflowReport()
     files = find_dumps(path).files
+    if any(file.format is not Format.RECORDS for file in files):
+        raise UserError(f"{path} has no dump.json", remedy="overflow_check reads neither graph dumps nor loose tensors")
     unusable: list[UserError] = []
     for _, step in groupby(files, lambda file: (file.section, file.step)):
         found: list[Anomaly] = []
@@ -56,8 +63,10 @@ def find_anomalies(path: Path) -> OverflowReport:
         # A collective that hands on another rank's NaN is not where it began.
         own = [anomaly for anomaly in found if anomaly.onset.meeting not in sent] or found
         report.anomalies += sorted(own, key=lambda anomaly: anomaly.onset.collectives_before)
-        if own:
+        if not all(anomaly.is_minus_inf for anomaly in own):
             break
+    doubtful = [anomaly for anomaly in report.anomalies if anomaly.is_minus_inf]
+    report.anomalies = [anomaly for anomaly in report.anomalies if not anomaly.is_minus_inf] + doubtful[:1]
     if len(unusable) == len(files):
         raise unusable[0]
     return report

@@ -162,3 +162,38 @@ def test_an_outlier_may_magnify_the_error_of_its_factor(tmp_path, shift, is_blam
         dump.forward("Torch.mul.0.forward", [noisy, x], [product])
 
     assert bool(blamed(compare(tmp_path, record))) == is_blamed
+
+
+@pytest.mark.parametrize(("side", "call"), [(True, "Torch.sign.0.forward"), (False, "Torch.neg.0.forward")])
+def test_a_call_that_one_side_omits_is_named(tmp_path, side, call):
+    def record(dump, is_target):
+        y = normal(8, 16)
+        if is_target == side:
+            dump.forward("Torch.sign.0.forward", [y], [y := np.sign(y)])
+        dump.forward("Torch.neg.0.forward", [y], [-y])
+
+    comparison = compare(tmp_path, record)
+
+    assert blamed(comparison) == [(call, "other operations")]
+    assert "Torch.sign.0.forward" in repr(comparison)
+
+
+def test_nan_from_a_call_without_a_partner_is_a_finding(tmp_path):
+    def record(dump, is_target):
+        x = normal(8)
+        dump.forward("Torch.neg.0.forward", [x], [-x])
+        if is_target:
+            dump.forward("Torch.log.0.forward", [x], [x := x * np.float32("nan")])
+        dump.forward("Torch.abs.0.forward", [x], [abs(x)])
+
+    assert blamed(compare(tmp_path, record, output=tmp_path / "out")) == [("Torch.log.0.forward", "overflow or NaN")]
+
+
+@pytest.mark.parametrize(("excess", "is_blamed"), [(1e-7, False), (1e-4, True)])
+def test_unrecorded_sines_may_have_the_error_of_their_large_angles(tmp_path, excess, is_blamed):
+    def record(dump, is_target):
+        angles = np.outer(np.arange(1000), np.geomspace(1, 1e-3, 16)) * (1 + excess * is_target)
+        table = np.cos(angles).astype(np.float32)
+        dump.forward("Torch.neg.0.forward", [table], [-table])
+
+    assert bool(blamed(compare(tmp_path, record))) == is_blamed

@@ -65,3 +65,18 @@ def test_the_top_k_may_come_in_any_order_where_none_was_asked_for(tmp_path, is_s
         dump.forward("Torch.topk.0.forward", [scores, 3], [values, indices], {"sorted": is_sorted})
 
     assert bool(blamed(compare(tmp_path, record))) == is_blamed
+
+
+@pytest.mark.parametrize("name", ["Tensor.__gt__", "Torch.floor"])
+@pytest.mark.parametrize(("place", "verdict"), [((0, 0), "warning"), ((5, 5), "error")])
+def test_a_flip_is_excused_only_at_the_threshold(tmp_path, name, place, verdict):
+    x = normal(64, 64)
+    x[0, 0], x[5, 5] = 0, 0.3
+
+    def record(dump, is_target):
+        arguments, result = ([0], x > 0) if "gt" in name else ([], np.floor(x))
+        if is_target:
+            result[place] = not result[place]
+        dump.forward(f"{name}.0.forward", [rounded(x, is_target), *arguments], [result])
+
+    assert compare(tmp_path, record).verdict == verdict

@@ -130,3 +130,11 @@ def test_fuzzy_matching_ignores_call_numbers(tmp_path, mode):
 
     assert partners(ran)["Torch.abs.1.forward.output.0"] == "Torch.abs.0.forward.output.0"
     assert ran.summary["verdict"] == "pass"
+
+
+def test_a_listed_result_that_no_call_has_is_reported(tmp_path):
+    sides = record_pair(tmp_path, lambda dump, is_target: dump.forward("Torch.abs.0.forward", [X], [abs(X)]))
+
+    ran = mapped(tmp_path, sides, "-am", "- {ms_api: Torch.abs, pt_api: Torch.abs, ms_output: [5], pt_output: [7]}")
+
+    assert 'mapping.yaml: under "Torch.abs", nothing matches output.5' in ran.stdout

@@ -67,3 +67,9 @@ def test_a_damaged_file_makes_the_run_incomplete(tmp_path):
     ran = compare(tmp_path, *sides)
 
     assert (ran.status, ran.summary["verdict"], verdicts(ran)["a"]) == (1, "error", "pass")
+
+
+def test_empty_tensors_alone_are_no_comparison(tmp_path):
+    ran = compare(tmp_path, *(save(tmp_path / side, {"a": X[:0]}) for side in ("target", "bench")))
+
+    assert (ran.status, "nothing was compared" in ran.stdout) == (1, True)

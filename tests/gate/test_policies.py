@@ -130,3 +130,13 @@ def test_junit_of_an_earlier_run_does_not_survive_a_refusal(tmp_path):
 
     assert run("gate", tmp_path / "absent.xlsx", "--junit", junit).status == 2
     assert ElementTree.parse(junit).findall(".//testcase/failure")
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 1)])
+def test_a_waived_argument_covers_no_more_than_it_changed(ruled, tmp_path, factor, status):
+    def record(dump, is_target):
+        y = X * np.float32(2.001 if is_target else 2)
+        dump.forward("Torch.mul.0.forward", [X, 2.001 if is_target else 2.0], [y])
+        dump.forward("Custom.kernel.0.forward", [y], [y * np.float32(factor if is_target else 1)])
+
+    assert ruled(record_pair(tmp_path, record), "accept: [{match: '*mul.0.forward.input.1', reason: ok}]")[0] == status

@@ -26,6 +26,7 @@ def test_diff_analysis_names_the_first_call_that_differs_and_its_rank(tmp_path):
     found = only_json(out, "diff_analyze_*.json")
     assert {rank: [call["op_name"] for call in calls] for rank, calls in found.items()} == {"rank_1": [CULPRIT]}
     assert [call["is_same"] for call in only_json(out, "compare_result_rank1_*.json").values()] == [True, False, False]
+    assert "z = y" in only_json(out, "compare_result_rank1_*.json")[CULPRIT]["op_items"][0]["NPU_Stack_Info"][0]
     assert all(call["is_same"] for call in only_json(out, "compare_result_rank0_*.json").values())
 
 
@@ -81,3 +82,14 @@ def test_merging_sets_the_ranks_side_by_side(tmp_path, form):
     (path,) = tmp_path.glob("merged/multi_ranks_compare_merge_*.xlsx")
     rows = list(openpyxl.load_workbook(path)["MaxAbsErr"].values)
     assert (rows[0], rows[-1]) == (("NPU Name", "rank0", "rank1"), (f"{CULPRIT}.output.0", 0, 72))
+
+
+@pytest.mark.parametrize(("steps", "status", "first"), [(1, 0, "Torch.log.0.forward"), (2, 1, "Torch.exp.0.forward")])
+def test_a_minus_infinity_is_a_warning_that_does_not_end_the_search(tmp_path, steps, status, first):
+    calls = [("Torch.log.0.forward", np.array([-np.inf, 1])), ("Torch.exp.0.forward", NAN)]
+    for step, (name, output) in enumerate(calls[:steps]):
+        DumpBuilder(tmp_path / "dump" / f"step{step}" / "rank0", "statistics").forward(name, [X], [output]).save()
+
+    ran = run("overflow_check", tmp_path / "dump", "-o", tmp_path / "out", "--fail-on", "error")
+
+    assert (ran.status, only_json(tmp_path / "out", "anomaly_*")["rank_0"][0]["op_name"]) == (status, first)

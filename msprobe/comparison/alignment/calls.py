@@ -9,7 +9,7 @@ from msprobe.comparison.alignment.namesakes import pair_kernels, pair_loose_tens
 from msprobe.comparison.alignment.naming import Naming
 from msprobe.comparison.alignment.recomputation import find_recomputed
 from msprobe.comparison.alignment.renaming import Usage, find_renamings
-from msprobe.comparison.alignment.slots import slots_by_content, slots_by_rule
+from msprobe.comparison.alignment.slots import describe_absent_slots, slots_by_content, slots_by_rule
 from msprobe.comparison.alignment.values import SWAPPED_GRADIENTS, SWAPPED_INPUTS, has_swapped_operands, pair_values
 from msprobe.comparison.results import CallPair
 from msprobe.config.mappings import Matching
@@ -55,6 +55,7 @@ def align(target: Dump, bench: Dump, matching: Matching, usage: Usage) -> Alignm
             )
     partners.update(listed.partners)
     pairs = _pair_all_values(target, bench, partners, matching, namings)
+    notes += describe_absent_slots(pairs, matching)
     return Alignment(pairs, notes, listed.enforce(pairs))
 
 

@@ -1,10 +1,11 @@
 """Which value belongs with which, where two calls do one thing through different signatures."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import product
 
 from msprobe.comparison.alignment.likeness import ALIKE, gap
-from msprobe.config.mappings import ApiRule
+from msprobe.comparison.results import CallPair
+from msprobe.config.mappings import ApiRule, Matching
 from msprobe.dump.model import Call, Phase, Tensor, Value
 
 Slots = dict[str, str | None]  # the bench's slot for one of the target, or None for no partner
@@ -29,6 +30,17 @@ def slots_by_rule(target: Call, bench: Call, rule: ApiRule) -> Slots:
         if indices:
             slots[value.slot] = _listed(prefix, place, indices)
     return slots_by_content(target, bench, slots)
+
+
+def describe_absent_slots(pairs: list[CallPair], matching: Matching) -> Iterator[str]:
+    """A sentence for each API mapping that lists an argument or a result which no call has."""
+    for operator, rule in matching.apis.items():
+        forwards = [p for p in pairs if p.target.operator == operator and p.target.phase is Phase.FORWARD and p.bench]
+        paired = {f"{row.target.slot}." for pair in forwards for row in pair.rows if row.bench}
+        listed = (f"{section}.{index}" for section in ("input", "output") for index in rule.slots.get(section, ()))
+        absent = [slot for slot in listed if not any(other.startswith(f"{slot}.") for other in paired)]
+        if forwards and absent:
+            yield f'{matching.sources["api_mapping"]}: under "{operator}", nothing matches {", ".join(absent)}'
 
 
 def slots_by_content(target: Call, bench: Call, settled: Mapping[str, str | None] | None = None) -> Slots:
