@@ -19,6 +19,7 @@ from msprobe.core.text import printable
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments)`.
 _COMMANDS = {
     "compare": "compare two dumps, and name the call at fault",
+    "config": "validate, create, show and compare configuration files",
     "gate": "judge saved result tables, for CI",
     "overflow_check": "find the call where NaN or an infinity first appears in one dump",
     "merge_result": "put the result tables of several ranks side by side",

@@ -1,23 +1,20 @@
 """The `input.json` of `msprobe compare -i`. Checked by hand: importing pydantic takes as long as a small comparison."""
 
 import difflib
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from msprobe.config.json_file import load_json
 from msprobe.core.errors import UserError
-from msprobe.core.files import read_bytes, user_path
-
-MAX_INPUT_BYTES = 1 << 20
+from msprobe.core.files import user_path
 
 # Each key's spellings: the original's Python functions take the second.
 _TARGET = ("npu_path", "npu_json_path")
 _BENCH = ("bench_path", "bench_json_path")
 _STACK = ("stack_path", "stack_json_path")
-_KEYS = (*_TARGET, *_BENCH, *_STACK, "is_print_compare_log", "rank_id", "step_id", "common", "map_dict")
+KEYS = (*_TARGET, *_BENCH, *_STACK, "is_print_compare_log", "rank_id", "step_id", "common", "map_dict")
 _EXAMPLE = '{"npu_path": "target/step0", "bench_path": "bench/step0"}'
 
 
@@ -34,26 +31,7 @@ class CompareInput:
 
 
 def load_compare_input(path: Path) -> CompareInput:
-    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content: dict[str, Any] = {}
-        for key, value in pairs:
-            if content.setdefault(key, value) != value:
-                raise UserError(f'{path} gives "{key}" twice, with different values', remedy="remove one of them")
-        return content
-
-    raw = read_bytes(path, MAX_INPUT_BYTES)
-    if not raw.strip():
-        raise UserError(f"{path} is empty", remedy=f"write {_EXAMPLE}")
-    try:
-        content = json.loads(raw, object_pairs_hook=refuse_repeats)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (byte {error.start})", remedy="save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{path} is not valid JSON: {error}",
-            remedy="use straight double quotes, no comments, no comma before a closing bracket, and / in paths",
-        ) from None
-    return parse_compare_input(content, str(path))
+    return parse_compare_input(load_json(path, _EXAMPLE), str(path))
 
 
 def parse_compare_input(content: object, source: str) -> CompareInput:
@@ -63,9 +41,9 @@ def parse_compare_input(content: object, source: str) -> CompareInput:
     if "data" in content:
         raise UserError(f"{source} is a dump, not an input.json", remedy="msprobe compare TARGET BENCH")
     for key in content:
-        if key not in _KEYS:
-            close = difflib.get_close_matches(str(key).lower(), _KEYS, n=1)
-            remedy = f'did you mean "{close[0]}"?' if close else f"use only these keys: {', '.join(_KEYS)}"
+        if key not in KEYS:
+            close = difflib.get_close_matches(str(key).lower(), KEYS, n=1)
+            remedy = f'did you mean "{close[0]}"?' if close else f"use only these keys: {', '.join(KEYS)}"
             raise UserError(f'{source} has the unknown key "{key}"', remedy)
 
     def wrong(key: str, expected: str) -> UserError:

@@ -12,6 +12,7 @@ from msprobe.dump.model import Call, Dump, Mode
 from msprobe.dump.records import MAX_NESTING, RecordReader
 
 MAX_JSON_BYTES = 4 << 30
+_SETTINGS = ("task", "level", "framework", "environment", "config")
 _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
 
@@ -59,6 +60,22 @@ def read_dump(path: Path) -> Dump:
         first_generation="framework" not in header,
         damage=damage,
     )
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """What the header says of how the dump was recorded."""
+    stream = JsonStream(_read_text(path))
+    header: dict[str, Any] = {}
+    try:
+        for key in stream.keys():  # noqa: SIM118
+            if key == "data" and header:
+                return {key: header[key] for key in _SETTINGS if key in header}
+            header[key] = stream.value()
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a dump: {error}", _NAME_A_DUMP) from None
+    if "data" not in header:
+        raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
+    return {key: header[key] for key in _SETTINGS if key in header}
 
 
 def attach_stacks(dump: Dump, path: Path | None = None) -> None:

@@ -5,7 +5,8 @@ import pytest
 from command import run
 from small_runs import record, record_root
 
-from msprobe.config.compare_input import MAX_INPUT_BYTES, CompareInput, load_compare_input
+from msprobe.config.compare_input import CompareInput, load_compare_input
+from msprobe.config.json_file import MAX_JSON_BYTES
 from msprobe.core.errors import UserError
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -70,7 +71,7 @@ def test_the_keys_of_the_python_functions_are_accepted_too(tmp_path):
         ('{"npu_path": "精度", "bench_path": "b"}'.encode("gbk"), "save it as UTF-8"),
         ('{"task": "tensor", "data": {}}', "is a dump, not an input.json"),
         pytest.param("[" * 100_000, "is not valid JSON", id="deep"),
-        pytest.param(" " * (MAX_INPUT_BYTES + 1), "the limit for this kind of file", id="large"),
+        pytest.param(" " * (MAX_JSON_BYTES + 1), "the limit for this kind of file", id="large"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(tmp_path, content, message):

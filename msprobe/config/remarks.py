@@ -1,0 +1,22 @@
+"""What validation has to say about a file."""
+
+import json
+from enum import Enum
+from typing import NamedTuple
+
+
+class Severity(Enum):
+    ERROR = "error"
+    WARNING = "warning"  # it will run, though perhaps not as meant
+    NOTE = "note"  # valid for the original, and it stops a recording here
+
+
+class Remark(NamedTuple):
+    severity: Severity
+    cause: str
+    remedy: str
+
+
+def setting(key: str, value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return f'"{key:.100}" is {text if len(text) <= 160 else text[:157] + "..."}'
