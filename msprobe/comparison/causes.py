@@ -185,7 +185,7 @@ class _Tracer:
         if cause and (cause.verdict is Verdict.ERROR or not is_nonfinite or _is_uninitialized(cause)):
             return self._inherit(row, trace, cause)
         if handed and not self._checksums and trace.operand is None and mismatch.kind is None:
-            noise = self.lineage.ambient if row.deviation and row.deviation.estimated else 0.0
+            noise = self.lineage.ambient if row.deviation and row.deviation.is_partial else 0.0
             if excuse := excuse_flip(pair.target, row, _operands(handed), noise):
                 return self._introduce(pair, row, trace, excuse, excused=True)
         return self._introduce(pair, row, trace, mismatch.reason, mismatch.kind)
@@ -194,7 +194,7 @@ class _Tracer:
         call, lineage = pair.target, self.lineage
         is_weight = handed is None and self._is_weight(pair, row)
         cause = _worst_cause(handed)
-        if operand.deviation.estimated and not (is_weight or cause):
+        if operand.deviation.is_partial and not (is_weight or cause):
             # Statistics show a random part of the true error, so the run's level stands in for that of the inputs.
             row.allowed = MARGIN * (lineage.ambient + min(operand.dtype.epsilon, FLOAT32.epsilon))
             if operand.error <= min(row.allowed, lineage.ambient or math.inf):
@@ -228,7 +228,7 @@ class _Tracer:
         if (not expected.sees_all or _hides_work(pair)) and (earlier := lineage.likely_cause(error)):
             return self._inherit(row, trace, earlier)
         if handed and family_of(call.operator) is Family.STEP:
-            noise = lineage.ambient if operand.deviation.estimated else 0.0
+            noise = lineage.ambient if operand.deviation.is_partial else 0.0
             if excuse := excuse_flip(call, row, _operands(handed), noise):
                 return self._introduce(pair, row, trace, excuse, excused=True)
         if handed and is_reordered(pair, row, limit.limit):

@@ -5,9 +5,10 @@ They can only show part of it: values that were reordered, for one, leave all fo
 
 import math
 
+from msprobe.comparison.sketches import refine_by_sketches
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import FLOAT32, coarser, find_dtype
-from msprobe.core.sums import MASK_CEILING
+from msprobe.core.sums import MASK_CEILING, is_lowest
 from msprobe.dump.model import Statistic, Tensor
 
 _EMPTY = Deviation(0.0, 0.0, 0.0, 0.0, 0.0, 0)
@@ -18,8 +19,13 @@ def estimate_deviation(target: Tensor, bench: Tensor) -> Deviation | None:
     count = math.prod(target.shape)
     if not count:
         return _EMPTY
-    _, _, t_max, t_min, t_mean, t_norm, _, _ = target
-    _, _, b_max, b_min, b_mean, b_norm, _, _ = bench
+    bound = _from_statistics(target, bench, count)
+    return refine_by_sketches(bound, target, bench) if bound and target.sketch and bench.sketch else bound
+
+
+def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | None:
+    t_max, t_min, t_mean, t_norm = target[2:6]
+    b_max, b_min, b_mean, b_norm = bench[2:6]
     if t_max is None or t_min is None or b_max is None or b_min is None:
         return None
     dtype = coarser(find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32)
@@ -72,14 +78,9 @@ def estimate_deviation(target: Tensor, bench: Tensor) -> Deviation | None:
 
 def same_mask(target: float, bench: float, epsilon: float, mixed_dtypes: bool) -> bool:
     """The kernels' test for a mask constant, for one value."""
-
-    def is_lowest(x: float) -> bool:
-        if x == -math.inf:
-            return mixed_dtypes
-        return abs(x + 65408.0) <= 160.0 or abs(x + 3.395e38) <= 1.5e36 or x <= -1.79e308
-
+    are_lowest = all(mixed_dtypes if x == -math.inf else is_lowest(x) for x in (target, bench))
     close = -math.inf < bench <= MASK_CEILING and abs(target - bench) <= -bench * epsilon
-    return epsilon > 0 and (close or (is_lowest(target) and is_lowest(bench)))
+    return epsilon > 0 and (close or are_lowest)
 
 
 def _usable(norm: Statistic, highest: float, lowest: float) -> bool:

@@ -32,7 +32,7 @@ class Expectation(NamedTuple):
 
 
 def expect_output(call: Call, handed: Handed, output: Operand, lineage: Lineage) -> Expectation:
-    noise = lineage.ambient if output.deviation.estimated else 0.0
+    noise = lineage.ambient if output.deviation.is_partial else 0.0
     inputs, gradients, results = ([t.operand.at_least(noise) for t in part if t.operand] for part in handed)
     application = Application(call, inputs, gradients, results)
     is_backward = call.phase is not Phase.FORWARD
@@ -76,6 +76,7 @@ def explain(operand: Operand, expected: Expectation, is_spike: bool) -> str:
         )
     if not operand.scale:
         return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
-    size = "statistics show a relative error of" if deviation.estimated else "relative error"
+    source = "sketches" if deviation.sketched else "statistics"
+    size = f"{source} show a relative error of" if deviation.estimated else "relative error"
     allowed = limit.limit * limit.scale / operand.scale
     return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"

@@ -14,6 +14,8 @@ def causal_order(calls: list[CallPair]) -> list[CallPair]:
         if call.phase is Phase.BACKWARD:
             next_backward[call.operator] = index
             last_backward = max(last_backward, index)
+        elif call.phase is Phase.FORWARD:
+            next_backward.pop(call.operator, None)  # that one belongs to a later micro-batch
         elif call.phase is Phase.PARAMETER_GRADIENTS:
             # 8.x has one record per step, without a number, and puts it right after the module's forward.
             is_whole_step = call.name.endswith(call.phase.value)

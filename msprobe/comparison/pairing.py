@@ -1,12 +1,14 @@
 """From two paths to tables whose calls are paired, and not yet measured."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from msprobe.comparison.alignment.calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
 from msprobe.comparison.completeness import record_gaps
 from msprobe.comparison.plan import DumpPair, plan_comparison
+from msprobe.comparison.recorders import differing_settings, reconcile_gradients
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
@@ -47,12 +49,15 @@ class Pairing:
             table.absent.append(error.cause)
             return Paired(table)
 
+        reconciled = reconcile_gradients(target, bench)
         alignment = align(target, bench, self._request.matching, self._usage)
         table.calls = alignment.pairs
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
         table.first_generation = target.first_generation and bench.first_generation
         table.across_frameworks = target.framework != bench.framework
-        table.summary.notes = [*_mode_notes(target, bench, table.mode), *alignment.notes, *target.notes, *bench.notes]
+        notes = (_mode_notes(target, bench, table.mode), reconciled, alignment.notes, target.notes, bench.notes)
+        table.summary.notes = list(chain(*notes))
+        table.summary.settings = differing_settings(target, bench)
         record_gaps(table, target, bench, alignment.lent)
         return Paired(table, (target, bench))
 
@@ -85,5 +90,7 @@ def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:
             f"the target is a {target.mode.value} dump and the bench a {bench.mode.value} dump, "
             "so only their statistics were compared"
         )
-    if mode in _WEAKNESS:
+    if mode is Mode.STATISTICS and target.environment and bench.environment:
+        yield "sketches show the size of an error, and can miss a few bad elements among rounding; tensors show more"
+    elif mode in _WEAKNESS:
         yield _WEAKNESS[mode]

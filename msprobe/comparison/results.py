@@ -181,6 +181,7 @@ class Summary:
     unmatched: list[str] = field(default_factory=list)  # what only one side has
     warnings: list[str] = field(default_factory=list)  # why rows that have a partner were not passed
     notes: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)  # those in which the two runs differ
 
     @property
     def verdict(self) -> Verdict:

@@ -53,7 +53,7 @@ class Operand(NamedTuple):
     def at_least(self, error: float) -> "Operand":
         """With its error raised to a level that statistics may have missed."""
         old = self.deviation
-        if not error or not old.estimated:
+        if not error or not old.is_partial:
             return self
         rms = max(old.rms, error * old.scale)
         new = old._replace(

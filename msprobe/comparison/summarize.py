@@ -42,6 +42,7 @@ def add_table(run: Summary, table: Table) -> None:
     run.unmatched += [f"{where}: {text}" if where else text for text in own.unmatched]
     run.warnings += [f"{where}: {text}" if where else text for text in own.warnings]
     run.notes += [note for note in own.notes if note not in run.notes]
+    run.settings += [setting for setting in own.settings if setting not in run.settings]
 
 
 def _names(text: str, where: str) -> bool:

@@ -24,7 +24,13 @@ class Deviation(NamedTuple):
     offset: float = 0.0  # the mean of target minus bench
     sign_flips: int = 0
     estimated: bool = False  # from statistics, which see only part of an error
+    sketched: bool = False  # an estimate that sees all of the error's size, though nothing of its shape
     nearest_zero: float = 0.0  # for an estimate: the bench's smallest magnitude, or 0 where it spans zero
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the true error may be much larger."""
+        return self.estimated and not self.sketched
 
     @property
     def relative_l2(self) -> float:

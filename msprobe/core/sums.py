@@ -91,3 +91,8 @@ def add_sums(parts: Sequence[Sums]) -> Sums:
         spike=spikiest.spike,
         spike_abs=spikiest.spike_abs,
     )
+
+
+def is_lowest(x: float) -> bool:
+    """Whether it is about the lowest finite value of float16, bfloat16, float32 or float64, or below."""
+    return abs(x + 65408.0) <= 160.0 or abs(x + 3.395e38) <= 1.5e36 or x <= -1.79e308

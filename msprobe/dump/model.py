@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+FORMAT_VERSION = 1  # of the dumps that msprobe writes; the original's have none
 
 Statistic = float | int | bool | None
 
@@ -37,6 +39,16 @@ class Role(Enum):
     OUTPUT = "output"
 
 
+class Sketch(NamedTuple):
+    """What msprobe's own recorder adds to the statistics. The counts are of the elements that the sketch leaves out."""
+
+    text: str  # as `core.sketch` encodes it
+    nan: int
+    positive_inf: int
+    negative_inf: int
+    masked: int
+
+
 class Tensor(NamedTuple):
     """A tensor's description. Readers give equal descriptions as one object, so `id()` makes a cheap key."""
 
@@ -48,6 +60,7 @@ class Tensor(NamedTuple):
     norm: Statistic = None
     requires_grad: bool | None = None
     checksum: str | int | None = None  # a CRC-32 in hex, or an XOR as an integer
+    sketch: Sketch | None = None
 
 
 class Constant(NamedTuple):
@@ -95,6 +108,7 @@ class Call:
     recomputed: bool = False
     parent: str | None = None  # the name of the enclosing module's call
     stack: tuple[str, ...] = ()  # innermost frame first
+    unlike_original: tuple[str, ...] = ()  # the sections in which the original would have recorded other gradients
 
     @property
     def is_module(self) -> bool:
@@ -116,3 +130,5 @@ class Dump:
     notes: list[str] = field(default_factory=list)
     format: Format = Format.RECORDS
     skipped: list[str] = field(default_factory=list)  # what lies there, and cannot be compared
+    environment: dict[str, Any] | None = None  # None in the original's dumps
+    config: dict[str, Any] | None = None

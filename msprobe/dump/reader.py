@@ -8,7 +8,7 @@ from typing import Any
 from msprobe.core.errors import UserError
 from msprobe.core.files import read_bytes
 from msprobe.dump.json_stream import JsonStream
-from msprobe.dump.model import Call, Dump, Mode
+from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode
 from msprobe.dump.records import MAX_NESTING, RecordReader
 
 MAX_JSON_BYTES = 4 << 30
@@ -49,6 +49,16 @@ def read_dump(path: Path) -> Dump:
     if not has_data:
         raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
 
+    version = header.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version!r:.40}, and this msprobe reads version {FORMAT_VERSION}",
+            remedy="upgrade msprobe",
+        )
+    if not damage and header.get("incomplete"):
+        damage = f"{path} ends after {len(calls):,} calls: {header['incomplete']!s:.300}"
+    omitted, environment, config = header.get("omitted"), header.get("environment"), header.get("config")
+
     is_mindspore = any(kind.startswith("mindspore") for kind in records.tensor_types)
     return Dump(
         path,
@@ -59,6 +69,9 @@ def read_dump(path: Path) -> Dump:
         level=str(header["level"]) if "level" in header else None,
         first_generation="framework" not in header,
         damage=damage,
+        skipped=[f"in {path}, {what!s:.300}" for what in omitted] if isinstance(omitted, list) else [],
+        environment=environment if isinstance(environment, dict) else None,
+        config=config if isinstance(config, dict) else None,
     )
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from msprobe.dump.model import Call, Constant, Content, Malformed, Phase, Role, Statistic, Tensor, Value
+from msprobe.dump.model import Call, Constant, Content, Malformed, Phase, Role, Sketch, Statistic, Tensor, Value
 from msprobe.dump.names import is_plain_file_name, parse_call_name
 
 MAX_NESTING = 450  # the original records 400 levels at most
@@ -43,10 +43,12 @@ class RecordReader:
             for parameter, gradients in record.items():
                 is_single = type(gradients) is list and len(gradients) == 1
                 self._add(call, parameter, Role.OUTPUT, gradients[0] if is_single else gradients, 0)
-        elif _SECTION_KEYS.isdisjoint(record) and record.keys() - {"is_recompute"}:
+        elif _SECTION_KEYS.isdisjoint(record) and record.keys() - {"is_recompute", "unlike_original"}:
             self._add(call, "", Role.OUTPUT, record, 0)  # an unknown layout: dropping it would be a silent pass
         else:
             call.recomputed = record.get("is_recompute") is True
+            if type(sections := record.get("unlike_original")) is list:
+                call.unlike_original = tuple(map(str, sections))
             for key, word, role in _SECTIONS:
                 if section := record.get(key):
                     self._add(call, word, role, section, 0)
@@ -102,6 +104,7 @@ class RecordReader:
             get("Norm"),
             get("requires_grad"),
             get("md5"),
+            _sketch(leaf) if "sketch" in leaf else None,
         )
         try:
             tensor = self._tensors.get(fields)
@@ -125,8 +128,14 @@ class RecordReader:
         return self._constants.get((kind, value)) or self._constants.setdefault((kind, value), Constant(kind, value))
 
 
+def _sketch(leaf: dict[str, Any]) -> Sketch:
+    counts = leaf.get("nonfinite")
+    nan, positive_inf, negative_inf = counts if type(counts) is list and len(counts) == 3 else (None, None, None)
+    return Sketch(leaf["sketch"], nan, positive_inf, negative_inf, leaf.get("masked", 0))  # type: ignore[arg-type]
+
+
 def _checked(tensor: Tensor) -> Tensor | Malformed:
-    dtype, shape, highest, lowest, mean, norm, requires_grad, checksum = tensor
+    dtype, shape, highest, lowest, mean, norm, requires_grad, _, sketch = tensor
     if type(dtype) is not str:
         return Malformed("its dtype is not a string")
     for size in shape:
@@ -136,12 +145,12 @@ def _checked(tensor: Tensor) -> Tensor | Malformed:
         return Malformed("its shape has more than 64 dimensions")
     if not (requires_grad is None or type(requires_grad) is bool):
         return Malformed("its requires_grad is neither true nor false")
+    if sketch and not (type(sketch.text) is str and all(type(count) is int for count in sketch[1:])):
+        return Malformed("its sketch or its counts of non-finite values are damaged")
     if type(highest) is type(lowest) is type(mean) is type(norm) is float:
         return tensor
     try:
-        return Tensor(
-            dtype, shape, _number(highest), _number(lowest), _number(mean), _number(norm), requires_grad, checksum
-        )
+        return tensor._replace(max=_number(highest), min=_number(lowest), mean=_number(mean), norm=_number(norm))
     except (ValueError, OverflowError):
         return Malformed("its statistics are not numbers")
 

@@ -84,6 +84,7 @@ def finding_lines(finding: Finding, label: str, with_place: bool) -> Iterator[Li
 def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_column: str | None) -> Iterator[Line]:
     """What fits one terminal screen. `lax_column` is one of the original's that passed this failing run."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
+    yield from _listed("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
         yield from finding_lines(summary.findings[0], "Suspect", several_tables)
@@ -117,6 +118,7 @@ def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
     """All that there is to say of one table."""
     summary = table.summary
     yield "Verdict", f"{summary.verdict}: {headline(summary)}"
+    yield from (("Setting", text) for text in summary.settings)
     yield from (
         ("Target", str(table.target or "")),
         ("Bench", str(table.bench or "")),

@@ -14,6 +14,7 @@ def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
     content = {
         "schema": SCHEMA,
         "verdict": summary.verdict,
+        "settings": summary.settings,
         "findings": [asdict(finding) for finding in summary.findings],
         "coverage": asdict(summary.coverage),
         "rows": {verdict.value: summary.rows[verdict] for verdict in Verdict},

@@ -19,6 +19,7 @@ def run_facts(summary: Summary) -> Facts:
         "coverage": coverage_text(summary),
         "incomplete": _abridged(summary.incomplete),
         "unchecked": _abridged([*summary.unmatched, *summary.warnings]),
+        "settings": _abridged(summary.settings),
         "notes": _abridged(summary.notes),
     }
 

@@ -17,6 +17,7 @@ function remarkList(run) {
     `as it holds at most ${counted(run.maxTables, "table")} and ${counted(run.maxRows, "row")}. ` +
     "The verdict and the findings cover them all, and each has its own result file.";
   const sorts = [
+    ["Settings", "warning", run.settings],
     ["Incomplete", "error", run.incomplete],
     ["Unchecked", "warning", run.unchecked],
     ["Left out", "", left.length ? [leftOut] : []],

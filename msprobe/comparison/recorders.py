@@ -1,0 +1,45 @@
+"""Differences between two dumps that come from how they were recorded, and not from what was computed."""
+
+from msprobe.core.settings import disagreements
+from msprobe.dump.model import Dump, Phase
+
+
+def differing_settings(target: Dump, bench: Dump) -> list[str]:
+    """The original's dumps say nothing of their runs."""
+    found = []
+    if target.environment and bench.environment:
+        found += disagreements(target.environment, bench.environment)
+    if target.config and bench.config:
+        shared = [key for key in target.config if key in bench.config]  # another task has another section
+        found += disagreements(*({key: side[key] for key in shared} for side in (target.config, bench.config)))
+    return list(map(str, found))
+
+
+def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
+    """Where just one side is the original's, drops the gradients that mean something else there. Returns a note.
+
+    For a call that is several autograd nodes, as `linear` is, the original records the gradients of the last node
+    and msprobe those of the call's inputs.
+    """
+    if (target.environment is None) == (bench.environment is None):
+        return []
+    ours, theirs = (target, bench) if bench.environment is None else (bench, target)
+    if ours.framework != theirs.framework:
+        return []
+    unlike = {call.name: call.unlike_original for call in ours.calls if call.unlike_original}
+    # The two runs may number their calls differently, so a call without a namesake goes by its operator.
+    by_operator = {call.operator: call.unlike_original for call in ours.calls if call.unlike_original}
+    names = {call.name for call in ours.calls}
+    is_renumbered = any(call.name not in names for call in theirs.calls if call.operator in by_operator)
+    dropped = 0
+    for call in (*ours.calls, *theirs.calls):
+        sections = by_operator.get(call.operator) if is_renumbered else unlike.get(call.name)
+        if sections and call.phase is Phase.BACKWARD:
+            call.values = [value for value in call.values if value.slot.partition(".")[0] not in sections]
+            dropped += 1
+    if not dropped:
+        return []
+    return [
+        "one side was recorded by the original, whose gradients of calls such as linear are not those of the inputs: "
+        "these are compared only where they enter the next call"
+    ]

@@ -1,0 +1,89 @@
+"""Writing one rank's step as it happens.
+
+`dump.json` grows by a line for each call and gets its closing brackets last. So whatever kills the process leaves a
+file that was cut off, which readers take for an incomplete dump.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msprobe.dump.model import FORMAT_VERSION
+
+_encode = json.JSONEncoder(check_circular=False).encode
+
+
+def claim_folder(root: Path, place: Path, first_run: int) -> tuple[Path, int]:
+    """A new folder `root/place`, or `root/runN/place` if an earlier recording has taken that; and its N."""
+    for run in itertools.count(first_run):
+        folder = (root if run == 1 else root / f"run{run}") / place
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder, run
+
+
+class Journal:
+    """Any method may raise `OSError`."""
+
+    def __init__(self, path: Path, header: Mapping[str, object], with_companions: bool) -> None:
+        self._path, self._with_companions = path, with_companions
+        self._file = path.open("xb", buffering=0)
+        self._end = 0  # of the last whole record
+        self._is_sealed = False
+        self._separator = ""
+        self._stacks: dict[tuple[str, ...], list[str]] = {}
+        self._parents: dict[str, str | None] = {}
+        fields = {**header, "format_version": FORMAT_VERSION}
+        self._append("{\n" + "".join(f"{_encode(k)}: {_encode(v)},\n" for k, v in fields.items()) + '"data": {')
+
+    def add(self, name: str, record: Any) -> None:
+        self._append(f"{self._separator}\n{_encode(name)}: {_encode(record)}")
+        self._separator = ","
+
+    def place(self, name: str, parent: str | None) -> None:
+        self._parents[name] = parent
+
+    def locate(self, name: str, stack: tuple[str, ...]) -> None:
+        self._stacks.setdefault(stack, []).append(name)
+
+    def seal(self, incomplete: str | None, omitted: Sequence[str]) -> None:
+        """Makes the files whole. More calls may still be added."""
+        self.unseal()
+        if self._with_companions:
+            stacks = {str(index): [names, stack] for index, (stack, names) in enumerate(self._stacks.items())}
+            self._replace("stack.json", stacks)
+            self._replace("construct.json", self._parents)
+        remarks = {"incomplete": incomplete, "omitted": omitted}
+        self._is_sealed = True
+        self._write("\n}" + "".join(f',\n"{key}": {_encode(text)}' for key, text in remarks.items() if text) + "\n}\n")
+
+    def unseal(self) -> None:
+        self._file.truncate(self._end)
+        self._file.seek(self._end)
+        self._is_sealed = False
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append(self, text: str) -> None:
+        if self._is_sealed:
+            self.unseal()
+        self._write(text)
+        self._end += len(text)  # the encoder writes ASCII
+
+    def _write(self, text: str) -> None:
+        rest = text.encode()
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+    def _replace(self, name: str, content: Mapping[str, object]) -> None:
+        draft = self._path.with_name(f".{name}")
+        lines = (f"\n{_encode(key)}: {_encode(value)}" for key, value in content.items())
+        draft.write_text("{" + ",".join(lines) + "\n}\n", encoding="ascii")
+        os.replace(draft, self._path.with_name(name))

@@ -1,0 +1,128 @@
+"""Recording API calls, through a torch function mode."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from msprobe.pytorch import api_names, compiled
+from msprobe.pytorch.api_names import Api, Handling, Risk
+from msprobe.pytorch.collectives import Collectives
+from msprobe.pytorch.custom_functions import watch_custom_functions
+from msprobe.pytorch.forward import Forward, differentiable_inputs
+from msprobe.pytorch.observer import Observer
+from msprobe.pytorch.spelling import Arguments, find_caller, typed_arguments, typed_operator
+
+_UNSEEN: Any = object()
+
+
+class ApiCalls(TorchFunctionMode):
+    def __init__(self, observer: Observer, risk: Risk, namespaces: tuple[str, ...]) -> None:
+        super().__init__()
+        self.collectives = Collectives(observer)
+        self._observer, self._risk, self._namespaces = observer, risk, namespaces
+        self._apis: dict[Any, Api | None] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if compiled.is_tracing():
+            return func(*args, **kwargs)
+        api = self._apis.get(func, _UNSEEN)
+        if api is _UNSEEN:
+            api = api_names.identify(func, self._namespaces)
+            api = self._apis[func] = api if api and api.risk >= self._risk else None
+        if api is None or self._observer.position.hidden or not self._observer.is_on:
+            return func(*args, **kwargs)
+        if compiled.is_running():
+            self._observer.step.omit(compiled.OMISSION)
+            return func(*args, **kwargs)
+        if api.handling is Handling.LOOK_INSIDE:
+            return self._look_inside(api, func, types, args, kwargs)
+        return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
+
+    def call_wrapped(self, api: Api, function: Callable[..., Any], arguments: Arguments) -> Any:
+        """For a function that no mode sees, and so has been wrapped."""
+        if self._observer.position.hidden or not self._observer.is_on or compiled.is_running():
+            return function(*arguments[0], **arguments[1])
+        return self._record(api, function, arguments, sys._getframe(2), is_typed=True)
+
+    def join(self) -> None:
+        """Below all modes but a default device's, so that those can come and go in any order around the recording."""
+        modes = [mode for mode in _pop_all() if mode is not self]
+        index = next((i for i, mode in enumerate(modes) if type(mode).__name__ != "DeviceContext"), len(modes))
+        _push_all([*modes[:index], self, *modes[index:]])
+
+    def leave(self) -> bool:
+        """Whether it was on this thread's stack."""
+        modes = _pop_all()
+        _push_all([mode for mode in modes if mode is not self])
+        return self in modes
+
+    def _record(self, api: Api, function: Any, arguments: Arguments, caller: FrameType, is_typed: bool) -> Any:
+        observer, (args, kwargs) = self._observer, arguments
+        forward = observer.run(self._begin, api, function, arguments, caller, is_typed)
+        observer.position.hidden += 1
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            if forward:
+                observer.run(forward.abort, error)
+            raise
+        finally:
+            observer.position.hidden -= 1
+        if forward and api.handling is Handling.COLLECTIVE:
+            typed = arguments if is_typed else typed_arguments(api, function, arguments, caller)
+            observer.run(self.collectives.launched, forward, typed, result)
+        elif forward:
+            observer.run(forward.end, result)
+        return result
+
+    def _begin(
+        self, api: Api, function: Any, arguments: Arguments, caller: FrameType, is_typed: bool
+    ) -> Forward | None:
+        operator = f"{api.prefix}.{api.name}" if is_typed else typed_operator(api, arguments[0], caller)
+        if operator is None:
+            return None
+        args, kwargs = arguments if is_typed else typed_arguments(api, function, arguments, caller)
+        if api.handling is Handling.COLLECTIVE:
+            return Forward.begin(self._observer, operator, *self.collectives.sent(api, args, kwargs), caller, None)
+        inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
+        if "out" in kwargs:  # it holds leftovers
+            kwargs = {**kwargs, "out": None}
+        return Forward.begin(self._observer, operator, args, kwargs, caller, inputs)
+
+    def _look_inside(self, api: Api, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A mode is off while it handles a call. Backward needs it on again, for the forwards that it recomputes."""
+        if api.name != "__rdiv__":
+            self._observer.run(watch_custom_functions, self._observer, args[0])
+        if any(kind is not torch.Tensor for kind in types):  # a subclass may have its own idea of this call
+            return function(*args, **kwargs)
+        self.join()
+        try:
+            return _without_dispatch(inspect.unwrap(function))(*args, **kwargs)
+        finally:
+            self.leave()
+
+
+def _without_dispatch(function: FunctionType) -> FunctionType:
+    """A copy of one of PyTorch's Python functions that does not hand itself to the mode a second time."""
+    checks = {name: lambda *_: False for name in function.__code__.co_names if name.startswith("has_torch_function")}
+    copy = FunctionType(
+        function.__code__, function.__globals__ | checks, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _pop_all() -> list[TorchFunctionMode]:
+    """Bottom first."""
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_all(modes: list[TorchFunctionMode]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)

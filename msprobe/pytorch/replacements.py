@@ -1,0 +1,29 @@
+"""Putting a wrapper in an attribute's place, and taking it out again."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class Replacements:
+    def __init__(self) -> None:
+        self._originals: dict[tuple[int, str], tuple[object, object]] = {}
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
+        """Wrapping twice is wrapping once."""
+        self.restore(owner, name)
+        stored = vars(owner).get(name)  # None for what it inherits
+        wrapped = wrapper(getattr(owner, name))
+        setattr(owner, name, staticmethod(wrapped) if isinstance(stored, staticmethod | classmethod) else wrapped)
+        self._originals[id(owner), name] = owner, stored
+
+    def restore(self, owner: object, name: str) -> None:
+        if (id(owner), name) in self._originals:
+            _, stored = self._originals.pop((id(owner), name))
+            if stored is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, stored)
+
+    def restore_all(self) -> None:
+        for (_, name), (owner, _) in list(self._originals.items()):
+            self.restore(owner, name)

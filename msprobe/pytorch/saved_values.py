@@ -1,0 +1,66 @@
+"""`PrecisionDebugger.save`: values that the user names, and their gradients."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from msprobe.capture.selection import Identity
+from msprobe.capture.step import Entry, Step
+from msprobe.dump.model import Phase
+from msprobe.pytorch.values import members_of
+
+_MAX_DEPTH = 8
+
+
+class SavedValues:
+    def __init__(self, step: Step, run: Callable[..., None]) -> None:
+        """`run` does a piece of work for the step whether or not it is between start() and stop()."""
+        self._step, self._run = step, run
+        self._handles: list[Any] = []
+        self._awaited: dict[str, Entry] = {}
+
+    def save(self, value: object, name: str, with_gradients: bool) -> None:
+        call = self._step.identify(name)
+        if entry := self._step.open(call, Phase.SAVED):
+            entry.record = self._step.describe(entry, "", value)
+        self._step.close(call, Phase.SAVED, entry)
+        if with_gradients and (gradients := self._step.open(Identity(f"{name}_grad", call.number), Phase.SAVED)):
+            hooks, holder = len(self._handles), [None]
+            self._mirror(value, gradients, holder, 0, "", 0)
+            gradients.record = holder
+            if len(self._handles) > hooks:
+                self._awaited[gradients.name] = gradients
+
+    def detach(self) -> None:
+        """At the end of the step. A gradient that never came is recorded as None."""
+        while self._handles:
+            self._handles.pop().remove()
+        for name in list(self._awaited):
+            self._close(name)
+
+    def _mirror(self, value: Any, entry: Entry, holder: Any, key: Any, slot: str, depth: int) -> None:
+        """Gives `holder[key]` the shape of `value`, with a None for each gradient to take the place of."""
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            hook = unserializable_hook(partial(self._run, self._arrive, entry, holder, key, slot))  # type: ignore[no-untyped-call]
+            self._handles.append(value.register_hook(hook))  # type: ignore[no-untyped-call]
+        elif depth < _MAX_DEPTH and (members := members_of(value)) is not None:
+            is_mapping = isinstance(members, Mapping)
+            items = (
+                [(str(k), v) for k, v in members.items()] if isinstance(members, Mapping) else list(enumerate(members))
+            )
+            holder[key] = {name: None for name, _ in items} if is_mapping else [None] * len(items)
+            for name, item in items:
+                self._mirror(item, entry, holder[key], name, f"{slot}.{name}".lstrip("."), depth + 1)
+
+    def _arrive(self, entry: Entry, holder: Any, key: Any, slot: str, gradient: torch.Tensor) -> None:
+        if entry.name in self._awaited:
+            holder[key] = self._step.describe(entry, slot, gradient)
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._run, self._close, entry.name))
+
+    def _close(self, name: str) -> None:
+        if entry := self._awaited.pop(name, None):
+            entry.record = entry.record[0]
+            self._step.close(entry.call, Phase.SAVED, entry)

@@ -1,0 +1,81 @@
+"""`seed_all`: making two runs draw the same numbers. Unlike the recorder, it is there to change the run."""
+
+import functools
+import os
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from msprobe.core.errors import UserError
+from msprobe.pytorch.replacements import Replacements
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+_TORCH_DRAWS = "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"
+_TENSOR_DRAWS = "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ uniform_"
+_NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
+_NPU_VARIABLES = {"LCCL_DETERMINISTIC": "1", "CLOSE_MATMUL_K_SHIFT": "1", "ATB_LLM_LCOC_ENABLE": "0"}
+_replaced = Replacements()
+
+
+def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
+    """Seed Python, NumPy and PyTorch on every device, and make cuDNN deterministic.
+
+    `mode` asks for deterministic algorithms throughout. `rm_dropout` turns dropout off, since devices draw different
+    numbers from one seed. `is_enhanced` seeds again before every draw. A later call undoes the last two.
+    """
+    if type(seed) is not int or not 0 <= seed < 2**32:
+        raise UserError(f"seed_all: seed is {seed!r}", remedy="give a whole number from 0 to 4294967295")
+    for name, flag in (("mode", mode), ("rm_dropout", rm_dropout), ("is_enhanced", is_enhanced)):
+        if type(flag) is not bool:
+            raise UserError(f"seed_all: {name} is {flag!r}", remedy="give True or False")
+
+    os.environ["PYTHONHASHSEED"] = str(seed)  # for child processes
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if hasattr(torch, "npu"):
+        os.environ.update(_NPU_VARIABLES, HCCL_DETERMINISTIC="True")
+    torch.use_deterministic_algorithms(mode)
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+    _replaced.restore_all()
+    if is_enhanced:
+        for owner, names, reseed in (
+            (torch, _TORCH_DRAWS.split(), torch.manual_seed),
+            (torch.Tensor, _TENSOR_DRAWS.split(), torch.manual_seed),
+            (torch.nn.functional, _DROPOUTS, torch.manual_seed),
+            (random, _draws(random, random.Random), random.seed),
+            (np.random, _draws(np.random, np.random.RandomState), np.random.seed),
+        ):
+            for name in names:
+                _replaced.wrap(owner, name, functools.partial(_reseeded, functools.partial(reseed, seed)))
+    if rm_dropout:
+        for name in _DROPOUTS:
+            _replaced.wrap(torch.nn.functional, name, _without_dropout)
+
+
+def _draws(module: object, generator: type) -> list[str]:
+    """The functions of a module that are methods of its hidden generator."""
+    methods = [name for name, value in vars(module).items() if isinstance(getattr(value, "__self__", None), generator)]
+    return [name for name in methods if name not in _NOT_DRAWS]
+
+
+def _reseeded(reseed: Callable[[], object], draw: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(draw)
+    def reseeded(*args: Any, **kwargs: Any) -> Any:
+        reseed()
+        return draw(*args, **kwargs)
+
+    return reseeded
+
+
+def _without_dropout(dropout: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(dropout)
+    def keep_all(*args: Any, **kwargs: Any) -> Any:
+        return dropout(args[0], 0.0, *args[2:], **kwargs) if len(args) > 1 else dropout(*args, **{**kwargs, "p": 0.0})
+
+    return keep_all

@@ -1,0 +1,150 @@
+"""The JSON for one tensor, and the copy of it that goes into a file."""
+
+import ctypes
+import math
+import re
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from msprobe.capture.step import Keep
+from msprobe.capture.tensor_files import Snapshot
+from msprobe.config.schema import Slice
+from msprobe.core import sketch
+from msprobe.pytorch import statistics
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
+    dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and re.fullmatch(r"bits.*|float4.*|u?int[1-7]", name)
+)
+
+
+class TensorDescriber:
+    """Its caller switches torch function and dispatch modes off: no other tool is to see this work."""
+
+    def __init__(self, checksum: str, defers_saving: bool) -> None:
+        """`checksum` is the config's `summary_mode`. With `defers_saving`, few of the kept tensors will be saved."""
+        self.slices: Sequence[Slice] = ()
+        self._checksum, self._defers_saving = checksum, defers_saving
+        self._waiting: list[tuple[dict[str, Any], torch.dtype, statistics.Pending]] = []
+
+    def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any]:
+        leaf: dict[str, Any] = {"type": "torch.Tensor", "dtype": str(tensor.dtype), "shape": []}
+        leaf.update(Max=None, Min=None, Mean=None, Norm=None, requires_grad=tensor.requires_grad)
+        dense = _dense(tensor, leaf)
+        if dense is None:
+            leaf["shape"] = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
+            return leaf
+        for cut in self.slices:
+            if -dense.dim() <= cut.dim < dense.dim() and cut.size in (None, dense.shape[cut.dim]):
+                dense = dense.detach()[(slice(None),) * (cut.dim % dense.dim()) + (slice(cut.begin, cut.end),)]
+        leaf["shape"] = list(dense.shape)
+
+        if keep or self._checksum != "statistics":
+            device = dense.device if self._defers_saving else "cpu"
+            dense = torch.empty(dense.shape, dtype=dense.dtype, device=device).copy_(dense.detach())
+        elif not dense.is_contiguous() or dense.is_neg():
+            dense = dense.detach().resolve_neg().contiguous()
+        if dense.numel():
+            self._measure(dense, leaf)
+        if self._checksum != "statistics":
+            leaf["md5"] = _xor(dense) if self._checksum == "xor" else f"{zlib.crc32(_bytes_of(dense)):08x}"
+        if keep:
+            keep(leaf, row, partial(_snapshot, dense))
+        return leaf
+
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def fetch(self) -> None:
+        if not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, []
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            profiles = list(statistics.fetch([pending for _, _, pending in waiting]))
+        for (leaf, dtype, _), profile in zip(waiting, profiles, strict=True):
+            _fill(leaf, dtype, profile)
+
+    def _measure(self, dense: torch.Tensor, leaf: dict[str, Any]) -> None:
+        if dense.is_complex():  # as pairs of reals, so that the sketch sees the phase
+            dense = torch.view_as_real(dense.detach().resolve_conj())
+        if profile := statistics.profile_on_host(dense):
+            _fill(leaf, dense.dtype, profile)
+        else:
+            self._waiting.append((leaf, dense.dtype, statistics.profile_on_device(dense)))
+            if dense.is_cpu:
+                self.fetch()
+
+
+def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
+    high, low, mean, norm, nan, positive_inf, negative_inf, masked, buckets = profile
+    if dtype.is_floating_point:
+        leaf.update(Max=high, Min=low, Mean=mean, Norm=norm if leaf["shape"] else mean)
+    else:
+        whole = bool if dtype is torch.bool else int
+        leaf.update(Max=whole(high), Min=whole(low))
+    leaf["nonfinite"] = [nan, positive_inf, negative_inf]
+    if masked:
+        leaf["masked"] = masked
+    leaf["sketch"] = sketch.encode(buckets, wide=dtype is torch.float64 or not dtype.is_floating_point)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a `DTensor`, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _dense(tensor: torch.Tensor, leaf: dict[str, Any]) -> torch.Tensor | None:
+    """An ordinary tensor with the same values, or None if there are none to be read."""
+    if type(tensor) not in _PLAIN_TYPES:
+        if hasattr(tensor, "_local_tensor"):
+            leaf["type"] = "torch.distributed.tensor.DTensor"
+            return _dense(local_part(tensor), {})
+        if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
+            return None if not getattr(tensor, "completed", False) else _dense(tensor.elem, {})  # type: ignore[attr-defined]
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
+    try:
+        if tensor.is_nested:
+            return torch.nested.to_padded_tensor(tensor.detach(), 0.0)  # type: ignore[no-any-return]
+        if tensor.layout is not torch.strided:
+            return tensor.detach().to_dense()
+        if tensor.is_quantized:
+            return tensor.dequantize()
+        if tensor.is_meta or tensor.dtype in _PACKED_DTYPES:
+            return None
+        # FSDP frees a parameter's memory, and leaves its shape.
+        return tensor if not tensor.numel() or (tensor.untyped_storage().nbytes() and tensor.data_ptr()) else None
+    except (RuntimeError, NotImplementedError):  # inside `vmap`, tensors have no storage
+        return None
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Valid while the tensor lives, which must be a contiguous one in host memory."""
+    size = tensor.numel() * tensor.element_size()
+    return memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else b"")
+
+
+def _xor(tensor: torch.Tensor) -> int:
+    raw = bytes(_bytes_of(tensor))
+    return int(np.bitwise_xor.reduce(np.frombuffer(raw.ljust(8 * math.ceil(len(raw) / 8), b"\0"), np.int64)))
+
+
+def _snapshot(copy: torch.Tensor) -> Snapshot:
+    copy = copy.cpu()
+    return Snapshot((copy.dtype, copy.shape), _bytes_of(copy), ".pt", partial(_write, copy))
+
+
+def _write(tensor: torch.Tensor, file: BinaryIO) -> None:
+    try:
+        torch.save(tensor, file)
+    except RuntimeError as error:  # raised while closing the archive, on top of the full disk
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
