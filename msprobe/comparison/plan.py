@@ -73,6 +73,9 @@ def plan_comparison(target: Layout, bench: Layout, ranks: Collection[int] = (), 
         if file.path in compared and not ranks
         for stray in file.strays
     ]
+    plan.skipped += [
+        f"{run} holds a later recording, which was not compared" for run in target.later_runs + bench.later_runs
+    ]
     plan.skipped = list(dict.fromkeys(plan.skipped))
     return plan
 

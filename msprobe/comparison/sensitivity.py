@@ -213,7 +213,7 @@ def _contraction(a: Application, out: Operand) -> Response:
     factors, addends = _factors(a)
     length = _contraction_length(a, factors, out.size)
     terms = math.sqrt(length) * math.prod(x.scale for x in factors) if len(factors) == 2 else 0.0
-    is_averaged = min(length, out.size) >= _MANY and not out.deviation.estimated
+    is_averaged = min(length, out.size) >= _MANY and not out.deviation.is_partial
     margin = CONTRACTION_MARGIN if is_averaged else MARGIN
     return Response(_worst(factors), sum(x.deviation.rms for x in addends), terms, length, margin=margin)
 

@@ -12,6 +12,7 @@ from msprobe.dump.model import Format
 DUMP_FILES = ("dump.json", "debug.json")
 _EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
 _STEP = re.compile(r"step([0-9]{1,18})")
+_RUN = re.compile(r"run([0-9]{1,18})")
 _RANK = re.compile(r"rank([0-9]{1,18})")
 _SINGLE_PROCESS = re.compile(r"rank|proc[0-9]+")
 
@@ -32,12 +33,13 @@ class Layout(NamedTuple):
     path: Path
     depth: int  # 0: a file or a rank folder; 1: a step folder; 2: a dump root
     files: list[DumpFile]
+    later_runs: tuple[Path, ...] = ()  # where recordings went that found this one in their way
 
 
 def find_dumps(path: Path) -> Layout:
     try:
         layout = _find(path)
-        layout = layout if layout.files else _find_bare_files(path)
+        layout = layout._replace(later_runs=_later_runs(layout.files[0])) if layout.files else _find_bare_files(path)
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
         raise UserError(
@@ -71,6 +73,13 @@ def _find(path: Path) -> Layout:
     ]
     # Steps first: MindSpore can leave a stray rank folder beside them.
     return Layout(path, 2, steps) if steps else Layout(path, 1, _ranks_in(path, _number(_STEP, whole)))
+
+
+def _later_runs(file: DumpFile) -> tuple[Path, ...]:
+    if file.step is None or file.format is not Format.RECORDS:
+        return ()
+    steps = Path(os.path.abspath(file.path)).parents[2].glob(f"run[0-9]*/step{file.step}")
+    return tuple(sorted(step.parent for step in steps if _number(_RUN, step.parent)))
 
 
 def _find_bare_files(root: Path) -> Layout:

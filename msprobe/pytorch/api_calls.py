@@ -14,7 +14,7 @@ from msprobe.pytorch.api_names import Api, Handling, Risk
 from msprobe.pytorch.collectives import Collectives
 from msprobe.pytorch.custom_functions import watch_custom_functions
 from msprobe.pytorch.forward import Forward, differentiable_inputs
-from msprobe.pytorch.observer import Observer
+from msprobe.pytorch.observer import Observer, is_in_backward
 from msprobe.pytorch.spelling import Arguments, find_caller, typed_arguments, typed_operator
 
 _UNSEEN: Any = object()
@@ -27,6 +27,7 @@ class ApiCalls(TorchFunctionMode):
         self._observer, self._risk, self._namespaces = observer, risk, namespaces
         self._apis: dict[Any, Api | None] = {}
 
+    @compiled.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if compiled.is_tracing():
@@ -40,10 +41,13 @@ class ApiCalls(TorchFunctionMode):
         if compiled.is_running():
             self._observer.step.omit(compiled.OMISSION)
             return func(*args, **kwargs)
+        if is_in_backward() and _is_inside_a_kernel():
+            return func(*args, **kwargs)
         if api.handling is Handling.LOOK_INSIDE:
             return self._look_inside(api, func, types, args, kwargs)
         return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
 
+    @compiled.never_compiled
     def call_wrapped(self, api: Api, function: Callable[..., Any], arguments: Arguments) -> Any:
         """For a function that no mode sees, and so has been wrapped."""
         if self._observer.position.hidden or not self._observer.is_on or compiled.is_running():
@@ -106,6 +110,14 @@ class ApiCalls(TorchFunctionMode):
             return _without_dispatch(inspect.unwrap(function))(*args, **kwargs)
         finally:
             self.leave()
+
+
+def _is_inside_a_kernel() -> bool:
+    """Dispatch modes and tensor subclasses run Python code for an autograd node's operators. It is part of the node."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _without_dispatch(function: FunctionType) -> FunctionType:

@@ -95,7 +95,7 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
         return collective(name)
     if module == "torch._tensor" or getattr(function, "__objclass__", None) in torch.Tensor.__mro__:
         return None if name == "clone" else _filtered("Tensor", name)
-    if known := _public_names().get(function):
+    if known := _public_names().get(id(function)):
         return _filtered(*known)
     return None
 
@@ -120,8 +120,9 @@ def _unwrapped(function: Any) -> Any:
 
 
 @cache
-def _public_names() -> dict[Any, tuple[str, str]]:
-    names: dict[Any, tuple[str, str]] = {}
+def _public_names() -> dict[int, tuple[str, str]]:
+    """By id, since built-ins that share their C function, as `mm` and `spmm` do, are equal."""
+    names: dict[int, tuple[str, str]] = {}
     for space, prefix, lead in (
         (torch.fft, "Torch", "fft_"),
         (torch.special, "Torch", "special_"),
@@ -129,11 +130,8 @@ def _public_names() -> dict[Any, tuple[str, str]]:
         (torch, "Torch", ""),
         (torch.nn.functional, "Functional", ""),
     ):
-        for name, function in sorted(vars(space).items(), reverse=True):
+        for name, function in list(vars(space).items()):
             if inspect.isroutine(function) and (not name.startswith("_") or name in _PRIVATE):
-                function = _unwrapped(function)
-                # Of several names for one function, such as `mm` and `spmm`, its own.
-                if names.get(function, ("", ""))[0] != prefix or name == function.__name__:
-                    names[function] = prefix, lead + name
-    names[torch.lstm] = "VF", "lstm"
+                names[id(_unwrapped(function))] = prefix, lead + name
+    names[id(torch.lstm)] = "VF", "lstm"
     return names

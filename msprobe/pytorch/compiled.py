@@ -1,17 +1,36 @@
 """Keeping out of `torch.compile`. Compiled code runs as it would without the recorder, and is not looked into."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 
 OMISSION = "the calls inside code that torch.compile or TorchScript runs are not recorded"
+_RUNNERS = frozenset({"compile_wrapper", "call_func_at_runtime_with_args"})
+_eval_frame: Any = torch._C._dynamo.eval_frame
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_compiling", bool)
-_frame_callback: Callable[[], object] = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)
 
 
+def never_compiled(hook: Function) -> Function:
+    """Between two graphs, Dynamo would compile a hook by itself, and with it the one operator that the hook runs."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        actions = _eval_frame._FrameAction
+        _eval_frame.set_code_exec_strategy(hook.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    else:
+        _eval_frame.skip_code(hook.__code__)
+    return hook
+
+
+@never_compiled
 def is_running() -> bool:
-    return bool(_frame_callback())
+    frame: FrameType | None = sys._getframe(1) if "torch._dynamo" in sys.modules else None
+    while frame and frame.f_code.co_name not in _RUNNERS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

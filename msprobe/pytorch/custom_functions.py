@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from msprobe.capture.stacks import frame_text
+from msprobe.pytorch import compiled
 from msprobe.pytorch.gradients import Node, watch_node
 from msprobe.pytorch.observer import Observer
 from msprobe.pytorch.values import tensors_in
@@ -24,6 +25,8 @@ def watch_custom_functions(observer: Observer, roots: Any) -> None:
     customs = [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
     for node in sorted(customs, key=lambda node: node._sequence_nr()):
         function = node._forward_cls  # type: ignore[attr-defined]
+        if function.__name__ == "CompiledFunction":
+            observer.step.omit(compiled.OMISSION)
         # PyTorch's own are scaffolding: checkpoints, module hooks, FSDP.
         if not function.__module__.startswith("torch.") and "msprobe" not in node.metadata:
             node.metadata["msprobe"] = True

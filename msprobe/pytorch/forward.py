@@ -30,7 +30,7 @@ class Forward(NamedTuple):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         caller: FrameType,
-        differentiable: Sequence[torch.Tensor | None] | None,
+        differentiable: Sequence[torch.Tensor] | None,
     ) -> "Forward":
         """`differentiable` are the inputs whose gradients the backward record lists."""
         step = observer.step
@@ -56,7 +56,7 @@ class Forward(NamedTuple):
                 entry.record["is_recompute"] = True
         step.close(call, Phase.FORWARD, entry)
         if inputs:
-            watch_backward(observer, call, inputs, [t for item in results for t in tensors_in(item) or [None]])  # type: ignore[list-item]
+            watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(results) if tensor.requires_grad])
 
     def abort(self, error: BaseException | None) -> None:
         """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""

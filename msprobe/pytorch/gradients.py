@@ -54,13 +54,13 @@ class Port(NamedTuple):
 class Inputs:
     """Where the graph stood before a call. Made before it, since an in-place call moves its input to a new node."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor | None]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.count = len(tensors)
         self._edges: dict[tuple[Node, int], int] = {}
         self._leaves: dict[int, int] = {}
         self._bases: dict[tuple[Node, int], tuple[int, Window | None]] = {}
         for slot, tensor in enumerate(tensors):
-            if tensor is None or not tensor.requires_grad:
+            if not tensor.requires_grad:
                 continue
             if (node := tensor.grad_fn) is None:
                 self._leaves.setdefault(id(tensor), slot)
@@ -87,9 +87,9 @@ class Inputs:
         return (tensor.grad_fn, tensor.output_nr) in self._edges
 
 
-def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: Sequence[torch.Tensor | None]) -> None:
+def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
     """`outputs` and the tensors of `inputs` are in the order of the record's `input` and `output`."""
-    live = [(slot, t, node) for slot, t in enumerate(outputs) if t is not None and (node := t.grad_fn) is not None]
+    live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := t.grad_fn) is not None]
     if not live:
         return
     own = range(inputs.first_node, _next_node_number())
@@ -106,7 +106,10 @@ def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: 
         watch_node(observer, call, roots.pop())
         return
     backward = _Backward(observer, call, len(outputs), inputs.count if exits else 0)
-    backward.unlike_original = [] if is_module else ["output"] if len(outputs) == 1 else ["input", "output"]
+    if not is_module:
+        backward.unlike_original = ["output"] if len(outputs) == 1 else ["input", "output"]
+    elif any(map(inputs.has, outputs)):  # there, an input that is handed on takes the later users' gradient too
+        backward.unlike_original = ["output"]
     for slot, tensor, node in live:
         # Where the call uses a result itself, its own share of that gradient cannot be told from the caller's.
         if node in roots and (len(live) == 1 or (node, tensor.output_nr) not in inner_edges):
@@ -226,7 +229,7 @@ class _Backward:
                 self._entry.stack = self._stack
                 self._entry.record = {side: [None] * size for side, size in self._sizes.items() if step.wants(side)}
             if not at_once:  # nodes that lead to no wanted gradient are never run
-                self._observer.after_backward(self._end_of_pass)
+                self._observer.after_backward(self._close)
         elif self._pass != this_pass and self._was_wanted:
             step.omit("a graph was differentiated more than once, and only each call's first backward is recorded")
         return self._pass == this_pass and not self._is_closed
@@ -234,10 +237,6 @@ class _Backward:
     def _put(self, side: str, slot: int, gradient: torch.Tensor | None) -> None:
         if self._entry and side in self._entry.record and gradient is not None:
             self._entry.record[side][slot] = self._observer.step.describe(self._entry, f"{side}.{slot}", gradient)
-
-    def _end_of_pass(self) -> None:
-        self._observer.catch_up(None)
-        self._close()
 
     def _close(self) -> None:
         if self._is_closed:

@@ -70,6 +70,7 @@ class ModuleCalls:
     def include(self, module: nn.Module, path: str) -> None:
         self._operators.setdefault(id(module), (module, f"Module.{path}.{type(module).__name__}"))
 
+    @compiled.never_compiled
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if compiled.is_tracing():
             return
@@ -94,7 +95,7 @@ class ModuleCalls:
         kwargs = caller.f_locals.get("kwargs", {})  # a global hook is not given them
         enclosing, forward, whole, has_left_mode = position.module, None, None, False
         if known:
-            inputs = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
+            inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
             forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs)
             position.module = forward.call
         if prefix:
@@ -112,6 +113,7 @@ class ModuleCalls:
             return "Compiled"
         return "Fused" if self._api_calls and isinstance(module, _MAY_FUSE) and _may_fuse(module) else None
 
+    @compiled.never_compiled
     def _after(self, module: nn.Module, _args: tuple[Any, ...], result: Any) -> None:
         if compiled.is_tracing() or not self._stack.calls or self._stack.calls[-1].module is not module:
             return

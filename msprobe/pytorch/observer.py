@@ -43,10 +43,10 @@ class Observer:
             self._fail(error)
             return None
 
-    def postpone(self, module: Identity, close: Callable[[], None]) -> None:
-        """A module has handed on its gradients before those of its parameters are done, and is to follow them."""
+    def postpone(self, module: Identity, close: Callable[[], None], goes_first: bool = False) -> None:
+        """A module's records may be whole before those of the calls inside it, and are to follow them."""
         with self._lock:
-            self._postponed.append((module, close))
+            self._postponed.insert(0 if goes_first else len(self._postponed), (module, close))
 
     def catch_up(self, call: Identity | None) -> None:
         """Closes the postponed modules that do not enclose `call`, innermost first."""
@@ -58,8 +58,13 @@ class Observer:
                 else:
                     close()
 
-    def after_backward(self, work: Callable[[], None]) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: self.run(work))
+    def after_backward(self, close: Callable[[], None]) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self.run(self._end_of_pass, close))
+
+    def _end_of_pass(self, close: Callable[[], None]) -> None:
+        if self._postponed:
+            self.catch_up(None)
+        close()
 
 
 def is_in_backward() -> bool:

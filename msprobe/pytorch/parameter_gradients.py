@@ -53,7 +53,7 @@ class _OfModule:
 
     def _arrive(self, name: str, gradient: torch.Tensor | None) -> None:
         step, forward = self._observer.step, self._latest_forward
-        if name not in self._missing:
+        if name not in self._missing:  # a backward pass within another, as checkpointing runs them
             self._close()
         if self._open is None:
             call = Identity(forward.operator, step.identify(f"{forward.operator}.parameters_grad").number, forward)
@@ -64,7 +64,7 @@ class _OfModule:
             entry.record[name] = [step.describe(entry, name, gradient)]
         self._missing.discard(name)
         if not self._missing:
-            self._close()
+            self._observer.postpone(self._open[0], self._close, goes_first=True)
 
     def _close(self) -> None:
         if self._open:

@@ -56,11 +56,9 @@ def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | 
     """None for anything but a container."""
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
-    if isinstance(value, list | tuple | Mapping):
-        return None if isinstance(value, torch.Size) else value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if hasattr(type(value), "__dataclass_fields__"):  # a model's output is also a mapping, without its Nones
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return None
+    return value if isinstance(value, list | tuple | Mapping) and not isinstance(value, torch.Size) else None
 
 
 def tensors_in(value: Any, depth: int = 0) -> list[torch.Tensor]:

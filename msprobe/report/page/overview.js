@@ -7,6 +7,7 @@ function verdictBanner(run) {
     element(`span.badge.${run.verdict}`, run.verdict),
     element("h1", sentence(run.headline)),
     element("p.quiet", `Rows: ${run.coverage}`),
+    definitionCard([["Settings", "warning", run.settings]]),
   ];
 }
 
@@ -16,14 +17,16 @@ function remarkList(run) {
     `this page leaves out the rows of ${grouped(left.length)} of ${counted(run.tables.length, "table")}, ` +
     `as it holds at most ${counted(run.maxTables, "table")} and ${counted(run.maxRows, "row")}. ` +
     "The verdict and the findings cover them all, and each has its own result file.";
-  const sorts = [
-    ["Settings", "warning", run.settings],
+  return definitionCard([
     ["Incomplete", "error", run.incomplete],
     ["Unchecked", "warning", run.unchecked],
     ["Left out", "", left.length ? [leftOut] : []],
     ["Note", "", run.notes],
-  ].filter(([, , texts]) => texts.length);
-  const entries = sorts.map(([label, tone, texts]) => {
+  ]);
+}
+
+function definitionCard(sorts) {
+  const entries = sorts.filter(([, , texts]) => texts.length).map(([label, tone, texts]) => {
     const lines = texts.map((text) => element("p", text));
     const rest = lines.splice(LISTED_REMARKS);
     const more = rest.length > 0 && element("details", element("summary", `${grouped(rest.length)} more`), rest);

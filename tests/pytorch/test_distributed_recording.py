@@ -1,0 +1,136 @@
+"""Two gloo processes record once, and each test looks at one part of what they left."""
+
+import os
+
+import pytest
+from recordings import Recording, run_script
+
+SCRIPT = """
+import contextlib, os, sys
+import torch, torch.distributed as dist
+from networks import Transformer
+from torch.distributed import all_reduce
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from msprobe.pytorch import PrecisionDebugger
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+
+
+def sharded(model):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+class WithInput(Transformer):
+    def forward(self, _unused):
+        return super().forward()
+
+
+def train(wrap, debugger):
+    torch.manual_seed(0)
+    model = WithInput()
+    model.tokens = model.tokens.roll(rank) // (rank + 1)
+    model, left = wrap(model), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        with debugger.start(model) if debugger else contextlib.nullcontext():
+            loss = model(torch.ones(1)).loss
+            loss.backward()
+            optimizer.step()
+        debugger and debugger.step()
+        left += [loss, *(p.grad for p in model.parameters() if p.grad is not None), torch.get_rng_state()]
+        left = [getattr(t, "_local_tensor", t).detach().clone() for t in left]
+    return [t.numpy().tobytes() for t in left]
+
+
+for name, wrap in {
+    "ddp": torch.nn.parallel.DistributedDataParallel,
+    "fsdp": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True),
+    "fully_shard": sharded,
+}.items():
+    for level in ("L0", "L1", "mix"):
+        same = train(wrap, PrecisionDebugger(dump_path=f"{name}_{level}", level=level)) == train(wrap, None)
+        print(name, level, "identical" if same else "differs")
+        PrecisionDebugger.close()
+
+with PrecisionDebugger(task="tensor", dump_path="collectives"):
+    mine = lambda: torch.full((2,), rank + 1.0)
+    all_reduce(mine(), op=dist.ReduceOp.MAX)
+    work = dist.all_reduce(mine(), async_op=True)
+    mine().sin()
+    assert isinstance(work, dist.Work) and work.wait()
+    dist.all_gather([torch.empty(2), torch.empty(2)], mine())
+    dist.all_gather_into_tensor(torch.empty(4), mine())
+    dist.send(mine(), 1) if rank == 0 else dist.recv(torch.empty(2), 0)
+    exchange = [dist.P2POp(dist.isend, mine(), 1 - rank), dist.P2POp(dist.irecv, torch.empty(2), 1 - rank)]
+    for work in dist.batch_isend_irecv(exchange):
+        work.wait()
+PrecisionDebugger.close()
+
+for _ in range(2):
+    with PrecisionDebugger("rank1.json"):
+        torch.ones(1).sin()
+    PrecisionDebugger.close()
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    (folder / "rank1.json").write_text('{"dump_path": "one_rank", "rank": [1, 5]}')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        ranks = [run_script(folder, SCRIPT, rank, wait=False) for rank in range(2)]
+    try:
+        outputs = [rank.communicate(timeout=240) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0], outputs
+    return folder, outputs
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fully_shard"])
+@pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+def test_parallel_training_is_bit_identical_and_whole(job, wrapper, level):
+    folder, outputs = job
+    recording = Recording(folder / f"{wrapper}_{level}", step=1, rank="rank1")
+
+    assert all(f"{wrapper} {level} identical" in stdout for stdout, _ in outputs)
+    assert {"incomplete", "omitted"}.isdisjoint(recording.header)
+    assert any("parameters_grad" in name for name in recording.names) == (level != "L1")
+
+
+def test_collectives_show_what_was_sent_and_what_arrived(job):
+    recording = Recording(job[0] / "collectives", rank="rank1")
+
+    expected = {
+        "all_reduce.0.forward.output.0": [2, 2],
+        "all_reduce.1.forward.input.0": [2, 2],
+        "all_reduce.1.forward.output.0": [3, 3],
+        "all_gather.0.forward.output.0.0": [1, 1],
+        "all_gather_into_tensor.0.forward.output.0": [1, 1, 2, 2],
+        "recv.0.forward.output.0": [1, 1],
+        "batch_isend_irecv.0.forward.output.0.1": [1, 1],
+    }
+    assert {row: recording.tensor(f"Distributed.{row}").tolist() for row in expected} == expected
+    assert recording.data["Distributed.recv.0.forward"]["input_args"][0] is None
+    assert recording.data["Distributed.all_reduce.0.forward"]["input_kwargs"]["op"]["value"] == "RedOpType.MAX"
+    assert recording.names[1:3] == ["Tensor.sin.0.forward", "Distributed.all_reduce.1.forward"]
+    assert recording.header["environment"]["world_size"] == 2
+
+
+def test_only_chosen_ranks_record_and_a_second_run_goes_beside_the_first(job):
+    folder, ((_, first), (_, second)) = job
+
+    dumps = sorted(
+        path.parent.relative_to(folder / "one_rank").as_posix() for path in folder.glob("one_rank/**/dump.json")
+    )
+    assert dumps == ["run2/step0/rank1", "step0/rank1"]
+    assert '"rank" is [1, 5], and this job has ranks 0 to 1' in first
+    assert "holds an earlier recording, which is kept" in second
