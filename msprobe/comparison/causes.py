@@ -144,6 +144,8 @@ class _Tracer:
             else:
                 trace = self._judge_new(pair, row, target, bench, seen, handed)  # type: ignore[arg-type]
                 self.lineage.remember(row, key, trace, spreads=not _is_uninitialized(trace.cause))
+            if pair.target.phase is Phase.PARAMETER_GRADIENTS:
+                self._note_noisy_gradient(pair.target, row, trace)
             if self._peers and _may_be_sent(pair.target, row):
                 self._peers.send(row, key, trace)
         if row.verdict is Verdict.PASS and (remark := judge.side_remark(target, bench)):
@@ -240,7 +242,7 @@ class _Tracer:
         if earlier:
             return self._inherit(row, trace, earlier)
         if kind is None and self._parameters.get(id(row.target.content)) in self._past.noise_fed:
-            excuse = "its gradient was nothing but rounding, which an optimizer such as Adam turns into a full step"
+            excuse = "its gradient may be nothing but rounding, which an optimizer such as Adam turns into a full step"
             return self._introduce(pair, row, trace, excuse, excused=True)
         return self._introduce(pair, row, trace, reason, kind if kind is Kind.SHAPE else Kind.WEIGHTS)
 
@@ -315,13 +317,18 @@ class _Tracer:
             self._sign_flips[trace.operand.size] = max(
                 self._sign_flips.get(trace.operand.size, 0), deviation.sign_flips
             )
-        elif call.phase is Phase.PARAMETER_GRADIENTS and deviation.relative_l2 > max(_NOISE_ONLY, 10 * trace.level):
-            self.noise_fed.add(f"{call.operator}.{row.target.slot}")
-            self._noise_rms = max(self._noise_rms, deviation.rms)
-        elif call.phase is Phase.PARAMETER_GRADIENTS and _is_partly_noise(row):
-            self.noise_fed.add(f"{call.operator}.{row.target.slot}")
         self._repeat(row, trace)
         return trace
+
+    def _note_noisy_gradient(self, call: Call, row: Row, trace: Trace) -> None:
+        if trace.cause or not trace.operand:
+            return
+        deviation = trace.operand.deviation
+        if deviation.relative_l2 > max(_NOISE_ONLY, 10 * trace.level):
+            self.noise_fed.add(f"{call.operator}.{row.target.slot}")
+            self._noise_rms = max(self._noise_rms, deviation.rms)
+        elif _is_partly_noise(row, trace.operand):
+            self.noise_fed.add(f"{call.operator}.{row.target.slot}")
 
     def _repeat(self, row: Row, trace: Trace) -> None:
         if trace.cause is not None:
@@ -395,10 +402,10 @@ def _hides_work(pair: CallPair) -> bool:
     return call.phase is Phase.PARAMETER_GRADIENTS or (call.is_module and family_of(call.operator) is Family.OPAQUE)
 
 
-def _is_partly_noise(row: Row) -> bool:
+def _is_partly_noise(row: Row, gradient: Operand) -> bool:
     """Far more elements are off by 0.5% than the L2 error accounts for: the keys' third of a fused attention bias."""
-    if row.difference is None:
-        return False
+    if row.difference is None:  # without the tensors, any bias may be such
+        return len(gradient.shape) == 1 and gradient.deviation.rms > 0
     return 1 - row.difference.within_five_thousandths > max(_NOISE_ONLY, 1000 * row.difference.deviation.relative_l2)
 
 

@@ -1,53 +1,73 @@
 /* One pass over a tensor in host memory: its statistics and its sketch, which sketch.py defines. */
 #include "_elements.h"
 
-enum { BUCKETS = 31, PERIOD = BUCKETS * 1021, STRETCH = SEGMENT / BUCKETS * BUCKETS };
+enum { BUCKETS = 31, PERIOD = BUCKETS * 1021, STRETCH = SEGMENT / BUCKETS * BUCKETS, LANES = 8 };
 
 typedef struct {
     double max, min, sum, squares, buckets[BUCKETS];
     Py_ssize_t nan, positive_inf, negative_inf, masked;
 } Profile;
 
-static void count_left_out(const double *x, int count, double floor, Profile *found) {
+INLINE void leave_out(double *restrict x, int count, double floor, Profile *restrict found) {
     for (int i = 0; i < count; i++) {
         found->nan += x[i] != x[i];
         found->positive_inf += x[i] == INFINITY;
         found->negative_inf += x[i] == -INFINITY;
-        found->masked += x[i] <= floor && x[i] > -INFINITY;
+        found->masked += (x[i] <= floor) & (x[i] > -INFINITY);
+        x[i] = (x[i] > floor) & (x[i] < INFINITY) ? x[i] : 0;
     }
+}
+
+/* Each lane takes every eighth element, so the compiler can make one vector of them without reordering a sum. */
+typedef struct {
+    double high[LANES], low[LANES], sum[LANES], squares[LANES];
+} Lanes;
+
+INLINE void add_to_lane(Lanes *restrict lanes, int lane, double x) {
+    lanes->high[lane] = x > lanes->high[lane] ? x : lanes->high[lane];
+    lanes->low[lane] = x < lanes->low[lane] ? x : lanes->low[lane];
+    lanes->sum[lane] += x;
+    lanes->squares[lane] += x * x;
+}
+
+/* Whether the stretch holds an element that the sketch leaves out. */
+INLINE int add_stretch(const double *restrict x, int count, double floor, Profile *found) {
+    Lanes lanes = {0};
+    for (int lane = 0; lane < LANES; lane++) lanes.high[lane] = lanes.low[lane] = x[0];
+    int whole = count / LANES * LANES;
+    for (int i = 0; i < whole; i += LANES)
+#pragma omp simd
+        for (int lane = 0; lane < LANES; lane++) add_to_lane(&lanes, lane, x[i + lane]);
+    for (int i = whole; i < count; i++) add_to_lane(&lanes, 0, x[i]);
+    double sum = 0, low = INFINITY;
+    for (int lane = 0; lane < LANES; lane++) {
+        found->max = lanes.high[lane] > found->max ? lanes.high[lane] : found->max;
+        low = lanes.low[lane] < low ? lanes.low[lane] : low;
+        sum += lanes.sum[lane];
+        found->squares += lanes.squares[lane];
+    }
+    found->min = low < found->min ? low : found->min;
+    found->sum += sum;
+    return !isfinite(sum) || low <= floor;
 }
 
 FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, const double *signs, Profile *found) {
     const double floor = strchr("eEfd", code) ? MASK_CEILING : -INFINITY;
-    double x[SEGMENT], high = -INFINITY, low = INFINITY;
+    double x[SEGMENT];
     for (Py_ssize_t block = 0; block * PERIOD < count; block++) {
         double columns[STRETCH] = {0};
         Py_ssize_t length = count - block * PERIOD < PERIOD ? count - block * PERIOD : PERIOD;
         for (Py_ssize_t start = 0; start < length; start += STRETCH) {
             int n = length - start < STRETCH ? (int)(length - start) : STRETCH;
-            double sum = 0, squares = 0, left_out = 0;
             widen(data, code, block * PERIOD + start, n, x);
-#pragma omp simd reduction(+ : sum, squares, left_out) reduction(max : high) reduction(min : low)
-            for (int i = 0; i < n; i++) {
-                double value = x[i], kept = value > floor ? value : 0;
-                kept = kept < INFINITY ? kept : 0;
-                columns[i] += kept * signs[start + i];
-                left_out += kept == value ? 0.0 : 1.0;
-                sum += value;
-                squares += value * value;
-                high = value > high ? value : high;
-                low = value < low ? value : low;
-            }
-            found->sum += sum;
-            found->squares += squares;
-            if (left_out) count_left_out(x, n, floor, found);
+            if (add_stretch(x, n, floor, found)) leave_out(x, n, floor, found);
+            for (int i = 0; i < n; i++) columns[i] += x[i] * signs[start + i];
         }
         const double *outer = signs + PERIOD + block * BUCKETS % PERIOD;
         for (int row = 0; row < STRETCH; row += BUCKETS)
             for (int i = 0; i < BUCKETS; i++) found->buckets[i] += columns[row + i] * outer[i];
     }
-    found->max = found->nan ? NAN : high;
-    found->min = found->nan ? NAN : low;
+    if (found->nan) found->max = found->min = NAN;
 }
 
 /* It takes an address because the buffer protocol would need Tensor.numpy(), after which PyTorch refuses to resize
@@ -58,7 +78,7 @@ static PyObject *profile(PyObject *module, PyObject *args) {
     Py_ssize_t count;
     Py_buffer signs;
     if (!PyArg_ParseTuple(args, "KCny*", &address, &code, &count, &signs)) return NULL;
-    Profile found = {0};
+    Profile found = {.max = -INFINITY, .min = INFINITY};
     int is_valid = address && element_size(code) && count > 0 && signs.len == 2 * PERIOD * sizeof(double);
     if (is_valid) {
         Py_BEGIN_ALLOW_THREADS

@@ -5,7 +5,6 @@ Element `i`, in C order, is added to bucket `i % 31` with the sign `inner[i % PE
 Dumps hold sketches, so any change to this is a new version of the dump format.
 """
 
-import binascii
 import hashlib
 import struct
 from array import array
@@ -38,17 +37,17 @@ def signs() -> "array[float]":
 
 
 def encode(buckets: Sequence[float], wide: bool) -> str:
-    """Base64 of little-endian floats: 8 bytes each if `wide` or if 4 cannot hold them."""
+    """Little-endian floats, of 8 bytes if `wide` or if 4 cannot hold them. In hex: the original refuses base64."""
     try:
         raw = struct.pack(f"<{len(buckets)}{'d' if wide else 'f'}", *buckets)
     except OverflowError:
         return encode(buckets, wide=True)
-    return binascii.b2a_base64(raw, newline=False).decode()
+    return raw.hex()
 
 
 def decode(text: str, elements: int) -> tuple[float, ...]:
     """Raises `ValueError` for anything but the sketch of a tensor of that many elements."""
-    raw, count = binascii.a2b_base64(text), min(elements, BUCKETS)
+    raw, count = bytes.fromhex(text), min(elements, BUCKETS)
     if len(raw) not in (4 * count, 8 * count):
         raise ValueError("a sketch of another length")
     return struct.unpack(f"<{count}{'f' if len(raw) == 4 * count else 'd'}", raw)

@@ -14,7 +14,7 @@ from typing import Any
 
 from msprobe.dump.model import FORMAT_VERSION
 
-_encode = json.JSONEncoder(check_circular=False).encode
+_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
 def claim_folder(root: Path, place: Path, first_run: int) -> tuple[Path, int]:

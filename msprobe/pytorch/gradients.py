@@ -4,7 +4,6 @@ Nothing is added to the graph: extra nodes change the order in which gradients a
 No hook refers to a node or a tensor either, since a cycle through the graph is never collected.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -123,7 +122,8 @@ def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: 
             ):
                 base.grad_fn.register_prehook(partial(backward.arrive, Port(base.output_nr, slot, window)))  # type: ignore[union-attr]
     for node, ports in exits.items():
-        backward.departures.update(port.slot for port in ports)
+        for port in ports:
+            backward.departures[port.slot] = backward.departures.get(port.slot, 0) + 1
         node.register_hook(partial(backward.depart, ports))
 
 
@@ -159,7 +159,7 @@ class _Backward:
         self, observer: Observer, call: Identity, arriving: int, leaving: int, stack: tuple[str, ...] = ()
     ) -> None:
         self.arrivals = 0
-        self.departures: Counter[int] = Counter()  # by slot, the shares that are still to come
+        self.departures: dict[int, int] = {}  # by slot, the shares that are still to come
         self.unlike_original: list[str] = []
         self._observer, self._call, self._stack = observer, call, stack
         self._sizes = {"input": arriving, "output": leaving}

@@ -20,12 +20,7 @@ _NPU_VARIABLES = {"LCCL_DETERMINISTIC": "1", "CLOSE_MATMUL_K_SHIFT": "1", "ATB_L
 _replaced = Replacements()
 
 
-def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
-    """Seed Python, NumPy and PyTorch on every device, and make cuDNN deterministic.
-
-    `mode` asks for deterministic algorithms throughout. `rm_dropout` turns dropout off, since devices draw different
-    numbers from one seed. `is_enhanced` seeds again before every draw. A later call undoes the last two.
-    """
+def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -> None:
     if type(seed) is not int or not 0 <= seed < 2**32:
         raise UserError(f"seed_all: seed is {seed!r}", remedy="give a whole number from 0 to 4294967295")
     for name, flag in (("mode", mode), ("rm_dropout", rm_dropout), ("is_enhanced", is_enhanced)):

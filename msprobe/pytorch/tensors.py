@@ -5,7 +5,7 @@ import math
 import re
 import zlib
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -35,8 +35,7 @@ class TensorDescriber:
         self._waiting: list[tuple[dict[str, Any], torch.dtype, statistics.Pending]] = []
 
     def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any]:
-        leaf: dict[str, Any] = {"type": "torch.Tensor", "dtype": str(tensor.dtype), "shape": []}
-        leaf.update(Max=None, Min=None, Mean=None, Norm=None, requires_grad=tensor.requires_grad)
+        leaf = _blank_leaf(tensor.dtype, tensor.requires_grad).copy()
         dense = _dense(tensor, leaf)
         if dense is None:
             leaf["shape"] = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
@@ -44,7 +43,7 @@ class TensorDescriber:
         for cut in self.slices:
             if -dense.dim() <= cut.dim < dense.dim() and cut.size in (None, dense.shape[cut.dim]):
                 dense = dense.detach()[(slice(None),) * (cut.dim % dense.dim()) + (slice(cut.begin, cut.end),)]
-        leaf["shape"] = list(dense.shape)
+        leaf["shape"] = dense.shape
 
         if keep or self._checksum != "statistics":
             device = dense.device if self._defers_saving else "cpu"
@@ -82,10 +81,16 @@ class TensorDescriber:
                 self.fetch()
 
 
+@cache
+def _blank_leaf(dtype: torch.dtype, requires_grad: bool) -> dict[str, Any]:
+    unknown = dict.fromkeys(("shape", "Max", "Min", "Mean", "Norm"))
+    return {"type": "torch.Tensor", "dtype": str(dtype), **unknown, "requires_grad": requires_grad}
+
+
 def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
     high, low, mean, norm, nan, positive_inf, negative_inf, masked, buckets = profile
     if dtype.is_floating_point:
-        leaf.update(Max=high, Min=low, Mean=mean, Norm=norm if leaf["shape"] else mean)
+        leaf["Max"], leaf["Min"], leaf["Mean"], leaf["Norm"] = high, low, mean, norm if leaf["shape"] else mean
     else:
         whole = bool if dtype is torch.bool else int
         leaf.update(Max=whole(high), Min=whole(low))

@@ -3,7 +3,6 @@
 import dataclasses
 import zlib
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from msprobe.capture.step import Keep
 from msprobe.pytorch.tensors import TensorDescriber
 
 _MAX_DEPTH = 32
+_SEQUENCES = (list, tuple)
 _PLAIN = frozenset({int, float, bool, str})
 
 
@@ -28,6 +28,17 @@ class ValueDescriber(TensorDescriber):
             return None
         if type(value) in _PLAIN:
             return {"type": type(value).__name__, "value": value}
+        members = members_of(value)
+        if members is None:
+            return self._other(value, row, keep)
+        if len(enclosing) >= _MAX_DEPTH or id(value) in enclosing:
+            return None
+        enclosing += (id(value),)
+        if isinstance(members, _SEQUENCES):
+            return [self._any(item, f"{row}.{index}", keep, enclosing) for index, item in enumerate(members)]
+        return {str(key): self._any(item, f"{row}.{key}", keep, enclosing) for key, item in members.items()}
+
+    def _other(self, value: Any, row: str, keep: Keep | None) -> dict[str, Any] | None:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.itemsize <= 8:
             copy = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
             leaf = self.tensor(copy, row, keep)
@@ -41,19 +52,13 @@ class ValueDescriber(TensorDescriber):
                 "peer": value.peer,
                 "tag": value.tag,
             }
-        members = members_of(value)
-        if members is None:
-            return _constant(value)
-        if len(enclosing) >= _MAX_DEPTH or id(value) in enclosing:
-            return None
-        describe = partial(self._any, keep=keep, enclosing=(*enclosing, id(value)))
-        if isinstance(members, Mapping):
-            return {str(key): describe(item, f"{row}.{key}") for key, item in members.items()}
-        return [describe(item, f"{row}.{index}") for index, item in enumerate(members)]
+        return _constant(value)
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | None:
     """None for anything but a container."""
+    if type(value) in _SEQUENCES:
+        return value  # type: ignore[no-any-return]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return dict(zip(value._fields, value, strict=True))
     if hasattr(type(value), "__dataclass_fields__"):  # a model's output is also a mapping, without its Nones
@@ -65,7 +70,7 @@ def tensors_in(value: Any, depth: int = 0) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     members = None if value is None or type(value) in _PLAIN or depth >= 8 else members_of(value)
-    items = members.values() if isinstance(members, Mapping) else members or ()
+    items = () if members is None else members if isinstance(members, _SEQUENCES) else members.values()
     return [tensor for item in items for tensor in tensors_in(item, depth + 1)]
 
 

@@ -56,7 +56,8 @@ def test_nan_infinities_and_masks_are_counted_and_left_out(profile, dtype):
 
 def test_the_signs_never_change():
     assert (
-        sketch.encode(by_operators(torch.arange(100.0)).buckets[:6], wide=False) == "AAB4wgAAeEIAAIBAAAACQwAASsMAAPjC"
+        sketch.encode(by_operators(torch.arange(100.0)).buckets[:6], wide=False)
+        == "000078c200007842000080400000024300004ac30000f8c2"
     )
 
 
@@ -176,3 +177,18 @@ def test_the_originals_gradient_of_a_last_node_is_not_held_against_ours(record, 
     for pair in ((ours.folder / "dump.json", tmp_path / "theirs.json"), (tmp_path / "theirs.json", ours.folder)):
         summary = compare(tmp_path, *pair).summary
         assert summary["verdict"] == "pass" and "recorded by the original" in " ".join(summary["notes"])
+
+
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+def test_adams_step_on_a_gradient_of_pure_rounding_is_no_fault(configure, tmp_path, task):
+    for name, device in (("bench", torch.device("cpu")), ("target", Rounding())):
+        torch.manual_seed(0)
+        debugger, model = configure(task, name=name), Transformer()  # the bias of its keys cancels in the softmax
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(2):
+            with debugger.start(model), device:
+                model().loss.backward()
+            optimizer.step(), optimizer.zero_grad(), debugger.step()
+
+    summary = compare(tmp_path, tmp_path / "target", tmp_path / "bench").summary
+    assert (summary["findings"], summary["verdict"]) == ([], "warning")
