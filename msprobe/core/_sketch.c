@@ -4,8 +4,9 @@
 enum { BUCKETS = 31, PERIOD = BUCKETS * 1021, STRETCH = SEGMENT / BUCKETS * BUCKETS, LANES = 8 };
 
 typedef struct {
-    double max, min, sum, squares, buckets[BUCKETS];
-    Py_ssize_t nan, positive_inf, negative_inf, masked;
+    double max, min, sum, squares;
+    int64_t nan, positive_inf, negative_inf, masked;
+    double buckets[BUCKETS];
 } Profile;
 
 INLINE void leave_out(double *restrict x, int count, double floor, Profile *restrict found) {
@@ -87,18 +88,11 @@ static PyObject *profile(PyObject *module, PyObject *args) {
     }
     PyBuffer_Release(&signs);
     if (!is_valid) return PyErr_Format(PyExc_ValueError, "no elements, an unknown element code, or other signs");
-    PyObject *buckets = PyTuple_New(count < BUCKETS ? count : BUCKETS);
-    for (Py_ssize_t i = 0; buckets && i < PyTuple_GET_SIZE(buckets); i++) {
-        PyObject *bucket = PyFloat_FromDouble(found.buckets[i]);
-        if (bucket) PyTuple_SET_ITEM(buckets, i, bucket);
-        else Py_CLEAR(buckets);
-    }
-    return Py_BuildValue("(ddddnnnnN)", found.max, found.min, found.sum / (double)count, sqrt(found.squares), found.nan,
-                         found.positive_inf, found.negative_inf, found.masked, buckets);
+    return PyBytes_FromStringAndSize((const char *)&found, sizeof found);
 }
 
 static PyMethodDef methods[] = {
-    {"profile", profile, METH_VARARGS, "The fields of sketch.Profile, for `count` contiguous elements."},
+    {"profile", profile, METH_VARARGS, "The bytes of a Profile, for `count` contiguous elements."},
     {NULL},
 };
 

@@ -15,6 +15,28 @@ from typing import Any
 from msprobe.dump.model import FORMAT_VERSION
 
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+_quoted = json.encoder.encode_basestring_ascii
+
+
+class Encoded(str):
+    """A part of a record that is JSON already."""
+
+    __slots__ = ()
+
+
+def encode_ahead(value: object) -> Encoded:
+    return Encoded(_encode(value))
+
+
+def _text(node: Any) -> str:
+    kind = type(node)
+    if kind is Encoded:
+        return node  # type: ignore[no-any-return]
+    if kind is list:
+        return f"[{','.join(map(_text, node))}]"
+    if kind is dict and type(node.get("type")) is not str:
+        return f"{{{','.join([f'{_quoted(key)}:{_text(value)}' for key, value in node.items()])}}}"
+    return "null" if node is None else _encode(node)
 
 
 def claim_folder(root: Path, place: Path, first_run: int) -> tuple[Path, int]:
@@ -43,7 +65,7 @@ class Journal:
         self._append("{\n" + "".join(f"{_encode(k)}: {_encode(v)},\n" for k, v in fields.items()) + '"data": {')
 
     def add(self, name: str, record: Any) -> None:
-        self._append(f"{self._separator}\n{_encode(name)}: {_encode(record)}")
+        self._append(f"{self._separator}\n{_quoted(name)}: {_text(record)}")
         self._separator = ","
 
     def place(self, name: str, parent: str | None) -> None:

@@ -37,8 +37,11 @@ class Observer:
         if not (self.step.is_on and self.in_token_range):
             return None
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                return work(*args)
+            with torch._C.DisableTorchFunction():
+                if not torch._C._len_torch_dispatch_stack():
+                    return work(*args)
+                with torch._C._DisableTorchDispatch():
+                    return work(*args)
         except Exception as error:
             self._fail(error)
             return None

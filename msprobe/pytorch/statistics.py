@@ -1,6 +1,7 @@
 """A tensor's statistics and sketch: by one loop in C in host memory, and by PyTorch's own operators anywhere else."""
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -19,6 +20,7 @@ else:
     _CODES |= {torch.int64: "q", torch.int32: "i", torch.int16: "h", torch.int8: "b", torch.uint8: "B"}
 
 _CHUNK = PERIOD * 1021  # 32 million elements bound the scratch memory, and the outer signs repeat from there
+_SCAN = struct.Struct(f"=4d4q{BUCKETS}d")
 _EXACT_INTEGERS = 2.0**31  # sums of these are exact in float64
 
 
@@ -29,13 +31,19 @@ class Pending(NamedTuple):
     elements: int
 
 
-def profile_on_host(tensor: torch.Tensor) -> Profile | None:
+def scan_on_host(tensor: torch.Tensor) -> bytes | None:
     """For a contiguous tensor with elements. None where the C loop does not apply."""
     code = _CODES.get(tensor.dtype) if tensor.is_cpu else None
-    if code is None:
+    return _compiled_profile(tensor.data_ptr(), code, tensor.numel(), signs()) if code else None
+
+
+def profile_of_scan(scan: bytes, tensor: torch.Tensor) -> Profile | None:
+    """None for integers that are too large for the loop to sum exactly."""
+    high, low, total, squares, nan, positive, negative, masked, *buckets = _SCAN.unpack(scan)
+    if tensor.dtype is torch.int64 and max(high, -low) > _EXACT_INTEGERS:
         return None
-    found = Profile._make(_compiled_profile(tensor.data_ptr(), code, tensor.numel(), signs()))
-    return None if code == "q" and max(found.max, -found.min) > _EXACT_INTEGERS else found
+    count = tensor.numel()
+    return Profile(high, low, total / count, math.sqrt(squares), nan, positive, negative, masked, buckets[:count])
 
 
 def profile_on_device(tensor: torch.Tensor) -> Pending:

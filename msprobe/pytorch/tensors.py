@@ -4,8 +4,8 @@ import ctypes
 import math
 import re
 import zlib
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,8 +15,10 @@ from msprobe.capture.step import Keep
 from msprobe.capture.tensor_files import Snapshot
 from msprobe.config.schema import Slice
 from msprobe.core import sketch
+from msprobe.dump.journal import Encoded, encode_ahead
 from msprobe.pytorch import statistics
 
+_MAX_KNOWN = 20_000  # about 20 MB
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
     dtype
@@ -32,26 +34,42 @@ class TensorDescriber:
         """`checksum` is the config's `summary_mode`. With `defers_saving`, few of the kept tensors will be saved."""
         self.slices: Sequence[Slice] = ()
         self._checksum, self._defers_saving = checksum, defers_saving
+        self._known: dict[Hashable, Encoded] = {}
         self._waiting: list[tuple[dict[str, Any], torch.dtype, statistics.Pending]] = []
 
-    def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any]:
-        leaf = _blank_leaf(tensor.dtype, tensor.requires_grad).copy()
-        dense = _dense(tensor, leaf)
+    def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any] | Encoded:
+        dense = _dense(tensor)
         if dense is None:
-            leaf["shape"] = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
-            return leaf
+            shape = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
+            return _blank_leaf(tensor, shape)
         for cut in self.slices:
             if -dense.dim() <= cut.dim < dense.dim() and cut.size in (None, dense.shape[cut.dim]):
                 dense = dense.detach()[(slice(None),) * (cut.dim % dense.dim()) + (slice(cut.begin, cut.end),)]
-        leaf["shape"] = dense.shape
 
-        if keep or self._checksum != "statistics":
+        needs_copy = keep is not None or self._checksum != "statistics"
+        if needs_copy:
             device = dense.device if self._defers_saving else "cpu"
             dense = torch.empty(dense.shape, dtype=dense.dtype, device=device).copy_(dense.detach())
         elif not dense.is_contiguous() or dense.is_neg():
             dense = dense.detach().resolve_neg().contiguous()
-        if dense.numel():
-            self._measure(dense, leaf)
+        # As pairs of reals, so that the sketch sees the phase.
+        reals = torch.view_as_real(dense.detach().resolve_conj()) if dense.is_complex() else dense
+        scan = statistics.scan_on_host(reals) if reals.numel() else None
+
+        # Most tensors come several times, and writing their numbers out costs more than the scan. Only the scan can
+        # tell that one is unchanged: fused optimizers and `.data` leave its version counter alone.
+        key = (scan, dense.shape, type(tensor), tensor.dtype, tensor.requires_grad)
+        if not needs_copy and (known := self._known.get(key)):
+            return known
+        leaf = _blank_leaf(tensor, dense.shape)
+        if scan and (profile := statistics.profile_of_scan(scan, reals)):
+            _fill(leaf, reals.dtype, profile)
+            if not needs_copy:
+                return self._remembered(key, leaf)
+        elif reals.numel():
+            self._waiting.append((leaf, reals.dtype, statistics.profile_on_device(reals)))
+            if reals.is_cpu:
+                self.fetch()
         if self._checksum != "statistics":
             leaf["md5"] = _xor(dense) if self._checksum == "xor" else f"{zlib.crc32(_bytes_of(dense)):08x}"
         if keep:
@@ -70,21 +88,17 @@ class TensorDescriber:
         for (leaf, dtype, _), profile in zip(waiting, profiles, strict=True):
             _fill(leaf, dtype, profile)
 
-    def _measure(self, dense: torch.Tensor, leaf: dict[str, Any]) -> None:
-        if dense.is_complex():  # as pairs of reals, so that the sketch sees the phase
-            dense = torch.view_as_real(dense.detach().resolve_conj())
-        if profile := statistics.profile_on_host(dense):
-            _fill(leaf, dense.dtype, profile)
-        else:
-            self._waiting.append((leaf, dense.dtype, statistics.profile_on_device(dense)))
-            if dense.is_cpu:
-                self.fetch()
+    def _remembered(self, key: Hashable, leaf: dict[str, Any]) -> Encoded:
+        if len(self._known) >= _MAX_KNOWN:
+            self._known.clear()
+        encoded = self._known[key] = encode_ahead(leaf)
+        return encoded
 
 
-@cache
-def _blank_leaf(dtype: torch.dtype, requires_grad: bool) -> dict[str, Any]:
-    unknown = dict.fromkeys(("shape", "Max", "Min", "Mean", "Norm"))
-    return {"type": "torch.Tensor", "dtype": str(dtype), **unknown, "requires_grad": requires_grad}
+def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
+    kind = "torch.Tensor" if local_part(tensor) is tensor else "torch.distributed.tensor.DTensor"
+    leaf = {"type": kind, "dtype": str(tensor.dtype), "shape": shape, "Max": None, "Min": None, "Mean": None}
+    return {**leaf, "Norm": None, "requires_grad": tensor.requires_grad}
 
 
 def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
@@ -105,14 +119,13 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _dense(tensor: torch.Tensor, leaf: dict[str, Any]) -> torch.Tensor | None:
+def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
     """An ordinary tensor with the same values, or None if there are none to be read."""
     if type(tensor) not in _PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
-            leaf["type"] = "torch.distributed.tensor.DTensor"
-            return _dense(local_part(tensor), {})
+            return _dense(local_part(tensor))
         if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
-            return None if not getattr(tensor, "completed", False) else _dense(tensor.elem, {})  # type: ignore[attr-defined]
+            return None if not getattr(tensor, "completed", False) else _dense(tensor.elem)  # type: ignore[attr-defined]
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         if torch.nn.parameter.is_lazy(tensor):

@@ -1,6 +1,7 @@
 """The JSON for a call's arguments and results, in the original's shapes."""
 
 import dataclasses
+import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +43,7 @@ class ValueDescriber(TensorDescriber):
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.itemsize <= 8:
             copy = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
             leaf = self.tensor(copy, row, keep)
+            leaf = json.loads(leaf) if isinstance(leaf, str) else leaf
             leaf.update(type="numpy.ndarray", dtype=value.dtype.name)
             return leaf
         if dist.is_available() and isinstance(value, dist.P2POp):

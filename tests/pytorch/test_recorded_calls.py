@@ -296,3 +296,10 @@ def test_save_needs_no_start_and_records_gradients(configure, tmp_path):
     recording = Recording(tmp_path / "dump")
     assert recording.names == ["batch.0.debug", "plain.0.debug", "batch_grad.0.debug"]
     assert torch.equal(recording.tensor("batch_grad.0.debug.x"), x.grad)
+
+
+def test_a_change_that_leaves_the_version_counter_alone_is_seen(record):
+    x = torch.zeros(3)
+    data = record(lambda: (x.abs(), x.numpy().fill(2), x.abs())).data
+
+    assert [call["input_args"][0]["Max"] for call in data.values()] == [0, 2]

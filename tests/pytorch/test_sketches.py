@@ -20,7 +20,11 @@ def by_operators(tensor):
     return next(statistics.fetch([statistics.profile_on_device(tensor)]))
 
 
-WAYS = [by_operators, *([statistics.profile_on_host] if KERNEL == "C" else [])]
+def in_c(tensor):
+    return statistics.profile_of_scan(statistics.scan_on_host(tensor), tensor)
+
+
+WAYS = [by_operators, *([in_c] if KERNEL == "C" else [])]
 
 
 def by_definition(tensor):
@@ -64,7 +68,7 @@ def test_the_signs_never_change():
 def test_a_tensor_larger_than_a_chunk():
     tensor = torch.ones(statistics._CHUNK + 1000, dtype=torch.bfloat16)
 
-    assert by_operators(tensor).buckets == list(WAYS[-1](tensor).buckets)
+    assert by_operators(tensor).buckets == WAYS[-1](tensor).buckets
 
 
 def test_nothing_is_read_from_the_device_before_the_fetch():

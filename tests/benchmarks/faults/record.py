@@ -21,7 +21,7 @@ class RecordingError(Exception):
 
 
 def record_side(case: Case, side: str, recording: Recording, folder: Path) -> None:
-    """The recorder is a singleton that patches torch, so every rank of every side gets its own fork."""
+    """The recorder is a singleton, so every rank of every side gets its own fork."""
     shutil.rmtree(folder / side, ignore_errors=True)
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as scratch:
