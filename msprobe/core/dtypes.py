@@ -43,6 +43,12 @@ DTYPES = {
     )
 }
 
+# No array has these: their values are read as float32, and only their precision is their own.
+HIFLOAT8 = Dtype("hifloat8", "float", 1, 2.0**-3, 2.0**-22)
+# What is left of a tensor that went through int8: 127 steps, up to a peak of some eight times its RMS.
+DEQUANTIZED = Dtype("dequantized int8", "float", 4, 2.0**-6, FLOAT32.smallest)
+_KNOWN = DTYPES | {dtype.name: dtype for dtype in (HIFLOAT8, DEQUANTIZED)}
+
 _ALIASES = {
     "bool_": "bool",
     # Several values packed into each element: these are held to equal bits.
@@ -62,7 +68,7 @@ _ALIASES = {
 def find_dtype(spelling: str) -> Dtype | None:
     """The dtype behind `torch.bfloat16`, `BFloat16` or `bfloat16`."""
     name = spelling.rpartition(".")[2].lower()
-    return DTYPES.get(_ALIASES.get(name, name))
+    return _KNOWN.get(_ALIASES.get(name, name))
 
 
 def coarser(first: Dtype, second: Dtype) -> Dtype:

@@ -4,7 +4,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,6 +15,8 @@ from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.core.numpy_kernel import Array
 from msprobe.core.sums import BLOCK
+
+Box = tuple[range, ...]  # the indices to take along each axis
 
 MAX_DIMENSIONS = 32
 MAX_EXPANDED_ELEMENTS = 2**34  # a view can repeat one stored element without end
@@ -64,9 +66,9 @@ class StoredTensor:
             if self.compressed:
                 raw_blocks = self._inflate(file, length, shape, strides)
             elif strides == contiguous_strides(shape):
-                raw_blocks = self._read_in_order(file, length)
+                raw_blocks = self._read_in_order(file, length, self.count)
             else:
-                raw_blocks = _regroup(self._gather_slabs(file, self.start, shape, strides), length)
+                raw_blocks = regroup(self._gather_slabs(file, self.start, shape, strides), length)
             yield from map(self._decode, raw_blocks)
 
     def read(self) -> Array:
@@ -74,12 +76,22 @@ class StoredTensor:
         whole = next(self.blocks(self.count), None)
         return (self._decode(np.empty(0, self._raw)) if whole is None else whole).reshape(self.shape)
 
+    def read_box(self, box: Box) -> Array:
+        rising = [indices if indices.step > 0 else indices[::-1] for indices in box]
+        axes = list(zip(rising, self.strides, strict=True))
+        part = replace(
+            self,
+            shape=tuple(map(len, box)),
+            strides=tuple(indices.step * stride if len(indices) > 1 else 0 for indices, stride in axes),
+            start=self.start + self.dtype.size * sum(indices[0] * stride for indices, stride in axes if indices),
+        )
+        return np.asarray(np.flip(part.read(), [axis for axis, indices in enumerate(box) if indices.step < 0]))
+
     @property
     def _raw(self) -> np.dtype[Any]:
         return np.dtype(np.complex128 if self.dtype.size == 16 else f"u{self.dtype.size}")
 
-    def _read_in_order(self, file: BinaryIO, length: int) -> Iterator[Array]:
-        count = self.count
+    def _read_in_order(self, file: BinaryIO, length: int, count: int) -> Iterator[Array]:
         buffer = np.empty(min(length, count), self._raw)
         file.seek(self.start)
         for done in range(0, count, length):
@@ -101,11 +113,12 @@ class StoredTensor:
         stream: Any = zipfile.ZipExtFile(file, "r", member)  # `ZipFile.open` would read the whole directory each time
         try:
             if strides == contiguous_strides(shape):
-                yield from self._read_in_order(stream, length)
-            else:  # a stream cannot be read out of order, so a Fortran array is held whole
-                whole = next(self._read_in_order(stream, self.count))
+                yield from self._read_in_order(stream, length, self.count)
+            else:  # a stream cannot be read out of order, so all that the view spans is held
+                extent = _extent(shape, strides)
+                whole = next(self._read_in_order(stream, extent, extent))
                 view = as_strided(whole, shape, [stride * self.dtype.size for stride in strides])
-                yield from _regroup(iter([view.reshape(-1)]), length)
+                yield from regroup(iter([view.reshape(-1)]), length)
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise TensorFileError(f"it is cut short or damaged ({error})") from None
 
@@ -147,6 +160,10 @@ class StoredTensor:
             block = raw.view(np.float16).astype(np.float32).view(np.complex64)
         elif self.dtype.kind == "bool":
             block = raw != 0
+        elif self.dtype.name == "hifloat8":
+            from msprobe.formats.hifloat8 import VALUES
+
+            block = VALUES.take(raw)
         else:
             block = raw.view(numpy_dtype(self.dtype.name))
         if self.quantization:
@@ -177,6 +194,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def widened(array: Array) -> Array:
+    """In a dtype that NumPy has by itself: bfloat16 and float8 become float32."""
+    return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
+
+
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -186,7 +208,7 @@ def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _regroup(runs: Iterator[Array], length: int) -> Iterator[Array]:
+def regroup(runs: Iterator[Array], length: int) -> Iterator[Array]:
     """Runs of any length as blocks of one length, since the two sides' blocks must line up."""
     rest: Array | None = None
     for run in runs:

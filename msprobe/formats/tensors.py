@@ -1,10 +1,12 @@
 """Any tensor file, by its extension. These read headers, and raise `TensorFileError` or `OSError`."""
 
+import os
 from functools import lru_cache
 
 from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.core.files import regular_file_size
+from msprobe.formats.atb import is_atb_file, locate_atb
 from msprobe.formats.npy import locate_npy
 from msprobe.formats.npz import list_npz
 from msprobe.formats.pt import list_pt, locate_pt
@@ -22,6 +24,8 @@ def locate_tensor(path: str, declared: Dtype | None = None, key: str | None = No
         if not isinstance(member, StoredTensor):
             raise TensorFileError(f"it has no tensor {key}")
         return member
+    if suffix == ".bin" and is_atb_file(path):
+        return locate_atb(path)
     if suffix in _PYTORCH_SUFFIXES:
         return locate_pt(path)
     if suffix == ".npy":
@@ -30,16 +34,18 @@ def locate_tensor(path: str, declared: Dtype | None = None, key: str | None = No
 
 
 def list_members(path: str) -> Members:
-    return _list_members(path, _suffix(path))
+    suffix, status = _suffix(path), os.stat(path)
+    return _list_members(path, suffix, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
-@lru_cache(maxsize=64)  # a worker lives for one comparison, and comes back to a checkpoint for each of its tensors
-def _list_members(path: str, suffix: str) -> Members:
+@lru_cache(maxsize=64)  # a worker comes back to a checkpoint for each of its tensors
+def _list_members(path: str, suffix: str, _version: tuple[int, ...]) -> Members:
     if suffix == ".npz":
         return list_npz(path)
     if suffix == ".safetensors":
         return list_safetensors(path)
-    return list_pt(path) if suffix in _PYTORCH_SUFFIXES else {None: locate_tensor(path)}
+    is_pytorch = suffix in _PYTORCH_SUFFIXES and not (suffix == ".bin" and is_atb_file(path))
+    return list_pt(path) if is_pytorch else {None: locate_tensor(path)}
 
 
 def _suffix(path: str) -> str:

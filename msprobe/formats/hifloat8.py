@@ -1,0 +1,24 @@
+"""Ascend's 8-bit float, whose exponent takes more bits the further it is from zero."""
+
+import math
+
+import numpy as np
+
+# The prefix after the sign says how many bits the exponent has. The rest is the mantissa.
+_EXPONENT_BITS = {"11": 4, "10": 3, "01": 2, "001": 1, "0001": 0}
+_SPECIAL = {0x00: 0.0, 0x80: math.nan, 0x6F: math.inf, 0xEF: -math.inf}
+
+
+def _magnitude(bits: str) -> float:
+    prefix = next(filter(bits.startswith, _EXPONENT_BITS), None)
+    if prefix is None:
+        return 2.0 ** (int(bits, 2) - 23)
+    end = len(prefix) + _EXPONENT_BITS[prefix]
+    field, mantissa = bits[len(prefix) : end], bits[end:]
+    exponent = (-1) ** int(field[0]) * int("1" + field[1:], 2) if field else 0
+    return math.ldexp(int("1" + mantissa, 2), exponent - len(mantissa))
+
+
+VALUES = np.array(
+    [_SPECIAL.get(code, (-1) ** (code >> 7) * _magnitude(f"{code & 0x7F:07b}")) for code in range(256)], np.float32
+)

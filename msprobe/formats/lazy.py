@@ -1,0 +1,103 @@
+"""Tensors that are computed from others as they are read: slices, permutations, unpacked device layouts."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from msprobe.core.dtypes import Dtype
+from msprobe.core.numpy_kernel import Array
+from msprobe.core.sums import BLOCK
+from msprobe.formats.stored import Box, StoredTensor, contiguous_strides, regroup
+
+_SLAB_BYTES = 16 << 20
+
+
+class Readable(Protocol):
+    @property
+    def dtype(self) -> Dtype: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def count(self) -> int: ...
+
+    def blocks(self, length: int = BLOCK) -> Iterator[Array]: ...
+
+    def read(self) -> Array: ...
+
+    def read_box(self, box: Box) -> Array: ...
+
+
+Opener = Callable[[], Readable]  # a `partial` of one can be sent to a worker
+
+
+@dataclass(frozen=True, slots=True)
+class LazyTensor:
+    dtype: Dtype
+    shape: tuple[int, ...]
+    read_box: Callable[[Box], Array]
+    spread: int = 1  # the elements that may have to be read for each one given
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def blocks(self, length: int = BLOCK) -> Iterator[Array]:
+        return regroup(slabs(self, self.spread), length)
+
+    def read(self) -> Array:
+        return self.read_box(tuple(map(range, self.shape)))
+
+
+def slabs(tensor: Readable, spread: int = 1) -> Iterator[Array]:
+    """The elements in C order, as flat arrays of a few megabytes that stay valid."""
+    most = max(_SLAB_BYTES // max(tensor.dtype.size, 2) // spread, 1)
+    pending = [tuple(map(range, tensor.shape))] if tensor.count else []
+    while pending:
+        box = pending.pop()
+        if math.prod(map(len, box)) <= most:
+            yield np.ascontiguousarray(tensor.read_box(box)).reshape(-1)
+            continue
+        axis = next(axis for axis, indices in enumerate(box) if len(indices) > 1)
+        cut = 1 << (len(box[axis]) - 1).bit_length() - 1  # a power of two, so that it falls between a device's tiles
+        pending += [(*box[:axis], part, *box[axis + 1 :]) for part in (box[axis][cut:], box[axis][:cut])]
+
+
+def held(array: Array, dtype: Dtype) -> LazyTensor:
+    return LazyTensor(dtype, array.shape, lambda box: np.asarray(array[tuple(map(as_slice, box))]))
+
+
+def sliced(tensor: Readable, kept: Box) -> LazyTensor:
+    def read_box(box: Box) -> Array:
+        return tensor.read_box(tuple(indices[as_slice(part)] for indices, part in zip(kept, box, strict=True)))
+
+    spread = max((abs(indices.step) for indices in kept if len(indices) > 1), default=1)
+    return LazyTensor(tensor.dtype, tuple(map(len, kept)), read_box, min(spread, 1024))
+
+
+def permuted(tensor: Readable, axes: tuple[int, ...]) -> Readable:
+    def read_box(box: Box) -> Array:
+        return tensor.read_box(tuple(box[axes.index(axis)] for axis in range(len(axes)))).transpose(axes)
+
+    if list(axes) == sorted(axes):
+        return tensor
+    return LazyTensor(tensor.dtype, tuple(tensor.shape[axis] for axis in axes), read_box)
+
+
+def reshaped(tensor: Readable, shape: tuple[int, ...]) -> Readable:
+    """Unless its elements lie in their file in order, this reads the whole tensor."""
+    if shape == tensor.shape:
+        return tensor
+    if isinstance(tensor, StoredTensor) and tensor.strides == contiguous_strides(tensor.shape):
+        return replace(tensor, shape=shape, strides=contiguous_strides(shape))
+    return held(tensor.read().reshape(shape), tensor.dtype)
+
+
+def as_slice(indices: range) -> slice:
+    if not indices:
+        return slice(0, 0)
+    return slice(indices.start, indices.stop if indices.stop >= 0 else None, indices.step)
