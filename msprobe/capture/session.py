@@ -112,11 +112,12 @@ class Session:
     def finish(self) -> None:
         self.end_step()
         if self.config.task == "overflow_check" and self._has_recorded and not self._watch.births:
-            log.info("no call produced NaN or an infinity")
+            log.info("no recorded call produced NaN or an infinity")
         if self._has_recorded or self._said or self._is_watching:
             return
         if not self._started_steps:
-            log.warning("nothing was recorded, as start() was never called")
+            request = getattr(self.config.section, "request_id", None)
+            log.warning("nothing was recorded, as start() was never called%s", f" with {request!r}" if request else "")
         elif self._is_selected_rank:
             first, last = self._started_steps[0], self._started_steps[-1]
             there_were = f"steps {first} to {last}" if first != last else f"step {first} alone; step() begins the next"
@@ -178,7 +179,9 @@ class Session:
         if complaints and self.config.risk_level != "ALL" and self.config.level != "L0":
             complaints[-1] += f'. Note that "risk_level" is "{self.config.risk_level}", which leaves out some APIs'
         if not (step.recorded or complaints or self.config.task == "overflow_check"):
-            complaints = ["no call was recorded; does the model run between start() and stop()?"]
+            complaints = [
+                "no call was recorded; does the model run between start() and stop(), and within any token_range?"
+            ]
         for complaint in complaints:
             log.warning("step %d: %s", self.step_number, printable(complaint))
         if step.recorded:

@@ -66,6 +66,7 @@ class Step:
         sides = {"input", "output"}.intersection(filters.data_mode) or {"input", "output"}
         self._sides = set() if config.task == "structure" else {"input", "output"} if self._watch else sides
         self._saved_pieces = config.statistics.tensor_list if config.task == "statistics" else []
+        self._used_pieces: set[str] = set()
         self._has_modules = config.level in ("L0", "mix")
         has_companions = config.level != "debug" and (config.extra_info or config.task == "structure")
         self._stacks = Stacks() if has_companions else None
@@ -112,8 +113,11 @@ class Step:
             if self._watch.is_spent:
                 return None
             entry.keep, entry.earlier_births = partial(_hold, entry.held), self._watch.births
-        elif self._task == "tensor" or (self._saved_pieces and any(piece in name for piece in self._saved_pieces)):
+        elif self._task == "tensor":
             entry.keep = self._save
+        elif self._saved_pieces and (hits := [piece for piece in self._saved_pieces if piece in name]):
+            entry.keep = self._save
+            self._used_pieces.update(hits)
         if caller and self._stacks:
             entry.stack = self._stacks.current(caller)
         return entry
@@ -163,7 +167,11 @@ class Step:
                     log.debug("while closing %s", self.folder, exc_info=True)
 
     def complaints(self) -> list[str]:
-        return self._selection.complaints(self._admitted > 0)
+        idle = [piece for piece in self._saved_pieces if self._admitted and piece not in self._used_pieces]
+        return [
+            *(f'"{piece}" in "tensor_list" is in no recorded call\'s name' for piece in idle),
+            *self._selection.complaints(self._admitted > 0),
+        ]
 
     def release(self) -> None:
         self.is_on = False

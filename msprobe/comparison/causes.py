@@ -96,7 +96,7 @@ class _Tracer:
         else:
             handed = self._latest_backward.get(call.operator, Handed())
 
-        ignores_first = call.phase is Phase.FORWARD and ignores_first_input(call.operator)
+        ignores_first = call.phase is Phase.FORWARD and ignores_first_input(call)
         meeting = self._peers if self._peers and mixes_ranks(call.operator) else None
         for row in pair.rows:
             if row.target.role is Role.OUTPUT:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from functools import cache
 
 from msprobe.comparison.synonyms import COMMON_NAMES
+from msprobe.dump.model import Call, Constant, Role, Tensor
 
 
 class Family(Enum):
@@ -71,6 +72,7 @@ _IGNORES_FIRST_INPUT = re.compile(
     r"copy|fill|zero|normal|uniform|random|new(zeros|ones|full|empty.*|tensor)|.*like"
     r"|i?recv|allgather.*|reducescatter.*|alltoall.*"
 )
+_SCALE_THEIR_ADDEND = frozenset({"addmm", "addbmm", "baddbmm", "addmv", "addr"})
 # MindSpore has several kernels for one operator: `ReduceMean` and `MeanExt`, `InplaceAddExt`, `TransposeExtView`.
 _KERNEL_AFFIXES = re.compile(r"^(Inplace|Reduce(?!Scatter))(?=[A-Z])|(?<=.)(Ext|V\d|View|Scalar|Tensor){1,4}$")
 _TAKES_WEIGHTS = re.compile(r"linear|dense|addmm|conv.*|embedding|.*norm|prelu|lstm.*|gru.*|rnn.*")
@@ -101,9 +103,19 @@ def family_of(operator: str) -> Family:
     return next((family for name in names for pattern, family in _FAMILIES if pattern.fullmatch(name)), Family.OPAQUE)
 
 
-@cache
-def ignores_first_input(operator: str) -> bool:
+def ignores_first_input(call: Call) -> bool:
     """Whether the first argument is a buffer to overwrite, or only lends its shape."""
+    name = bare_name(call.operator)
+    if name == "setitem":
+        return not any(value.role is Role.OUTPUT and type(value.content) is Tensor for value in call.values)
+    if name in _SCALE_THEIR_ADDEND:
+        betas = (value.content for value in call.values if value.slot == "input.beta")
+        return any(type(beta) is Constant and beta.value == 0 for beta in betas)
+    return _always_ignores_first_input(call.operator)
+
+
+@cache
+def _always_ignores_first_input(operator: str) -> bool:
     is_scatter = family_of(operator) is Family.COLLECTIVE and bare_name(operator) == "scatter"
     return is_scatter or bool(_IGNORES_FIRST_INPUT.fullmatch(bare_name(operator)))
 

@@ -53,6 +53,8 @@ def _destination(config: Config) -> Iterator[_Objection]:
     only_loads = config.load is not None and not config.load.dump_after_load
     if not (config.dump_path or only_loads or isinstance(config.section, OnlineReplay)):
         yield _Objection(("dump_path",), 'name the folder to write into: "dump_path": "./dump"')
+    if config.dump_path and os.path.isfile(os.path.expanduser(config.dump_path)):
+        yield _Objection(("dump_path",), "name a folder: here, this is a file", Severity.WARNING)
 
 
 def _level(config: Config) -> Iterator[_Objection]:
@@ -78,7 +80,12 @@ def _scope(config: Config) -> Iterator[_Objection]:
     if config.level in _SCOPE_NAMES:
         patterns, example = _SCOPE_NAMES[config.level]
         if not all(any(pattern.fullmatch(name) for pattern in patterns) for name in section.scope):
-            yield _Objection((key, "level"), f'write full names such as {example}; for parts of names, use "list"')
+            are_full = all(_API_CALL.fullmatch(name) or _MODULE_CALL.fullmatch(name) for name in section.scope)
+            remedy = f'write full names such as {example}; for parts of names, use "list"'
+            yield _Objection((key, "level"), f'set "level" to "mix", or {remedy}' if are_full else remedy)
+    cuts = section.slices if isinstance(section, Values) else ()
+    if any(cut.end is not None and (cut.begin < 0) == (cut.end < 0) and cut.begin >= cut.end for cut in cuts):
+        yield _Objection((f"{config.task}.slice",), 'put "begin" below "end": this keeps nothing', Severity.WARNING)
     if isinstance(section, NanCheck) and "input" in section.data_mode and "output" not in section.data_mode:
         yield _Objection(("nan_check.data_mode",), 'add "output": the check looks at results')
 

@@ -85,7 +85,8 @@ class StoredTensor:
             strides=tuple(indices.step * stride if len(indices) > 1 else 0 for indices, stride in axes),
             start=self.start + self.dtype.size * sum(indices[0] * stride for indices, stride in axes if indices),
         )
-        return np.asarray(np.flip(part.read(), [axis for axis, indices in enumerate(box) if indices.step < 0]))
+        falling = tuple(axis for axis, indices in enumerate(box) if indices.step < 0)
+        return np.flip(part.read(), falling) if falling else part.read()
 
     @property
     def _raw(self) -> np.dtype[Any]:

@@ -76,7 +76,7 @@ def search_calls(calls: list[Call]) -> Search:
 
 def _used_inputs(call: Call) -> Iterator[Value]:
     """A buffer that the call overwrites may hold anything."""
-    buffers = ["out", "0"] if call.phase is Phase.FORWARD and ignores_first_input(call.operator) else ["out"]
+    buffers = ["out", "0"] if call.phase is Phase.FORWARD and ignores_first_input(call) else ["out"]
     for value in call.values:
         if value.role is Role.PARAMETER or (value.role is Role.INPUT and _argument(value) not in buffers):
             yield value

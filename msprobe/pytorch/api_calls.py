@@ -43,6 +43,10 @@ class ApiCalls(TorchFunctionMode):
             return func(*args, **kwargs)
         if is_in_backward() and _is_inside_a_kernel():
             return func(*args, **kwargs)
+        if api.handling is Handling.MULTI_TENSOR:
+            if find_caller().f_globals.get("__name__", "").startswith("torch.optim."):
+                self._observer.step.omit("an optimizer's foreach or fused kernels are not recorded")
+            return func(*args, **kwargs)
         if api.handling is Handling.LOOK_INSIDE:
             return self._look_inside(api, func, types, args, kwargs)
         return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)

@@ -25,6 +25,7 @@ class Handling(Enum):
     RECORD = "record"
     COLLECTIVE = "record, with the buffers as results"
     LOOK_INSIDE = "record the calls that it makes"
+    MULTI_TENSOR = "say that it is missing, if an optimizer made it"
 
 
 class Api(NamedTuple):
@@ -97,6 +98,8 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
         return None if name == "clone" else _filtered("Tensor", name)
     if known := _public_names().get(id(function)):
         return _filtered(*known)
+    if re.fullmatch(r"_foreach_\w+_|_fused_(adam|adagrad|sgd)_", name):
+        return Api("Torch", name, Risk.FOCUS, Handling.MULTI_TENSOR)
     return None
 
 

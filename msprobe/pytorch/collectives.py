@@ -39,6 +39,8 @@ class Collectives:
         """The arguments, with None for those that only receive."""
         receiving = 0 if api.name.startswith(_RECEIVE_FIRST) else 1 if api.name == "gather" else None
         keywords = (*_RECEIVING_KEYWORDS, *(["tensor"] if api.name in ("recv", "irecv", "scatter") else []))
+        if api.name == "broadcast" and not _is_source(*args, **kwargs):
+            receiving, keywords = 0, ("tensor",)
         if api.name == "batch_isend_irecv" and args:
             args = ([None if op.op.__name__ == "irecv" else op for op in args[0]],)
         return (
@@ -77,3 +79,10 @@ class Collectives:
             if not call.works:
                 self._in_flight = [other for other in self._in_flight if other is not call]
                 call.forward.end(call.results)
+
+
+def _is_source(
+    tensor: Any = None, src: Any = None, group: Any = None, async_op: Any = None, group_src: Any = None, **_: Any
+) -> bool:
+    """It takes the arguments of `broadcast`."""
+    return bool(dist.get_rank() == src if group_src is None else dist.get_rank(group) == group_src)

@@ -27,6 +27,8 @@ def never_compiled(hook: Function) -> Function:
 
 @never_compiled
 def is_running() -> bool:
+    if torch._C._is_tracing():  # torch.jit.trace would take the recorder's work into its graph
+        return True
     frame: FrameType | None = sys._getframe(1) if "torch._dynamo" in sys.modules else None
     while frame and frame.f_code.co_name not in _RUNNERS:
         frame = frame.f_back

@@ -14,7 +14,7 @@ from msprobe.capture.selection import Identity
 from msprobe.capture.step import Entry
 from msprobe.dump.model import Phase
 from msprobe.pytorch.observer import Observer
-from msprobe.pytorch.tensors import local_part
+from msprobe.pytorch.tensors import is_batched, local_part
 
 Node = Any  # `torch.autograd.graph.Node`, with its private methods
 Gradients = Sequence[torch.Tensor | None]
@@ -61,7 +61,7 @@ class Inputs:
         for slot, tensor in enumerate(tensors):
             if not tensor.requires_grad:
                 continue
-            if (node := tensor.grad_fn) is None:
+            if (node := _node_of(tensor)) is None:
                 self._leaves.setdefault(id(tensor), slot)
                 continue
             self._edges.setdefault((node, tensor.output_nr), slot)
@@ -83,12 +83,12 @@ class Inputs:
         return None
 
     def has(self, tensor: torch.Tensor) -> bool:
-        return (tensor.grad_fn, tensor.output_nr) in self._edges
+        return (_node_of(tensor), tensor.output_nr) in self._edges
 
 
 def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
     """`outputs` and the tensors of `inputs` are in the order of the record's `input` and `output`."""
-    live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := t.grad_fn) is not None]
+    live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := _node_of(t)) is not None]
     if not live:
         return
     own = range(inputs.first_node, _next_node_number())
@@ -130,6 +130,13 @@ def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: 
 def watch_node(observer: Observer, call: Identity, node: Node, stack: tuple[str, ...] = ()) -> None:
     """For a call that is one node, whose gradients are the record as they stand."""
     node.register_hook(_Backward(observer, call, 0, 0, stack).pass_node)
+
+
+def _node_of(tensor: torch.Tensor) -> Node:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view whose base has changed in place: it can be read, but not differentiated
+        return None
 
 
 def _walk(roots: set[Node], own: range, inputs: Inputs) -> tuple[dict[Node, list[Port]], set[tuple[Node, int]]]:
@@ -195,7 +202,9 @@ class _Backward:
     def _arrive(self, port: Port, gradient: torch.Tensor | None) -> None:
         if self._open() and gradient is not None and port.slot not in self._arrived:
             self._arrived.add(port.slot)
-            self._put("input", port.slot, port.window.cut(gradient) if port.window else gradient)
+            self._put(
+                "input", port.slot, port.window.cut(gradient) if port.window and not is_batched(gradient) else gradient
+            )
             if not self._sizes["output"] and len(self._arrived) == self.arrivals:
                 self._close()
 
@@ -204,7 +213,7 @@ class _Backward:
             return
         for index, slot, window in ports:
             self.departures[slot] -= 1
-            if self._entry and (share := gradients[index]) is not None:
+            if self._entry and (share := gradients[index]) is not None and not is_batched(share):
                 share = window.cut(share) if window else local_part(share)
                 if slot in self._sums:
                     self._sums[slot] = self._sums[slot] + share.detach()

@@ -55,6 +55,7 @@ class ModuleCalls:
         self._observer.in_token_range = token_range is None
         self._stack.calls, self._stack.has_mode = [], True
         self._observer.position.module = None
+        self._gradients.attach()
         if not self._handles:
             self._handles = [
                 nn.modules.module.register_module_forward_pre_hook(self._before),
@@ -99,7 +100,7 @@ class ModuleCalls:
             forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs)
             position.module = forward.call
         if prefix:
-            operator = f"{prefix}.{type(module._modules.get('_orig_mod', module)).__name__}"
+            operator = f"{prefix}.{type(getattr(module, '_orig_mod', module)).__name__}"
             whole = Forward.begin(observer, operator, args, kwargs, caller, differentiable_inputs("", args, kwargs))
             position.hidden += 1
             has_left_mode = self._api_calls is not None and self._api_calls.leave()

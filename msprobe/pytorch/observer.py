@@ -38,9 +38,9 @@ class Observer:
             return None
         try:
             with torch._C.DisableTorchFunction():
-                if not torch._C._len_torch_dispatch_stack():
+                if not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()):
                     return work(*args)
-                with torch._C._DisableTorchDispatch():
+                with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
                     return work(*args)
         except Exception as error:
             self._fail(error)

@@ -1,5 +1,6 @@
 """The `parameters_grad` records: what each backward pass gives a module's own parameters, before it is accumulated."""
 
+import weakref
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -25,25 +26,33 @@ class ParameterGradients:
                 self._modules[call.operator] = _OfModule(self._observer)
             self._modules[call.operator].watch(call, trained)
 
+    def attach(self) -> None:
+        """The backward pass may come in a later window of the step than its forward."""
+        for module in self._modules.values():
+            module.hook()
+
     def detach(self) -> None:
         for module in self._modules.values():
             module.unhook()
-        self._modules = {}
 
 
 class _OfModule:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._handles: dict[str, Any] = {}
+        self._parameters: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
         self._latest_forward = Identity("", 0)
         self._open: tuple[Identity, Entry | None] | None = None
         self._missing: set[str] = set()
 
     def watch(self, call: Identity, parameters: Mapping[str, torch.Tensor]) -> None:
         """Anew for each forward: FSDP puts other tensors in the parameters' places."""
+        self._latest_forward, self._parameters = call, weakref.WeakValueDictionary(parameters)
+        self.hook()
+
+    def hook(self) -> None:
         self.unhook()
-        self._latest_forward = call
-        for name, parameter in parameters.items():
+        for name, parameter in [item for item in self._parameters.items() if item[1].requires_grad]:
             hook = unserializable_hook(partial(self._observer.run, self._arrive, name))  # type: ignore[no-untyped-call]
             self._handles[name] = parameter.register_hook(hook)  # type: ignore[no-untyped-call]
 

@@ -12,7 +12,7 @@ import torch
 from msprobe.core.errors import UserError
 from msprobe.pytorch.replacements import Replacements
 
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _TORCH_DRAWS = "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"
 _TENSOR_DRAWS = "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ uniform_"
 _NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
@@ -50,7 +50,11 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
                 _replaced.wrap(owner, name, functools.partial(_reseeded, functools.partial(reseed, seed)))
     if rm_dropout:
         for name in _DROPOUTS:
-            _replaced.wrap(torch.nn.functional, name, _without_dropout)
+            _replaced.wrap(torch.nn.functional, name, functools.partial(_without_dropout, 1, "p"))
+        without = functools.partial(_without_dropout, 4, "dropout_p")
+        _replaced.wrap(torch.nn.functional, "scaled_dot_product_attention", without)
+        for layer in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
+            _replaced.wrap(layer, "forward", _recurrent_without_dropout)
 
 
 def _draws(module: object, generator: type) -> list[str]:
@@ -68,9 +72,24 @@ def _reseeded(reseed: Callable[[], object], draw: Callable[..., Any]) -> Callabl
     return reseeded
 
 
-def _without_dropout(dropout: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(dropout)
+def _without_dropout(position: int, keyword: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
     def keep_all(*args: Any, **kwargs: Any) -> Any:
-        return dropout(args[0], 0.0, *args[2:], **kwargs) if len(args) > 1 else dropout(*args, **{**kwargs, "p": 0.0})
+        if len(args) > position:
+            return function(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+        is_on = keyword in kwargs or keyword == "p"  # attention's rate is 0 unless it is given
+        return function(*args, **{**kwargs, keyword: 0.0} if is_on else kwargs)
+
+    return keep_all
+
+
+def _recurrent_without_dropout(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def keep_all(layer: torch.nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
+        rate, layer.dropout = layer.dropout, 0.0
+        try:
+            return forward(layer, *args, **kwargs)
+        finally:
+            layer.dropout = rate
 
     return keep_all

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
+from torch._C import _functorch
 
 from msprobe.capture.step import Keep
 from msprobe.capture.tensor_files import Snapshot
@@ -19,6 +20,7 @@ from msprobe.dump.journal import Encoded, encode_ahead
 from msprobe.pytorch import statistics
 
 _MAX_KNOWN = 20_000  # about 20 MB
+_MAX_DENSIFIED = 1 << 26  # elements of a sparse tensor, zeros included
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
     dtype
@@ -119,8 +121,15 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Inside `vmap` and its like, where a tensor has no values of its own, and not every operator works."""
+    return _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)
+
+
 def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
     """An ordinary tensor with the same values, or None if there are none to be read."""
+    if is_batched(tensor):
+        return None
     if type(tensor) not in _PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
             return _dense(local_part(tensor))
@@ -134,14 +143,14 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
         if tensor.is_nested:
             return torch.nested.to_padded_tensor(tensor.detach(), 0.0)  # type: ignore[no-any-return]
         if tensor.layout is not torch.strided:
-            return tensor.detach().to_dense()
+            return tensor.detach().to_dense() if tensor.numel() <= _MAX_DENSIFIED else None
         if tensor.is_quantized:
             return tensor.dequantize()
         if tensor.is_meta or tensor.dtype in _PACKED_DTYPES:
             return None
         # FSDP frees a parameter's memory, and leaves its shape.
         return tensor if not tensor.numel() or (tensor.untyped_storage().nbytes() and tensor.data_ptr()) else None
-    except (RuntimeError, NotImplementedError):  # inside `vmap`, tensors have no storage
+    except (RuntimeError, NotImplementedError):  # it has no storage
         return None
 
 

@@ -259,3 +259,15 @@ def test_rm_dropout_shows_in_the_dump(seeding, record):
 
     assert torch.equal(recording.result[0], X)
     assert recording.data["Functional.dropout.1.forward"]["input_args"][1]["value"] == 0
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.5), torch.nn.LSTM(8, 8, 2, dropout=0.5)],
+    ids=["attention", "recurrent"],
+)
+def test_rm_dropout_reaches_layers_that_drop_by_themselves(seeding, layer):
+    seeding(rm_dropout=True)
+    x = torch.randn(5, 3, 8)
+
+    assert torch.equal(layer(x)[0], layer(x)[0])

@@ -65,6 +65,7 @@ with PrecisionDebugger(task="tensor", dump_path="collectives"):
     dist.all_gather([torch.empty(2), torch.empty(2)], mine())
     dist.all_gather_into_tensor(torch.empty(4), mine())
     dist.send(mine(), 1) if rank == 0 else dist.recv(torch.empty(2), 0)
+    dist.broadcast(mine() if rank == 0 else torch.empty(2), 0)
     exchange = [dist.P2POp(dist.isend, mine(), 1 - rank), dist.P2POp(dist.irecv, torch.empty(2), 1 - rank)]
     for work in dist.batch_isend_irecv(exchange):
         work.wait()
@@ -116,10 +117,13 @@ def test_collectives_show_what_was_sent_and_what_arrived(job):
         "all_gather.0.forward.output.0.0": [1, 1],
         "all_gather_into_tensor.0.forward.output.0": [1, 1, 2, 2],
         "recv.0.forward.output.0": [1, 1],
+        "broadcast.0.forward.output.0": [1, 1],
         "batch_isend_irecv.0.forward.output.0.1": [1, 1],
     }
     assert {row: recording.tensor(f"Distributed.{row}").tolist() for row in expected} == expected
     assert recording.data["Distributed.recv.0.forward"]["input_args"][0] is None
+    assert recording.data["Distributed.broadcast.0.forward"]["input_args"][0] is None
+    assert Recording(job[0] / "collectives", rank="rank0").data["Distributed.broadcast.0.forward"]["input_args"][0]
     assert recording.data["Distributed.all_reduce.0.forward"]["input_kwargs"]["op"]["value"] == "RedOpType.MAX"
     assert recording.names[1:3] == ["Tensor.sin.0.forward", "Distributed.all_reduce.1.forward"]
     assert recording.header["environment"]["world_size"] == 2

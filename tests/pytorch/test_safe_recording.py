@@ -138,8 +138,20 @@ def masked_attention():
         (lambda: torch.tensor([math.nan]).sin().cos(), ["Tensor.sin.0.forward"]),
         (lambda: (X.clone().requires_grad_() * 2).sqrt().sum().backward(), ["Tensor.sqrt.0.backward"]),
         (lambda: (X.clone().requires_grad_() - 1).sqrt().pow(2).sum().backward(), ["Tensor.sqrt.0.forward"]),
+        (lambda: torch.zeros(3).half().copy_(X * 1e3).abs().sum(), ["Tensor.abs.0.forward"]),
+        (lambda: torch.tensor([3e38, 1]) + torch.tensor([3e38, -math.inf]), ["Tensor.__add__.0.forward"]),
     ],
-    ids=["masks", "overflow", "a cast and a log", "a row of mask", "in the data", "in backward", "before backward"],
+    ids=[
+        "masks",
+        "overflow",
+        "a cast and a log",
+        "a row of mask",
+        "in the data",
+        "in backward",
+        "before backward",
+        "in an unrecorded copy",
+        "beside a mask",
+    ],
 )
 def test_overflow_check_records_births_and_not_heirs(record, work, births):
     assert record(work, task="overflow_check", overflow_nums=-1).names == births

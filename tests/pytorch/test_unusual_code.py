@@ -1,0 +1,73 @@
+"""Code that bends PyTorch's usual rules is recorded as far as it can be, and the rest is said."""
+
+import pytest
+import torch
+from command import compare
+from torch import nn
+
+X = torch.arange(6.0).view(2, 3)
+
+
+def stale_view():
+    x = X.clone().requires_grad_() * 1
+    first, _ = x.chunk(2)
+    x.mul_(2)
+    return first.argmax()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda model: torch.jit.script(model)(X),
+        lambda model: torch.jit.trace(model, X)(X),
+        lambda model: torch.autograd.functional.jacobian(model, X[None], vectorize=True),
+        lambda model: torch.func.jacfwd(model)(X),
+        lambda model: torch.func.functionalize(model)(X),
+        lambda model: stale_view(),
+    ],
+    ids=["script", "trace", "vectorized jacobian", "jacfwd", "functionalize", "stale view"],
+)
+def test_it_runs_as_ever_and_does_not_end_the_recording(record, work, task):
+    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(inplace=True), nn.Linear(4, 2))
+    recording = record(lambda: work(model), model, task=task)
+
+    assert torch.equal(recording.result, work(model))
+    assert recording.names and "incomplete" not in recording.header
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}, {}])
+def test_an_optimizer_step_is_recorded_or_said_to_be_missing(record, options):
+    weight = nn.Parameter(X.clone())
+    weight.grad = X.clone()
+    recording = record(torch.optim.Adam([weight], **options).step)
+
+    assert ("omitted" in recording.header) == bool(options)
+    assert ("Tensor.addcdiv_.0.forward" in recording.names) != bool(options)
+
+
+def test_a_huge_sparse_tensor_is_not_made_dense(record):
+    sparse = torch.sparse_coo_tensor([[0], [1]], [2.0], (10**6, 10**6), check_invariants=True)
+    (leaf, _) = record(lambda: sparse @ torch.ones(10**6, 1)).data["Tensor.__matmul__.0.forward"]["input_args"]
+
+    assert (leaf["shape"], leaf["Max"]) == ([10**6, 10**6], None)
+
+
+def test_backward_in_a_later_window_has_its_parameter_gradients(configure, tmp_path):
+    model, debugger = nn.Sequential(nn.Linear(3, 1)), configure()
+    with debugger.start(model):
+        loss = model(X).sum()
+    with debugger.start(model):
+        loss.backward()
+
+    assert "Module.0.Linear.parameters_grad" in next(tmp_path.glob("dump/*/*/dump.json")).read_text()
+
+
+@pytest.mark.parametrize(
+    "use", [lambda buffer: torch.addmm(buffer, X, X.T, beta=0), lambda buffer: buffer.__setitem__(0, X[0, :2])]
+)
+def test_leftovers_in_a_buffer_are_no_fault(record, tmp_path, use):
+    runs = [record(lambda left=left: use(X.new_full((2, 2), left)), name=f"{left}") for left in (1, 7)]
+
+    assert compare(tmp_path, *(run.root for run in runs)).summary["verdict"] == "warning"
