@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Comparison", "Finding", "MsprobeError", "UserError", "Verdict", "compare"]
+__all__ = ["Comparison", "Finding", "MsprobeError", "UserError", "Verdict", "compare", "convert", "load"]
 
 if TYPE_CHECKING:
-    from msprobe.api import Comparison, compare
+    from msprobe.api import Comparison, compare, convert, load
     from msprobe.comparison.results import Finding, Verdict
     from msprobe.core.errors import MsprobeError, UserError
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Comparison": "msprobe.api",
     "compare": "msprobe.api",
+    "convert": "msprobe.api",
+    "load": "msprobe.api",
     "Finding": "msprobe.comparison.results",
     "Verdict": "msprobe.comparison.results",
     "MsprobeError": "msprobe.core.errors",

@@ -1,13 +1,17 @@
 """The public Python functions."""
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from msprobe.comparison.request import Request
+from msprobe.comparison.request import Request, network_options
 from msprobe.comparison.results import Coverage, Finding, Table, Verdict
 from msprobe.config.mappings import MappingSource, load_matching
 from msprobe.config.policy import load_policy
+from msprobe.conversion.batch import convert_dumps
+from msprobe.conversion.options import Options
+from msprobe.core.errors import UserError
 from msprobe.core.files import PathLike, user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
 from msprobe.gate.review import PolicyReview
@@ -16,6 +20,7 @@ from msprobe.report.publish import Output
 from msprobe.report.story import as_text, screen
 
 if TYPE_CHECKING:
+    import numpy
     import pandas
 
 
@@ -74,17 +79,62 @@ def compare(
     data_mapping: MappingSource = None,
     layer_mapping: MappingSource = None,
     policy: PathLike | None = None,
+    fusion_rule_file: PathLike | None = None,
+    quant_fusion_rule_file: PathLike | None = None,
+    close_fusion_rule_file: PathLike | None = None,
 ) -> Comparison:
     """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two sets of loose tensors.
 
     With `output`, the command's result files are written into that folder. Empty `ranks` or `steps` mean all.
     A mapping is the path of a YAML file, or what that file would hold, and `policy` the path of one.
+    The rule files are the graphs that go with Ascend operator dumps.
     Raises `UserError` for input that cannot be used.
     """
     matching = load_matching(fuzzy_match, api_mapping, cell_mapping, data_mapping, layer_mapping)
-    request = Request(user_path(target), user_path(bench), ranks, steps, jobs=jobs, timeout=timeout, matching=matching)
+    sides = user_path(target), user_path(bench)
+    network = network_options(sides[0], (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
+    request = Request(*sides, ranks, steps, jobs=jobs, timeout=timeout, matching=matching, network=network)
     tables: list[Table] = []
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
     outcome = run_job(request, None if output is None else Output(user_path(output)), tables.append, review=review)
     # Ranks that exchanged tensors come in the order in which their errors were traced.
     return Comparison(outcome, sorted(tables, key=lambda table: (table.place.step or 0, table.place.rank or 0)))
+
+
+def load(
+    path: PathLike,
+    key: str | None = None,
+    *,
+    dtype: str | None = None,
+    layout: str | None = None,
+    default_layouts: Mapping[int, str] | None = None,
+) -> "numpy.ndarray[Any, Any]":
+    """One tensor of any file that msprobe reads. bfloat16 and 8-bit floats come as float32.
+
+    `key` chooses in a file of several: `output.0` in an Ascend dump. `dtype` settles a `.npy` file of raw bytes.
+    An Ascend tensor comes without padding in `layout`, or else in the layout for its rank: NCHW for 4, NCDHW for 5 and
+    ND for any other, unless `default_layouts` says otherwise, as in `{4: "NHWC"}`. A guess is logged.
+    """
+    from msprobe.formats.stored import widened
+    from msprobe.inspection.opening import Reading, open_tensor
+
+    opened = open_tensor(user_path(path), Reading(key, dtype, layout, default_layouts))
+    if opened.remark:
+        logging.getLogger("msprobe").warning("%s: %s", opened.name, opened.remark)
+    return widened(opened.tensor.read()).copy(order="C")
+
+
+def convert(
+    source: PathLike, output: PathLike, *, layout: str | None = None, file_type: str = "npy", jobs: int | None = None
+) -> list[Path]:
+    """Convert an Ascend dump, or a folder of them, as `msprobe convert` does. Returns the files that it wrote.
+
+    Without `layout`, tensors stay as the device stored them. If any fails, the others are still written, and then
+    `UserError` is raised.
+    """
+    converted = convert_dumps([user_path(source)], user_path(output), Options(file_type, layout), jobs)
+    for remark in converted.remarks:
+        logging.getLogger("msprobe").warning("%s", remark)
+    for first, *_ in converted.failures.values():
+        raise UserError(f"{len(converted.failures):,} of the dumps failed, the first {first.cause}", first.remedy)
+    return converted.files

@@ -11,6 +11,7 @@ from msprobe.cli.compare_request import FORMS, add_request_arguments, read_reque
 from msprobe.cli.gate_options import add_gate_arguments, junit_guard
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Table, Verdict
+from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
 from msprobe.core.output import ResultFolder
 from msprobe.job import Outcome, ResultWriter, run_job
@@ -58,6 +59,8 @@ def _compare(
     arguments: argparse.Namespace, review: "PolicyReview | None", keep: Callable[[Table], None] = lambda table: None
 ) -> Outcome:
     request, logs_rows = read_request(arguments)
+    if request.network and arguments.diff_analyze:
+        raise UserError("-da is for a dump.json, and these are Ascend operator dumps", remedy="leave -da out")
 
     def on_table(table: Table) -> None:
         keep(table)

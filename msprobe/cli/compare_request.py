@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from msprobe.comparison.request import Request
+from msprobe.comparison.request import Request, network_options
 from msprobe.config.compare_input import CompareInput, load_compare_input
 from msprobe.config.mappings import load_matching
 from msprobe.core.errors import UserError
@@ -23,7 +23,12 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
     add("--rank", type=_numbers, metavar="LIST", help="only these ranks, such as 0,2,4-7")
     add("--step", type=_numbers, metavar="LIST", help="only these steps")
-    add("-m", "--mode", choices=("auto",), help="accepted; the dumps tell the mode")
+    add("-m", "--mode", choices=("auto", "offline_data"), help="offline_data: Ascend operator dumps")
+
+    add = parser.add_argument_group("Ascend operator dumps (graphs as JSON)").add_argument
+    add("-fr", "--fusion_rule_file", metavar="FILE", help="the target's graph, or a folder of graphs")
+    add("-qfr", "--quant_fusion_rule_file", metavar="FILE", help="the quantiser's graph")
+    add("-cfr", "--close_fusion_rule_file", metavar="FILE", help="the bench's graph, built with fusion off")
 
     add = parser.add_argument_group(
         "matching, where names differ (YAML files, with the target on the left)"
@@ -49,6 +54,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
 def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
     """The request, and whether each row is to be logged."""
     given = _read_input(arguments)
+    rules = arguments.fusion_rule_file, arguments.quant_fusion_rule_file, arguments.close_fusion_rule_file
     request = Request(
         given.target,
         given.bench,
@@ -66,6 +72,7 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
             given.common,
             given.map_dict,
         ),
+        network=network_options(given.target, rules, is_asked_for=arguments.mode == "offline_data"),
     )
     return request, arguments.is_print_compare_log or given.log_rows
 

@@ -4,10 +4,12 @@ import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, TextIO
 
 from msprobe.comparison.results import Table, Verdict
+from msprobe.core.errors import MsprobeError
 from msprobe.core.text import printable
 from msprobe.report.story import LABEL_WIDTH, Line, as_text, row_lines
 
@@ -37,6 +39,24 @@ def say(text: str, stream: TextIO | None = None) -> None:
         print(text, file=stream, flush=True)
 
 
+def say_all(lines: Iterable[str]) -> None:
+    say("\n".join(map(printable, lines)))
+
+
+def complain(error: MsprobeError) -> None:
+    say(f"msprobe: {printable(error.cause)}\n  try: {printable(error.remedy)}", sys.stderr)
+
+
+def as_columns(rows: Sequence[Sequence[str]], left: Collection[int] = ()) -> str:
+    """Aligned to the right, but for the columns in `left`."""
+    shown = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip_longest(*shown, fillvalue="")]
+    padded = (
+        (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)) for row in shown
+    )
+    return "\n".join(f"  {'  '.join(row)}".rstrip() for row in padded)
+
+
 def log_rows(table: Table) -> None:
     for line in row_lines(table):
         say(line)
@@ -45,14 +65,14 @@ def log_rows(table: Table) -> None:
 class ProgressMeter:
     """By bytes: a bar on a terminal, and otherwise a plain line now and then. Both go to standard error."""
 
-    def __init__(self, seconds_between_lines: float = 10.0) -> None:
-        self._interval = seconds_between_lines
+    def __init__(self, seconds_between_lines: float = 10.0, verb: str = "comparing") -> None:
+        self._interval, self._verb = seconds_between_lines, verb
         self._is_terminal = sys.stderr.isatty()
         self._bar: Any = None
         self._last_line = time.monotonic()
 
     def __call__(self, label: str, done: int, total: int) -> None:
-        what = f"comparing {label}".strip()
+        what = f"{self._verb} {label}".strip()
         if self._is_terminal:
             if self._bar is None:
                 from tqdm import tqdm

@@ -12,17 +12,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from msprobe import __version__
-from msprobe.cli.status import ExitStatus
-from msprobe.core.errors import MsprobeError, UserError
-from msprobe.core.text import printable
+from msprobe.cli.status import guarded
 
-# Each is a module of this package with `add_arguments(parser)` and `run(arguments)`.
+# Each is a module of this package with `add_arguments(parser)` and `run(arguments)`, or else `main(words)`.
 _COMMANDS = {
     "compare": "compare two dumps, and name the call at fault",
     "config": "validate, create, show and compare configuration files",
+    "parse": "look at tensors and dumps by hand, in a shell or one command at a time",
+    "convert": "turn Ascend operator dumps into .npy or .pt files, in any layout",
+    "overflow": "show the operators that an Ascend device reported as overflowing",
     "gate": "judge saved result tables, for CI",
     "overflow_check": "find the call where NaN or an infinity first appears in one dump",
     "merge_result": "put the result tables of several ranks side by side",
+    "msaccucmp": "the command lines of CANN's script, also as a command of its own",
     "demo": "record a small model twice with one planted fault, and compare the dumps",
 }
 _ALIASES = {"nan_analyze": "overflow_check"}
@@ -40,7 +42,11 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def run() -> NoReturn:
+def run_msaccucmp() -> NoReturn:
+    run(["msaccucmp"])
+
+
+def run(lead: Sequence[str] = ()) -> NoReturn:
     """The entry point."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -50,7 +56,7 @@ def run() -> NoReturn:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
     try:
-        status = main(sys.argv[1:])
+        status = main([*lead, *sys.argv[1:]])
     except _Terminated as termination:
         status = 128 + termination.args[0]
     with contextlib.suppress(OSError):
@@ -59,19 +65,7 @@ def run() -> NoReturn:
 
 
 def main(words: Sequence[str]) -> int:
-    try:
-        return _dispatch(words)
-    except MsprobeError as error:
-        print(f"msprobe: {printable(error.cause)}\n  try: {printable(error.remedy)}", file=sys.stderr)
-        return ExitStatus.UNUSABLE if isinstance(error, UserError) else ExitStatus.CRASHED
-    except KeyboardInterrupt:
-        print("msprobe: interrupted", file=sys.stderr)
-        return ExitStatus.INTERRUPTED
-    except Exception:  # Python's own status for this is 1, which here means that the runs differ
-        import traceback
-
-        print(f"{traceback.format_exc()}msprobe: this is a bug in msprobe; please report it", file=sys.stderr)
-        return ExitStatus.CRASHED
+    return guarded(lambda: _dispatch(words))
 
 
 def _dispatch(words: Sequence[str]) -> int:
@@ -90,6 +84,8 @@ def _dispatch(words: Sequence[str]) -> int:
     name = parser.parse_args(spelled[:split] or ["--help"]).command
 
     command = importlib.import_module(f"msprobe.cli.{name}")
+    if hasattr(command, "main"):
+        return int(command.main(list(words[split:])))
     about = _COMMANDS[name]
     parser = argparse.ArgumentParser(prog=f"msprobe {name}", description=f"{about[0].upper()}{about[1:]}.")
     command.add_arguments(parser)

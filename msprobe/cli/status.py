@@ -1,6 +1,10 @@
 """The command's exit statuses."""
 
+import sys
+from collections.abc import Callable
 from enum import IntEnum
+
+from msprobe.core.errors import MsprobeError, UserError
 
 
 class ExitStatus(IntEnum):
@@ -9,3 +13,22 @@ class ExitStatus(IntEnum):
     UNUSABLE = 2  # bad input or usage
     CRASHED = 3
     INTERRUPTED = 130
+
+
+def guarded(command: Callable[[], int]) -> int:
+    """Its status, or that of what stopped it."""
+    try:
+        return command()
+    except MsprobeError as error:
+        from msprobe.cli.console import complain
+
+        complain(error)
+        return ExitStatus.UNUSABLE if isinstance(error, UserError) else ExitStatus.CRASHED
+    except KeyboardInterrupt:
+        print("msprobe: interrupted", file=sys.stderr)
+        return ExitStatus.INTERRUPTED
+    except Exception:  # Python's own status for this is 1, which here means that the runs differ
+        import traceback
+
+        print(f"{traceback.format_exc()}msprobe: this is a bug in msprobe; please report it", file=sys.stderr)
+        return ExitStatus.CRASHED

@@ -17,7 +17,7 @@ from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdic
 from msprobe.comparison.sensitivity import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
 from msprobe.core.dtypes import FLOAT32, coarser
-from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Format, Mode, OperatorValue, Phase, Role, Tensor
 
 _NOISE_ONLY = 0.01  # a gradient that passes with this relative error is mostly rounding: its terms cancelled
 
@@ -123,7 +123,10 @@ class _Tracer:
     def _judge_row(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
         """`handed` is None for an input."""
         if row.bench is None:
-            self._doubt(row, "not checked: the bench's call has no such value")
+            why = row.target.remark if type(row.target) is OperatorValue else "the bench's call has no such value"
+            self._doubt(row, f"not checked: {why}")
+            if row.unreadable:
+                row.verdict, row.reason = Verdict.ERROR, row.unreadable
             return None
         target, bench = row.target.content, row.bench.content
         if row.unreadable:

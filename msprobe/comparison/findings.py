@@ -65,7 +65,7 @@ def _kind(cause: Cause) -> Kind:
     seen = cause.pattern.kind if cause.pattern else Kind.UNEXPLAINED
     if cause.call.phase in (Phase.BACKWARD, Phase.PARAMETER_GRADIENTS):
         return seen if seen is Kind.PRECISION else Kind.GRADIENT
-    if cause.row.target.role is not Role.OUTPUT:
+    if cause.row.target.role is not Role.OUTPUT or cause.call.operator == "Ascend.Data":
         return Kind.DATA
     return Kind.RANDOM_STATE if seen is not Kind.SCALE and _draws_random_numbers(cause.call) else seen
 

@@ -9,7 +9,7 @@ from msprobe.comparison.results import CallPair, Row
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.pool import Failure, Task, WorkerPool
-from msprobe.dump.model import BareValue, Dump, Malformed, Tensor, Value
+from msprobe.dump.model import BareValue, Dump, Malformed, OperatorValue, Tensor, Value
 
 if TYPE_CHECKING:
     from msprobe.comparison.tensor_pairs import Source
@@ -63,7 +63,7 @@ def measure_tensors(
 
 def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
     """The task that reads both of a row's files, if it has files of the same shape."""
-    sources = _source(target, row.target), _source(bench, row.bench)
+    sources = source_of(target, row.target), source_of(bench, row.bench)
     if sources[0] is None or sources[1] is None or sources[0][3] != sources[1][3] or 0 in sources[0][3]:
         return None
     element_sizes = [dtype.size if (dtype := find_dtype(source[2])) else 4 for source in (sources[0], sources[1])]
@@ -71,14 +71,16 @@ def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
 
 
 def _complaint(side: str, value: Value, malformed: Malformed) -> str:
-    if type(value) is BareValue:
+    if isinstance(value, BareValue):
         return f"cannot read the {side}'s {value.file}{f' at {value.key}' if value.key else ''}: {malformed.reason}"
     return f"the {side}'s record of {value.name} is malformed: {malformed.reason}"
 
 
-def _source(dump: Dump, value: Value | None) -> "Source | None":
+def source_of(dump: Dump, value: Value | None) -> "Source | None":
     if value is None or value.file is None or type(value.content) is not Tensor:
         return None
+    if type(value) is OperatorValue:
+        return None, value.file, value.content.dtype, value.content.shape, value.opener
     if type(value) is BareValue:
         return None, value.file, value.content.dtype, value.content.shape, value.key
     return str(dump.tensor_folder), value.file, value.content.dtype, value.content.shape, None

@@ -44,7 +44,7 @@ _PATTERNS = {
     r"|movedim|contiguous|clone|detach|copy|to|tocopy|cast|type(as)?|float|half|bfloat16|double|long|int|bool|cpu|cuda"
     r"|npu|numpy|cat|concat(enate)?|[hv]?stack|split(withsizes)?|chunk|unbind|narrow|select|slice|[gs]etitem|repeat"
     r"|repeatinterleave|tile|broadcastto|pad|roll|flip|tri[lu]|where|maskedfill|neg|identity|fill|zero"
-    r"|(new)?(zeros|ones|full)(like)?|pixel(un)?shuffle",
+    r"|(new)?(zeros|ones|full)(like)?|pixel(un)?shuffle|transdata",
     Family.ADD: r"[ri]?(add|sub|subtract)|biasadd|addn|diff",
     Family.MULTIPLY: r"[ri]?mul|multiply|outer",
     Family.SUM: r"(nan|cum|reduce)?sum|trace",
@@ -75,6 +75,7 @@ _IGNORES_FIRST_INPUT = re.compile(
 _SCALE_THEIR_ADDEND = frozenset({"addmm", "addbmm", "baddbmm", "addmv", "addr"})
 # MindSpore has several kernels for one operator: `ReduceMean` and `MeanExt`, `InplaceAddExt`, `TransposeExtView`.
 _KERNEL_AFFIXES = re.compile(r"^(Inplace|Reduce(?!Scatter))(?=[A-Z])|(?<=.)(Ext|V\d|View|Scalar|Tensor){1,4}$")
+_ASCEND_AFFIXES = re.compile(r"^Reduce(?!Scatter)(?=[A-Z])|(?<=[a-z])(V\dD?|D)$")  # `ReduceSumD`, `MatMulV2`
 _TAKES_WEIGHTS = re.compile(r"linear|dense|addmm|conv.*|embedding|.*norm|prelu|lstm.*|gru.*|rnn.*")
 
 
@@ -85,6 +86,8 @@ def bare_name(operator: str) -> str:
     name = fields[1] if fields[0] == "Aten" and len(fields) > 1 else fields[-1]  # an overload may follow
     if fields[0] == "Primitive":
         name = _KERNEL_AFFIXES.sub("", name)
+    elif fields[0] == "Ascend":
+        name = _ASCEND_AFFIXES.sub("", name)
     return name.replace("_", "").lower()
 
 

@@ -5,7 +5,6 @@ Each rule fits one simple fault, and holds only if little error is left over. Wh
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from msprobe.comparison.tensor_pairs import Side, Source, open_pair
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import DTYPES, coarser
 from msprobe.core.numpy_kernel import Array
+from msprobe.formats.lazy import permuted
 
 _LEFT_OVER = 0.03  # of the error's energy
 _ELEMENTS_PER_NUMBER = 8  # a fit with fewer explains anything
@@ -138,7 +138,8 @@ def _is_transposed(s: _Suspect) -> bool:
     stored = s.bench.stored
     if len(stored.shape) < 2 or stored.shape[-1] != stored.shape[-2]:
         return False
-    swapped = s.bench._replace(stored=replace(stored, strides=(*stored.strides[:-2], *stored.strides[:-3:-1])))
+    *batch, rows, columns = range(len(stored.shape))
+    swapped = s.bench._replace(stored=permuted(stored, (*batch, columns, rows)))
     pairs = matrices(s.target, swapped, stored.shape[-1], s.deviation)
     return s.is_explained(sum(float(np.sum(((t - b) / s.survey.unit) ** 2)) for t, b in pairs))
 

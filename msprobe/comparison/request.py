@@ -1,15 +1,16 @@
 """What a user asks to have compared."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 
+from msprobe.comparison.network.options import NetworkOptions
 from msprobe.config.mappings import Matching
 from msprobe.core.errors import UserError
-from msprobe.core.pool import DEFAULT_TIMEOUT
-
-_MAX_JOBS = 1024
+from msprobe.core.files import PathLike, optional_path
+from msprobe.core.pool import DEFAULT_TIMEOUT, require_jobs
+from msprobe.dump.operator_files import holds_operator_dumps
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,12 +25,21 @@ class Request:
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     matching: Matching = field(default_factory=Matching)
+    network: NetworkOptions | None = None  # for Ascend operator dumps
 
     def __post_init__(self) -> None:
-        if self.jobs is not None and not (isinstance(self.jobs, int) and 0 < self.jobs <= _MAX_JOBS):
-            raise UserError(f"jobs is {self.jobs!r}", remedy=f"make it a whole number from 1 to {_MAX_JOBS}")
+        require_jobs(self.jobs)
         if not self.timeout > 0:
             raise UserError(f"timeout is {self.timeout!r}", remedy="make it a number of seconds above 0")
         for name, numbers in (("ranks", self.ranks), ("steps", self.steps)):
             if not isinstance(numbers, Collection) or not all(isinstance(number, Integral) for number in numbers):
                 raise UserError(f"{name} is {numbers!r}", remedy="make it a list of whole numbers, such as [0, 1]")
+
+
+def network_options(
+    target: Path, rules: Sequence[PathLike | None], is_asked_for: bool = False
+) -> NetworkOptions | None:
+    """None unless these are Ascend operator dumps. `rules`: the target's, the quantiser's and the bench's graph."""
+    fusion, quantization, bench_fusion = map(optional_path, rules)
+    is_network = is_asked_for or fusion or quantization or bench_fusion or holds_operator_dumps(target)
+    return NetworkOptions(fusion, quantization, bench_fusion) if is_network else None

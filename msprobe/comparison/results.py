@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe.comparison.network.options import Metric, NetworkOptions
 from msprobe.comparison.plan import Place
 from msprobe.core.difference import Deviation, Difference
 from msprobe.dump.model import Call, Mode, Value
@@ -93,6 +94,7 @@ class Row:
     deviation: Deviation | None = None  # from the tensors, or else estimated from their statistics
     unreadable: str | None = None
     score_gap: float | None = None  # for a ranking or a comparison that differs: how far its scores are from a tie
+    metrics: dict[str, Metric] | None = None  # for an Ascend operator's tensors, by column
 
     verdict: Verdict = Verdict.PASS
     reason: str = ""
@@ -206,6 +208,9 @@ class Table:
     bench_only_rows: int = 0
     first_generation: bool = False  # the original's 1.x wrote both dumps
     across_frameworks: bool = False
+    network: NetworkOptions | None = None  # for Ascend operator dumps, as are the next two
+    target_is_device: bool = False
+    bench_is_device: bool = False
 
     def rows(self) -> Iterator[Row]:
         return (row for pair in self.calls for row in pair.rows)

@@ -1,7 +1,9 @@
 """The road from two paths to judged tables: pair, measure, judge."""
 
 from collections.abc import Callable, Generator
+from functools import partial
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from msprobe.comparison.causes import Legacy
 from msprobe.comparison.findings import describe_causes, rank_findings
@@ -15,6 +17,9 @@ from msprobe.comparison.summarize import add_table, summarize_table
 from msprobe.core.pool import WorkerPool
 from msprobe.dump.model import Mode
 
+if TYPE_CHECKING:
+    from msprobe.comparison.network.pairing import NetworkPairing
+
 Review = Callable[[Table], None]  # may change the verdicts of a table's rows and causes before they are counted
 
 
@@ -23,7 +28,7 @@ class Run:
 
     def __init__(self, request: Request, review: Review = lambda table: None) -> None:
         self._request, self._review = request, review
-        self._pairing = Pairing(request)
+        self._pairing = pairing_for(request)
         self.summary = Summary()  # whole once `tables` has ended
 
     def tables(self, progress: Progress) -> Generator[Table, None, None]:
@@ -47,11 +52,24 @@ class Run:
         self.summary.findings = rank_findings(causes)
 
 
+def pairing_for(request: Request) -> "Pairing | NetworkPairing":
+    if request.network is None:
+        return Pairing(request)
+    from msprobe.comparison.network.pairing import NetworkPairing
+
+    return NetworkPairing(request, request.network)
+
+
 def _measure(paired: Paired, pool: WorkerPool, progress: Progress) -> Paired:
     table, dumps = paired
     if dumps and table.mode is Mode.TENSOR:
         label = "/".join(table.place.label)
-        measure_tensors(table.calls, *dumps, pool, lambda done, total: progress(label, done, total))
+        if table.network:
+            from msprobe.comparison.network.measure import measure_operators
+
+            measure_operators(table, *dumps, pool, partial(progress, label))
+        else:
+            measure_tensors(table.calls, *dumps, pool, partial(progress, label))
         measure_ties(table.calls, *dumps, pool)
         measure_flips(table.calls, *dumps, pool)
     measure_statistics(table.calls)

@@ -7,6 +7,7 @@ from msprobe.comparison.judge import coarser_dtype, dtype_of
 from msprobe.comparison.measure import reading_task
 from msprobe.comparison.operators import Family, common_name, family_of
 from msprobe.comparison.results import CallPair, Cause, Row, Verdict
+from msprobe.core.dtypes import Dtype
 from msprobe.core.pool import Failure, Task, WorkerPool
 from msprobe.dump.model import Constant, Dump, Phase, Role, Tensor
 
@@ -68,8 +69,7 @@ def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: WorkerP
         if reading and row.bench and len(tasks) < _EXAMINED_CAUSES:
             assert type(row.target.content) is type(row.bench.content) is Tensor
             dtype = coarser_dtype(row.target.content, row.bench.content)
-            sizes = [size for size in row.target.content.shape if size > 1] or [1]
-            if dtype.kind != "complex" and max(sizes[-1], math.prod(sizes[:-1])) <= _MAX_EXTENT:
+            if can_be_examined(dtype, row.target.content.shape):
                 accumulates = row.target.role is Role.OUTPUT and family_of(cause.call.operator) in _ACCUMULATING
                 arguments = row.deviation, row.allowed or dtype.epsilon, accumulates
                 examined.append(cause)
@@ -77,6 +77,11 @@ def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: WorkerP
     for index, result in pool.run("msprobe.comparison.patterns:examine_pair", tasks):
         if not isinstance(result, Failure):
             examined[index].pattern, examined[index].error_map = result
+
+
+def can_be_examined(dtype: Dtype, shape: tuple[int, ...]) -> bool:
+    sizes = [size for size in shape if size > 1] or [1]
+    return dtype.kind != "complex" and max(sizes[-1], math.prod(sizes[:-1])) <= _MAX_EXTENT
 
 
 def _holds_other_indices(row: Row) -> bool:

@@ -11,19 +11,19 @@ from msprobe.core.metrics import measure_blocks
 from msprobe.core.numpy_kernel import Array
 from msprobe.core.sums import BLOCK
 from msprobe.dump.names import tensor_path
-from msprobe.formats.stored import StoredTensor
+from msprobe.formats.lazy import Opener, Readable
 from msprobe.formats.tensors import locate_tensor
 
-# Folder, file name, the dtype and shape that the dump records, and the key in the file.
+# Folder, file name, the dtype and shape that the dump records, and the key in the file or what opens it.
 # Without a folder, the name is a path that the user gave, and not one that a dump claims.
-Source = tuple[str | None, str, str, tuple[int, ...], str | None]
+Source = tuple[str | None, str, str, tuple[int, ...], str | Opener | None]
 
 
 class Side(NamedTuple):
     """One tensor of a pair. Its errors name its side and its file."""
 
     label: str
-    stored: StoredTensor
+    stored: Readable
     dtype: Dtype  # the one it was computed in: MindSpore stores bfloat16 as float32
 
     def blocks(self, length: int = BLOCK) -> Iterator[Array]:
@@ -32,7 +32,7 @@ class Side(NamedTuple):
 
 
 def open_pair(target: Source, bench: Source) -> tuple[Side, Side]:
-    return _open("target", *target), _open("bench", *bench)
+    return open_side("target", *target), open_side("bench", *bench)
 
 
 def measure_pair(target_source: Source, bench_source: Source) -> Difference:
@@ -40,11 +40,14 @@ def measure_pair(target_source: Source, bench_source: Source) -> Difference:
     return measure_blocks(target.blocks(), bench.blocks(), target.dtype, bench.dtype)
 
 
-def _open(side: str, folder: str | None, name: str, dtype: str, shape: tuple[int, ...], key: str | None) -> Side:
+def open_side(
+    side: str, folder: str | None, name: str, dtype: str, shape: tuple[int, ...], key: str | Opener | None
+) -> Side:
     label = f"the {side}'s {name}"
     declared = find_dtype(dtype)
     with _naming(label):
-        stored = locate_tensor(name if folder is None else tensor_path(folder, name), declared, key)
+        path = name if folder is None else tensor_path(folder, name)
+        stored = key() if callable(key) else locate_tensor(path, declared, key)
         if _squeezed(stored.shape) != _squeezed(shape):
             raise TensorFileError(f"it has shape {list(stored.shape)}, but the dump records {list(shape)}")
     return Side(label, stored, declared or stored.dtype)

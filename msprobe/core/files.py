@@ -16,6 +16,10 @@ def user_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else user_path(path)
+
+
 def regular_file_size(path: PathLike) -> int:
     """The size in bytes. Raises `OSError` for anything but a regular file."""
     status = os.stat(path)

@@ -1,12 +1,42 @@
-"""Result files that appear together, whole or not at all, and never replace an earlier result."""
+"""Files that appear whole or not at all. A run's results appear together, and never replace earlier ones."""
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from types import TracebackType
+from typing import BinaryIO
 
 from msprobe.core.errors import ToolError, UserError
+
+
+@contextmanager
+def writing_into(folder: Path) -> Iterator[None]:
+    """Makes the folder, and turns a failure to write there into a message."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(
+            f"cannot write into {folder}: {reason}", "name an output folder that you may write to"
+        ) from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """For a file that is derived from another, and so may take the place of an earlier one. It appears whole."""
+    draft = path.with_name(f".unfinished-{os.getpid()}-{os.urandom(4).hex()}")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 class ResultFolder:
@@ -20,14 +50,8 @@ class ResultFolder:
         self._staged: dict[Path, Path] = {}
 
     def __enter__(self) -> "ResultFolder":
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+        with writing_into(self.folder):
             self._claim_stamp()
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise UserError(
-                f"cannot write into {self.folder}: {reason}", remedy="name a folder that you may write to with -o"
-            ) from None
         return self
 
     def stage(self, stem: str, extension: str) -> tuple[Path, Path]:

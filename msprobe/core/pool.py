@@ -19,9 +19,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msprobe.core.errors import ToolError
+from msprobe.core.errors import ToolError, UserError
 
 DEFAULT_TIMEOUT = 300.0
+_MAX_JOBS = 1024
 _BATCH_BYTES = 32 << 20
 _BATCH_TASKS = 32
 _START_TIMEOUT = 120.0
@@ -46,6 +47,11 @@ class Failure(NamedTuple):
 
     reason: str
     worker_lost: bool = False
+
+
+def require_jobs(jobs: object) -> None:
+    if jobs is not None and not (isinstance(jobs, int) and 0 < jobs <= _MAX_JOBS):
+        raise UserError(f"jobs is {jobs!r}", remedy=f"make it a whole number from 1 to {_MAX_JOBS}")
 
 
 def usable_cpus() -> int:

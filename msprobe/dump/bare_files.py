@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msprobe.formats.ascend.names import SHORT_NAMES_FILE
+
 STATISTICS_FILE = "statistic.csv"
-SHORT_NAMES_FILE = "mapping.csv"  # MindSpore gives a number to a file whose name would be too long
 KERNEL_FILE = re.compile(
     r"(?P<type>[^.]+)\.(?P<name>.+)\.(?P<task>[0-9]+)\.[0-9]+\.(?P<time>[0-9]{1,24})"
     r"\.(?P<side>input|output)\.(?P<slot>[0-9]{1,9})\.[^.]+(\.(?P<dtype>[^.]+))?\.npy"

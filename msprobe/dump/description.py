@@ -7,6 +7,7 @@ import numpy as np
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.model import Constant, Malformed, Tensor
+from msprobe.formats.lazy import Readable
 from msprobe.formats.stored import Foreign, StoredTensor
 from msprobe.formats.tensors import list_members, locate_tensor
 
@@ -33,13 +34,15 @@ def describe_tensor(path: str, key: str | None, dtype: str | None) -> Tensor | M
     try:
         stored = locate_tensor(path, declared, key)
         spelling = "float32" if stored.quantization else (declared or stored.dtype).name
-        return Tensor(spelling, stored.shape, *_statistics(stored)) if stored.count else Tensor(spelling, stored.shape)
+        return (
+            Tensor(spelling, stored.shape, *statistics_of(stored)) if stored.count else Tensor(spelling, stored.shape)
+        )
     except (TensorFileError, OSError) as error:
         return _malformed(error)
 
 
-def _statistics(stored: StoredTensor) -> tuple[float, float, float, float]:
-    """A complex tensor's are those of its real and imaginary parts together."""
+def statistics_of(stored: Readable) -> tuple[float, float, float, float]:
+    """Max, min, mean and norm. A complex tensor's are those of its real and imaginary parts together."""
     is_complex = stored.dtype.kind == "complex"
     highest, lowest, total, squares = -math.inf, math.inf, 0.0, 0.0
     with np.errstate(all="ignore"):

@@ -26,10 +26,13 @@ def format_frame(frame: Frame) -> str:
     return f"File {frame.file}, line {frame.line}, in {frame.function}, \n {frame.code}"
 
 
+def parse_frame(text: str) -> Frame | None:
+    match = _FRAME.match(text)
+    return match and Frame(match[1], int(match[2]), match[3], match[4].strip())
+
+
 def user_frame(stack: Sequence[str]) -> Frame | None:
     """The innermost frame of the model's code: outside the framework, the recorder and decorators."""
-    frames = [
-        Frame(match[1], int(match[2]), match[3], match[4].strip()) for text in stack if (match := _FRAME.match(text))
-    ]
+    frames = list(filter(None, map(parse_frame, stack)))
     own = [frame for frame in frames if not _MACHINERY.search(frame.file.replace("\\", "/"))]
     return next((frame for frame in own if frame.function not in _WRAPPERS), next(iter(own or frames), None))

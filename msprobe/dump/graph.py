@@ -1,8 +1,5 @@
 """MindSpore's graph mode: a `.npy` file for each input and output of a kernel, or a line of `statistic.csv`."""
 
-import csv
-import io
-import json
 import os
 import re
 from collections import Counter
@@ -11,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import read_bytes
 from msprobe.core.pool import WorkerPool
-from msprobe.dump.bare_files import KERNEL_FILE, SHORT_NAMES_FILE, STATISTICS_FILE
+from msprobe.dump.bare_files import KERNEL_FILE, STATISTICS_FILE
 from msprobe.dump.layout import DumpFile
 from msprobe.dump.loose import describe_values
 from msprobe.dump.model import BareValue, Call, Dump, Format, Malformed, Mode, Phase, Role, Statistic, Tensor
+from msprobe.formats.ascend.names import read_long_names
+from msprobe.formats.csv_lines import csv_lines
 
-_MAX_CSV_BYTES = 1 << 30
 _POSITIONAL_COLUMNS = 7  # Op Type, Op Name, Task ID, Stream ID, Timestamp, IO, Slot
 _STATISTICS = ("max value", "min value", "avg value", "l2norm value")
 _WORDS: dict[str, Statistic] = {"": None, "null": None, "none": None, "n/a": None, "false": 0.0, "true": 1.0}
@@ -73,9 +70,7 @@ def _calls(records: list[_Record]) -> list[Call]:
 
 def _tensor_records(folder: Path, dump: Dump) -> Iterator[tuple[_Record, str | None, int]]:
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    long_names = {}
-    if SHORT_NAMES_FILE in names:
-        long_names = {cells[0]: cells[1] for _, cells in _lines(folder / SHORT_NAMES_FILE) if len(cells) > 1}
+    long_names = read_long_names(folder)
     for name in names:
         path = os.path.abspath(folder / name)
         if match := KERNEL_FILE.fullmatch(long_names.get(name, name)):
@@ -87,7 +82,7 @@ def _tensor_records(folder: Path, dump: Dump) -> Iterator[tuple[_Record, str | N
 
 
 def _statistics_records(path: Path, dump: Dump) -> Iterator[_Record]:
-    lines = _lines(path)
+    lines = csv_lines(path)
     first_line, header = next(lines, (1, []))
     columns = [name.lower() for name in header]
     if not {"data type", "shape"} <= set(columns[_POSITIONAL_COLUMNS:]):
@@ -125,12 +120,3 @@ def _tensor(fields: dict[str, str], line: int) -> Tensor | Malformed:
     highest, lowest, mean, norm = statistics
     shape = tuple(map(int, re.findall("[0-9]+", fields["shape"])))
     return Tensor(fields["data type"], shape, highest, lowest, mean, norm)
-
-
-def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    raw = read_bytes(path, _MAX_CSV_BYTES)
-    reader = csv.reader(io.StringIO(raw.decode(json.detect_encoding(raw), "replace"), ""), skipinitialspace=True)
-    try:
-        yield from ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader if any(cells))
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}", _RECORD_AGAIN) from None

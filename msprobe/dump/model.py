@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from msprobe.formats.ascend.tensor import DeviceTensor
+    from msprobe.formats.lazy import Opener
 
 FORMAT_VERSION = 1  # of the dumps that msprobe writes; the original's have none
 
@@ -24,6 +28,7 @@ class Format(Enum):
     RECORDS = "a dump.json"
     GRAPH = "a MindSpore graph dump"
     LOOSE = "loose tensors"
+    OPERATORS = "Ascend operator dumps"
 
 
 class Phase(Enum):
@@ -99,6 +104,17 @@ class BareValue(Value):
 
 
 @dataclass(slots=True)
+class OperatorValue(BareValue):
+    """A tensor of an Ascend operator, or its ground truth."""
+
+    opener: "Opener | None" = None  # gives it in the layout in which it is compared
+    layout: str = "ND"  # that one
+    device: "DeviceTensor | None" = None
+    dtype: str | None = None  # as it is stored, where `content` has the one that it is judged by
+    remark: str = ""  # why it has no partner
+
+
+@dataclass(slots=True)
 class Call:
     name: str  # `Functional.linear.3.forward`
     operator: str  # `Functional.linear`, or `Module.h.0.mlp.Linear`
@@ -113,6 +129,18 @@ class Call:
     @property
     def is_module(self) -> bool:
         return self.operator.startswith(("Module.", "Cell."))
+
+
+@dataclass(slots=True)
+class OperatorCall(Call):
+    """An operator of an Ascend graph. One that left no dump has no values."""
+
+    type: str = ""
+    group: int = 0  # operators that stand for the same ones of the framework share it
+    sequence: int = 0
+    originals: tuple[str, ...] = ()
+    remark: str = ""  # why it was not compared
+    has_kernel: bool = True
 
 
 @dataclass(slots=True)

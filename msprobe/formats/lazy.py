@@ -97,6 +97,19 @@ def reshaped(tensor: Readable, shape: tuple[int, ...]) -> Readable:
     return held(tensor.read().reshape(shape), tensor.dtype)
 
 
+def with_unit_axes(tensor: Readable, shape: tuple[int, ...]) -> Readable:
+    """`shape` differs from the tensor's only in axes of size 1."""
+    if shape == tensor.shape or not tensor.count:
+        return reshaped(tensor, shape)
+
+    def read_box(box: Box) -> Array:
+        parts = (part for part, size in zip(box, shape, strict=True) if size > 1)
+        inner = tensor.read_box(tuple(next(parts) if size > 1 else range(1) for size in tensor.shape))
+        return inner.reshape(-1)[: math.prod(map(len, box))].reshape(tuple(map(len, box)))
+
+    return LazyTensor(tensor.dtype, shape, read_box, getattr(tensor, "spread", 1))
+
+
 def as_slice(indices: range) -> slice:
     if not indices:
         return slice(0, 0)

@@ -11,6 +11,7 @@ from msprobe.formats.stored import StoredTensor, contiguous_strides
 
 MAX_HEADER_BYTES = 4096  # that of a numeric array with the most dimensions allowed is under 1,000
 _FLOAT8_E5M2 = b"{'descr': '<f1'"  # NumPy saves it so, and then refuses to load it
+_RAW = {"V2": "bfloat16", "V1": "float8_e4m3fn and the other 8-bit floats"}
 
 
 class NotNumeric(TensorFileError):
@@ -40,6 +41,11 @@ def parse_npy(path: str, head: bytes, start: int, end: int, declared: Dtype | No
     dtype = find_dtype(stored.name)
     if stored.kind == "V" and not (stored.names or stored.shape) and declared and declared.size == stored.itemsize:
         dtype = declared
+    if dtype is None and stored.str[1:] in _RAW and not (stored.names or stored.shape):
+        raise NotNumeric(
+            f"it holds elements of type {stored}, which is ambiguous: NumPy saves {_RAW[stored.str[1:]]} so",
+            remedy="say which it is with --dtype in msprobe parse, or save it as float32",
+        )
     if dtype is None:
         what = (
             "Python objects, which only pickle could load" if stored.hasobject else f"elements of type {stored!s:.200}"

@@ -3,13 +3,14 @@
 import zipfile
 from dataclasses import replace
 
+from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.formats.npy import MAX_HEADER_BYTES, NotNumeric, parse_npy
 from msprobe.formats.stored import Foreign, Members
 from msprobe.formats.zip_members import member_span
 
 
-def list_npz(path: str) -> Members:
+def list_npz(path: str, declared: Dtype | None = None) -> Members:
     members: Members = {}
     with open(path, "rb") as file:
         try:
@@ -23,9 +24,11 @@ def list_npz(path: str) -> Members:
                 start, end = member_span(file, member)
                 try:
                     if member.compress_type == zipfile.ZIP_STORED:
-                        members[key] = parse_npy(path, head, start, end)
+                        members[key] = parse_npy(path, head, start, end, declared)
                     else:
-                        members[key] = replace(parse_npy(path, head, 0, member.file_size), compressed=(member, start))
+                        members[key] = replace(
+                            parse_npy(path, head, 0, member.file_size, declared), compressed=(member, start)
+                        )
                 except NotNumeric as error:
                     members[key] = Foreign(error.cause)
         except TensorFileError as error:

@@ -27,7 +27,7 @@ class View(NamedTuple):
     quantization: tuple[float, int] | None = None
 
 
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     "BoolStorage": "bool",
     "ByteStorage": "uint8",
     "CharStorage": "int8",
@@ -58,7 +58,7 @@ def load_pickle(file: BinaryIO, storages: dict[str, Storage] | None = None) -> A
         module, _, name = kind.text.rpartition(".")
         if type(key) is not str or module not in _STORAGE_MODULES:
             raise ValueError("bad storage")
-        storage = Storage(key, _STORAGE_DTYPES[name])
+        storage = Storage(key, STORAGE_DTYPES[name])
         return storage if storages is None else storages.setdefault(key, storage)
 
     return read_pickle(file, _call, load_storage)

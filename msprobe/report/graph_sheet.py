@@ -5,11 +5,12 @@ from msprobe.dump.model import Format, Mode, Tensor, Value
 from msprobe.report import cells, original_verdicts
 from msprobe.report.cells import Cell, Cells
 from msprobe.report.columns import ACCURACY, GRAPH_COLUMNS, Dialect
+from msprobe.report.operator_sheet import OperatorSheet
 from msprobe.report.sheet import Sheet, our_cells
 
 
 def sheet_for(table: Table, dialect: Dialect) -> Sheet:
-    return (_GraphSheet if table.place.format is Format.GRAPH else Sheet)(table, dialect)
+    return {Format.GRAPH: _GraphSheet, Format.OPERATORS: OperatorSheet}.get(table.place.format, Sheet)(table, dialect)
 
 
 class _GraphSheet(Sheet):

@@ -27,6 +27,8 @@ class Output:
 
 def file_stem(place: Place, kind: str) -> str:
     """A result file's path inside the output folder, up to its time stamp."""
+    if place.format is Format.OPERATORS:
+        return "_".join((*place.label, kind.removeprefix("compare_")))
     if place.format is Format.GRAPH and place.label:
         return f"{kind}_{place.rank or 0}_{place.step or 0}"
     subfolder, label = (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)

@@ -1,9 +1,12 @@
 """A sheet as an Excel workbook or a CSV file."""
 
 import csv
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import TextIO
 
 from msprobe.comparison.results import Origin, Verdict
 from msprobe.report.cells import Cell, Cells, flatten
@@ -16,6 +19,7 @@ _WIDTHS = {NAME: 64, "Bench Name": 40, MESSAGE: 30, STACK: 30, "Data_name": 30, 
 # Spreadsheet programs run a cell that starts with one of these. Where the list separator is not a comma, our quotes
 # count for nothing, and a cell also starts after a `;`, a tab or a line break.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=(?:[^\S\t\r\n]|\")*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?|\(-?[\d.]+;[\d.]+\),\(-?[\d.]+;[\d.]+\)")
 
 
 def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
@@ -30,11 +34,19 @@ def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
 
 
 def write_csv(path: Path, sheet: Sheet) -> None:
-    guarded = _GuardedCells(sheet.dialect)
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(sheet.columns)
-        writer.writerows(map(guarded.__getitem__, flatten(row)) for row in sheet.rows())
+        _write_rows(file, sheet.columns, map(flatten, sheet.rows()), sheet.dialect)
+
+
+def csv_text(columns: Sequence[str], rows: Iterable[Iterable[Cell]]) -> str:
+    text = io.StringIO(newline="")
+    _write_rows(text, columns, rows, Dialect.V8)
+    return text.getvalue()
+
+
+def _write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Iterable[Cell]], dialect: Dialect) -> None:
+    guarded = _GuardedCells(dialect)
+    csv.writer(file).writerows(map(guarded.__getitem__, row) for row in chain([columns], rows))
 
 
 def _coloured(sheet: Sheet) -> Iterator[StyledRow]:
@@ -58,10 +70,6 @@ class _GuardedCells(dict[Cell, str]):
     def __missing__(self, cell: Cell) -> str:
         if not isinstance(cell, str):
             return str(cell)  # not kept: 1 and 1.0 are one key
-        text = self._infinities.get(cell) or (cell if _is_integer(cell) else _FORMULA.sub(r"\1'", cell))
+        text = self._infinities.get(cell) or (cell if _NUMBER.fullmatch(cell) else _FORMULA.sub(r"\1'", cell))
         self[cell] = text = text.replace("\0", "\\x00")  # CSV readers refuse a NUL
         return text
-
-
-def _is_integer(text: str) -> bool:
-    return text.removeprefix("-").isdecimal()

@@ -18,6 +18,7 @@ ENDS = """
 import os, signal, sys, torch
 from msprobe.pytorch import PrecisionDebugger
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 debugger = PrecisionDebugger(task="statistics", dump_path="dump")
 debugger.start()
 torch.ones(2).sin().cos()

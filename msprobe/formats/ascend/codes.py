@@ -1,5 +1,7 @@
 """The numbers by which CANN names dtypes and layouts."""
 
+from msprobe.core.errors import UserError
+
 UNDEFINED, UINT1 = "undefined", "uint1"
 
 # In a dump's header. Those in capitals have no published encoding.
@@ -36,6 +38,11 @@ def dtype_name(table: dict[int, str], code: int) -> str:
 def layout_name(code: int) -> str:
     """Exception dumps keep the group count and the tile size in the higher bits."""
     return LAYOUTS.get(code & 0xFF, f"FORMAT_{code & 0xFF}")
+
+
+def require_layout(name: object) -> None:
+    if name not in LAYOUTS.values():
+        raise UserError(f"there is no layout {name!r}", remedy="name one such as NCHW, NHWC, HWCN, NCDHW or ND")
 
 
 def groups_in(code: int) -> int:

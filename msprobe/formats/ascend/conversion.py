@@ -13,7 +13,7 @@ from msprobe.formats.ascend.axes import fitting_axes, groups_of, matrix_axes, nu
 from msprobe.formats.ascend.layouts import MATRIX, PACKINGS, PLAIN, Shape, Sizes
 from msprobe.formats.ascend.scripts import LayoutScripts, run_script
 from msprobe.formats.ascend.tensor import DeviceTensor
-from msprobe.formats.lazy import LazyTensor, Readable, as_slice, held, permuted, reshaped, sliced
+from msprobe.formats.lazy import LazyTensor, Readable, as_slice, held, permuted, reshaped, sliced, with_unit_axes
 from msprobe.formats.stored import Box
 
 ND = "ND"
@@ -43,7 +43,7 @@ class Conversion:
             return reshaped(tensor.open(), self.shape)
         logical = _unpacked(tensor, sizes) if tensor.layout in PACKINGS else _reordered(tensor, sizes)
         if self.layout not in PACKINGS:
-            return _with_unit_axes(logical, self.shape)
+            return with_unit_axes(logical, self.shape)
         letters = "".join(matrix_axes(logical.shape) if self.layout == MATRIX else sizes)
         array = logical.read().reshape((1,) * (len(letters) - len(sizes)) + logical.shape)
         groups = groups_of(replace(tensor, layout=self.layout))
@@ -191,16 +191,3 @@ def _read_tiles(tiled: Readable, order: str, letters: str, box: Box) -> Array:
     first = tiles.start * c0 + places.start
     kept = range(channels.start - first, channels.stop - first, channels.step)
     return padded[tuple(as_slice(kept) if letter == "C" else slice(None) for letter in letters)]
-
-
-def _with_unit_axes(tensor: Readable, shape: Shape) -> Readable:
-    """`shape` differs from the tensor's only in axes of size 1."""
-    if shape == tensor.shape or not tensor.count:
-        return reshaped(tensor, shape)
-
-    def read_box(box: Box) -> Array:
-        parts = (part for part, size in zip(box, shape, strict=True) if size > 1)
-        inner = tensor.read_box(tuple(next(parts) if size > 1 else range(1) for size in tensor.shape))
-        return inner.reshape(-1)[: math.prod(map(len, box))].reshape(tuple(map(len, box)))
-
-    return LazyTensor(tensor.dtype, shape, read_box)

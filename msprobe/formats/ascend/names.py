@@ -1,18 +1,14 @@
 """What the names of dump files say."""
 
-import csv
-import io
-import json
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import read_bytes
+from msprobe.formats.csv_lines import csv_lines
 
 SHORT_NAMES_FILE = "mapping.csv"  # a file whose name would be too long gets a number, and a line here
-_MAX_CSV_BYTES = 1 << 28
 _FFTS_PLUS = "4"
 _N = "[0-9]{1,20}"
 _DUMP = re.compile(
@@ -73,28 +69,27 @@ def without_slice_marks(operator: str) -> str:
     return _SLICE_MARKS.sub("", operator)
 
 
+def slice_number(name: DumpName) -> int:
+    by_hand = re.search("_lxslice([0-9]{1,9})", name.operator)
+    return int(by_hand[1]) if by_hand else name.thread or 0
+
+
 def list_folder(folder: Path) -> dict[Path, str]:
     """The files directly in `folder`, each with its name before it was shortened."""
     try:
         entries = sorted(entry.name for entry in os.scandir(folder) if entry.name[0] != "." and not entry.is_dir())
     except OSError as error:
         raise UserError(f"cannot read {folder}: {error.strerror}", "check the path and its permissions") from None
-    long_names = _long_names(folder)
+    long_names = read_long_names(folder)
     return {folder / name: long_names.get(name, name) for name in entries if name != SHORT_NAMES_FILE}
 
 
 def long_name(path: Path) -> str:
-    return _long_names(path.parent).get(path.name, path.name) if path.name.isdecimal() else path.name
+    return read_long_names(path.parent).get(path.name, path.name) if path.name.isdecimal() else path.name
 
 
-def _long_names(folder: Path) -> dict[str, str]:
+def read_long_names(folder: Path) -> dict[str, str]:
+    """They become the names of new files, so they cannot lead into another folder."""
     path = folder / SHORT_NAMES_FILE
-    if not os.path.exists(path):
-        return {}
-    raw = read_bytes(path, _MAX_CSV_BYTES)
-    text = io.StringIO(raw.decode(json.detect_encoding(raw), "replace"), "")
-    try:
-        rows = [[cell.strip() for cell in row] for row in csv.reader(text, skipinitialspace=True)]
-    except csv.Error as error:
-        raise UserError(f"cannot read {path}: {error}", remedy="copy it again as the device wrote it") from None
-    return {row[0]: re.sub(r"[/\\\0]", "_", row[1]) for row in rows if len(row) > 1 and row[1]}
+    lines = csv_lines(path) if os.path.exists(path) else ()
+    return {cells[0]: re.sub(r"[/\\\0]", "_", cells[1]) for _, cells in lines if len(cells) > 1 and cells[1]}

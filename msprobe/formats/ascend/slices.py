@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -31,11 +30,6 @@ def read_operator(path: str, name: DumpName | None) -> OperatorDump:
     except _DAMAGED:
         raise TensorFileError(f"its table of FFTS+ slices is damaged, or lacks thread {thread}") from None
     return replace(dump, inputs=inputs, outputs=outputs)
-
-
-def slice_number(name: DumpName) -> int:
-    by_hand = re.search("_lxslice([0-9]{1,9})", name.operator)
-    return int(by_hand[1]) if by_hand else name.thread or 0
 
 
 def join_slices(slices: Sequence[OperatorDump]) -> OperatorDump:

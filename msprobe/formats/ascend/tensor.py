@@ -54,7 +54,7 @@ class DeviceTensor:
     @property
     def dtype(self) -> Dtype:
         """That of the elements as they are read."""
-        dtype = find_dtype({UNDEFINED: "uint8", UINT1: "uint8"}.get(self.dtype_name, self.dtype_name))
+        dtype = find_dtype({UNDEFINED: "int8", UINT1: "uint8"}.get(self.dtype_name, self.dtype_name))
         if dtype is None or not self.dtype_name.islower():
             raise TensorFileError(
                 f"its dtype is {self.dtype_name}, whose encoding is not published",

@@ -1,0 +1,36 @@
+"""`msprobe parse`: the shell, one of its commands alone, or the converter of the original's 26.x."""
+
+import argparse
+
+from msprobe.cli.shell.commands import COMMANDS, Session, overview
+from msprobe.core.errors import UserError
+from msprobe.core.files import user_path
+
+
+def main(words: list[str]) -> int:
+    if not words:
+        from msprobe.cli.shell.loop import run_shell
+
+        return run_shell()
+    if not words[0].startswith("-"):
+        return Session().run(words)
+    parser = argparse.ArgumentParser(
+        prog="msprobe parse",
+        usage="msprobe parse\n       msprobe parse COMMAND [options]\n       msprobe parse -d PATH [-t TYPE] [-o OUT]",
+        description="Look at tensors and dumps: in a shell, or one command at a time.\n"
+        "With -d, convert Ascend dumps or ATB tensors, and keep the device's layout.",
+        epilog=f"commands:\n{overview()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("-d", "--dump_path", required=True, metavar="PATH", help="a file or a folder")
+    add("-t", "--type", choices=("npy", "pt"), default="pt", help="default: pt")
+    add("-o", "--output_path", default="output", metavar="OUT", help="default: ./output")
+    arguments, rest = parser.parse_known_args(words)
+    if rest:
+        remedy = f"put {rest[0]} first" if rest[0] in COMMANDS else "see msprobe parse --help"
+        raise UserError(f"parse -d does not take {' '.join(rest)}", remedy)
+    from msprobe.cli.convert import convert
+    from msprobe.conversion.options import Options
+
+    return convert([user_path(arguments.dump_path)], user_path(arguments.output_path), Options(arguments.type))

@@ -1,0 +1,1 @@
+"""The commands of `msprobe parse`, and the shell around them."""

@@ -1,0 +1,36 @@
+"""Giving each row of an Ascend table its statistics and its measurements, from one task in a worker process."""
+
+import math
+from collections.abc import Callable
+
+from msprobe.comparison.measure import source_of
+from msprobe.comparison.results import Table
+from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.dump.model import Dump
+
+_SLOWER = 10  # than the kernel alone, for the time limit
+
+
+def measure_operators(
+    table: Table, target: Dump, bench: Dump, pool: WorkerPool, progress: Callable[[int, int], None]
+) -> None:
+    assert table.network
+    rows, tasks = [], []
+    for row in table.rows():
+        sources = source_of(target, row.target), source_of(bench, row.bench)
+        if sources[0]:
+            size = sum(4 * math.prod(source[3]) for source in sources if source)
+            rows.append(row)
+            tasks.append(Task((*sources, table.network.metrics, table.network.custom_metrics), size * _SLOWER))
+    done, total = 0, sum(task.size for task in tasks)
+    for index, result in pool.run("msprobe.comparison.network.metrics:measure_row", tasks):
+        row = rows[index]
+        if isinstance(result, Failure):
+            row.unreadable = f"{row.target.file} was not measured: " * result.worker_lost + result.reason
+        else:
+            row.target.content, partner, row.difference, row.metrics = result
+            row.deviation = row.difference and row.difference.deviation
+            if row.bench and partner:
+                row.bench.content = partner
+        done += tasks[index].size
+        progress(done // _SLOWER, total // _SLOWER)

@@ -1,0 +1,1 @@
+"""Ascend dumps as files that NumPy and PyTorch open, and back."""

@@ -1,0 +1,1 @@
+"""What `msprobe parse` finds out about single tensors, records and calls."""

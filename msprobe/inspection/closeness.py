@@ -1,0 +1,89 @@
+"""Two tensors side by side: the elements beyond a tolerance, the worst ones, and what kind of difference it is."""
+
+from collections.abc import Iterator
+from itertools import chain, repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe.comparison.expectation import expect_stranger, explain
+from msprobe.comparison.lineage import Lineage
+from msprobe.comparison.patterns import examine_pair
+from msprobe.comparison.results import Kind
+from msprobe.comparison.second_look import can_be_examined
+from msprobe.comparison.sensitivity import Operand
+from msprobe.comparison.tensor_pairs import Source
+from msprobe.core.difference import Deviation, Difference
+from msprobe.core.dtypes import coarser
+from msprobe.core.elements import Element, Worst, compare_elements
+from msprobe.core.metrics import measure_blocks
+from msprobe.core.numpy_kernel import Array
+from msprobe.core.sums import BLOCK
+from msprobe.formats.lazy import Readable
+
+
+class Closeness(NamedTuple):
+    count: int  # type: ignore[assignment]  # after the shorter tensor has been padded with zeros
+    failing: int
+    first: list[Element]
+    first_failing: list[Element]
+    worst: list[Element]
+    difference: Difference
+    kind: str
+
+
+def measure_closeness(target: Readable, bench: Readable, absolute: float, relative: float, listed: int) -> Closeness:
+    """An element fails if it is NaN, or off by more than `absolute + relative * |bench|`."""
+    count, failing, worst = max(target.count, bench.count), 0, Worst(listed)
+    first: list[Element] = []
+    first_failing: list[Element] = []
+    for compared in compare_elements(_padded(target, count), _padded(bench, count)):
+        with np.errstate(all="ignore"):
+            limits = absolute + relative * np.nan_to_num(
+                np.abs(compared.bench.astype(np.result_type(compared.bench, float))), posinf=0
+            )
+        fails = np.flatnonzero(~(compared.gaps <= limits) | (compared.bench != compared.bench))
+        failing += len(fails)
+        first += compared.take(np.arange(min(listed - len(first), len(limits)))).elements()
+        first_failing += compared.take(fails[: listed - len(first_failing)]).elements()
+        worst.offer(compared, compared.gaps)
+    difference = measure_blocks(_padded(target, count), _padded(bench, count), target.dtype, bench.dtype)
+    differing = [element for element in worst.elements() if element.gap != 0]
+    kind = _kind(target, bench, difference.deviation, is_equal=not differing)
+    return Closeness(count, failing, first, first_failing, differing, difference, kind)
+
+
+def _kind(target: Readable, bench: Readable, deviation: Deviation, is_equal: bool) -> str:
+    if target.shape != bench.shape:
+        return f"{Kind.SHAPE}: {list(target.shape)} against {list(bench.shape)}"
+    if is_equal:
+        return "none: the values are the same"
+    dtype = coarser(target.dtype, bench.dtype)
+    operand = Operand(deviation, dtype, bench.shape)
+    expected = expect_stranger(operand, Lineage())
+    is_small = operand.error <= expected.allowance.limit
+    if deviation.nonfinite_mismatches:
+        size = f"NaN or infinities disagree at {deviation.nonfinite_mismatches:,} of the elements"
+    elif dtype.is_exact:
+        size = f"{deviation.differing:,} of {bench.count:,} integers differ"
+    elif is_small and deviation.spike <= expected.spike:
+        return f"rounding: a relative error of {deviation.relative_l2:.1e}, which {dtype.name} explains"
+    else:
+        size = explain(operand, expected, is_spike=is_small)
+    pattern = None
+    if can_be_examined(dtype, bench.shape):
+        pattern, _ = examine_pair(_source(target), _source(bench), deviation, expected.allowance.limit, False)
+    plain = Kind.NONFINITE if deviation.nonfinite_mismatches else Kind.UNEXPLAINED
+    return f"{pattern.kind}: {size}; {pattern.text}" if pattern else f"{plain}: {size}"
+
+
+def _source(tensor: Readable) -> Source:
+    return None, "tensor", tensor.dtype.name, tensor.shape, lambda: tensor
+
+
+def _padded(tensor: Readable, count: int) -> Iterator[Array]:
+    dtype = tensor.read_box(tuple(range(min(size, 1)) for size in tensor.shape)).dtype
+    blocks = chain(tensor.blocks(), repeat(np.empty(0, dtype)))
+    for start, block in zip(range(0, count, BLOCK), blocks, strict=False):
+        missing = min(BLOCK, count - start) - len(block)
+        yield np.concatenate([block, np.zeros(missing, dtype)]) if missing else block
