@@ -12,7 +12,9 @@ from msprobe.comparison.results import CallPair, Row, Summary
 from msprobe.comparison.run import pairing_for
 from msprobe.comparison.tensor_pairs import open_side
 from msprobe.core.errors import UserError
-from msprobe.dump.model import Malformed, Role, Tensor
+from msprobe.dump.description import statistics_of
+from msprobe.dump.frames import parse_frame
+from msprobe.dump.model import Content, Malformed, OperatorValue, Role, Tensor, Value
 from msprobe.inspection.opening import Opened
 
 
@@ -70,6 +72,13 @@ class OpenDump:
         outputs = (row for row in self.calls[name].rows if row.target.role is Role.OUTPUT) if name in self.calls else ()
         return self.rows.get(name) or next(iter(outputs), None)
 
+    def content(self, value: Value) -> Content:
+        """An Ascend dump has no statistics, so they are computed now."""
+        tensor = value.content
+        if type(value) is OperatorValue and value.opener and type(tensor) is Tensor and 0 not in tensor.shape:
+            return Tensor(tensor.dtype, tensor.shape, *statistics_of(value.opener()))
+        return tensor
+
     def tensor(self, row: Row, is_bench: bool) -> Opened:
         side, value = "bench" if is_bench else "target", row.bench if is_bench else row.target
         if value is None or (is_bench and not self.has_bench):
@@ -92,4 +101,4 @@ def _facts(pair: CallPair) -> Iterator[str]:
         if type(tensor := value.content) is Tensor:
             yield f"{value.slot}: {tensor.dtype} {list(tensor.shape)}"
             yield from (f"{value.slot}: holds {x}" for x in (tensor.max, tensor.min) if x is not None and x - x != 0)
-    yield from (" ".join(frame.split()) for frame in call.stack)
+    yield from (str(parse_frame(frame) or frame) for frame in call.stack)

@@ -60,7 +60,7 @@ def run_list(arguments: argparse.Namespace, session: Session) -> ExitStatus:
 
 
 def add_search_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("text", nargs="+", metavar="TEXT", help="such as attn, model.py, float16, [8, 64] or nan")
+    parser.add_argument("text", nargs="+", metavar="TEXT", help="such as attn, model.py:42, float16, [8, 64] or nan")
     _add_browsing_arguments(parser, has_limit=True)
 
 
@@ -83,9 +83,9 @@ def run_show(arguments: argparse.Namespace, session: Session) -> ExitStatus:
     console.say_all([call.name, *[f"in {call.parent}"] * bool(call.parent), *[partner] * dump.has_bench])
     rows = [["Value", "Dtype", "Shape", "Max", "Min", "Mean", "Norm"]]
     for row in pair.rows:
-        rows.append([row.target.slot or row.target.name, *_cells(row.target.content)])
+        rows.append([row.target.slot or row.target.name, *_cells(dump.content(row.target))])
         if dump.has_bench and row.bench:
-            rows.append(["  bench", *_cells(row.bench.content)])
+            rows.append(["  bench", *_cells(dump.content(row.bench))])
     console.say(console.as_columns(rows, left=[0, 1, 2]))
     if stack := call.stack or _forward_stack(dump, call):
         own = user_frame(stack)
