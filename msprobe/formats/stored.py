@@ -21,6 +21,7 @@ Box = tuple[range, ...]  # the indices to take along each axis
 MAX_DIMENSIONS = 32
 MAX_EXPANDED_ELEMENTS = 2**34  # a view can repeat one stored element without end
 _SLAB_BYTES = 32 << 20  # of a strided tensor: how much is gathered, and how much of the file is mapped, at a time
+_RUN_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,12 +98,7 @@ class StoredTensor:
         file.seek(self.start)
         for done in range(0, count, length):
             block = buffer[: count - done]
-            unfilled = block.data.cast("B") if self.dtype.size < 16 else block.view(np.uint8).data
-            while unfilled:
-                filled = file.readinto(unfilled)  # type: ignore[attr-defined]
-                if not filled:
-                    raise TensorFileError("it was cut short while it was being read")
-                unfilled = unfilled[filled:]
+            _fill(file, block.data.cast("B") if self.dtype.size < 16 else block.view(np.uint8).data)
             yield block
 
     def _inflate(
@@ -129,7 +125,8 @@ class StoredTensor:
         """Flat runs of a strided tensor, in C order."""
         if math.prod(shape) * self.dtype.size <= _SLAB_BYTES:
             slab = np.empty(shape, self._raw)
-            self._gather(file, start, strides, slab)
+            if not self._read_runs(file, start, strides, slab):
+                self._gather(file, start, strides, slab)
             yield slab.reshape(-1)
             return
         axis = next(axis for axis, size in enumerate(shape) if size > 1)
@@ -137,6 +134,22 @@ class StoredTensor:
         for skipped, size in ((0, half), (half, shape[axis] - half)):
             part = (*shape[:axis], size, *shape[axis + 1 :])
             yield from self._gather_slabs(file, start + skipped * strides[axis] * self.dtype.size, part, strides)
+
+    def _read_runs(self, file: BinaryIO, start: int, strides: tuple[int, ...], into: Array) -> bool:
+        """Where long runs of elements lie in order, reading each is faster than mapping the file. False if none do."""
+        in_order = contiguous_strides(into.shape)
+        outer = next(axis for axis in range(into.ndim + 1) if strides[axis:] == in_order[axis:])
+        run = math.prod(into.shape[outer:]) * self.dtype.size
+        if run < _RUN_BYTES:
+            return False
+        places = [start]
+        for size, stride in zip(into.shape[:outer], strides, strict=False):
+            places = [place + index * stride * self.dtype.size for place in places for index in range(size)]
+        unfilled = into.reshape(-1).view(np.uint8).data
+        for index, place in enumerate(places):
+            file.seek(place)
+            _fill(file, unfilled[index * run : (index + 1) * run])
+        return True
 
     def _gather(self, file: BinaryIO, start: int, strides: tuple[int, ...], into: Array) -> None:
         # Mapped pages count as this process's memory, so a view that spans much of the file is copied in pieces.
@@ -202,6 +215,14 @@ def widened(array: Array) -> Array:
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _fill(file: BinaryIO, unfilled: memoryview) -> None:
+    while unfilled:
+        filled = file.readinto(unfilled)  # type: ignore[attr-defined]
+        if not filled:
+            raise TensorFileError("it was cut short while it was being read")
+        unfilled = unfilled[filled:]
 
 
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -15,6 +15,7 @@ from msprobe.formats.lazy import Readable, slabs
 from msprobe.formats.stored import contiguous_strides, widened
 from msprobe.formats.torch_pickle import STORAGE_DTYPES
 
+_WRITE_BYTES = 256 << 10  # larger writes make the kernel look for huge pages, which can take thrice as long
 _STORAGES = {dtype: storage for storage, dtype in reversed(STORAGE_DTYPES.items())}
 
 
@@ -48,16 +49,22 @@ def _plain_dtype(tensor: Readable) -> np.dtype[Any]:
 def _write_all(file: IO[bytes], arrays: Iterable[Array]) -> None:
     """The next slab is unpacked while the last is written."""
     with ThreadPoolExecutor(1) as writer:
-        pending: Future[int] | None = None
+        pending: Future[None] | None = None
         for array in arrays:
             if pending:
                 pending.result()
             if array.nbytes < 1 << 20:  # not worth a thread
-                file.write(array.view(np.uint8).data)
+                _write(file, array)
             else:
-                pending = writer.submit(file.write, array.view(np.uint8).data)
+                pending = writer.submit(_write, file, array)
         if pending:
             pending.result()
+
+
+def _write(file: IO[bytes], array: Array) -> None:
+    raw = array.view(np.uint8).data
+    for start in range(0, len(raw), _WRITE_BYTES):
+        file.write(raw[start : start + _WRITE_BYTES])
 
 
 def _description(tensor: Readable, dtype: str) -> bytes:

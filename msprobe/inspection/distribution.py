@@ -49,7 +49,7 @@ def describe(tensor: Readable) -> Distribution:
             high, low = block.max().item(), block.min().item()
         found.max, found.min = max(found.max, high), min(found.min, low)
         found.zeros += int(np.count_nonzero(block == 0))
-        _add_moments(found, block, max(high, -low) or 1.0)
+        _add_moments(found, block, _unit(low, high))
     return found
 
 
@@ -60,32 +60,41 @@ def histogram(tensor: Readable, found: Distribution, bins: int) -> tuple[Array, 
     low, high = float(found.min), float(found.max)
     if tensor.dtype.is_exact and high - low < bins and abs(high) < 2**52:
         bins, high = int(high - low) + 1, high + 1
-    unit = max(abs(low), abs(high)) or 1.0  # so that no difference overflows
+    unit = _unit(low, high)
     span = high / unit - low / unit
     if not span:
         return np.array([found.finite]), np.array([low, high])
     counts = np.zeros(bins + 1, int)
     for block in _real_blocks(tensor):
-        places = (block if found.finite == tensor.count else block[np.isfinite(block)]).astype(np.float64)
-        places /= unit
-        places -= low / unit
+        places = _scaled(block if found.finite == tensor.count else block[np.isfinite(block)], unit)
+        places -= low / unit - 1e-9 * span  # an integer on an edge must not round into the bin below
         places *= bins / span
-        counts += np.bincount((places + 1e-9).astype(np.intp), minlength=bins + 1)[: bins + 1]
+        counts += np.bincount(places.astype(np.intp), minlength=bins + 1)[: bins + 1]
     counts[-2] += counts[-1]  # the maximum
     return counts[:-1], np.linspace(low / unit, high / unit, bins + 1) * unit
 
 
 def _add_moments(found: Distribution, block: Array, unit: float) -> None:
     """Around each block's own mean: sums of squares would cancel, or overflow."""
-    scaled = np.divide(block, unit, dtype=np.float64)
+    scaled = _scaled(block, unit)
     mean = float(scaled.mean())
     scaled -= mean
-    mean, deviation = mean * unit, math.sqrt(float(scaled @ scaled) / block.size) * unit
+    mean, deviation = mean * unit, math.sqrt(float(np.einsum("i,i", scaled, scaled)) / block.size) * unit
     new = block.size / (found.finite + block.size)
     between = (mean / 2 - found.mean / 2) * math.sqrt(4 * new * (1 - new))
     found.deviation = math.hypot(found.deviation * math.sqrt(1 - new), deviation * math.sqrt(new), between)
     found.mean = found.mean * (1 - new) + mean * new
     found.finite += block.size
+
+
+def _unit(low: float, high: float) -> float:
+    """What to divide by, so that no square overflows or underflows. Only float64 can need it."""
+    peak = max(abs(low), abs(high))
+    return peak if peak and not 1e-100 < peak < 1e100 else 1.0
+
+
+def _scaled(block: Array, unit: float) -> Array:
+    return block.astype(np.float64) if unit == 1 else block / unit
 
 
 def _real_blocks(tensor: Readable) -> Iterator[Array]:

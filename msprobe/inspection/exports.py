@@ -44,7 +44,7 @@ def write_plot(path: Path, title: str, tensor: Readable, found: Distribution) ->
     counts, edges = histogram(tensor, found, 100)
     if counts.size:
         bars.stairs(counts, np.clip(edges, -1e300, 1e300), fill=True, edgecolor="C0", linewidth=1)
-        bars.set_yscale("symlog")
+        bars.set_yscale("symlog" if counts.max() > 100 else "linear")
     if has_map:
         steps = [math.ceil(size / _PIXELS) if axis in long_axes else size for axis, size in enumerate(tensor.shape)]
         box = tuple(range(0, size, step) for size, step in zip(tensor.shape, steps, strict=True))

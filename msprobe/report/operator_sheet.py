@@ -62,7 +62,8 @@ class OperatorSheet(Sheet):
         )
 
     def _identity(self, call: OperatorCall, row: Row | None) -> list[Cell]:
-        cells: list[Cell] = [call.group, *[call.sequence] * bool(self._options.selects), call.type or NOT_COMPUTED]
+        kind = call.type if row or self._options.fusion else ""  # the original's rows of one side only have none
+        cells: list[Cell] = [call.group, *[call.sequence] * bool(self._options.selects), kind or NOT_COMPUTED]
         values = (row.target, row.bench) if row else (None, None)
         names = call.name, ",".join(call.originals) or "*"
         for name, value, has_address in zip(names, values, self._has_addresses, strict=True):

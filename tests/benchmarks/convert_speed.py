@@ -1,7 +1,6 @@
 """Converting 1 GB of packed float16 tensors, against `cp`. Run: python convert_speed.py FOLDER"""
 
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -20,7 +19,7 @@ WORKLOADS = {
     "FRACTAL_NZ, one file": (1, {"FRACTAL_NZ": (32760, 16380)}),
     "NC1HWC0, one file": (1, {"NC1HWC0": (64, 120, 256, 256)}),
 }
-ROUNDS = 5
+ROUNDS = 7  # the fastest counts, since the page cache makes both commands slow at random
 
 
 def seconds(command, output):
@@ -45,7 +44,7 @@ def main(home):
         copy = ["cp", "-r", "--reflink=never", source]
         convert = [sys.executable, "-m", "msprobe", "convert", "-d", source, "-f", "NCHW", "-out"]
         rounds = [(seconds(copy, output), seconds(convert, output)) for _ in range(ROUNDS)]
-        copying, converting = map(statistics.median, zip(*rounds, strict=True))
+        copying, converting = map(min, zip(*rounds, strict=True))
         print(f"{name:<22} cp {copying:.2f} s   convert {converting:.2f} s   {converting / copying:.1f}x", flush=True)
     shutil.rmtree(source)
     shutil.rmtree(output)

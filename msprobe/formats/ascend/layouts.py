@@ -55,6 +55,9 @@ def untile(tiled: Array, order: str, letters: str) -> Array:
     """The axes in the order of `letters`, with the tiles of C side by side. The padding is still there."""
     axes = [axis for letter in letters for axis in (order.index(letter), *[len(order)] * (letter == "C"))]
     shape = [tiled.shape[order.index(letter)] * (tiled.shape[-1] if letter == "C" else 1) for letter in letters]
+    if letters[-1] == "C" and tiled.size and tiled.strides[-1] == tiled.itemsize:
+        whole_tiles = tiled.view(f"V{tiled.shape[-1] * tiled.itemsize}")  # NumPy moves these faster than short rows
+        return np.ascontiguousarray(whole_tiles.transpose(axes)).view(tiled.dtype).reshape(shape)
     return tiled.transpose(axes).reshape(shape)
 
 
