@@ -49,6 +49,11 @@ def convert_dumps(
         skipped += [file for file, name in names.items() if not (_is_dump(name) or name.endswith(_OUR_SUFFIXES))]
     result = _convert(sources, output, options, jobs, progress, is_single)
     result.remarks += [f"{file} was skipped: its name is not that of a dump" for file in skipped]
+    result.remarks += [
+        f"{source.path} keeps its number, which no {SHORT_NAMES_FILE} beside it lists"
+        for source in sources
+        if source.name.isdecimal()
+    ]
     return result
 
 
@@ -141,7 +146,7 @@ def _distinct(sources: Iterable[Source]) -> Iterator[Source]:
 def _is_dump(name: str) -> bool:
     is_own_result = ".input." in name or ".output." in name or ".space." in name or ".l1buffer." in name
     is_atb = name.endswith(".bin") and not is_own_result
-    return is_atb or bool(parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
+    return is_atb or name.isdecimal() or bool(parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
 
 
 def _size(path: Path) -> int:

@@ -92,7 +92,7 @@ def read_graph_json(path: Path) -> Graph:
         raise UserError(f"{path} is not valid JSON: {error}", _REMEDY) from None
     except KeyError as error:
         raise UserError(f"{path} is not an Ascend graph: the key {error} is missing", _REMEDY) from None
-    except (TypeError, AttributeError, ValueError, IndexError) as error:
+    except (TypeError, AttributeError, ValueError, IndexError, OverflowError) as error:
         raise UserError(f"{path} is not an Ascend graph: {error!s:.200}", _REMEDY) from None
     grouped = _grouped([node for nodes in listed for node in nodes])
     in_order = [

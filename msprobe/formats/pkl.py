@@ -17,6 +17,8 @@ def read_records(path: Path) -> Iterator[Any]:
     """As they come, so that those ahead of a damaged line are not lost."""
     try:
         size = regular_file_size(path)
+        if not size:
+            raise UserError(f"{path} is empty", remedy="copy the file again")
         with path.open("rb") as file:
             if file.peek(2).startswith((b"\x80", b"PK")):
                 yield from _pickled_records(path, file, size)

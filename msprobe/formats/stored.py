@@ -20,7 +20,7 @@ Box = tuple[range, ...]  # the indices to take along each axis
 
 MAX_DIMENSIONS = 32
 MAX_EXPANDED_ELEMENTS = 2**34  # a view can repeat one stored element without end
-_SLAB_BYTES = 32 << 20  # of a strided tensor: how much is gathered, and how much of the file is mapped, at a time
+_SLAB_BYTES = 24 << 20  # of a strided tensor: how much is gathered, and how much of the file is mapped, at a time
 _RUN_BYTES = 4096
 
 

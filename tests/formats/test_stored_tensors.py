@@ -23,14 +23,12 @@ print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) /
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("transposed", [False, True])
 def test_memory_does_not_grow_with_the_tensor(tmp_path, transposed):
-    def peak_megabytes(rows):
-        path = tmp_path / f"{rows}.npy"
-        np.lib.format.open_memmap(path, "w+", np.float64, (rows, 4099), transposed)  # a sparse file of zeros
-        return int(subprocess.check_output([sys.executable, "-c", MEASURE_AND_PRINT_PEAK, path]))
+    path = tmp_path / "500_megabytes.npy"
+    np.lib.format.open_memmap(path, "w+", np.float64, (16_004, 4099), transposed)  # a sparse file of zeros
 
-    at_125_megabytes, at_500_megabytes = peak_megabytes(4001), peak_megabytes(16_004)
+    peak_megabytes = int(subprocess.check_output([sys.executable, "-c", MEASURE_AND_PRINT_PEAK, path]))
 
-    assert at_500_megabytes < min(at_125_megabytes + 40, 280)
+    assert peak_megabytes < (250 if transposed else 80)
 
 
 def test_a_transposed_tensor_too_large_to_gather_at_once_comes_in_order_and_in_full_blocks(tmp_path):

@@ -92,4 +92,5 @@ def read_long_names(folder: Path) -> dict[str, str]:
     """They become the names of new files, so they cannot lead into another folder."""
     path = folder / SHORT_NAMES_FILE
     lines = csv_lines(path) if os.path.exists(path) else ()
-    return {cells[0]: re.sub(r"[/\\\0]", "_", cells[1]) for _, cells in lines if len(cells) > 1 and cells[1]}
+    rows = (cells if len(cells) > 1 else re.split("[;\t]", cells[0]) for _, cells in lines)
+    return {cells[0]: re.sub(r"[/\\\0]", "_", cells[1]) for cells in rows if len(cells) > 1 and cells[1]}
