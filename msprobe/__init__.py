@@ -3,10 +3,20 @@
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Comparison", "Finding", "MsprobeError", "UserError", "Verdict", "compare", "convert", "load"]
+__all__ = [
+    "Comparison",
+    "Finding",
+    "MsprobeError",
+    "UserError",
+    "Verdict",
+    "compare",
+    "convert",
+    "load",
+    "read_framework",
+]
 
 if TYPE_CHECKING:
-    from msprobe.api import Comparison, compare, convert, load
+    from msprobe.api import Comparison, compare, convert, load, read_framework
     from msprobe.comparison.results import Finding, Verdict
     from msprobe.core.errors import MsprobeError, UserError
 
@@ -16,6 +26,7 @@ _HOMES = {
     "compare": "msprobe.api",
     "convert": "msprobe.api",
     "load": "msprobe.api",
+    "read_framework": "msprobe.api",
     "Finding": "msprobe.comparison.results",
     "Verdict": "msprobe.comparison.results",
     "MsprobeError": "msprobe.core.errors",

@@ -16,6 +16,8 @@ from msprobe.core.files import PathLike, user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
 from msprobe.gate.review import PolicyReview
 from msprobe.job import Outcome, run_job
+from msprobe.profiler.framework.description import Framework, read_description
+from msprobe.profiler.framework.files import choose_devices
 from msprobe.report.publish import Output
 from msprobe.report.story import as_text, screen
 
@@ -138,3 +140,16 @@ def convert(
     for first, *_ in converted.failures.values():
         raise UserError(f"{len(converted.failures):,} of the dumps failed, the first {first.cause}", first.remedy)
     return converted.files
+
+
+def read_framework(job: PathLike, device: int | str | None = None, *, type_codes: str | None = None) -> Framework:
+    """The `Framework.*` profiler files of MindSpore 0.5 to 1.1. `device` may be left out if the job has only one.
+
+    The result has `task_map`, `points`, `has_operator(name)`, and `problems` for the lines that could not be read.
+    """
+    if device is not None and not str(device).isdecimal():
+        raise UserError(f"device is {device!r}", remedy="give a whole number from 0 up")
+    found = choose_devices(user_path(job), None if device is None else int(device))
+    if len(found) > 1:
+        raise UserError(f"{job} has files of several devices", remedy=f"choose among {', '.join(map(str, found))}")
+    return read_description(*found.popitem(), type_codes)

@@ -20,7 +20,7 @@ _MIN_LINE, _MAX_LINE = 60, 400  # columns
 def show(lines: Iterable[Line]) -> None:
     shown = [line._replace(text=printable(line.text)) for line in lines]
     if not sys.stdout.isatty():
-        say(as_text(_abridged(shown, _MAX_LINE)))
+        say(as_text(_shortened(shown, _MAX_LINE)))
         return
     from rich.console import Console  # it honours NO_COLOR
     from rich.text import Text
@@ -32,6 +32,10 @@ def show(lines: Iterable[Line]) -> None:
 
 def labelled(label: str, texts: Iterable[str], tone: Verdict | None = None) -> list[Line]:
     return [Line("" if index else label, text, tone) for index, text in enumerate(texts)]
+
+
+def abridged(texts: list[str], most: int) -> list[str]:
+    return texts if len(texts) <= most else [*texts[: most - 1], f"and {len(texts) - most + 1:,} more"]
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -96,19 +100,19 @@ def _fitted(lines: list[Line], width: int, height: int) -> list[Line]:
     from rich.cells import cell_len  # a Chinese character takes two columns
 
     for limit in (_MAX_LINE, *(rows * width - LABEL_WIDTH for rows in (3, 2, 1))):
-        fitted = _abridged(lines, max(min(limit, _MAX_LINE), _MIN_LINE), cell_len)
+        fitted = _shortened(lines, max(min(limit, _MAX_LINE), _MIN_LINE), cell_len)
         if sum(math.ceil((LABEL_WIDTH + cell_len(line.text)) / width) for line in fitted) < height:
             break
     return fitted
 
 
-def _abridged(lines: list[Line], limit: int, columns: Callable[[str], int] = len) -> list[Line]:
+def _shortened(lines: list[Line], limit: int, columns: Callable[[str], int] = len) -> list[Line]:
     """The paths of the result files stay whole, to be copied."""
 
-    def shortened(text: str) -> str:
+    def cut(text: str) -> str:
         kept, half = text, limit // 2
         while columns(kept) > limit:
             kept, half = f"{text[:half]} ... {text[-half:]}", half - 1
         return kept
 
-    return [line if line.is_path else line._replace(text=shortened(line.text)) for line in lines]
+    return [line if line.is_path else line._replace(text=cut(line.text)) for line in lines]

@@ -52,9 +52,9 @@ def show_converted(converted: Converted, output: Path, lists_files: bool = True)
     lines += [
         Line("", str(file.relative_to(output)), is_path=True) for file in files if lists_files and len(files) <= _LISTED
     ]
-    lines += console.labelled("Note", _abridged(converted.remarks), Verdict.WARNING)
+    lines += console.labelled("Note", console.abridged(converted.remarks, _LISTED), Verdict.WARNING)
     causes = [error.cause for errors in converted.failures.values() for error in errors]
-    lines += console.labelled("Failed", _abridged(causes), Verdict.ERROR)
+    lines += console.labelled("Failed", console.abridged(causes, _LISTED), Verdict.ERROR)
     if causes and (output / FAILURES_FILE).exists():
         lines.append(Line("", f"they are listed in {output / FAILURES_FILE}", is_path=True))
     console.show(lines)
@@ -76,7 +76,3 @@ def _shape(text: str) -> tuple[int, ...]:
     if not all(re.fullmatch("[1-9][0-9]{0,17}", size) for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes such as 1,3,224,224")
     return tuple(map(int, sizes))
-
-
-def _abridged(texts: list[str]) -> list[str]:
-    return texts if len(texts) <= _LISTED else [*texts[: _LISTED - 1], f"and {len(texts) - _LISTED + 1:,} more"]

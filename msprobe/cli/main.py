@@ -21,6 +21,7 @@ _COMMANDS = {
     "parse": "look at tensors and dumps by hand, in a shell or one command at a time",
     "convert": "turn Ascend operator dumps into .npy or .pt files, in any layout",
     "overflow": "show the operators that an Ascend device reported as overflowing",
+    "profile": "read profiler output: where the time goes, and where a port lost it",
     "gate": "judge saved result tables, for CI",
     "overflow_check": "find the call where NaN or an infinity first appears in one dump",
     "merge_result": "put the result tables of several ranks side by side",

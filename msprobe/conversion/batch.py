@@ -146,7 +146,11 @@ def _distinct(sources: Iterable[Source]) -> Iterator[Source]:
 def _is_dump(name: str) -> bool:
     is_own_result = ".input." in name or ".output." in name or ".space." in name or ".l1buffer." in name
     is_atb = name.endswith(".bin") and not is_own_result
-    return is_atb or name.isdecimal() or bool(parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
+    return (
+        is_atb
+        or name.isdecimal()
+        or bool(parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
+    )
 
 
 def _size(path: Path) -> int:

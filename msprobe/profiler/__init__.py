@@ -1,0 +1,1 @@
+"""Reading what profilers write, to tell where the time goes and where a port lost it."""

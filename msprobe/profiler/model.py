@@ -1,0 +1,67 @@
+"""What every source is reduced to. Times are in microseconds. Importing this does not import NumPy."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+Step = int | None  # None: outside all steps, or in a profile without any
+
+
+class Activity(str, Enum):
+    COMPUTE = "compute"
+    COMMUNICATION = "communication"  # it includes waiting for peers, and overlaps the others
+    COPY = "copy"
+    WAIT = "wait"  # a stream waits for another: no work at all
+
+    __str__ = str.__str__
+
+
+class Platform(Enum):
+    ASCEND = "Ascend"
+    GPU = "GPU"
+    HOST = "CPU"  # a trace without device events: each operator's own time, less that of those inside it
+
+
+class Work(NamedTuple):
+    """What some tasks have in common."""
+
+    name: str
+    type: str
+    activity: Activity
+    launched_by: tuple[str, ...] = ()  # the host's nested operators, the outermost first
+
+
+class Tally(NamedTuple):
+    tasks: float = 0
+    time: float = 0.0
+
+    def plus(self, other: "Tally", weight: float = 1) -> "Tally":
+        return Tally(self.tasks + other.tasks * weight, self.time + other.time * weight)
+
+
+class Occupancy(NamedTuple):
+    """Streams overlap, so these are lengths on the clock, and not sums."""
+
+    elapsed: float  # from the first task's start to the last one's end
+    busy: float
+    computing: float  # or copying; for the rest of `busy`, the device only communicates
+
+
+@dataclass(slots=True)
+class Profile:
+    """One device's part of one run."""
+
+    path: Path
+    platform: Platform
+    rank: int | None = None
+    device: str | None = None
+    tallies: dict[tuple[Step, Work], Tally] = field(default_factory=dict)
+    occupancy: dict[Step, Occupancy] = field(default_factory=dict)  # empty where the source has no start times
+    problems: list[str] = field(default_factory=list)  # why it is incomplete
+    notes: list[str] = field(default_factory=list)
+    label: str = ""  # what tells it from the others of its folder
+
+    @property
+    def steps(self) -> list[int]:
+        return sorted({step for step, _ in self.tallies if step is not None})

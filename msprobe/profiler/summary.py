@@ -1,0 +1,81 @@
+"""Where the time goes, in one profile and across ranks."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from msprobe.profiler.model import Activity, Occupancy, Profile, Step, Tally, Work
+
+Key = TypeVar("Key", bound=Hashable)
+STANDS_OUT = 0.05  # of the other ranks' median
+
+
+class Budget(NamedTuple):
+    """The time of one step, or of the mean step."""
+
+    by_activity: dict[Activity, float]
+    occupancy: Occupancy | None
+
+    @property
+    def work(self) -> float:
+        return self.by_activity[Activity.COMPUTE] + self.by_activity[Activity.COPY]
+
+    @property
+    def tasks(self) -> float:
+        return self.work + self.by_activity[Activity.COMMUNICATION]
+
+
+class Straggler(NamedTuple):
+    profile: Profile
+    excess: float  # over the median of the others, as a ratio
+    work: float
+    others: float
+
+
+def grouped(tallies: Iterable[tuple[Work, Tally]], key: Callable[[Work], Key]) -> dict[Key, Tally]:
+    """The longest first."""
+    groups: defaultdict[Key, Tally] = defaultdict(Tally)
+    for work, tally in tallies:
+        own = key(work)
+        groups[own] = groups[own].plus(tally)
+    return dict(sorted(groups.items(), key=lambda item: -item[1].time))
+
+
+def by_step(profile: Profile) -> dict[Step, list[tuple[Work, Tally]]]:
+    steps: dict[Step, list[tuple[Work, Tally]]] = {step: [] for step in profile.steps}
+    for (step, work), tally in profile.tallies.items():
+        steps.setdefault(step, []).append((work, tally))
+    return steps
+
+
+def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tuple[list[tuple[Work, Tally]], Budget]:
+    """Of one rank. What lies outside marked steps is left out. `step_count` replaces the number of marks."""
+    tallies: defaultdict[Work, Tally] = defaultdict(Tally)
+    clock = [0.0] * len(Occupancy._fields)
+    for profile in profiles:
+        steps = profile.steps
+        weight = 1 / (step_count or len(steps) or 1) / len(profiles)
+        for (step, work), tally in profile.tallies.items():
+            if step is not None or not steps:
+                tallies[work] = tallies[work].plus(tally, weight)
+        for step, occupancy in profile.occupancy.items():
+            if step is not None or not steps:
+                clock = [total + length * weight for total, length in zip(clock, occupancy, strict=True)]
+    has_clock = all(profile.occupancy for profile in profiles)
+    return list(tallies.items()), budget_of(tallies.items(), Occupancy(*clock) if has_clock else None)
+
+
+def budget_of(tallies: Iterable[tuple[Work, Tally]], occupancy: Occupancy | None) -> Budget:
+    times = grouped(tallies, lambda work: work.activity)
+    return Budget({activity: times.get(activity, Tally()).time for activity in Activity}, occupancy)
+
+
+def find_straggler(profiles: Sequence[Profile]) -> Straggler | None:
+    """The rank with the most work. Elapsed time cannot tell, since the others wait for it in their collectives."""
+    if len(profiles) < 2:
+        return None
+    works = [mean_step([profile])[1].work for profile in profiles]
+    slowest = works.index(max(works))
+    others = statistics.median(works[:slowest] + works[slowest + 1 :])
+    return Straggler(profiles[slowest], works[slowest] / others - 1 if others else 0.0, works[slowest], others)

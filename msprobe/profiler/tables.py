@@ -1,0 +1,132 @@
+"""The Ascend profiler's tables: `kernel_details` and `op_summary` with a row for each task, and `op_statistic`."""
+
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+
+from msprobe.core.errors import UserError
+from msprobe.profiler.model import Platform, Profile, Tally, Work
+from msprobe.profiler.naming import ascend_work
+from msprobe.profiler.sheets import Cells, Numbers, read_sheet, simplified
+from msprobe.profiler.timeline import NO_STEP, Reduction, Tasks, Track
+
+_TITLES = {
+    "name": ("Name", "Op Name"),
+    "type": ("Type", "OP Type"),
+    "core": ("Accelerator Core", "Task Type", "Core Type"),
+    "start": ("Start Time(us)", "Task Start Time(us)"),
+    "length": ("Duration(us)", "Task Duration(us)"),
+    "step": ("Step Id", "Infer ID"),
+    "device": ("Device_id",),
+    "count": ("Count",),
+    "total": ("Total Time(us)",),
+}
+_COLUMNS = {simplified(title): key for key, titles in _TITLES.items() for title in titles}
+_NEEDED = ({"name", "length"}, {"type", "length"}, {"type", "count", "total"})
+_SAMPLED_ROWS, _LISTED = 2000, 5
+_SUM_ROW = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)
+_COARSEST_START = 100  # microseconds
+
+
+def table_kind(path: Path) -> str | None:
+    """`tasks`, `statistics`, or None for another file."""
+    rows = (cells for _, cells in islice(read_sheet(path, _COLUMNS, _NEEDED), 50) if cells)
+    return next(("statistics" if "total" in cells and "length" not in cells else "tasks" for cells in rows), None)
+
+
+def read_tables(paths: Sequence[Path]) -> list[Profile]:
+    """The parts of one export. There is a profile for each device."""
+    reader = _TableReader(paths[0])
+    problems = [problem for path in paths for problem in reader.read(path)]
+    if not (profiles := list(reader.finish())):
+        raise UserError(
+            "; ".join(problems) or f"{paths[0]} holds no rows under a header with Name and Duration(us)",
+            remedy="name a kernel_details, op_summary or op_statistic file, as CSV",
+        )
+    for profile in profiles:
+        profile.problems = problems
+    return profiles
+
+
+class _TableReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._works: dict[tuple[str, str, str], int] = {}
+        self._tracks: dict[str | None, tuple[Track, array[int]]] = {}
+        self._totals: dict[str | None, Profile] = {}
+        self._has_starts = True
+        self._has_rounded_starts = False
+
+    def read(self, path: Path) -> Iterator[str]:
+        """Yields what was wrong with it."""
+        rows = read_sheet(path, _COLUMNS, _NEEDED)
+        head = list(islice(rows, _SAMPLED_ROWS))
+        samples = (cells[key] for key in ("length", "total", "start") for _, cells in head if cells and key in cells)
+        numbers, bad = Numbers(samples, path), []
+        for line, cells in chain(head, rows):
+            try:
+                if cells is None:
+                    raise ValueError
+                if not _is_sum(cells):
+                    self._add(cells, numbers)
+            except (ValueError, KeyError, ArithmeticError):
+                bad.append(line)
+        if bad:
+            lines = ", ".join(map(str, bad[:_LISTED])) + ", ..." * (len(bad) > _LISTED)
+            yield f"{path}: {len(bad):,} of its rows lack a name or a time, or do not fit the header: line {lines}"
+
+    def finish(self) -> Iterator[Profile]:
+        yield from self._totals.values()
+        works: list[Work | None] = [ascend_work(*key) for key in self._works]
+        notes = []
+        if any(work and work.name.startswith("hcom") for work in works):
+            doubled = [index for index, work in enumerate(works) if work and work.name == "AivKernel"]
+            notes += [f"in {self._path}, the AivKernel rows repeat the collectives, and were left out"] * bool(doubled)
+            for index in doubled:
+                works[index] = None
+        if self._has_rounded_starts:
+            notes.append(f"a spreadsheet has rounded the start times in {self._path}, so busy and elapsed are unknown")
+        for device, (track, steps) in self._tracks.items():
+            reduction = Reduction(Profile(self._path, Platform.ASCEND, device=device, notes=notes), works)
+            reduction.add(Tasks(*track.columns(), np.asarray(steps)))
+            yield reduction.finish(self._has_starts and not self._has_rounded_starts)
+
+    def _add(self, cells: Cells, numbers: Numbers) -> None:
+        whole = partial(_whole_number, numbers)
+        device = str(whole(cells["device"])) if "device" in cells else None
+        key = cells.get("name") or cells["type"], cells.get("type", ""), cells.get("core", "")
+        if "length" not in cells:
+            tally, place = Tally(whole(cells["count"]), float(numbers.read(cells["total"]))), (None, ascend_work(*key))
+            tallies = self._totals.setdefault(device, Profile(self._path, Platform.ASCEND, device=device)).tallies
+            tallies[place] = tallies.get(place, Tally()).plus(tally)
+            return
+        length, step = float(numbers.read(cells["length"])), whole(cells["step"]) if "step" in cells else NO_STEP
+        start = numbers.read(cells["start"]) if "start" in cells else None
+        if not (length < 1e12 and (start or 0) < 2**52):
+            raise ValueError
+        self._has_starts &= start is not None
+        self._has_rounded_starts |= (
+            start is not None and Decimal(10) ** int(start.as_tuple().exponent) > _COARSEST_START
+        )
+        if device not in self._tracks:
+            self._tracks[device] = Track(), array("i")
+        track, steps = self._tracks[device]
+        track.add(int((start or 0) * 1000), length, self._works.setdefault(key, len(self._works)))
+        steps.append(step if step < 2**31 - 1 else NO_STEP)  # 4294967295 is the profiler's "none"
+
+
+def _whole_number(numbers: Numbers, text: str) -> int:
+    if (number := numbers.read(text)) % 1:
+        raise ValueError(text)
+    return int(number)
+
+
+def _is_sum(cells: Cells) -> bool:
+    """A row that somebody added below the table. An operator called Sum runs on a core."""
+    return "core" not in cells and "start" not in cells and any(map(_SUM_ROW.fullmatch, cells.values()))

@@ -1,0 +1,118 @@
+"""Sorting a trace's events into columns, as PyTorch and the Ascend profiler each mark them."""
+
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from msprobe.profiler.events import EventStream
+from msprobe.profiler.timeline import Track
+
+Event = dict[str, Any]
+Lane = tuple[str, str]  # a process and a thread, or a device and a stream
+_STEP = re.compile(r"ProfilerStep#([0-9]{1,9})")
+_LATEST, _LONGEST = 2**62, 1e12  # nanoseconds and microseconds
+
+
+class Links:
+    """Moments, each with the number that ties a launch to its task."""
+
+    def __init__(self) -> None:
+        self.moments, self.numbers = array("q"), array("q")
+
+    def add(self, moment: int, number: Hashable) -> None:
+        self.numbers.append(hash(number))
+        self.moments.append(moment)
+
+
+class TraceEvents:
+    def __init__(self, stream: EventStream) -> None:
+        self.names: dict[str, int] = {}
+        self.processes: dict[str, str] = {}
+        self.steps: dict[int, tuple[int, float]] = {}  # the start and the length of each
+        self.host: defaultdict[Lane, Track] = defaultdict(Track)
+        self.kernels: defaultdict[Lane, Track] = defaultdict(Track)
+        self.copies: defaultdict[Lane, Track] = defaultdict(Track)
+        self.unmarked: defaultdict[Lane, Track] = defaultdict(Track)  # only their process tells what these are
+        self.launches: defaultdict[Lane, Links] = defaultdict(Links)
+        self.arrivals: defaultdict[Lane, Links] = defaultdict(Links)  # Ascend's flows, by the starts of their tasks
+        self.correlations: defaultdict[int, array[int]] = defaultdict(partial(array, "q"))  # by the id of a track
+        self._handlers: dict[tuple[Any, ...], Callable[[Event], None] | None] = {}
+        for event in stream:
+            try:
+                key = event["ph"], event.get("cat"), event.get("pid"), event.get("tid")
+                if key not in self._handlers:
+                    self._handlers[key] = self._handler(key[0], str(key[1] or "").lower(), (str(key[2]), str(key[3])))
+                if handle := self._handlers[key]:
+                    handle(event)
+            except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+                if event:  # some profilers end their list with `{}`
+                    stream.reject()
+
+    def _handler(self, phase: str, category: str, lane: Lane) -> Callable[[Event], None] | None:
+        if phase == "M":
+            return self._metadata
+        if category == "async_npu" and phase in ("s", "f"):
+            return partial(self._flow, (self.launches if phase == "s" else self.arrivals)[lane])
+        if phase != "X":
+            return None
+        if category in ("cpu_op", "operator"):
+            return partial(self._operator, self.host[lane])
+        if category == "user_annotation":
+            return partial(self._annotation, lane)
+        if category.endswith(("runtime", "driver")):
+            return partial(self._launch, self.launches[lane])
+        if category in ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"):
+            track = (self.kernels if category == "kernel" else self.copies)[lane]
+            return partial(self._gpu_task, track, self.correlations[id(track)])
+        return None if category else partial(self._add, self.unmarked[lane])
+
+    def _add(self, track: Track, event: Event) -> None:
+        name, length = event["name"], float(event["dur"])
+        if not 0 <= length < _LONGEST or type(name) is not str:
+            raise ValueError
+        track.add(_nanoseconds(event["ts"]), length, self.names.setdefault(name, len(self.names)))
+
+    def _operator(self, track: Track, event: Event) -> None:
+        if not (event["name"].startswith("ProfilerStep#") and self._is_step(event)):
+            self._add(track, event)
+
+    def _annotation(self, lane: Lane, event: Event) -> None:
+        if not self._is_step(event) and event["name"].startswith("gloo:"):  # all that shows of a collective on the CPU
+            self._add(self.host[lane], event)
+
+    def _is_step(self, event: Event) -> bool:
+        if match := _STEP.fullmatch(event["name"]):
+            self.steps.setdefault(int(match[1]), (_nanoseconds(event["ts"]), float(event["dur"])))
+        return bool(match)
+
+    def _gpu_task(self, track: Track, correlations: "array[int]", event: Event) -> None:
+        number = hash((event.get("args") or {}).get("correlation"))
+        self._add(track, event)
+        correlations.append(number)
+
+    def _launch(self, links: Links, event: Event) -> None:
+        if (number := (event.get("args") or {}).get("correlation")) is not None:
+            links.add(_nanoseconds(event["ts"]), number)
+
+    def _flow(self, links: Links, event: Event) -> None:
+        links.add(_nanoseconds(event["ts"]), event["id"])
+
+    def _metadata(self, event: Event) -> None:
+        if event.get("name") == "process_name":
+            self.processes[str(event.get("pid"))] = str(event["args"]["name"]).strip()
+
+
+def _nanoseconds(moment: Any) -> int:
+    """From microseconds. Ascend writes them as text, with more digits than a double holds."""
+    if type(moment) is str:
+        whole, _, fraction = moment.strip().partition(".")
+        nanoseconds = int(whole + fraction[:3].ljust(3, "0"))
+    else:
+        whole_part = int(moment)
+        nanoseconds = whole_part * 1000 + round((moment - whole_part) * 1000)
+    if not -_LATEST < nanoseconds < _LATEST:
+        raise ValueError
+    return nanoseconds

@@ -1,0 +1,1 @@
+"""Profiles as tables: for the terminal, Excel, CSV, JSON and HTML."""
