@@ -115,9 +115,12 @@ class _Tracer:
     def _judge_unmatched(self, pair: CallPair) -> None:
         for row in pair.rows:
             row.verdict, row.reason = Verdict.WARNING, "not checked: the bench has no such call"
+        self._blame_new_nan(pair, "this call, which only the target makes,")
+
+    def _blame_new_nan(self, pair: CallPair, subject: str) -> None:
         if makes_nan(pair.target) and not self.lineage.likely_cause(0.0):
             row = next(row for row in pair.rows if row.target.role is Role.OUTPUT)
-            reason = "this call, which only the target makes, gives NaN for finite inputs"
+            reason = f"{subject} gives NaN for finite inputs"
             self.lineage.remember(row, (), self._introduce(pair, row, Trace(None, ANY), reason, Kind.NONFINITE))
 
     def _judge_row(self, pair: CallPair, row: Row, handed: Handed | None) -> Trace | None:
@@ -127,6 +130,8 @@ class _Tracer:
             self._doubt(row, f"not checked: {why}")
             if row.unreadable:
                 row.verdict, row.reason = Verdict.ERROR, row.unreadable
+            elif type(row.target) is OperatorValue and row is pair.rows[-1] and not _has_checked_output(pair):
+                self._blame_new_nan(pair, "it has no ground truth, and")
             return None
         target, bench = row.target.content, row.bench.content
         if row.unreadable:
@@ -397,6 +402,10 @@ def _worst_cause(handed: Handed | None) -> Cause | None:
 
 def _operands(handed: Handed | None) -> list[Operand]:
     return [trace.operand for trace in handed.traces() if trace.operand] if handed else []
+
+
+def _has_checked_output(pair: CallPair) -> bool:
+    return any(row.bench for row in pair.rows if row.target.role is Role.OUTPUT)
 
 
 def _hides_work(pair: CallPair) -> bool:

@@ -34,6 +34,8 @@ def excuse_flip(call: Call, row: Row, inputs: Sequence[Operand], noise: float) -
         return "not checked: rounding may have tipped a comparison, and statistics cannot tell"
     if family is Family.MOVE or bare_name(call.operator) in _ROUNDS_TO_INTEGERS:
         error *= max(1.0, inputs[0].scale)  # a threshold at each integer
+    elif bare_name(call.operator).endswith("quant") and deviation.max_abs <= 1:
+        error *= max(1.0, deviation.scale)
     if deviation.differing > 2 + _NEAR_THRESHOLD * error * math.prod(tensor.shape):
         return None
     return f"{deviation.differing:,} elements differ, no more than rounding near a threshold explains"

@@ -78,7 +78,7 @@ def _entry(item: object, section: str, where: str) -> Entry:
         raise UserError(f'{where} has no text under "reason"', remedy="say why this difference is acceptable")
     return Entry(
         match,
-        re.compile(f"{fnmatch.translate(match)}|{fnmatch.translate(f'{match}.*')}"),
+        re.compile(f"{fnmatch.translate(match)}|{fnmatch.translate(f'{match}[.:]*')}"),
         limits,
         reason,
         _number(fields, "inherited_l2", where) if "inherited_l2" in fields else None,

@@ -1,6 +1,7 @@
 """Converting many dumps: finding them, sharing them among workers, and going on past those that fail."""
 
 import csv
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -78,8 +79,12 @@ def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> 
 
 def record_long_names(long_names: dict[Path, str]) -> None:
     for path, name in sorted(long_names.items()):
-        with (path.parent / SHORT_NAMES_FILE).open("a", encoding="utf-8", errors="replace", newline="") as file:
-            csv.writer(file).writerow([path.name, name])
+        with (path.parent / SHORT_NAMES_FILE).open("a+b") as file:  # it may be the device's own
+            file.seek(max(file.tell() - 1, 0))
+            line = io.StringIO(newline="")
+            line.write("" if file.read() in (b"", b"\n") else "\r\n")
+            csv.writer(line).writerow([path.name, name])
+            file.write(line.getvalue().encode(errors="replace"))
 
 
 def _convert(

@@ -18,7 +18,7 @@ from msprobe.formats.ascend.conversion import ND, Conversion, LayoutError, as_st
 from msprobe.formats.ascend.names import parse_dump_name
 from msprobe.formats.ascend.overflow import read_record
 from msprobe.formats.ascend.scripts import LayoutScripts
-from msprobe.formats.ascend.slices import read_operator
+from msprobe.formats.ascend.slices import on_its_own, read_operator
 from msprobe.formats.ascend.tensor import DeviceTensor
 from msprobe.formats.atb import locate_atb
 from msprobe.formats.lazy import Readable
@@ -95,6 +95,8 @@ def _convert_operator(job: FileJob, name: str, options: Options) -> None:
             job.write(f"{name}.output.{index}.json", lambda file, text=text: file.write(text))  # type: ignore[misc]
         return
     tensors = dump.tensors()
+    if parsed and parsed.is_slice:
+        tensors = {slot: on_its_own(tensor) for slot, tensor in tensors.items()}
     if options.slot and options.slot not in tensors:
         raise UserError(f"it has no {options.slot}", remedy=f"choose among {', '.join(tensors) or 'other files'}")
     stem = _mindspore_name(name, dump) if options.file_type == "msnpy" else name

@@ -18,10 +18,11 @@ _REMEDY = "name the file that `atc --mode=1` or the quantiser wrote"
 _CONVERTERS = ("Cast", "TransData")
 _QUANTIZERS = ("AscendQuant", "AscendWeightQuant", "AscendRequant")
 _DEQUANTIZES = re.compile("dequant|antiquant", re.IGNORECASE)
-# They name, hold or reshape data that is checked where an operator takes it.
+# They steer streams, or name, hold or reshape data that is checked where an operator takes it.
 _WITHOUT_KERNEL = re.compile(
     r"(Ref|Aipp)?Data|(File)?Const(ant)?|Variable(V2)?|NetOutput|Reshape|Flatten(V2)?|(Uns|S)queeze(V[23])?|ExpandDims"
-    r"|Identity|NoOp|Phony(Concat|Split)|Shape|ReFormat|Bitcast|PlaceHolder|End"
+    r"|Identity|NoOp|Phony(Concat|Split)|Shape|ReFormat|Bitcast|PlaceHolder|End(Graph)?|Send|Recv|Stream\w+|Label\w+"
+    r"|MemSet|AtomicAddrClean"
 )
 
 
@@ -29,6 +30,7 @@ class Output(NamedTuple):
     origin: Port | None  # None for a tensor that the framework never had
     layout: str | None = None
     shape: tuple[int, ...] | None = None
+    dtype: object = None  # such as "DT_INT8"
     is_quantized: bool = False  # between a quantiser and its dequantiser
     is_dequantized: bool = False
 
@@ -75,7 +77,8 @@ class Graph:
         while port and port not in seen and (producer := self.find(port[0])):
             seen.add(port)
             yield producer.output(port[1])
-            port = producer.inputs[0] if producer.type in _CONVERTERS and producer.inputs else None
+            only_converts = producer.type in _CONVERTERS and len(producer.originals) <= 1
+            port = producer.inputs[0] if only_converts and producer.inputs else None
 
     def earlier(self, port: Port) -> Port | None:
         """For the quantiser's graph: the same tensor in the model before it."""
@@ -104,7 +107,7 @@ def read_graph_json(path: Path) -> Graph:
 def _node(entry: dict[str, Any]) -> Node:
     name, attributes = _text(entry["name"]), _attributes(entry)
     originals = attributes.get("_datadump_original_op_names", [name])
-    edges = (_text(edge).rpartition(":") for edge in entry.get("input", ()) if edge)
+    edges = ((edge if ":" in _text(edge) else f"{edge}:0").rpartition(":") for edge in entry.get("input", ()) if edge)
     l1_group = attributes.get("_L1_fusion_sub_graph_no")
     return Node(
         name,
@@ -127,7 +130,7 @@ def _output(description: dict[str, Any], index: int) -> Output:
         (_text(origin), int(attributes.get("_datadump_origin_output_index", index))) if origin else None,
         _text(layout) if layout else None,
         sizes if min(sizes or (0,)) >= 0 else None,  # -1 is a size that only the run knows
-        is_quantized=description.get("dtype") in ("DT_INT8", "DT_INT4"),
+        description.get("dtype"),
     )
 
 
@@ -160,16 +163,18 @@ def _grouped(nodes: list[Node]) -> Iterator[Node]:
 
 
 def _with_quantized_spans(nodes: list[Node]) -> list[Node]:
-    """On entry, `is_quantized` only says that an output is of a narrow integer dtype."""
     quantized: set[Port] = set()
     result = []
     for node in nodes:
         names = " ".join((node.type, node.name, *node.originals))
-        dequantizes, is_inside = bool(_DEQUANTIZES.search(names)), not quantized.isdisjoint(node.inputs)
+        is_inside, is_named_so = not quantized.isdisjoint(node.inputs), "quant" in names.lower()
         outputs = []
         for index in range(max(len(node.outputs), 1)):
             output = node.output(index)
-            begins = node.type in _QUANTIZERS or (output.is_quantized and "quant" in names.lower())
+            begins = node.type in _QUANTIZERS or (is_named_so and output.dtype in ("DT_INT8", "DT_INT4"))
+            # A quantiser's own model keeps its integers in float32.
+            is_float = output.dtype in ("DT_FLOAT16", "DT_BF16") or (is_named_so and output.dtype == "DT_FLOAT")
+            dequantizes = bool(_DEQUANTIZES.search(names)) or (is_inside and is_float)
             if is_quantized := begins or (is_inside and not dequantizes):
                 quantized.add((node.name, index))
             outputs.append(output._replace(is_quantized=is_quantized, is_dequantized=dequantizes and not is_quantized))

@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,10 @@ class OperatorFiles:
 def holds_operator_dumps(folder: Path) -> bool:
     try:
         with os.scandir(folder) as entries:
-            return any(parse_dump_name(entry.name) for entry in entries)
+            in_steps = islice(folder.glob("[0-9]*/*/[0-9]*/[0-9]*/*"), 100)  # DEVICE/MODEL/ID/STEP
+            return any(parse_dump_name(entry.name) for entry in entries) or any(
+                parse_dump_name(p.name) for p in in_steps
+            )
     except OSError:
         return folder.is_file() and parse_dump_name(folder.name) is not None
 

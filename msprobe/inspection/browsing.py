@@ -15,6 +15,7 @@ from msprobe.core.errors import UserError
 from msprobe.dump.description import statistics_of
 from msprobe.dump.frames import parse_frame
 from msprobe.dump.model import Content, Malformed, OperatorValue, Role, Tensor, Value
+from msprobe.formats.ascend.names import in_file_names
 from msprobe.inspection.opening import Opened
 
 
@@ -57,7 +58,7 @@ class OpenDump:
                 yield pair, fact
 
     def call(self, name: str) -> CallPair:
-        if pair := self.calls.get(name) or self.calls.get(f"{name}.forward"):
+        if pair := self._named(name):
             return pair
         owners = (pair for pair in self.table.calls if any(row.target.name == name for row in pair.rows))
         found = list(owners) or list(self.matching(name))
@@ -69,8 +70,14 @@ class OpenDump:
 
     def row(self, name: str) -> Row | None:
         """By its own name, or by that of its call, which stands for its first output."""
-        outputs = (row for row in self.calls[name].rows if row.target.role is Role.OUTPUT) if name in self.calls else ()
+        pair = self._named(name)
+        outputs = (row for row in pair.rows if row.target.role is Role.OUTPUT) if pair else ()
         return self.rows.get(name) or next(iter(outputs), None)
+
+    def _named(self, name: str) -> CallPair | None:
+        """Without its graph, an Ascend operator goes by the name of its file."""
+        spellings = name, f"{name}.forward", *[in_file_names(name)] * bool(self.table.network)
+        return next(filter(None, map(self.calls.get, spellings)), None)
 
     def content(self, value: Value) -> Content:
         """An Ascend dump has no statistics, so they are computed now."""

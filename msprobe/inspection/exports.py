@@ -49,7 +49,7 @@ def write_plot(path: Path, title: str, tensor: Readable, found: Distribution) ->
         steps = [math.ceil(size / _PIXELS) if axis in long_axes else size for axis, size in enumerate(tensor.shape)]
         box = tuple(range(0, size, step) for size, step in zip(tensor.shape, steps, strict=True))
         values = widened(sliced(tensor, box).read()).reshape([len(box[axis]) for axis in long_axes])
-        values = np.abs(values) if tensor.dtype.kind == "complex" else values.astype(np.float64)
+        values = (np.abs(values) if tensor.dtype.kind == "complex" else values).astype(np.float64)
         rows, columns = long_axes
         index = ", ".join(":" if axis in long_axes else "0" for axis in range(len(box)))
         axes = figure.add_subplot(1, 2, 2, title=f"[{index}]", ylabel=f"axis {rows}", xlabel=f"axis {columns}")

@@ -125,6 +125,21 @@ def test_a_script_runs_only_when_it_is_named_and_its_result_is_cut(tmp_path, out
     np.testing.assert_array_equal(np.load(out / f"{NAME}.output.0.3x2.npy"), padded.T[:3, :2])
 
 
+def test_the_devices_own_mapping_survives_a_conversion_into_its_folder(dump):
+    dump.rename(dump.with_name("11"))
+    dump.with_name("mapping.csv").write_text(line := f"11,{dump_name('Add', 'x' * 300)}")
+
+    run("convert", "-d", dump.parent, "-out", dump.parent)
+
+    assert dump.with_name("mapping.csv").read_text().splitlines()[0] == line
+
+
+def test_an_empty_logical_shape_does_not_make_a_matrix_a_scalar(tmp_path, out):
+    path = write_dump(tmp_path / NAME, [Stored(np.ones((1, 1, 16, 16), "f2"), "FRACTAL_NZ", ())])
+
+    assert "no logical shape" in run("convert", "-d", path, "-f", "ND", "-out", out).stderr
+
+
 def words(*numbers):
     return struct.pack(f"<{len(numbers)}Q", *numbers)
 

@@ -150,6 +150,10 @@ def test_a_fused_run_is_compared_with_an_unfused_one_by_original_names(home):
     assert ([finding.call for finding in result.findings], result.coverage.compared) == (["conv/relu"], 2)
 
 
+def rewrite_last(home, outputs):
+    write_dump(home / "device" / dump_name("SoftmaxV2", "softmax", 5), outputs, [forward("f2")["fc"]])
+
+
 def damage(path):
     path.write_bytes(path.read_bytes()[:-9])
 
@@ -165,10 +169,14 @@ def damage(path):
         (lambda home: next(home.glob("device/*.pool.*")).write_bytes(b""), "error", "too few for a dump"),
         (lambda home: damage(next(home.glob("truth/pool.*"))), "error", "cut short"),
         (lambda home: np.save(next(home.glob("truth/fc.*")), np.ones((2, 17))), "error", "[2, 18] against [2, 17]"),
+        (lambda home: rewrite_last(home, []), "warning", "only the bench has softmax:output:0"),
+        (lambda home: rewrite_last(home, [np.tile(forward("f2")["softmax"], (2, 1))]), "error", "[4, 18] against"),
+        (lambda home: write_graph(home / "graph.json", [*GRAPH, node("fc_1", "Add")]), "warning", "any of fc.1, fc_1"),
+        (lambda home: write_graph(home / "graph.json", [*GRAPH, node("done", "Send")]), "pass", "agree"),
         (lambda home: write_graph(home / "graph.json", [node("x", "Add")]), "error", "nothing was compared"),
     ],
 )
-def test_what_is_missing_or_damaged_is_never_a_pass(home, change, verdict, text):
+def test_what_is_missing_or_damaged_decides_the_verdict(home, change, verdict, text):
     write_device(home / "device")
     change(home)
 
@@ -197,15 +205,20 @@ def test_the_latest_file_of_an_operator_counts(home):
 def test_quantisation_is_no_fault_and_a_wrong_scale_is(home, factor, findings):
     shutil.rmtree(home / "truth")
     x = RANDOM.normal(size=(8, 20)).astype("f4")
-    write_truth(home / "truth", {"x": x, "fc": x @ WEIGHTS})
+    write_truth(home / "truth", {"x": x, "w": WEIGHTS, "fc": x @ WEIGHTS})
     steps = abs(x).max() / 127, abs(WEIGHTS).max() / 127
     small = (x / steps[0]).round().astype("i1")
     sums = small.astype("i4") @ (WEIGHTS / steps[1]).round().astype("i4")
     write_dump(home / "device" / dump_name("AscendQuant", "fc_quant"), [small], [x.astype("f2")])
-    write_dump(home / "device" / dump_name("MatMulV2", "fc", 2), [sums], [small])
+    write_dump(home / "device" / dump_name("MatMulV2", "fc", 2), [sums], [small, WEIGHTS.astype("i1")])
     result = (sums * steps[0] * steps[1] * factor).astype("f2")
     write_dump(home / "device" / dump_name("AscendDequant", "fc_dequant", 3), [result], [sums])
-    nodes = [node("x", "Data"), node("fc_quant", "AscendQuant", ["x:0"]), node("fc", "MatMulV2", ["fc_quant:0"])]
+    nodes = [
+        node("x", "Data"),
+        node("w", "Const"),
+        node("fc_quant", "AscendQuant", ["x:0"]),
+        node("fc", "MatMulV2", ["fc_quant:0", "w:0"], outputs=[{"dtype": "DT_INT32"}]),
+    ]
     write_graph(home / "graph.json", [*nodes, node("fc_dequant", "AscendDequant", ["fc:0"])])
     write_graph(home / "quant.json", [*nodes, node("fc_dequant", "AscendDequant", ["fc:0"], ["fc"])])
 
@@ -313,3 +326,40 @@ def test_file_compare_has_none_of_the_old_blind_spots(home, target, bench, expec
 
     lines = dict(line.split(": ") for line in next(home.glob("out/file_result_*.txt")).read_text().splitlines())
     assert len(lines) == 8 and lines.items() >= expected.items()
+
+
+def test_nan_is_a_finding_even_without_ground_truth(home):
+    write_device(home / "device")
+    rewrite_last(home, [np.full((2, 18), np.nan, "f2")])
+    next(home.glob("truth/softmax.*")).unlink()
+
+    assert [(finding.call, finding.kind) for finding in compare().findings] == [("softmax", "overflow or NaN")]
+
+
+def test_without_a_graph_unused_ground_truth_is_no_pass(home):
+    write_dump(home / "device" / dump_name("Mean", "pool"), [forward("f2")["pool"]])
+
+    assert msprobe.compare("device", "truth").verdict == "warning"
+
+
+def test_a_quantised_span_ends_at_a_float_output_whatever_its_name(home):
+    write_device(home / "device", "softmax")
+    quantised = [node("pool", "AscendQuant", ["conv/relu:0"]) if entry["name"] == "pool" else entry for entry in GRAPH]
+    write_graph(home / "graph.json", quantised)
+    rewrite_last(home, [forward("f2")["softmax"] * 3])
+
+    assert [finding.call for finding in compare().findings] == ["softmax"]
+
+
+def test_a_packed_tensor_equals_its_nd_twin_in_the_frameworks_order(home):
+    write_dump(home / "device" / dump_name("Relu", "act"), [on_device(IMAGE, "NC1HWC0", "NHWC")])
+    write_dump(home / "rerun" / dump_name("Relu", "act"), [IMAGE.transpose(0, 2, 3, 1)])
+
+    assert msprobe.compare("device", "rerun").verdict == "pass"
+
+
+def test_a_policy_names_an_operator(home):
+    write_device(home / "device", "softmax")
+    (home / "policy.yaml").write_text("version: 1\naccept:\n  - match: softmax\n    reason: known\n")
+
+    assert not compare(policy="policy.yaml").findings

@@ -12,7 +12,7 @@ from msprobe.dump.fusion import Output
 from msprobe.formats.ascend.codes import LAYOUTS
 from msprobe.formats.ascend.container import read_container
 from msprobe.formats.ascend.conversion import ND, Conversion, LayoutError, as_stored, default_layout, plan_conversion
-from msprobe.formats.ascend.layouts import PLAIN, Shape
+from msprobe.formats.ascend.layouts import PACKINGS, PLAIN, Shape
 from msprobe.formats.ascend.scripts import LayoutScripts
 from msprobe.formats.ascend.tensor import DeviceTensor
 from msprobe.formats.lazy import Opener, Readable, held, reshaped
@@ -56,10 +56,13 @@ def ground_truth(path: Path, likely: Dtype | None) -> Fitted:
     return Fitted.of(as_stored(outputs[0]))._replace(layout=ND)
 
 
-def by_default(tensor: DeviceTensor, scripts: LayoutScripts | None) -> Fitted:
+def by_default(tensor: DeviceTensor, other: DeviceTensor | None, scripts: LayoutScripts | None) -> Fitted:
     """Two runs of one device can be compared in a layout that nobody knows."""
+    is_beside_nd = (
+        other is not None and other.layout == ND and tensor.layout in PACKINGS
+    )  # it has the framework's order
     try:
-        return Fitted.of(plan_conversion(tensor, default_layout(tensor), scripts=scripts))
+        return Fitted.of(plan_conversion(tensor, ND if is_beside_nd else default_layout(tensor), scripts=scripts))
     except LayoutError as error:
         return Fitted.of(as_stored(tensor))._replace(remark=f"it was compared with its padding, since {error.cause}")
 
@@ -73,11 +76,17 @@ def like_ground_truth(tensor: DeviceTensor, declared: Output, truth: Shape, scri
         tensor = replace(tensor, layout=layout)
     tensor = replace(tensor, logical_layout=tensor.logical_layout or layout)
     errors = []
-    for shape in dict.fromkeys(shape for shape in (tensor.logical_shape, declared.shape, truth) if shape is not None):
+    known = [shape for shape in (tensor.logical_shape, declared.shape) if shape]
+    # Only a packed tensor cannot be read without a shape. Any other would lose real elements to the ground truth's.
+    for shape in dict.fromkeys([*known, (truth or (1,)) if tensor.layout in PACKINGS else tensor.shape]):
         try:
-            return _in_the_order_of(replace(tensor, logical_shape=shape), layout, truth, scripts)
+            fitted = _in_the_order_of(replace(tensor, logical_shape=shape), layout, truth, scripts)
         except LayoutError as error:
             errors.append(error)
+            continue
+        if shape in known or math.prod(fitted.shape) == math.prod(tensor.shape):
+            return fitted
+        return fitted._replace(remark=f"nothing but its ground truth says that all beyond {list(shape)} is padding")
     raise errors[0]
 
 

@@ -1,5 +1,6 @@
 """One step of one model as a table: its operators in the order in which they ran, and what is missing."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ def fill_table(table: Table, target: Side, bench: Side, rules: Rules) -> None:
     partners, selects = Partners(bench, rules, table.network), table.network.selects
     nodes = list(_once_each(rules.graph.nodes, target)) if rules.graph else _nodes_of(target)
     hidden = _inside_l1_groups(nodes, target)
+    shared = Counter(target.files.key_of(node.name) for node in nodes)
+    namesakes = [node.name for node in nodes if (key := target.files.key_of(node.name)) and shared[key] > 1]
     last = max((node.sequence for node in nodes), default=0)
     for node in nodes:
         if selects is None or selects(node.sequence, last):
@@ -35,7 +38,14 @@ def fill_table(table: Table, target: Side, bench: Side, rules: Rules) -> None:
         summary.unmatched += _listed("the graph does not have", strangers)
         if partners.by_name:
             _add_bench_only(table, target, bench, partners)
-    _record_gaps(table, may_stop_early=selects is None and not partners.by_name and bool(rules.graph))
+        else:
+            dumped = [node for node in nodes if target.tensors(node.name) and node.name not in hidden]
+            untaken = partners.untaken(dumped if rules.graph else None)
+            table.bench_only_rows = len(untaken)
+            summary.unmatched += _listed("only the bench has", untaken)
+    summary.unmatched += _listed("one file may be the dump of any of", namesakes)
+    may_stop_early = selects is None and rules.graph and not partners.by_name
+    _record_gaps(table, {node.name for node in nodes if may_stop_early and partners.of_outputs(node)})
 
 
 def _nodes_of(side: Side) -> list[Node]:
@@ -106,7 +116,8 @@ def _add_bench_only(table: Table, target: Side, bench: Side, partners: Partners)
         table.calls.append(CallPair(call, None, [], []))
 
 
-def _record_gaps(table: Table, may_stop_early: bool) -> None:
+def _record_gaps(table: Table, checkable: set[str]) -> None:
+    """`checkable` are the operators for whose outputs the bench has something."""
     calls = [pair.target for pair in table.calls if isinstance(pair.target, OperatorCall)]
     kernels = [call for call in calls if call.has_kernel and call.name != ABSENT]
     missing = [call.name for call in kernels if not call.values]
@@ -117,7 +128,7 @@ def _record_gaps(table: Table, may_stop_early: bool) -> None:
     unmatched += _listed("the bench has nothing for", alone)
     if not any(row.bench and not _is_empty(row) for row in table.rows()):
         table.absent.append("nothing was compared: no tensor of the target has a partner")
-    elif may_stop_early and missing and missing == [call.name for call in kernels[-len(missing) :]]:
+    elif checkable.intersection(missing) and missing == [call.name for call in kernels[-len(missing) :]]:
         table.absent.append(f"the target stops early: its graph has no dump from {missing[0]} on")
 
 

@@ -93,12 +93,12 @@ class Partners:
             return Row(target, None)
         self.taken.add((partner.operator, partner.slot))
         bench = _blank(f"{partner.operator}:{partner.slot.replace('.', ':')}", partner)
-        theirs = self._fill(bench, partner, partial(self._alone, like=own.tensor))
+        theirs = self._fill(bench, partner, partial(self._alone, other=own.tensor))
         if theirs and own.tensor and not partner.tensor:
             tensor, shape = own.tensor, theirs.shape
             ours = self._fill(target, own, lambda _: like_ground_truth(tensor, declared, shape, self._scripts))
         else:
-            ours = self._fill(target, own, self._alone)
+            ours = self._fill(target, own, partial(self._alone, other=partner.tensor))
         if ours and theirs:
             theirs = theirs if self.by_name else theirs.flattened_like(ours)
             if self._limit and ours.shape == theirs.shape and math.prod(ours.shape) > self._limit:
@@ -110,15 +110,30 @@ class Partners:
                 self.remarks.append(f"{name}: {ours.remark}")
         return Row(target, bench)
 
+    def of_outputs(self, node: Node) -> list[Found]:
+        origins = [output.origin for output in node.outputs if output.origin and not output.is_quantized]
+        return list(filter(None, map(self._look_up, origins)))
+
+    def untaken(self, nodes: list[Node] | None) -> list[str]:
+        """What the bench has for their outputs, and no row took. Without a graph to tell, all that no row took."""
+        everything = (found for key in self._bench.files.truths for found in self._bench.tensors(key).values())
+        offered = everything if nodes is None else (found for node in nodes for found in self.of_outputs(node))
+        places = dict.fromkeys((found.operator, found.slot) for found in offered)
+        return [
+            f"{operator}:{slot.replace('.', ':')}" for operator, slot in places if (operator, slot) not in self.taken
+        ]
+
     def _find(self, node: Node, own: Found) -> tuple[Found | None, Output, str]:
         """The partner and what the graph says of it, or else why there is none."""
         if self.by_name:
             return self._bench.at(node.name, own.slot), Output(None), "the bench's operator has no such tensor"
+        is_quantized_work = any(output.is_quantized or output.is_dequantized for output in node.outputs)
+        is_quantized_operand = is_quantized_work and own.tensor and "int" in own.tensor.dtype_name
         for depth, source in enumerate(self._sources(node, own)):
-            if source.is_quantized and not self._bench.is_device:
+            if (source.is_quantized or is_quantized_operand) and not self._bench.is_device:
                 return None, source, "it is quantised, and is checked once it has been dequantised"
             partner = self._look_up(source.origin) if source.origin else None
-            if partner and not (depth and _is_rounded_to_integers(own, partner)):
+            if partner and not (depth and _changes_kind(own, partner)):
                 return partner, source, ""
         return None, Output(None), "it has no ground truth"
 
@@ -135,10 +150,12 @@ class Partners:
             port = self._makers.get(port) if port else None
         return self._bench.at(port[0], f"output.{port[1]}") if port else None
 
-    def _alone(self, found: Found, like: DeviceTensor | None = None) -> Fitted:
+    def _alone(self, found: Found, other: DeviceTensor | None = None) -> Fitted:
         if found.tensor:
-            return by_default(found.tensor, self._scripts)
-        return ground_truth(found.path, like.dtype if like and like.dtype_name.startswith(("bf", "float8")) else None)
+            return by_default(found.tensor, other, self._scripts)
+        return ground_truth(
+            found.path, other.dtype if other and other.dtype_name.startswith(("bf", "float8")) else None
+        )
 
     def _fill(self, value: OperatorValue, found: Found, fit: Callable[[Found], Fitted]) -> Fitted | None:
         if found.damage:
@@ -163,10 +180,11 @@ def _give(value: OperatorValue, fitted: Fitted, judged_as: str | None = None) ->
     value.content = Tensor(judged_as or fitted.dtype.name, fitted.shape)
 
 
-def _is_rounded_to_integers(own: Found, before_cast: Found) -> bool:
+def _changes_kind(own: Found, before_cast: Found) -> bool:
+    """A cast between integers and floats changes values by more than rounding."""
     try:
         theirs = before_cast.tensor or ground_truth(before_cast.path, None)
-        return own.tensor is not None and own.tensor.dtype.is_exact and not theirs.dtype.is_exact
+        return own.tensor is not None and own.tensor.dtype.is_exact != theirs.dtype.is_exact
     except (TensorFileError, OSError):  # its row will say so
         return False
 

@@ -6,7 +6,7 @@ from itertools import combinations
 from msprobe.formats.ascend.layouts import MATRIX, PACKINGS, PLAIN, Shape, Sizes, device_shape
 from msprobe.formats.ascend.tensor import DeviceTensor
 
-_MAX_AXES = 26
+MAX_AXES = 26  # each gets a letter
 
 
 def numbered_axes(shape: Shape) -> Sizes:
@@ -24,7 +24,7 @@ def fitting_axes(tensor: DeviceTensor, shape: Shape, likely: Iterable[str | None
 
     A shape with too few axes gets the others with size 1: a bias is the C of an NC1HWC0.
     """
-    if not tensor.shape or not tensor.shape[-1] or len(shape) > _MAX_AXES:
+    if not tensor.shape or not tensor.shape[-1] or len(shape) > MAX_AXES:
         return []
     if tensor.layout == MATRIX:
         sizes = matrix_axes(shape)

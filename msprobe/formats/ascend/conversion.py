@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msprobe.core.errors import TensorFileError
 from msprobe.core.numpy_kernel import Array
 from msprobe.formats.ascend import layouts
-from msprobe.formats.ascend.axes import fitting_axes, groups_of, matrix_axes, numbered_axes, plain_layouts
+from msprobe.formats.ascend.axes import MAX_AXES, fitting_axes, groups_of, matrix_axes, numbered_axes, plain_layouts
 from msprobe.formats.ascend.layouts import MATRIX, PACKINGS, PLAIN, Shape, Sizes
 from msprobe.formats.ascend.scripts import LayoutScripts, run_script
 from msprobe.formats.ascend.tensor import DeviceTensor
@@ -105,8 +105,8 @@ def _unpacked_axes(tensor: DeviceTensor, wanted: str) -> _Logical:
     shape, layout, device = tensor.logical_shape, tensor.layout, tensor.shape
     if layout == "FRACTAL_Z_3D" and tensor.groups > 1:
         raise _no_conversion(replace(tensor, layout="grouped FRACTAL_Z_3D"), wanted)
-    fits = [] if shape is None else fitting_axes(tensor, shape, (tensor.logical_layout, wanted))
-    if fits and shape is not None:
+    fits = [] if not shape else fitting_axes(tensor, shape, (tensor.logical_layout, wanted))
+    if fits and shape:
         name = "".join(fits[0])
         is_guess = name != tensor.logical_layout and len(name) == len(shape) and any(fit != fits[0] for fit in fits)
         return _Logical(fits[0], shape, f"its logical shape {list(shape)} was taken as {name}" if is_guess else None)
@@ -142,6 +142,8 @@ def _plain_axes(tensor: DeviceTensor, wanted: str, given: Shape | None) -> _Logi
 
 def _packed_shape(tensor: DeviceTensor, layout: str, sizes: Sizes) -> Shape:
     groups = groups_of(replace(tensor, layout=layout))
+    if len(sizes) > MAX_AXES:
+        raise LayoutError(f"it has {len(sizes)} axes, and up to {MAX_AXES} can be packed", "keep it in ND")
     if layout == MATRIX:
         sizes = matrix_axes(tuple(sizes.values()))
     if sizes["N"] % groups:

@@ -32,6 +32,12 @@ def read_operator(path: str, name: DumpName | None) -> OperatorDump:
     return replace(dump, inputs=inputs, outputs=outputs)
 
 
+def on_its_own(tensor: DeviceTensor) -> DeviceTensor:
+    """A slice without the logical shape of the whole tensor, which does not fit it."""
+    is_foreign = tensor.layout in PACKINGS and not fitting_axes(tensor, tensor.logical_shape or ())
+    return replace(tensor, logical_shape=None) if is_foreign else tensor
+
+
 def join_slices(slices: Sequence[OperatorDump]) -> OperatorDump:
     """In the order of their numbers. Slices of inputs may overlap, so only outputs are joined."""
     first = slices[0]
@@ -70,7 +76,7 @@ def _with_extents(tensors: list[DeviceTensor], table: Any, thread: int) -> list[
 def _joined(parts: list[DeviceTensor], cut_axes: list[int]) -> DeviceTensor:
     first = parts[0]
     if not cut_axes:
-        return first
+        return replace(first, slices=tuple(parts))
     axis = cut_axes[0]
     if len({(part.dtype_name, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ValueError

@@ -49,7 +49,7 @@ class DeviceTensor:
     address: int = 0
     origin: tuple[str, int] | None = None  # the framework's operator, and which of its outputs this is
     slices: tuple["DeviceTensor", ...] = ()  # those that it was joined from
-    sliced_axis: int = 0
+    sliced_axis: int | None = None  # None: each slice holds all of it
 
     @property
     def dtype(self) -> Dtype:
@@ -69,7 +69,10 @@ class DeviceTensor:
 
     def open(self) -> Readable:
         if self.slices:
-            return held(np.concatenate([part.open().read() for part in self.slices], self.sliced_axis), self.dtype)
+            parts = [part.open().read() for part in self.slices]
+            if self.sliced_axis is None and len({part.tobytes() for part in parts}) > 1:
+                raise TensorFileError("it is not cut along any axis, and its FFTS+ slices differ", "compare with -ffts")
+            return held(parts[0] if self.sliced_axis is None else np.concatenate(parts, self.sliced_axis), self.dtype)
         if self.dtype_name == UINT1:
             bits = np.unpackbits(self._stored().read(), count=math.prod(self.shape))
             return held(bits.reshape(self.shape), self.dtype)
