@@ -1,0 +1,126 @@
+import time
+
+import pytest
+from profiles import ascend_trace, gpu_trace, kernel_details, profile, save
+
+NPU = [
+    (
+        ["aten::linear", "aten::matmul", "aten::mm"],
+        {"aclnnMm_A_Cast": 8, "aclnnMm_B_TransData": 12, "aclnnMm_C_MatMulV2": 25},
+    ),
+    (["aten::gelu"], {"aclnnGelu_Gelu_Gelu": 4}),
+    (["npu::npu_rms_norm"], {"RmsNorm1": 7}),
+    (["c10d::allreduce_"], {"hcom_allReduce__1_0": 40}),
+]
+GPU = [
+    (["aten::linear", "aten::addmm"], {"ampere_sgemm_32x32": 20}),
+    (["aten::gelu"], {"void at::gelu_kernel<float>(int)": 6}),
+    (["aten::rsqrt"], {"rsqrt_kernel": 1}),
+    (["c10d::allreduce_"], {"ncclDevKernel_AllReduce_Sum_f32": 10}),
+]
+
+
+def lost(result, table="operators"):
+    return [(row["name"], row["lost_us"]) for row in result[table]]
+
+
+def test_traces_join_on_operators_however_each_side_decomposes_them(tmp_path):
+    target, bench = save(tmp_path / "npu.json", ascend_trace(NPU)), save(tmp_path / "gpu.json", gpu_trace(GPU, steps=3))
+
+    ran, result = profile("diff", target, bench)
+
+    assert lost(result) == [("aten::linear", 25), ("npu::npu_rms_norm", 7), ("aten::rsqrt", -1), ("aten::gelu", -2)]
+    assert result["operators"][0]["overhead_us"] == 20 and ran.status == 0
+    assert lost(result, "overheads") == [("layout conversion", 12), ("cast", 8)]
+    assert lost(result, "communication") == [("allreduce", 30)]
+    assert [(row["name"], row["side"]) for row in result["unmatched"]] == [
+        ("npu::npu_rms_norm", "target"),
+        ("aten::rsqrt", "bench"),
+    ]
+
+
+def test_a_table_joins_a_gpu_trace_on_families_and_lists_the_rest(tmp_path):
+    rows = [(1, "a", "BatchMatMulV2", "AI_CORE", 0, 50), (1, "b", "Gelu", "AI_VECTOR_CORE", 60, 3)]
+
+    result = profile(
+        "diff", save(tmp_path / "npu.csv", kernel_details(rows)), save(tmp_path / "gpu.json", gpu_trace(GPU[:3]))
+    )[1]
+
+    assert (result["joined_by"], lost(result)) == ("family", [("matmul", 30), ("other", -4)])
+    assert [row["name"] for row in result["unmatched"]] == ["gelu_kernel", "Gelu", "rsqrt_kernel"]
+
+
+def table(path, length, gap=0, talk=10, steps=1):
+    rows = [
+        row
+        for step in range(steps)
+        for start in [10_000 * step]
+        for row in (
+            (step, "a", "Add", "AI_CORE", start, length),
+            (step, "hcom_x", "x", "HCCL", start + length + gap, talk),
+        )
+    ]
+    return save(path, kernel_details(rows))
+
+
+@pytest.mark.parametrize(
+    ("target", "status", "text"),
+    [
+        ({"length": 110, "steps": 4}, 0, "passed"),
+        ({"length": 111}, 1, "failed: compute and copies"),
+        ({"length": 100, "talk": 40}, 1, "failed: with communication"),
+        ({"length": 100, "gap": 50}, 1, "failed: elapsed"),
+    ],
+)
+def test_the_gate_fails_on_slower_work_communication_or_waiting(tmp_path, target, status, text):
+    ran, _ = profile(
+        "diff", table(tmp_path / "a.csv", **target), table(tmp_path / "b.csv", 100), "--fail-on-slowdown", "10%"
+    )
+
+    assert ran.status == status and text in ran.stdout
+
+
+def test_a_target_that_is_cut_off_never_passes_the_gate(tmp_path):
+    target = table(tmp_path / "a.csv", 100, steps=2)
+    target.write_bytes(target.read_bytes()[:-50])
+
+    ran, _ = profile("diff", target, table(tmp_path / "b.csv", 100), "--fail-on-slowdown", 10)
+
+    assert ran.status == 1 and "passed" not in ran.stdout
+
+
+def test_a_side_without_step_marks_can_be_told_its_steps(tmp_path):
+    target = save(tmp_path / "op_statistic.csv", "OP Type,Count,Total Time(us)\nAdd,4,400\n")
+    bench = table(tmp_path / "b.csv", 100)
+
+    assert "marks no steps" in profile("diff", target, bench)[0].stdout
+    assert lost(profile("diff", target, bench, "--target-steps", 4)[1]) == [("Add", 0)]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("slowed", ["gelu", "layer_norm", "softmax"])
+def test_in_real_profiles_the_operator_that_was_made_slow_comes_first(tmp_path, slowed):
+    torch = pytest.importorskip("torch")
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Slow(TorchDispatchMode):
+        pause = 0.0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if slowed in function.__name__ and "backward" not in function.__name__:
+                time.sleep(self.pause)
+            return function(*args, **(kwargs or {}))
+
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 8), nn.Softmax(-1))
+    for name, Slow.pause in (("bench", 0), ("target", 0.2)):
+        with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1)) as profiler:
+            for _ in range(3):
+                with Slow():
+                    model(torch.ones(4, 8)).sum().backward()
+                profiler.step()
+        profiler.export_chrome_trace(str(tmp_path / f"{name}.json"))
+
+    result = profile("diff", tmp_path / "target.json", tmp_path / "bench.json")[1]
+
+    assert slowed in result["operators"][0]["name"] and result["unmatched"] == []
