@@ -141,7 +141,7 @@ def _caveats(
     for side, profiles, count in (("target", target, counts[0]), ("bench", bench, counts[1])):
         if not count and not all(profile.steps for profile in profiles):
             yield f"the {side} marks no steps, and counts as one; --{side}-steps N says otherwise"
-        outside = sum(t.time for p in profiles if p.steps for (step, _), t in p.tallies.items() if step is None)
+        outside = sum(t.time for p in profiles if p.steps for t in p.by_step.get(None, {}).values())
         if outside:
             yield f"{outside / 1000:,.3f} ms of the {side}'s tasks lie outside its steps, and were left out"
         if len(profiles) > 1:

@@ -31,6 +31,9 @@ class Work(NamedTuple):
     activity: Activity
     launched_by: tuple[str, ...] = ()  # the host's nested operators, the outermost first
 
+    def whole_type(self) -> "Work":
+        return Work(self.type, self.type, self.activity)
+
 
 class Tally(NamedTuple):
     tasks: float = 0
@@ -56,7 +59,8 @@ class Profile:
     platform: Platform
     rank: int | None = None
     device: str | None = None
-    tallies: dict[tuple[Step, Work], Tally] = field(default_factory=dict)
+    tallies: dict[tuple[bool, Work], Tally] = field(default_factory=dict)  # by whether they lie in a marked step
+    by_step: dict[Step, dict[Work, Tally]] = field(default_factory=dict)  # each `Work` stands for its whole type
     occupancy: dict[Step, Occupancy] = field(default_factory=dict)  # empty where the source has no start times
     problems: list[str] = field(default_factory=list)  # why it is incomplete
     notes: list[str] = field(default_factory=list)
@@ -64,4 +68,11 @@ class Profile:
 
     @property
     def steps(self) -> list[int]:
-        return sorted({step for step, _ in self.tallies if step is not None})
+        return sorted(step for step in self.by_step if step is not None)
+
+    def count(self, work: Work, tally: Tally, is_in_step: bool) -> None:
+        self.tallies[is_in_step, work] = self.tallies.get((is_in_step, work), Tally()).plus(tally)
+
+    def count_in_step(self, kind: Work, tally: Tally, step: Step) -> None:
+        tallies = self.by_step.setdefault(step, {})
+        tallies[kind] = tallies.get(kind, Tally()).plus(tally)

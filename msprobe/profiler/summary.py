@@ -42,11 +42,9 @@ def grouped(tallies: Iterable[tuple[Work, Tally]], key: Callable[[Work], Key]) -
     return dict(sorted(groups.items(), key=lambda item: -item[1].time))
 
 
-def by_step(profile: Profile) -> dict[Step, list[tuple[Work, Tally]]]:
-    steps: dict[Step, list[tuple[Work, Tally]]] = {step: [] for step in profile.steps}
-    for (step, work), tally in profile.tallies.items():
-        steps.setdefault(step, []).append((work, tally))
-    return steps
+def by_step(profile: Profile) -> list[tuple[Step, list[tuple[Work, Tally]]]]:
+    """In order, with what lies outside all steps last."""
+    return [(step, list(profile.by_step[step].items())) for step in (*profile.steps, None) if step in profile.by_step]
 
 
 def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tuple[list[tuple[Work, Tally]], Budget]:
@@ -56,8 +54,8 @@ def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tup
     for profile in profiles:
         steps = profile.steps
         weight = 1 / (step_count or len(steps) or 1) / len(profiles)
-        for (step, work), tally in profile.tallies.items():
-            if step is not None or not steps:
+        for (is_in_step, work), tally in profile.tallies.items():
+            if is_in_step or not steps:
                 tallies[work] = tallies[work].plus(tally, weight)
         for step, occupancy in profile.occupancy.items():
             if step is not None or not steps:

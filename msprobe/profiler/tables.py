@@ -102,9 +102,10 @@ class _TableReader:
         device = str(whole(cells["device"])) if "device" in cells else None
         key = cells.get("name") or cells["type"], cells.get("type", ""), cells.get("core", "")
         if "length" not in cells:
-            tally, place = Tally(whole(cells["count"]), float(numbers.read(cells["total"]))), (None, ascend_work(*key))
-            tallies = self._totals.setdefault(device, Profile(self._path, Platform.ASCEND, device=device)).tallies
-            tallies[place] = tallies.get(place, Tally()).plus(tally)
+            work, tally = ascend_work(*key), Tally(whole(cells["count"]), float(numbers.read(cells["total"])))
+            profile = self._totals.setdefault(device, Profile(self._path, Platform.ASCEND, device=device))
+            profile.count(work, tally, is_in_step=False)
+            profile.count_in_step(work.whole_type(), tally, None)
             return
         length, step = float(numbers.read(cells["length"])), whole(cells["step"]) if "step" in cells else NO_STEP
         start = numbers.read(cells["start"]) if "start" in cells else None

@@ -1,7 +1,7 @@
 """Tasks as columns of numbers, and their reduction to a `Profile`. Millions of them take a few bytes each."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,8 +46,9 @@ class Reduction:
     """Adds tasks up as they come. Of their places in time, only the stretches that they cover are kept."""
 
     def __init__(self, profile: Profile, works: Sequence[Work | None]) -> None:
-        """Tasks whose `Work` is None are left out. The table may still grow."""
+        """Tasks whose `Work` is None are left out. The table may change between calls."""
         self._profile, self._works = profile, works
+        self._kinds: dict[Work, Work] = {}  # so that all steps share one object for each
         self._stretches: dict[Step, dict[bool, list[tuple[Array, Array]]]] = {}  # by whether they communicate
 
     def add(self, tasks: Tasks) -> None:
@@ -64,16 +65,19 @@ class Reduction:
         return self._profile
 
     def _add_chunk(self, tasks: Tasks) -> None:
-        keys, places = np.unique((tasks.steps.astype(np.int64) + 1 << 32) + tasks.works, return_inverse=True)
-        spent = np.bincount(places, tasks.lengths if tasks.own_times is None else tasks.own_times)
-        tallies = self._profile.tallies
-        works = [self._works[key & 0xFFFFFFFF] for key in keys.tolist()]
-        for key, work, count, time in zip(
-            keys.tolist(), works, np.bincount(places).tolist(), spent.tolist(), strict=True
+        numbers, places = np.unique(tasks.works, return_inverse=True)
+        works = [self._works[number] for number in numbers.tolist()]
+        kinds = [work and self._kinds.setdefault(kind := work.whole_type(), kind) for work in works]
+        spent = tasks.lengths if tasks.own_times is None else tasks.own_times
+        for place, is_in_step, tally in _sums(places, tasks.steps != NO_STEP, spent):
+            if work := works[place]:
+                self._profile.count(work, tally, bool(is_in_step))
+        one_of_kind = {kind: place for place, kind in enumerate(kinds)}
+        for place, step, tally in _sums(
+            np.array([one_of_kind[kind] for kind in kinds])[places], tasks.steps + 1, spent
         ):
-            if work:
-                place = _step((key >> 32) - 1), work
-                tallies[place] = tallies.get(place, Tally()).plus(Tally(count, time))
+            if own := kinds[place]:
+                self._profile.count_in_step(own, tally, _step(step - 1))
 
         is_work = np.array([work is not None and work.activity is not Activity.WAIT for work in works])[places]
         talks = np.array([work is not None and work.activity is Activity.COMMUNICATION for work in works])[places]
@@ -85,6 +89,13 @@ class Reduction:
             step, is_communication = divmod(int(groups[members[0]]), 2)
             by_kind = self._stretches.setdefault(_step(step), {False: [], True: []})
             by_kind[bool(is_communication)].append(_merged(starts[members], ends[members]))
+
+
+def _sums(first: Array, second: Array, spent: Array) -> Iterator[tuple[int, int, Tally]]:
+    """For each pair of numbers that occurs."""
+    keys, places = np.unique((first.astype(np.int64) << 32) + second, return_inverse=True)
+    tallies = map(Tally, np.bincount(places).tolist(), np.bincount(places, spent).tolist())
+    return zip((keys >> 32).tolist(), (keys & 0xFFFFFFFF).tolist(), tallies, strict=True)
 
 
 def _step(number: int) -> Step:

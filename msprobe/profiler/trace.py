@@ -34,9 +34,8 @@ def read_trace(path: Path) -> list[Profile]:
     threads = {lane: Thread(track, contexts) for lane, track in events.host.items() if track.starts}
     ascend = list(_ascend_streams(events, names))
     if streams := ascend or list(_gpu_streams(events)):
-        launches = _Launches(events.launches, threads)
-        threads.clear()
         events.host.clear()
+        launches = _Launches(events.launches, threads)
         platform = Platform.ASCEND if ascend else Platform.GPU
         profiles = [Profile(path, platform, device=device) for device in dict.fromkeys(s.device for s in streams)]
         for profile in profiles:
@@ -79,10 +78,14 @@ class _Launches:
             moments.append(own := np.asarray(links.moments))
             for part in np.split(own, range(CHUNK, len(own), CHUNK)):
                 contexts.append(threads[lane].contexts_at(part) if lane in threads else np.zeros(len(part), np.int32))
-        self._numbers = np.concatenate(numbers)
+        threads.clear()  # the host's events take most of the memory, and are not needed again
+        self._numbers: Array = np.concatenate(numbers)
+        self._moments: Array = np.concatenate(moments)
+        self._contexts: Array = np.concatenate(contexts)
+        del numbers, moments, contexts
         order = np.argsort(self._numbers, kind="stable")
-        self._numbers = self._numbers[order]
-        self._moments, self._contexts = np.concatenate(moments)[order], np.concatenate(contexts)[order]
+        for column in (self._numbers, self._moments, self._contexts):
+            column[:] = column[order]
 
     def of(self, links: Array, starts: Array) -> tuple[Array, Array, Array]:
         """Whether each launch is known; its moment, or else the task's start; and its context."""

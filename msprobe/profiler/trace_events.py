@@ -39,14 +39,14 @@ class TraceEvents:
         self.launches: defaultdict[Lane, Links] = defaultdict(Links)
         self.arrivals: defaultdict[Lane, Links] = defaultdict(Links)  # Ascend's flows, by the starts of their tasks
         self.correlations: defaultdict[int, array[int]] = defaultdict(partial(array, "q"))  # by the id of a track
-        self._handlers: dict[tuple[Any, ...], Callable[[Event], None] | None] = {}
+        handlers: dict[tuple[Any, ...], Callable[[Event], object]] = {}  # `len` for events that are of no use
         for event in stream:
             try:
                 key = event["ph"], event.get("cat"), event.get("pid"), event.get("tid")
-                if key not in self._handlers:
-                    self._handlers[key] = self._handler(key[0], str(key[1] or "").lower(), (str(key[2]), str(key[3])))
-                if handle := self._handlers[key]:
-                    handle(event)
+                if (handle := handlers.get(key)) is None:
+                    lane = str(key[2]), str(key[3])
+                    handle = handlers[key] = self._handler(key[0], str(key[1] or "").lower(), lane) or len
+                handle(event)
             except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
                 if event:  # some profilers end their list with `{}`
                     stream.reject()
@@ -108,8 +108,10 @@ class TraceEvents:
 def _nanoseconds(moment: Any) -> int:
     """From microseconds. Ascend writes them as text, with more digits than a double holds."""
     if type(moment) is str:
-        whole, _, fraction = moment.strip().partition(".")
-        nanoseconds = int(whole + fraction[:3].ljust(3, "0"))
+        whole, _, fraction = moment.partition(".")
+        nanoseconds = int(whole + (fraction if len(fraction) == 3 else fraction.strip()[:3].ljust(3, "0")))
+    elif type(moment) is int:
+        nanoseconds = moment * 1000
     else:
         whole_part = int(moment)
         nanoseconds = whole_part * 1000 + round((moment - whole_part) * 1000)

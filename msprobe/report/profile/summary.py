@@ -52,7 +52,7 @@ def summary_document(profiles: Sequence[Profile], grouping: str) -> Document:
         Verdict.ERROR if incomplete else Verdict.PASS,
         list(_facts(profiles)),
         shown,
-        [*totals, _totals_by_step(profiles, grouping), steps, means],
+        [*totals, _totals_by_step(profiles), steps, means],
         incomplete,
         list(dict.fromkeys(note for profile in profiles for note in profile.notes)),
         {
@@ -93,14 +93,14 @@ def _totals(profiles: Sequence[Profile], grouping: str) -> Section:
     return Section(f"by_{grouping}", f"By {grouping}", columns, rows)
 
 
-def _totals_by_step(profiles: Sequence[Profile], grouping: str) -> Section:
+def _totals_by_step(profiles: Sequence[Profile]) -> Section:
     rows = [
         (step, name, activity.value, *figures, profile.label)
         for profile in profiles
-        for step, tallies in (by_step(profile) if profile.steps else {}).items()
-        for activity, name, figures in _rows(tallies, grouping)
+        for step, tallies in (by_step(profile) if profile.steps else ())
+        for activity, name, figures in _rows(tallies, "type")
     ]
-    columns = (_STEP, Column(grouping, grouping.title()), _ACTIVITY, *_FIGURES, _PROFILE)
+    columns = (_STEP, Column("type", "Type"), _ACTIVITY, *_FIGURES, _PROFILE)
     return Section("by_step", "By step", columns, rows)
 
 
@@ -117,7 +117,7 @@ def _by_activity(profiles: Sequence[Profile], grouping: str) -> Iterator[Section
 
 def _step_rows(profiles: Sequence[Profile]) -> Iterator[tuple[Value, ...]]:
     for profile in profiles:
-        for step, tallies in by_step(profile).items():
+        for step, tallies in by_step(profile):
             name = step if step is not None else "outside" if profile.steps else "all"
             yield profile.label, name, *_budget_cells(budget_of(tallies, profile.occupancy.get(step)))
 
