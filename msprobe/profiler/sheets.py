@@ -3,9 +3,9 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, tee
 from pathlib import Path
 
 from msprobe.core.errors import UserError
@@ -52,9 +52,13 @@ def _rows(
     places = {columns[title]: place for place, title in reversed(list(enumerate(titles))) if title in columns}
     width = max(place for place, title in enumerate(titles) if title) + 1
     first, last = min(places.values()), max(places.values())
+    lines, copies = tee(lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    seen = 0
     for row in reader:
-        if len(row) <= last or (len(row) > width and any(map(str.strip, row[width:]))):
+        *_, line = islice(copies, reader.line_num - seen)
+        seen, is_cut_off = reader.line_num, len(row) < width and not line.endswith(("\n", "\r"))
+        if is_cut_off or len(row) <= last or any(map(str.strip, row[width:])):
             if any(map(str.strip, row)):
                 yield skipped + reader.line_num, None
             continue
@@ -64,20 +68,16 @@ def _rows(
 
 
 class Numbers:
-    """Reads numbers by one file's convention: `1,234.5` or `1.234,5`."""
+    """Reads numbers by one column's convention: `1,234.5` or `1.234,5`."""
 
-    def __init__(self, samples: Iterable[str], path: Path) -> None:
-        samples = list(samples)
+    def __init__(self, samples: Sequence[str], path: Path) -> None:
         marks = (mark for text in samples for mark in ".," if self._is_decimal_mark(mark, text))
-        point = next(marks, None)
+        point = next(marks, None) or ("." if any(text.count(",") > 1 for text in samples) else None)
         if point is None and (unclear := next((text for text in samples if "," in text), None)):
-            if not any(re.fullmatch(r"[0-9]{4,}", text) for text in samples) and any(t.count(",") > 1 for t in samples):
-                point = "."
-            else:
-                raise UserError(
-                    f"in {path}, {unclear} may have a decimal comma or a thousands separator",
-                    remedy="use the file as the profiler wrote it, or save it with a decimal point",
-                )
+            raise UserError(
+                f"in {path}, {unclear} may have a decimal comma or a thousands separator",
+                remedy="use the file as the profiler wrote it, or save it with a decimal point",
+            )
         self._point = point or "."
         self._grouping = re.compile(_GROUPING.format("," if self._point == "." else "."))
         digits = rf"[0-9]*|[0-9]{{1,3}}({self._grouping.pattern}[0-9]{{3}})+"

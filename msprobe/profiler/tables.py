@@ -67,14 +67,16 @@ class _TableReader:
         """Yields what was wrong with it."""
         rows = read_sheet(path, _COLUMNS, _NEEDED)
         head = list(islice(rows, _SAMPLED_ROWS))
-        samples = (cells[key] for key in ("length", "total", "start") for _, cells in head if cells and key in cells)
-        numbers, bad = Numbers(samples, path), []
+        lengths, totals, starts = ([c[key] for _, c in head if c and key in c] for key in ("length", "total", "start"))
+        # Start times that end in a tab are text to a spreadsheet, and keep their point where all else gets a comma.
+        numbers = Numbers([*lengths, *totals, *(text for text in starts if "," in text)], path)
+        moments, bad = Numbers(starts, path), []
         for line, cells in chain(head, rows):
             try:
                 if cells is None:
                     raise ValueError
                 if not _is_sum(cells):
-                    self._add(cells, numbers)
+                    self._add(cells, numbers, moments)
             except (ValueError, KeyError, ArithmeticError):
                 bad.append(line)
         if bad:
@@ -97,7 +99,7 @@ class _TableReader:
             reduction.add(Tasks(*track.columns(), np.asarray(steps)))
             yield reduction.finish(self._has_starts and not self._has_rounded_starts)
 
-    def _add(self, cells: Cells, numbers: Numbers) -> None:
+    def _add(self, cells: Cells, numbers: Numbers, moments: Numbers) -> None:
         whole = partial(_whole_number, numbers)
         device = str(whole(cells["device"])) if "device" in cells else None
         key = cells.get("name") or cells["type"], cells.get("type", ""), cells.get("core", "")
@@ -108,7 +110,7 @@ class _TableReader:
             profile.count_in_step(work.whole_type(), tally, None)
             return
         length, step = float(numbers.read(cells["length"])), whole(cells["step"]) if "step" in cells else NO_STEP
-        start = numbers.read(cells["start"]) if "start" in cells else None
+        start = moments.read(cells["start"]) if "start" in cells else None
         if not (length < 1e12 and (start or 0) < 2**52):
             raise ValueError
         self._has_starts &= start is not None

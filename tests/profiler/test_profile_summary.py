@@ -66,13 +66,24 @@ def resaved(text, delimiter=",", number=str, lead=(), tail=()):
         lambda text: text.encode("utf-8-sig"),
         lambda text: resaved(text, "\t").encode("utf-16"),
         lambda text: resaved(text, ";", lambda n: n.replace(".", ","), lead=[["sep=;"]]),
+        lambda text: resaved(text, ";", lambda n: n if len(n) > 12 else n.replace(".", ",")),
         lambda text: resaved(text, ",", lambda n: f"{float(n):,.1f}"),
         lambda text: resaved(text, lead=[["My run"], []], tail=[[""] * 7, ["Total", "", "", "", "", "8000", ""]]),
         lambda text: text.replace("Name", "Op Name").replace("Duration(us)", " task duration (us)"),
         lambda text: "\n".join(",".join(row[5::-1]) for row in csv.reader(io.StringIO(text))),
         lambda text: text + text.splitlines()[0],
     ],
-    ids=["BOM", "UTF-16", "decimal commas", "thousands", "title and sum", "other titles", "reordered", "header again"],
+    ids=[
+        "BOM",
+        "UTF-16",
+        "decimal commas",
+        "but for the start times",
+        "thousands",
+        "title and sum",
+        "other titles",
+        "reordered",
+        "header again",
+    ],
 )
 def test_a_table_that_was_saved_again_gives_the_same(tmp_path, change):
     ran, result = profile("summary", save(tmp_path / "any name.csv", change(kernel_details(ROWS))))
@@ -105,6 +116,14 @@ def test_bad_rows_are_counted_and_make_it_incomplete(tmp_path):
     ran, result = profile("summary", save(tmp_path / "x.csv", text))
 
     assert (ran.status, totals(result)["MatMul"]) == (1, (1, 1000.5)) and "line 7, 8" in result["incomplete"][0]
+
+
+def test_a_table_that_ends_inside_a_number_is_incomplete(tmp_path):
+    text = kernel_details(ROWS)
+
+    ran, result = profile("summary", save(tmp_path / "x.csv", text[: text.index("999.5") + 2]))
+
+    assert (ran.status, totals(result)["MatMul"]) == (1, (1, 1000.5))
 
 
 def test_op_statistic_adds_up_the_cores_of_a_type(tmp_path):

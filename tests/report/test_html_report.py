@@ -1,11 +1,12 @@
 """The HTML report, as a reader sees it in a real browser."""
 
+import json
 import os
 import shutil
 
 import numpy as np
 import pytest
-from command import compare
+from command import compare, run
 from dump_builder import DumpBuilder, record_pair
 from every_kind import SOURCE, X, record_kind
 from small_runs import CULPRIT, record_root, two_sides
@@ -31,6 +32,20 @@ def browser():
     browser = Browser()
     yield browser
     browser.driver.quit()
+
+
+def test_a_profiles_page_draws_its_bars_to_scale_and_folds_long_tables(browser, tmp_path):
+    events = [{"ph": "X", "cat": "kernel", "name": f"<k{n}>", "ts": 100 * n, "dur": n} for n in range(1, 31)]
+    (tmp_path / "trace.json").write_text(json.dumps(events))
+    run("profile", "summary", tmp_path / "trace.json", "-o", tmp_path)
+
+    browser.open(next(tmp_path.glob("*.html")), scripts=False)
+
+    bars = browser.all("#compute .series0")
+    assert bars[15].size["width"] == pytest.approx(bars[0].size["width"] / 2, abs=1)
+    assert browser.all("#compute td")[0].text == "<k30>" and not bars[29].is_displayed()
+    browser.one(".more input").click()
+    assert bars[29].is_displayed()
 
 
 def report_of(ran):
