@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, TextIO
 
 from msprobe.comparison.results import Table, Verdict
@@ -32,6 +33,10 @@ def show(lines: Iterable[Line]) -> None:
 
 def labelled(label: str, texts: Iterable[str], tone: Verdict | None = None) -> list[Line]:
     return [Line("" if index else label, text, tone) for index, text in enumerate(texts)]
+
+
+def file_lines(files: Iterable[Path]) -> list[Line]:
+    return [Line("" if number else "Files", str(file), is_path=True) for number, file in enumerate(files)]
 
 
 def abridged(texts: list[str], most: int) -> list[str]:
@@ -67,10 +72,10 @@ def log_rows(table: Table) -> None:
 
 
 class ProgressMeter:
-    """By bytes: a bar on a terminal, and otherwise a plain line now and then. Both go to standard error."""
+    """A bar on a terminal, and otherwise a plain line now and then. Both go to standard error."""
 
-    def __init__(self, seconds_between_lines: float = 10.0, verb: str = "comparing") -> None:
-        self._interval, self._verb = seconds_between_lines, verb
+    def __init__(self, seconds_between_lines: float = 10.0, verb: str = "comparing", unit: str = "B") -> None:
+        self._interval, self._verb, self._unit = seconds_between_lines, verb, unit
         self._is_terminal = sys.stderr.isatty()
         self._bar: Any = None
         self._last_line = time.monotonic()
@@ -81,13 +86,14 @@ class ProgressMeter:
             if self._bar is None:
                 from tqdm import tqdm
 
-                self._bar = tqdm(desc=what, total=total, unit="B", unit_scale=True, leave=False)
+                self._bar = tqdm(desc=what, total=total, unit=self._unit, unit_scale=True, leave=False)
             self._bar.update(done - self._bar.n)
             if done == total:
                 self.close()
         elif time.monotonic() - self._last_line >= self._interval:
             self._last_line = time.monotonic()
-            say(f"{what}: {done / 1e9:.1f} of {total / 1e9:.1f} GB", sys.stderr)
+            in_bytes = f"{done / 1e9:.1f} of {total / 1e9:.1f} GB"
+            say(f"{what}: {in_bytes if self._unit == 'B' else f'{done:,} of {total:,} {self._unit}'}", sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

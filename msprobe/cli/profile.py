@@ -10,13 +10,14 @@ from msprobe.cli import console
 from msprobe.cli.argument_types import index, positive, tolerance
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
+from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
 from msprobe.core.output import replacing, writing_into
 from msprobe.profiler.diff import JOINS, diff_profiles
 from msprobe.profiler.framework.description import read_description
 from msprobe.profiler.framework.files import HWTS, choose_devices
 from msprobe.profiler.framework.hwts import read_marks
-from msprobe.report.profile.diff import diff_document, too_slow
+from msprobe.report.profile.diff import diff_document, fails_gate
 from msprobe.report.profile.document import Document, Section, Unit
 from msprobe.report.profile.files import write_files
 from msprobe.report.profile.framework import framework_files
@@ -79,6 +80,8 @@ def _summary(arguments: argparse.Namespace) -> ExitStatus:
 
     path = user_path(arguments.path)
     profiles = read_profiles(path, find_sources(path), prefers_traces=arguments.by == "operator")
+    if arguments.by == "operator" and not any(work.launched_by for profile in profiles for _, work in profile.tallies):
+        raise UserError("only traces with the host's operators say which launched a task", "use --by type or family")
     return _report(summary_document(profiles, arguments.by), arguments)
 
 
@@ -91,7 +94,7 @@ def _diff(arguments: argparse.Namespace) -> ExitStatus:
     target, bench = (read_profiles(path, side, has_traces) for path, side in zip(paths, sources, strict=True))
     diff = diff_profiles(target, bench, arguments.by, (arguments.target_steps, arguments.bench_steps))
     status = _report(diff_document(diff, [*target, *bench], arguments.fail_on_slowdown), arguments)
-    return ExitStatus.FAILED if too_slow(diff, arguments.fail_on_slowdown) else status
+    return ExitStatus.FAILED if fails_gate(diff, arguments.fail_on_slowdown) else status
 
 
 def _framework(arguments: argparse.Namespace) -> ExitStatus:
@@ -108,7 +111,10 @@ def _framework(arguments: argparse.Namespace) -> ExitStatus:
                 os.chmod(file.name, 0o600)
                 file.write(text.encode())
     console.show(
-        [*console.labelled("Incomplete", console.abridged(problems, 20), Verdict.ERROR), *_file_lines(list(texts))]
+        [
+            *console.labelled("Incomplete", console.abridged(problems, 20), Verdict.ERROR),
+            *console.file_lines(list(texts)),
+        ]
     )
     return ExitStatus.FAILED if problems else ExitStatus.OK
 
@@ -120,7 +126,11 @@ def _report(document: Document, arguments: argparse.Namespace) -> ExitStatus:
     for section in document.shown:
         console.say(f"\n{section.title}\n{_table_text(section, arguments.top)}")
     lines = console.labelled("Incomplete", console.abridged(document.incomplete, _LISTED), Verdict.ERROR)
-    if lines := [*lines, *console.labelled("Note", console.abridged(document.notes, _LISTED)), *_file_lines(files)]:
+    if lines := [
+        *lines,
+        *console.labelled("Note", console.abridged(document.notes, _LISTED)),
+        *console.file_lines(files),
+    ]:
         console.say("")
         console.show(lines)
     return ExitStatus.FAILED if document.incomplete else ExitStatus.OK
@@ -138,7 +148,3 @@ def _table_text(section: Section, top: int) -> str:
         row[0] = row[0] if len(row[0]) <= room else f"{row[0][: room - 3]}..."
     text = console.as_columns(table, [n for n, index in enumerate(used) if section.columns[index].unit is Unit.TEXT])
     return text + (f"\n  and {len(section.rows) - top:,} more" if len(section.rows) > top else "")
-
-
-def _file_lines(files: list[Path]) -> list[Line]:
-    return [Line("" if number else "Files", str(file), is_path=True) for number, file in enumerate(files)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msprobe.core.errors import UserError
 from msprobe.profiler.model import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.naming import CAST, LAYOUT, OTHER, collective_of, family_of
-from msprobe.profiler.summary import Budget, grouped, mean_step
+from msprobe.profiler.summary import Budget, grouped, mean_step, mean_step_length
 
 JOINS = ("operator", "type", "family")
 Tallies = list[tuple[Work, Tally]]
@@ -43,6 +43,7 @@ class Diff:
     unmatched: list[Entry]  # each has one side
     overheads: list[Entry]
     slowdowns: list[Slowdown]  # the first is the work itself
+    doubts: list[str]  # why no slowdown would not mean that all is well
     notes: list[str]
 
 
@@ -74,8 +75,9 @@ def diff_profiles(
         entries,
         sorted(unmatched, key=lambda entry: -abs(entry.lost)),
         [families.get(name, Entry(name, False, Tally(), Tally())) for name in (LAYOUT, CAST)],
-        list(_slowdowns(our_budget, their_budget, has_steps)),
-        list(_caveats(target, bench, step_counts)),
+        [*_slowdowns(our_budget, their_budget, has_steps), *_other_slowdowns(target, bench, step_counts)],
+        list(_doubts(target, bench, our_budget)),
+        [*_caveats(target, bench, step_counts), *(() if has_steps else _pauses(our_budget, their_budget))],
     )
 
 
@@ -133,6 +135,37 @@ def _slowdowns(target: Budget, bench: Budget, has_steps: bool) -> Iterator[Slowd
         yield Slowdown("with communication", target.tasks, bench.tasks)
     if has_steps and target.occupancy and bench.occupancy:  # without steps, it includes any pause in the run
         yield Slowdown("elapsed", target.occupancy.elapsed, bench.occupancy.elapsed)
+
+
+def _other_slowdowns(
+    target: Sequence[Profile], bench: Sequence[Profile], counts: tuple[int | None, int | None]
+) -> Iterator[Slowdown]:
+    ours, theirs = mean_step_length(target), mean_step_length(bench)
+    if ours and theirs and not any(counts):
+        yield Slowdown("from mark to mark", ours, theirs)
+    if len(target) > 1:  # all ranks wait for the slowest
+        sides = zip((target, bench), counts, strict=True)
+        yield Slowdown("the slowest rank", *(max(mean_step([p], count)[1].work for p in side) for side, count in sides))
+
+
+def _doubts(target: Sequence[Profile], bench: Sequence[Profile], budget: Budget) -> Iterator[str]:
+    is_on_host = [any(profile.platform is Platform.HOST for profile in side) for side in (target, bench)]
+    if not budget.work:
+        yield "the target has no work"
+    if is_on_host == [True, False]:
+        yield "the target has no device tasks"
+    if 1 < len(target) < len(bench):
+        yield f"the target has {len(target):,} profiles, and the bench {len(bench):,}"
+
+
+def _pauses(target: Budget, bench: Budget) -> Iterator[str]:
+    if target.occupancy and bench.occupancy:
+        ours, theirs = (side.occupancy.elapsed - side.occupancy.busy for side in (target, bench) if side.occupancy)
+        if ours - theirs > bench.occupancy.elapsed / 4:
+            yield (
+                f"the target idles for {ours / 1000:,.3f} ms, and the bench for {theirs / 1000:,.3f}; "
+                "the gate counts that only where both have steps"
+            )
 
 
 def _caveats(

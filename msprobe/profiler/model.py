@@ -1,5 +1,7 @@
 """What every source is reduced to. Times are in microseconds. Importing this does not import NumPy."""
 
+import operator
+import statistics
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -62,6 +64,7 @@ class Profile:
     tallies: dict[tuple[bool, Work], Tally] = field(default_factory=dict)  # by whether they lie in a marked step
     by_step: dict[Step, dict[Work, Tally]] = field(default_factory=dict)  # each `Work` stands for its whole type
     occupancy: dict[Step, Occupancy] = field(default_factory=dict)  # empty where the source has no start times
+    step_lengths: dict[int, float] = field(default_factory=dict)  # on the host, where a trace marks them
     problems: list[str] = field(default_factory=list)  # why it is incomplete
     notes: list[str] = field(default_factory=list)
     label: str = ""  # what tells it from the others of its folder
@@ -69,6 +72,25 @@ class Profile:
     @property
     def steps(self) -> list[int]:
         return sorted(step for step in self.by_step if step is not None)
+
+    @property
+    def last_step_share(self) -> float:
+        """Less than 1 where the loop ended, and the profiler went on into a step that has next to no work."""
+        times = [sum(tally.time for tally in self.by_step[step].values()) for step in self.steps]
+        usual = statistics.median(times[:-1]) if self.step_lengths and len(times) > 1 else 0
+        return times[-1] / usual if usual and times[-1] < usual / 5 else 1
+
+    def absorb(self, later: "Profile") -> None:
+        """Takes in other steps of the same run."""
+        for (is_in_step, work), tally in later.tallies.items():
+            self.count(work, tally, is_in_step)
+        for step, tallies in later.by_step.items():
+            for kind, tally in tallies.items():
+                self.count_in_step(kind, tally, step)
+        for step, own in later.occupancy.items():
+            self.occupancy[step] = Occupancy(*map(operator.add, own, self.occupancy.get(step, (0, 0, 0))))
+        self.step_lengths |= later.step_lengths
+        self.problems, self.notes = [*self.problems, *later.problems], [*self.notes, *later.notes]
 
     def count(self, work: Work, tally: Tally, is_in_step: bool) -> None:
         self.tallies[is_in_step, work] = self.tallies.get((is_in_step, work), Tally()).plus(tally)

@@ -3,30 +3,24 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
+from typing import NamedTuple, NoReturn
 
 from msprobe.core.errors import UserError
 from msprobe.core.files import regular_file_size
 from msprobe.dump.bare_files import walk
 from msprobe.profiler.events import EventStream
-from msprobe.profiler.framework import hwts
-from msprobe.profiler.framework.description import read_description
-from msprobe.profiler.framework.files import HWTS, find_job_files, is_framework_file
-from msprobe.profiler.model import Platform, Profile
-from msprobe.profiler.naming import ascend_work
+from msprobe.profiler.exports import RUN_OF_A_FRAMEWORK, Export, as_export, latest_by_form, run_folder
+from msprobe.profiler.framework.files import HWTS, is_framework_file
+from msprobe.profiler.framework.job import read_job
+from msprobe.profiler.model import Profile
 from msprobe.profiler.tables import read_tables, table_kind
-from msprobe.profiler.timeline import Reduction, Tasks, Track
 from msprobe.profiler.trace import read_trace
 
-# The forms of one Ascend run, the most exact first.
-_FORMS = ("kernel_details", "op_summary", "trace_view", "msprof", "op_statistic")
-_EXPORT = re.compile(rf"({'|'.join(_FORMS)})((?:_slice)?(?:_[0-9]{{1,9}})*)(_[0-9]{{14,}})?\.(csv|json|json\.gz)")
-_RUN_FOLDERS = (re.compile(r".*_ascend_(pt|ms)"), re.compile(r"device_[0-9]+"), re.compile(r"PROF_.*"))
+_CYCLE = re.compile(r"\.[0-9]{13,}(?=\.pt\.trace\.json)")
+_OUR_OWN = re.compile(r"profile_(summary|diff)")
 _RANK = re.compile(r"(?:rank[-_]?|profiler_info_)([0-9]{1,9})", re.IGNORECASE)
 _TRACE_SUFFIXES = (".json", ".gz")
 
@@ -58,20 +52,15 @@ def find_sources(root: Path) -> list[Source]:
 
 
 def read_profiles(root: Path, sources: Sequence[Source], prefers_traces: bool = False) -> list[Profile]:
-    """One that cannot be read makes the others incomplete."""
-    profiles, failures = [], []
-    for source in sources:
-        try:
-            found = (source.trace if prefers_traces and source.trace else source.read)()
-        except UserError as error:
-            failures.append(error)
-            continue
+    def read(source: Source) -> list[Profile]:
+        found = (source.trace if prefers_traces and source.trace else source.read)()
         for profile in found:
             profile.rank = _rank_by_names(source.path, root) if profile.rank is None else profile.rank
-        profiles += found
-    if not profiles:
-        raise failures[0]
-    profiles[0].problems = [*profiles[0].problems, *(error.cause for error in failures)]
+            if (share := profile.last_step_share) < 1:
+                profile.notes = [*profile.notes, f"the last step of {profile.path} counts as {share:.2f} of one"]
+        return found
+
+    profiles = _read_all(partial(read, source) for source in sources)
     profiles.sort(key=lambda profile: (profile.rank or 0, len(profile.device or ""), profile.device or ""))
     _label(profiles, root)
     ranks = {profile.rank for profile in profiles if profile.rank is not None}
@@ -82,61 +71,99 @@ def read_profiles(root: Path, sources: Sequence[Source], prefers_traces: bool = 
 
 def _single_file(path: Path) -> Source:
     if is_framework_file(path.name) or path.name.startswith(f"{HWTS}.log"):
-        return _job(path.parent)
+        return Source(path.parent, partial(read_job, path.parent))
     if path.suffix.lower() in (".xlsx", ".xls", ".db"):
         raise UserError(f"{path} is a {path.suffix} file", remedy="name the profiler's CSV file or its trace")
     if path.suffix.lower() in _TRACE_SUFFIXES or EventStream(path).is_trace():
-        return Source(path, partial(read_trace, path), partial(read_trace, path))
+        return Source(path, partial(read_trace, [path]), partial(read_trace, [path]))
     return Source(path, partial(read_tables, [path]))
 
 
 def _sources_under(root: Path) -> Iterator[Source]:
-    runs: defaultdict[Path, list[tuple[re.Match[str], Path]]] = defaultdict(list)
+    runs: defaultdict[tuple[Path, str], list[Export]] = defaultdict(list)
+    workers: defaultdict[Path, list[Path]] = defaultdict(list)
     jobs: dict[Path, None] = {}
+    expected = []
     for folder, names in walk(root):
         if any(map(is_framework_file, names)):
             jobs.update(dict.fromkeys(_jobs_of(folder, names)))
-        for path in (folder / name for name in names):
-            if match := _EXPORT.fullmatch(path.name):
-                runs[_run_folder(path)].append((match, path))
-            elif _is_profile(path):
-                yield _single_file(path)
+        expected += [folder] * bool(RUN_OF_A_FRAMEWORK.fullmatch(folder.name))
+        exports = list(filter(None, (as_export(folder / name) for name in names)))
+        for export in exports:
+            runs[export.run].append(export)
+        others = [folder / name for name in names if not as_export(folder / name)]
+        for path in _profiles_among(others, is_beside_exports=bool(exports)):
+            workers[folder / _CYCLE.sub("", path.name)].append(path)
     if not (jobs or runs) and any(Path(os.path.abspath(root)).parent.glob("container/*/data/Framework.*")):
         jobs[root] = None
-    yield from map(_job, jobs)
-    yield from map(_best_export, runs.values())
+    for paths in workers.values():
+        yield _single_file(paths[0]) if len(paths) == 1 else Source(paths[0], *[partial(_read_cycles, paths)] * 2)
+    yield from (Source(job, partial(read_job, job)) for job in jobs)
+    for forms in map(latest_by_form, runs.values()):
+        trace = partial(read_trace, forms["trace_view"]) if "trace_view" in forms else None
+        yield Source(next(iter(forms.values()))[0], partial(_read_first_usable, list(forms.values())), trace)
+    found = [Path(os.path.abspath(path)) for path in (*workers, *jobs, *(folder for folder, _ in runs))]
+    for folder in expected if found else ():
+        if not any(path.is_relative_to(os.path.abspath(folder)) for path in found):
+            yield Source(folder, partial(_refuse_raw_run, folder))
 
 
-def _is_profile(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    if not path.is_file() or path.name.startswith("profile_") or path.with_name(f"{path.name}.gz").exists():
-        return False
-    if suffix == ".csv":  # the other tables of an export list the host's operators, or the same tasks again
-        return not any(map(_EXPORT.fullmatch, os.listdir(path.parent))) and table_kind(path) is not None
-    is_named_so = ".trace.json" in path.name
-    return (
-        suffix in _TRACE_SUFFIXES and _run_folder(path) == path.parent and (is_named_so or EventStream(path).is_trace())
-    )
+def _profiles_among(paths: list[Path], is_beside_exports: bool) -> list[Path]:
+    """A file that is named like a profile beside it counts too, so that a rank's damaged file does not go unnoticed."""
+
+    def is_profile(path: Path) -> bool:
+        suffix = path.suffix.lower()
+        if suffix == ".csv":  # the other tables of an export list the host's operators, or the same tasks again
+            return not is_beside_exports and table_kind(path) is not None
+        is_loose = suffix in _TRACE_SUFFIXES and run_folder(path) == path.parent
+        return is_loose and (".trace.json" in path.name or EventStream(path).is_trace())
+
+    paths = [p for p in paths if p.is_file() and not _OUR_OWN.match(p.name) and not Path(f"{p}.gz").exists()]
+    stems = {re.sub("[0-9]+", "0", path.name) for path in paths if is_profile(path)}
+    return [path for path in paths if re.sub("[0-9]+", "0", path.name) in stems]
 
 
-def _run_folder(path: Path) -> Path:
-    near = list(Path(os.path.abspath(path)).parents)[:4]
-    return next((up for pattern in _RUN_FOLDERS for up in near if pattern.fullmatch(up.name)), path.parent)
+def _read_cycles(paths: list[Path]) -> list[Profile]:
+    """`tensorboard_trace_handler` writes a file for each cycle of a schedule."""
+    profiles: list[Profile] = []
+    for later in _read_all([partial(read_trace, [path]) for path in paths]):
+        same = (p for p in profiles if (p.rank, p.device, p.platform) == (later.rank, later.device, later.platform))
+        if earlier := next((p for p in same if p.steps and later.steps and p.steps[-1] < later.steps[0]), None):
+            earlier.absorb(later)
+        else:
+            profiles.append(later)
+    return profiles
 
 
-def _best_export(files: list[tuple[re.Match[str], Path]]) -> Source:
-    """Each export has a time stamp of its own, and a large one comes in parts."""
-    by_form: defaultdict[str, dict[tuple[str, Path], Path]] = defaultdict(dict)
-    for match, path in sorted(files, key=lambda file: file[0][3] or ""):
-        by_form[match[1]][match[2], path.parent] = path
-    paths = next(list(by_form[form].values()) for form in _FORMS if form in by_form)
-    traces = list((by_form.get("trace_view") or by_form.get("msprof") or {}).values())
-    trace = partial(_read_traces, traces) if "trace_view" in by_form else None
-    return Source(paths[0], partial(read_tables if paths[0].suffix == ".csv" else _read_traces, paths), trace)
+def _read_all(readers: Iterable[Callable[[], list[Profile]]]) -> list[Profile]:
+    """One that cannot be read makes the others incomplete."""
+    profiles, failures = [], []
+    for read in readers:
+        try:
+            profiles += read()
+        except UserError as error:
+            failures.append(error)
+    if not profiles:
+        raise failures[0]
+    profiles[0].problems = [*profiles[0].problems, *(error.cause for error in failures)]
+    return profiles
 
 
-def _read_traces(paths: list[Path]) -> list[Profile]:
-    return [profile for path in paths for profile in read_trace(path)]
+def _read_first_usable(forms: list[list[Path]]) -> list[Profile]:
+    failures = []
+    for paths in forms:
+        try:
+            profiles = (read_tables if paths[0].suffix == ".csv" else read_trace)(paths)
+        except UserError as error:
+            failures.append(error)
+        else:
+            profiles[0].notes += [f"{error.cause}, so {paths[0].name} was read" for error in failures]
+            return profiles
+    raise failures[0]
+
+
+def _refuse_raw_run(folder: Path) -> NoReturn:
+    raise UserError(f"{folder} holds no exported profile", remedy="analyse it with the profiler, or move it away")
 
 
 def _jobs_of(folder: Path, names: list[str]) -> list[Path]:
@@ -146,37 +173,9 @@ def _jobs_of(folder: Path, names: list[str]) -> list[Path]:
     return [folder.parent if folder.name == "data" else folder]
 
 
-def _job(job: Path) -> Source:
-    return Source(job, partial(_read_job, job))
-
-
-def _read_job(job: Path) -> list[Profile]:
-    profiles = []
-    for device, files in find_job_files(job).items():
-        framework = read_description(device, files)
-        types = {operator.full_name: operator.type for operator in framework.operators}
-        names: dict[str, int] = {}
-        track, steps, first, step = Track(), [], None, 0
-        for run in hwts.executions(hwts.read_marks(files, framework.problems), framework):
-            first = first or run.key
-            step += run.key == first  # a graph begins each step with the same task
-            track.add(run.start % 2**58 * 10, run.length / 100, names.setdefault(run.full_name, len(names)))
-            steps.append(step)
-        if not steps:
-            raise UserError(
-                f"{job} has no times for device {device}: its Framework.* files only name the tasks",
-                remedy="copy the hwts.log.data.* files beside them, or list the tasks with msprobe profile framework",
-            )
-        profile = Profile(job, Platform.ASCEND, device=str(device), problems=framework.problems)
-        reduction = Reduction(profile, [ascend_work(name, types.get(name, "")) for name in names])
-        reduction.add(Tasks(*track.columns(), np.array(steps)))
-        profiles.append(reduction.finish())
-    return profiles
-
-
 def _rank_by_names(path: Path, root: Path) -> int | None:
     """Ascend's profiler leaves a `profiler_info_RANK.json` beside its output folder."""
-    notes = [file.name for file in _run_folder(path).glob("profiler_info_*.json")]
+    notes = [file.name for file in run_folder(path).glob("profiler_info_*.json")]
     parts = path.relative_to(root).parts if path != root and path.is_relative_to(root) else (path.name,)
     return next((int(match[1]) for name in (*notes, *reversed(parts)) if (match := _RANK.search(name))), None)
 

@@ -53,7 +53,7 @@ def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tup
     clock = [0.0] * len(Occupancy._fields)
     for profile in profiles:
         steps = profile.steps
-        weight = 1 / (step_count or len(steps) or 1) / len(profiles)
+        weight = 1 / (step_count or len(steps[:-1]) + profile.last_step_share) / len(profiles)
         for (is_in_step, work), tally in profile.tallies.items():
             if is_in_step or not steps:
                 tallies[work] = tallies[work].plus(tally, weight)
@@ -62,6 +62,12 @@ def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tup
                 clock = [total + length * weight for total, length in zip(clock, occupancy, strict=True)]
     has_clock = all(profile.occupancy for profile in profiles)
     return list(tallies.items()), budget_of(tallies.items(), Occupancy(*clock) if has_clock else None)
+
+
+def mean_step_length(profiles: Sequence[Profile]) -> float | None:
+    """From one mark to the next, so with what happens ahead of a step's first task, such as loading data."""
+    lengths = [p.step_lengths.get(step) for p in profiles for step in p.steps[: -1 if p.last_step_share < 1 else None]]
+    return statistics.fmean(length or 0 for length in lengths) if lengths and None not in lengths else None
 
 
 def budget_of(tallies: Iterable[tuple[Work, Tally]], occupancy: Occupancy | None) -> Budget:

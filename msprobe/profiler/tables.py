@@ -1,5 +1,6 @@
 """The Ascend profiler's tables: `kernel_details` and `op_summary` with a row for each task, and `op_statistic`."""
 
+import math
 import re
 from array import array
 from collections.abc import Iterator, Sequence
@@ -62,6 +63,7 @@ class _TableReader:
         self._totals: dict[str | None, Profile] = {}
         self._has_starts = True
         self._has_rounded_starts = False
+        self._sum_so_far, self._fewest_cells = 0.0, len(_TITLES)
 
     def read(self, path: Path) -> Iterator[str]:
         """Yields what was wrong with it."""
@@ -75,7 +77,7 @@ class _TableReader:
             try:
                 if cells is None:
                     raise ValueError
-                if not _is_sum(cells):
+                if not self._is_sum(cells, numbers):
                     self._add(cells, numbers, moments)
             except (ValueError, KeyError, ArithmeticError):
                 bad.append(line)
@@ -92,6 +94,7 @@ class _TableReader:
             notes += [f"in {self._path}, the AivKernel rows repeat the collectives, and were left out"] * bool(doubled)
             for index in doubled:
                 works[index] = None
+        self._has_rounded_starts |= any(_are_whole_seconds(track) for track, _ in self._tracks.values())
         if self._has_rounded_starts:
             notes.append(f"a spreadsheet has rounded the start times in {self._path}, so busy and elapsed are unknown")
         for device, (track, steps) in self._tracks.items():
@@ -117,11 +120,21 @@ class _TableReader:
         self._has_rounded_starts |= (
             start is not None and Decimal(10) ** int(start.as_tuple().exponent) > _COARSEST_START
         )
+        self._sum_so_far, self._fewest_cells = self._sum_so_far + length, min(self._fewest_cells, len(cells))
         if device not in self._tracks:
             self._tracks[device] = Track(), array("i")
         track, steps = self._tracks[device]
         track.add(int((start or 0) * 1000), length, self._works.setdefault(key, len(self._works)))
         steps.append(step if step < 2**31 - 1 else NO_STEP)  # 4294967295 is the profiler's "none"
+
+    def _is_sum(self, cells: Cells, numbers: Numbers) -> bool:
+        """A row that somebody added below the table, in any language. An operator called Sum runs on a core."""
+        if "core" in cells:
+            return False
+        if "start" not in cells and any(map(_SUM_ROW.fullmatch, cells.values())):
+            return True
+        is_bare = "length" in cells and len(cells) < min(self._fewest_cells, 3) and self._sum_so_far > 0
+        return is_bare and math.isclose(numbers.read(cells["length"]), self._sum_so_far, rel_tol=1e-4)
 
 
 def _whole_number(numbers: Numbers, text: str) -> int:
@@ -130,6 +143,7 @@ def _whole_number(numbers: Numbers, text: str) -> int:
     return int(number)
 
 
-def _is_sum(cells: Cells) -> bool:
-    """A row that somebody added below the table. An operator called Sum runs on a core."""
-    return "core" not in cells and "start" not in cells and any(map(_SUM_ROW.fullmatch, cells.values()))
+def _are_whole_seconds(track: Track) -> bool:
+    """As when 1.69953E+15 is written out in full."""
+    starts = track.columns()[0]
+    return len(starts) > 2 and bool(starts.all()) and not (starts % 10**9).any()

@@ -1,6 +1,6 @@
 """A Chrome trace as profiles: one for each device, or else one for the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -26,9 +26,10 @@ class _Stream(NamedTuple):
     describe: Callable[[str], Work | None]
 
 
-def read_trace(path: Path) -> list[Profile]:
-    stream = EventStream(path)
-    events = TraceEvents(stream)
+def read_trace(slices: Sequence[Path]) -> list[Profile]:
+    path, files = slices[0], list(map(EventStream, slices))
+    events = TraceEvents(files)
+    problems = [problem for file in files for problem in file.problems]
     names = list(events.names)
     contexts, steps = Contexts(names), _Steps(events.steps)
     threads = {lane: Thread(track, contexts) for lane, track in events.host.items() if track.starts}
@@ -44,10 +45,11 @@ def read_trace(path: Path) -> list[Profile]:
     else:
         profiles = [_host_profile(path, list(threads.values()), contexts, steps)]
     if not (profiles := [profile for profile in profiles if profile.tallies]):
-        cause = "; ".join(stream.problems) or f"{path} holds no operator and no device task"
+        cause = "; ".join(problems) or f"{path} holds no operator and no device task"
         raise UserError(cause, remedy="profile a step in which the model runs, and let the profiler finish its file")
     for profile in profiles:
-        profile.rank, profile.problems = stream.rank, stream.problems
+        profile.rank, profile.problems = files[0].rank, problems
+        profile.step_lengths = {number: length for number, (_, length) in events.steps.items()}
         profile.device = profile.device if len(profiles) > 1 else None
     if not streams and any(track.starts for track in events.unmarked.values()) and not events.processes:
         profiles[0].notes.append(f"{path} does not name its processes, so no event counts as a device's")
@@ -59,7 +61,7 @@ class _Steps:
         ordered = sorted((start, length, number) for number, (start, length) in spans.items())
         self._starts = np.array([start for start, _, _ in ordered], np.int64)
         self._numbers = np.array([NO_STEP, *(number for _, _, number in ordered)], np.int32)
-        self._end = ordered[-1][0] + round(min(ordered[-1][1], 1e12) * 1000) if ordered else 0
+        self._end = ordered[-1][0] + round(ordered[-1][1] * 1000) if ordered else 0
 
     def at(self, moments: Array, is_on_host: Array | bool) -> Array:
         """A device runs behind the host, so what it does after the last step has ended still belongs to that."""
@@ -161,7 +163,10 @@ def _add_device_tasks(
 
 def _host_profile(path: Path, threads: list[Thread], contexts: Contexts, steps: _Steps) -> Profile:
     works = [host_work(name)._replace(launched_by=contexts.launcher(n)) for n, (name, _) in enumerate(contexts.entries)]
-    reduction = Reduction(Profile(path, Platform.HOST), works)
+    has_gloo = any(work.name.startswith("gloo:") for work in works)  # then a c10d operator only queues the collective
+    reduction = Reduction(
+        Profile(path, Platform.HOST), [None if has_gloo and work.name.startswith("c10d::") else work for work in works]
+    )
     for thread in threads:
         columns = thread.starts, thread.lengths, thread.contexts, thread.own_times()
         for begin in range(0, len(thread.starts), CHUNK):

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ class Links:
 
 
 class TraceEvents:
-    def __init__(self, stream: EventStream) -> None:
+    def __init__(self, streams: Iterable[EventStream]) -> None:
         self.names: dict[str, int] = {}
         self.processes: dict[str, str] = {}
         self.steps: dict[int, tuple[int, float]] = {}  # the start and the length of each
@@ -39,6 +39,10 @@ class TraceEvents:
         self.launches: defaultdict[Lane, Links] = defaultdict(Links)
         self.arrivals: defaultdict[Lane, Links] = defaultdict(Links)  # Ascend's flows, by the starts of their tasks
         self.correlations: defaultdict[int, array[int]] = defaultdict(partial(array, "q"))  # by the id of a track
+        for stream in streams:
+            self._read(stream)
+
+    def _read(self, stream: EventStream) -> None:
         handlers: dict[tuple[Any, ...], Callable[[Event], object]] = {}  # `len` for events that are of no use
         for event in stream:
             try:
@@ -85,7 +89,9 @@ class TraceEvents:
 
     def _is_step(self, event: Event) -> bool:
         if match := _STEP.fullmatch(event["name"]):
-            self.steps.setdefault(int(match[1]), (_nanoseconds(event["ts"]), float(event["dur"])))
+            if not 0 <= (length := float(event["dur"])) < _LONGEST:
+                raise ValueError
+            self.steps.setdefault(int(match[1]), (_nanoseconds(event["ts"]), length))
         return bool(match)
 
     def _gpu_task(self, track: Track, correlations: "array[int]", event: Event) -> None:

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from profiles import ascend_trace, gpu_trace, kernel_details, profile, save
+from profiles import ascend_trace, gpu_trace, kernel_details, profile, save, span
 
 NPU = [
     (
@@ -124,3 +124,35 @@ def test_in_real_profiles_the_operator_that_was_made_slow_comes_first(tmp_path, 
     result = profile("diff", tmp_path / "target.json", tmp_path / "bench.json")[1]
 
     assert slowed in result["operators"][0]["name"] and result["unmatched"] == []
+
+
+def host_trace(*steps):
+    """Each step is its length, and that of its one operator, which comes last."""
+    events, clock = [], 0
+    for number, (length, work) in enumerate(steps):
+        events += [span(f"ProfilerStep#{number}", "user_annotation", clock, length)]
+        events += [span("aten::mm", "cpu_op", clock + length - work, work)]
+        clock += length
+    return events
+
+
+@pytest.mark.parametrize(
+    ("target", "bench", "verdict"),
+    [
+        ([host_trace((900, 100))], [host_trace((110, 100))], "failed: from mark to mark"),
+        ([host_trace((200, 190), (10, 2))], [host_trace((200, 100))], "failed: compute and copies"),
+        ([host_trace((110, 100), (900, 2))], [host_trace((110, 100))], "passed"),
+        ([*[host_trace((200, 100))] * 7, host_trace((200, 170))], [host_trace((200, 100))], "failed: the slowest rank"),
+        ([host_trace((200, 100))] * 2, [host_trace((200, 100))] * 3, "not known: the target has 2 profiles"),
+        ([host_trace((200, 1))], [gpu_trace(GPU)], "not known: the target has no device tasks"),
+        ([host_trace((200, 0))], [host_trace((200, 100))], "not known: the target has no work"),
+    ],
+)
+def test_the_gate_sees_what_the_mean_of_the_operators_hides(tmp_path, target, bench, verdict):
+    for side, traces in (("target", target), ("bench", bench)):
+        for rank, events in enumerate(traces):
+            save(tmp_path / side / f"rank{rank}.json", events)
+
+    ran, _ = profile("diff", tmp_path / "target", tmp_path / "bench", "--fail-on-slowdown", "10")
+
+    assert f"slower, {verdict}" in ran.stdout and ran.status == (verdict != "passed")

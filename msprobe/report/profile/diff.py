@@ -36,19 +36,19 @@ def diff_document(diff: Diff, profiles: Sequence[Profile], limit: float | None) 
         Section("unmatched", "Unmatched", (*one_sided, Column("time_us", "Time", Unit.TIME)), unmatched),
     ]
     incomplete = list(dict.fromkeys(problem for profile in profiles for problem in profile.problems))
-    failing = too_slow(diff, limit)
+    failing = _too_slow(diff, limit)
     facts = [(f"{'Per step' if s is diff.slowdowns[0] else ''}", _slowdown_text(s)) for s in diff.slowdowns]
     facts.append(("Unmatched", _unmatched_text(diff)))
     if limit is not None:
-        verdict = (
-            f"failed: {', '.join(s.measure for s in failing)}" if failing else "not known" if incomplete else "passed"
-        )
+        verdict = f"not known: {'; '.join(diff.doubts)}" if diff.doubts else "not known" if incomplete else "passed"
+        verdict = f"failed: {', '.join(s.measure for s in failing)}" if failing else verdict
         facts.append(("Gate", f"at {limit:g}% slower, {verdict}"))
     slowdowns = [{**s._asdict(), "percent": s.percent if math.isfinite(s.percent) else None} for s in diff.slowdowns]
+    is_bad = incomplete or fails_gate(diff, limit)
     return Document(
         "profile_diff",
         _headline(diff),
-        Verdict.ERROR if incomplete or failing else Verdict.WARNING if diff.slowdowns[0].percent > 0 else Verdict.PASS,
+        Verdict.ERROR if is_bad else Verdict.WARNING if diff.slowdowns[0].percent > 0 else Verdict.PASS,
         facts,
         [section for section in sections if section.rows],
         sections,
@@ -58,7 +58,11 @@ def diff_document(diff: Diff, profiles: Sequence[Profile], limit: float | None) 
     )
 
 
-def too_slow(diff: Diff, limit: float | None) -> list[Slowdown]:
+def fails_gate(diff: Diff, limit: float | None) -> bool:
+    return limit is not None and bool(diff.doubts or _too_slow(diff, limit))
+
+
+def _too_slow(diff: Diff, limit: float | None) -> list[Slowdown]:
     return [slowdown for slowdown in diff.slowdowns if limit is not None and slowdown.percent > limit + 1e-9]
 
 

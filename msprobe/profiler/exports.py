@@ -1,0 +1,58 @@
+"""The files that the Ascend profiler exports, by their names: which run each is of, and which of them count."""
+
+import os
+import re
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+RUN_OF_A_FRAMEWORK = re.compile(r".*_ascend_(pt|ms)")
+_OUTPUT = "ASCEND_PROFILER_OUTPUT"
+_INSIDE_A_RUN = re.compile(rf"{_OUTPUT}|PROF_.*")
+_FORMS = ("kernel_details", "op_summary", "trace_view", "msprof", "op_statistic")  # the most exact first
+_EXPORT = re.compile(
+    rf"(?P<form>{'|'.join(_FORMS)})(?:_(?:rank_?)?(?P<owner>[0-9]{{1,9}}))?(?P<part>(?:_slice|_[0-9]{{1,9}})*)"
+    r"(?:_(?P<stamp>[0-9]{14,}))?\.(?:csv|json|json\.gz)"
+)
+
+
+class Export(NamedTuple):
+    path: Path
+    run: tuple[Path, str]  # its folder, and the rank or device that its name begins with
+    form: str
+    part: str  # a slice of a large export, or a model and an iteration
+    stamp: str
+
+
+def as_export(path: Path) -> Export | None:
+    if not (match := _EXPORT.fullmatch(path.name)):
+        return None
+    folder = run_folder(path)
+    owner = match["owner"] if folder == path.parent else None
+    part = match["part"] if owner else f"{match['owner'] or ''}{match['part']}"
+    return Export(path, (folder, owner or ""), match["form"], part, match["stamp"] or "")
+
+
+def run_folder(path: Path) -> Path:
+    """The outermost folder that holds only one process's run. It may have been renamed."""
+    near = list(Path(os.path.abspath(path)).parents)[:4]
+    renamed = (up.parent for up in near if _INSIDE_A_RUN.fullmatch(up.name) and (up.parent / _OUTPUT).is_dir())
+    exported = (up for up in near if up.name.startswith("PROF_") and (up / "mindstudio_profiler_output").is_dir())
+    named = (up for up in near if RUN_OF_A_FRAMEWORK.fullmatch(up.name))
+    older = (up for pattern in (r"device_[0-9]+", r"PROF_.*") for up in near if re.fullmatch(pattern, up.name))
+    return next(chain(named, renamed, exported, older), path.parent)
+
+
+def latest_by_form(exports: Sequence[Export]) -> dict[str, list[Path]]:
+    """The parts of each form's latest export, the most exact form first. Each part may have a stamp of its own."""
+    forms = {}
+    for form in _FORMS:
+        if own := sorted((export for export in exports if export.form == form), key=lambda export: export.stamp):
+            alike = (e for e in own if e.path.parent == own[-1].path.parent and _layout(e) == _layout(own[-1]))
+            forms[form] = list({export.part: export.path for export in alike}.values())
+    return forms
+
+
+def _layout(export: Export) -> str:
+    return re.sub("[0-9]+", "0", export.part)
