@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +69,7 @@ class Comparison:
 
 def compare(
     target: PathLike,
-    bench: PathLike,
+    bench: PathLike | None = None,
     output: PathLike | None = None,
     *,
     ranks: Collection[int] = (),
@@ -84,18 +85,23 @@ def compare(
     fusion_rule_file: PathLike | None = None,
     quant_fusion_rule_file: PathLike | None = None,
     close_fusion_rule_file: PathLike | None = None,
+    replay: bool = False,
 ) -> Comparison:
     """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two sets of loose tensors.
 
     With `output`, the command's result files are written into that folder. Empty `ranks` or `steps` mean all.
     A mapping is the path of a YAML file, or what that file would hold, and `policy` the path of one.
-    The rule files are the graphs that go with Ascend operator dumps.
+    The rule files are the graphs that go with Ascend operator dumps. `replay` computes the suspects again in float64,
+    or without a bench every call.
     Raises `UserError` for input that cannot be used.
     """
     matching = load_matching(fuzzy_match, api_mapping, cell_mapping, data_mapping, layer_mapping)
-    sides = user_path(target), user_path(bench)
+    if bench is None and not replay:
+        raise UserError("compare needs a bench", remedy="give one, or check the target by itself with replay=True")
+    sides = user_path(target), user_path(target if bench is None else bench)
     network = network_options(sides[0], (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
     request = Request(*sides, ranks, steps, jobs=jobs, timeout=timeout, matching=matching, network=network)
+    request = replace(request, replays=replay, has_bench=bench is not None)
     tables: list[Table] = []
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
     outcome = run_job(request, None if output is None else Output(user_path(output)), tables.append, review=review)

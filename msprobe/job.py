@@ -10,12 +10,13 @@ from msprobe.comparison.completeness import in_the_mode_of_the_run
 from msprobe.comparison.measure import Progress
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
-from msprobe.comparison.run import Run
+from msprobe.comparison.run import Review, Run
 from msprobe.core.output import ResultFolder
 from msprobe.report.publish import Output, Publisher
 
 if TYPE_CHECKING:
     from msprobe.gate.review import PolicyReview
+    from msprobe.replay.alone import RunAlone
 
 
 class ResultWriter(Protocol):
@@ -43,9 +44,9 @@ def run_job(
     review: "PolicyReview | None" = None,
     writer: Callable[[ResultFolder, Output], ResultWriter] = Publisher,
 ) -> Outcome:
-    # Before the output folder is made: a wrong path should leave nothing behind.
-    run = Run(request, review) if review else Run(request)
     with ExitStack() as stack:
+        # Before the output folder is made: a wrong path should leave nothing behind.
+        run = _run_for(request, review or (lambda table: None), stack)
         stack.enter_context(_without_cycle_collection())
         publisher = writer(stack.enter_context(ResultFolder(output.folder)), output) if output else None
         count = 0
@@ -60,6 +61,25 @@ def run_job(
             return Outcome(run.summary, count, [])
         publisher.finish(run.summary)
         return Outcome(run.summary, count, publisher.files, publisher.lax_column(run.summary))
+
+
+def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | RunAlone":
+    if not request.replays:
+        return Run(request, review)
+    from msprobe.replay.alone import RunAlone
+    from msprobe.replay.outcomes import Task
+    from msprobe.replay.suspects import replay_suspects
+    from msprobe.replay.workers import Replayer
+
+    if not request.has_bench:
+        return RunAlone(request, review)
+    replayer = stack.enter_context(Replayer(Task(), jobs=1))
+
+    def replay_and_review(table: Table) -> None:
+        replay_suspects(table, replayer)
+        review(table)
+
+    return Run(request, replay_and_review)
 
 
 @contextmanager

@@ -17,8 +17,12 @@ class Identity(NamedTuple):
     number: int
     parent: "Identity | None" = None  # the call of the enclosing module
 
+    @property
+    def is_module(self) -> bool:
+        return self.operator.startswith(("Module.", "Cell."))
+
     def name(self, phase: Phase) -> str:
-        if self.operator.startswith("Module."):
+        if self.is_module:
             return f"{self.operator}.{phase.value}.{self.number}"
         return f"{self.operator}.{self.number}.{phase.value}"
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe.capture.messages import show_messages
+from msprobe.capture.online.sender import Sender
+from msprobe.capture.online.wire import LinkError
 from msprobe.capture.overflow import OverflowWatch
 from msprobe.capture.step import Describer, Step
 from msprobe.config.remarks import Severity
@@ -55,6 +58,7 @@ class Rank(NamedTuple):
 
 class Session:
     def __init__(self, source: Source, framework: str) -> None:
+        show_messages()
         self.source, self.config = source, source.load()
         self.step_number = 0
         self.step: Step | None = None
@@ -67,19 +71,30 @@ class Session:
         self._has_failed = self._has_recorded = self._is_selected_rank = False
         self._started_steps: list[int] = []  # the first and the latest
         self._said: set[str] = set()
+        is_online = self.config.task == "tensor" and self.config.tensor.online_run_ut
+        self._sender = Sender(self.config) if is_online else None
+
+    def is_due(self, rank: Rank) -> bool:
+        """Whether this rank is to work in this step."""
+        self._follow_file()
+        self._started_steps[1:] = [self.step_number]
+        self._is_selected_rank = self._selects(rank)
+        if self._has_failed or self._is_paused or self._watch.is_spent or not self._is_selected_rank:
+            return False
+        is_due = self.step is not None or self.config.step.selects(self.step_number)
+        self._has_recorded |= is_due
+        return is_due
 
     def current_step(
         self, rank: Rank, describer: Callable[[Config], Describer], environment: Callable[[], Mapping[str, object]]
     ) -> Step | None:
         """The record of this step, begun if need be. None if this rank is not to record now."""
-        self._follow_file()
-        self._started_steps[1:] = [self.step_number]
-        config, self._is_selected_rank = self.config, self._selects(rank)
-        if self._has_failed or self._is_paused or self._watch.is_spent or not self._is_selected_rank:
+        if not self.is_due(rank):
             return None
-        if self.step is None and config.step.selects(self.step_number):
+        if self.step is None:
+            config = self.config
             header = {
-                "task": config.task,
+                "task": "statistics" if self._sender else config.task,  # the tensors are sent, and not saved
                 "level": config.level,
                 "framework": self._framework,
                 "environment": environment(),
@@ -87,12 +102,13 @@ class Session:
             }
             own = f"proc{os.getpid()}" if rank.number is None else f"rank{rank.number}"
             try:
-                folder = self._claim(Path(f"step{self.step_number}", own))
-                self.step = Step(config, folder, header, describer(config), self._watch)
-            except OSError as error:
+                folder = self.claim(Path(f"step{self.step_number}", own))
+                self.step = Step(config, folder, header, describer(config), self._watch, self._sender)
+                if self._sender:
+                    self._sender.begin_step(self.step_number, rank.number or 0, rank.world_size, header["environment"])
+            except (OSError, LinkError) as error:
                 self.fail(error)
-            self._has_recorded = True
-        return self.step
+        return None if self._has_failed else self.step
 
     def seal(self, incomplete: str | None = None) -> None:
         if self.step and not self._has_failed:
@@ -106,14 +122,21 @@ class Session:
             return
         if not self._has_failed:
             self._report(self.step)
+        try:
+            if self._sender and not self._has_failed:
+                self._sender.end_step(self.step.incomplete)
+        except LinkError as error:
+            self.fail(error)
         self.step.release()
         self.step = None
 
-    def finish(self) -> None:
+    def finish(self, interruption: str | None) -> None:
         self.end_step()
+        if self._sender:
+            self._sender.close("the recording failed" if self._has_failed else interruption)
         if self.config.task == "overflow_check" and self._has_recorded and not self._watch.births:
             log.info("no recorded call produced NaN or an infinity")
-        if self._has_recorded or self._said or self._is_watching:
+        if self._has_recorded or self._said or self._is_watching or self.config.task == "grad_probe":
             return
         if not self._started_steps:
             request = getattr(self.config.section, "request_id", None)
@@ -132,10 +155,11 @@ class Session:
         self._has_failed = True
         is_disk = isinstance(error, OSError)
         cause = f"cannot write into {self.config.dump_path}: {error}" if is_disk else f"msprobe failed: {error!r}"
+        cause = f"the online check is incomplete: {error}" if isinstance(error, LinkError) else cause
         log.error(
             "%s\n  The recording has stopped, and is marked as incomplete. The training goes on.",
             cause,
-            exc_info=None if is_disk else error,
+            exc_info=None if is_disk or isinstance(error, LinkError) else error,
         )
         if self.step:
             self.step.fail(f"the recording stopped: {cause}")
@@ -149,7 +173,10 @@ class Session:
         """In a forked child, where the open files are the parent's."""
         if self.step:
             self.step.release()
-        self.step, self._has_recorded = None, True
+        if self._sender:
+            self._sender.abandon()
+        self.step, self._sender, self._has_recorded = None, None, True
+        self._has_failed |= self.config.tensor.online_run_ut and self.config.task == "tensor"
 
     def _selects(self, rank: Rank) -> bool:
         wanted = self.config.rank
@@ -166,7 +193,7 @@ class Session:
                 self.warn_once(f'{outcome}: "rank" is {wanted}, and this job has {ranks}')
         return wanted.selects(rank.number or 0)
 
-    def _claim(self, place: Path) -> Path:
+    def claim(self, place: Path) -> Path:
         root = Path(self.config.dump_path)
         folder, run = claim_folder(root, place, self._run)
         if run != self._run:

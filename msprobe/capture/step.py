@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
+from msprobe.capture.online.sender import Sender
 from msprobe.capture.overflow import OverflowWatch, Symptoms
 from msprobe.capture.selection import Identity, Selection
 from msprobe.capture.stacks import Stacks
@@ -50,12 +51,18 @@ class Entry:
 
 
 class Step:
-    """Any method but `fail` may raise `OSError`."""
+    """Any method but `fail` may raise `OSError`, or online `LinkError`."""
 
     def __init__(
-        self, config: Config, folder: Path, header: Mapping[str, object], describer: Describer, watch: OverflowWatch
+        self,
+        config: Config,
+        folder: Path,
+        header: Mapping[str, object],
+        describer: Describer,
+        watch: OverflowWatch,
+        sender: Sender | None,
     ) -> None:
-        self.folder = folder
+        self.folder, self._sender = folder, sender
         self.is_on = False  # between start() and stop()
         self.has_failed = False
         self._task, self._describer = config.task, describer
@@ -72,7 +79,7 @@ class Step:
         self._stacks = Stacks() if has_companions else None
 
         tensor_folder = folder / "dump_tensor_data"
-        has_files = config.task in ("tensor", "overflow_check") or self._saved_pieces
+        has_files = (config.task in ("tensor", "overflow_check") or self._saved_pieces) and not sender
         header = {**header, "dump_data_dir": str(tensor_folder) if has_files else None}
         self._journal = Journal(
             folder / f"{'debug' if config.level == 'debug' else 'dump'}.json", header, has_companions
@@ -83,7 +90,7 @@ class Step:
         self._waiting: list[Entry] = []
         self._forward_symptoms: dict[tuple[str, int], Symptoms] = {}
         self._omitted: dict[str, None] = {}
-        self._incomplete: str | None = None
+        self.incomplete: str | None = None
         self._admitted = self.recorded = 0
 
     @property
@@ -113,6 +120,8 @@ class Step:
             if self._watch.is_spent:
                 return None
             entry.keep, entry.earlier_births = partial(_hold, entry.held), self._watch.births
+        elif self._sender:
+            entry.keep = None if call.is_module else self._sender.send_tensor
         elif self._task == "tensor":
             entry.keep = self._save
         elif self._saved_pieces and (hits := [piece for piece in self._saved_pieces if piece in name]):
@@ -151,10 +160,10 @@ class Step:
         """Puts all that was recorded on the disk."""
         with self._lock:
             self.is_on = False
-            self._incomplete = self._incomplete or incomplete
+            self.incomplete = self.incomplete or incomplete
             self._flush()
             self._files.drain()
-            self._journal.seal(self._incomplete, list(self._omitted))
+            self._journal.seal(self.incomplete, list(self._omitted))
 
     def fail(self, reason: str) -> None:
         """Keeps what can be kept. If the disk refuses even that, the file stays cut off, which says the same."""
@@ -190,6 +199,8 @@ class Step:
                 self._journal.locate(entry.name, entry.stack)
             if self._has_modules and entry.phase is not Phase.PARAMETER_GRADIENTS:
                 self._journal.place(entry.name, next(entry.call.enclosing_names(entry.phase), None))
+        if self._sender and not self.has_failed:
+            self._sender.send_records({entry.name: entry.record for entry in entries if not entry.call.is_module})
 
     def _is_birth(self, entry: Entry, watch: OverflowWatch) -> bool:
         self._describer.fetch()

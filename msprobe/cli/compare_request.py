@@ -12,7 +12,7 @@ from msprobe.core.files import user_path
 from msprobe.core.pool import DEFAULT_TIMEOUT
 from msprobe.dump.layout import DUMP_FILES
 
-FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH")
+FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH", "TARGET --replay")
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +23,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
     add("--rank", type=_numbers, metavar="LIST", help="only these ranks, such as 0,2,4-7")
     add("--step", type=_numbers, metavar="LIST", help="only these steps")
+    add("--replay", action="store_true", help="compute the suspects again in float64; with TARGET alone, every call")
     add("-m", "--mode", choices=("auto", "offline_data"), help="offline_data: Ascend operator dumps")
 
     add = parser.add_argument_group("Ascend operator dumps (graphs as JSON)").add_argument
@@ -72,12 +73,22 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
             given.common,
             given.map_dict,
         ),
+        replays=arguments.replay,
+        has_bench=not _is_alone(arguments),
         network=network_options(given.target, rules, is_asked_for=arguments.mode == "offline_data"),
     )
     return request, arguments.is_print_compare_log or given.log_rows
 
 
+def _is_alone(arguments: argparse.Namespace) -> bool:
+    targets = len(arguments.paths) + (arguments.target_path is not None)
+    return bool(arguments.replay and targets == 1 and arguments.golden_path is arguments.input_path is None)
+
+
 def _read_input(arguments: argparse.Namespace) -> CompareInput:
+    if _is_alone(arguments):
+        target = user_path(arguments.paths[0] if arguments.paths else arguments.target_path)
+        return CompareInput(target, target, None, False, None, None)
     flagged = [path for path in (arguments.target_path, arguments.golden_path) if path is not None]
     paths = [*arguments.paths, *flagged]
     if arguments.input_path is not None and not paths:

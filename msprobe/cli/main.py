@@ -18,6 +18,12 @@ from msprobe.cli.status import guarded
 _COMMANDS = {
     "compare": "compare two dumps, and name the call at fault",
     "config": "validate, create, show and compare configuration files",
+    "repro": "write a script that shows one call's fault with nothing but PyTorch",
+    "run_ut": "replay each API call of a dump on a device, against float64 (also: acc_check)",
+    "multi_run_ut": "the same with several workers (also: multi_acc_check)",
+    "run_overflow_check": "tell whether a dump's overflows are the device's doing",
+    "api_precision_compare": "judge the run_ut of an NPU by that of a GPU",
+    "grad_compare": "find the first step and parameter where two grad_probe runs diverge",
     "parse": "look at tensors and dumps by hand, in a shell or one command at a time",
     "convert": "turn Ascend operator dumps into .npy or .pt files, in any layout",
     "overflow": "show the operators that an Ascend device reported as overflowing",
@@ -28,7 +34,7 @@ _COMMANDS = {
     "msaccucmp": "the command lines of CANN's script, also as a command of its own",
     "demo": "record a small model twice with one planted fault, and compare the dumps",
 }
-_ALIASES = {"nan_analyze": "overflow_check"}
+_ALIASES = {"nan_analyze": "overflow_check", "acc_check": "run_ut", "multi_acc_check": "multi_run_ut"}
 
 
 class _Terminated(BaseException):
@@ -73,7 +79,7 @@ def _dispatch(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="msprobe",
         description="Find the call at fault when a model's results differ between two devices.",
-        epilog="commands:\n" + "\n".join(f"  {name:<16}{about}" for name, about in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<23}{about}" for name, about in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and the kernel in use")

@@ -1,6 +1,7 @@
 """From causes to what a person reads: each with a kind and a message, the likeliest first."""
 
 import math
+import shlex
 from collections.abc import Iterable
 
 from msprobe.comparison.operators import Family, bare_name, family_of
@@ -9,6 +10,7 @@ from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Call, Constant, Phase, Role
 
 MAX_FINDINGS = 100
+_REPLAYED_PREFIXES = ("Functional.", "Tensor.", "Torch.", "VF.", "Aten.")
 
 
 def describe_causes(table: Table) -> None:
@@ -24,6 +26,8 @@ def describe_causes(table: Table) -> None:
         forward = forwards.get((cause.call.operator, cause.call.number), cause.call)
         cause.stack = cause.call.stack or forward.stack
         cause.modules = _enclosing(forward, calls)
+        if table.can_be_replayed and cause.call.operator.startswith(_REPLAYED_PREFIXES):
+            cause.repro = shlex.join(["msprobe", "repro", str(table.target), cause.call.name, "-o", "repro"])
 
 
 def rank_findings(causes: Iterable[Cause]) -> list[Finding]:
@@ -58,6 +62,9 @@ def _finding(cause: Cause) -> Finding:
         error_out=error if math.isfinite(error) else None,
         allowed=row.allowed,
         inherited_rows=cause.inherited_rows,
+        replay=cause.replay,
+        wrong_side=cause.wrong_side,
+        repro=cause.repro,
     )
 
 

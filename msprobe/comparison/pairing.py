@@ -55,6 +55,7 @@ class Pairing:
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
         table.first_generation = target.first_generation and bench.first_generation
         table.across_frameworks = target.framework != bench.framework
+        table.can_be_replayed = target.format is Format.RECORDS and target.framework == "pytorch"
         notes = (_mode_notes(target, bench, table.mode), reconciled, alignment.notes, target.notes, bench.notes)
         table.summary.notes = list(chain(*notes))
         table.summary.settings = differing_settings(target, bench)

@@ -26,6 +26,8 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     matching: Matching = field(default_factory=Matching)
     network: NetworkOptions | None = None  # for Ascend operator dumps
+    replays: bool = False  # the suspects are computed again in float64
+    has_bench: bool = True  # or else all calls are, and `bench` is not used
 
     def __post_init__(self) -> None:
         require_jobs(self.jobs)

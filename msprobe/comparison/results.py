@@ -133,6 +133,9 @@ class Cause:
     stack: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
     inherited_rows: int = 0
+    replay: str | None = None
+    wrong_side: str | None = None
+    repro: str | None = None
 
     def inherit(self, row: Row, place: Place) -> None:
         elsewhere = "" if place.label == self.place.label else f" in {'/'.join(self.place.label)}"
@@ -157,6 +160,9 @@ class Finding:
     error_out: float | None
     allowed: float | None  # the most that `error_in` and rounding explain
     inherited_rows: int
+    replay: str | None = None  # what computing it again from each side's own inputs showed
+    wrong_side: str | None = None  # by that: `target`, `bench`, `both` or `neither`
+    repro: str | None = None  # the command that writes a script for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +214,7 @@ class Table:
     bench_only_rows: int = 0
     first_generation: bool = False  # the original's 1.x wrote both dumps
     across_frameworks: bool = False
+    can_be_replayed: bool = False  # the target is a PyTorch dump.json
     network: NetworkOptions | None = None  # for Ascend operator dumps, as are the next two
     target_is_device: bool = False
     bench_is_device: bool = False

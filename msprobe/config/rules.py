@@ -21,8 +21,6 @@ _OTHER_TASKS = {
     "nan_check": 'it reads a register of the NPU; use the task "overflow_check"',
     "exception_dump": "it is MindSpore's own dump of a kernel fault; record it with the original",
     "diff_check": 'record both runs with "summary_mode": "md5", and compare them',
-    "free_benchmark": "record it with the original",
-    "grad_probe": 'record at level "L0", which holds the gradients of all parameters',
 }
 _RUN_TIME_PATHS = ("bench_path", "error_data_path", "nfs_path", "tls_path")
 
@@ -129,6 +127,10 @@ def _transport(config: Config) -> Iterator[_Objection]:
         if getattr(section, switch) and (not section.host or section.port < 1):
             keys = tuple(f"{config.task}.{key}" for key in ("host", "port", "nfs_path", switch))
             yield _Objection(keys, 'give "host" and "port", or "nfs_path"')
+    if isinstance(section, Tensors) and section.online_run_ut and config.level in ("L0", "debug"):
+        yield _Objection(
+            ("level", "tensor.online_run_ut"), 'use level "L1": only API calls can be checked', Severity.NOTE
+        )
 
 
 def _load(config: Config) -> Iterator[_Objection]:
@@ -161,7 +163,7 @@ def _unsupported(config: Config) -> Iterator[_Objection]:
     section = config.section
     if config.task in _OTHER_TASKS:
         yield note("task", _OTHER_TASKS[config.task])
-    elif config.level == "L2" and config.task != "structure":
+    elif config.level == "L2" and config.task not in ("structure", "grad_probe"):
         yield note("level", 'kernel dumps need an NPU and CANN: record them with the original, or use "L1"')
     if config.load:
         yield note("load", "remove it, or record with the original")
@@ -171,8 +173,6 @@ def _unsupported(config: Config) -> Iterator[_Objection]:
         yield note(f"{config.task}.list", "name-regex is for MindSpore graphs; list plain parts of names")
     if isinstance(section, Tensors) and section.bench_path:
         yield note("tensor.bench_path", _OTHER_TASKS["diff_check"])
-    if isinstance(section, Tensors) and section.online_run_ut:
-        yield note("tensor.online_run_ut", "set it to false, to save the tensors")
 
 
 def _absent_paths(config: Config, settings: dict[str, Any]) -> Iterator[Remark]:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from msprobe.core.errors import ToolError, UserError
 
 DEFAULT_TIMEOUT = 300.0
+WORKER_NUMBER = "MSPROBE_WORKER"  # in the environment of each, counted from 0
 _MAX_JOBS = 1024
 _BATCH_BYTES = 32 << 20
 _BATCH_TASKS = 32
@@ -69,10 +70,12 @@ def usable_cpus() -> int:
 class WorkerPool:
     """Workers start when there is work, and stay until the `with` block ends."""
 
-    def __init__(self, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, max_lost: int = _MAX_LOST_WORKERS
+    ) -> None:
         """`timeout` is the seconds that a task may take, and as many again for each gigabyte that it reads."""
         self._jobs = jobs or usable_cpus()
-        self._timeout = timeout
+        self._timeout, self._max_lost = timeout, max_lost
         self._workers: list[_Worker] = []
         self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
         self._lost = 0
@@ -94,7 +97,7 @@ class WorkerPool:
             abandoned.stop()
         waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].size))
         while True:
-            if self._lost >= _MAX_LOST_WORKERS:
+            if self._lost >= self._max_lost:
                 while waiting:
                     yield waiting.pop(), Failure(f"not tried, after {self._lost} workers were lost", worker_lost=True)
             while waiting and (worker := self._idle_worker()):
@@ -124,7 +127,7 @@ class WorkerPool:
     def _idle_worker(self) -> "_Worker | None":
         idle = next((worker for worker in self._workers if not worker.owed), None)
         if idle is None and len(self._workers) < self._jobs:
-            idle = _Worker(self._replies)
+            idle = _Worker(self._replies, min(set(range(self._jobs)) - {worker.number for worker in self._workers}))
             self._workers.append(idle)
         return idle
 
@@ -159,7 +162,8 @@ def _take_batch(waiting: deque[int], tasks: Sequence[Task]) -> list[int]:
 class _Worker:
     """One process, and a thread that passes its replies on."""
 
-    def __init__(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]") -> None:
+    def __init__(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]", number: int) -> None:
+        self.number = number
         self.owed: deque[int] = deque()
         self.started = False
         self.last_heard = time.monotonic()
@@ -170,7 +174,7 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env=os.environ | _ONE_THREAD | _KEEP_MEMORY,
+                env=os.environ | _ONE_THREAD | _KEEP_MEMORY | {WORKER_NUMBER: str(number)},
             )
         except OSError as error:
             raise ToolError(f"cannot start a worker process: {error}", remedy="lower --jobs") from error

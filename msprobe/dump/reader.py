@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _SETTINGS = ("task", "level", "framework", "environment", "config")
 _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
 
-def read_dump(path: Path) -> Dump:
+def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None) -> Dump:
     """A file that was cut off gives its whole calls, and says so in `damage`."""
     text = _read_text(path)
     if not text:
@@ -33,7 +34,9 @@ def read_dump(path: Path) -> Dump:
                 continue
             for name in stream.keys():  # noqa: SIM118
                 has_data = True
-                call = records.read(name, stream.value())
+                call = records.read(name, record := stream.value())
+                if keep_record:
+                    keep_record(name, record)
                 if calls.setdefault(name, call) is not call:
                     raise UserError(f"{path} records {name} twice", remedy="record the dump again")
             has_data = True

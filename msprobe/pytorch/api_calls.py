@@ -1,26 +1,25 @@
 """Recording API calls, through a torch function mode."""
 
-import inspect
 import sys
 from collections.abc import Callable
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_names import Api, Handling, Risk
 from msprobe.pytorch.collectives import Collectives
 from msprobe.pytorch.custom_functions import watch_custom_functions
 from msprobe.pytorch.forward import Forward, differentiable_inputs
+from msprobe.pytorch.function_mode import QuietMode
 from msprobe.pytorch.observer import Observer, is_in_backward
 from msprobe.pytorch.spelling import Arguments, find_caller, typed_arguments, typed_operator
 
 _UNSEEN: Any = object()
 
 
-class ApiCalls(TorchFunctionMode):
+class ApiCalls(QuietMode):
     def __init__(self, observer: Observer, risk: Risk, namespaces: tuple[str, ...]) -> None:
         super().__init__()
         self.collectives = Collectives(observer)
@@ -48,7 +47,9 @@ class ApiCalls(TorchFunctionMode):
                 self._observer.step.omit("an optimizer's foreach or fused kernels are not recorded")
             return func(*args, **kwargs)
         if api.handling is Handling.LOOK_INSIDE:
-            return self._look_inside(api, func, types, args, kwargs)
+            if api.name != "__rdiv__":
+                self._observer.run(watch_custom_functions, self._observer, args[0])
+            return self.run_inside(func, types, args, kwargs)
         return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
 
     @compiled.never_compiled
@@ -57,18 +58,6 @@ class ApiCalls(TorchFunctionMode):
         if self._observer.position.hidden or not self._observer.is_on or compiled.is_running():
             return function(*arguments[0], **arguments[1])
         return self._record(api, function, arguments, sys._getframe(2), is_typed=True)
-
-    def join(self) -> None:
-        """Below all modes but a default device's, so that those can come and go in any order around the recording."""
-        modes = [mode for mode in _pop_all() if mode is not self]
-        index = next((i for i, mode in enumerate(modes) if type(mode).__name__ != "DeviceContext"), len(modes))
-        _push_all([*modes[:index], self, *modes[index:]])
-
-    def leave(self) -> bool:
-        """Whether it was on this thread's stack."""
-        modes = _pop_all()
-        _push_all([mode for mode in modes if mode is not self])
-        return self in modes
 
     def _record(self, api: Api, function: Any, arguments: Arguments, caller: FrameType, is_typed: bool) -> Any:
         observer, (args, kwargs) = self._observer, arguments
@@ -103,18 +92,6 @@ class ApiCalls(TorchFunctionMode):
             kwargs = {**kwargs, "out": None}
         return Forward.begin(self._observer, operator, args, kwargs, caller, inputs)
 
-    def _look_inside(self, api: Api, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A mode is off while it handles a call. Backward needs it on again, for the forwards that it recomputes."""
-        if api.name != "__rdiv__":
-            self._observer.run(watch_custom_functions, self._observer, args[0])
-        if any(kind is not torch.Tensor for kind in types):  # a subclass may have its own idea of this call
-            return function(*args, **kwargs)
-        self.join()
-        try:
-            return _without_dispatch(inspect.unwrap(function))(*args, **kwargs)
-        finally:
-            self.leave()
-
 
 def _is_inside_a_kernel() -> bool:
     """Dispatch modes and tensor subclasses run Python code for an autograd node's operators. It is part of the node."""
@@ -122,23 +99,3 @@ def _is_inside_a_kernel() -> bool:
     while frame and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     return frame is not None
-
-
-def _without_dispatch(function: FunctionType) -> FunctionType:
-    """A copy of one of PyTorch's Python functions that does not hand itself to the mode a second time."""
-    checks = {name: lambda *_: False for name in function.__code__.co_names if name.startswith("has_torch_function")}
-    copy = FunctionType(
-        function.__code__, function.__globals__ | checks, None, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-def _pop_all() -> list[TorchFunctionMode]:
-    """Bottom first."""
-    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
-
-
-def _push_all(modes: list[TorchFunctionMode]) -> None:
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from msprobe.capture.replacements import Replacements
 from msprobe.capture.session import Session
 from msprobe.capture.step import Step
 from msprobe.pytorch import api_names, compiled
@@ -16,7 +17,6 @@ from msprobe.pytorch.api_calls import ApiCalls
 from msprobe.pytorch.api_names import Api, Risk
 from msprobe.pytorch.modules import ModuleCalls
 from msprobe.pytorch.observer import Observer
-from msprobe.pytorch.replacements import Replacements
 from msprobe.pytorch.saved_values import SavedValues
 
 Models = nn.Module | Sequence[nn.Module]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from msprobe.capture.replacements import Replacements
 from msprobe.core.errors import UserError
-from msprobe.pytorch.replacements import Replacements
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _TORCH_DRAWS = "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"

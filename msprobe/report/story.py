@@ -78,7 +78,11 @@ def finding_lines(finding: Finding, label: str, with_place: bool) -> Iterator[Li
         yield Line(
             "", f"{finding.inherited_rows:,} later {'row' if finding.inherited_rows == 1 else 'rows'} inherited it"
         )
+    if finding.replay:
+        yield Line("", f"replay: {finding.replay}")
     yield Line("", f"try: {ADVICE[finding.kind]}")
+    if finding.repro:
+        yield Line("", f"repro: {finding.repro}", is_path=True)
 
 
 def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_column: str | None) -> Iterator[Line]:

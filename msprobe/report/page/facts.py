@@ -49,6 +49,8 @@ def finding_facts(finding: Finding) -> Facts:
         "kind": finding.kind,
         "message": finding.message,
         "advice": ADVICE[finding.kind],
+        "replay": finding.replay,
+        "repro": finding.repro,
         "source": finding.source,
         "stack": [" ".join(frame.split()) for frame in finding.stack],
         "modules": finding.modules,

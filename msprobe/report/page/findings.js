@@ -45,7 +45,9 @@ function findingFields(finding, showRows) {
     ["In", finding.modules.length > 0 && moduleChain(finding.modules)],
     ["Values", finding.sides && sidesTable(finding.sides)],
     ["Reach", [inherited, showRows && element("button.link", { onclick: () => showRows(finding) }, "Show the rows")]],
+    ["Replay", finding.replay && [sentence(finding.replay), "."]],
     ["Try", element("strong", sentence(finding.advice), ".")],
+    ["Repro", finding.repro && element("code", finding.repro)],
   ]);
 }
 

@@ -1,0 +1,1 @@
+"""Sending calls from a training process to a checking one."""

@@ -1,0 +1,5 @@
+"""Where the original keeps `GradComparator`. Nothing in `core` depends on it."""
+
+from msprobe.gradients.comparator import GradComparator
+
+__all__ = ["GradComparator"]

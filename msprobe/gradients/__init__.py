@@ -1,0 +1,1 @@
+"""The files of `grad_probe`, and the comparison of two runs."""

@@ -1,0 +1,52 @@
+"""A torch function mode that comes and goes without disturbing the others."""
+
+import inspect
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class QuietMode(TorchFunctionMode):
+    def join(self) -> None:
+        """Below all modes but a default device's, so that those can come and go in any order around the recording."""
+        modes = [mode for mode in _pop_all() if mode is not self]
+        index = next((i for i, mode in enumerate(modes) if type(mode).__name__ != "DeviceContext"), len(modes))
+        _push_all([*modes[:index], self, *modes[index:]])
+
+    def leave(self) -> bool:
+        """Whether it was on this thread's stack."""
+        modes = _pop_all()
+        _push_all([mode for mode in modes if mode is not self])
+        return self in modes
+
+    def run_inside(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A mode is off while it handles a call. Backward needs it on again, for the forwards that it recomputes."""
+        if any(kind is not torch.Tensor for kind in types):  # a subclass may have its own idea of this call
+            return function(*args, **kwargs)
+        self.join()
+        try:
+            return _without_dispatch(inspect.unwrap(function))(*args, **kwargs)
+        finally:
+            self.leave()
+
+
+def _without_dispatch(function: FunctionType) -> FunctionType:
+    """A copy of one of PyTorch's Python functions that does not hand itself to the mode a second time."""
+    checks = {name: lambda *_: False for name in function.__code__.co_names if name.startswith("has_torch_function")}
+    copy = FunctionType(
+        function.__code__, function.__globals__ | checks, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _pop_all() -> list[TorchFunctionMode]:
+    """Bottom first."""
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_all(modes: list[TorchFunctionMode]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)

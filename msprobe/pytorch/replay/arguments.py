@@ -1,0 +1,140 @@
+"""A call's arguments and gradients, from its records."""
+
+import math
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from msprobe.comparison.operators import bare_name
+from msprobe.core.dtypes import find_dtype
+from msprobe.core.errors import TensorFileError
+from msprobe.dump.names import tensor_path
+from msprobe.formats.tensors import locate_tensor
+from msprobe.pytorch.replay.operators import Operator, Unreplayable, resolve
+from msprobe.pytorch.replay.synthesis import synthesize
+from msprobe.replay.calls import Record, RecordedCall, tensor_leaves
+
+MAX_ELEMENTS = 2**30  # of one tensor: the reference takes 8 bytes for each, several times over
+_SEED = 1234
+_NUMBERS = {"int": int, "uint": int, "float": float, "bool": bool}
+
+
+class Damaged(Exception):
+    """A tensor file that the dump names cannot be read."""
+
+
+@dataclass(slots=True)
+class Rebuilt:
+    """Its tensors are on the CPU, in their recorded dtypes, and are never changed."""
+
+    name: str  # bare
+    operator: Operator
+    args: list[Any]
+    kwargs: dict[str, Any]
+    gradients: list[torch.Tensor]  # those that arrived at its results
+    is_real: bool  # whether all its tensors come from files
+
+
+def rebuild(call: RecordedCall) -> Rebuilt:
+    operator, record = resolve(call.operator), call.forward
+    if not isinstance(record.get("input_args"), list) or not isinstance(record.get("input_kwargs", {}), dict):
+        raise Unreplayable("the dump does not hold its inputs")
+    builder, name = _Builder(call), bare_name(call.operator)
+    try:
+        args = [builder.value(node) for node in record["input_args"]]
+        kwargs = {key: builder.value(node) for key, node in record.get("input_kwargs", {}).items() if key != "out"}
+        gradients = [builder.tensor(leaf).detach() for _, leaf in tensor_leaves((call.backward or {}).get("input"))]
+    except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise Unreplayable(f"its record cannot be rebuilt ({error!r:.100})") from None
+    if name in ("getitem", "setitem") and len(args) > 1 and isinstance(args[1], list):
+        args[1] = tuple(args[1])  # JSON has no tuples
+    if name == "rmsnorm" and [*args[3:], kwargs.get("eps")][0] is None:  # by default it goes by the dtype
+        args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
+    return Rebuilt(name, operator, args, kwargs, gradients, builder.is_real)
+
+
+def load_tensor(leaf: Record, folder: str) -> torch.Tensor:
+    """Through msprobe's own reader, which runs no pickle."""
+    name = str(leaf["data_name"])
+    try:
+        stored = locate_tensor(tensor_path(folder, name), find_dtype(str(leaf["dtype"])))
+        if stored.count != math.prod(leaf["shape"]):
+            raise TensorFileError(f"it has shape {list(stored.shape)}, but the dump records {leaf['shape']}")
+        array = stored.read().reshape(-1)
+    except (TensorFileError, OSError) as error:
+        raise Damaged(
+            f"cannot read {name}: {error.cause if isinstance(error, TensorFileError) else error.strerror}"
+        ) from None
+    if not array.size:
+        return torch.empty(leaf["shape"], dtype=dtype_named(leaf["dtype"]))
+    flat = torch.from_numpy(array.copy().view(np.uint8)).view(dtype_named(array.dtype.name))
+    return flat.view(leaf["shape"]).to(dtype_named(leaf["dtype"]))
+
+
+def dtype_named(spelling: object) -> torch.dtype:
+    dtype = vars(torch).get(str(spelling).removeprefix("torch."))
+    if not isinstance(dtype, torch.dtype):
+        raise Unreplayable(f"this PyTorch has no dtype {spelling!s:.40}")
+    return dtype
+
+
+class _Builder:
+    def __init__(self, call: RecordedCall) -> None:
+        self.is_real = True
+        self._call = call
+        # By name, so that a call gets the same inputs on any machine and in any worker.
+        self._generator = torch.Generator().manual_seed(_SEED + zlib.crc32(call.name.encode(errors="replace")))
+
+    def value(self, node: Any) -> Any:
+        if node is None:
+            return None
+        if isinstance(node, list):
+            return list(map(self.value, node))
+        if node == {}:  # the original's record of a positional dtype or device
+            results = [leaf for _, leaf in tensor_leaves(self._call.forward.get("output"))]
+            return dtype_named(results[0]["dtype"]) if results else None
+        if not isinstance(kind := node.get("type"), str):
+            raise Unreplayable("an argument is an object that the dump does not describe")
+        return self.tensor(node) if "shape" in node else _constant(kind, node)
+
+    def tensor(self, leaf: Record) -> torch.Tensor:
+        dtype, count = dtype_named(leaf["dtype"]), math.prod(leaf["shape"])
+        if count > MAX_ELEMENTS:
+            raise Unreplayable(f"a tensor has more than {MAX_ELEMENTS:,} elements")
+        if leaf["type"].endswith("DTensor"):
+            raise Unreplayable("the dump holds only this rank's part of a DTensor")
+        if leaf.get("data_name"):
+            tensor = load_tensor(leaf, self._call.tensor_folder)
+        else:
+            self.is_real &= not count
+            tensor = synthesize(leaf, dtype, self._call.operator, self._generator)
+        return tensor.requires_grad_(
+            leaf.get("requires_grad") is True and (dtype.is_floating_point or dtype.is_complex)
+        )
+
+
+def _constant(kind: str, leaf: Record) -> Any:
+    value = leaf.get("value")
+    match kind:
+        case "str" if isinstance(value, str):
+            return value
+        case "ellipsis":
+            return ...
+        case "slice":
+            return slice(*(None if end is None else int(end) for end in leaf["value"]))
+        case "torch.Size":
+            return list(map(int, leaf["value"]))
+        case "complex":
+            return complex(*map(float, leaf["value"]))
+        case "torch.dtype":
+            return dtype_named(value)
+        case "torch.device":
+            return torch.device("cpu")  # each run puts its own in this place
+        case "torch.memory_format" if isinstance(layout := vars(torch).get(str(leaf["format"])), torch.memory_format):
+            return layout
+    if convert := _NUMBERS.get(kind.rstrip("0123456789_")):  # NumPy's scalars too
+        return convert(value)
+    raise Unreplayable(f"an argument is a {kind:.60}")

@@ -1,0 +1,54 @@
+"""The device on which a worker replays."""
+
+import contextlib
+import importlib
+import operator
+import os
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from msprobe.core.errors import UserError
+from msprobe.core.pool import WORKER_NUMBER
+
+_SHORTCUTS = (
+    "backends.cudnn.allow_tf32",
+    "backends.cuda.matmul.allow_tf32",
+    "npu.conv.allow_hf32",
+    "npu.matmul.allow_hf32",
+)
+
+
+def resolve_devices(wanted: Sequence[str]) -> tuple[str, ...]:
+    _load_plugins()
+    kinds = [kind for kind in ("npu", "cuda", "xpu") if getattr(getattr(torch, kind, None), "is_available", bool)()]
+    if not kinds and any(map(str.isdecimal, wanted)):
+        raise UserError("this machine has no NPU or GPU that PyTorch can use", "")
+    names = tuple(f"{kinds[0]}:{name}" if name.isdecimal() else name for name in wanted)
+    for name in names:
+        try:
+            torch.ones(1, device=name).cpu()
+        except Exception as error:  # each back end has its own
+            raise UserError(f"cannot use the device {name}: {str(error).partition(chr(10))[0]:.200}", "") from None
+    return names
+
+
+@cache
+def own_device(devices: tuple[str, ...], uses_jit: bool) -> torch.device:
+    _load_plugins()
+    device = torch.device(devices[int(os.environ.get(WORKER_NUMBER, 0)) % len(devices)])
+    for path in _SHORTCUTS:  # a float32 kernel is held to float32
+        owner, _, switch = path.rpartition(".")
+        with contextlib.suppress(AttributeError):
+            setattr(operator.attrgetter(owner)(torch), switch, False)
+    if device.type == "npu":
+        getattr(torch, "npu").set_compile_mode(jit_compile=uses_jit)  # noqa: B009 (mypy does not know it)
+    if device.index is not None and hasattr(backend := getattr(torch, device.type, None), "set_device"):
+        backend.set_device(device)  # type: ignore[union-attr]
+    return device
+
+
+def _load_plugins() -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch_npu")

@@ -1,0 +1,111 @@
+"""One run of a rebuilt call: on a device as it was recorded, or on the CPU in float64."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from msprobe.pytorch.replay.arguments import Rebuilt
+from msprobe.pytorch.values import tensors_in
+
+CPU = torch.device("cpu")
+_BOUND_TO_THEIR_DTYPE = ("nantonum", "nextafter", "view", "frexp")
+
+
+class Results(NamedTuple):
+    outputs: list[torch.Tensor]
+    gradients: list[torch.Tensor | None]  # for each of the arguments' tensors that requires one
+    arrivals: dict[int, int]  # which of the recorded gradients went into which output
+    is_one_node: bool
+    backward_error: Exception | None = None
+
+
+class Rounding(TorchDispatchMode):
+    """Adds the noise of a narrow dtype to the inputs and to every step of a float64 run.
+
+    How far that moves the result is how far an honest kernel may be off: it sees sums cancel and quotients blow up.
+    """
+
+    def __init__(self, epsilon: float, smallest: float, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._epsilon, self._smallest, self._generator = epsilon, smallest, torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and func.__name__.partition(".")[0] not in ("_unsafe_view", "_to_copy", "lift_fresh"):
+            for tensor in tensors_in(result):
+                if tensor.dtype in (torch.float64, torch.complex128) and tensor.layout is torch.strided:
+                    noise = torch.rand(tensor.shape, dtype=torch.float64, generator=self._generator) * 2 - 1
+                    step = self._epsilon + (self._smallest / tensor.abs()).clamp(max=0.5)
+                    tensor.copy_(tensor * (1 + noise * step))
+        return result
+
+
+def run_on(call: Rebuilt, device: torch.device, autocast: torch.dtype | None = None) -> Results:
+    with torch.autocast(device.type, autocast) if autocast else nullcontext():
+        leaves, outputs = _forward(call, device, lambda dtype: dtype)
+    return _backward(call, leaves, outputs)
+
+
+def run_in_float64(call: Rebuilt, rounding: Rounding | None = None) -> Results:
+    widen = (lambda dtype: dtype) if call.name in _BOUND_TO_THEIR_DTYPE else _widest
+    with rounding or nullcontext():
+        return _backward(call, *_forward(call, CPU, widen))
+
+
+def match_gradients(outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> dict[int, int]:
+    """In order and by size, since a record leaves out those that did not arrive."""
+    arrivals: dict[int, int] = {}
+    for place, output in enumerate(outputs):
+        later = range(max(arrivals.values(), default=-1) + 1, len(gradients))
+        found = next((index for index in later if gradients[index].numel() == output.numel()), None)
+        if output.requires_grad and found is not None:
+            arrivals[place] = found
+    return arrivals
+
+
+def _forward(
+    call: Rebuilt, device: torch.device, widen: Callable[[torch.dtype], torch.dtype]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    leaves: list[torch.Tensor] = []
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            leaf = value.detach().to(device, widen(value.dtype)).requires_grad_(value.requires_grad)
+            leaves.extend([leaf] * value.requires_grad)
+            return leaf.clone()  # the call may work in place
+        if isinstance(value, list | tuple):
+            return type(value)(map(placed, value))
+        return device if isinstance(value, torch.device) else widen(value) if isinstance(value, torch.dtype) else value
+
+    args, kwargs = placed(call.args), {key: placed(value) for key, value in call.kwargs.items()}
+    with torch.device(device) if not tensors_in(args) else nullcontext():
+        result = call.operator.function(*args, **kwargs)
+    if isinstance(result, bool | int | float):
+        return leaves, [torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None)]
+    return leaves, tensors_in(args[:1] if result is None else result)
+
+
+def _backward(call: Rebuilt, leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> Results:
+    results = [output.detach().cpu() for output in outputs]
+    arrivals = match_gradients(outputs, call.gradients)
+    if not (arrivals and leaves):
+        return Results(results, [], {}, False)
+    roots = [outputs[place] for place in arrivals]
+    feeding = (node for root in roots if root.grad_fn for node, _ in root.grad_fn.next_functions if node)
+    is_one_node = all(type(node).__name__ == "CloneBackward0" for node in feeding)
+    try:
+        given = [
+            call.gradients[index].to(root).reshape(root.shape).clone()
+            for root, index in zip(roots, arrivals.values(), strict=True)
+        ]
+        found = torch.autograd.grad(roots, leaves, given, allow_unused=True)
+        return Results(results, [None if own is None else own.to_dense().cpu() for own in found], arrivals, is_one_node)
+    except Exception as error:  # the forward still counts
+        return Results(results, [], arrivals, is_one_node, error)
+
+
+def _widest(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype

@@ -1,0 +1,52 @@
+"""Replaying calls in worker processes, so that one that crashes or hangs spoils no other."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+
+from msprobe.core import pool
+from msprobe.core.errors import UserError
+from msprobe.replay.calls import RecordedCall
+from msprobe.replay.outcomes import CallCheck, Status, Task, not_checked
+
+_MAX_LOST_WORKERS = 1000  # a broken kernel may crash at each of its calls
+TIMEOUT = 1800.0  # the reference of a large call is slow
+
+
+def require_pytorch(what: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise UserError(f"{what} needs PyTorch", remedy="pip install torch; its CPU build is enough")
+
+
+class Replayer:
+    def __init__(self, task: Task, jobs: int | None, timeout: float = TIMEOUT) -> None:
+        require_pytorch("a replay")
+        jobs = jobs or min(pool.usable_cpus(), 8)  # each holds PyTorch in memory
+        self._task = task._replace(threads=max(pool.usable_cpus() // jobs, 1))
+        self._pool = pool.WorkerPool(jobs, timeout, _MAX_LOST_WORKERS)
+
+    def __enter__(self) -> "Replayer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.__exit__()
+
+    def resolve_devices(self, wanted: Sequence[str]) -> None:
+        """A bare number is one of this machine's accelerators."""
+        ((_, found),) = self._pool.run("msprobe.pytorch.replay.devices:resolve_devices", [pool.Task((wanted,), 0)])
+        if isinstance(found, pool.Failure):
+            raise UserError(found.reason, remedy="name one such as npu:0 or cuda:1; --device cpu needs no accelerator")
+        self._task = self._task._replace(devices=found)
+
+    def check(self, calls: Sequence[RecordedCall]) -> Iterator[CallCheck]:
+        """In their order, each as soon as those before it are done."""
+        tasks = [pool.Task((call, self._task), 0) for call in calls]
+        early: dict[int, CallCheck] = {}
+        due = 0
+        for index, outcome in self._pool.run("msprobe.pytorch.replay.checking:check_call", tasks):
+            if isinstance(outcome, pool.Failure):
+                status = Status.ERROR if outcome.worker_lost else Status.SKIP
+                outcome = not_checked(calls[index].backward is not None, status, outcome.reason)
+            early[index] = outcome
+            while due in early:
+                yield early.pop(due)
+                due += 1

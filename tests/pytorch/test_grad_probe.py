@@ -1,0 +1,91 @@
+import csv
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from command import run
+from networks import Transformer
+from torch import nn
+
+from msprobe import UserError
+from msprobe.core.grad_probe.grad_compare import GradComparator
+
+GRADIENT = [[-2.0, 0.0, 0.0, 1.0], [0.5, 2.0, 0.0, -2.0]]
+
+
+def rows(path):
+    return list(csv.reader(path.read_text("utf-8-sig").splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("level", "columns", "cells"),
+    [
+        ("L0", ["MD5"], [f"{zlib.crc32(np.array(GRADIENT, 'f4').tobytes()):08x}"]),
+        ("L1", [], []),
+        ("L2", ["(-inf, -1]", "(-1, 0]", "(0, 1]", "(1, inf)", "=0"], ["0.25", "0.375", "0.25", "0.125", "0.375"]),
+    ],
+)
+def test_each_level_has_its_columns(configure, tmp_path, level, columns, cells):
+    model = nn.Linear(4, 2)
+    configure("grad_probe", grad_level=level, common={"step": [1]}).monitor(model)
+    model.weight.grad = torch.tensor(GRADIENT)
+    for _ in range(3):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    (summary,) = tmp_path.glob("dump/rank0/*.csv")
+    assert summary.name == "grad_summary_1.csv"
+    assert rows(summary) == [
+        ["param_name", *columns, "max", "min", "norm", "shape"],
+        ["weight", *cells, "2.0", "-2.0", str(torch.tensor(GRADIENT).norm().item()), "[2, 4]"],
+    ]
+    directions = [np.load(path).tolist() for path in tmp_path.glob("dump/rank0/step1/*")]
+    assert directions == [(np.array(GRADIENT) > 0).tolist()] * (level != "L0")
+
+
+@pytest.fixture
+def trained(configure, tmp_path):
+    def trained(name, factor=1, steps=3, **section):
+        torch.manual_seed(0)
+        model = Transformer(depth=1)
+        configure("grad_probe", name=name, **section).monitor(model)
+        for step in range(steps):
+            model.zero_grad()
+            model().loss.backward()
+            model.blocks[0].norm.weight.grad *= factor if step >= 1 else 1
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        return tmp_path / name
+
+    return trained
+
+
+@pytest.mark.parametrize(("factor", "reason"), [(-1, "100.0% of its directions differ"), (2, "its norm is")])
+def test_the_first_step_and_parameter_that_diverge_are_named(trained, tmp_path, factor, reason):
+    ran = run("grad_compare", trained("target", factor), trained("bench"), "-o", tmp_path / "out", "--no-plots")
+
+    assert ran.status == 1 and f"First      step 1, rank0, blocks.0.norm.weight: {reason}" in ran.stdout
+
+
+def test_python_writes_the_similarities_and_their_plots(trained, tmp_path):
+    watched = ["blocks.0.norm.weight", "blocks.0.norm.bias"]
+    target, bench = (trained(name, factor, 2, param_list=watched) for name, factor in (("target", -1), ("bench", 1)))
+
+    first = GradComparator.compare_distributed(target, bench, tmp_path / "out")
+
+    assert (first.step, first.parameter) == (1, watched[0])
+    assert rows(tmp_path / "out/rank0/similarities.csv") == [
+        ["step", "0", "1"],
+        [watched[0], "1.0", "0.0"],
+        [watched[1], "1.0", "1.0"],
+        ["summary", "1.0", "0.5"],
+    ]
+    assert len(list(tmp_path.glob("out/rank0/similarities_picture/*_similarities.png"))) == 3
+    assert GradComparator.compare(bench / "rank0", bench / "rank0", tmp_path / "same") is None
+
+
+def test_a_missing_step_is_no_pass_and_level_0_is_refused(trained, tmp_path):
+    ran = run("grad_compare", trained("target", steps=2), trained("bench"), "-o", tmp_path / "out", "--no-plots")
+
+    assert ran.status == 1 and "rank0 step 2 is only in the bench" in ran.stdout
+    with pytest.raises(UserError, match="keeps no directions"):
+        GradComparator.compare(*[trained("plain", grad_level="L0")] * 2, tmp_path / "out")

@@ -1,0 +1,84 @@
+import os
+import shlex
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from command import run
+from faulty_kernels import Faulty, planted_in_every_process
+from networks import Transformer
+
+import msprobe
+from msprobe.pytorch import seed_all
+
+FAULTS = [
+    ("native_layer_norm", "Functional.layer_norm.0.forward"),
+    ("_softmax_backward_data", "Functional.softmax.0.backward"),
+]
+
+
+@pytest.fixture
+def side(record):
+    def side(name, operator=None, change=lambda model: None):
+        seed_all(0)
+        change(model := Transformer(depth=1).eval())
+
+        def train():
+            with Faulty(operator) if operator else nullcontext():
+                model().loss.backward()
+
+        return record(train, model, name, task="tensor").root
+
+    return side
+
+
+def test_a_replay_says_which_side_is_wrong(side):
+    clean, faulty = side("clean"), side("faulty", "native_layer_norm")
+
+    found = [msprobe.compare(*pair, replay=True).findings[0] for pair in ((faulty, clean), (clean, faulty))]
+
+    assert [(finding.call, finding.wrong_side) for finding in found] == [
+        (FAULTS[0][1], "target"),
+        (FAULTS[0][1], "bench"),
+    ]
+
+
+def test_other_weights_are_no_kernels_fault(side):
+    other = side("other", change=lambda model: model.blocks[0].attention.out.weight.data.mul_(2))
+
+    assert msprobe.compare(other, side("clean"), replay=True).findings[0].wrong_side == "neither"
+    assert msprobe.compare(other, replay=True).verdict == "pass"
+
+
+@pytest.mark.parametrize(("operator", "call"), FAULTS)
+def test_one_dump_leads_to_a_script_that_fails_while_the_fault_is_there(side, tmp_path, monkeypatch, operator, call):
+    monkeypatch.chdir(tmp_path)
+    finding = msprobe.compare(side("faulty", operator), replay=True).findings[0]
+    assert finding.call == call and run(*shlex.split(finding.repro)[1:]).status == 0
+
+    def status(name, statement):
+        site = planted_in_every_process(tmp_path / name, f"import sys; sys.modules['msprobe'] = None; {statement}")
+        script = [sys.executable, "repro/repro.py", "cpu"]
+        done = subprocess.run(script, env=os.environ | {"PYTHONPATH": site}, capture_output=True, text=True)
+        return done.returncode, "WRONG" in done.stdout
+
+    assert status("bad", f"Faulty({operator!r}).__enter__()") == (1, True)
+    assert status("good", "pass") == (0, False)
+
+
+def test_text_from_a_dump_stays_text_in_the_script(record, tmp_path):
+    recording = record(lambda: torch.einsum("ij->i", torch.ones(2, 2)), task="tensor")
+    path = recording.folder / "dump.json"
+    path.write_text(path.read_text().replace("ij->i", "');import os#"))
+
+    ran = run("repro", path, "Torch.einsum.0.forward", "-o", tmp_path / "repro")
+
+    assert ran.status == 2 and "cannot be run again" in ran.stderr and not (tmp_path / "repro").exists()
+
+
+def test_an_unknown_call_gets_suggestions(side):
+    ran = run("repro", side("clean"), "Module.blocks.0.norm.LayerNorm.forward.0")
+
+    assert ran.status == 2 and "Functional.layer_norm.0.forward" in ran.stderr

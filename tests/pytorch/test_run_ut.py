@@ -1,0 +1,136 @@
+import csv
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from command import run
+from faulty_kernels import planted_in_every_process
+from networks import ResNet, Stock, Transformer
+
+from msprobe.pytorch.replay.operators import Unreplayable, resolve
+
+
+def table(folder, kind="result"):
+    (path,) = folder.glob(f"*_{kind}_*.csv")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    return {row[0]: dict(zip(header, row, strict=False)) for row in rows}
+
+
+def statuses(folder):
+    return {name: (row["Forward Test Success"], row["Backward Test Success"]) for name, row in table(folder).items()}
+
+
+def run_ut(recording, out, *flags):
+    return run("run_ut", "-api_info", recording.folder / "dump.json", "-d", "cpu", "-o", out, *flags)
+
+
+def small():
+    x = torch.randn(4, 8, requires_grad=True)
+    F.gelu(torch.tanh(F.layer_norm(x, [8])) * 2).sum().backward()
+
+
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+def test_clean_models_have_no_error_and_few_skips(record, tmp_path, task):
+    torch.manual_seed(0)
+    models = Transformer(), Transformer().bfloat16(), ResNet(), Stock()
+
+    def train():
+        for model in models:
+            model().loss.backward()
+        with torch.autocast("cpu"):
+            models[0]().loss.backward()
+
+    ran = run_ut(record(train, task=task), tmp_path / "out")
+
+    forwards = [forward for forward, _ in statuses(tmp_path / "out").values()]
+    assert ran.status == 0, ran.stdout
+    assert len(forwards) > 100 and forwards.count("SKIP") < len(forwards) / 10
+
+
+@pytest.mark.parametrize(
+    ("operator", "wrong"),
+    [("gelu", {"Functional.gelu.0": ("error", "pass")}), ("tanh_backward", {"Torch.tanh.0": ("pass", "error")})],
+)
+def test_a_faulty_kernel_fails_its_operator_and_no_other(record, tmp_path, monkeypatch, operator, wrong):
+    recording = record(small)
+    (tmp_path / "config.json").write_text(json.dumps({"task": "run_ut", "run_ut": {"error_data_path": str(tmp_path)}}))
+    monkeypatch.setenv("PYTHONPATH", planted_in_every_process(tmp_path / "site", f"Faulty({operator!r}).__enter__()"))
+
+    ran = run_ut(recording, tmp_path / "out", "-save_error_data", "-config", tmp_path / "config.json")
+
+    assert {name: pair for name, pair in statuses(tmp_path / "out").items() if pair != ("pass", "pass")} == wrong
+    assert ran.status == 1
+    (saved,) = tmp_path.glob("ut_error_data*/*.output.device.0.pt")
+    assert not torch.load(saved)[:, -1].any()
+
+
+def test_a_call_that_crashes_its_worker_spoils_one_row(record, tmp_path, monkeypatch):
+    recording = record(small)
+    crash = "import os; Faulty('tanh', lambda _: os.abort()).__enter__()"
+    monkeypatch.setenv("PYTHONPATH", planted_in_every_process(tmp_path / "site", crash))
+
+    run_ut(recording, tmp_path / "out")
+
+    assert [name for name, pair in statuses(tmp_path / "out").items() if "error" in pair] == ["Torch.tanh.0"]
+    assert len(statuses(tmp_path / "out")) == 5
+
+
+def test_lists_skip_with_a_reason_and_a_stopped_run_is_resumed(record, tmp_path):
+    recording, out, config = record(small), tmp_path / "out", tmp_path / "config.json"
+    config.write_text(json.dumps({"task": "run_ut", "run_ut": {"black_list": ["tanh"]}}))
+    run_ut(recording, out, "-config", config)
+    whole = table(out), table(out, "details")
+    (result,) = out.glob("*_result_*")
+    result.write_bytes(b"".join(result.read_bytes().splitlines(keepends=True)[:4])[:-5])
+
+    ran = run_ut(recording, out, "-config", config, "-csv_path", result)
+
+    assert (table(out), table(out, "details")) == whole and ran.status == 0
+    assert whole[0]["Torch.tanh.0"]["Message"] == "forward: it is on the black_list"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Torch.save",
+        "Torch.load",
+        "Torch.hub.load",
+        "Tensor.apply_",
+        "Tensor.__class__",
+        "Torch.manual_seed",
+        "os.system",
+    ],
+)
+def test_a_dump_cannot_name_anything_but_an_operator(name):
+    with pytest.raises(Unreplayable):
+        resolve(name)
+
+
+def test_the_five_standards_pass_a_device_against_itself_and_fail_a_faulty_one(record, tmp_path, monkeypatch):
+    def work():
+        x = torch.randn(2, 3, 8, 8)
+        torch.tanh(torch.abs(torch.add(torch.mm(F.conv2d(x, x[:, :, :3, :3])[0, 0], x[0, 0, :6]), 1)))
+
+    recording = record(work)
+    run_ut(recording, tmp_path / "gpu")
+    plant = "[Faulty(name).__enter__() for name in 'tanh abs add mm convolution'.split()]"
+    monkeypatch.setenv("PYTHONPATH", planted_in_every_process(tmp_path / "site", plant))
+    run_ut(recording, tmp_path / "npu")
+    npu, gpu = (next((tmp_path / side).glob("*_details_*")) for side in ("npu", "gpu"))
+
+    same = run("api_precision_compare", "-npu", gpu, "-gpu", gpu, "-o", tmp_path / "same")
+    other = run("api_precision_compare", "-npu", npu, "-gpu", gpu, "-o", tmp_path / "other")
+
+    assert (same.status, other.status) == (0, 1)
+    assert [forward for forward, _ in statuses(tmp_path / "other").values()] == ["error"] * 5
+    assert len({row["比对算法"] for row in table(tmp_path / "other", "details").values()}) == 5
+
+
+def test_an_overflow_that_the_dtype_cannot_avoid_is_normal(record):
+    recording = record(lambda: torch.full([3], 60000.0).half() * 2, task="tensor")
+
+    ran = run("run_overflow_check", "-api_info", recording.folder, "-d", "cpu")
+
+    assert ran.status == 0 and ran.stdout.startswith("Normal     Tensor.__mul__.0")
