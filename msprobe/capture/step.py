@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -133,6 +133,18 @@ class Step:
 
     def describe(self, entry: Entry, slot: str, value: object) -> Any:
         return self._describer.describe(value, f"{entry.name}.{slot}" if slot else entry.name, entry.keep)
+
+    def describe_inputs(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if self.wants("input"):
+            entry.record["input_args"] = self.describe(entry, "input", list(args))
+            entry.record["input_kwargs"] = self.describe(entry, "kwargs", kwargs) if kwargs else {}
+
+    def describe_results(self, entry: Entry, result: Any, parameters: Mapping[str, Any] | None) -> None:
+        if self.wants("output"):
+            is_sequence = isinstance(result, list | tuple) and not hasattr(result, "_fields")
+            entry.record["output"] = self.describe(entry, "output", list(result) if is_sequence else [result])
+        if parameters is not None and self.wants("input"):
+            entry.record["parameters"] = self.describe(entry, "parameters", parameters)
 
     def close(self, call: Identity, phase: Phase, entry: Entry | None) -> None:
         self._selection.ended(entry.name if entry else call.name(phase))

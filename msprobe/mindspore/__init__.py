@@ -1,1 +1,5 @@
-"""The import paths that users of the original know. None of them imports MindSpore."""
+"""The import paths that users of the original know. Importing them does not import MindSpore."""
+
+from msprobe.mindspore.debugger import PrecisionDebugger, seed_all
+
+__all__ = ["PrecisionDebugger", "seed_all"]

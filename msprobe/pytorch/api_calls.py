@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from msprobe.capture.risk import Risk
 from msprobe.pytorch import api_names, compiled
-from msprobe.pytorch.api_names import Api, Handling, Risk
+from msprobe.pytorch.api_names import Api, Handling
 from msprobe.pytorch.collectives import Collectives
 from msprobe.pytorch.custom_functions import watch_custom_functions
 from msprobe.pytorch.forward import Forward, differentiable_inputs

@@ -5,20 +5,14 @@ Beyond the original's list, everything that computes is recorded: `rms_norm`, `t
 
 import inspect
 import re
-from enum import Enum, IntEnum
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed
 
-
-class Risk(IntEnum):
-    """The narrowest `risk_level` that records a call."""
-
-    ALL = 0
-    FOCUS = 1
-    CORE = 2
+from msprobe.capture.risk import Risk, risk_of, words
 
 
 class Handling(Enum):
@@ -35,43 +29,18 @@ class Api(NamedTuple):
     handling: Handling = Handling.RECORD
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-COLLECTIVES = _words("""
+COLLECTIVES = words("""
     _all_gather_base _reduce_scatter_base all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all
     all_to_all_single batch_isend_irecv broadcast gather irecv isend recv reduce reduce_scatter reduce_scatter_single
     reduce_scatter_tensor scatter send""")
 _RENAMED = {"all_gather_single": "all_gather_into_tensor", "reduce_scatter_single": "reduce_scatter_tensor"}
-_LOW_RISK = _words("""
-    __bool__ arange atleast_1d atleast_2d atleast_3d bfloat16 bool byte cat cfloat char chunk clamp clone column_stack
-    concat concatenate diag diag_embed diagflat double dsplit dstack expand expand_as eye flatten float full full_like
-    half hsplit hstack int linspace logspace long moveaxis movedim permute ravel repeat repeat_interleave reshape
-    reshape_as row_stack split split_with_sizes squeeze stack swapaxes swapdims tensor_split tile to transpose tril
-    tril_indices triu triu_indices type_as unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes
-    unsqueeze view_as vsplit vstack""")
-_CORE = _words("""
-    _fused_adamw_ addbmm addbmm_ addmm addmm_ addmv addmv_ addr addr_ baddbmm baddbmm_ batch_norm bilinear bmm conv1d
-    conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d embedding embedding_bag gather group_norm
-    instance_norm layer_norm linear local_response_norm matmul mm multi_head_attention_forward mv rms_norm
-    scaled_dot_product_attention scatter""")
-_PRIVATE = _words("""
+_PRIVATE = words("""
     _adaptive_avg_pool2d _add_relu _add_relu_ _aminmax _batch_norm_impl_index _convolution _foreach_norm _fused_adamw_
     _softmax_backward_data __and__ __bool__ __eq__ __floordiv__ __iand__ __ifloordiv__ __ilshift__ __ior__ __ipow__
     __irshift__ __ixor__ __lshift__ __or__ __rmod__ __ror__ __rpow__ __rshift__ __rsub__ __rxor__ __setitem__ __xor__
     """)
-# Questions about a tensor, views, copies, and constructors of constant or random tensors.
-_NEVER = re.compile(
-    r"(is|q|new|to|as|from|sym|sparse|register|storage|get|set|resize|empty|zeros|ones|rand|view)(_(?!as$).*)?(?<!^to)"
-    r"|rand(n|int|perm)(_like)?|.*_copy(?<!index_copy)(?<!narrow_copy)|.*data_ptr|c?(row|col)_indices"
-    r"|apply_|asarray|broadcast_shapes|can_cast|coalesce|conj|contiguous|copy_|cpu|cuda|dense_dim|detach_?|dim|dim_order"
-    r"|element_size|frombuffer|imag|indices|ipu|item|meshgrid|module_load|mtia|ndimension|nelement|npu|numel|numpy"
-    r"|pin_memory|positive|promote_types|qscheme|random_|record_stream|requires_grad_|resolve_conj|result_type"
-    r"|retain_grad|share_memory_|size|stride|tensor|tolist|type|uniform_|untyped_storage|values|xpu|zero_"
-)
 # Bookkeeping, and calls whose results may not have arrived yet.
-_SILENT_NAMESPACES = _words(
+_SILENT_NAMESPACES = words(
     "_c10d_functional _c10d_functional_autograd c10d c10d_functional fsdp inductor prim profiler"
 )
 _NAMESPACE_PREFIXES = {"aten": "Aten", "npu": "NPU", "mindspeed": "MindSpeed"}
@@ -113,9 +82,8 @@ def is_also_in_torch(api: Api) -> bool:
 
 
 def _filtered(prefix: str, name: str) -> Api | None:
-    if (name.startswith("_") and name not in _PRIVATE) or _NEVER.fullmatch(name):
-        return None
-    return Api(prefix, name, Risk.ALL if name in _LOW_RISK else Risk.CORE if name in _CORE else Risk.FOCUS)
+    risk = None if name.startswith("_") and name not in _PRIVATE else risk_of(name)
+    return None if risk is None else Api(prefix, name, risk)
 
 
 def _unwrapped(function: Any) -> Any:

@@ -1,10 +1,7 @@
-"""What a dump says of the run that it came from: the things, beside the model and its data, that change results."""
+"""PyTorch's settings that change results."""
 
-import contextlib
 import operator
-import os
 import platform
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,18 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_LIBRARIES = (
-    *("msprobe", "torch", "torch_npu", "numpy", "transformers", "accelerate", "peft", "datasets", "deepspeed"),
-    *("megatron.core", "mindspeed", "apex", "flash_attn", "transformer_engine", "triton", "vllm", "vllm_ascend"),
-)
-# Never the whole environment, which holds tokens and passwords.
-_VARIABLES = (
-    *("ASCEND_LAUNCH_BLOCKING", "ASCEND_RT_VISIBLE_DEVICES", "ATB_LLM_LCOC_ENABLE", "CLOSE_MATMUL_K_SHIFT"),
-    *("HCCL_ALGO", "HCCL_DETERMINISTIC", "HCCL_INTRA_PCIE_ENABLE", "HCCL_INTRA_ROCE_ENABLE", "INF_NAN_MODE_ENABLE"),
-    *("LCCL_DETERMINISTIC", "CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING"),
-    *("CUDA_VISIBLE_DEVICES", "NCCL_ALGO", "NCCL_DETERMINISTIC", "NCCL_PROTO", "NVIDIA_TF32_OVERRIDE"),
-    *("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "PYTHONHASHSEED"),
-)
+from msprobe.capture.environment import describe_environment
+
 _SWITCHES = (
     *("backends.cudnn.deterministic", "backends.cudnn.benchmark", "backends.cudnn.allow_tf32"),
     *("backends.cuda.matmul.allow_tf32", "backends.cuda.matmul.fp32_precision"),
@@ -42,14 +29,8 @@ def environment() -> dict[str, Any]:
         **{name.removeprefix("backends."): partial(operator.attrgetter(name), torch) for name in _SWITCHES},
         "default_dtype": lambda: str(torch.get_default_dtype()),
         "threads": torch.get_num_threads,
-        "python": platform.python_version,
     }
-    answers: dict[str, Any] = {}
-    for name, question in questions.items():
-        with contextlib.suppress(AttributeError, RuntimeError):  # not in this build, or set through another interface
-            answers[name] = question()
-    answers |= {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
-    return answers | {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return describe_environment(questions)
 
 
 def _device() -> str:

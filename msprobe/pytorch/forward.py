@@ -36,27 +36,21 @@ class Forward(NamedTuple):
         step = observer.step
         call = step.identify(operator, observer.position.module)
         entry = step.open(call, Phase.FORWARD, caller)
-        if entry and step.wants("input"):
-            entry.record["input_args"] = step.describe(entry, "input", list(args))
-            entry.record["input_kwargs"] = step.describe(entry, "kwargs", kwargs) if kwargs else {}
+        if entry:
+            step.describe_inputs(entry, args, kwargs)
         may_have_backward = differentiable is not None and step.wants_backward and torch.is_grad_enabled()
         return cls(observer, call, entry, Inputs(differentiable or ()) if may_have_backward else None)
 
     def end(self, result: Any, parameters: Mapping[str, Any] | None = None) -> None:
         observer, call, entry, inputs = self
         step = observer.step
-        is_sequence = isinstance(result, list | tuple) and not hasattr(result, "_fields")
-        results = list(result) if is_sequence else [result]
         if entry:
-            if step.wants("output"):
-                entry.record["output"] = step.describe(entry, "output", results)
-            if parameters is not None and step.wants("input"):
-                entry.record["parameters"] = step.describe(entry, "parameters", parameters)
+            step.describe_results(entry, result, parameters)
             if inputs and is_in_backward():
                 entry.record["is_recompute"] = True
         step.close(call, Phase.FORWARD, entry)
         if inputs:
-            watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(results) if tensor.requires_grad])
+            watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(result) if tensor.requires_grad])
 
     def abort(self, error: BaseException | None) -> None:
         """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""

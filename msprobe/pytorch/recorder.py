@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.replacements import Replacements
+from msprobe.capture.risk import wanted_risk
 from msprobe.capture.session import Session
 from msprobe.capture.step import Step
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_calls import ApiCalls
-from msprobe.pytorch.api_names import Api, Risk
+from msprobe.pytorch.api_names import Api
 from msprobe.pytorch.modules import ModuleCalls
 from msprobe.pytorch.observer import Observer
 from msprobe.pytorch.saved_values import SavedValues
@@ -28,10 +29,7 @@ class Recorder:
         self.step, self._session, self._level = step, session, config.level
         self.saved_values = SavedValues(step, self.run_any_time)
         self._observer = Observer(step, session.fail)
-        # A cast is where float16 overflows most often.
-        is_unfiltered = config.task == "overflow_check" and "risk_level" not in config.model_fields_set
-        risk = Risk.ALL if is_unfiltered else Risk[config.risk_level]
-        has_apis = config.level in ("L1", "mix")
+        risk, has_apis = wanted_risk(config), config.level in ("L1", "mix")
         self._apis = ApiCalls(self._observer, risk, tuple(config.custom_op_namespaces)) if has_apis else None
         self._modules = ModuleCalls(self._observer, self._apis)
         self._replaced = Replacements()

@@ -9,8 +9,8 @@ from torch.utils.hooks import unserializable_hook
 
 from msprobe.capture.selection import Identity
 from msprobe.capture.step import Entry, Step
+from msprobe.capture.values import members_of
 from msprobe.dump.model import Phase
-from msprobe.pytorch.values import members_of
 
 _MAX_DEPTH = 8
 

@@ -1,19 +1,17 @@
 """The JSON for one tensor, and the copy of it that goes into a file."""
 
 import ctypes
-import math
 import re
-import zlib
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 from torch._C import _functorch
 
 from msprobe.capture.step import Keep
 from msprobe.capture.tensor_files import Snapshot
+from msprobe.capture.values import checksum, fill_in
 from msprobe.config.schema import Slice
 from msprobe.core import sketch
 from msprobe.dump.journal import Encoded, encode_ahead
@@ -32,10 +30,10 @@ _PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
 class TensorDescriber:
     """Its caller switches torch function and dispatch modes off: no other tool is to see this work."""
 
-    def __init__(self, checksum: str, defers_saving: bool) -> None:
-        """`checksum` is the config's `summary_mode`. With `defers_saving`, few of the kept tensors will be saved."""
+    def __init__(self, summary_mode: str, defers_saving: bool) -> None:
+        """With `defers_saving`, few of the kept tensors will be saved."""
         self.slices: Sequence[Slice] = ()
-        self._checksum, self._defers_saving = checksum, defers_saving
+        self._checksum, self._defers_saving = summary_mode, defers_saving
         self._known: dict[Hashable, Encoded] = {}
         self._waiting: list[tuple[dict[str, Any], torch.dtype, statistics.Pending]] = []
 
@@ -73,7 +71,7 @@ class TensorDescriber:
             if reals.is_cpu:
                 self.fetch()
         if self._checksum != "statistics":
-            leaf["md5"] = _xor(dense) if self._checksum == "xor" else f"{zlib.crc32(_bytes_of(dense)):08x}"
+            leaf["md5"] = checksum(self._checksum, _bytes_of(dense))
         if keep:
             keep(leaf, row, partial(_snapshot, dense))
         return leaf
@@ -104,16 +102,8 @@ def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
 
 
 def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
-    high, low, mean, norm, nan, positive_inf, negative_inf, masked, buckets = profile
-    if dtype.is_floating_point:
-        leaf["Max"], leaf["Min"], leaf["Mean"], leaf["Norm"] = high, low, mean, norm if leaf["shape"] else mean
-    else:
-        whole = bool if dtype is torch.bool else int
-        leaf.update(Max=whole(high), Min=whole(low))
-    leaf["nonfinite"] = [nan, positive_inf, negative_inf]
-    if masked:
-        leaf["masked"] = masked
-    leaf["sketch"] = sketch.encode(buckets, wide=dtype is torch.float64 or not dtype.is_floating_point)
+    element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+    fill_in(leaf, profile, element, is_wide=dtype is torch.float64)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -158,11 +148,6 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     """Valid while the tensor lives, which must be a contiguous one in host memory."""
     size = tensor.numel() * tensor.element_size()
     return memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else b"")
-
-
-def _xor(tensor: torch.Tensor) -> int:
-    raw = bytes(_bytes_of(tensor))
-    return int(np.bitwise_xor.reduce(np.frombuffer(raw.ljust(8 * math.ceil(len(raw) / 8), b"\0"), np.int64)))
 
 
 def _snapshot(copy: torch.Tensor) -> Snapshot:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from msprobe.capture.risk import Risk
 from msprobe.capture.session import Session
 from msprobe.config.schema import Slice
 from msprobe.core.text import printable
 from msprobe.pytorch import api_names, compiled
-from msprobe.pytorch.api_names import Api, Handling, Risk
+from msprobe.pytorch.api_names import Api, Handling
 from msprobe.pytorch.control import TorchControl
 from msprobe.pytorch.function_mode import QuietMode
 from msprobe.pytorch.observer import is_in_backward

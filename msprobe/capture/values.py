@@ -1,0 +1,100 @@
+"""The JSON for a call's arguments and results, in the original's shapes, as far as frameworks agree on them."""
+
+import dataclasses
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from msprobe.capture.step import Keep
+from msprobe.core import sketch
+
+_MAX_DEPTH = 32
+_SEQUENCES = (list, tuple)
+_PLAIN = frozenset({int, float, bool, str})
+
+
+class ValueTree(ABC):
+    tensor_type: ClassVar[type]
+
+    @abstractmethod
+    def tensor(self, tensor: Any, row: str, keep: Keep | None) -> Any: ...
+
+    @abstractmethod
+    def _other(self, value: Any, row: str, keep: Keep | None) -> dict[str, Any] | None:
+        """For all that is no tensor, no plain Python value and no container."""
+
+    def describe(self, value: object, row: str, keep: Keep | None) -> Any:
+        return self._any(value, row, keep, ())
+
+    def _any(self, value: Any, row: str, keep: Keep | None, enclosing: tuple[int, ...]) -> Any:
+        if isinstance(value, self.tensor_type):
+            return self.tensor(value, row, keep)
+        if value is None:
+            return None
+        if type(value) in _PLAIN:
+            return {"type": type(value).__name__, "value": value}
+        members = members_of(value)
+        if members is None:
+            return self._other(value, row, keep)
+        if len(enclosing) >= _MAX_DEPTH or id(value) in enclosing:
+            return None
+        enclosing += (id(value),)
+        if isinstance(members, _SEQUENCES):
+            return [self._any(item, f"{row}.{index}", keep, enclosing) for index, item in enumerate(members)]
+        return {str(key): self._any(item, f"{row}.{key}", keep, enclosing) for key, item in members.items()}
+
+
+def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | None:
+    """None for anything but a container."""
+    if type(value) in _SEQUENCES:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if hasattr(type(value), "__dataclass_fields__"):  # a model's output is also a mapping, without its Nones
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return value if isinstance(value, list | tuple | Mapping) and type(value).__name__ != "Size" else None
+
+
+def instances_in(kind: type, value: Any, depth: int = 0) -> list[Any]:
+    if isinstance(value, kind):
+        return [value]
+    members = None if value is None or type(value) in _PLAIN or depth >= 8 else members_of(value)
+    items = () if members is None else members if isinstance(members, _SEQUENCES) else members.values()
+    return [found for item in items for found in instances_in(kind, item, depth + 1)]
+
+
+def python_constant(value: Any) -> dict[str, Any] | None:
+    match value:
+        case slice():
+            return {"type": "slice", "value": [_bound(end) for end in (value.start, value.stop, value.step)]}
+        case np.generic() if value.dtype.kind in "biuf" and value.itemsize <= 8:
+            return {"type": type(value).__name__, "value": value.item()}
+        case complex():
+            return {"type": "complex", "value": [value.real, value.imag]}
+    return {"type": "ellipsis", "value": "..."} if value is Ellipsis else None
+
+
+def fill_in(leaf: dict[str, Any], profile: sketch.Profile, element: type, is_wide: bool) -> None:
+    """`element` is `float`, `int` or `bool`. Floats are wide from 8 bytes up."""
+    high, low, mean, norm, nan, positive_inf, negative_inf, masked, buckets = profile
+    if element is float:
+        leaf["Max"], leaf["Min"], leaf["Mean"], leaf["Norm"] = high, low, mean, norm if leaf["shape"] else mean
+    else:
+        leaf.update(Max=element(high), Min=element(low))
+    leaf["nonfinite"] = [nan, positive_inf, negative_inf]
+    if masked:
+        leaf["masked"] = masked
+    leaf["sketch"] = sketch.encode(buckets, wide=is_wide or element is not float)
+
+
+def checksum(summary_mode: str, content: memoryview) -> str | int:
+    if summary_mode != "xor":
+        return f"{zlib.crc32(content):08x}"
+    return int(np.bitwise_xor.reduce(np.frombuffer(bytes(content) + bytes(-content.nbytes % 8), np.int64)))
+
+
+def _bound(end: object) -> int | None:
+    return int(end) if isinstance(end, int | np.integer) else None  # reading a tensor would wait for its device

@@ -1,0 +1,130 @@
+"""The backward records, through hooks on the nodes that a call created. Nothing is added to the graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from msprobe.capture.selection import Identity
+from msprobe.capture.step import Entry, Step
+from msprobe.dump.model import Phase
+
+Run = Callable[..., None]  # does a piece of work, unseen and while the recording is on
+
+
+class Inputs:
+    """Where the graph stood before a call."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self.count = len(tensors)
+        self._nodes = [tensor._grad_node for tensor in tensors]  # an id is a node's own only while that lives
+        edges = [(slot, node) for slot, node in enumerate(self._nodes) if node is not None]
+        self.slots = {(node._unique_id(), tensors[slot]._output_index): slot for slot, node in reversed(edges)}
+        self.latest = max((node._sequence_nr() for _, node in edges if not node.is_leaf()), default=-1)
+
+
+class Gradients:
+    def __init__(self, step: Step, run: Run) -> None:
+        self._step, self._run = step, run
+        self._begun: dict[int, _Backward] = {}
+        self._handles: dict[tuple[str, str], Any] = {}
+        self._of_parameters: dict[str, tuple[Identity, Entry | None, dict[str, Any]]] = {}
+
+    def watch(self, call: Identity, inputs: Inputs, results: Sequence[Any]) -> None:
+        outputs = [(node, tensor._output_index) for tensor in results if (node := tensor._grad_node) is not None]
+        backward, seen, nodes = _Backward(call, len(outputs), inputs.count), set(), []
+        for slot, (node, index) in enumerate(outputs):
+            if not node.is_leaf() and node._sequence_nr() > inputs.latest:
+                node.register_prehook(partial(self._run, self._arrive, backward, slot, index))
+                nodes.append(node)
+        while nodes:
+            if (node := nodes.pop())._unique_id() in seen:
+                continue
+            seen.add(node._unique_id())
+            ports = []
+            for index, (earlier, place) in enumerate(node.next_functions):
+                if earlier is not None and (edge := (earlier._unique_id(), place)) in inputs.slots:
+                    ports.append((index, inputs.slots[edge]))
+                elif earlier is not None and not earlier.is_leaf() and earlier._sequence_nr() > inputs.latest:
+                    nodes.append(earlier)
+            if ports:
+                backward.awaited += 1
+                node.register_hook(partial(self._run, self._leave, backward, ports))
+
+    def watch_parameters(self, call: Identity, parameters: Mapping[str, Any]) -> None:
+        trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        for name in trained:
+            if (call.operator, name) not in self._handles:
+                hook = partial(self._run, self._reach_parameter, call, trained, name)
+                self._handles[call.operator, name] = parameters[name].register_hook(_as_function(hook))
+
+    def close_all(self) -> None:
+        """MindSpore leaves out the nodes from which no wanted gradient comes."""
+        for backward in list(self._begun.values()):
+            self._close(backward)
+        for operator in list(self._of_parameters):
+            self._close_parameters(operator)
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def _arrive(self, backward: "_Backward", slot: int, index: int, gradients: Sequence[Any]) -> None:
+        if backward.is_closed:
+            return self._step.omit("a second backward pass through one graph is not recorded")
+        if id(backward) not in self._begun:
+            self._begun[id(backward)], backward.entry = backward, self._step.open(backward.call, Phase.BACKWARD)
+        if backward.entry and self._step.wants("input"):
+            backward.arrived[slot] = self._step.describe(backward.entry, f"input.{slot}", gradients[index])
+        return None
+
+    def _leave(self, backward: "_Backward", ports: list[tuple[int, int]], gradients: Sequence[Any], _: object) -> None:
+        if id(backward) not in self._begun:
+            return
+        for index, slot in ports:
+            if (gradient := gradients[index]) is not None:
+                backward.sums[slot] = gradient if backward.sums[slot] is None else backward.sums[slot] + gradient
+        backward.awaited -= 1
+        if not backward.awaited:
+            self._close(backward)
+
+    def _close(self, backward: "_Backward") -> None:
+        del self._begun[id(backward)]
+        if (entry := backward.entry) and self._step.wants("input"):
+            entry.record["input"] = backward.arrived
+        if entry and self._step.wants("output"):
+            has_none = backward.call.is_module and all(gradient is None for gradient in backward.sums)
+            entry.record["output"] = self._step.describe(entry, "output", [] if has_none else backward.sums)
+        backward.is_closed, backward.sums = True, []
+        self._step.close(backward.call, Phase.BACKWARD, entry)
+
+    def _reach_parameter(self, forward: Identity, names: list[str], name: str, gradient: Any) -> None:
+        if forward.operator not in self._of_parameters:
+            call = Identity(
+                forward.operator, self._step.identify(f"{forward.operator}.parameters_grad").number, forward
+            )
+            self._of_parameters[forward.operator] = call, self._step.open(call, Phase.PARAMETER_GRADIENTS), {}
+        _, entry, found = self._of_parameters[forward.operator]
+        found[name] = [self._step.describe(entry, name, gradient)] if entry and self._step.wants("output") else None
+        if entry:
+            entry.record = {own: found[own] for own in names if found.get(own)}
+        if len(found) == len(names):
+            self._close_parameters(forward.operator)
+
+    def _close_parameters(self, operator: str) -> None:
+        call, entry, _ = self._of_parameters.pop(operator)
+        self._step.close(call, Phase.PARAMETER_GRADIENTS, entry)
+
+
+class _Backward:
+    def __init__(self, call: Identity, outputs: int, inputs: int) -> None:
+        self.call = call
+        self.entry: Entry | None = None
+        self.arrived: list[Any] = [None] * outputs
+        self.sums: list[Any] = [None] * inputs
+        self.awaited = 0  # of the nodes that hand a gradient to an input
+        self.is_closed = False
+
+
+def _as_function(hook: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A tensor's hook must be a plain function."""
+    return lambda gradient: hook(gradient)
