@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msprobe.comparison.kept_tables import KeptTables
 from msprobe.comparison.request import Request, network_options
-from msprobe.comparison.results import Coverage, Finding, Table, Verdict
+from msprobe.comparison.results import Coverage, Finding, Verdict
 from msprobe.config.mappings import MappingSource, load_matching
 from msprobe.config.policy import load_policy
 from msprobe.conversion.batch import convert_dumps
@@ -25,12 +26,13 @@ from msprobe.report.story import as_text, screen
 if TYPE_CHECKING:
     import numpy
     import pandas
+    from distributed import Client
 
 
 class Comparison:
     """What `compare` found. Printed, it reads like the command's output."""
 
-    def __init__(self, outcome: Outcome, tables: list[Table]) -> None:
+    def __init__(self, outcome: Outcome, tables: KeptTables) -> None:
         self._outcome, self._tables = outcome, tables
 
     @property
@@ -86,13 +88,16 @@ def compare(
     quant_fusion_rule_file: PathLike | None = None,
     close_fusion_rule_file: PathLike | None = None,
     replay: bool = False,
+    scheduler: "str | Client | None" = None,
+    resume: bool = False,
 ) -> Comparison:
     """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two sets of loose tensors.
 
     With `output`, the command's result files are written into that folder. Empty `ranks` or `steps` mean all.
     A mapping is the path of a YAML file, or what that file would hold, and `policy` the path of one.
     The rule files are the graphs that go with Ascend operator dumps. `replay` computes the suspects again in float64,
-    or without a bench every call.
+    or without a bench every call. `scheduler` is a Dask cluster to measure on. `resume` goes on from what a stopped
+    comparison into `output` had measured.
     Raises `UserError` for input that cannot be used.
     """
     matching = load_matching(fuzzy_match, api_mapping, cell_mapping, data_mapping, layer_mapping)
@@ -101,12 +106,11 @@ def compare(
     sides = user_path(target), user_path(target if bench is None else bench)
     network = network_options(sides[0], (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
     request = Request(*sides, ranks, steps, jobs=jobs, timeout=timeout, matching=matching, network=network)
-    request = replace(request, replays=replay, has_bench=bench is not None)
-    tables: list[Table] = []
+    request = replace(request, replays=replay, has_bench=bench is not None, scheduler=scheduler, resumes=resume)
+    tables = KeptTables()
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
-    outcome = run_job(request, None if output is None else Output(user_path(output)), tables.append, review=review)
-    # Ranks that exchanged tensors come in the order in which their errors were traced.
-    return Comparison(outcome, sorted(tables, key=lambda table: (table.place.step or 0, table.place.rank or 0)))
+    outcome = run_job(request, None if output is None else Output(user_path(output)), tables.add, review=review)
+    return Comparison(outcome, tables)
 
 
 def load(

@@ -2,7 +2,8 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -10,8 +11,12 @@ from msprobe.comparison.completeness import in_the_mode_of_the_run
 from msprobe.comparison.measure import Progress
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
-from msprobe.comparison.run import Review, Run
+from msprobe.comparison.resume import RememberingPool, notes_folder
+from msprobe.comparison.run import Run
+from msprobe.comparison.summarize import Review
+from msprobe.core.errors import UserError
 from msprobe.core.output import ResultFolder
+from msprobe.core.pool import Pool, WorkerPool
 from msprobe.report.publish import Output, Publisher
 
 if TYPE_CHECKING:
@@ -44,26 +49,47 @@ def run_job(
     review: "PolicyReview | None" = None,
     writer: Callable[[ResultFolder, Output], ResultWriter] = Publisher,
 ) -> Outcome:
+    if request.resumes and output is None:
+        raise UserError("there is nothing to resume from", remedy="give the output folder of the run that was stopped")
     with ExitStack() as stack:
-        # Before the output folder is made: a wrong path should leave nothing behind.
+        # Before the output folder is made: a wrong path or address should leave nothing behind.
         run = _run_for(request, review or (lambda table: None), stack)
+        pool = stack.enter_context(_pool_for(request, run.first_paths if isinstance(run, Run) else []))
         stack.enter_context(_without_cycle_collection())
-        publisher = writer(stack.enter_context(ResultFolder(output.folder)), output) if output else None
+        notes = output and notes_folder(output.folder, request.target, request.bench)
+        # Around the result folder, so that the notes go only once the results are in place.
+        memory = stack.enter_context(RememberingPool(pool, notes, request.resumes)) if notes else None
+        folder = stack.enter_context(ResultFolder(output.folder, sweeps=request.resumes)) if output else None
+        publisher = writer(folder, output) if folder and output else None
+        tables = run.tables(memory or pool, progress) if isinstance(run, Run) else run.tables()
         count = 0
-        for table in in_the_mode_of_the_run(stack.enter_context(closing(run.tables(progress)))):
+        for table in in_the_mode_of_the_run(stack.enter_context(closing(tables))):
             count += 1
             on_table(table)
             if publisher:
                 publisher.add_table(table)
+            del table  # before the next is made
         if review:
             run.summary.notes += review.referee.notes()
-        if publisher is None:
+        if publisher is None or memory is None:
             return Outcome(run.summary, count, [])
+        if request.resumes:
+            run.summary.notes.append(f"{memory.reused:,} measurements were taken over from an earlier run")
         publisher.finish(run.summary)
         return Outcome(run.summary, count, publisher.files, publisher.lax_column(run.summary))
 
 
+def _pool_for(request: Request, paths: list[Path]) -> AbstractContextManager[Pool]:
+    if request.scheduler is None:
+        return WorkerPool(request.jobs, request.timeout)
+    from msprobe.core.cluster import ClusterPool
+
+    return ClusterPool(request.scheduler, request.timeout, paths)
+
+
 def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | RunAlone":
+    if request.network and request.scheduler is not None:  # their paths go into the plans that the workers get
+        request = replace(request, target=request.target.absolute(), bench=request.bench.absolute())
     if not request.replays:
         return Run(request, review)
     from msprobe.replay.alone import RunAlone

@@ -43,6 +43,8 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("workers").add_argument
     add("--jobs", type=int, metavar="N", help="worker processes (default: one for each usable CPU)")
+    add("--scheduler", metavar="ADDRESS", help="measure on this Dask cluster; also takes its scheduler file")
+    add("--resume", action="store_true", help="go on from what a stopped comparison into OUT had measured")
     add(
         "--timeout",
         type=float,
@@ -73,6 +75,8 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
             given.common,
             given.map_dict,
         ),
+        scheduler=arguments.scheduler,
+        resumes=arguments.resume,
         replays=arguments.replay,
         has_bench=not _is_alone(arguments),
         network=network_options(given.target, rules, is_asked_for=arguments.mode == "offline_data"),

@@ -62,6 +62,7 @@ def in_the_mode_of_the_run(tables: Iterable[Table]) -> Iterator[Table]:
         while mode and waiting:
             waiting[0].mode = mode
             yield waiting.pop(0)
+        del table  # before the next is made
     mode = _recorded_mode(waiting)
     for table in waiting:
         table.mode = mode or table.mode

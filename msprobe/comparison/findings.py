@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msprobe.comparison.operators import Family, bare_name, family_of
@@ -10,6 +11,7 @@ from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Call, Constant, Phase, Role
 
 MAX_FINDINGS = 100
+_Fault = tuple[int, str, Kind | None]
 _REPLAYED_PREFIXES = ("Functional.", "Tensor.", "Torch.", "VF.", "Aten.")
 
 
@@ -30,21 +32,47 @@ def describe_causes(table: Table) -> None:
             cause.repro = shlex.join(["msprobe", "repro", str(table.target), cause.call.name, "-o", "repro"])
 
 
-def rank_findings(causes: Iterable[Cause]) -> list[Finding]:
+class Ranking:
+    """The likeliest faults so far. It keeps no others, so it does not grow with the run."""
+
+    def __init__(self, causes: Iterable[Cause] = ()) -> None:
+        self.suspects: list[Cause] = []
+        self._ranks: defaultdict[_Fault, set[int]] = defaultdict(set)
+        self.add(causes)
+
+    def add(self, causes: Iterable[Cause]) -> None:
+        """One fault on a thousand ranks must not crowd out another fault on one."""
+        first_of_call: dict[tuple[object, ...], Cause] = {}
+        for cause in sorted(
+            (cause for cause in (*self.suspects, *causes) if cause.verdict is Verdict.ERROR), key=_order
+        ):
+            first_of_call.setdefault((cause.place, cause.call.name), cause)
+            self._ranks[_fault(cause)].add(cause.place.rank or 0)
+        faults = list(first_of_call.values())
+        firsts = {_fault(cause): cause for cause in reversed(faults)}
+        kept = set(sorted(faults, key=lambda cause: firsts[_fault(cause)] is not cause)[:MAX_FINDINGS])
+        self.suspects = [cause for cause in faults if cause in kept]
+        self._ranks = defaultdict(set, {fault: self._ranks[fault] for fault in map(_fault, self.suspects)})
+
+    def findings(self) -> list[Finding]:
+        self.add(())  # later ranks and steps have inherited from them meanwhile
+        return [_finding(cause, tuple(sorted(self._ranks[_fault(cause)]))) for cause in self.suspects]
+
+
+def _fault(cause: Cause) -> _Fault:
+    return cause.place.step or 0, cause.call.name, cause.kind
+
+
+def _order(cause: Cause) -> tuple[int, ...]:
     """The first step first; within it the earliest call, but differences without any effect last."""
-    faults = sorted(
-        (cause for cause in causes if cause.verdict is Verdict.ERROR),
-        key=lambda c: (c.place.step or 0, c.kind is Kind.ARGUMENT and _is_idle(c), c.position, c.place.rank or 0),
-    )
-    first_of_call = {(cause.place, cause.call.name): cause for cause in reversed(faults)}
-    return [_finding(cause) for cause in faults if first_of_call[cause.place, cause.call.name] is cause][:MAX_FINDINGS]
+    return cause.place.step or 0, cause.kind is Kind.ARGUMENT and _is_idle(cause), cause.position, cause.place.rank or 0
 
 
 def _is_idle(cause: Cause) -> bool:
     return not cause.inherited_rows and cause.row.target.role is not Role.OUTPUT
 
 
-def _finding(cause: Cause) -> Finding:
+def _finding(cause: Cause, ranks: tuple[int, ...]) -> Finding:
     row, frame = cause.row, user_frame(cause.stack)
     error = row.deviation.relative_l2 if row.deviation and row.allowed is not None else math.inf
     where = row.target.name if cause.kind is Kind.CALLS else row.target.slot  # the row is a later call's
@@ -65,6 +93,7 @@ def _finding(cause: Cause) -> Finding:
         replay=cause.replay,
         wrong_side=cause.wrong_side,
         repro=cause.repro,
+        ranks=ranks,
     )
 
 

@@ -1,14 +1,15 @@
 """Giving each paired tensor its measurements: from its files in worker processes, or else from its statistics."""
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from msprobe.comparison.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import find_dtype
-from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.core.pool import Failure, Pool, Task
 from msprobe.dump.model import BareValue, Dump, Malformed, OperatorValue, Tensor, Value
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def measure_statistics(calls: list[CallPair]) -> None:
 
 
 def measure_tensors(
-    calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerPool, progress: Callable[[int, int], None]
+    calls: list[CallPair], target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
 ) -> None:
     rows: list[Row] = []
     tasks: list[Task] = []
@@ -43,7 +44,7 @@ def measure_tensors(
         for row in pair.rows:
             if task := reading_task(row, target, bench):
                 rows.append(row)
-                tasks.append(task)
+                tasks.append(task._replace(files=files_of(task.arguments)))
             elif _has_elements_to_compare(row):
                 side = "bench" if row.target.file else "target"
                 row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
@@ -70,6 +71,10 @@ def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
     return Task(sources, math.prod(sources[0][3]) * sum(element_sizes))
 
 
+def files_of(sources: Iterable["Source | None"]) -> tuple[str, ...]:
+    return tuple(os.path.join(source[0] or "", source[1]) for source in sources if source)
+
+
 def _complaint(side: str, value: Value, malformed: Malformed) -> str:
     if isinstance(value, BareValue):
         return f"cannot read the {side}'s {value.file}{f' at {value.key}' if value.key else ''}: {malformed.reason}"
@@ -77,13 +82,14 @@ def _complaint(side: str, value: Value, malformed: Malformed) -> str:
 
 
 def source_of(dump: Dump, value: Value | None) -> "Source | None":
+    """With absolute paths, since a cluster's workers have other working folders."""
     if value is None or value.file is None or type(value.content) is not Tensor:
         return None
     if type(value) is OperatorValue:
         return None, value.file, value.content.dtype, value.content.shape, value.opener
     if type(value) is BareValue:
-        return None, value.file, value.content.dtype, value.content.shape, value.key
-    return str(dump.tensor_folder), value.file, value.content.dtype, value.content.shape, None
+        return None, os.path.abspath(value.file), value.content.dtype, value.content.shape, value.key
+    return os.path.abspath(dump.tensor_folder), value.file, value.content.dtype, value.content.shape, None
 
 
 def _has_elements_to_compare(row: Row) -> bool:

@@ -12,7 +12,7 @@ from msprobe.comparison.recorders import differing_settings, reconcile_gradients
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
-from msprobe.core.pool import WorkerPool
+from msprobe.core.pool import Pool
 from msprobe.dump.layout import DumpFile, find_dumps
 from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.reader import attach_parents, attach_stacks, read_dump
@@ -37,13 +37,13 @@ class Pairing:
         self._usage: Usage = {}
         self._unusable: list[UserError] = []
 
-    def pair_calls(self, pair: DumpPair) -> Paired:
+    def pair_calls(self, pair: DumpPair, pool: Pool) -> Paired:
         table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR)
         if pair.target is None or pair.bench is None:
             table.absent.append(pair.missing or "")
             return Paired(table)
         try:
-            target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench])
+            target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench], pool)
         except UserError as error:  # one bad rank must not cost the others their comparison
             self._unusable.append(error)
             table.absent.append(error.cause)
@@ -69,7 +69,7 @@ class Pairing:
         summary.unmatched[:0] = self.plan.skipped
         summary.notes[:0] = describe_unused(self._request.matching, self._usage)
 
-    def _read(self, target_file: DumpFile, bench_file: DumpFile) -> tuple[Dump, Dump]:
+    def _read(self, target_file: DumpFile, bench_file: DumpFile, pool: Pool) -> tuple[Dump, Dump]:
         if target_file.format is Format.RECORDS:
             target, bench = read_dump(target_file.path), read_dump(bench_file.path)
             attach_stacks(target, self._request.stack if len(self.plan.pairs) == 1 else None)
@@ -79,8 +79,7 @@ class Pairing:
         from msprobe.dump.loose import read_loose
 
         read = read_graph if target_file.format is Format.GRAPH else read_loose
-        with WorkerPool(self._request.jobs, self._request.timeout) as pool:  # only the files can tell what they hold
-            return read(target_file, pool), read(bench_file, pool)
+        return read(target_file, pool), read(bench_file, pool)  # only the files can tell what they hold
 
 
 def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:

@@ -4,6 +4,7 @@ Ranks are traced one at a time. From the first whose error may have come from a 
 and are traced again once all have been heard.
 """
 
+import gc
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,7 @@ class StepTracer:
                 else:
                     self._finish(*traced)
                     yield paired
+                del paired, table, traced  # or two ranks would be in memory at once
             if self._exchange:
                 self._exchange.withdraw(scouted)
             for _, offset in sorted(waiting):
@@ -44,6 +46,8 @@ class StepTracer:
                 paired = pickle.load(spill)  # our own nameless file, never a user's
                 self._finish(*trace_errors(paired.table, self._past, self._exchange))
                 yield paired
+                del paired
+                gc.collect(1)
 
     def _finish(self, legacy: Legacy, lineage: Lineage) -> None:
         self.future = self.future.joined(legacy)

@@ -28,6 +28,8 @@ class Request:
     network: NetworkOptions | None = None  # for Ascend operator dumps
     replays: bool = False  # the suspects are computed again in float64
     has_bench: bool = True  # or else all calls are, and `bench` is not used
+    scheduler: object = None  # the address, the file or the client of a Dask cluster
+    resumes: bool = False
 
     def __post_init__(self) -> None:
         require_jobs(self.jobs)

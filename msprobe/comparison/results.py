@@ -1,5 +1,6 @@
 """What a comparison finds, from one row up to the whole run."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -136,6 +137,7 @@ class Cause:
     replay: str | None = None
     wrong_side: str | None = None
     repro: str | None = None
+    number: int = field(default_factory=itertools.count(1).__next__)  # it stands for the cause where that is not kept
 
     def inherit(self, row: Row, place: Place) -> None:
         elsewhere = "" if place.label == self.place.label else f" in {'/'.join(self.place.label)}"
@@ -163,6 +165,17 @@ class Finding:
     replay: str | None = None  # what computing it again from each side's own inputs showed
     wrong_side: str | None = None  # by that: `target`, `bench`, `both` or `neither`
     repro: str | None = None  # the command that writes a script for it
+    ranks: tuple[int, ...] = ()  # all of its step on which the same call is at fault in the same way
+
+
+class RankGroup(NamedTuple):
+    """Ranks whose tables tell one story."""
+
+    steps: tuple[int, ...]
+    ranks: tuple[int, ...]
+    verdict: Verdict
+    story: str
+    is_odd: bool  # most ranks of these steps tell another
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,6 +203,8 @@ class Summary:
     warnings: list[str] = field(default_factory=list)  # why rows that have a partner were not passed
     notes: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # those in which the two runs differ
+    suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
+    rank_groups: list[RankGroup] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:

@@ -8,7 +8,7 @@ from msprobe.comparison.measure import reading_task
 from msprobe.comparison.operators import Family, common_name, family_of
 from msprobe.comparison.results import CallPair, Cause, Row, Verdict
 from msprobe.core.dtypes import Dtype
-from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.core.pool import Failure, Pool, Task
 from msprobe.dump.model import Constant, Dump, Phase, Role, Tensor
 
 _EXAMINED_CAUSES = 8  # for each table
@@ -19,7 +19,7 @@ _FIXED_THRESHOLDS = {"sign": 0.0, **dict.fromkeys(("round", "floor", "ceil", "tr
 _ACCUMULATING = (Family.CONTRACTION, Family.ATTENTION, Family.EXPONENTIAL)
 
 
-def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerPool) -> None:
+def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: Pool) -> None:
     """Set `score_gap` for the indices of each top-k, sort or argmax that differ."""
     rows, tasks = [], []
     for pair in calls:
@@ -34,7 +34,7 @@ def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerP
         rows[index].score_gap = None if isinstance(result, Failure) else result
 
 
-def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: WorkerPool) -> None:
+def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: Pool) -> None:
     """Set `score_gap` for the result of each comparison or rounding that differs."""
     rows, tasks = [], []
     for pair in calls:
@@ -59,7 +59,7 @@ def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: Worker
         rows[index].score_gap = None if isinstance(result, Failure) else result
 
 
-def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: WorkerPool) -> None:
+def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: Pool) -> None:
     """Give the first causes the pattern and the map of their error."""
     examined: list[Cause] = []
     tasks: list[Task] = []

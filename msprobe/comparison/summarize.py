@@ -2,11 +2,34 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 
-from msprobe.comparison.findings import rank_findings
+from msprobe.comparison.findings import Ranking, describe_causes
+from msprobe.comparison.rank_groups import RankGroups
 from msprobe.comparison.results import Coverage, Origin, Summary, Table, Verdict
 
+Review = Callable[[Table], None]  # may change the verdicts of a table's rows and causes before they are counted
 _MAX_NAMED_ROWS = 5
+
+
+class Tally:
+    """Adds judged tables up to a run's summary, which is whole after `finish`."""
+
+    def __init__(self, review: Review) -> None:
+        self.summary = Summary()
+        self._review, self._ranking, self._groups = review, Ranking(), RankGroups()
+
+    def add(self, table: Table) -> None:
+        describe_causes(table)
+        self._review(table)
+        summarize_table(table)
+        _add_table(self.summary, table)
+        self._ranking.add(table.causes)
+        self._groups.add(table)
+
+    def finish(self) -> None:
+        self.summary.findings, self.summary.suspects = self._ranking.findings(), self._ranking.suspects
+        self.summary.rank_groups = self._groups.groups()
 
 
 def summarize_table(table: Table) -> None:
@@ -29,10 +52,10 @@ def summarize_table(table: Table) -> None:
     ]
     summary.warnings = [f"{row.target.name}: {row.reason}" for row in warned[:_MAX_NAMED_ROWS]]
     # Causes from other ranks and steps count too: they are why this table's rows fail.
-    summary.findings = rank_findings({row.cause: None for row in flagged if row.cause})
+    summary.findings = Ranking({row.cause: None for row in flagged if row.cause}).findings()
 
 
-def add_table(run: Summary, table: Table) -> None:
+def _add_table(run: Summary, table: Table) -> None:
     """All but the findings, which are ranked once every table has been added."""
     where = "/".join(table.place.label)
     own = table.summary

@@ -11,6 +11,8 @@ from typing import BinaryIO
 
 from msprobe.core.errors import ToolError, UserError
 
+_DRAFTS, _LOCK = ".unfinished-", "lock"
+
 
 @contextmanager
 def writing_into(folder: Path) -> Iterator[None]:
@@ -28,7 +30,7 @@ def writing_into(folder: Path) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """For a file that is derived from another, and so may take the place of an earlier one. It appears whole."""
-    draft = path.with_name(f".unfinished-{os.getpid()}-{os.urandom(4).hex()}")
+    draft = path.with_name(f"{_DRAFTS}{os.getpid()}-{os.urandom(4).hex()}")
     try:
         with draft.open("xb") as file:
             yield file
@@ -45,13 +47,18 @@ class ResultFolder:
     A gate that found the tables of only some ranks would pass wrongly, so nothing appears early.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, sweeps: bool = False) -> None:
+        """With `sweeps`, it removes the drafts of runs that were killed."""
+        self.folder, self._sweeps = folder, sweeps
         self._staged: dict[Path, Path] = {}
 
     def __enter__(self) -> "ResultFolder":
         with writing_into(self.folder):
+            for drafts in self.folder.glob(f"{_DRAFTS}{'[0-9]' * 14}") if self._sweeps else ():
+                _sweep(drafts)
             self._claim_stamp()
+            self._lock = (self._drafts / _LOCK).open("wb")
+        _try_to_lock(self._lock)
         return self
 
     def stage(self, stem: str, extension: str) -> tuple[Path, Path]:
@@ -70,6 +77,7 @@ class ResultFolder:
         except OSError as failure:
             error = failure
         finally:
+            self._lock.close()
             shutil.rmtree(self._drafts, ignore_errors=True)
         if isinstance(error, OSError):
             raise ToolError(
@@ -81,7 +89,7 @@ class ResultFolder:
         moment = datetime.now()
         while True:
             self.stamp = moment.strftime("%Y%m%d%H%M%S")
-            self._drafts = self.folder / f".unfinished-{self.stamp}"
+            self._drafts = self.folder / f"{_DRAFTS}{self.stamp}"
             moment += timedelta(seconds=1)
             try:
                 self._drafts.mkdir()  # atomic, so of two simultaneous runs only one gets this stamp
@@ -105,3 +113,25 @@ class ResultFolder:
                 if not draft.exists():
                     final.unlink(missing_ok=True)
             raise
+
+
+def is_half_published(table: Path, output: Path) -> bool:
+    """Whether its run was killed while it moved its files into `output`, or is doing that now."""
+    return any((output / f"{_DRAFTS}{table.stem.rpartition('_')[2]}").glob("*.part"))
+
+
+def _sweep(drafts: Path) -> None:
+    """A run that is alive holds its lock. Drafts stay if some of their run's files are out, as the sign of that."""
+    with suppress(OSError), (drafts / _LOCK).open("rb+") as lock:
+        if _try_to_lock(lock) and not any(drafts.parent.rglob(f"*_{drafts.name.removeprefix(_DRAFTS)}.*")):
+            shutil.rmtree(drafts)
+
+
+def _try_to_lock(file: BinaryIO) -> bool:
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError):  # Windows, a file system without locks, or another holder
+        return False
+    return True

@@ -17,7 +17,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from msprobe.core.errors import ToolError, UserError
 
@@ -41,6 +41,7 @@ _ENDED = object()
 class Task(NamedTuple):
     arguments: tuple[Any, ...]
     size: int  # bytes to read
+    files: tuple[str, ...] = ()  # all that its result depends on, if it is worth keeping for `--resume`
 
 
 class Failure(NamedTuple):
@@ -48,6 +49,14 @@ class Failure(NamedTuple):
 
     reason: str
     worker_lost: bool = False
+
+
+class Pool(Protocol):
+    def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """Yield each task's index and result, or `Failure`, as they come. The largest tasks start first.
+
+        `function` is `module:name`, so that this process need not import what only the workers use.
+        """
 
 
 def require_jobs(jobs: object) -> None:
@@ -88,10 +97,6 @@ class WorkerPool:
             self._workers.pop().stop()
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
-        """Yield each task's index and result, or `Failure`, as they come. The largest tasks start first.
-
-        `function` is `module:name`, so that this process need not import what only the workers use.
-        """
         for abandoned in [worker for worker in self._workers if worker.owed]:  # its replies are an earlier run's
             self._workers.remove(abandoned)
             abandoned.stop()
@@ -101,7 +106,7 @@ class WorkerPool:
                 while waiting:
                     yield waiting.pop(), Failure(f"not tried, after {self._lost} workers were lost", worker_lost=True)
             while waiting and (worker := self._idle_worker()):
-                batch = _take_batch(waiting, tasks)
+                batch = take_batch(waiting, tasks)
                 worker.send(function, batch, [tasks[index].arguments for index in batch])
             busy = [worker for worker in self._workers if worker.owed]
             if not busy:
@@ -150,7 +155,7 @@ class WorkerPool:
             waiting.extendleft(reversed(worker.owed))
 
 
-def _take_batch(waiting: deque[int], tasks: Sequence[Task]) -> list[int]:
+def take_batch(waiting: deque[int], tasks: Sequence[Task]) -> list[int]:
     batch: list[int] = []
     size = 0
     while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_TASKS:

@@ -1,12 +1,13 @@
 """The other end of `WorkerPool`: batches of tasks come in on standard input, and results leave on standard output."""
 
-import importlib
 import os
 import pickle
+import pkgutil
 import queue
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from msprobe.core.errors import MsprobeError
@@ -23,20 +24,23 @@ def serve() -> None:
     greeting = b"msprobe worker\n"
     while True:
         name, batch = batches.get()
-        module, _, attribute = name.partition(":")
-        function = getattr(importlib.import_module(module), attribute)
+        function = pkgutil.resolve_name(name)
         replies.write(greeting)  # only now: a broken installation is a failure to start, and no task's fault
         replies.flush()
         greeting = b""
         for arguments in batch:
-            try:
-                reply = pickle.dumps(function(*arguments))
-            except MsprobeError as error:
-                reply = pickle.dumps(Failure(error.cause))
-            except Exception as error:
-                reply = pickle.dumps(Failure(f"{type(error).__name__}: {error}"))
-            replies.write(reply)
+            reply = outcome_of(pickle.dumps, (outcome_of(function, arguments),))
+            replies.write(pickle.dumps(reply) if isinstance(reply, Failure) else reply)
             replies.flush()
+
+
+def outcome_of(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(*arguments)
+    except MsprobeError as error:
+        return Failure(error.cause)
+    except Exception as error:
+        return Failure(f"{type(error).__name__}: {error}")
 
 
 def _receive(batches: "queue.SimpleQueue[Any]") -> None:

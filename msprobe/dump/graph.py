@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.core.pool import WorkerPool
+from msprobe.core.pool import Pool
 from msprobe.dump.bare_files import KERNEL_FILE, STATISTICS_FILE
 from msprobe.dump.layout import DumpFile
 from msprobe.dump.loose import describe_values
@@ -30,7 +30,7 @@ class _Record(NamedTuple):
     value: BareValue
 
 
-def read_graph(file: DumpFile, pool: WorkerPool) -> Dump:
+def read_graph(file: DumpFile, pool: Pool) -> Dump:
     """All the graphs of one rank's step. Where there are `.npy` files, the statistics are not needed."""
     dump = Dump(file.path, Mode.TENSOR, [], file.path, framework="mindspore", format=Format.GRAPH)
     try:

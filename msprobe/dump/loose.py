@@ -1,17 +1,20 @@
 """Loose tensor files as a dump: one saved value for each tensor, under its file's name and its key."""
 
+import os
 import re
 from collections.abc import Sequence
 
 from msprobe.core.errors import UserError
-from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.core.pool import Failure, Pool, Task
 from msprobe.dump.layout import DumpFile
 from msprobe.dump.model import BareValue, Call, Constant, Dump, Format, Malformed, Mode, Phase, Role
 
 
-def read_loose(file: DumpFile, pool: WorkerPool) -> Dump:
+def read_loose(file: DumpFile, pool: Pool) -> Dump:
     paths = sorted(file.parts, key=lambda path: _natural(str(path)))
-    listings = dict(pool.run("msprobe.dump.description:list_file", [Task((str(path),), 0) for path in paths]))
+    listings = dict(
+        pool.run("msprobe.dump.description:list_file", [Task((os.path.abspath(path),), 0) for path in paths])
+    )
     dump = Dump(file.path, Mode.TENSOR, [], file.path, framework="", format=Format.LOOSE)
     tensors: list[tuple[BareValue, str | None, int]] = []
     unreadable: list[UserError] = []
@@ -44,9 +47,12 @@ def read_loose(file: DumpFile, pool: WorkerPool) -> Dump:
     return dump
 
 
-def describe_values(tensors: Sequence[tuple[BareValue, str | None, int]], pool: WorkerPool) -> None:
+def describe_values(tensors: Sequence[tuple[BareValue, str | None, int]], pool: Pool) -> None:
     """Give each value its content. It comes with the dtype that its file's name declares, and its bytes."""
-    tasks = [Task((value.file, value.key, dtype), size) for value, dtype, size in tensors]
+    paths = [os.path.abspath(value.file or "") for value, _, _ in tensors]  # a cluster has other working folders
+    tasks = [
+        Task((path, value.key, dtype), size, (path,)) for path, (value, dtype, size) in zip(paths, tensors, strict=True)
+    ]
     for index, result in pool.run("msprobe.dump.description:describe_tensor", tasks):
         tensors[index][0].content = Malformed(result.reason) if isinstance(result, Failure) else result
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msprobe.core.errors import UserError
 from msprobe.core.files import read_bytes
+from msprobe.core.output import is_half_published
 from msprobe.gate.suites import Suite
 from msprobe.report.summary_json import SCHEMA
 
@@ -22,6 +23,9 @@ def check_summaries(folders: Iterable[Path], tables: Mapping[Path, Suite]) -> Su
             _check(path, counts, suite)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise UserError(f"{path} is damaged", remedy="copy it again, or name the tables one by one") from None
+    for path in tables:
+        if any(is_half_published(path, output) for output in path.parents[:3]):
+            suite.add_gap(f"the run that wrote {path} has not put all its files in place")
     return suite
 
 

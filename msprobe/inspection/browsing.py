@@ -12,6 +12,7 @@ from msprobe.comparison.results import CallPair, Row, Summary
 from msprobe.comparison.run import pairing_for
 from msprobe.comparison.tensor_pairs import open_side
 from msprobe.core.errors import UserError
+from msprobe.core.pool import WorkerPool
 from msprobe.dump.description import statistics_of
 from msprobe.dump.frames import parse_frame
 from msprobe.dump.model import Content, Malformed, OperatorValue, Role, Tensor, Value
@@ -27,7 +28,8 @@ class OpenDump:
         pairing = pairing_for(request)
         pairs = pairing.plan.pairs
         first = next((pair for pair in pairs if pair.target and pair.bench), pairs[0])
-        self.table, dumps = pairing.pair_calls(first)
+        with WorkerPool() as pool:
+            self.table, dumps = pairing.pair_calls(first, pool)
         if dumps is None:
             pairing.finish(Summary())  # it raises with the remedy, if there is one
             raise UserError(self.table.absent[0], remedy="choose another with --step and --rank")

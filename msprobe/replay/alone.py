@@ -3,14 +3,11 @@
 from collections.abc import Generator
 from dataclasses import replace
 
-from msprobe.comparison.findings import describe_causes, rank_findings
-from msprobe.comparison.measure import Progress
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.plan import DumpPair, plan_comparison
 from msprobe.comparison.request import Request
-from msprobe.comparison.results import CallPair, Cause, Kind, Row, Summary, Table, Verdict
-from msprobe.comparison.run import Review
-from msprobe.comparison.summarize import add_table, summarize_table
+from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
+from msprobe.comparison.summarize import Review, Tally
 from msprobe.core.errors import UserError
 from msprobe.dump.layout import find_dumps
 from msprobe.dump.model import Call, Format, Mode, Role, Tensor, Value
@@ -32,22 +29,17 @@ class RunAlone:
                 f"{request.target} holds {layout.files[0].format.value}", "only a dump.json can be replayed"
             )
         self._plan = plan_comparison(layout, layout, request.ranks, request.steps)
-        self._replayer, self._review = Replayer(Task(with_evidence=True), request.jobs), review
-        self.summary = Summary(notes=["there is no bench: each call was held against itself, in float64 on the CPU"])
+        self._replayer, self._tally = Replayer(Task(with_evidence=True), request.jobs), Tally(review)
+        self.summary = self._tally.summary
+        self.summary.notes.append("there is no bench: each call was held against itself, in float64 on the CPU")
 
-    def tables(self, progress: Progress) -> Generator[Table, None, None]:
-        causes: list[Cause] = []
+    def tables(self) -> Generator[Table, None, None]:
         with self._replayer:
             for pair in self._plan.pairs:
-                table = self._table(pair)
-                describe_causes(table)
-                self._review(table)
-                summarize_table(table)
-                add_table(self.summary, table)
-                causes += table.causes
+                self._tally.add(table := self._table(pair))
                 yield table
         self.summary.unmatched[:0] = self._plan.skipped
-        self.summary.findings = rank_findings(causes)
+        self._tally.finish()
 
     def _table(self, pair: DumpPair) -> Table:
         table = Table(pair.place, pair.target, None, Mode.TENSOR)

@@ -1,7 +1,7 @@
 """Result tables as one pandas DataFrame, whose metric columns hold numbers and not the original's words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import pandas
 
@@ -13,7 +13,7 @@ from msprobe.report.graph_sheet import sheet_for
 _NUMERIC = {*METRICS, *DIFFS, "RelativeL2"}
 
 
-def to_dataframe(tables: Sequence[Table]) -> pandas.DataFrame:
+def to_dataframe(tables: Iterable[Table]) -> pandas.DataFrame:
     return pandas.concat([_frame(table) for table in tables], ignore_index=True)
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.comparison.findings import MAX_FINDINGS
-from msprobe.comparison.results import Finding, Kind, Summary, Table, Verdict
+from msprobe.comparison.rank_groups import as_ranges
+from msprobe.comparison.results import Finding, Kind, RankGroup, Summary, Table, Verdict
 from msprobe.core.text import printable
 
 ADVICE = {
@@ -38,7 +39,7 @@ class Line(NamedTuple):
 
 def headline(summary: Summary) -> str:
     if summary.findings:
-        count = len(summary.findings)
+        count = len(_distinct(summary.findings))
         calls = "1 call differs" if count == 1 else f"{count}{' or more' * (count >= MAX_FINDINGS)} calls differ"
         return f"{calls} by more than rounding explains" + (
             ", and the comparison is incomplete" if summary.incomplete else ""
@@ -66,8 +67,17 @@ def coverage_text(summary: Summary) -> str:
     return f"{text} ({verdicts})" if verdicts else text
 
 
+def place_text(finding: Finding) -> str:
+    return f"step {finding.step}, {as_ranges('rank', finding.ranks or [finding.rank or 0])}"
+
+
+def group_text(group: RankGroup) -> str:
+    odd = f" stand{'s' * (len(group.ranks) == 1)} out" if group.is_odd else ""
+    return f"{as_ranges('step', group.steps)}, {as_ranges('rank', group.ranks)}{odd}: {group.story}"
+
+
 def finding_lines(finding: Finding, label: str, with_place: bool) -> Iterator[Line]:
-    place = f"  (step {finding.step}, rank {finding.rank})" if with_place else ""
+    place = f"  ({place_text(finding)})" if with_place else ""
     yield Line(label, f"{finding.call}{place}", Verdict.ERROR)
     yield Line("", f"{finding.kind}: {finding.message}")
     if finding.source:
@@ -92,7 +102,13 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
         yield from finding_lines(summary.findings[0], "Suspect", several_tables)
-        yield from _listed("Also", [f"{other.call} ({other.kind})" for other in summary.findings[1:]], 2)
+        yield from _listed("Also", [f"{other.call} ({other.kind})" for other in _distinct(summary.findings)[1:]], 2)
+    if len(summary.rank_groups) > 1:
+        first = summary.findings[0].step if summary.findings else None
+        groups = sorted(
+            summary.rank_groups, key=lambda g: (first not in g.steps, not g.is_odd, g.verdict is Verdict.PASS)
+        )
+        yield from _listed("Ranks", list(map(group_text, groups)), _LISTED)
     yield from _listed("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
     yield from _listed("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
     yield from _listed("Note", summary.notes, _LISTED)
@@ -136,6 +152,14 @@ def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
         ("Note", summary.notes),
     ):
         yield from ((label, text) for text in texts)
+
+
+def _distinct(findings: Sequence[Finding]) -> list[Finding]:
+    """The same fault on several ranks is one."""
+    firsts: dict[tuple[object, ...], Finding] = {}
+    for finding in findings:
+        firsts.setdefault((finding.step, finding.call, finding.kind), finding)
+    return list(firsts.values())
 
 
 def _listed(label: str, texts: Sequence[str], limit: int, tone: Verdict | None = None) -> Iterator[Line]:

@@ -16,6 +16,7 @@ def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
         "verdict": summary.verdict,
         "settings": summary.settings,
         "findings": [asdict(finding) for finding in summary.findings],
+        "ranks": [group._asdict() for group in summary.rank_groups],
         "coverage": asdict(summary.coverage),
         "rows": {verdict.value: summary.rows[verdict] for verdict in Verdict},
         "incomplete": summary.incomplete,

@@ -146,7 +146,8 @@ class Workbook:
             "xl/styles.xml": _STYLES,
         }
         for member, content in files.items():
-            self._zip.writestr(member, content)
+            with self._zip.open(member, "w") as file:  # unlike `writestr`, without the time: equal tables, equal bytes
+                file.write(content.encode())
 
 
 class _Markup(dict[Cell | Span, str]):

@@ -39,7 +39,7 @@ def halfway(folder, number, handling):
     ) as process:
         assert any(line.startswith(b"rank1 ") for line in process.stdout)
         assert len(members(process.pid)) > 1
-        assert [path.suffix for path in folder.glob("output/*/*")] == [".part"]
+        assert len(list(folder.glob("output/*/*.part"))) == 1
         yield process
 
 

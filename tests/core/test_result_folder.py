@@ -62,7 +62,7 @@ with ResultFolder(pathlib.Path(sys.argv[1])) as results:
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
-    assert list(files(tmp_path).values()) == ["half"]
+    assert sorted(files(tmp_path).values()) == ["", "half"]  # its lock, and its draft
     assert not [*tmp_path.rglob("result*"), *tmp_path.rglob("*.csv")]
 
 

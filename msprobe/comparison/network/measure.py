@@ -3,16 +3,16 @@
 import math
 from collections.abc import Callable
 
-from msprobe.comparison.measure import source_of
+from msprobe.comparison.measure import files_of, source_of
 from msprobe.comparison.results import Table
-from msprobe.core.pool import Failure, Task, WorkerPool
+from msprobe.core.pool import Failure, Pool, Task
 from msprobe.dump.model import Dump
 
 _SLOWER = 10  # than the kernel alone, for the time limit
 
 
 def measure_operators(
-    table: Table, target: Dump, bench: Dump, pool: WorkerPool, progress: Callable[[int, int], None]
+    table: Table, target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
 ) -> None:
     assert table.network
     rows, tasks = [], []
@@ -21,7 +21,8 @@ def measure_operators(
         if sources[0]:
             size = sum(4 * math.prod(source[3]) for source in sources if source)
             rows.append(row)
-            tasks.append(Task((*sources, table.network.metrics, table.network.custom_metrics), size * _SLOWER))
+            arguments = *sources, table.network.metrics, table.network.custom_metrics
+            tasks.append(Task(arguments, size * _SLOWER, files_of(sources)))
     done, total = 0, sum(task.size for task in tasks)
     for index, result in pool.run("msprobe.comparison.network.metrics:measure_row", tasks):
         row = rows[index]

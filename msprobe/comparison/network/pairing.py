@@ -10,6 +10,7 @@ from msprobe.comparison.plan import DumpPair, Place, Plan
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
+from msprobe.core.pool import Pool
 from msprobe.dump.fusion import Graph, read_graph_json
 from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.operator_files import OperatorFiles, find_operator_files, find_step_folders
@@ -27,7 +28,7 @@ class NetworkPairing:
         self.plan = self._plan(request)
         self._sides = {pair: self._open(pair) for pair in self.plan.pairs if pair.target and pair.bench}
 
-    def pair_calls(self, pair: DumpPair) -> Paired:
+    def pair_calls(self, pair: DumpPair, pool: Pool | None = None) -> Paired:
         table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR, network=self._options)
         if pair.target is None or pair.bench is None:
             table.absent.append(pair.missing or "")

@@ -2,15 +2,15 @@
 
 import html
 import json
-from collections import defaultdict
 from pathlib import Path
 from string import Template
 
 from msprobe import __version__
+from msprobe.comparison.plan import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table
 from msprobe.report.page import shelf
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
-from msprobe.report.page.packed_rows import Numbering, pack_rows
+from msprobe.report.page.packed_rows import pack_rows
 from msprobe.report.story import as_text, screen
 
 _ASSETS = Path(__file__).parent
@@ -22,22 +22,18 @@ class Page:
     def __init__(self) -> None:
         self._tables: list[Facts] = []
         self._shelf = shelf.Shelf()
-        self._cause_numbers: Numbering[Cause | None] = Numbering({None: 0})
-        self._causes: defaultdict[tuple[object, ...], list[tuple[int, Cause]]] = defaultdict(list)
+        self._numbers: dict[Place, int] = {}
 
     def add_table(self, table: Table, file: str) -> None:
         """`file` holds the same rows as a spreadsheet."""
-        number = len(self._tables)
+        number = self._numbers[table.place] = len(self._tables)
         self._tables.append(table_facts(table, file))
-        self._shelf.offer(number, table, lambda: pack_rows(table, self._cause_numbers))
-        for cause in table.causes:
-            key = cause.place.step or 0, cause.place.rank or 0, cause.call.name, cause.row.target.name
-            self._causes[key].append((number, cause))
+        self._shelf.offer(number, table, lambda: pack_rows(table))
 
     def write(self, path: Path, summary: Summary) -> None:
         run = run_facts(summary) | {
             "version": __version__,
-            "findings": [self._finding(finding) for finding in summary.findings],
+            "findings": [self._finding(*suspect) for suspect in zip(summary.findings, summary.suspects, strict=True)],
             "tables": self._tables,
             "maxRows": shelf.MAX_ROWS,
             "maxTables": shelf.MAX_TABLES,
@@ -54,13 +50,12 @@ class Page:
             for number, packed in self._shelf.packed_by_number().items():
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
 
-    def _finding(self, finding: Finding) -> Facts:
-        facts = finding_facts(finding)
-        # A list, because the tables of graph mode and of debug.json share their step and rank with others.
-        if alike := self._causes[finding.step, finding.rank, finding.call, finding.row]:
-            number, cause = alike.pop(0)
-            facts |= evidence_facts(cause) | {"table": number, "cause": self._cause_numbers[cause]}
-        return facts
+    def _finding(self, finding: Finding, cause: Cause) -> Facts:
+        return (
+            finding_facts(finding)
+            | evidence_facts(cause)
+            | {"table": self._numbers[cause.place], "cause": cause.number}
+        )
 
 
 def _read(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.page.packed_rows import describe
-from msprobe.report.story import ADVICE, coverage_text, headline
+from msprobe.report.story import ADVICE, coverage_text, group_text, headline, place_text
 
 Facts = dict[str, Any]
 _MAX_REMARKS = 200  # of each sort
@@ -20,6 +20,10 @@ def run_facts(summary: Summary) -> Facts:
         "incomplete": _abridged(summary.incomplete),
         "unchecked": _abridged([*summary.unmatched, *summary.warnings]),
         "settings": _abridged(summary.settings),
+        "ranks": [
+            {"text": group_text(group), "verdict": group.verdict, "isOdd": group.is_odd}
+            for group in summary.rank_groups[:_MAX_REMARKS]
+        ],
         "notes": _abridged(summary.notes),
     }
 
@@ -46,6 +50,7 @@ def finding_facts(finding: Finding) -> Facts:
         "row": finding.row,
         "step": finding.step,
         "rank": finding.rank,
+        "place": place_text(finding),
         "kind": finding.kind,
         "message": finding.message,
         "advice": ADVICE[finding.kind],

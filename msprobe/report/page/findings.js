@@ -4,7 +4,10 @@ const LISTED_FINDINGS = 5;
 
 /** `showRows(finding)` is offered for findings whose table the page holds. */
 function findingCards(run, showRows) {
-  const cards = run.findings.map((finding, index) => findingCard(run, finding, index, showRows));
+  const isFirstOfItsRanks = (finding) =>
+    finding === run.findings.find((other) => ["step", "call", "kind"].every((key) => other[key] === finding[key]));
+  const distinct = run.findings.filter(isFirstOfItsRanks);
+  const cards = distinct.map((finding) => findingCard(run, finding, finding.number - 1, showRows));
   const rest = cards.splice(LISTED_FINDINGS);
   const more = element("button.more", { onclick: () => more.replaceWith(...rest) }, `Show ${grouped(rest.length)} more`);
   return [cards, rest.length > 0 && more];
@@ -19,7 +22,7 @@ function findingCard(run, finding, index, showRows) {
       element("span.number", `${index + 1}`),
       element("span.call", finding.call),
       element("span.kind", finding.kind),
-      run.tables.length > 1 && element("span.quiet", `step ${finding.step}, rank ${finding.rank}`),
+      run.tables.length > 1 && element("span.quiet", finding.place),
     ),
   );
   const addBody = () => {

@@ -57,8 +57,11 @@ function placeGrid(run, choose) {
     ["tile.pass", "pass"],
     run.tables.some((table) => !table.packed) && ["tile.left-out", "rows left out"],
   ]);
+  const stories = run.ranks.map(({ text, verdict, isOdd }) =>
+    element("p.rank-group", element(`span.swatch.tile.${verdict}`), " ", isOdd ? element("strong", text) : text),
+  );
   const lines = [...steps].map(([step, tiles]) => [element("dt", `step ${step}`), element("dd.tiles", tiles)]);
-  return element("div.card", element("div.heading", element("h2", "Ranks"), key), element("dl.steps", lines));
+  return element("div.card", element("div.heading", element("h2", "Ranks"), key), stories, element("dl.steps", lines));
 }
 
 function legendOf(entries) {

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
 from msprobe.comparison.order import causal_order
-from msprobe.comparison.results import CallPair, Cause, Table
+from msprobe.comparison.results import CallPair, Table
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Constant, Content, Malformed, Tensor
 
@@ -31,9 +31,9 @@ class Numbering(dict[_Key, int]):
         return list(map(self.__getitem__, keys))
 
 
-def pack_rows(table: Table, causes: Numbering[Cause | None]) -> str:
+def pack_rows(table: Table) -> str:
     """Base64 of one deflated stream: for each batch its columns and its numbers, and last the words that they cite."""
-    packer, deflater = _Packer(causes), zlib.compressobj(level=1)
+    packer, deflater = _Packer(), zlib.compressobj(level=1)
     calls = causal_order(table.calls)
     packed = bytearray()
     for start in range(0, len(calls), _BATCH):
@@ -52,8 +52,7 @@ def describe(content: Content) -> str:
 
 
 class _Packer:
-    def __init__(self, causes: Numbering[Cause | None]) -> None:
-        self._causes = causes
+    def __init__(self) -> None:
         self._words: Numbering[str | None] = Numbering()
         self._stacks: Numbering[tuple[str, ...]] = Numbering()
         self._contents: Numbering[Any] = Numbering()  # a tensor by its dtype and shape alone
@@ -82,7 +81,7 @@ class _Packer:
                 "bench": self._kinds([row.bench.content if row.bench else "" for row in rows]),
                 "verdict": words([row.verdict for row in rows]),
                 "reason": words([row.reason for row in rows]),
-                "cause": self._causes.of([row.cause for row in rows]),
+                "cause": [row.cause.number if row.cause else 0 for row in rows],
             },
             "introduced": [index for index, row in enumerate(rows) if row.cause and row.cause.row is row],
         }
