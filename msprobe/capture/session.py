@@ -1,5 +1,6 @@
 """A recording from its first step to its last: which steps and ranks record, where to, and what goes wrong."""
 
+import contextlib
 import logging
 import os
 import time
@@ -68,7 +69,8 @@ class Session:
         self._is_paused = self.config.dump_enable is False
         self._file_state, self._last_look = self._state_of_file(), time.monotonic()
         self._run = 1
-        self._has_failed = self._has_recorded = self._is_selected_rank = False
+        self._has_failed = self._has_recorded = False
+        self._selected_rank: Rank | None = None
         self._started_steps: list[int] = []  # the first and the latest
         self._said: set[str] = set()
         is_online = self.config.task == "tensor" and self.config.tensor.online_run_ut
@@ -78,8 +80,8 @@ class Session:
         """Whether this rank is to work in this step."""
         self._follow_file()
         self._started_steps[1:] = [self.step_number]
-        self._is_selected_rank = self._selects(rank)
-        if self._has_failed or self._is_paused or self._watch.is_spent or not self._is_selected_rank:
+        self._selected_rank = rank if self._selects(rank) else None
+        if self._has_failed or self._is_paused or self._watch.is_spent or not self._selected_rank:
             return False
         is_due = self.step is not None or self.config.step.selects(self.step_number)
         self._has_recorded |= is_due
@@ -133,6 +135,9 @@ class Session:
     def finish(self, interruption: str | None) -> None:
         self.end_step()
         if self._sender:
+            with contextlib.suppress(LinkError):  # the checker waits for this rank, even if no step was selected
+                if self._selected_rank:
+                    self._sender.connect(self._selected_rank.number or 0, self._selected_rank.world_size)
             self._sender.close("the recording failed" if self._has_failed else interruption)
         if self.config.task == "overflow_check" and self._has_recorded and not self._watch.births:
             log.info("no recorded call produced NaN or an infinity")
@@ -141,7 +146,7 @@ class Session:
         if not self._started_steps:
             request = getattr(self.config.section, "request_id", None)
             log.warning("nothing was recorded, as start() was never called%s", f" with {request!r}" if request else "")
-        elif self._is_selected_rank:
+        elif self._selected_rank:
             first, last = self._started_steps[0], self._started_steps[-1]
             there_were = f"steps {first} to {last}" if first != last else f"step {first} alone; step() begins the next"
             log.warning(

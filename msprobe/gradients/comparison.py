@@ -83,12 +83,15 @@ def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Lim
     pooled = {}
     for step in result.steps:
         ours, theirs = _norms(target, step), _norms(bench, step)
-        if one_sided := _one_sided(list(ours), list(theirs)):
-            raise UserError(f"at step {step}, the gradient of {one_sided[0]}", 'record both with one "param_list"')
+        if strangers := _one_sided(*([n for n in side if n not in result.similarities] for side in (ours, theirs))):
+            remedy = 'check that both train the same parameters, and record them with one "param_list"'
+            raise UserError(f"at step {step}, the gradient of {strangers[0]}", remedy)
         noise = _NOISE_SHARE * max(filter(math.isfinite, theirs.values()), default=0)
         equal = elements = 0
-        found = []
-        for name, norm in ours.items():
+        found = [
+            Divergence(step, result.rank, n, "it has a gradient on one side only") for n in sorted(ours.keys() ^ theirs)
+        ]
+        for name, norm in ((name, norm) for name, norm in ours.items() if name in theirs):
             same, count = _equal_directions(*(directions_file(side, step, name) for side in (target, bench)))
             equal, elements = equal + same, elements + count
             similarity = result.similarities.setdefault(name, {})[step] = same / count if count else 1.0

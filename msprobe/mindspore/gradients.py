@@ -18,7 +18,9 @@ class Inputs:
         self.count = len(tensors)
         self._nodes = [tensor._grad_node for tensor in tensors]  # an id is a node's own only while that lives
         edges = [(slot, node) for slot, node in enumerate(self._nodes) if node is not None]
-        self.slots = {(node._unique_id(), tensors[slot]._output_index): slot for slot, node in reversed(edges)}
+        self.slots: dict[tuple[object, int], list[int]] = {}  # several, for a tensor that was passed twice
+        for slot, node in edges:
+            self.slots.setdefault((node._unique_id(), tensors[slot]._output_index), []).append(slot)
         self.latest = max((node._sequence_nr() for _, node in edges if not node.is_leaf()), default=-1)
 
 
@@ -43,7 +45,8 @@ class Gradients:
             ports = []
             for index, (earlier, place) in enumerate(node.next_functions):
                 if earlier is not None and (edge := (earlier._unique_id(), place)) in inputs.slots:
-                    ports.append((index, inputs.slots[edge]))
+                    slots = inputs.slots[edge]
+                    ports.append((index, slots.pop(0) if len(slots) > 1 and not call.is_module else slots[0]))
                 elif earlier is not None and not earlier.is_leaf() and earlier._sequence_nr() > inputs.latest:
                     nodes.append(earlier)
             if ports:

@@ -54,16 +54,34 @@ class GradientProbe(TorchControl):
             self.session.warn_once(f"no gradient was recorded, as {cause}")
         super().close()
 
-    def _before_step(self, *_: object) -> None:
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)  # the first is the optimizer
+        if not callable(closure):
+            return self._probe(optimizer)
+        pending = [optimizer]
+
+        def probing_closure() -> Any:
+            """The gradients of this step exist only once it has run."""
+            loss = closure()
+            if pending:
+                self._probe(pending.pop())
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": probing_closure}
+        return (args[0], probing_closure, *args[2:]), kwargs
+
+    def _probe(self, optimizer: Any) -> None:
         try:
             if (model := self._models()) is not None and self.session.is_due(self._rank()):
                 with torch.no_grad(), torch._C.DisableTorchFunction():
-                    self._record(model)
+                    self._record(model, getattr(optimizer, "grad_scale", None))
         except Exception as error:
             self.session.fail(error)
         self.session.step_number += 1
 
-    def _record(self, model: nn.Module) -> None:
+    def _record(self, model: nn.Module, scale: torch.Tensor | None) -> None:
+        """A `GradScaler` leaves it to a fused optimizer to divide by `scale`."""
         settings, step = self.session.config.grad_probe, self.session.step_number
         if self._folder is None:
             self._folder = self.session.claim(Path(f"rank{self._rank().number or 0}"))
@@ -74,6 +92,7 @@ class GradientProbe(TorchControl):
             if gradient is None or (settings.param_list and name not in settings.param_list):
                 continue
             values = local_part(gradient).detach().to_dense()
+            values = values if scale is None else values / scale.to(values.device)
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
             if not values.numel():  # another rank holds all of it
                 continue

@@ -21,7 +21,7 @@ def in_pytorch(epsilon):
 
         def forward(self, x):
             x = x + self.down(torch.tanh(self.norm(self.up(x))))
-            return (torch.softmax(x, -1) * x).sum()
+            return (torch.softmax(x, -1) * (x * x)).sum()
 
     model = Net()
     model.load_state_dict({name: torch.tensor(weight) for name, weight in WEIGHTS.items()})
@@ -40,7 +40,7 @@ def in_mindspore(epsilon):
 
         def construct(self, x):
             x = x + self.down(ops.tanh(self.norm(self.up(x))))
-            return (ops.softmax(x, -1) * x).sum()
+            return (ops.softmax(x, -1) * (x * x)).sum()
 
     model = Net()
     for parameter, weight in zip(model.trainable_params(), WEIGHTS.values(), strict=True):

@@ -1,11 +1,14 @@
 import csv
 import itertools
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from faulty_kernels import Faulty
 from networks import ResNet, Stock, Transformer
+from torch import nn
+from torch.utils import checkpoint
 
 from msprobe.pytorch.perturbation.preheat import Preheat
 
@@ -144,3 +147,29 @@ def test_a_threshold_freezes_where_the_cpu_disagrees():
         preheat.end_step()
 
     assert preheat.threshold("add", 1.0002) == 1.5
+
+
+@pytest.mark.skipif(not hasattr(checkpoint, "create_selective_checkpoint_contexts"), reason="needs PyTorch 2.4")
+def test_selective_checkpointing_and_a_generator_of_ones_own_are_left_alone(perturb):
+    def work():
+        torch.manual_seed(0)
+        model, generator = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)), torch.Generator().manual_seed(1)
+        contexts = partial(checkpoint.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        x = torch.poisson(torch.ones(6, 8), generator)
+        checkpoint.checkpoint(model, x, use_reentrant=False, context_fn=contexts).square().sum().backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    assert torch.equal(perturb(work, "no_change")[0], work())
+
+
+def test_fix_lifts_a_call_out_of_autocast_and_leaves_alone_what_it_cannot_replace(perturb):
+    def work():
+        for options in ({"sparse": True}, {"max_norm": 1}):
+            nn.Embedding(4, 4, **options).bfloat16()(torch.arange(2)).sum().backward()
+        torch.ones(2, 3).bfloat16().t_()
+        with torch.autocast("cpu"):
+            return torch.mm(torch.tensor([[1.001, -1.0]]), torch.ones(2, 1))
+
+    result, _ = perturb(work, "improve_precision", handler_type="fix")
+
+    assert result.dtype is torch.bfloat16 and result.item() == pytest.approx(0.001, 0.01)

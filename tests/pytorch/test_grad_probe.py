@@ -89,3 +89,12 @@ def test_a_missing_step_is_no_pass_and_level_0_is_refused(trained, tmp_path):
     assert ran.status == 1 and "rank0 step 2 is only in the bench" in ran.stdout
     with pytest.raises(UserError, match="keeps no directions"):
         GradComparator.compare(*[trained("plain", grad_level="L0")] * 2, tmp_path / "out")
+
+
+def test_a_closures_gradient_is_that_of_its_own_step(configure, tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+    configure("grad_probe").monitor(model)
+
+    torch.optim.SGD(model.parameters(), 0.1).step(lambda: model(torch.tensor([3.0])).backward())
+
+    assert rows(tmp_path / "dump/rank0/grad_summary_0.csv")[1][:2] == ["weight", "3.0"]

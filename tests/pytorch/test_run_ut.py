@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from command import run
-from faulty_kernels import planted_in_every_process
+from faulty_kernels import Faulty, planted_in_every_process
 from networks import ResNet, Stock, Transformer
 
 from msprobe.pytorch.replay.operators import Unreplayable, resolve
@@ -134,3 +134,55 @@ def test_an_overflow_that_the_dtype_cannot_avoid_is_normal(record):
     ran = run("run_overflow_check", "-api_info", recording.folder, "-d", "cpu")
 
     assert ran.status == 0 and ran.stdout.startswith("Normal     Tensor.__mul__.0")
+
+
+def halves(*shape):
+    return torch.randn(shape).bfloat16().requires_grad_()
+
+
+def take_the_last_of_equals(result):
+    result.copy_(63 - TIED.flip(-1).max(-1).indices)
+
+
+TIED = torch.arange(640).view(10, 64).remainder(7).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("operator", "spoil", "work", "status"),
+    [
+        ("argmax", torch.Tensor.zero_, lambda: halves(4, 1000).argmax(-1), 1),
+        ("argmax", take_the_last_of_equals, lambda: TIED.argmax(-1), 0),
+        ("gt", lambda result: result[0].logical_not_(), lambda: torch.gt(halves(64, 64), halves(64, 64)), 1),
+        ("hardtanh_backward", lambda result: result.mul_(1.1), lambda: F.hardtanh(halves(64, 64)).sum().backward(), 1),
+        (
+            "max_pool2d_with_indices_backward",
+            lambda result: result.mul_(1.1),
+            lambda: F.max_pool2d(halves(4, 16, 16), 2).sum().backward(),
+            1,
+        ),
+        ("cumsum", lambda result: result.resize_(2), lambda: torch.ones(4).cumsum(0), 1),
+    ],
+)
+def test_rounding_excuses_nothing_in_a_choice_and_a_tie_any(record, operator, spoil, work, status):
+    torch.manual_seed(0)
+    with Faulty(operator, spoil):
+        recording = record(work, task="tensor")
+
+    assert (
+        run("compare", recording.root, "--replay", "--fail-on", "error", "-o", recording.root / "out").status == status
+    )
+
+
+def test_honest_kernels_that_amplify_rounding_pass(record, tmp_path):
+    def work():
+        F.interpolate(torch.randn(1, 1, 300, 300), size=457, mode="bilinear")
+        F.cross_entropy(torch.eye(8).mul(25).requires_grad_(), torch.arange(8)).backward()
+        F.gelu(torch.randn(1000) - 6)
+        torch.eq(torch.full([4], 0.1), 0.1)
+        torch.fft.fft2(torch.randn(4, 4, requires_grad=True)).abs().sum().backward()
+        torch.nn.LSTM(4, 4)(torch.randn(3, 2, 4))[1][1].sum().backward()
+
+    torch.manual_seed(0)
+    ran = run_ut(record(work, task="tensor"), tmp_path / "out")
+
+    assert ran.status == 0, ran.stdout

@@ -25,12 +25,20 @@ class Sender:
         self._ranks, self._pulse = config.rank, patience() / 6
         self._link: Link | None = None
         self._failure = LinkError("it has not been connected")
+        self._has_dialled = False
         self._lock = threading.RLock()
         self._is_closed = threading.Event()
         self._step = self._tensors = 0
 
     def begin_step(self, number: int, rank: int, world_size: int | None, environment: object) -> None:
-        if self._link is None:
+        self.connect(rank, world_size)
+        self._step = number
+        with self._talking() as link:
+            link.send({"kind": "step", "number": number, "environment": environment})
+
+    def connect(self, rank: int, world_size: int | None) -> None:
+        if not self._has_dialled:
+            self._has_dialled = True
             self._link = self._dialler.connect()
             peers = [other for other in range(world_size or 0) if self._ranks.selects(other)]
             with self._talking() as link:
@@ -38,9 +46,6 @@ class Sender:
                 link.expect("welcome")
                 link.send({"kind": "ready"}, flush=True)
             threading.Thread(target=self._stay_alive, name="msprobe online", daemon=True).start()
-        self._step = number
-        with self._talking() as link:
-            link.send({"kind": "step", "number": number, "environment": environment})
 
     def send_tensor(self, leaf: dict[str, Any], row: str, snapshot: Callable[[], Snapshot]) -> None:
         copy = snapshot()

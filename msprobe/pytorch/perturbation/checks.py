@@ -11,7 +11,7 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from msprobe.config.schema import FreeBenchmark
-from msprobe.pytorch.perturbation.alterations import CHANGES_DTYPES, NOISE, altered, mapped
+from msprobe.pytorch.perturbation.alterations import CHANGES_DTYPES, NOISE, mapped
 from msprobe.pytorch.perturbation.preheat import Preheat
 from msprobe.pytorch.perturbation.reruns import Rerun
 from msprobe.pytorch.perturbation.verdicts import FLIPPED, agrees_with_cpu, default_threshold, ratio_of
@@ -117,8 +117,9 @@ class Checks:
     def _fixed(self, rerun: Rerun, function: Callable[..., Any], arguments: Arguments) -> Any:
         """A trial run on copies tells what the model expects of the call. The altered run is the one in its graph."""
         trial = self._attempt(rerun.trial)
-        has_floats = trial and not trial.gives_views and any(tensor.dtype in NOISE for tensor in trial.results)
-        changed = altered(self._mode, arguments) if has_floats and not rerun.is_random else None
+        has_floats = trial and trial.is_replaceable and any(tensor.dtype in NOISE for tensor in trial.results)
+        is_bound = arguments[1].get("sparse") or "nan_to_num" in getattr(function, "__name__", "")  # to its dtype
+        changed = rerun.altered(self._mode, arguments) if has_floats and not (rerun.is_random or is_bound) else None
         if changed is None or not self._attempt(rerun.results, self._mode):
             self.skips.update([_RANDOM if rerun.is_random else _NOTHING_TO_ALTER] * (changed is None))
             return function(*arguments[0], **arguments[1])

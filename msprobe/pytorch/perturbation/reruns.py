@@ -14,7 +14,7 @@ from msprobe.pytorch.values import tensors_in
 class Trial(NamedTuple):
     results: list[torch.Tensor]
     changed_inputs: set[int]
-    gives_views: bool
+    is_replaceable: bool  # not if it gives a view, or changes an input's shape or a trained weight
 
 
 class Rerun:
@@ -23,7 +23,9 @@ class Rerun:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self._function, self._arguments = function, arguments
         self._device = next((t.device for t in tensors_in(arguments) if not t.is_cpu), torch.device("cpu"))
-        self._generators = [value for value in arguments[1].values() if isinstance(value, torch.Generator)]
+        self._generators = [
+            value for value in (*arguments[0], *arguments[1].values()) if isinstance(value, torch.Generator)
+        ]
         self._states, self._autocast = self._random_states(), _autocast_dtype(self._device.type)
         self.is_random = False
 
@@ -34,9 +36,13 @@ class Rerun:
             inputs, results = tensors_in(arguments), self._run("no_change", arguments) or []
         memories = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         fresh = [result for result in results if not any(result is tensor for tensor in inputs)]
-        pairs = enumerate(zip(inputs, tensors_in(self._arguments), strict=True))
-        changed = {index for index, (copy, own) in pairs if _has_changed(copy, own)}
-        return Trial(results, changed, any(result.untyped_storage().data_ptr() in memories for result in fresh))
+        pairs = list(zip(inputs, tensors_in(self._arguments), strict=True))
+        if any((copy.shape, copy.stride()) != (own.shape, own.stride()) for copy, own in pairs):
+            return Trial(results, set(), is_replaceable=False)
+        changed = {index for index, (copy, own) in enumerate(pairs) if _has_changed(copy, own)}
+        gives_views = any(result.untyped_storage().data_ptr() in memories for result in fresh)
+        changes_weights = any(pairs[index][1].is_leaf and pairs[index][1].requires_grad for index in changed)
+        return Trial(results, changed, not (gives_views or changes_weights))
 
     def keep_inputs(self) -> None:
         """For a rerun after the model has moved on."""
@@ -63,8 +69,13 @@ class Rerun:
                 for flat, tensor in zip(found, inputs, strict=True)
             ]
 
+    def altered(self, mode: str, arguments: Arguments) -> Arguments | None:
+        """Under autocast, float32 arguments gain precision too."""
+        changed = altered(mode, arguments)
+        return arguments if changed is None and mode == "improve_precision" and self._autocast else changed
+
     def _run(self, mode: str, arguments: Arguments) -> list[torch.Tensor] | None:
-        if (changed := altered(mode, arguments)) is None:
+        if (changed := self.altered(mode, arguments)) is None:
             return None
         now = self._random_states()
         self._set_random_states(self._states)
@@ -101,9 +112,24 @@ def _has_changed(copy: torch.Tensor, own: torch.Tensor) -> bool:
     return bool((not copy.is_inference() and copy._version) or ((copy != own) & (own == own)).any())
 
 
-def _unseen() -> Any:
-    """Checkpointing counts the tensors that are saved for backward, through such hooks. The innermost ones hold."""
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """By checkpointing. It counts what is saved for backward, and its selective kind keeps results through a mode."""
+    modes = _replace_dispatch_modes([])
+    _replace_dispatch_modes([mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"])
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            yield
+    finally:
+        _replace_dispatch_modes(modes)
+
+
+def _replace_dispatch_modes(modes: list[Any]) -> list[Any]:
+    """Returns those that were on, bottom first."""
+    earlier = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+    return earlier[::-1]
 
 
 def _autocast_dtype(device: str) -> torch.dtype | None:

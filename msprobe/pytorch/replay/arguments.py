@@ -35,6 +35,7 @@ class Rebuilt:
     args: list[Any]
     kwargs: dict[str, Any]
     gradients: list[torch.Tensor]  # those that arrived at its results
+    gradient_places: list[int]  # the first result that each can belong to
     is_real: bool  # whether all its tensors come from files
 
 
@@ -46,14 +47,20 @@ def rebuild(call: RecordedCall) -> Rebuilt:
     try:
         args = [builder.value(node) for node in record["input_args"]]
         kwargs = {key: builder.value(node) for key, node in record.get("input_kwargs", {}).items() if key != "out"}
-        gradients = [builder.tensor(leaf).detach() for _, leaf in tensor_leaves((call.backward or {}).get("input"))]
+        arrived = list(tensor_leaves((call.backward or {}).get("input")))
+        gradients, places = (
+            [builder.tensor(leaf).detach() for _, leaf in arrived],
+            [int(slot.partition(".")[0]) for slot, _ in arrived],
+        )
     except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise Unreplayable(f"its record cannot be rebuilt ({error!r:.100})") from None
     if name in ("getitem", "setitem") and len(args) > 1 and isinstance(args[1], list):
+        if name == "setitem" and all(type(index) is int for index in args[1]):
+            raise Unreplayable("the dump does not say whether its indices are a list or a tuple")
         args[1] = tuple(args[1])  # JSON has no tuples
     if name == "rmsnorm" and [*args[3:], kwargs.get("eps")][0] is None:  # by default it goes by the dtype
         args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
-    return Rebuilt(name, operator, args, kwargs, gradients, builder.is_real)
+    return Rebuilt(name, operator, args, kwargs, gradients, places, builder.is_real)
 
 
 def load_tensor(leaf: Record, folder: str) -> torch.Tensor:

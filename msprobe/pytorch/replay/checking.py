@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from msprobe.pytorch.values import tensors_in
 from msprobe.replay.calls import RecordedCall, tensor_leaves
 from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, Status, Task, not_checked
 
+_AUTOCAST_ERROR = 0.02
 _RANDOM = "it draws random numbers"
 
 
@@ -43,12 +45,10 @@ def check_call(call: RecordedCall, task: Task) -> CallCheck:
             return _check_recorded(reference, task)
         check = _check_device(reference, task)
         # A kernel may go wrong in the model and not alone: on stale memory, or with other strides.
-        for phase, recorded in _check_recorded(reference, Task()).items():
-            if recorded.status is Status.ERROR and check[phase].status is not Status.ERROR:
-                check[phase].remark = (
-                    Status.ERROR,
-                    f"it was wrong when it was recorded, though not now: {recorded.reason}",
-                )
+        with suppress(Unreplayable):
+            for phase, recorded in _check_recorded(reference, Task()).items():
+                if recorded.status is Status.ERROR and check[phase].status is not Status.ERROR:
+                    check[phase].remark = Status.ERROR, f"it was wrong when recorded, though not now: {recorded.reason}"
         return check
     except Unreplayable as reason:
         return not_checked(has_backward, Status.SKIP, str(reason))
@@ -110,6 +110,11 @@ def _check_recorded(reference: Reference, task: Task) -> CallCheck:
         return not_checked(call.backward is not None, Status.SKIP, "the dump does not hold its tensors")
     outputs = [_Candidate(slot, load_tensor(leaf, call.tensor_folder), (n,)) for n, (slot, leaf) in enumerate(leaves)]
     check = {Phase.FORWARD: _judged(reference, Phase.FORWARD, outputs, task, is_recorded=True)}
+    if reference.call.name.startswith(("lstm", "gru", "rnn")) and check[Phase.FORWARD].status is Status.ERROR:
+        first = outputs[0].tensor
+        exact = reference.expected(Phase.FORWARD, (0,))
+        if first.shape == exact.shape and (first - exact).norm() < _AUTOCAST_ERROR * exact.norm():
+            raise Unreplayable("it is as exact as under autocast, which its dtypes would not show")
     if not leaves:
         check[Phase.FORWARD].remark = Status.SKIP, "the dump holds no result of it"
     if call.backward is None:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.patterns import examine_pair
 from msprobe.comparison.second_look import can_be_examined
 from msprobe.core.dtypes import FLOAT32, find_dtype
@@ -13,9 +14,11 @@ from msprobe.dump.model import Phase, Tensor
 from msprobe.formats.lazy import held
 from msprobe.pytorch.replay.errors import errors
 from msprobe.pytorch.replay.reference import Reference, ordinary
+from msprobe.pytorch.values import tensors_in
 from msprobe.replay.outcomes import Evidence, OutputCheck, Status
 
 _DROPOUT_SIGMAS = 6
+_KEEP_THEIR_DTYPE = (Family.ADD, Family.MULTIPLY, Family.QUOTIENT, Family.EXPONENTIAL, Family.SMOOTH, Family.SUM)
 
 
 def judge(
@@ -26,9 +29,13 @@ def judge(
         return OutputCheck(
             slot, Status.ERROR, f"its shape is {list(actual.shape)}, and should be {list(expected.shape)}"
         )
+    if phase is Phase.BACKWARD and dtype.is_complex and not expected.is_complex():  # autograd keeps the real part
+        actual, dtype = actual.real, actual.real.dtype
+    if _has_lost_precision(reference, phase, dtype):
+        return OutputCheck(slot, Status.ERROR, f"its dtype is {dtype}, and narrower than that of any of its inputs")
     if _kind(dtype) != _kind(expected.dtype):
         return OutputCheck(slot, Status.ERROR, f"its dtype is {dtype}, where the CPU gives {_kind(expected.dtype)}")
-    gaps = errors(actual, expected, dtype)
+    gaps = errors(reference.without_ties(phase, places, actual), expected, dtype)
     limits = reference.limits(phase, places, dtype, gaps, is_recorded)
     if _kind(dtype) == "integers":
         reason = f"{int(gaps.sum()):,} of {gaps.numel():,} elements differ"
@@ -91,6 +98,17 @@ def evidence_of(actual: torch.Tensor, expected: torch.Tensor, check: OutputCheck
         accumulates,
     )
     return evidence._replace(pattern=pattern, error_map=error_map)
+
+
+def _has_lost_precision(reference: Reference, phase: Phase, dtype: torch.dtype) -> bool:
+    """Autocast narrows only products and their like."""
+    call = reference.call
+    given = [tensor.dtype for tensor in tensors_in([call.args, call.kwargs]) if tensor.is_floating_point()]
+    is_asked = any(isinstance(value, torch.dtype) for value in (*call.args, *call.kwargs.values()))
+    keeps_dtype = (
+        family_of(reference.recorded.operator) in _KEEP_THEIR_DTYPE and phase is Phase.FORWARD and not is_asked
+    )
+    return keeps_dtype and dtype.is_floating_point and dtype.itemsize < min((d.itemsize for d in given), default=0)
 
 
 def _is_mask(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

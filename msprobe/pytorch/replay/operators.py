@@ -32,6 +32,7 @@ _ARITHMETIC = re.compile(
     r"__(getitem|setitem|bool|neg|invert|abs|eq|ne|[lg][te]|[ri]?(add|sub|mul|matmul|truediv|div|floordiv|mod|pow|and|or"
     r"|xor|[lr]shift))__|float|double|half|bfloat16|long|int|bool|byte|char|short|unique|unique_consecutive"
 )
+_NOT_UNIQUE = re.compile(r"(linalg_)?(svd|eigh?|qr|lu(_factor)?)")
 _CONSTRUCTORS = re.compile(r"arange|linspace|logspace|eye|full|tri[lu]_indices|ones|zeros|as_strided")
 _NOT_ARITHMETIC = re.compile(
     r"backward|set_.*|resize.*|from_.*|record_stream|pin_memory|requires_grad_|retain_grad|detach_|cuda|cpu|_print|_assert.*"
@@ -44,6 +45,8 @@ def resolve(operator: str) -> Operator:
         raise Unreplayable(_ELSEWHERE.get(prefix, f"{prefix:.40} operators have no reference on the CPU"))
     if family_of(operator) is Family.UNINITIALIZED:
         raise Unreplayable("its result is uninitialised memory")
+    if _NOT_UNIQUE.fullmatch(name):
+        raise Unreplayable("its factors are not unique")
     name = name.partition(".")[0] if prefix == "Aten" else name  # an overload may follow
     places = [(space, name) for space in _NAMESPACES[prefix]]
     if prefix == "Torch" and name.startswith(("fft_", "special_", "linalg_")):

@@ -14,12 +14,16 @@ from msprobe.pytorch.replay.arguments import Rebuilt, dtype_named, rebuild
 from msprobe.pytorch.replay.errors import errors
 from msprobe.pytorch.replay.operators import Unreplayable
 from msprobe.pytorch.replay.running import Results, Rounding, run_in_float64
+from msprobe.pytorch.replay.selections import as_the_reference_chooses, with_ties_broken
 from msprobe.pytorch.values import tensors_in
 from msprobe.replay.calls import RecordedCall, tensor_leaves
 
 _NOISY_RUNS = 6
 _SPIKE_MARGIN = 2 * MARGIN
 _TF32_EPSILON = 2.0**-10
+# What these do inside one kernel is hidden from the noise.
+_COMPUTES_COORDINATES = ("interpolate", "gridsample", "upsample")  # in float32, with errors that grow along the axis
+_ADDS_ONE_INSIDE = ("crossentropy", "logsoftmax", "gelu", "logsigmoid")  # so a result near zero keeps an absolute error
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -45,7 +49,10 @@ class Reference:
         self.is_random = not torch.equal(state, torch.get_rng_state())
         self.output_leaves = [leaf for _, leaf in tensor_leaves(recorded.forward.get("output"))]
         shapes = [list(output.shape) for output in self.results.outputs]
-        if self.call.is_real and self.output_leaves and shapes != [leaf["shape"] for leaf in self.output_leaves]:
+        recorded_shapes = [leaf["shape"] for leaf in self.output_leaves]
+        # Devices differ in their further results, and a dump does not tell a list of indices from a tuple.
+        is_comparable = len(shapes) == len(recorded_shapes) == 1 and self.call.name != "getitem"
+        if self.call.is_real and self.output_leaves and shapes != recorded_shapes and not is_comparable:
             raise Unreplayable("its recorded arguments give results of other shapes on the CPU")
 
     @cached_property
@@ -67,12 +74,24 @@ class Reference:
         first, *rest = (tensor for place in places if (tensor := tensors[place]) is not None)
         return sum(rest, first)
 
+    def without_ties(self, phase: Phase, places: tuple[int, ...], actual: torch.Tensor) -> torch.Tensor:
+        """`actual`, with the expected values wherever it has only chosen another of several equal elements."""
+        expected = self.expected(phase, places)
+        if phase is Phase.FORWARD:
+            is_index = actual.dtype in (torch.int32, torch.int64) and places[0] == len(self.results.outputs) - 1
+            has_values = len(self.results.outputs) > 1 or self.call.name.startswith("arg")
+            return as_the_reference_chooses(self.call, actual, expected) if is_index and has_values else actual
+        if torch.equal(actual, expected.to(actual.dtype)) or not (variants := with_ties_broken(self.call)):
+            return actual
+        shares = torch.stack([self.expected(phase, places, run_in_float64(call)) for call in variants])
+        return torch.where((shares != expected).any(0), expected.to(actual.dtype), actual)
+
     def limits(
         self, phase: Phase, places: tuple[int, ...], dtype: torch.dtype, gaps: torch.Tensor | None, is_recorded: bool
     ) -> Limits:
         """Noisy runs are made only until the limits admit `gaps`. With None, all are."""
         expected, is_exact = self.expected(phase, places), not (dtype.is_floating_point or dtype.is_complex)
-        epsilon, smallest = self._precision(expected, dtype, is_recorded)
+        epsilon, smallest = self._precision(phase, expected, dtype, is_recorded)
         sizes = ordinary(expected, dtype).abs().flatten() if not is_exact and expected.numel() else torch.zeros(1)
         floor = Limits(
             epsilon * float(sizes.norm()) / 2 + smallest * math.sqrt(sizes.numel()) / 2 * (not is_exact),
@@ -91,7 +110,9 @@ class Reference:
             limits = Limits(MARGIN * max(floor.norm, noise.norm), _SPIKE_MARGIN * max(floor.element, noise.element))
         return limits
 
-    def _precision(self, expected: torch.Tensor, dtype: torch.dtype, is_recorded: bool) -> tuple[float, float]:
+    def _precision(
+        self, phase: Phase, expected: torch.Tensor, dtype: torch.dtype, is_recorded: bool
+    ) -> tuple[float, float]:
         """The relative error of one step, its sums included, and the absolute one near zero."""
         own = {dtype} if dtype.is_floating_point or dtype.is_complex else set()
         kinds = [torch.finfo(each) for each in self.dtypes | own] or [torch.finfo(torch.float64)]
@@ -105,7 +126,15 @@ class Reference:
         steps = summation_steps(_longest_sum(self.call, expected.numel(), family))
         # Kernels sum narrow floats in float32, but those that add at indices do so in the tensor itself.
         accumulator = epsilon if family is Family.LOOKUP else min(epsilon, torch.finfo(torch.float32).eps)
-        return min(epsilon + steps * accumulator, MAX_ROUNDING), max(kind.tiny * kind.eps for kind in kinds)
+        smallest, wide = max(kind.tiny * kind.eps for kind in kinds), min(epsilon, torch.finfo(torch.float32).eps)
+        if self.call.name in _COMPUTES_COORDINATES:
+            steps += max(expected.shape[2:], default=0) / 4 * wide / accumulator
+        if self.call.name in _ADDS_ONE_INSIDE:
+            arriving = [float(g.abs().nan_to_num(0, 0).max()) for g in self.call.gradients if g.numel()]
+            size = max(arriving, default=1) if phase is Phase.BACKWARD else 1
+            is_averaged = phase is Phase.BACKWARD and self.call.name == "crossentropy" and expected.dim() > 1
+            smallest = max(smallest, wide * size / (expected.numel() / expected.shape[1] ** 0.5 if is_averaged else 1))
+        return min(epsilon + steps * accumulator, MAX_ROUNDING), smallest
 
 
 def ordinary(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe.pytorch.replay.arguments import Rebuilt
+from msprobe.pytorch.replay.selections import is_exact, with_rounded_bounds
 from msprobe.pytorch.values import tensors_in
 
 CPU = torch.device("cpu")
@@ -51,16 +52,19 @@ def run_on(call: Rebuilt, device: torch.device, autocast: torch.dtype | None = N
 
 def run_in_float64(call: Rebuilt, rounding: Rounding | None = None) -> Results:
     widen = (lambda dtype: dtype) if call.name in _BOUND_TO_THEIR_DTYPE else _widest
+    with rounding if rounding and not is_exact(call) else nullcontext():
+        leaves, outputs = _forward(with_rounded_bounds(call), CPU, widen)
     with rounding or nullcontext():
-        return _backward(call, *_forward(call, CPU, widen))
+        return _backward(call, leaves, outputs)
 
 
-def match_gradients(outputs: list[torch.Tensor], gradients: list[torch.Tensor]) -> dict[int, int]:
-    """In order and by size, since a record leaves out those that did not arrive."""
+def _match_gradients(outputs: list[torch.Tensor], call: Rebuilt) -> dict[int, int]:
+    """In order and by size, since a record may leave out those that did not arrive."""
     arrivals: dict[int, int] = {}
     for place, output in enumerate(outputs):
-        later = range(max(arrivals.values(), default=-1) + 1, len(gradients))
-        found = next((index for index in later if gradients[index].numel() == output.numel()), None)
+        later = range(max(arrivals.values(), default=-1) + 1, len(call.gradients))
+        fitting = (n for n in later if call.gradients[n].numel() == output.numel() and call.gradient_places[n] <= place)
+        found = next(fitting, None)
         if output.requires_grad and found is not None:
             arrivals[place] = found
     return arrivals
@@ -90,7 +94,7 @@ def _forward(
 
 def _backward(call: Rebuilt, leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> Results:
     results = [output.detach().cpu() for output in outputs]
-    arrivals = match_gradients(outputs, call.gradients)
+    arrivals = _match_gradients(outputs, call)
     if not (arrivals and leaves):
         return Results(results, [], {}, False)
     roots = [outputs[place] for place in arrivals]
