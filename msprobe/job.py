@@ -1,6 +1,7 @@
 """One comparison from its request to its files: what the command line and the Python functions both run."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msprobe.comparison.completeness import in_the_mode_of_the_run
-from msprobe.comparison.measure import Progress
+from msprobe.comparison.measure import MEASURE_PAIR, Progress
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.comparison.resume import RememberingPool, notes_folder
@@ -54,7 +55,10 @@ def run_job(
     with ExitStack() as stack:
         # Before the output folder is made: a wrong path or address should leave nothing behind.
         run = _run_for(request, review or (lambda table: None), stack)
-        pool = stack.enter_context(_pool_for(request, run.first_paths if isinstance(run, Run) else []))
+        paths = run.first_paths if isinstance(run, Run) else []
+        pool = stack.enter_context(_pool_for(request, paths))
+        if isinstance(pool, WorkerPool) and paths and os.path.exists(paths[0].parent / "dump_tensor_data"):
+            pool.start_early(MEASURE_PAIR)
         stack.enter_context(_without_cycle_collection())
         notes = output and notes_folder(output.folder, request.target, request.bench)
         # Around the result folder, so that the notes go only once the results are in place.

@@ -15,6 +15,7 @@ from msprobe.dump.model import BareValue, Dump, Malformed, OperatorValue, Tensor
 if TYPE_CHECKING:
     from msprobe.comparison.tensor_pairs import Source
 
+MEASURE_PAIR = "msprobe.comparison.tensor_pairs:measure_pair"
 Progress = Callable[[str, int, int], None]  # the table, its bytes done, its bytes in all
 
 
@@ -50,7 +51,7 @@ def measure_tensors(
                 row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
 
     done, total = 0, sum(task.size for task in tasks)
-    for index, result in pool.run("msprobe.comparison.tensor_pairs:measure_pair", tasks):
+    for index, result in pool.run(MEASURE_PAIR, tasks):
         row = rows[index]
         if not isinstance(result, Failure):
             row.difference, row.deviation = result, result.deviation

@@ -18,10 +18,10 @@ from typing import Any
 
 from msprobe import __version__
 from msprobe.core.pool import Failure, Pool, Task
+from msprobe.core.stamps import Stamp
 
 FORMAT_VERSION = 1
 _SECONDS_WORTH_KEEPING = 10
-Stamp = tuple[tuple[int, ...], ...]  # of each file: its size, and when its content and its status last changed
 _RECORDS = {
     "Difference": "msprobe.core.difference:Difference",
     "Deviation": "msprobe.core.difference:Deviation",
@@ -67,7 +67,7 @@ class RememberingPool:
                 self._folder.mkdir(exist_ok=True)
                 file = stack.enter_context(path.open("ab", buffering=0))
                 file.write(b"\n")  # the last line may have been cut off
-            for index, outcome in self._pool.run("msprobe.comparison.resume:run_if_changed", checks):
+            for index, outcome in self._pool.run("msprobe.core.stamps:run_if_changed", checks):
                 if outcome is None:
                     self.reused += 1
                     yield index, known[keys[index]][1]
@@ -81,17 +81,6 @@ class RememberingPool:
                     yield index, outcome[1]
 
 
-def run_if_changed(
-    function: str, arguments: Any, files: Sequence[str], known: Stamp | None
-) -> tuple[Stamp, Any] | None:
-    """In a worker. The stamp is taken first, so a file that changes while it is read is measured again next time."""
-    try:
-        stamp = tuple((status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files))
-    except (OSError, ValueError):
-        stamp = ()
-    return None if stamp and stamp == known else (stamp, pkgutil.resolve_name(function)(*arguments))
-
-
 def _digest(value: object) -> str:
     return hashlib.sha256(pickle.dumps(value, 4)).hexdigest()[:32]
 
@@ -100,7 +89,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         if type(value) is not tuple and type(value).__name__ not in _RECORDS:
             raise TypeError(value)  # a complaint about a file, which is not kept
-        return [type(value).__name__, *map(_plain, value)]
+        return [type(value).__name__, *(_plain(item) if isinstance(item, tuple) else item for item in value)]
     return value
 
 

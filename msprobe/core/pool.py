@@ -24,6 +24,7 @@ from msprobe.core.errors import ToolError, UserError
 DEFAULT_TIMEOUT = 300.0
 WORKER_NUMBER = "MSPROBE_WORKER"  # in the environment of each, counted from 0
 _MAX_JOBS = 1024
+_EARLY_WORKERS = 4
 _BATCH_BYTES = 32 << 20
 _BATCH_TASKS = 32
 _START_TIMEOUT = 120.0
@@ -95,6 +96,12 @@ class WorkerPool:
     def __exit__(self, *_: object) -> None:
         while self._workers:
             self._workers.pop().stop()
+
+    def start_early(self, function: str) -> None:
+        """A few workers import `function`, while this process still prepares their tasks."""
+        for number in range(len(self._workers), min(self._jobs, _EARLY_WORKERS)):
+            self._workers.append(_Worker(self._replies, number))
+            self._workers[-1].send(function, [], [])
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         for abandoned in [worker for worker in self._workers if worker.owed]:  # its replies are an earlier run's

@@ -155,10 +155,10 @@ def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
 
 
 def _distinct(findings: Sequence[Finding]) -> list[Finding]:
-    """The same fault on several ranks is one."""
+    """The same fault on several ranks or steps is one."""
     firsts: dict[tuple[object, ...], Finding] = {}
     for finding in findings:
-        firsts.setdefault((finding.step, finding.call, finding.kind), finding)
+        firsts.setdefault((finding.call, finding.kind), finding)
     return list(firsts.values())
 
 

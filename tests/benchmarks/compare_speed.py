@@ -38,7 +38,15 @@ def timed_to_excel(command):
     return result
 
 
-def benchmark(workload, ours, original, rounds):
+def evict(sides):
+    """From this machine's page cache. A virtual machine's host may still have them."""
+    os.sync()
+    for file in (file for side in sides for file in side.rglob("*") if file.is_file()):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def benchmark(workload, ours, original, rounds, is_cold):
     paths = json.loads((workload / "input.json").read_text())
     sides = [workload / "target", workload / "bench"]
     size = sum(file.stat().st_size for side in sides for file in side.rglob("*") if file.is_file())
@@ -51,8 +59,13 @@ def benchmark(workload, ours, original, rounds):
         flags = ["-tp", paths["npu_path"], "-gp", paths["bench_path"], "--xlsx"]
         contenders["original"] = lambda: timed_to_excel([original, "compare", *flags])
 
+    def prepared(run):
+        if is_cold:
+            evict(sides)
+        return run()
+
     timed(cat)  # fills the page cache
-    runs = [{name: run() for name, run in contenders.items()} for _ in range(rounds)]
+    runs = [{name: prepared(run) for name, run in contenders.items()} for _ in range(rounds)]
     print(f"{workload.name}: {size / 1e6:,.0f} MB")
     medians = {}
     for name in contenders:
@@ -68,11 +81,12 @@ def main():
     parser.add_argument("workloads", nargs="+", type=Path)
     parser.add_argument("--original", help="the msprobe command of an environment that holds mindstudio-probe 26.x")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cold", action="store_true", help="empty the page cache ahead of each command")
     arguments = parser.parse_args()
     ours = Path(sys.executable).with_name("msprobe")
     print(f"msprobe --help: {statistics.median(timed([ours, '--help'])[0] for _ in range(11)):.3f} s")
     for workload in arguments.workloads:
-        benchmark(workload, ours, arguments.original, arguments.rounds)
+        benchmark(workload, ours, arguments.original, arguments.rounds, arguments.cold)
 
 
 if __name__ == "__main__":
