@@ -77,6 +77,7 @@ def run_job(
             run.summary.notes += review.referee.notes()
         if publisher is None or memory is None:
             return Outcome(run.summary, count, [])
+        memory.has_gaps = bool(run.summary.incomplete)
         if request.resumes:
             run.summary.notes.append(f"{memory.reused:,} measurements were taken over from an earlier run")
         publisher.finish(run.summary)

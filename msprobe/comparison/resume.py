@@ -35,18 +35,20 @@ def notes_folder(output: Path, target: Path, bench: Path) -> Path:
 
 
 class RememberingPool:
-    """It keeps the results of the tasks that name their files, as JSON lines, until its `with` block succeeds."""
+    """It keeps the results of the tasks that name their files, as JSON lines, until a run has ended without gaps."""
 
     def __init__(self, pool: Pool, folder: Path, resumes: bool) -> None:
         self._pool, self._folder, self._resumes = pool, folder, resumes
         self.reused = 0
+        self.has_gaps = False  # another run may find what this one lacked
         self._is_new, self._begun = not os.path.exists(folder), time.monotonic()
 
     def __enter__(self) -> "RememberingPool":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None or (self._is_new and time.monotonic() - self._begun < _SECONDS_WORTH_KEEPING):
+        is_short = self._is_new and time.monotonic() - self._begun < _SECONDS_WORTH_KEEPING
+        if is_short or (kind is None and not self.has_gaps):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:

@@ -89,6 +89,7 @@ class WorkerPool:
         self._workers: list[_Worker] = []
         self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
         self._lost = 0
+        self._retried: set[int | None] = set()  # of the tasks in hand
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -107,6 +108,7 @@ class WorkerPool:
         for abandoned in [worker for worker in self._workers if worker.owed]:  # its replies are an earlier run's
             self._workers.remove(abandoned)
             abandoned.stop()
+        self._retried.clear()
         waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].size))
         while True:
             if self._lost >= self._max_lost:
@@ -148,10 +150,18 @@ class WorkerPool:
         return worker.last_heard + allowed - time.monotonic()
 
     def _lose(self, worker: "_Worker", waiting: deque[int], how: str | None) -> Iterator[tuple[int, Failure]]:
-        """Fail the task in hand, and give the rest of its batch to other workers."""
+        """Fail the task in hand, or try it once more, and give the rest of its batch to other workers."""
         self._workers.remove(worker)
         self._lost += 1
         ending = worker.stop(grace=0 if how else 2)  # its pipe closes before it exits, and a kill would hide why
+        if (
+            how is None
+            and worker.was_killed
+            and (first := worker.owed[0] if worker.owed else None) not in self._retried
+        ):
+            self._retried.add(first)  # SIGKILL comes from outside, mostly for want of memory, and may not come again
+            waiting.extendleft(reversed(worker.owed))
+            return
         if not worker.started:
             raise ToolError(
                 f"a worker process {how or ending} while it was starting",
@@ -191,6 +201,10 @@ class _Worker:
         except OSError as error:
             raise ToolError(f"cannot start a worker process: {error}", remedy="lower --jobs") from error
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode == -9
 
     def send(self, function: str, indices: list[int], arguments: list[tuple[Any, ...]]) -> None:
         self.owed.extend(indices)

@@ -17,6 +17,7 @@ Cells = dict[str, str]  # one row, by column
 
 _TABLE_NAME = re.compile(r"(debug_)?compare_result.*\.(xlsx?|csv|ods)", re.IGNORECASE)
 _MAX_BYTES = 16 << 30  # unpacked; a full sheet of a million rows takes about 1.5 GB
+_MAX_RATIO = 200
 _MAX_TITLE_ROWS = 20
 _SAVE_AGAIN = "copy it again, or save it as .xlsx or as UTF-8 .csv"
 
@@ -86,6 +87,8 @@ def _workbook_sheets(path: Path) -> Iterator[Iterator[list[str]]]:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
             raise ValueError("it is too large when unpacked")
+        if any(m.file_size > max(_MAX_RATIO * m.compress_size, 16 << 20) for m in archive.infolist()):
+            raise ValueError(f"it unpacks to more than {_MAX_RATIO} times its size, as no table does")
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:

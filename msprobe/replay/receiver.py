@@ -24,7 +24,7 @@ from msprobe.replay.workers import Replayer
 log = logging.getLogger("msprobe")
 
 Result = TypeVar("Result")
-_DAMAGE = (KeyError, TypeError, ValueError, OverflowError, RecursionError)
+DAMAGE = (KeyError, TypeError, ValueError, OverflowError, RecursionError)
 
 
 class Receiver:
@@ -70,7 +70,7 @@ class Receiver:
                 link.expect("ready")  # a shared folder may hold the hello of a run that is long dead
                 if self._in_main_thread(partial(self._admit, rank, peers), link):
                     self._follow(link, rank, scratch)
-        except (LinkError, *_DAMAGE) as error:
+        except (LinkError, *DAMAGE) as error:
             log.warning("%s", printable(f"a connection was refused: {error}"))
 
     def _refusal(self, rank: int) -> str | None:
@@ -101,7 +101,7 @@ class Receiver:
                 link.receive()  # the sender leaves first
         except (LinkError, OSError) as error:
             gap = str(error)
-        except _DAMAGE as error:
+        except DAMAGE as error:
             gap = f"{link.peer} sent a damaged message ({error!r:.100})"
         self._in_main_thread(partial(self._dismiss, rank, gap and f"{gap!s:.300}"), link)
 

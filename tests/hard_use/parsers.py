@@ -1,0 +1,210 @@
+"""Sound input for each parser. Each function writes it into the working folder, and returns what reads it."""
+
+import gzip
+import io
+import json
+import pickle
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "profiler"))
+import ascend_builder as ascend
+import profiles
+from command import run
+from dump_builder import DumpBuilder
+
+from msprobe.capture.online.wire import Link, LinkError
+from msprobe.replay.receiver import DAMAGE
+from msprobe.replay.spool import Spool
+
+X = np.linspace(-1, 1, 120, dtype="f4").reshape(2, 3, 4, 5)
+
+
+def commands(*lines):
+    return lambda: [run(*line.split()) for line in lines]
+
+
+def pt_files():
+    import torch
+
+    tensor = torch.from_numpy(X)
+    torch.save(tensor.bfloat16().permute(3, 1, 0, 2)[1:], "view.pt")
+    torch.save({"a": [torch.nn.Parameter(tensor), 2.5], "b": tensor.long().to_sparse()}, "nest.pt")
+    torch.save(torch.quantize_per_tensor(tensor, 0.1, 3, torch.qint8), "quantised.pt")
+    torch.save(tensor, "legacy.pt", _use_new_zipfile_serialization=False)
+    return _compared_with_itself
+
+
+def array_files():
+    np.save("a.npy", np.asfortranarray(X))
+    np.savez_compressed("b.npz", x=X, y=X.astype("i2"))
+    header = json.dumps({"x": {"dtype": "F32", "shape": X.shape, "data_offsets": [0, X.nbytes]}}).encode()
+    Path("c.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + X.tobytes())
+    Path("d.bin").write_bytes(b"$Version=1.0\nformat=2\ndtype=0\ndims=2,3,4,5\n$End=1\n" + X.tobytes())
+    return _compared_with_itself
+
+
+def _compared_with_itself():
+    return [run("compare", "-tp", ".", "-gp", ".", "-o", "../out")]
+
+
+def ascend_dumps():
+    half = X.astype("f2")
+    tensors = [ascend.on_device(half, layout) for layout in ("NC1HWC0", "FRACTAL_NZ", "FRACTAL_Z")]
+    for turn, form in enumerate(("binary", "protobuf", "nano")):
+        ascend.write_dump(Path("device", ascend.dump_name("Mul", form, turn)), tensors[turn:][:1], tensors[:1], form)
+    record = struct.pack("<6I14Q", 0x5A5A5A5A, 1, 1, 1, 0, 112, 1, 3, 0, 0, 65535, 65535, 16, 32, 4, 2, 8, 0, 0, 0)
+    ascend.write_dump(Path("device", ascend.dump_name("Opdebug", "Node_OpDebug", 0)), [np.frombuffer(record, np.uint8)])
+    return commands("convert -d device -f NCHW -out ../out", "overflow -d device -out ../out")
+
+
+def ascend_graphs():
+    nodes = [ascend.node("x", "Data"), ascend.node("cast", "TransData", ["x:0"], [])]
+    origin = {"_datadump_origin_name": "relu", "origin_format": "NCHW"}
+    ascend.write_graph(Path("graph.json"), [*nodes, ascend.node("mul", "Mul", ["cast:0"], ["mul", "relu"], [origin])])
+    ascend.write_dump(Path("device", ascend.dump_name("Mul", "mul")), [ascend.on_device(X, "NC1HWC0")], [X])
+    Path("truth").mkdir()
+    np.save(f"truth/relu.0.{ascend.TIME}.npy", X)
+    return commands("compare device truth -fr graph.json -o ../out")
+
+
+def _write_dumps(mode):
+    for side, factor in (("target", 3), ("bench", 2)):
+        module, builder, y = "Module.fc.Linear.forward.0", DumpBuilder(Path(side), mode), X * np.float32(factor)
+        builder.forward("Functional.linear.0.forward", [X, X], [y], {"bias": None}, parent=module, line="f(x)")
+        builder.forward(module, [X], [y], parameters={"weight": X})
+        builder.forward("Torch.topk.0.forward", [y, 2], [y[0], (y[0] * 9).astype("i8")], {"dim": -1})
+        builder.forward("Torch.gt.0.forward", [y, 0.5], [y > 0.5])
+        builder.backward("Functional.linear.0.backward", [y], [X, None])
+        builder.gradients("Module.fc.Linear.parameters_grad.0", weight=y).save()
+        for path in Path(side).rglob("*.npy") if side == "bench" else ():
+            path.chmod(0o444)
+
+
+def tensor_dumps():
+    _write_dumps("tensor")
+    return commands("compare target bench -o ../out", "overflow_check -i target -o ../out")
+
+
+def statistics_dumps():
+    _write_dumps("statistics")
+    Path("input.json").write_text(
+        json.dumps({"npu_path": "target", "bench_path": "bench", "is_print_compare_log": False})
+    )
+    return commands(
+        "compare -i input.json -o ../out",
+        "compare target bench -da -o ../out",
+        "parse pk -f target/dump.json -n linear",
+    )
+
+
+def recorded_dumps():
+    import torch
+
+    from msprobe.pytorch import PrecisionDebugger
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Softmax(-1))
+    for side in ("target", "bench"):
+        with PrecisionDebugger(dump_path=side, level="mix").start(model, rank_id=0):
+            model(torch.rand(2, 4)).sum().backward()
+        PrecisionDebugger.close()
+    return commands("compare target bench -o ../out")
+
+
+def graph_dumps():
+    header = (
+        "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape,Max Value,Min Value,Avg Value"
+    )
+    rows = [f'Mul,Default_Mul-op0,7,0,1000,{role},0,16,float32,"(4,2)",3.5,-1,0.25' for role in ("input", "output")]
+    for side in ("target", "bench"):
+        profiles.save(Path(side, "rank_0/Net/0/0/statistic.csv"), "\n".join([header, *rows, ""]))
+    return commands("compare target bench -o ../out")
+
+
+def pkl_files():
+    records = [["add.1.forward.output", 1, [], "torch.float32", [2], [2.0, 1.0, 1.5]]]
+    records += [["add.1.forward.stack_info", [["run.py", "9", "<module>", "net()"]]]]
+    Path("lines.pkl").write_text("\n".join(map(json.dumps, records)))
+    Path("real.pkl").write_bytes(pickle.dumps(records))
+    return commands("parse pk -f lines.pkl -n add", "parse pk -f real.pkl -n add")
+
+
+def profiler_files():
+    calls = [(["aten::linear", "aten::mm"], {"MatMul1": 30, "hcom_allReduce__1_0": 9})]
+    profiles.save(Path("a/gpu.trace.json.gz"), gzip.compress(json.dumps(profiles.gpu_trace(calls, 2)).encode()))
+    profiles.save(Path("a/cpu.json"), profiles.nested(["aten::linear", "aten::mm"], 0, 50))
+    profiles.save(Path("b/trace_view.json"), profiles.ascend_trace(calls))
+    profiles.save(Path("c/kernel_details.csv"), profiles.kernel_details([(1, "Add1", "Add", "AI_CORE", 5, 1.5)] * 3))
+    profiles.save(Path("d/op_statistic.csv"), "OP Type,Core Type,Count,Total Time(us)\nAdd,AI_CORE,3,4.5\n")
+    return commands("profile summary . -o ../out", "profile diff a b --fail-on-slowdown 5 -o ../out")
+
+
+def framework_files():
+    graph = 'op_name:Default/Cast-op1 op_type:Cast input_id:0 input_format:NCHW input_data_type:40 input_shape:"2,3"\n'
+    for kind, text in (("task_desc_info", "Default/Cast-op1 32 7 2\n"), ("graph_desc_info", graph), ("point", "1 x\n")):
+        profiles.save(Path(f"JOB/Framework.host.vm.{kind}.0.slice_0"), text)
+    log = b"".join(struct.pack("<B5xHQI44x", 16 + turn % 2, 7, 100 * turn, 2) for turn in range(4))
+    profiles.save(Path("JOB/hwts.log.data.45.dev.profiler_default_tag.0.slice_0"), log)
+    return commands("profile framework JOB -o ../out", "profile summary JOB")
+
+
+def settings_files():
+    _write_dumps("statistics")
+    for path in [*Path("target").iterdir(), *Path("bench").iterdir()]:
+        path.chmod(0o555)
+    for name in ("policy.yaml", "tensor.json", "grad_probe.json"):
+        Path(name).write_bytes((Path(__file__).parents[2] / "configs" / name).read_bytes())
+    Path("am.yaml").write_text("- {ms_api: Torch.gt, pt_api: Torch.gt, ms_args: [0, 1], pt_args: [1, 0]}\n")
+    Path("lm.yaml").write_text("TopLayer: &a {fc: fc}\nBlock: *a\n")
+    comparing = "compare target bench --policy policy.yaml -am am.yaml -lm lm.yaml -o ../out"
+    return commands(comparing, "config validate tensor.json grad_probe.json")
+
+
+def result_tables():
+    _write_dumps("statistics")
+    for flags in ([], ["--xlsx"]):
+        run("compare", "-tp", "target", "-gp", "bench", "-o", "results", *flags)
+    for path in [*Path("target").iterdir(), *Path("bench").iterdir(), *Path("results").glob("*.html")]:
+        path.chmod(0o555)
+    return commands("gate results --junit ../out/junit.xml")
+
+
+def gradient_files():
+    for side in ("target", "bench"):
+        profiles.save(Path(side, "rank0/grad_summary_0.csv"), 'param_name,max,min,norm,shape\nw,1.0,-1.0,2.5,"[4]"\n')
+        Path(side, "rank0/step0").mkdir()
+        np.save(f"{side}/rank0/step0/w.npy", X > 0)
+    return commands("grad_compare target bench --no-plots -o ../out")
+
+
+def online_messages():
+    link = Link(stream := io.BytesIO(), "a peer")
+    leaf = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [4], "sent_as": 1}
+    link.send({"kind": "step", "number": 0, "environment": {}})
+    link.send({"kind": "tensor", "number": 1, "dtype": "torch.float32", "shape": [4], "size": 16})
+    link.send({"kind": "bytes"}, bytes(16))
+    link.send({"kind": "record", "name": "Torch.tanh.0.forward", "record": {"input_args": [leaf], "output": [leaf]}})
+    link.send({"kind": "end"})
+    Path("stream").write_bytes(stream.getvalue())
+
+    def receive():
+        Path("../out").mkdir()
+        link, spool = Link(io.BytesIO(Path("stream").read_bytes()), "a peer"), None
+        try:
+            (spool := Spool(link.receive()[0], Path("../out"))).fill(link)
+        except (LinkError, OSError, *DAMAGE):  # as the receiver does
+            pass
+        if spool:
+            spool.calls()
+        return []
+
+    return receive
+
+
+NEEDING_PYTORCH = [pt_files, recorded_dumps]
+PARSERS = [*NEEDING_PYTORCH, array_files, ascend_dumps, ascend_graphs, tensor_dumps, statistics_dumps, graph_dumps]
+PARSERS += [pkl_files, profiler_files, framework_files, settings_files, result_tables, gradient_files, online_messages]
