@@ -1,8 +1,11 @@
+import importlib.util
 import os
 import shutil
 import subprocess
 
 import pytest
+
+collect_ignore = [] if importlib.util.find_spec("torch") else ["pytorch"]
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-npu", "--npu_csv_path", required=True, metavar="DETAILS", help="the accuracy_checking_details of the NPU")
     add("-gpu", "--gpu_csv_path", required=True, metavar="DETAILS", help="those of the GPU, for the same dump")
-    add("-o", "--out_path", default=".", metavar="OUT", help="default: the working folder")
+    add("-o", "--out_path", "--output_path", default=".", metavar="OUT", help="default: the working folder")
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:

@@ -9,18 +9,20 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 from msprobe import __version__
+from msprobe.cli.parsers import Parser, as_sentence
 from msprobe.cli.status import guarded
 
-# Each is a module of this package with `add_arguments(parser)` and `run(arguments)`, or else `main(words)`.
+# Each is a module of this package with `add_arguments(parser)` and `run(arguments)` or `main(parser, words)`.
 _COMMANDS = {
     "compare": "compare two dumps, and name the call at fault",
     "config": "validate, create, show and compare configuration files",
     "repro": "write a script that shows one call's fault with nothing but PyTorch",
     "run_ut": "replay each API call of a dump on a device, against float64 (also: acc_check)",
-    "multi_run_ut": "the same with several workers (also: multi_acc_check)",
+    "multi_run_ut": "replay as run_ut does, with several workers (also: multi_acc_check)",
     "run_overflow_check": "tell whether a dump's overflows are the device's doing",
     "api_precision_compare": "judge the run_ut of an NPU by that of a GPU",
     "grad_compare": "find the first step and parameter where two grad_probe runs diverge",
@@ -33,6 +35,7 @@ _COMMANDS = {
     "merge_result": "put the result tables of several ranks side by side",
     "msaccucmp": "the command lines of CANN's script, also as a command of its own",
     "demo": "record a small model twice with one planted fault, and compare the dumps",
+    "completion": "print the script that completes these commands in bash or zsh",
 }
 _ALIASES = {"nan_analyze": "overflow_check", "acc_check": "run_ut", "multi_acc_check": "multi_run_ut"}
 
@@ -75,8 +78,17 @@ def main(words: Sequence[str]) -> int:
     return guarded(lambda: _dispatch(words))
 
 
-def _dispatch(words: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
+def whole_parser() -> Parser:
+    """With every subcommand, which is too slow for anything but writing a shell's completion."""
+    parser = _root_parser()
+    commands = parser.add_subparsers()
+    for name, about in _COMMANDS.items():
+        _module(name).add_arguments(commands.add_parser(name, help=about))
+    return parser
+
+
+def _root_parser() -> Parser:
+    parser = Parser(
         prog="msprobe",
         description="Find the call at fault when a model's results differ between two devices.",
         epilog="commands:\n" + "\n".join(f"  {name:<23}{about}" for name, about in _COMMANDS.items()),
@@ -84,17 +96,24 @@ def _dispatch(words: Sequence[str]) -> int:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and the kernel in use")
     parser.add_argument("-f", "--framework", choices=("pytorch", "mindspore"), help="accepted, and never needed")
+    return parser
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"msprobe.cli.{name}")
+
+
+def _dispatch(words: Sequence[str]) -> int:
+    parser = _root_parser()
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
     parser.add_argument("rest", nargs="*", metavar="...", help="see msprobe COMMAND --help")
     spelled = [_ALIASES.get(word, word) for word in words]
     split = next((index + 1 for index, word in enumerate(spelled) if word in _COMMANDS), len(words))
     name = parser.parse_args(spelled[:split] or ["--help"]).command
 
-    command = importlib.import_module(f"msprobe.cli.{name}")
+    command, parser = _module(name), Parser(prog=f"msprobe {name}", description=as_sentence(_COMMANDS[name]))
     if hasattr(command, "main"):
-        return int(command.main(list(words[split:])))
-    about = _COMMANDS[name]
-    parser = argparse.ArgumentParser(prog=f"msprobe {name}", description=f"{about[0].upper()}{about[1:]}.")
+        return int(command.main(parser, list(words[split:])))
     command.add_arguments(parser)
     return int(command.run(parser.parse_intermixed_args(words[split:])))
 

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from msprobe.cli import console, convert, msaccucmp_compare, overflow
+from msprobe.cli.parsers import as_sentence
 from msprobe.cli.status import ExitStatus
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files import user_path
@@ -26,16 +27,19 @@ class _Action(NamedTuple):
     run: Callable[[argparse.Namespace], ExitStatus]
 
 
-def main(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="msaccucmp",
-        description="The command lines of CANN's msaccucmp.py, without CANN.",
-        epilog="Exit status: 0 when all ran, whatever it found; 6 for wrong arguments; 11 when dumps could not be "
-        "read or the comparison is incomplete; 3 when msprobe itself failed.",
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 when all ran, whatever it found; 6 for wrong arguments; 11 when dumps could not be "
+        "read or the comparison is incomplete; 3 when msprobe itself failed."
     )
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     for name, action in _ACTIONS.items():
-        action.add_arguments(actions.add_parser(name, help=action.about, description=action.about))
+        action.add_arguments(actions.add_parser(name, help=action.about, description=as_sentence(action.about)))
+
+
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    parser.prog = "msaccucmp"
+    add_arguments(parser)
     try:
         is_lenient = words[:1] == ["dump_data_conversion"]  # that script ignores what it does not know
         arguments = parser.parse_known_args(words or ["-h"])[0] if is_lenient else parser.parse_args(words or ["-h"])

@@ -28,12 +28,8 @@ _LISTED = 5
 _NAME_WIDTHS = 32, 72  # the files have whole names
 
 
-def main(words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="msprobe profile",
-        description="Read profiler output.",
-        epilog="Exit status: 0 when all was read; 1 when a file is damaged or a gate fails; 2 for unusable input.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exit status: 0 when all was read; 1 when a file is damaged or a gate fails; 2 for unusable input."
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
     summary = actions.add_parser("summary", help="show where the time goes")
@@ -59,6 +55,9 @@ def main(words: list[str]) -> int:
     framework.add_argument("-o", "--output_path", default="output", metavar="OUT", help="default: ./output")
     framework.set_defaults(run=_framework)
 
+
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    add_arguments(parser)
     arguments = parser.parse_args(words or ["--help"])
     gc.enable()  # each bad event of a trace leaves a cycle behind, with a window of the file in it
     return int(arguments.run(arguments))

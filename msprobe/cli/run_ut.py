@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, workers: int | None = 1) -> N
     )
     add_device_arguments(parser)
     add = parser.add_argument
-    add("-o", "--out_path", default=".", metavar="OUT", help="default: the working folder")
+    add("-o", "--out_path", "--output_path", default=".", metavar="OUT", help="default: the working folder")
     add(
         "-config",
         "--config_path",
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser, workers: int | None = 1) -> N
     add(
         "-n",
         "--num_splits",
+        "--jobs",
         type=positive,
         default=workers,
         metavar="N",

@@ -46,7 +46,7 @@ def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: Pool) 
         scores, other, results = (reading_task(each, target, bench) for each in (*pair.rows[:2], row))
         name, operand = common_name(pair.target.operator), pair.rows[1].target.content
         threshold: object
-        if name in _COMPARISONS and (other or type(operand) is Constant):
+        if name in _COMPARISONS and (other or (type(operand) is Constant and type(operand.value) in (int, float))):
             threshold = other.arguments if other else operand.value  # type: ignore[union-attr]
         elif name in _FIXED_THRESHOLDS and len(pair.rows) == 2:
             threshold = _FIXED_THRESHOLDS[name]

@@ -1,6 +1,7 @@
 """Call names and file names."""
 
 import os
+import re
 
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.model import Phase
@@ -28,7 +29,7 @@ def is_plain_file_name(name: str) -> bool:
 def tensor_path(folder: str, name: str) -> str:
     """The file that a `data_name` means. It must lie in `folder`, or one side could show the other side's file."""
     remedy = "record the dump again"
-    if not is_plain_file_name(name):
+    if not is_plain_file_name(name) or re.search("[\ud800-\udc7f\udd00-\udfff]", name):  # no file has such a name
         raise TensorFileError("its data_name is not a plain file name", remedy)
     path = os.path.join(folder, name)
     if os.path.islink(path) and os.path.dirname(os.path.realpath(path)) != os.path.realpath(folder):

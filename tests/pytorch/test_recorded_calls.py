@@ -17,12 +17,9 @@ X = torch.tensor([[1.0, -2.0, 3.0], [4.0, 5.0, -6.0]])
 SCALE = 0.5
 
 
-@torch.library.custom_op("npu::npu_double", mutates_args=())
-def npu_double(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
-
-
-npu_double.register_autograd(lambda _, gradient: gradient * 2)
+NPU = torch.library.Library("npu", "FRAGMENT")
+NPU.define("npu_double(Tensor x) -> Tensor")
+NPU.impl("npu_double", lambda x: x * 2, "CompositeImplicitAutograd")
 
 
 def augmented():

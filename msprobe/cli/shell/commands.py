@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NoReturn
 
 from msprobe.cli import console
+from msprobe.cli.parsers import Parser, as_sentence
 from msprobe.cli.status import ExitStatus
 from msprobe.core.errors import UserError
 
@@ -30,7 +31,7 @@ COMMANDS = {
 BUILT_IN = {"help": "list the commands; help COMMAND explains one", "exit": "leave, as do quit and Ctrl-D"}
 
 
-class _Parser(argparse.ArgumentParser):
+class _Parser(Parser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{self.prog}: {message}", remedy=" ".join(self.format_usage().split()[1:]))
 
@@ -61,7 +62,7 @@ class Session:
 def parser_of(name: str) -> argparse.ArgumentParser:
     home, about = COMMANDS[name]
     module = importlib.import_module(f"msprobe.cli.shell.{home}")
-    parser = _Parser(prog=name, description=f"{about[0].upper()}{about[1:]}.")
+    parser = _Parser(prog=name, description=as_sentence(about))
     getattr(module, f"add_{name}_arguments")(parser)
     parser.set_defaults(run=getattr(module, f"run_{name}"))
     return parser

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# The tests of both C kernels under AddressSanitizer and UBSan, in a copy of the checkout. It needs gcc.
+set -euo pipefail
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cp -r "$(dirname "$0")"/../../{msprobe,tests,configs,pyproject.toml} "$copy"
+cd "$copy"
+rm -f msprobe/core/*.so
+for name in _kernel _sketch; do
+    gcc -shared -fPIC -O2 -g -fopenmp-simd -fno-trapping-math -fno-math-errno \
+        -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
+        -I "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+        "msprobe/core/$name.c" -o "msprobe/core/$name.so"
+done
+# Python's own allocator would hide small overruns, and Python leaks at exit by design.
+export PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 CI=true
+LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
+export LD_PRELOAD
+python -c 'import msprobe.core._kernel as kernel; print(kernel.__file__)'
+python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/test_sketches.py
+python tests/hard_use/fuzz.py 500 array_files tensor_dumps
