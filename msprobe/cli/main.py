@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from msprobe import __version__
 from msprobe.cli.parsers import Parser, as_sentence
 from msprobe.cli.status import guarded
+from msprobe.core.errors import UserError
 
 # Each is a module of this package with `add_arguments(parser)` and `run(arguments)` or `main(parser, words)`.
 _COMMANDS = {
@@ -37,6 +38,7 @@ _COMMANDS = {
     "demo": "record a small model twice with one planted fault, and compare the dumps",
     "completion": "print the script that completes these commands in bash or zsh",
 }
+_ONLY_IN_THE_ORIGINAL = ("config_check", "data2db", "graph_visualize", "install_deps", "offline_dump")
 _ALIASES = {"nan_analyze": "overflow_check", "acc_check": "run_ut", "multi_acc_check": "multi_run_ut"}
 
 
@@ -94,7 +96,7 @@ def _root_parser() -> Parser:
         epilog="commands:\n" + "\n".join(f"  {name:<23}{about}" for name, about in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and the kernel in use")
+    parser.add_argument("-V", "--version", action=_Version, nargs=0, help="show the version and the kernel in use")
     parser.add_argument("-f", "--framework", choices=("pytorch", "mindspore"), help="accepted, and never needed")
     return parser
 
@@ -107,6 +109,8 @@ def _dispatch(words: Sequence[str]) -> int:
     parser = _root_parser()
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
     parser.add_argument("rest", nargs="*", metavar="...", help="see msprobe COMMAND --help")
+    if words and words[0] in _ONLY_IN_THE_ORIGINAL:
+        raise UserError(f"{words[0]} is a command of mindstudio-probe alone", "run that in an environment of its own")
     spelled = [_ALIASES.get(word, word) for word in words]
     split = next((index + 1 for index, word in enumerate(spelled) if word in _COMMANDS), len(words))
     name = parser.parse_args(spelled[:split] or ["--help"]).command

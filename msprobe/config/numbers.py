@@ -29,9 +29,6 @@ class Numbers:
     def selects(self, number: int) -> bool:
         return not self.ranges or any(number in span for span in self.ranges)
 
-    def ends_before(self, number: int) -> bool:
-        return bool(self.ranges) and self.ranges[-1].stop <= number
-
     def items(self) -> list[int | str]:
         return [span.start if len(span) == 1 else f"{span.start}-{span[-1]}" for span in self.ranges]
 

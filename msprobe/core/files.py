@@ -1,5 +1,6 @@
 """Reading users' files: with a size limit, and never from a pipe or a device, which could block for ever."""
 
+import errno
 import os
 import stat
 from pathlib import Path
@@ -13,7 +14,14 @@ def user_path(path: PathLike) -> Path:
     """A path as a person types it: `~` is the home folder."""
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise UserError(f"{os.fspath(path)!r} is not a path", remedy="check that the variable that holds it is set")
-    return Path(os.path.expanduser(path))
+    expanded = Path(os.path.expanduser(path))
+    try:
+        expanded.stat()
+    except (OSError, UnicodeError) as error:  # `exists` and its like would raise on these wherever they are asked
+        if getattr(error, "errno", errno.ENAMETOOLONG) in (errno.ENAMETOOLONG, errno.EACCES):
+            reason = getattr(error, "strerror", "no file can have such a name")
+            raise UserError(f"cannot use {expanded!s:.300}: {reason}", "check the path and its permissions") from None
+    return expanded
 
 
 def optional_path(path: PathLike | None) -> Path | None:

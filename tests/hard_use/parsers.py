@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(0, str(Path(__file__).parents[1] / "profiler"))
 import ascend_builder as ascend
 import profiles
 from command import run
