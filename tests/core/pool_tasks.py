@@ -31,6 +31,11 @@ def act(action, argument=None):
             return Unloadable()
         case "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "die once":
+            if not Path(argument).exists():
+                Path(argument).touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return "alive"
         case "exit":
             raise SystemExit(argument)
         case "stick":

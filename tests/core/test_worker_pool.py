@@ -93,6 +93,11 @@ def test_a_lost_worker_fails_its_task_and_the_rest_of_its_batch_still_runs(actio
     assert "timed out" not in failure.reason
 
 
+def test_a_task_whose_worker_is_killed_gets_a_second_try(tmp_path):
+    with WorkerPool(1, timeout=20) as pool:
+        assert results(pool, ("echo", 1), ("die once", str(tmp_path / "died")), ("echo", 2)) == [1, "alive", 2]
+
+
 def test_a_stuck_worker_times_out_and_is_ended(tmp_path):
     with WorkerPool(1, timeout=2) as pool:
         failure, after = results(pool, ("stick", tmp_path), ("echo", 2))

@@ -281,6 +281,17 @@ def test_all_steps_and_ranks_share_one_page_that_opens_at_the_fault(browser, tmp
     assert page.texts("#explorer .notice") == ["There are no rows to show."]
 
 
+def test_ranks_that_tell_one_story_share_a_line_and_the_odd_one_is_bold(browser, tmp_path):
+    places = " ".join(f"step0/rank{rank}" for rank in range(5))
+    target = record_root(tmp_path / "target", places, faulty=["step0/rank3"])
+
+    page = browser.open(report_of(compare(tmp_path, target, record_root(tmp_path / "bench", places))))
+
+    odd, others = page.texts(".rank-group")
+    assert "rank 3" in odd and CULPRIT in odd and "ranks 0-2, 4: pass" in others
+    assert page.texts(".rank-group strong") == [odd.strip()]
+
+
 @pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_TABLES", 2, 2), ("MAX_ROWS", 21, 3), ("MAX_ROWS", 1, 1)])
 def test_past_its_limit_the_page_keeps_the_fault_and_says_what_it_left_out(
     browser, tmp_path, monkeypatch, limit, value, kept

@@ -1,0 +1,36 @@
+"""Inputs that fuzzing found to end in a traceback."""
+
+import json
+
+import numpy as np
+import pytest
+from command import compare, run
+from dump_builder import DumpBuilder
+from small_runs import X, two_sides
+
+
+def test_a_comparison_with_a_threshold_that_is_no_number_is_still_judged(tmp_path):
+    for side, result in (("target", X > 0), ("bench", X > 2)):
+        builder = DumpBuilder(tmp_path / side, "tensor")
+        builder.forward("Torch.gt.0.forward", [X, "one"], [np.asarray(result)])
+        builder.save()
+
+    assert compare(tmp_path, tmp_path / "target", tmp_path / "bench").summary["verdict"] == "error"
+
+
+def test_a_tensor_whose_name_no_file_can_have_is_unreadable(tmp_path):
+    target, bench = two_sides(tmp_path, "tensor")
+    content = json.loads((target / "dump.json").read_text())
+    content["data"]["Torch.neg.0.forward"]["output"][0]["data_name"] = "\ud800.npy"
+    (target / "dump.json").write_text(json.dumps(content))
+
+    assert compare(tmp_path, target, bench).summary["coverage"]["unreadable"] == 1
+
+
+@pytest.mark.parametrize("path", ["x" * 5000, "\ud800"], ids=["long", "surrogate"])
+def test_a_path_that_no_file_can_have_is_refused(tmp_path, path):
+    (tmp_path / "input.json").write_text(json.dumps({"npu_path": path, "bench_path": str(tmp_path)}))
+
+    ran = run("compare", "-i", tmp_path / "input.json", "-o", tmp_path / "out")
+
+    assert ran.status == 2 and "cannot use" in ran.stderr
