@@ -14,7 +14,7 @@ from msprobe.comparison.one_sided import Detours, find_stray_dtypes, makes_nan
 from msprobe.comparison.operators import Family, family_of, ignores_first_input, mixes_ranks, weight_slots
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
-from msprobe.comparison.sensitivity import Operand
+from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
 from msprobe.core.dtypes import FLOAT32, coarser
 from msprobe.dump.model import Call, Format, Mode, OperatorValue, Phase, Role, Tensor

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from msprobe.comparison.lineage import Lineage, Trace
 from msprobe.comparison.operators import Family, family_of
-from msprobe.comparison.sensitivity import Application, Operand, allowance, flip_error, opaque_allowance, unseen_steps
+from msprobe.comparison.sensitivity.allowances import allowance, opaque_allowance, unseen_steps
+from msprobe.comparison.sensitivity.backward import flip_error
+from msprobe.comparison.sensitivity.operands import Application, Operand
 from msprobe.comparison.tolerance import MARGIN, SPIKE_HEIGHT, UNSEEN_GAIN, UNSEEN_STEPS, Allowance, rounding
 from msprobe.dump.model import Call, Phase
 

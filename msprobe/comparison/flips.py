@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msprobe.comparison.estimate import estimate_deviation
 from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.results import CallPair, Row
-from msprobe.comparison.sensitivity import Operand
+from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.dump.model import Call, Constant, Tensor
 
 _CAN_FLIP = (Family.STEP, Family.SELECTION, Family.KINK, Family.MOVE, Family.OPAQUE)

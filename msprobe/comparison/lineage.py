@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from msprobe.comparison.results import Cause, Row, Verdict
-from msprobe.comparison.sensitivity import Operand
+from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN
 from msprobe.dump.model import Tensor
 

@@ -11,7 +11,7 @@ from msprobe.comparison.lineage import Lineage
 from msprobe.comparison.patterns import examine_pair
 from msprobe.comparison.results import Kind
 from msprobe.comparison.second_look import can_be_examined
-from msprobe.comparison.sensitivity import Operand
+from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.comparison.tensor_pairs import Source
 from msprobe.core.difference import Deviation, Difference
 from msprobe.core.dtypes import coarser
