@@ -26,7 +26,8 @@ def describe_environment(questions: Mapping[str, Callable[[], object]]) -> dict[
     """With the answers to the framework's own `questions`."""
     answers: dict[str, Any] = {}
     for name, question in questions.items():
-        with contextlib.suppress(AttributeError, RuntimeError):  # not in this build, or set through another interface
+        # Not in this build (older PyTorch asserts as much), or set through another interface.
+        with contextlib.suppress(AttributeError, AssertionError, RuntimeError):
             answers[name] = question()
     answers["python"] = platform.python_version()
     answers |= {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}

@@ -50,6 +50,8 @@ def test_files_have_the_old_names(dump, out, flags, expected):
 @pytest.mark.parametrize("name", DTYPE_CODES)
 def test_pytorch_loads_our_pt_files(tmp_path, out, name):
     torch = pytest.importorskip("torch")
+    if name.startswith("uint") and not hasattr(torch, name):
+        pytest.skip("PyTorch 2.3 brought this dtype")
     array = np.arange(6).reshape(2, 3).astype(getattr(ml_dtypes, name, name))
 
     run("parse", "-d", write_dump(tmp_path / NAME, [array]), "-o", out)
