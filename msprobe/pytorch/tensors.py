@@ -113,7 +113,10 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_batched(tensor: torch.Tensor) -> bool:
     """Inside `vmap` and its like, where a tensor has no values of its own, and not every operator works."""
-    return _functorch.is_functorch_wrapped_tensor(tensor) or _functorch.is_legacy_batchedtensor(tensor)
+    return _functorch.is_functorch_wrapped_tensor(tensor) or (
+        # The older vmap, which vectorized Jacobians use. PyTorch 2.1 has no function that tells.
+        not torch._C._has_storage(tensor) and "Batched" in torch._C._dispatch_key_set(tensor)
+    )
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 
@@ -32,3 +33,7 @@ def run_script(folder, text, *arguments, wait=True):
     if wait:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=240)
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def since(version):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs PyTorch {version}")

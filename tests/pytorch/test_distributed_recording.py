@@ -3,14 +3,14 @@
 import os
 
 import pytest
-from recordings import Recording, run_script
+from recordings import Recording, run_script, since
 
 SCRIPT = """
 import contextlib, os, sys
 import torch, torch.distributed as dist
 from networks import Transformer
 from torch.distributed import all_reduce
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from msprobe.pytorch import PrecisionDebugger
 
 rank = int(sys.argv[1])
@@ -20,7 +20,7 @@ dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_
 def sharded(model):
     mesh = dist.init_device_mesh("cpu", (2,))
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
+        dist.fsdp.fully_shard(module, mesh=mesh)
     return model
 
 
@@ -49,7 +49,7 @@ def train(wrap, debugger):
 for name, wrap in {
     "ddp": torch.nn.parallel.DistributedDataParallel,
     "fsdp": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True),
-    "fully_shard": sharded,
+    **({"fully_shard": sharded} if torch.__version__ >= "2.6" else {}),
 }.items():
     for level in ("L0", "L1", "mix"):
         same = train(wrap, PrecisionDebugger(dump_path=f"{name}_{level}", level=level)) == train(wrap, None)
@@ -96,7 +96,7 @@ def job(tmp_path_factory):
     return folder, outputs
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fully_shard"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", pytest.param("fully_shard", marks=since("2.6"))])
 @pytest.mark.parametrize("level", ["L0", "L1", "mix"])
 def test_parallel_training_is_bit_identical_and_whole(job, wrapper, level):
     folder, outputs = job
