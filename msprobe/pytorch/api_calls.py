@@ -34,8 +34,7 @@ class ApiCalls(QuietMode):
             return func(*args, **kwargs)
         api = self._apis.get(func, _UNSEEN)
         if api is _UNSEEN:
-            api = api_names.identify(func, self._namespaces)
-            api = self._apis[func] = api if api and api.risk >= self._risk else None
+            api = self._apis[func] = self.wanted(func)
         if api is None or self._observer.position.hidden or not self._observer.is_on:
             return func(*args, **kwargs)
         if compiled.is_running():
@@ -52,6 +51,10 @@ class ApiCalls(QuietMode):
                 self._observer.run(watch_custom_functions, self._observer, args[0])
             return self.run_inside(func, types, args, kwargs)
         return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
+
+    def wanted(self, function: Any) -> Api | None:
+        api = api_names.identify(function, self._namespaces)
+        return api if api and api.risk >= self._risk else None
 
     @compiled.never_compiled
     def call_wrapped(self, api: Api, function: Callable[..., Any], arguments: Arguments) -> Any:

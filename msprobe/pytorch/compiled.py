@@ -9,10 +9,11 @@ import torch
 
 OMISSION = "the calls inside code that torch.compile or TorchScript runs are not recorded"
 _RUNNERS = frozenset({"compile_wrapper", "call_func_at_runtime_with_args"})
+_OLD_RUNNERS_MODULE = "torch._dynamo.eval_frame"
 _eval_frame: Any = torch._C._dynamo.eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_compiling", bool)
+is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 def never_compiled(hook: Function) -> Function:
@@ -30,9 +31,14 @@ def is_running() -> bool:
     if torch._C._is_tracing():  # torch.jit.trace would take the recorder's work into its graph
         return True
     frame: FrameType | None = sys._getframe(1) if "torch._dynamo" in sys.modules else None
-    while frame and frame.f_code.co_name not in _RUNNERS:
+    while frame:
+        if (name := frame.f_code.co_name) in _RUNNERS:
+            return True
+        # Older versions give one name to the runner and to the wrapper that turns Dynamo off, which has no callback.
+        if name == "_fn" and frame.f_globals.get("__name__") == _OLD_RUNNERS_MODULE and frame.f_locals.get("callback"):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

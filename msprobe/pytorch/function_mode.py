@@ -1,6 +1,7 @@
 """A torch function mode that comes and goes without disturbing the others."""
 
 import inspect
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -30,6 +31,24 @@ class QuietMode(TorchFunctionMode):
             return _without_dispatch(inspect.unwrap(function))(*args, **kwargs)
         finally:
             self.leave()
+
+
+class _Witness(TorchFunctionMode):
+    was_called = False
+
+    def __torch_function__(self, *_: Any, **__: Any) -> None:
+        self.was_called = True
+
+
+@cache
+def sees_assignments() -> bool:
+    """In PyTorch 2.1, `a[i] = b` passes every mode by if `b` is a tensor."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        tensor = torch.empty(0, device="cpu")
+    witness = _Witness()
+    with witness, torch._C._DisableTorchDispatch():
+        tensor[:] = tensor
+    return witness.was_called
 
 
 def _without_dispatch(function: FunctionType) -> FunctionType:

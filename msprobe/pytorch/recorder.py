@@ -16,6 +16,7 @@ from msprobe.capture.step import Step
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_calls import ApiCalls
 from msprobe.pytorch.api_names import Api
+from msprobe.pytorch.function_mode import sees_assignments
 from msprobe.pytorch.modules import ModuleCalls
 from msprobe.pytorch.observer import Observer
 from msprobe.pytorch.saved_values import SavedValues
@@ -48,6 +49,8 @@ class Recorder:
                     self._modules.include(module, path if root is models else f"{index}.{path}")
         if self._apis:
             self._apis.join()
+            if not sees_assignments():
+                self._wrap_assignments(self._apis)
             if dist.is_available():
                 self._wrap_collectives(self._apis)
 
@@ -84,6 +87,13 @@ class Recorder:
             self._session.fail(error)
         if not self.step.is_on:
             self._session.seal()
+
+    def _wrap_assignments(self, apis: ApiCalls) -> None:
+        def recorder() -> Recorder | None:
+            return self if torch._C._is_torch_function_enabled() else None  # which it is not in our own work
+
+        if api := apis.wanted(torch.Tensor.__setitem__):
+            self._replaced.wrap(torch.Tensor, "__setitem__", functools.partial(recorded, api, recorder))
 
     def _wrap_collectives(self, apis: ApiCalls) -> None:
         """The two things that no mode sees: the end of an asynchronous call, and collectives that do not dispatch."""

@@ -148,7 +148,9 @@ def test_other_modes_may_begin_and_end_across_the_recording(configure, tmp_path)
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 @pytest.mark.parametrize("what", ["module", "function", "graph break"])
-def test_compiled_code_runs_as_it_would_and_the_dump_says_what_it_lacks(record, what):
+def test_compiled_code_runs_as_it_would_and_the_dump_says_what_it_lacks(record, monkeypatch, what):
+    for optimizer in torch.optim.Optimizer.__subclasses__():  # PyTorch 2.1 strips their hooks for good on compiling
+        monkeypatch.setattr(optimizer, "step", lambda: None)
     graphs = []
 
     def backend(graph, _inputs):

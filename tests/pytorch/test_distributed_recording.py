@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from recordings import Recording, run_script, since
 
 SCRIPT = """
@@ -49,8 +50,10 @@ def train(wrap, debugger):
 for name, wrap in {
     "ddp": torch.nn.parallel.DistributedDataParallel,
     "fsdp": lambda model: FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True),
-    **({"fully_shard": sharded} if torch.__version__ >= "2.6" else {}),
+    "fully_shard": sharded,
 }.items():
+    if name != "ddp" and torch.__version__ < "2.6":  # FSDP needed an accelerator
+        continue
     for level in ("L0", "L1", "mix"):
         same = train(wrap, PrecisionDebugger(dump_path=f"{name}_{level}", level=level)) == train(wrap, None)
         print(name, level, "identical" if same else "differs")
@@ -63,7 +66,8 @@ with PrecisionDebugger(task="tensor", dump_path="collectives"):
     mine().sin()
     assert isinstance(work, dist.Work) and work.wait()
     dist.all_gather([torch.empty(2), torch.empty(2)], mine())
-    dist.all_gather_into_tensor(torch.empty(4), mine())
+    if torch.__version__ >= "2.6":
+        dist.all_gather_into_tensor(torch.empty(4), mine())
     dist.send(mine(), 1) if rank == 0 else dist.recv(torch.empty(2), 0)
     dist.broadcast(mine() if rank == 0 else torch.empty(2), 0)
     exchange = [dist.P2POp(dist.isend, mine(), 1 - rank), dist.P2POp(dist.irecv, torch.empty(2), 1 - rank)]
@@ -96,7 +100,9 @@ def job(tmp_path_factory):
     return folder, outputs
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", pytest.param("fully_shard", marks=since("2.6"))])
+@pytest.mark.parametrize(
+    "wrapper", ["ddp", *(pytest.param(name, marks=since("2.6")) for name in ("fsdp", "fully_shard"))]
+)
 @pytest.mark.parametrize("level", ["L0", "L1", "mix"])
 def test_parallel_training_is_bit_identical_and_whole(job, wrapper, level):
     folder, outputs = job
@@ -115,11 +121,12 @@ def test_collectives_show_what_was_sent_and_what_arrived(job):
         "all_reduce.1.forward.input.0": [2, 2],
         "all_reduce.1.forward.output.0": [3, 3],
         "all_gather.0.forward.output.0.0": [1, 1],
-        "all_gather_into_tensor.0.forward.output.0": [1, 1, 2, 2],
         "recv.0.forward.output.0": [1, 1],
         "broadcast.0.forward.output.0": [1, 1],
         "batch_isend_irecv.0.forward.output.0.1": [1, 1],
     }
+    if torch.__version__ >= "2.6":  # gloo lacked it
+        expected["all_gather_into_tensor.0.forward.output.0"] = [1, 1, 2, 2]
     assert {row: recording.tensor(f"Distributed.{row}").tolist() for row in expected} == expected
     assert recording.data["Distributed.recv.0.forward"]["input_args"][0] is None
     assert recording.data["Distributed.broadcast.0.forward"]["input_args"][0] is None

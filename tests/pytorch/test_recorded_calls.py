@@ -1,5 +1,6 @@
 import functools
 import math
+import operator
 import types
 import zlib
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Transformer
-from recordings import Recording
+from recordings import Recording, since
 from torch import nn, relu
 
 from msprobe.pytorch import module_dump, module_dump_end
@@ -44,7 +45,9 @@ def augmented():
         (lambda: (-X, X[0], X.view(6), X.reshape(6), X.to(torch.int8), torch.randn(2), X.size(), repr(X)), ""),
         (lambda: (X.neg(), X.topk(1), X.asin(), X.isnan()), "Tensor.neg Tensor.topk Tensor.asin Tensor.isnan"),
         (lambda: (torch.linalg.norm(X), torch.fft.rfft(X)), "Torch.norm Torch.fft_rfft"),
-        (lambda: (F.rms_norm(X, [3]), F.logsigmoid(X)), "Functional.rms_norm Functional.logsigmoid"),
+        (lambda: operator.setitem(X.new_zeros(3), ..., X[0]), "Tensor.__setitem__"),
+        (lambda: F.logsigmoid(X), "Functional.logsigmoid"),
+        pytest.param(lambda: F.rms_norm(X, [3]), "Functional.rms_norm", marks=since("2.4")),
         (lambda: F.max_pool1d(X, 2), "Functional.max_pool1d"),
         (lambda: torch.cosine_similarity(X, X), "Torch.cosine_similarity"),
         (lambda: F.cosine_similarity(X, X), "Functional.cosine_similarity"),
@@ -139,13 +142,14 @@ def test_a_view_is_recorded_as_its_contiguous_copy(record, view):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("task", ["statistics", "tensor"])
+@pytest.mark.parametrize("task", ["statistics", pytest.param("tensor", marks=since("2.3"))])  # to save float8
 def test_unusual_tensors_do_not_end_the_recording(record, task):
     def work():
         freed = torch.ones(4)
         freed.untyped_storage().resize_(0)
         nested = torch.nested.nested_tensor([X, X[:1]])
-        for tensor in (X.to("meta"), X.to_sparse(), X.to(torch.float8_e4m3fn), X.abs().to(torch.uint16), nested, freed):
+        unsigned = X.abs().to(getattr(torch, "uint16", torch.uint8))
+        for tensor in (X.to("meta"), X.to_sparse(), X.to(torch.float8_e4m3fn), unsigned, nested, freed):
             model[0](tensor)
         torch.vmap(torch.sin)(X), torch.func.grad(lambda x: x.sin().sum())(X)
 

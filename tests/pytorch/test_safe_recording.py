@@ -125,7 +125,7 @@ def masked_attention():
     mask = torch.full((3, 3), -math.inf).triu(1)
     lowest = torch.full((3, 3), torch.finfo(torch.half).min, dtype=torch.half).triu(1)
     for masked in (scores + mask, scores + lowest, scores.masked_fill(mask < 0, -math.inf), mask.nan_to_num().half()):
-        F.softmax(masked, -1)
+        F.softmax(masked, -1, dtype=torch.float32 if torch.__version__ < "2.2" else None)  # no half kernel yet
     X.clamp(max=math.inf), torch.full((2,), math.inf).minimum(X[:2])
 
 

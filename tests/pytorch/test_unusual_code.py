@@ -3,6 +3,7 @@
 import pytest
 import torch
 from command import compare
+from recordings import since
 from torch import nn
 
 X = torch.arange(6.0).view(2, 3)
@@ -37,7 +38,7 @@ def test_it_runs_as_ever_and_does_not_end_the_recording(record, work, task):
     assert recording.names and "incomplete" not in recording.header
 
 
-@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}, {}])
+@pytest.mark.parametrize("options", [{"foreach": True}, pytest.param({"fused": True}, marks=since("2.4")), {}])
 def test_an_optimizer_step_is_recorded_or_said_to_be_missing(record, options):
     weight = nn.Parameter(X.clone())
     weight.grad = X.clone()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import _pop_mode
 
 from msprobe.pytorch.perturbation.alterations import CHANGES_DTYPES, altered, copied
 from msprobe.pytorch.spelling import Arguments
@@ -126,7 +127,7 @@ def _unseen() -> Iterator[None]:
 
 def _replace_dispatch_modes(modes: list[Any]) -> list[Any]:
     """Returns those that were on, bottom first."""
-    earlier = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    earlier = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
     for mode in modes:
         torch._C._push_on_torch_dispatch_stack(mode)
     return earlier[::-1]
