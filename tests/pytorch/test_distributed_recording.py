@@ -61,7 +61,7 @@ for name, wrap in {
 
 with PrecisionDebugger(task="tensor", dump_path="collectives"):
     mine = lambda: torch.full((2,), rank + 1.0)
-    all_reduce(mine(), op=dist.ReduceOp.MAX)
+    (all_reduce if torch.__version__ >= "2.13" else dist.all_reduce)(mine(), op=dist.ReduceOp.MAX)
     work = dist.all_reduce(mine(), async_op=True)
     mine().sin()
     assert isinstance(work, dist.Work) and work.wait()
