@@ -1,5 +1,6 @@
 """From the content of a `config.json` to a `Config` and everything that is wrong with it, at once."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -73,6 +74,11 @@ def check_config(content: object, source: str, overrides: Mapping[str, object] |
         raise UserError(f"{source} is a dump, not a config", remedy="name the config.json that it was recorded with")
 
     given = _without_blanks({**content, **(overrides or {})}, 0)
+    try:  # pydantic cannot word an error about a lone surrogate. In a path, one stands for a byte that is not UTF-8
+        json.dumps({**given, "dump_path": None}, ensure_ascii=False, skipkeys=True, default=repr).encode()
+    except UnicodeEncodeError as refusal:
+        escape = ascii(refusal.object[refusal.start]).strip("'")
+        raise UserError(f"{source} holds {escape}, which is half of a character", remedy="type it again") from None
     task = given.get("task", "statistics")
     remarks: list[Remark] = []
     faulty: set[str] = set()

@@ -32,7 +32,7 @@ _COLUMNS = {simplified(title): key for key, titles in _TITLES.items() for title 
 _NEEDED = ({"name", "length"}, {"type", "length"}, {"type", "count", "total"})
 _SAMPLED_ROWS, _LISTED = 2000, 5
 _SUM_ROW = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)
-_COARSEST_START = 100  # microseconds
+_COARSEST_START, _LONGEST = 100, 1e12  # microseconds
 
 
 def table_kind(path: Path) -> str | None:
@@ -107,14 +107,14 @@ class _TableReader:
         device = str(whole(cells["device"])) if "device" in cells else None
         key = cells.get("name") or cells["type"], cells.get("type", ""), cells.get("core", "")
         if "length" not in cells:
-            work, tally = ascend_work(*key), Tally(whole(cells["count"]), float(numbers.read(cells["total"])))
+            work, tally = ascend_work(*key), Tally(whole(cells["count"]), _microseconds(numbers, cells["total"]))
             profile = self._totals.setdefault(device, Profile(self._path, Platform.ASCEND, device=device))
             profile.count(work, tally, is_in_step=False)
             profile.count_in_step(work.whole_type(), tally, None)
             return
-        length, step = float(numbers.read(cells["length"])), whole(cells["step"]) if "step" in cells else NO_STEP
+        length, step = _microseconds(numbers, cells["length"]), whole(cells["step"]) if "step" in cells else NO_STEP
         start = moments.read(cells["start"]) if "start" in cells else None
-        if not (length < 1e12 and (start or 0) < 2**52):
+        if (start or 0) >= 2**52:
             raise ValueError
         self._has_starts &= start is not None
         self._has_rounded_starts |= (
@@ -141,6 +141,12 @@ def _whole_number(numbers: Numbers, text: str) -> int:
     if (number := numbers.read(text)) % 1:
         raise ValueError(text)
     return int(number)
+
+
+def _microseconds(numbers: Numbers, text: str) -> float:
+    if (length := float(numbers.read(text))) >= _LONGEST:
+        raise ValueError(text)
+    return length
 
 
 def _are_whole_seconds(track: Track) -> bool:

@@ -34,3 +34,21 @@ def test_a_path_that_no_file_can_have_is_refused(tmp_path, path):
     ran = run("compare", "-i", tmp_path / "input.json", "-o", tmp_path / "out")
 
     assert ran.status == 2 and "cannot use" in ran.stderr
+
+
+@pytest.mark.parametrize("content", [{"step": ["\ud800"]}, {"\ud800": 1}], ids=["value", "key"])
+def test_half_a_character_in_a_config_is_named(tmp_path, content):
+    (tmp_path / "config.json").write_text(json.dumps({"dump_path": "dump", **content}))
+
+    ran = run("config", "validate", tmp_path / "config.json")
+
+    assert ran.status == 2 and r"holds \ud800" in ran.stdout + ran.stderr
+
+
+def test_an_endless_total_time_is_a_bad_row(tmp_path):
+    rows = f"OP Type,Core Type,Count,Total Time(us)\nAdd,AI_CORE,3,4.5\nMul,AI_CORE,3,{'9' * 400}\n"
+    (tmp_path / "op_statistic.csv").write_text(rows)
+
+    ran = run("profile", "summary", tmp_path / "op_statistic.csv", "-o", tmp_path / "out")
+
+    assert ran.status != 3 and "line 3" in ran.stdout + ran.stderr
