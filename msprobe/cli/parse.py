@@ -12,7 +12,7 @@ _FORMS = ("", " COMMAND [options]", " -d PATH [-t TYPE] [-o OUT]")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """For completion alone. Each of the three forms has a parser of its own."""
     _add_converter_arguments(parser)
-    commands = parser.add_subparsers()
+    commands = parser.add_subparsers(prog=parser.prog)
     for name, (_, about) in COMMANDS.items():
         commands.add_parser(name, help=about, parents=[parser_of(name)], add_help=False)
 

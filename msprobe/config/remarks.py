@@ -2,6 +2,7 @@
 
 import json
 from enum import Enum
+from itertools import islice
 from typing import NamedTuple
 
 
@@ -18,5 +19,6 @@ class Remark(NamedTuple):
 
 
 def setting(key: str, value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
+    pieces = json.JSONEncoder(ensure_ascii=False, default=str).iterencode(value)
+    text = "".join(islice(pieces, 200))  # never all of it, which may be nested up to the limit of recursion
     return f'"{key:.100}" is {text if len(text) <= 160 else text[:157] + "..."}'

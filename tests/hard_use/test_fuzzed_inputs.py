@@ -1,5 +1,6 @@
 """Inputs that fuzzing found to end in a traceback."""
 
+import functools
 import json
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 from command import compare, run
 from dump_builder import DumpBuilder
 from small_runs import X, two_sides
+
+from msprobe.config.remarks import setting
 
 
 def test_a_comparison_with_a_threshold_that_is_no_number_is_still_judged(tmp_path):
@@ -52,3 +55,9 @@ def test_an_endless_total_time_is_a_bad_row(tmp_path):
     ran = run("profile", "summary", tmp_path / "op_statistic.csv", "-o", tmp_path / "out")
 
     assert ran.status != 3 and "line 3" in ran.stdout + ran.stderr
+
+
+def test_a_value_nested_as_deep_as_json_allows_is_shown_in_part():
+    value = functools.reduce(lambda inner, _: [inner], range(100_000), [])
+
+    assert setting("x", value) == f'"x" is {"[" * 157}...'
