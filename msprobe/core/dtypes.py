@@ -37,6 +37,7 @@ DTYPES = {
         Dtype("float16", "float", 2, 2.0**-10, 2.0**-24),
         FLOAT32,
         FLOAT64,
+        Dtype("bcomplex32", "complex", 4, 2.0**-7, 2.0**-133),
         Dtype("complex32", "complex", 4, 2.0**-10, 2.0**-24),
         Dtype("complex64", "complex", 8, FLOAT32.epsilon, FLOAT32.smallest),
         Dtype("complex128", "complex", 16, FLOAT64.epsilon, FLOAT64.smallest),

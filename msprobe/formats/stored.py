@@ -170,8 +170,9 @@ class StoredTensor:
         if self.swapped:
             raw = raw.view(f"u{self.dtype.size // (2 if self.dtype.kind == 'complex' else 1)}").byteswap()
         block: Array
-        if self.dtype.name == "complex32":
-            block = raw.view(np.float16).astype(np.float32).view(np.complex64)
+        if self.dtype.name.endswith("complex32"):
+            halves = raw.view(numpy_dtype(self.dtype.name.replace("complex32", "float16")))
+            block = halves.astype(np.float32).view(np.complex64)
         elif self.dtype.kind == "bool":
             block = raw != 0
         elif self.dtype.name == "hifloat8":

@@ -42,8 +42,8 @@ def write_pt(file: IO[bytes], tensor: Readable, keep_bfloat16: bool) -> None:
 
 
 def _plain_dtype(tensor: Readable) -> np.dtype[Any]:
-    name = tensor.dtype.name
-    return np.dtype("float32" if "float8" in name or name == "bfloat16" else name.replace("complex32", "complex64"))
+    name = "complex64" if tensor.dtype.name.endswith("complex32") else tensor.dtype.name
+    return np.dtype("float32" if "float8" in name or name == "bfloat16" else name)
 
 
 def _write_all(file: IO[bytes], arrays: Iterable[Array]) -> None:

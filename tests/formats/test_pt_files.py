@@ -74,7 +74,7 @@ def test_every_dtype_that_torch_can_save_is_read_back(reread, dtype):
     stored = reread(tensor)
 
     assert (stored.dtype, stored.shape) == (find_dtype(str(dtype)), tensor.shape)
-    if stored.dtype.name != "complex32":  # which NumPy lacks, so it is widened
+    if not stored.dtype.name.endswith("complex32"):  # which NumPy lacks, so it is widened
         assert stored.read().tobytes() == raw.tobytes()
     if str(dtype) == f"torch.{stored.dtype.name}":  # the others are packed bits, with no values to compare
         assert_holds(stored, tensor)
