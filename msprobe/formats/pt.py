@@ -88,8 +88,10 @@ def _foreign(leaf: Any) -> Foreign:
 def _locate(path: str, archive: _Archive, view: View) -> StoredTensor:
     dtype = find_dtype(view.dtype)
     start, end = archive.storages[view.storage.key]
-    if dtype is None or view.offset < 0:
-        raise ValueError("bad dtype or offset")
+    if dtype is None:
+        raise TensorFileError(f"its dtype, {view.dtype:.40}, is not one that msprobe knows")
+    if view.offset < 0:
+        raise ValueError("bad offset")
     if view.quantization and (dtype.kind != "int" or abs(view.quantization[1]) > 2**31):
         raise ValueError("bad quantization")
     if view.negated and dtype.kind == "bool":

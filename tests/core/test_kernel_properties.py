@@ -17,7 +17,7 @@ from msprobe.core.metrics import measure_blocks
 from msprobe.core.sums import BLOCK, SEGMENT, KernelOptions
 from msprobe.formats.stored import StoredTensor, numpy_dtype
 
-NAMES = [name for name in DTYPES if name != "complex32"]  # which the readers widen to complex64
+NAMES = [name for name in DTYPES if not name.endswith("complex32")]  # which the readers widen to complex64
 REAL = [name for name in NAMES if DTYPES[name].kind != "complex"]
 SHORT = [1, 2, 7, 8, 9, SEGMENT - 1, SEGMENT, SEGMENT + 1]
 LONG = [2 * SEGMENT, 3 * SEGMENT + 1, 9 * SEGMENT - 1]

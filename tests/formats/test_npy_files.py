@@ -10,7 +10,7 @@ from msprobe.core.errors import TensorFileError
 from msprobe.formats.stored import numpy_dtype
 from msprobe.formats.tensors import locate_tensor
 
-NAMES = [name for name in DTYPES if name != "complex32"]
+NAMES = [name for name in DTYPES if not name.endswith("complex32")]
 
 
 @pytest.fixture
