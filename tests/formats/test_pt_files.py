@@ -176,3 +176,12 @@ def test_damage_to_any_byte_raises_nothing_but_a_tensor_file_error(reread, tmp_p
             (tmp_path / "x.pt").write_bytes(whole[:index] + bytes([byte ^ flipped]) + whole[index + 1 :])
             with contextlib.suppress(TensorFileError):
                 locate_tensor(str(tmp_path / "x.pt")).read()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="saves no dtype by its name")
+def test_a_dtype_of_a_later_pytorch_is_named(tmp_path):
+    torch.save(torch.zeros(2, dtype=torch.uint16), path := tmp_path / "x.pt")
+    rewrite(path, lambda _, content: content.replace(b"uint16", b"uint24"))
+
+    with pytest.raises(TensorFileError, match="uint24"):
+        locate_tensor(str(path))
