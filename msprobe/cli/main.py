@@ -85,7 +85,8 @@ def whole_parser() -> Parser:
     parser = _root_parser()
     commands = parser.add_subparsers()
     for name, about in _COMMANDS.items():
-        _module(name).add_arguments(commands.add_parser(name, help=about))
+        aliases = [alias for alias, command in _ALIASES.items() if command == name]
+        _module(name).add_arguments(commands.add_parser(name, help=about, aliases=aliases))
     return parser
 
 

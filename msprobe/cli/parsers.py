@@ -23,7 +23,7 @@ EXAMPLES = {
     "msprobe overflow_check": "npu_dump/ -o out",
     "msprobe merge_result": "-i results/ -config merge.yaml -o merged",
     "msprobe demo": "-o out",
-    "msprobe completion": "bash > ~/.local/share/bash-completion/completions/msprobe",
+    "msprobe completion": "bash >> ~/.bash_completion",
     "msaccucmp": "convert -d device_dumps/ -out npy",
     "msaccucmp compare": "-m device_dumps/ -g ground_truth/ -f graph.json -out out",
     "msaccucmp convert": "-d device_dumps/ -f NCHW -out npy",

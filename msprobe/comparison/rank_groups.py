@@ -14,8 +14,9 @@ class RankGroups:
 
     def add(self, table: Table) -> None:
         """A rank may have several tables in a step, such as one for `debug.json`."""
-        by_rank, rank, story = self._stories[table.place.step or 0], table.place.rank or 0, _story(table)
-        by_rank[rank] = min(story, by_rank.get(rank, story))
+        if (rank := table.place.rank) is not None:  # a step that one side lacks belongs to no rank
+            by_rank, story = self._stories[table.place.step or 0], _story(table)
+            by_rank[rank] = min(story, by_rank.get(rank, story))
 
     def groups(self) -> list[RankGroup]:
         """Steps with the same ranks in a story share its group. There are none for a run of one rank."""

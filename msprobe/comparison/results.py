@@ -175,7 +175,7 @@ class RankGroup(NamedTuple):
     ranks: tuple[int, ...]
     verdict: Verdict
     story: str
-    is_odd: bool  # most ranks of these steps tell another
+    is_odd: bool  # more ranks of these steps tell another
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ import json
 import os
 import pickle
 import pkgutil
-import shutil
 import time
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,13 +19,14 @@ from msprobe import __version__
 from msprobe.core.pool import Failure, Pool, Task
 from msprobe.core.stamps import Stamp
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SECONDS_WORTH_KEEPING = 10
 _RECORDS = {
     "Difference": "msprobe.core.difference:Difference",
     "Deviation": "msprobe.core.difference:Deviation",
     "Tensor": "msprobe.dump.model:Tensor",
     "Measured": "msprobe.comparison.network.metrics:Measured",
+    "Metric": "msprobe.comparison.network.options:Metric",
 }
 
 
@@ -41,6 +41,7 @@ class RememberingPool:
         self._pool, self._folder, self._resumes = pool, folder, resumes
         self.reused = 0
         self.has_gaps = False  # another run may find what this one lacked
+        self._used: set[Path] = set()
         self._is_new, self._begun = not os.path.exists(folder), time.monotonic()
 
     def __enter__(self) -> "RememberingPool":
@@ -49,7 +50,10 @@ class RememberingPool:
     def __exit__(self, kind: object, *_: object) -> None:
         is_short = self._is_new and time.monotonic() - self._begun < _SECONDS_WORTH_KEEPING
         if is_short or (kind is None and not self.has_gaps):
-            shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(OSError):  # the notes on other ranks and steps stay, and the folder with them
+                for path in self._used:
+                    path.unlink(missing_ok=True)
+                self._folder.rmdir()
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         if not (tasks and all(task.files for task in tasks)):
@@ -57,6 +61,7 @@ class RememberingPool:
             return
         # A file for each table, so that only one table's notes are in memory.
         path = self._folder / _digest((FORMAT_VERSION, __version__, function, os.path.dirname(tasks[0].files[0])))
+        self._used.add(path)
         keys = [_digest(task.arguments) for task in tasks]
         known = dict(_read(path)) if self._resumes else {}
         checks = [
@@ -88,14 +93,18 @@ def _digest(value: object) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple):
         if type(value) is not tuple and type(value).__name__ not in _RECORDS:
             raise TypeError(value)  # a complaint about a file, which is not kept
-        return [type(value).__name__, *(_plain(item) if isinstance(item, tuple) else item for item in value)]
+        return [type(value).__name__, *(_plain(item) if isinstance(item, tuple | dict) else item for item in value)]
     return value
 
 
 def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
     if not isinstance(value, list):
         return value
     items = tuple(map(_typed, value[1:]))

@@ -31,7 +31,7 @@ def measure_ties(calls: list[CallPair], target: Dump, bench: Dump, pool: Pool) -
                 rows.append(row)
                 tasks.append(Task((scores.arguments, indices.arguments, is_ordered(pair)), scores.size))
     for index, result in pool.run("msprobe.comparison.ties:score_gap", tasks):
-        rows[index].score_gap = None if isinstance(result, Failure) else result
+        _note_gap(rows[index], result)
 
 
 def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: Pool) -> None:
@@ -56,7 +56,7 @@ def measure_flips(calls: list[CallPair], target: Dump, bench: Dump, pool: Pool) 
             rows.append(row)
             tasks.append(Task((scores.arguments, results.arguments, threshold), scores.size))
     for index, result in pool.run("msprobe.comparison.ties:threshold_gap", tasks):
-        rows[index].score_gap = None if isinstance(result, Failure) else result
+        _note_gap(rows[index], result)
 
 
 def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: Pool) -> None:
@@ -82,6 +82,13 @@ def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: Pool) -
 def can_be_examined(dtype: Dtype, shape: tuple[int, ...]) -> bool:
     sizes = [size for size in shape if size > 1] or [1]
     return dtype.kind != "complex" and max(sizes[-1], math.prod(sizes[:-1])) <= _MAX_EXTENT
+
+
+def _note_gap(row: Row, result: float | Failure) -> None:
+    if isinstance(result, Failure):  # without a gap, a mere count of the differing elements would excuse them
+        row.unreadable = f"{row.target.file} differs, and its scores could not be checked for ties: {result.reason}"
+    else:
+        row.score_gap = result
 
 
 def _holds_other_indices(row: Row) -> bool:

@@ -5,24 +5,30 @@ import logging
 import os
 import pkgutil
 import queue
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msprobe import __version__
 from msprobe.core.errors import ToolError, UserError
 from msprobe.core.pool import Failure, Task, take_batch
 from msprobe.core.worker import outcome_of
 
-_CONNECT_TIMEOUT = 10
+_CONNECT_TIMEOUT = 10.0
+_LONGEST_TIMEOUT = 1e7  # neither Dask nor a lock takes an infinite one
+
+Answer = TypeVar("Answer")
 
 
 class ClusterPool:
     def __init__(self, scheduler: Any, timeout: float, paths: Sequence[Path]) -> None:
         """`scheduler` is an address, a scheduler file or a `Client`, which stays open. Each worker must see `paths`."""
-        self._scheduler, self._timeout = scheduler, timeout
+        self._scheduler, self._timeout = scheduler, min(timeout, _LONGEST_TIMEOUT)
+        self._has_gone_silent = False
         self._paths = [os.path.abspath(path) for path in paths]
         self._exits = contextlib.ExitStack()
 
@@ -33,15 +39,18 @@ class ClusterPool:
             raise UserError("a cluster needs Dask", remedy='pip install "dask[distributed]"') from None
         self._lost_with_its_worker = distributed.KilledWorker
         with self._exits:
-            is_given = isinstance(self._scheduler, distributed.Client)
-            self._client = self._scheduler if is_given else self._exits.enter_context(_connect(self._scheduler))
-            self._check_workers()
+            if isinstance(self._scheduler, distributed.Client):
+                self._client = self._scheduler
+            else:
+                self._exits.enter_context(_without_dask_tracebacks())
+                self._client = _connect(self._scheduler)
+                self._exits.callback(_try_briefly, self._client.close)
+            self._ask(self._check_workers)
             self._exits = self._exits.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):
-            self._exits.close()
+        self._exits.close()
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         """The scheduler hands a lost worker's batch to another. One that is lost again and again is taken apart."""
@@ -72,30 +81,43 @@ class ClusterPool:
                     yield batch[0], Failure("each worker that took it was lost", worker_lost=True)
         finally:
             if pending and self._client.status == "running":
-                with contextlib.suppress(OSError):
-                    self._client.cancel(list(pending))
+                _try_briefly(lambda: self._client.cancel(list(pending)))
 
     def _next(self, finished: "queue.SimpleQueue[Any]", largest_size: Callable[[], int]) -> Any:
         """None when nothing has finished for as long as the largest task may take."""
         begun = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
-                return finished.get(timeout=1)
+                future, self._has_gone_silent = finished.get(timeout=1), False
+                return future
             if self._client.status != "running":
                 raise _lost("the connection to the Dask scheduler was lost")
             if time.monotonic() - begun > self._timeout * (1 + largest_size() / 1e9):
-                if not self._client.nthreads():
+                if not self._ask(self._client.nthreads):
                     raise _lost(f"the Dask cluster has had no worker for {self._timeout:.0f} s")
+                if self._has_gone_silent:  # each table to come would wait as long
+                    raise _lost("the Dask cluster's workers finish nothing any more (see --timeout)")
+                self._has_gone_silent = True
                 return None
+
+    def _ask(self, question: Callable[[], Answer]) -> Answer:
+        seconds = max(self._timeout, _CONNECT_TIMEOUT)
+        try:
+            return _within(seconds, question)
+        except futures.TimeoutError:
+            raise _lost(f"the Dask scheduler or one of its workers has not answered for {seconds:.0f} s") from None
+        except (OSError, futures.CancelledError):
+            raise _lost("the connection to the Dask scheduler was lost") from None
 
     def _result(self, future: Any) -> list[Any] | None:
         try:
-            outcomes: list[Any] | str = future.result(self._timeout)
+            outcomes: list[Any] | str = _within(self._timeout + _CONNECT_TIMEOUT, future.result)
         except self._lost_with_its_worker:
             return None
         except Exception as error:
-            if self._client.status == "running":
-                self._check_workers()  # one that joined late may not even be able to load the task
+            if self._client.status != "running":
+                raise _lost("the connection to the Dask scheduler was lost") from None
+            self._ask(self._check_workers)  # one that joined late may not even be able to load the task
             raise _lost(f"the Dask cluster failed: {error!r:.300}") from None
         if isinstance(outcomes, str):
             raise _unfit([outcomes])
@@ -155,9 +177,40 @@ def _connect(scheduler: object) -> Any:
         raise UserError(f"{address} does not exist", remedy="start the scheduler with --scheduler-file first")
     try:
         where = {"scheduler_file" if address.endswith(".json") else "address": address}
-        return Client(**where, timeout=_CONNECT_TIMEOUT, set_as_default=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"cannot reach the Dask scheduler {address}: {error}", "check that it runs there") from None
+        return _within(2 * _CONNECT_TIMEOUT, lambda: Client(**where, timeout=_CONNECT_TIMEOUT, set_as_default=False))
+    except Exception as error:  # for a damaged scheduler file, Dask raises whatever comes
+        cause = str(error) or ("it names no address" if isinstance(error, AssertionError) else "there is no answer")
+        remedy = "check that it runs there, and that the port is not that of its dashboard"
+        raise UserError(f"cannot reach the Dask scheduler {address}: {cause}", remedy) from None
+
+
+def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
+    """Dask's calls wait for ever on a peer that is frozen. So would an executor's thread at exit."""
+    answer: futures.Future[Answer] = futures.Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(call())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return answer.result(seconds)
+
+
+def _try_briefly(cleanup: Callable[[], object]) -> None:
+    with contextlib.suppress(OSError, futures.TimeoutError):
+        _within(_CONNECT_TIMEOUT, cleanup)
+
+
+@contextlib.contextmanager
+def _without_dask_tracebacks() -> Iterator[None]:
+    logger = logging.getLogger("distributed.client")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _unfit(complaints: list[str]) -> UserError:

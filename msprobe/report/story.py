@@ -106,7 +106,7 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
     if len(summary.rank_groups) > 1:
         first = summary.findings[0].step if summary.findings else None
         groups = sorted(
-            summary.rank_groups, key=lambda g: (first not in g.steps, not g.is_odd, g.verdict is Verdict.PASS)
+            summary.rank_groups, key=lambda g: (first not in g.steps, g.verdict is Verdict.PASS, not g.is_odd)
         )
         yield from _listed("Ranks", list(map(group_text, groups)), _LISTED)
     yield from _listed("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)

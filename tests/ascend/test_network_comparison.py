@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from ascend_builder import TIME, Stored, dump_name, node, on_device, write_dump,
 from command import run
 
 import msprobe
+from msprobe.comparison.resume import RememberingPool
 
 RANDOM = np.random.default_rng(0)
 IMAGE, FILTERS, WEIGHTS = (RANDOM.normal(size=shape).astype("f4") for shape in ((2, 3, 4, 5), (20, 3, 1, 1), (20, 18)))
@@ -363,3 +365,17 @@ def test_a_policy_names_an_operator(home):
     (home / "policy.yaml").write_text("version: 1\naccept:\n  - match: softmax\n    reason: known\n")
 
     assert not compare(policy="policy.yaml").findings
+
+
+def test_a_comparison_that_was_stopped_is_resumed_with_its_metrics(home, monkeypatch):
+    write_device(home / "device", "pool")
+    words = ["compare", "-m", "offline_data", "-tp", "device", "-gp", "truth", "-fr", "graph.json", "-o"]
+    with monkeypatch.context() as patch:
+        patch.setattr(RememberingPool, "__exit__", lambda *_: None)  # as after a kill
+        run(*words, "out")
+    whole = table(home, "*.csv")
+    next((home / "out").glob("*.csv")).unlink()
+
+    ran = run(*words, "out", "--resume")
+
+    assert re.search(r"[1-9]\d* measurements were taken over", ran.stdout) and table(home, "*.csv") == whole

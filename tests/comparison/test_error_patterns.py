@@ -6,6 +6,7 @@ import pytest
 from scenes import blamed, compare, compare_outputs, normal, rounded
 
 from msprobe.comparison.results import Kind
+from msprobe.core.pool import Failure, WorkerPool
 
 BENCH = normal(4, 32, 32)
 
@@ -53,6 +54,23 @@ def test_another_winner_is_excused_only_by_a_tie(tmp_path, gap, verdict):
         dump.forward("Torch.argmax.0.forward", [rounded(scores, is_target), -1], [np.array([1 + is_target])])
 
     assert compare(tmp_path, record).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "operand", "results"), [("Torch.argmax", -1, [[1], [0]]), ("Torch.gt", 0.5, [[False, True], [True] * 2])]
+)
+def test_a_flip_whose_scores_cannot_be_read_again_is_not_excused(tmp_path, monkeypatch, name, operand, results):
+    def run(pool, function, tasks, run=WorkerPool.run):
+        return enumerate([Failure("MemoryError")] * len(tasks)) if ".ties:" in function else run(pool, function, tasks)
+
+    def record(dump, is_target):
+        scores = rounded(np.array([0.1, 1.0], np.float32), is_target)
+        dump.forward(f"{name}.0.forward", [scores, operand], [np.array(results[is_target])])
+
+    monkeypatch.setattr(WorkerPool, "run", run)
+    result = compare(tmp_path, record)
+
+    assert result.verdict == "error" and "could not be checked for ties: MemoryError" in result.incomplete[0]
 
 
 @pytest.mark.parametrize(("is_sorted", "is_blamed"), [(False, False), (True, True)])

@@ -1,6 +1,8 @@
 """A real scheduler and real worker processes, on 127.0.0.1."""
 
 import os
+import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -97,3 +99,41 @@ def test_a_cluster_without_workers_does_not_hang(cluster, words):
     ran = run(*words, "out", "--scheduler", cluster[0].scheduler.address, "--timeout", 0.5)
 
     assert ran.status == 3 and "has had no worker" in ran.stderr and "--resume" in ran.stderr
+
+
+@pytest.mark.parametrize("content", ["", "{}", "[1]", '{"address": 5}'])
+def test_a_damaged_scheduler_file_is_refused(words, tmp_path, content):
+    (tmp_path / "scheduler.json").write_text(content)
+
+    ran = run(*words, "out", "--scheduler", "scheduler.json")
+
+    assert ran.status == 2 and "cannot reach the Dask scheduler scheduler.json" in ran.stderr
+
+
+def test_a_port_that_never_answers_is_refused(words, monkeypatch):
+    monkeypatch.setattr("msprobe.core.cluster._CONNECT_TIMEOUT", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ran = run(*words, "out", "--scheduler", f"tcp://127.0.0.1:{server.getsockname()[1]}")
+
+    assert ran.status == 2 and "dashboard" in ran.stderr
+
+
+def test_a_frozen_worker_does_not_hang_the_start(cluster, words, monkeypatch):
+    client, start = cluster
+    start("")
+    assert run(*words, "out", "--scheduler", client.scheduler.address, "--timeout", "inf").status == 0
+    os.kill(*client.run(os.getpid).values(), signal.SIGSTOP)
+    monkeypatch.setattr("msprobe.core.cluster._CONNECT_TIMEOUT", 3)
+
+    ran = run(*words, "out", "--scheduler", client.scheduler.address, "--timeout", 1)
+
+    assert ran.status == 3 and "has not answered" in ran.stderr
+
+
+def test_workers_that_finish_nothing_end_the_run_at_the_second_table(cluster, words):
+    client, start = cluster
+    start("import time, msprobe.comparison.tensor_pairs as pairs; pairs.measure_pair = lambda *_: time.sleep(600)")
+
+    ran = run(*words, "out", "--scheduler", client.scheduler.address, "--timeout", 0.5)
+
+    assert ran.status == 3 and "finish nothing" in ran.stderr and "--resume" in ran.stderr

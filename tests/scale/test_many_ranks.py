@@ -1,4 +1,5 @@
 import gc
+import shutil
 
 from command import compare
 from many_ranks import write_ranks
@@ -58,3 +59,12 @@ def test_tables_that_python_keeps_on_disk_give_the_same_frame(tmp_path, monkeypa
     monkeypatch.setattr(kept_tables, "_ROWS_IN_MEMORY", 20)
 
     assert msprobe.compare(*sides).to_dataframe().equals(in_memory)
+
+
+def test_a_step_that_the_target_lacks_is_blamed_on_no_rank(tmp_path):
+    target, bench = write_ranks(tmp_path, ranks=2, steps=2, mode="statistics")
+    shutil.rmtree(target / "step1")
+
+    summary = compare(tmp_path, target, bench).summary
+
+    assert summary["verdict"] == "error" and [group["steps"] for group in summary["ranks"]] == [[0]]

@@ -71,3 +71,10 @@ def test_the_gate_does_not_pass_a_run_that_was_killed_between_two_of_its_files(w
 
     assert len(table_bytes(tmp_path / "out")) == 1
     assert ran.status == 1 and "has not put all its files in place" in ran.stdout
+
+
+def test_a_look_at_one_rank_keeps_the_measurements_of_the_others(words, tmp_path):
+    kill("measuring", *words, tmp_path / "out")
+    run(*words, tmp_path / "out", "--rank", 0)
+
+    assert "12 measurements were taken over" in run(*words, tmp_path / "out", "--resume").stdout

@@ -16,13 +16,14 @@ def measure_operators(
 ) -> None:
     assert table.network
     rows, tasks = [], []
+    scripts = [metric.script for metric in table.network.custom_metrics.values()]
     for row in table.rows():
         sources = source_of(target, row.target), source_of(bench, row.bench)
         if sources[0]:
             size = sum(4 * math.prod(source[3]) for source in sources if source)
             rows.append(row)
             arguments = *sources, table.network.metrics, table.network.custom_metrics
-            tasks.append(Task(arguments, size * _SLOWER, files_of(sources)))
+            tasks.append(Task(arguments, size * _SLOWER, (*files_of(sources), *scripts)))
     done, total = 0, sum(task.size for task in tasks)
     for index, result in pool.run("msprobe.comparison.network.metrics:measure_row", tasks):
         row = rows[index]
