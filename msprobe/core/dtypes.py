@@ -46,9 +46,10 @@ DTYPES = {
 
 # No array has these: their values are read as float32, and only their precision is their own.
 HIFLOAT8 = Dtype("hifloat8", "float", 1, 2.0**-3, 2.0**-22)
+UNSIGNED_E5M3 = Dtype("float8_e5m3fnu", "float", 1, 2.0**-3, 2.0**-17)
 # What is left of a tensor that went through int8: 127 steps, up to a peak of some eight times its RMS.
 DEQUANTIZED = Dtype("dequantized int8", "float", 4, 2.0**-6, FLOAT32.smallest)
-_KNOWN = DTYPES | {dtype.name: dtype for dtype in (HIFLOAT8, DEQUANTIZED)}
+_KNOWN = DTYPES | {dtype.name: dtype for dtype in (HIFLOAT8, UNSIGNED_E5M3, DEQUANTIZED)}
 
 _ALIASES = {
     "bool_": "bool",

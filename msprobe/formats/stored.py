@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from msprobe.core.dtypes import Dtype
+from msprobe.core.dtypes import HIFLOAT8, UNSIGNED_E5M3, Dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.core.numpy_kernel import Array
 from msprobe.core.sums import BLOCK
@@ -175,10 +175,10 @@ class StoredTensor:
             block = halves.astype(np.float32).view(np.complex64)
         elif self.dtype.kind == "bool":
             block = raw != 0
-        elif self.dtype.name == "hifloat8":
-            from msprobe.formats.hifloat8 import VALUES
+        elif self.dtype in (HIFLOAT8, UNSIGNED_E5M3):
+            from msprobe.formats.byte_floats import VALUES
 
-            block = VALUES.take(raw)
+            block = VALUES[self.dtype.name].take(raw)
         else:
             block = raw.view(numpy_dtype(self.dtype.name))
         if self.quantization:

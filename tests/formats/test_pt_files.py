@@ -74,7 +74,7 @@ def test_every_dtype_that_torch_can_save_is_read_back(reread, dtype):
     stored = reread(tensor)
 
     assert (stored.dtype, stored.shape) == (find_dtype(str(dtype)), tensor.shape)
-    if not stored.dtype.name.endswith("complex32"):  # which NumPy lacks, so it is widened
+    if not stored.dtype.name.endswith(("complex32", "e5m3fnu")):  # which NumPy lacks, so they are widened
         assert stored.read().tobytes() == raw.tobytes()
     if str(dtype) == f"torch.{stored.dtype.name}":  # the others are packed bits, with no values to compare
         assert_holds(stored, tensor)

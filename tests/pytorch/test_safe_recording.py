@@ -106,7 +106,8 @@ def test_forked_workers_write_nothing(record):
         def __getitem__(self, index):
             return X * index
 
-    recording = record(lambda: [batch.sum() for batch in torch.utils.data.DataLoader(Squares(), 2, num_workers=2)])
+    loader = torch.utils.data.DataLoader(Squares(), 2, num_workers=2, multiprocessing_context="fork")
+    recording = record(lambda: [batch.sum() for batch in loader])
 
     assert recording.names == ["Tensor.sum.0.forward", "Tensor.sum.1.forward"]
 

@@ -6,6 +6,7 @@ from command import compare
 from recordings import since
 from torch import nn
 
+NEEDS_JIT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
 X = torch.arange(6.0).view(2, 3)
 
 
@@ -21,8 +22,8 @@ def stale_view():
 @pytest.mark.parametrize(
     "work",
     [
-        lambda model: torch.jit.script(model)(X),
-        lambda model: torch.jit.trace(model, X)(X),
+        pytest.param(lambda model: torch.jit.script(model)(X), marks=NEEDS_JIT),
+        pytest.param(lambda model: torch.jit.trace(model, X)(X), marks=NEEDS_JIT),
         lambda model: torch.autograd.functional.jacobian(model, X[None], vectorize=True),
         lambda model: torch.func.jacfwd(model)(X),
         lambda model: torch.func.functionalize(model)(X),
