@@ -20,6 +20,7 @@ from msprobe.core.worker import outcome_of
 
 _CONNECT_TIMEOUT = 10.0
 _LONGEST_TIMEOUT = 1e7  # neither Dask nor a lock takes an infinite one
+_DISCONNECTED = "the connection to the Dask scheduler was lost"
 
 Answer = TypeVar("Answer")
 
@@ -88,10 +89,11 @@ class ClusterPool:
         begun = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
-                future, self._has_gone_silent = finished.get(timeout=1), False
+                future = finished.get(timeout=1)
+                self._has_gone_silent = False
                 return future
             if self._client.status != "running":
-                raise _lost("the connection to the Dask scheduler was lost")
+                raise _lost(_DISCONNECTED)
             if time.monotonic() - begun > self._timeout * (1 + largest_size() / 1e9):
                 if not self._ask(self._client.nthreads):
                     raise _lost(f"the Dask cluster has had no worker for {self._timeout:.0f} s")
@@ -107,7 +109,7 @@ class ClusterPool:
         except futures.TimeoutError:
             raise _lost(f"the Dask scheduler or one of its workers has not answered for {seconds:.0f} s") from None
         except (OSError, futures.CancelledError):
-            raise _lost("the connection to the Dask scheduler was lost") from None
+            raise _lost(_DISCONNECTED) from None
 
     def _result(self, future: Any) -> list[Any] | None:
         try:
@@ -116,7 +118,7 @@ class ClusterPool:
             return None
         except Exception as error:
             if self._client.status != "running":
-                raise _lost("the connection to the Dask scheduler was lost") from None
+                raise _lost(_DISCONNECTED) from None
             self._ask(self._check_workers)  # one that joined late may not even be able to load the task
             raise _lost(f"the Dask cluster failed: {error!r:.300}") from None
         if isinstance(outcomes, str):

@@ -20,7 +20,7 @@ def _magnitude(bits: str) -> float:
 
 
 def _hifloat8(code: int) -> float:
-    return _SPECIAL.get(code, -_magnitude(f"{code & 0x7F:07b}") if code >> 7 else _magnitude(f"{code:07b}"))
+    return _SPECIAL.get(code, (-1) ** (code >> 7) * _magnitude(f"{code & 0x7F:07b}"))
 
 
 def _unsigned_e5m3(code: int) -> float:

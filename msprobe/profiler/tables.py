@@ -15,7 +15,7 @@ from msprobe.core.errors import UserError
 from msprobe.profiler.model import Platform, Profile, Tally, Work
 from msprobe.profiler.naming import ascend_work
 from msprobe.profiler.sheets import Cells, Numbers, read_sheet, simplified
-from msprobe.profiler.timeline import NO_STEP, Reduction, Tasks, Track
+from msprobe.profiler.timeline import LONGEST, NO_STEP, Reduction, Tasks, Track
 
 _TITLES = {
     "name": ("Name", "Op Name"),
@@ -32,7 +32,7 @@ _COLUMNS = {simplified(title): key for key, titles in _TITLES.items() for title 
 _NEEDED = ({"name", "length"}, {"type", "length"}, {"type", "count", "total"})
 _SAMPLED_ROWS, _LISTED = 2000, 5
 _SUM_ROW = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)
-_COARSEST_START, _LONGEST = 100, 1e12  # microseconds
+_COARSEST_START = 100  # microseconds
 
 
 def table_kind(path: Path) -> str | None:
@@ -144,7 +144,7 @@ def _whole_number(numbers: Numbers, text: str) -> int:
 
 
 def _microseconds(numbers: Numbers, text: str) -> float:
-    if (length := float(numbers.read(text))) >= _LONGEST:
+    if (length := float(numbers.read(text))) >= LONGEST:
         raise ValueError(text)
     return length
 

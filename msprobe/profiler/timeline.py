@@ -11,6 +11,7 @@ from msprobe.profiler.model import Activity, Occupancy, Profile, Step, Tally, Wo
 
 CHUNK = 1 << 18
 NO_STEP = -1
+LONGEST = 1e12  # microseconds; a longer time is damage
 
 
 class Track:

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from msprobe.profiler.events import EventStream
-from msprobe.profiler.timeline import Track
+from msprobe.profiler.timeline import LONGEST, Track
 
 Event = dict[str, Any]
 Lane = tuple[str, str]  # a process and a thread, or a device and a stream
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,9})")
-_LATEST, _LONGEST = 2**62, 1e12  # nanoseconds and microseconds
+_LATEST = 2**62  # nanoseconds
 
 
 class Links:
@@ -75,7 +75,7 @@ class TraceEvents:
 
     def _add(self, track: Track, event: Event) -> None:
         name, length = event["name"], float(event["dur"])
-        if not 0 <= length < _LONGEST or type(name) is not str:
+        if not 0 <= length < LONGEST or type(name) is not str:
             raise ValueError
         track.add(_nanoseconds(event["ts"]), length, self.names.setdefault(name, len(self.names)))
 
@@ -89,7 +89,7 @@ class TraceEvents:
 
     def _is_step(self, event: Event) -> bool:
         if match := _STEP.fullmatch(event["name"]):
-            if not 0 <= (length := float(event["dur"])) < _LONGEST:
+            if not 0 <= (length := float(event["dur"])) < LONGEST:
                 raise ValueError
             self.steps.setdefault(int(match[1]), (_nanoseconds(event["ts"]), length))
         return bool(match)

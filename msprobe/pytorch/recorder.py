@@ -96,7 +96,7 @@ class Recorder:
             self._replaced.wrap(torch.Tensor, "__setitem__", functools.partial(recorded, api, recorder))
 
     def _wrap_collectives(self, apis: ApiCalls) -> None:
-        """The two things that no mode sees: the end of an asynchronous call, and collectives that do not dispatch."""
+        """No mode sees the end of an asynchronous call, or a collective that does not dispatch."""
         self._replaced.wrap(dist.distributed_c10d.Work, "wait", apis.collectives.waiting_wrapper)
         for name in api_names.COLLECTIVES - {"isend", "irecv"}:  # `P2POp` knows these two by their identity
             function = getattr(dist, name, None)
