@@ -65,8 +65,8 @@ class Comparison:
         return to_dataframe(self._tables)
 
     def __repr__(self) -> str:
-        summary, table_count, files, _ = self._outcome
-        return as_text(screen(summary, files, table_count > 1, None))
+        summary, table_count, files = self._outcome
+        return as_text(screen(summary, files, table_count > 1))
 
 
 def compare(

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.errors import UserError
 from msprobe.core.numpy_kernel import Array
+from msprobe.core.output import write_error
 from msprobe.dump.frames import Frame
 from msprobe.dump.writer import DumpWriter
 
@@ -86,5 +86,5 @@ def write_demo(folder: Path) -> Path:
         paths = {"npu_path": str(home / "target" / "step0"), "bench_path": str(home / "bench" / "step0")}
         (home / "input.json").write_text(json.dumps(paths, indent=1), encoding="utf-8")
     except OSError as error:
-        raise UserError(f"cannot create {home}: {error.strerror}", remedy="name another folder with -o") from None
+        raise write_error(f"cannot create {home}", error, remedy="name another folder with -o") from None
     return home / "input.json"

@@ -32,14 +32,11 @@ class ResultWriter(Protocol):
 
     def finish(self, summary: Summary) -> None: ...
 
-    def lax_column(self, summary: Summary) -> str | None: ...
-
 
 class Outcome(NamedTuple):
     summary: Summary
     table_count: int
     files: list[Path]
-    lax_column: str | None = None  # a verdict column of the original that passes this failing run
 
 
 def run_job(
@@ -81,7 +78,7 @@ def run_job(
         if request.resumes:
             run.summary.notes.append(f"{memory.reused:,} measurements were taken over from an earlier run")
         publisher.finish(run.summary)
-        return Outcome(run.summary, count, publisher.files, publisher.lax_column(run.summary))
+        return Outcome(run.summary, count, publisher.files)
 
 
 def _pool_for(request: Request, paths: list[Path]) -> AbstractContextManager[Pool]:

@@ -55,9 +55,9 @@ def _compare(
     request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack, matching=matching)
     output = Output(user_path(output_path), dialect, xlsx, highlight, auto_analyze and dialect is Dialect.V8, suffix)
     on_table = _log_rows if is_print_compare_log or given.log_rows else lambda table: None
-    summary, table_count, files, lax_column = run_job(request, output, on_table)
+    summary, table_count, files = run_job(request, output, on_table)
     level = logging.INFO if summary.verdict is Verdict.PASS else logging.WARNING
-    _log.log(level, "%s", as_text(screen(summary, files, table_count > 1, lax_column)))
+    _log.log(level, "%s", as_text(screen(summary, files, table_count > 1)))
 
 
 def _log_rows(table: Table) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import csv
 import io
 import json
+import resource
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +16,16 @@ import openpyxl
 from msprobe.cli.main import main
 
 MSPROBE = [sys.executable, "-m", "msprobe"]  # for tests that need a process of its own
+
+
+def run_on_full_disk(folder, *words, room=64):
+    """In a process of its own, which can write no file of more than `room` bytes."""
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    done = subprocess.run([*MSPROBE, *map(str, words)], cwd=folder, capture_output=True, text=True, preexec_fn=limit)
+    return Ran(done.returncode, done.stdout, done.stderr)
 
 
 class Ran(NamedTuple):

@@ -1,9 +1,10 @@
 """The task `overflow_check`: telling the call where NaN or an infinity is born from the calls that inherit it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msprobe.core.infinities import Infinities, adds_infinities, keeps_places
 from msprobe.core.sums import MASK_CEILING, is_lowest
 
 
@@ -23,16 +24,38 @@ class Symptoms(NamedTuple):
 
 
 def _each(node: Any) -> Iterator[Symptoms]:
-    if isinstance(node, dict) and isinstance(node.get("type"), str):
-        if counts := node.get("nonfinite"):
+    for leaf in _leaves(node):
+        if counts := leaf.get("nonfinite"):
             nan, positive, negative = map(bool, counts)
-            yield Symptoms(nan, positive, negative, is_lowest(node["Min"]), positive and not node["shape"])
-        elif isinstance(value := node.get("value"), int | float):
+            yield Symptoms(nan, positive, negative, is_lowest(leaf["Min"]), positive and not leaf["shape"])
+        elif isinstance(value := leaf.get("value"), int | float):
             is_inf = value == math.inf
             yield Symptoms(value != value, is_inf, value == -math.inf, value <= MASK_CEILING, is_inf)
+
+
+def _leaves(node: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(node, dict) and isinstance(node.get("type"), str):
+        yield node
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:
-            yield from _each(child)
+            yield from _leaves(child)
+
+
+def overflows_behind_mask(operator: str, inputs: Any, outputs: Any) -> bool:
+    """Say whether a forward call made infinities beside those that it was given, by the JSON of its values."""
+    if not keeps_places(operator):
+        return False
+    given = list(_leaves(inputs))
+    if any(isinstance(value := leaf.get("value"), float) and not MASK_CEILING < value < math.inf for leaf in given):
+        return False  # a mask constant reaches every element
+    # A finite mask constant may turn into -inf, so it counts as one.
+    masks = [Infinities(sum(leaf["nonfinite"]) + leaf.get("masked", 0), leaf["shape"]) for leaf in _counted(given)]
+    results = [Infinities(sum(leaf["nonfinite"][1:]), leaf["shape"]) for leaf in _counted(_leaves(outputs))]
+    return any(adds_infinities(masks, result) for result in results)
+
+
+def _counted(leaves: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    return (leaf for leaf in leaves if leaf.get("nonfinite"))
 
 
 class OverflowWatch:
@@ -47,12 +70,14 @@ class OverflowWatch:
     def is_spent(self) -> bool:
         return 0 < self.limit <= self.births
 
-    def is_birth(self, given: Symptoms, made: Symptoms) -> bool:
+    def is_birth(self, given: Symptoms, made: Symptoms, adds_infinities: bool) -> bool:
         # Until a birth is on record, a -inf that a call is given is a mask, which does no harm until it turns into NaN.
         # A NaN or +inf has then come from data or unrecorded work, and its first appearance is all there is to show.
         is_explained = self.births > 0
         has_infinity = given.positive_inf or given.negative_inf
         if made.nan and not (is_explained and (given.nan or has_infinity)):
+            return True
+        if adds_infinities and not is_explained:
             return True
         if given.inf_constant:
             self._has_filled_in_inf |= made.positive_inf

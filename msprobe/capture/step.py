@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from msprobe.capture.online.sender import Sender
-from msprobe.capture.overflow import OverflowWatch, Symptoms
+from msprobe.capture.overflow import OverflowWatch, Symptoms, overflows_behind_mask
 from msprobe.capture.selection import Identity, Selection
 from msprobe.capture.stacks import Stacks
 from msprobe.capture.tensor_files import Snapshot, TensorFiles
@@ -221,12 +221,14 @@ class Step:
             made, given = Symptoms.of(record), Symptoms(nan=watch.births > 0)
         else:
             made, given = Symptoms.of(record.pop("output", None)), Symptoms.of(record)
+        adds_infinities = False
         if entry.phase is Phase.FORWARD:
+            adds_infinities = overflows_behind_mask(entry.call.operator, record, entry.record.get("output"))
             self._forward_symptoms[key] = given.joined(made)
         elif watch.births:
             given = given.joined(self._forward_symptoms.get(key, Symptoms()))
         # A birth since this call began was inside it.
-        if watch.is_spent or watch.births > entry.earlier_births or not watch.is_birth(given, made):
+        if watch.is_spent or watch.births > entry.earlier_births or not watch.is_birth(given, made, adds_infinities):
             return False
         watch.births += 1
         for held in entry.held:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from msprobe.cli import console
 from msprobe.cli.compare_request import FORMS, add_request_arguments, read_request
-from msprobe.cli.gate_options import add_gate_arguments, junit_guard
+from msprobe.cli.gate_options import add_gate_arguments, exit_status, junit_guard, junit_level
 from msprobe.cli.status import ExitStatus
-from msprobe.comparison.results import Table, Verdict
+from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
 from msprobe.core.output import ResultFolder
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "\n       ".join(f"msprobe compare {form} [-o OUT] [options]" for form in FORMS)
     parser.epilog = (
-        "Exit status: 0 when the whole comparison ran, whatever it found; 1 when it was incomplete or reached "
-        "--fail-on; 2 for unusable input; 3 when msprobe itself failed."
+        "Exit status: 1 when the verdict reaches --fail-on, or the comparison is incomplete; 2 for unusable input; "
+        "3 when msprobe itself failed; otherwise 0."
     )
     add_request_arguments(parser)
 
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-s", "--stack_mode", action="store_true", help="accepted; the stack column is always written")
     add("-tensor_log", "--is_print_compare_log", action="store_true", help="print a line for each row")
     add("-da", "--diff_analyze", action="store_true", help="write JSON on each call and the first to differ, no table")
-    add_gate_arguments(parser, fail_on=None)
+    add_gate_arguments(parser, default="error, and never with -i or -tp")
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
@@ -49,10 +49,11 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     summary = outcome.summary
     policy_notes = list(review.referee.notes()) if review else []
     told = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
-    lines = screen(told, outcome.files, outcome.table_count > 1, outcome.lax_column)
+    lines = screen(told, outcome.files, outcome.table_count > 1)
     console.show([*lines, *console.labelled("Policy", policy_notes)])
-    is_too_bad = arguments.fail_on and summary.verdict.reaches(Verdict(arguments.fail_on))
-    return ExitStatus.FAILED if summary.incomplete or is_too_bad else ExitStatus.OK
+    # Scripts written for the original's command lines go on to read the table, and must not be stopped.
+    fail_on = arguments.fail_on or ("error" if arguments.paths else "never")
+    return exit_status(summary.verdict, bool(summary.incomplete), fail_on)
 
 
 def _compare(
@@ -78,7 +79,7 @@ def _compare_for_junit(arguments: argparse.Namespace, review: "PolicyReview | No
     suites: list[Suite] = []
     outcome = _compare(arguments, review, lambda table: suites.append(table_suite(table)))
     suites.append(run_suite(outcome.summary))
-    write_junit(user_path(arguments.junit), suites, Verdict(arguments.fail_on or "error"), outcome.summary.notes)
+    write_junit(user_path(arguments.junit), suites, junit_level(arguments), outcome.summary.notes)
     return outcome
 
 

@@ -16,6 +16,7 @@ from msprobe.config.starter import EVERYDAY_KEYS, as_json, starter_config
 from msprobe.config.validation import check_config_file, explained
 from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
+from msprobe.core.output import replacing, write_error
 from msprobe.core.settings import disagreements
 from msprobe.core.text import printable
 from msprobe.dump.layout import DUMP_FILES, find_dumps
@@ -62,11 +63,13 @@ def _validate(paths: list[Path], _task: str) -> ExitStatus:
 def _init(paths: list[Path], task: str) -> ExitStatus:
     text = as_json(starter_config(task))
     for path in paths:
+        if os.path.lexists(path):
+            raise UserError(f"cannot create {path}: File exists", remedy="name another file")
         try:
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text + "\n")
+            with replacing(path) as file:
+                file.write(f"{text}\n".encode())
         except OSError as error:
-            raise UserError(f"cannot create {path}: {error.strerror}", remedy="name another file") from None
+            raise write_error(f"cannot create {path}", error, remedy="name another file") from None
     console.say(printable(f"wrote {paths[0]}") if paths else text)
     return ExitStatus.OK
 

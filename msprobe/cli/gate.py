@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from msprobe.cli import console
-from msprobe.cli.gate_options import add_gate_arguments, junit_guard
+from msprobe.cli.gate_options import add_gate_arguments, exit_status, junit_guard, junit_level
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict, worst
 from msprobe.config.policy import Policy, load_policy
@@ -28,19 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "table or one with nothing checked; 2 for unusable input; 3 when msprobe itself failed."
     )
     parser.add_argument("results", nargs="+", metavar="RESULT", help="a .xlsx or .csv table, or a folder of them")
-    add_gate_arguments(parser, fail_on="error")
+    add_gate_arguments(parser, default="error")
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
-    fail_on = Verdict(arguments.fail_on)
     with junit_guard(arguments):
         policy = Policy() if arguments.policy is None else load_policy(user_path(arguments.policy))
         gated = gate_results([user_path(path) for path in arguments.results], policy)
         if arguments.junit is not None:
-            write_junit(user_path(arguments.junit), gated.suites, fail_on, [*gated.policy_notes, *gated.notes])
+            write_junit(
+                user_path(arguments.junit), gated.suites, junit_level(arguments), [*gated.policy_notes, *gated.notes]
+            )
     verdict = worst(suite.verdict for suite in gated.suites)
     console.show(_screen(gated, verdict))
-    return ExitStatus.FAILED if verdict.reaches(fail_on) else ExitStatus.OK
+    return exit_status(verdict, any(suite.is_incomplete for suite in gated.suites), arguments.fail_on or "error")
 
 
 def _screen(gated: Gated, verdict: Verdict) -> Iterator[Line]:

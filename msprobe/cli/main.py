@@ -77,7 +77,14 @@ def run(lead: Sequence[str] = ()) -> NoReturn:
 
 
 def main(words: Sequence[str]) -> int:
-    return guarded(lambda: _dispatch(words))
+    try:
+        return guarded(lambda: _dispatch(words))
+    except SystemExit as usage:
+        if usage.code:
+            from msprobe.cli.gate_options import fail_junit_of_refused_command
+
+            fail_junit_of_refused_command(words)
+        raise
 
 
 def whole_parser() -> Parser:

@@ -95,14 +95,14 @@ def run_files(arguments: argparse.Namespace) -> ExitStatus:
         draft, final = results.stage("file_result", "txt")
         draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     console.say("\n".join(lines))
-    console.show(screen(outcome.summary, [final], False, None))
+    console.show(screen(outcome.summary, [final], False))
     return _status(outcome)
 
 
 def compare_operators(request: Request, folder: Path, tables: list[Table]) -> Outcome:
     with closing(console.ProgressMeter()) as meter:
         outcome = run_job(request, Output(folder, excel=False), tables.append, meter)
-    console.show(screen(outcome.summary, outcome.files, outcome.table_count > 1, outcome.lax_column))
+    console.show(screen(outcome.summary, outcome.files, outcome.table_count > 1))
     return outcome
 
 

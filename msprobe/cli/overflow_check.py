@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from msprobe.cli import console
+from msprobe.cli.gate_options import add_fail_on, exit_status
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.errors import UserError
@@ -19,14 +20,14 @@ _LISTED = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "nan_analyze is another name for this command. Exit status: 0 when the whole dump was searched, whatever was "
-        "found; 1 when it was incomplete or reached --fail-on; 2 for unusable input; 3 when msprobe itself failed."
+        "nan_analyze is another name for this command. Exit status: 1 when the verdict reaches --fail-on, or the "
+        "search is incomplete; 2 for unusable input; 3 when msprobe itself failed; otherwise 0."
     )
     add = parser.add_argument
     add("path", nargs="?", metavar="DUMP", help="a dump root, step folder, rank folder or dump.json")
     add("-i", "--input_path", metavar="DUMP", help="the same, as the original spells it")
     add("-o", "--output_path", nargs="?", default="output", const="output", metavar="OUT", help="default: ./output")
-    add("--fail-on", choices=("error", "warning"), help="exit with 1 when the verdict is this or worse")
+    add_fail_on(parser, default="error, and never with -i")
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
@@ -37,8 +38,8 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     file = write_anomalies(report.anomalies, user_path(arguments.output_path)) if report.anomalies else None
     verdict, headline = _verdict(report)
     console.show([Line("Verdict", f"{verdict}: {headline}", verdict), *_details(report, file)])
-    is_too_bad = arguments.fail_on and verdict.reaches(Verdict(arguments.fail_on))
-    return ExitStatus.FAILED if report.incomplete or is_too_bad else ExitStatus.OK
+    fail_on = arguments.fail_on or ("never" if arguments.path is None else "error")
+    return exit_status(verdict, bool(report.incomplete), fail_on)
 
 
 def _verdict(report: OverflowReport) -> tuple[Verdict, str]:
@@ -50,6 +51,11 @@ def _verdict(report: OverflowReport) -> tuple[Verdict, str]:
         return Verdict.WARNING, "no NaN or inf, but a -inf, which may be meant"
     if report.unchecked:
         return Verdict.WARNING, f"none found, but {report.unchecked:,} tensors have no statistics"
+    if report.uncounted:
+        return Verdict.WARNING, (
+            f"none found, but in {report.uncounted:,} float16 results a mask would hide an overflow: "
+            "record them with msprobe, or as tensors"
+        )
     return Verdict.PASS, f"no NaN or overflow in {report.checked:,} tensors"
 
 
@@ -58,7 +64,7 @@ def _details(report: OverflowReport, file: Path | None) -> Iterator[Line]:
         yield from _anomaly_lines("Also" if index else "Suspect", anomaly)
     if len(report.anomalies) > _LISTED:
         yield Line("Also", f"{len(report.anomalies) - _LISTED:,} more, in the file")
-    yield from console.labelled("Incomplete", report.incomplete[:_LISTED], Verdict.ERROR)
+    yield from console.labelled("Incomplete", console.abridged(report.incomplete, _LISTED), Verdict.ERROR)
     if report.has_masks:
         yield Line("Note", "infinities that a call was asked to fill in, and -inf among the inputs, count as masks")
     if file:
@@ -70,6 +76,8 @@ def _anomaly_lines(label: str, anomaly: Anomaly) -> Iterator[Line]:
     step = "" if file.step is None else f"step {file.step}, "
     yield Line(label, f"{onset.call.name}  ({step}rank {file.rank or 0})", Verdict.ERROR)
     origin = "and no input does" if onset.value.role is Role.OUTPUT else "which no recorded call made"
+    if onset.is_behind_mask:
+        origin = "in more places than its inputs do"
     yield Line("", f"{onset.value.slot or 'it'} holds {onset.odd}, {origin}")
     if frame := user_frame(onset.call.stack):
         yield Line("", f"at {frame}")

@@ -4,7 +4,7 @@ import argparse
 
 EXAMPLES = {
     "msprobe": "demo -o out",
-    "msprobe compare": "npu_dump/ gpu_dump/ -o out --fail-on error",
+    "msprobe compare": "npu_dump/ gpu_dump/ -o out",
     "msprobe config": "init --task tensor config.json",
     "msprobe repro": "npu_dump/ Functional.linear.3.forward -o repro",
     "msprobe run_ut": "-api_info npu_dump/step0/rank0/dump.json -d 0 -o out",

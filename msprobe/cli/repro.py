@@ -8,6 +8,7 @@ from msprobe.cli import console
 from msprobe.cli.status import ExitStatus
 from msprobe.core.errors import UserError
 from msprobe.core.files import user_path
+from msprobe.dump.layout import find_dumps
 from msprobe.dump.model import Phase
 from msprobe.replay.calls import one_dump_file, read_calls
 from msprobe.replay.workers import require_pytorch
@@ -44,6 +45,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         *by_name[arguments.call], recorded_on if recorded_on in ("npu", "cuda", "xpu") else "cpu", folder
     )
     notes = [] if is_real else ["the dump holds no tensors, so the inputs are made up, and may not show the fault"]
+    notes += filter(None, [find_dumps(dump.path).describe_staleness()])
     command = Line("Run", f"python {shlex.quote(str(folder / SCRIPT))} DEVICE", is_path=True)
     console.show([*console.file_lines([folder / SCRIPT, folder / TENSORS]), command, *console.labelled("Note", notes)])
     return ExitStatus.OK

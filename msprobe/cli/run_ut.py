@@ -13,6 +13,7 @@ from msprobe.comparison.results import Verdict
 from msprobe.config.replay import load_replay_settings
 from msprobe.core.errors import UserError
 from msprobe.core.files import optional_path, user_path
+from msprobe.dump.layout import find_dumps
 from msprobe.replay.calls import RecordedCall, one_dump_file, read_calls
 from msprobe.replay.outcomes import Status, Task
 from msprobe.replay.run_ut import Choice, Score, check_calls, without_repeats
@@ -104,7 +105,7 @@ def read_api_calls(arguments: argparse.Namespace, score: Score) -> list[Recorded
     dump, calls = read_calls(one_dump_file(user_path(arguments.api_info_file)))
     if not calls:
         raise UserError(f"{dump.path} holds no API call", remedy="record at level L1 or mix")
-    score.incomplete += filter(None, [dump.damage])
+    score.incomplete += filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()])
     return calls
 
 

@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
 
 from msprobe.core.errors import MsprobeError, UserError
+from msprobe.core.text import printable
 
 
 class ExitStatus(IntEnum):
-    OK = 0  # the whole comparison ran, whatever it found: scripts written for the original expect that
+    OK = 0
     FAILED = 1  # incomplete, or the verdict reached --fail-on
     UNUSABLE = 2  # bad input or usage
     CRASHED = 3
@@ -22,8 +24,13 @@ def guarded(command: Callable[[], int]) -> int:
     except MsprobeError as error:
         from msprobe.cli.console import complain
 
-        complain(error)
+        with suppress(OSError):
+            complain(error)
         return ExitStatus.UNUSABLE if isinstance(error, UserError) else ExitStatus.CRASHED
+    except OSError as error:  # a full disk or a failing one, also under standard output
+        with suppress(OSError):
+            print(f"msprobe: {printable(str(error))}\n  try: check the disk's free space and health", file=sys.stderr)
+        return ExitStatus.CRASHED
     except KeyboardInterrupt:
         print("msprobe: interrupted", file=sys.stderr)
         return ExitStatus.INTERRUPTED

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 
-from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.early_stop import describe_calls, find_early_stop
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
-from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Phase, Role, Tensor
+from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Tensor
 from msprobe.dump.reader import read_dump
 
 _MAX_RUNS = 50
@@ -25,7 +25,7 @@ def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None
     is_loose = target.format is Format.LOOSE  # these have no order, so no side can stop early
     unmatched = [*target.skipped, *bench.skipped]
     unmatched += [
-        f"only the {side} has {_describe_run(run, 'values' if is_loose else 'calls')}"
+        f"only the {side} has {describe_calls(run, 'values' if is_loose else 'calls')}"
         for side, dump in (("target", target), ("bench", bench))
         for run in _runs(dump.calls, partnered)
     ]
@@ -44,7 +44,7 @@ def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None
             f"the target has {len(target.calls):,} {'values' if is_loose else 'calls'}, the bench {len(bench.calls):,}"
         )
         table.absent.append(f"nothing was compared: no tensor of the target has both values and a partner ({counts})")
-    elif not (target.damage or is_loose) and (stop := _early_stop(table, target, bench, partnered)):
+    elif not (target.damage or is_loose) and (stop := find_early_stop(table, target, bench, partnered)):
         table.absent.append(stop)
 
 
@@ -90,43 +90,5 @@ def _lacks_basis(table: Table, bench: Dump) -> bool:
     return any(type(value.content) is Tensor for value in values) or not any(row.bench for row in table.rows())
 
 
-def _early_stop(table: Table, target: Dump, bench: Dump, partnered: set[int]) -> str | None:
-    last = table.calls[-1]
-    is_cut_off = last.bench and _has_outputs(last.bench) and not _has_outputs(last.target)
-    if is_cut_off and any(map(_has_outputs, target.calls)):
-        return f"the target stops early: its last call, {last.target.name}, has no output"
-    # What the target's level or generation does not record is no sign that it stopped.
-    kinds = {call.is_module for call in target.calls}
-    tail = [
-        call
-        for call in _tail(bench.calls, partnered)
-        if call.is_module in kinds
-        and (call.is_module or family_of(call.operator) is not Family.MOVE)
-        and not (target.first_generation and call.phase is Phase.PARAMETER_GRADIENTS)
-    ]
-    if {call.name for call in tail} <= {call.name for call in target.calls if id(call) not in partnered}:
-        return None  # the target made these calls too, in another order
-    phases = {call.phase for call in target.calls}
-    lacks_a_pass = any(call.phase is Phase.BACKWARD for call in tail) and Phase.BACKWARD not in phases
-    if lacks_a_pass or not _tail(target.calls, partnered):
-        return f"the target stops early: after {last.target.name}, the bench goes on with {_describe_run(tail)}"
-    return None
-
-
-def _has_outputs(call: Call) -> bool:
-    return any(value.role is Role.OUTPUT for value in call.values)
-
-
-def _tail(calls: list[Call], partnered: set[int]) -> list[Call]:
-    end = len(calls)
-    while end and id(calls[end - 1]) not in partnered:
-        end -= 1
-    return calls[end:]
-
-
 def _runs(calls: Iterable[Call], partnered: set[int]) -> list[list[Call]]:
     return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in partnered) if not has_partner]
-
-
-def _describe_run(run: list[Call], noun: str = "calls") -> str:
-    return run[0].name if len(run) == 1 else f"{len(run):,} {noun}, from {run[0].name} to {run[-1].name}"

@@ -38,7 +38,7 @@ class Pairing:
         self._unusable: list[UserError] = []
 
     def pair_calls(self, pair: DumpPair, pool: Pool) -> Paired:
-        table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR)
+        table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR, absent=list(self.plan.stale))
         if pair.target is None or pair.bench is None:
             table.absent.append(pair.missing or "")
             return Paired(table)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msprobe.core.errors import UserError
 from msprobe.dump.layout import DumpFile, Layout
 from msprobe.dump.model import Format
+from msprobe.dump.reader import is_idle
 
 
 class Place(NamedTuple):
@@ -32,6 +33,7 @@ class DumpPair(NamedTuple):
 class Plan:
     pairs: list[DumpPair] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # what one side recorded and nobody asked to compare
+    stale: list[str] = field(default_factory=list)  # why a side is not its latest recording, which fails every table
 
 
 _Steps = dict[tuple[str, int | None], list[DumpFile]]
@@ -73,11 +75,25 @@ def plan_comparison(target: Layout, bench: Layout, ranks: Collection[int] = (), 
         if file.path in compared and not ranks
         for stray in file.strays
     ]
-    plan.skipped += [
-        f"{run} holds a later recording, which was not compared" for run in target.later_runs + bench.later_runs
-    ]
+    _leave_out_idle_steps(plan)
+    stale = target.describe_staleness(bench.path), bench.describe_staleness(target.path)
+    plan.stale = list(dict.fromkeys(filter(None, stale)))
     plan.skipped = list(dict.fromkeys(plan.skipped))
     return plan
+
+
+def _leave_out_idle_steps(plan: Plan) -> None:
+    """Drop the steps in which neither side ran anything, as when a server starts once more after its last token.
+
+    A rank that ran nothing in any step stays, and makes the comparison incomplete.
+    """
+    if len({pair.place.step for pair in plan.pairs}) < 2:
+        return
+    idle = {pair for pair in plan.pairs if pair.target and pair.bench and is_idle(pair.target) and is_idle(pair.bench)}
+    busy_ranks = {pair.place.rank for pair in plan.pairs if pair.target and pair.bench and pair not in idle}
+    idle = {pair for pair in idle if pair.place.rank in busy_ranks}
+    plan.skipped += [f"neither side ran a call in {'/'.join(pair.place.label)}" for pair in plan.pairs if pair in idle]
+    plan.pairs = [pair for pair in plan.pairs if pair not in idle]
 
 
 def _by_step(layout: Layout, steps: Collection[int]) -> _Steps:

@@ -15,6 +15,7 @@ from msprobe.comparison.ranks import StepTracer
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
 from msprobe.comparison.second_look import examine_causes, measure_flips, measure_ties
+from msprobe.comparison.shared_nan import judge_shared_nan
 from msprobe.comparison.summarize import Review, Tally
 from msprobe.core.pool import Pool
 from msprobe.dump.model import Mode
@@ -42,6 +43,7 @@ class Run:
             return _measure(self._pairing.pair_calls(pair, pool), pool, progress)
 
         def finished(paired: Paired) -> Table:
+            judge_shared_nan(paired.table)
             if paired.dumps:
                 examine_causes(paired.table.causes, *paired.dumps, pool)
             self._tally.add(paired.table)

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all. A run's results appear together, and never replace earlier ones."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,9 +10,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import BinaryIO
 
-from msprobe.core.errors import ToolError, UserError
+from msprobe.core.errors import MsprobeError, ToolError, UserError
 
 _DRAFTS, _LOCK = ".unfinished-", "lock"
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # NumPy reports a short write without a number
+
+
+def write_error(what: str, error: OSError, remedy: str) -> MsprobeError:
+    """Return the error to show for a failed write. `remedy` is for a bad path; a full disk has its own."""
+    cause = f"{what}: {error.strerror or error}"
+    if error.errno in _DISK_FULL:
+        return ToolError(cause, remedy="free some space, or write to another disk")
+    return UserError(cause, remedy)
 
 
 @contextmanager
@@ -21,10 +31,10 @@ def writing_into(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(
-            f"cannot write into {folder}: {reason}", "name an output folder that you may write to"
-        ) from None
+        remedy = "name an output folder that you may write to"
+        if isinstance(error, FileExistsError):
+            raise UserError(f"cannot write into {folder}: it is a file", remedy) from None
+        raise write_error(f"cannot write into {folder}", error, remedy) from None
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.dump.bare_files import STATISTICS_FILE, graph_place, holds_kernels, is_loose_file, walk
+from msprobe.dump.later_runs import describe_later_run
 from msprobe.dump.model import Format
 
 DUMP_FILES = ("dump.json", "debug.json")
 _EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
 _STEP = re.compile(r"step([0-9]{1,18})")
-_RUN = re.compile(r"run([0-9]{1,18})")
 _RANK = re.compile(r"rank([0-9]{1,18})")
 _SINGLE_PROCESS = re.compile(r"rank|proc[0-9]+")
 
@@ -33,13 +33,24 @@ class Layout(NamedTuple):
     path: Path
     depth: int  # 0: a file or a rank folder; 1: a step folder; 2: a dump root
     files: list[DumpFile]
-    later_runs: tuple[Path, ...] = ()  # where recordings went that found this one in their way
+
+    @property
+    def root(self) -> Path | None:
+        """The `dump_path` of the recording, which may lie above `path`. None if no step folder shows one."""
+        file = self.files[0]
+        if file.step is None or file.format is not Format.RECORDS:
+            return None
+        return Path(os.path.abspath(file.path)).parents[2]
+
+    def describe_staleness(self, other: Path | None = None) -> str | None:
+        """Say that a later recording lies beside this one, unless `other`, which it is compared with, is that one."""
+        return describe_later_run(self.root, other) if self.root else None
 
 
 def find_dumps(path: Path) -> Layout:
     try:
         layout = _find(path)
-        layout = layout._replace(later_runs=_later_runs(layout.files[0])) if layout.files else _find_bare_files(path)
+        layout = layout if layout.files else _find_bare_files(path)
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
         raise UserError(
@@ -73,13 +84,6 @@ def _find(path: Path) -> Layout:
     ]
     # Steps first: MindSpore can leave a stray rank folder beside them.
     return Layout(path, 2, steps) if steps else Layout(path, 1, _ranks_in(path, _number(_STEP, whole)))
-
-
-def _later_runs(file: DumpFile) -> tuple[Path, ...]:
-    if file.step is None or file.format is not Format.RECORDS:
-        return ()
-    steps = Path(os.path.abspath(file.path)).parents[2].glob(f"run[0-9]*/step{file.step}")
-    return tuple(sorted(step.parent for step in steps if _number(_RUN, step.parent)))
 
 
 def _find_bare_files(root: Path) -> Layout:

@@ -2,17 +2,18 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
 from msprobe.core.files import read_bytes
 from msprobe.dump.json_stream import JsonStream
-from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode
+from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode, Phase
 from msprobe.dump.records import MAX_NESTING, RecordReader
 
 MAX_JSON_BYTES = 4 << 30
+_MAX_HEADER_BYTES = 1 << 16
 _SETTINGS = ("task", "level", "framework", "environment", "config")
 _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
@@ -62,6 +63,7 @@ def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None)
         damage = f"{path} ends after {len(calls):,} calls: {header['incomplete']!s:.300}"
     omitted, environment, config = header.get("omitted"), header.get("environment"), header.get("config")
 
+    _number_parameter_gradients(calls.values())
     is_mindspore = any(kind.startswith("mindspore") for kind in records.tensor_types)
     return Dump(
         path,
@@ -76,6 +78,25 @@ def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None)
         environment=environment if isinstance(environment, dict) else None,
         config=config if isinstance(config, dict) else None,
     )
+
+
+def is_idle(path: Path) -> bool:
+    """Say whether this is the whole dump of a step in which nothing ran."""
+    try:
+        if path.stat().st_size > _MAX_HEADER_BYTES:
+            return False
+        dump = read_dump(path)
+    except (OSError, UserError):
+        return False
+    return not (dump.calls or dump.damage or dump.skipped)
+
+
+def _number_parameter_gradients(calls: Collection[Call]) -> None:
+    """Count each module's `parameters_grad` from 0. Some versions of the original go on counting across steps."""
+    firsts: dict[str, int] = {}
+    for call in calls:
+        if call.phase is Phase.PARAMETER_GRADIENTS:
+            call.number -= firsts.setdefault(call.operator, call.number)
 
 
 def read_settings(path: Path) -> dict[str, Any]:

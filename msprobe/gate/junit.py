@@ -1,6 +1,5 @@
 """JUnit XML, which CI systems show as tests."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +8,7 @@ from xml.etree import ElementTree
 
 from msprobe.comparison.results import Verdict
 from msprobe.core.errors import MsprobeError, UserError
+from msprobe.core.output import replacing, write_error
 from msprobe.core.text import printable
 from msprobe.gate.suites import Case, Suite, count_rows
 
@@ -18,15 +18,24 @@ _MAX_TEXT = 2000
 @contextmanager
 def failing_until_done(path: Path) -> Iterator[None]:
     """However the run ends, the passing report of an earlier run must not stand for it."""
-    if path.suffix.lower() != ".xml":  # `--junit *.xlsx` would overwrite a table
-        raise UserError(f"--junit {path} does not end in .xml", remedy="name the report to write, such as junit.xml")
-    _write_failure(path, "msprobe did not finish")
+    write_failure(path, "msprobe did not finish")
     try:
         yield
     except MsprobeError as error:
-        with suppress(UserError):
-            _write_failure(path, error.cause)
+        with suppress(MsprobeError):
+            write_failure(path, error.cause)
         raise
+
+
+def write_failure(path: Path, reason: str) -> None:
+    """Replace the report with one that holds a single failure."""
+    if path.suffix.lower() != ".xml":  # `--junit *.xlsx` would overwrite a table
+        raise UserError(f"--junit {path} does not end in .xml", remedy="name the report to write, such as junit.xml")
+    with suppress(OSError):
+        path.unlink()  # first, because this still works on a full disk
+    suite = Suite("run")
+    suite.add_gap(reason)
+    write_junit(path, [suite], Verdict.ERROR)
 
 
 def write_junit(path: Path, suites: Sequence[Suite], fail_on: Verdict, notes: Sequence[str] = ()) -> None:
@@ -60,25 +69,15 @@ def _add_suite(root: ElementTree.Element, name: str, cases: Sequence[Case], fail
     return counts
 
 
-def _write_failure(path: Path, reason: str) -> None:
-    suite = Suite("run")
-    suite.add_gap(reason)
-    write_junit(path, [suite], Verdict.ERROR)
-
-
 def _text(text: str) -> str:
     """XML cannot hold most control characters, even escaped."""
     return printable(text[:_MAX_TEXT])
 
 
 def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}", remedy="name another file with --junit") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+        raise write_error(f"cannot write {path}", error, remedy="name another file with --junit") from None

@@ -4,6 +4,7 @@ import math
 
 from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import Cause, Row, Table, Verdict
+from msprobe.comparison.shared_nan import is_shared_nan
 from msprobe.config.policy import Defect, Policy
 from msprobe.dump.model import Mode, Tensor
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
@@ -61,6 +62,8 @@ def _evidence(row: Row, mode: Mode) -> Evidence:
     if target.shape != bench.shape:
         return evidence._replace(is_compared=True, defect=Defect.SHAPE)
     deviation, difference, count = row.deviation, row.difference, math.prod(target.shape)
+    if is_shared_nan(row):
+        return evidence._replace(defect=Defect.NONFINITE)
     sizes = None
     if mode is Mode.CHECKSUM:
         sizes = IDENTICAL if target.checksum is not None and target.checksum == bench.checksum else None

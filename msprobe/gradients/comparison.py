@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.core.errors import TensorFileError, UserError
+from msprobe.dump.later_runs import describe_later_run
 from msprobe.formats.csv_lines import csv_lines
 from msprobe.formats.tensors import locate_tensor
 from msprobe.gradients.layout import NAME, SUMMARY, directions_file, summary_file
@@ -43,13 +44,16 @@ class RankComparison:
 
 
 def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankComparison], list[str]]:
-    """Each path is a dump or one rank's folder. It also returns what only one side has."""
+    """Each path is a dump or one rank's folder. It also returns why the comparison is incomplete."""
     ours, theirs = _ranks(target), _ranks(bench)
     if "" in ours or "" in theirs:
         if len(ours) + len(theirs) > 2:
             raise UserError("one path is a rank's folder, and the other holds several", "name two of one kind")
         ours, theirs = {"": next(iter(ours.values()))}, {"": next(iter(theirs.values()))}
     unmatched = _one_sided(list(ours), list(theirs))
+    for side, other_side in ((target, bench), (bench, target)):
+        root = side.absolute().parent if re.fullmatch(r"rank[0-9]+", side.name) else side
+        unmatched += filter(None, [describe_later_run(root, other_side)])
     comparisons = []
     for rank in (rank for rank in ours if rank in theirs):
         own, other = _steps(ours[rank]), _steps(theirs[rank])

@@ -43,5 +43,6 @@ def _plot(comparison: RankComparison, folder: Path) -> Path:
     for name, by_step in comparison.similarities.items():
         line.set_data(list(by_step), list(by_step.values()))
         axes.set_title(name, parse_math=False)
-        figure.savefig(folder / f"{file_stem(name)}_similarities.png")
+        with replacing(folder / f"{file_stem(name)}_similarities.png") as file:
+            figure.savefig(file, format="png")
     return folder

@@ -32,7 +32,7 @@ class OpenDump:
             self.table, dumps = pairing.pair_calls(first, pool)
         if dumps is None:
             pairing.finish(Summary())  # it raises with the remedy, if there is one
-            raise UserError(self.table.absent[0], remedy="choose another with --step and --rank")
+            raise UserError(self.table.absent[-1], remedy="choose another with --step and --rank")
         self.has_bench, self.others = bench is not None, len(pairs) - 1
         self.damage = [dump.damage for dump in dumps[: 1 + self.has_bench] if dump.damage]
         self._dumps = dumps

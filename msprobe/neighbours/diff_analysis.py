@@ -65,9 +65,6 @@ class DiffAnalysis:
         names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
         write_summary(self._stage("summary"), summary, names)
 
-    def lax_column(self, summary: Summary) -> None:
-        return None
-
     def _keep(self, cause: Cause, items: list[Item]) -> None:
         self._suspects[cause.place.step or 0, cause.place.rank or 0, cause.call.name] = items
 

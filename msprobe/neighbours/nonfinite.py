@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Flag
 from typing import NamedTuple
 
 from msprobe.comparison.operators import Family, bare_name, family_of, ignores_first_input
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair
+from msprobe.core.dtypes import find_dtype
+from msprobe.core.infinities import Infinities, adds_infinities, keeps_places
 from msprobe.dump.model import Call, Constant, Content, Phase, Role, Tensor, Value
 
 
@@ -34,15 +36,19 @@ class Onset(NamedTuple):
     odd: Odd
     collectives_before: int
     meeting: Meeting | None
+    is_behind_mask: bool = False  # the inputs have infinities too, but fewer
 
 
 class Search(NamedTuple):
     onsets: list[Onset]  # up to the first NaN or inf. Before it comes the first -inf, which may well be harmless
     sent: set[Meeting]  # the collectives to which this rank handed such values
     has_masks: bool  # infinities that the model asked for
+    uncounted: int  # float16 results that may have overflowed behind a mask, and whose infinities cannot be counted
 
 
-def search_calls(calls: list[Call]) -> Search:
+def search_calls(calls: list[Call], count_infinities: Callable[[Value], int | None]) -> Search:
+    """Find where one rank's NaN and infinities begin. `count_infinities` gives None where the dump cannot tell."""
+    uncounted = 0
     onsets: list[Onset] = []
     sent: set[Meeting] = set()
     counts: Counter[tuple[str, object]] = Counter()
@@ -67,11 +73,35 @@ def search_calls(calls: list[Call]) -> Search:
         arrived = handed & ~(asked_for | Odd.MINUS_INF | (leftovers if moves else Odd.NONE))
         born = given & ~(handed | (asked_for if moves else Odd.NONE)) if Odd.NAN not in handed else Odd.NONE
         asked_for |= handed & Odd.MINUS_INF if not onsets else Odd.NONE
+        is_behind_mask = False
+        if not (arrived or born or Odd.NAN in handed or (onsets and onsets[-1].odd is not Odd.MINUS_INF)):
+            overflows = _overflows_behind_mask(call, count_infinities)
+            uncounted += overflows is None
+            if overflows:
+                born, is_behind_mask = given, True
         odd, values = (arrived, inputs) if arrived else (born, outputs)
         if odd and all(onset.odd is Odd.MINUS_INF and odd is not Odd.MINUS_INF for onset in onsets):
             value = next(value for value in values if _odd(value.content) & odd)
-            onsets.append(Onset(call, value, odd, before, None if arrived else meeting))
-    return Search(onsets, sent, bool(asked_for))
+            onsets.append(Onset(call, value, odd, before, None if arrived else meeting, is_behind_mask))
+    return Search(onsets, sent, bool(asked_for), uncounted)
+
+
+def _overflows_behind_mask(call: Call, count_infinities: Callable[[Value], int | None]) -> bool | None:
+    """Say whether the call made infinities beside those that it was given. None if it may have, unseen."""
+    if call.is_module or call.phase is not Phase.FORWARD or not keeps_places(call.operator):
+        return False
+    inputs = [value for value in _used_inputs(call) if _odd(value.content)]
+    counted: list[Infinities] = []
+    for value in (*inputs, *(value for value in call.values if value.role is Role.OUTPUT and _odd(value.content))):
+        tensor = value.content
+        if type(tensor) is not Tensor:
+            return False  # an infinite constant reaches every element
+        number = count_infinities(value)
+        if number is None:
+            # Only float16 overflows at sizes that the scores beside a mask can reach.
+            return None if find_dtype(tensor.dtype) is find_dtype("float16") else False
+        counted.append(Infinities(number, tensor.shape))
+    return any(adds_infinities(counted[: len(inputs)], result) for result in counted[len(inputs) :])
 
 
 def _used_inputs(call: Call) -> Iterator[Value]:

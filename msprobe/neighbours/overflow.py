@@ -2,17 +2,19 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msprobe.comparison.measure import source_of
 from msprobe.core.errors import UserError
 from msprobe.core.files import read_bytes
 from msprobe.core.output import ResultFolder
 from msprobe.dump.json_stream import JsonStream
 from msprobe.dump.layout import DumpFile, find_dumps
-from msprobe.dump.model import Call, Dump, Format, Malformed, Tensor
-from msprobe.dump.reader import MAX_JSON_BYTES, attach_parents, attach_stacks, read_dump
+from msprobe.dump.model import Call, Dump, Format, Malformed, Tensor, Value
+from msprobe.dump.reader import MAX_JSON_BYTES, attach_parents, attach_stacks, is_idle, read_dump
 from msprobe.neighbours.nonfinite import Meeting, Odd, Onset, search_calls
 
 
@@ -34,13 +36,19 @@ class OverflowReport:
     unchecked: int = 0
     incomplete: list[str] = field(default_factory=list)
     has_masks: bool = False
+    uncounted: int = 0  # as in `Search`
 
 
 def find_anomalies(path: Path) -> OverflowReport:
     report = OverflowReport()
-    files = find_dumps(path).files
+    layout = find_dumps(path)
+    files = layout.files
+    report.incomplete += filter(None, [layout.describe_staleness()])
     if any(file.format is not Format.RECORDS for file in files):
         raise UserError(f"{path} has no dump.json", remedy="overflow_check reads neither graph dumps nor loose tensors")
+    idle = {file for file in files if is_idle(file.path)}
+    busy_ranks = {file.rank for file in files if file not in idle}
+    files = [file for file in files if file not in idle or file.rank not in busy_ranks]
     unusable: list[UserError] = []
     for _, step in groupby(files, lambda file: (file.section, file.step)):
         found: list[Anomaly] = []
@@ -53,7 +61,8 @@ def find_anomalies(path: Path) -> OverflowReport:
                 report.incomplete.append(error.cause)
                 continue
             _count_tensors(dump, report)
-            search = search_calls(dump.calls)
+            search = search_calls(dump.calls, partial(_count_infinities, dump))
+            report.uncounted += search.uncounted
             sent |= search.sent
             report.has_masks |= search.has_masks
             if search.onsets:
@@ -103,6 +112,21 @@ def _count_tensors(dump: Dump, report: OverflowReport) -> None:
         report.incomplete.append(dump.damage)
     elif report.checked == before:
         report.incomplete.append(f"nothing was checked in {dump.path}: it has no tensor with a max and a min")
+
+
+def _count_infinities(dump: Dump, value: Value) -> int | None:
+    """Take the count from msprobe's own record of a tensor, or else from its file."""
+    assert type(value.content) is Tensor
+    if sketch := value.content.sketch:
+        return sketch.positive_inf + sketch.negative_inf
+    if (source := source_of(dump, value)) is None:
+        return None
+    from msprobe.comparison.tensor_pairs import measure_pair
+
+    try:
+        return measure_pair(source, source).deviation.bench_nonfinite
+    except UserError:
+        return None
 
 
 def _enclosing(call: Call, dump: Dump) -> list[str]:

@@ -155,11 +155,12 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def _snapshot(copy: torch.Tensor) -> Snapshot:
     copy = copy.cpu()
-    return Snapshot((copy.dtype, copy.shape), _bytes_of(copy), ".pt", partial(_write, copy))
+    return Snapshot((copy.dtype, copy.shape), _bytes_of(copy), ".pt", partial(write_pt, copy))
 
 
-def _write(tensor: torch.Tensor, file: BinaryIO) -> None:
+def write_pt(content: object, file: BinaryIO) -> None:
+    """Save as `torch.save` does, but raise `OSError` on a full disk."""
     try:
-        torch.save(tensor, file)
+        torch.save(content, file)
     except RuntimeError as error:  # raised while closing the archive, on top of the full disk
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None

@@ -42,7 +42,7 @@ class RunAlone:
         self._tally.finish()
 
     def _table(self, pair: DumpPair) -> Table:
-        table = Table(pair.place, pair.target, None, Mode.TENSOR)
+        table = Table(pair.place, pair.target, None, Mode.TENSOR, absent=list(self._plan.stale))
         try:
             if pair.target is None:
                 raise UserError(pair.missing or "", remedy="choose other steps and ranks")

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from msprobe.core.errors import UserError
-from msprobe.core.output import writing_into
+from msprobe.core.output import replacing, writing_into
 from msprobe.dump.model import Phase
 from msprobe.formats.csv_lines import csv_lines
 from msprobe.replay.outcomes import CallCheck, Status
@@ -56,7 +56,8 @@ class CheckTables:
             for path, (header, *rows), wanted in ((tables.result, results, kept), (tables.details, details, whole)):
                 if rows != wanted or not path.read_bytes().endswith(b"\n"):
                     blanked = ([cell or BLANK for cell in row] for row in wanted)
-                    path.write_bytes(csv_text(header, blanked).encode("utf-8-sig"))
+                    with replacing(path) as file:
+                        file.write(csv_text(header, blanked).encode("utf-8-sig"))
         return tables, done
 
     def add(self, name: str, check: CallCheck, lead: str = "") -> None:

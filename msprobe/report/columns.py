@@ -57,11 +57,6 @@ GRAPH_COLUMNS = {
 }
 
 
-def gate_column(mode: Mode, dialect: Dialect) -> str:
-    """The column that a script written for the original reads."""
-    return ACCURACY if mode is Mode.TENSOR and dialect is Dialect.V8 else RESULT
-
-
 def failing_word(mode: Mode, dialect: Dialect) -> str:
     if dialect is Dialect.V26:
         return "error"

@@ -1,10 +1,10 @@
 """The table for MindSpore's graph mode, to which the original gives other columns and other empty cells."""
 
-from msprobe.comparison.results import CallPair, Row, Table
+from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Format, Mode, Tensor, Value
 from msprobe.report import cells, original_verdicts
 from msprobe.report.cells import Cell, Cells
-from msprobe.report.columns import ACCURACY, GRAPH_COLUMNS, Dialect
+from msprobe.report.columns import GRAPH_COLUMNS, Dialect
 from msprobe.report.operator_sheet import OperatorSheet
 from msprobe.report.sheet import Sheet, our_cells
 
@@ -16,7 +16,7 @@ def sheet_for(table: Table, dialect: Dialect) -> Sheet:
 class _GraphSheet(Sheet):
     def __init__(self, table: Table, dialect: Dialect) -> None:
         super().__init__(table, dialect)
-        self.columns, self.gate_column = GRAPH_COLUMNS[table.mode], ACCURACY
+        self.columns = GRAPH_COLUMNS[table.mode]
 
     def _call_rows(self, pair: CallPair) -> list[Cells]:
         return [self._row(row) for row in pair.rows]
@@ -25,9 +25,8 @@ class _GraphSheet(Sheet):
         target, bench = self._side(row.target), self._side(row.bench)
         identity = (cell for both in zip(target[:3], bench[:3], strict=True) for cell in both)
         accuracy, measures = _by_tensors(row) if self.table.mode is Mode.TENSOR else _by_statistics(row)
-        if original_verdicts.is_broken(row):
+        if row.verdict is Verdict.ERROR:
             accuracy = "No"
-        self.original_fails |= accuracy == "No"
         return *identity, *target[3:], *bench[3:], accuracy, row.reason, *measures, *our_cells(row)
 
     def _side(self, value: Value | None) -> tuple[Cell, ...]:

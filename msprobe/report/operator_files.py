@@ -8,10 +8,11 @@ from msprobe.comparison.results import Row, Table
 from msprobe.core.text import printable
 from msprobe.dump.model import OperatorCall
 from msprobe.report.cells import Cell
-from msprobe.report.operator_sheet import GOOD_COSINE, NOT_COMPUTED, operator_pairs, overflow_cell
+from msprobe.report.operator_sheet import NOT_COMPUTED, operator_pairs, overflow_cell
 from msprobe.report.story import ADVICE
 from msprobe.report.table_files import csv_text
 
+_GOOD_COSINE = 0.99
 _MAPPING_COLUMNS = ("Index", "OpType", "NPUDump", "GroundTruth", "TensorIndex", "NPUDumpPath", "GroundTruthPath")
 
 
@@ -47,4 +48,4 @@ def advice(table: Table) -> str:
 
 def _is_low(row: Row) -> bool:
     cosine = row.metrics[COSINE].value if row.metrics and COSINE in row.metrics else None
-    return isinstance(cosine, float) and not cosine >= GOOD_COSINE
+    return isinstance(cosine, float) and not cosine >= _GOOD_COSINE

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msprobe.comparison.network.options import COSINE, Metric
+from msprobe.comparison.network.options import Metric
 from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import OperatorCall, OperatorValue, Tensor, Value
 from msprobe.report.cells import Cell, Cells
@@ -10,7 +10,6 @@ from msprobe.report.columns import OURS, Dialect
 from msprobe.report.sheet import INCOMPLETE, Sheet, our_cells
 
 NOT_COMPUTED = "NaN"  # where `nan` says that the data holds one
-GOOD_COSINE = 0.99
 _FLOAT16_MAX = 65504
 
 
@@ -27,7 +26,11 @@ class OperatorSheet(Sheet):
             *("TensorIndex", "Shape", *["OverFlow"] * options.shows_overflow),
             *(*options.metrics, "CompareFailReason", *OURS),
         )
-        self.gate_column = COSINE
+
+    def count_rows(self) -> int:
+        return sum(len(pair.rows) if pair.bench else 1 for _, pair in operator_pairs(self.table)) + len(
+            self.table.absent
+        )
 
     def rows(self) -> Iterator[Cells]:
         for call, pair in operator_pairs(self.table):
@@ -39,18 +42,16 @@ class OperatorSheet(Sheet):
                 reason = next((row.reason for row in pair.rows if row.verdict is Verdict.ERROR), call.remark)
                 yield self._padded(self._identity(call, None), f"[{call.name}] {call.remark}", verdict, reason)
         for reason in self.table.absent:
-            self.original_fails = True
             lead = [NOT_COMPUTED] * self.columns.index("NPUDump")
             yield self._padded([*lead, INCOMPLETE], reason, Verdict.ERROR, reason)
 
     def _row(self, call: OperatorCall, row: Row) -> Cells:
         metrics = [(row.metrics or {}).get(name, Metric(None)) for name in self._options.metrics]
-        cosine = (row.metrics or {}).get(COSINE, Metric(None)).value
-        is_low = isinstance(cosine, float) and not cosine >= GOOD_COSINE
-        self.original_fails |= is_low or COSINE not in self._options.metrics
         complaints = [metric.remark for metric in metrics if metric.remark]
         if row.metrics is None:
             complaints = [f"[{call.name}] {row.reason or 'it has no elements'}"]
+        elif row.verdict is Verdict.ERROR:  # these tables have no verdict column, and scripts read this one
+            complaints.append(f"[{call.name}] {row.reason}")
         return (
             *self._identity(call, row),
             row.target.name,

@@ -1,12 +1,9 @@
-"""The original's verdict columns: its own rules on correct metrics, so that its users' gates pass what they passed.
-
-They fail in addition only where nothing could be right: an unreadable file, unequal shapes, NaN that disagrees.
-"""
+"""The original's verdict columns. A row fails where the original's rules fail it, and wherever `Verdict` is error."""
 
 import math
 from collections.abc import Iterator, Sequence
 
-from msprobe.comparison.judge import checksums_compare, dtype_of
+from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import CallPair, Row, Verdict
 from msprobe.dump.model import Content, Mode, Role, Tensor
 from msprobe.report import cells
@@ -20,16 +17,10 @@ _NEVER_JUDGED = frozenset(
 _INPUTS_NOT_JUDGED = frozenset({"_reduce_scatter_base", "_all_gather_base", "all_to_all_single", "batch_isend_irecv"})
 
 
-def is_broken(row: Row) -> bool:
-    if row.verdict is not Verdict.ERROR:
-        return False
-    return bool(row.unreadable or cells.shapes_differ(row) or (row.deviation and row.deviation.nonfinite_mismatches))
-
-
 def accuracy(row: Row, metrics: Sequence[Cell]) -> str:
     """`Accuracy Reached or Not`."""
     cosine = metrics[0]
-    if is_broken(row):
+    if row.verdict is Verdict.ERROR:
         return "No"
     if row.difference is None or (cosine == cells.UNSUPPORTED):
         return "None"
@@ -53,9 +44,11 @@ def statistics_warning(target: Content, bench: Content, first_generation: bool) 
 
 def checksum_result(row: Row) -> str:
     """`Result` in the md5 tables of 1.x and 8.x."""
+    if row.verdict is Verdict.ERROR:
+        return "Different"
     if row.bench is None:
         return ABSENT
-    return "Different" if is_broken(row) or _checksums_differ(row) else "pass"
+    return "Different" if _checksums_differ(row) else "pass"
 
 
 def own_complaints(target: Content, bench: Content, across_frameworks: bool) -> list[str]:
@@ -83,7 +76,7 @@ def call_complaints(pair: CallPair, own: Sequence[list[str]], mode: Mode) -> Ite
     outputs: list[tuple[int, Row]] = []
     for index, row in enumerate(pair.rows):
         is_output = row.target.role is Role.OUTPUT and row.target.slot.startswith("output")
-        if row.verdict is Verdict.ERROR and is_broken(row):
+        if row.verdict is Verdict.ERROR:
             yield index, "error", row.reason
         if row.bench is None or not is_judged or not (is_output or judges_inputs):
             continue
@@ -114,9 +107,7 @@ def _checksums_differ(row: Row) -> bool:
     assert row.bench
     target, bench = row.target.content, row.bench.content
     if isinstance(target, Tensor) and isinstance(bench, Tensor):
-        return target.checksum != bench.checksum or (
-            row.verdict is Verdict.ERROR and not checksums_compare(target, bench)
-        )
+        return target.checksum != bench.checksum
     return row.verdict is not Verdict.PASS and cells.checksum(target) != cells.checksum(bench)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msprobe.comparison.plan import Place
-from msprobe.comparison.results import Summary, Table, Verdict
+from msprobe.comparison.results import Summary, Table
 from msprobe.core.output import ResultFolder
 from msprobe.dump.model import Format
 from msprobe.report.advisor import write_advisor
@@ -40,8 +40,6 @@ class Publisher:
         self._folder, self._output = folder, output
         self.files: list[Path] = []
         self._page = Page()
-        self._gate_columns: set[str] = set()
-        self._original_fails = False
 
     def add_table(self, table: Table) -> None:
         place, output = table.place, self._output
@@ -54,17 +52,11 @@ class Publisher:
         self._page.add_table(table, self.files[-1].relative_to(self._folder.folder).as_posix())
         if output.advisor:
             write_advisor(self._stage(file_stem(place, "advisor") + output.suffix, "txt"), table)
-        self._gate_columns.add(sheet.gate_column)
-        self._original_fails |= sheet.original_fails
 
     def finish(self, summary: Summary) -> None:
         self._page.write(self._stage("report", "html"), summary)
         names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
         write_summary(self._stage("summary", "json"), summary, names)
-
-    def lax_column(self, summary: Summary) -> str | None:
-        """The original's verdict column, if a gate on it would pass this failing run."""
-        return min(self._gate_columns) if summary.verdict is Verdict.ERROR and not self._original_fails else None
 
     def _stage(self, stem: str, extension: str) -> Path:
         draft, final = self._folder.stage(stem, extension)

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Content, Mode, Tensor, Value
 from msprobe.report import cells, original_verdicts
 from msprobe.report.cells import ABSENT, Cell, Cells, Span
-from msprobe.report.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word, gate_column
+from msprobe.report.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
+CONTINUED = "(continued)"  # the name of a row that stands for those past Excel's row limit
 
 
 class _Shared(NamedTuple):
@@ -26,20 +28,40 @@ class Sheet:
     def __init__(self, table: Table, dialect: Dialect) -> None:
         self.table, self.dialect = table, dialect
         self.columns: tuple[str, ...] = COLUMNS[table.mode]
-        self.gate_column = gate_column(table.mode, dialect)
-        self.original_fails = False  # whether a gate on the original's column fails; known after the last row
         self._failing_word = failing_word(table.mode, dialect)
         self._has_v26_result = dialect is Dialect.V26 or table.mode is Mode.TENSOR
         self._shared: dict[tuple[int, int], _Shared] = {}
         self._stacks: dict[int, str] = {}
+
+    def count_rows(self) -> int:
+        return sum(len(pair.rows) for pair in self.table.calls) + len(self.table.absent)
 
     def rows(self) -> Iterator[Cells]:
         """Each ends with the cells of our four columns."""
         for pair in self.table.calls:
             yield from self._call_rows(pair)
         for reason in self.table.absent:
-            self.original_fails = True
             yield self._incomplete_row(reason)
+
+    def worst_row_from(self, start: int) -> Cells | None:
+        """Return a copy of the worst row from number `start` on, named `CONTINUED`, or None if they all pass."""
+        rows = (dict(zip(self.columns, cells.flatten(row), strict=True)) for row in islice(self.rows(), start, None))
+        worst = max(rows, key=self._failures)
+        if not any(self._failures(worst)):
+            return None
+        name = NAME if NAME in worst else "NPUDump"
+        reason = f"{worst[name]} is the worst row of the later sheets. {worst['Reason']}".rstrip()
+        worst |= {name: CONTINUED, "Origin": "", "Reason": reason}
+        return tuple(worst[column] for column in self.columns)
+
+    def _failures(self, row: dict[str, Cell]) -> tuple[bool, ...]:
+        """Say which of a row's verdicts fail, the gravest first."""
+        return (
+            row["Verdict"] == Verdict.ERROR,
+            self._failing_word in (row.get(ACCURACY), row.get(RESULT)),
+            row.get(ACCURACY) == "No" or row.get(RESULT) == "error",
+            row["Verdict"] == Verdict.WARNING,
+        )
 
     def _call_rows(self, pair: CallPair) -> list[Cells]:
         mode, is_v26, known = self.table.mode, self.dialect is Dialect.V26, self._shared
@@ -61,7 +83,7 @@ class Sheet:
             middle: Cells
             if mode is Mode.STATISTICS:
                 if not is_v26:
-                    is_bad = warns or (row.reason and original_verdicts.is_broken(row))
+                    is_bad = warns or row.verdict is Verdict.ERROR
                     result = "Warning" if is_bad else "" if row.bench else ABSENT
                 middle = (result, message, stack)
             elif mode is Mode.TENSOR:
@@ -69,12 +91,9 @@ class Sheet:
                 accuracy = original_verdicts.accuracy(row, metrics)
                 files = str([_file(row.target), _file(row.bench)])
                 middle = (*metrics, *tail, accuracy, message, stack, files, result)
-                result = result if is_v26 else accuracy
             else:
                 result = result if is_v26 else original_verdicts.checksum_result(row)
                 middle = (result, stack, message)
-            if result == self._failing_word:
-                self.original_fails = True
             partner = row.bench.name if row.bench else ABSENT
             rows.append((row.target.name, partner, head, *middle, *our_cells(row)))
             stack = ABSENT

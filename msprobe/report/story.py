@@ -95,8 +95,8 @@ def finding_lines(finding: Finding, label: str, with_place: bool) -> Iterator[Li
         yield Line("", f"repro: {finding.repro}", is_path=True)
 
 
-def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_column: str | None) -> Iterator[Line]:
-    """What fits one terminal screen. `lax_column` is one of the original's that passed this failing run."""
+def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Iterator[Line]:
+    """What fits one terminal screen."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
     yield from _listed("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield Line("Rows", coverage_text(summary))
@@ -112,9 +112,6 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
     yield from _listed("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
     yield from _listed("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
     yield from _listed("Note", summary.notes, _LISTED)
-    if lax_column:
-        text = f'the lax rules of the "{lax_column}" column pass this run: gate on "Verdict", or use --fail-on error'
-        yield Line("Gate", text, Verdict.WARNING)
     if len(files) > 4:
         yield Line("Files", f"{len(files) - 1} files in {files[-1].parent}, and")
         yield Line("", str(files[-1]), is_path=True)

@@ -4,11 +4,12 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
 from msprobe.comparison.results import Origin, Verdict
+from msprobe.report import xlsx
 from msprobe.report.cells import Cell, Cells, flatten
 from msprobe.report.columns import MESSAGE, NAME, STACK, Dialect
 from msprobe.report.sheet import Sheet
@@ -23,10 +24,13 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?|\(-?[\d.]+;[\d.]+\),\(-?[\d.]+;[\d.]+\)")
 
 
 def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
-    table = sheet.table
-    count = sum(len(pair.rows) for pair in table.calls) + len(table.absent)
+    table, count = sheet.table, sheet.count_rows()
     widths = [_WIDTHS.get(column, max(len(column) + 4, 14)) for column in sheet.columns]
-    rows = _coloured(sheet) if highlight else ((Look.PLAIN, row) for row in sheet.rows())
+    cells = sheet.rows()
+    # Many gates read only the first sheet, so its last row stands for all that does not fit on it.
+    if count > xlsx.MAX_ROWS and (worst := sheet.worst_row_from(xlsx.MAX_ROWS - 1)):
+        cells, count = chain(islice(cells, xlsx.MAX_ROWS - 1), [worst], cells), count + 1
+    rows = _coloured(cells) if highlight else ((Look.PLAIN, row) for row in cells)
     with Workbook(path) as workbook:
         workbook.add_table(sheet.columns, rows, count, widths, "Sheet1")
         fields = summary_fields(table)
@@ -49,8 +53,8 @@ def _write_rows(file: TextIO, columns: Sequence[str], rows: Iterable[Iterable[Ce
     csv.writer(file).writerows(map(guarded.__getitem__, row) for row in chain([columns], rows))
 
 
-def _coloured(sheet: Sheet) -> Iterator[StyledRow]:
-    for row in sheet.rows():
+def _coloured(rows: Iterable[Cells]) -> Iterator[StyledRow]:
+    for row in rows:
         yield Look.PLAIN if row[-4] is Verdict.PASS else _look(row), row
 
 

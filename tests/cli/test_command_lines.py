@@ -20,7 +20,8 @@ from small_runs import CULPRIT, two_sides
 def test_each_command_line_writes_the_files_that_its_scripts_expect(tmp_path, form, options, files):
     ran = compare(tmp_path, *two_sides(tmp_path / "精度 a+b", factor=20), *options.split(), form=form)
 
-    assert (ran.status, ran.stderr, ran.names) == (0, "", [*files, "report_TS.html", "summary_TS.json"])
+    status = 1 if form == "paths" else 0
+    assert (ran.status, ran.stderr, ran.names) == (status, "", [*files, "report_TS.html", "summary_TS.json"])
     assert [row["Verdict"] for row in ran.rows.values()] == ["pass"] * 4 + ["error"] * 3
     assert all(path.name in ran.stdout for path in ran.folder.iterdir())
 

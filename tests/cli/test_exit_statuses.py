@@ -29,7 +29,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize(("verdict", "statuses"), [("pass", [0, 0, 0]), ("warning", [0, 0, 1]), ("error", [0, 1, 1])])
+@pytest.mark.parametrize(("verdict", "statuses"), [("pass", [0, 0, 0]), ("warning", [0, 0, 1]), ("error", [1, 1, 1])])
 def test_a_whole_comparison_exits_with_0_unless_it_reaches_fail_on(tmp_path, verdict, statuses):
     target = record(tmp_path / "target", factor=20 if verdict == "error" else 2)
     bench = record(tmp_path / "bench", calls=2 if verdict == "warning" else 3)

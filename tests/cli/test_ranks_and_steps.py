@@ -39,7 +39,7 @@ def test_a_dump_is_entered_at_any_level_and_a_folder_follows_the_other_side(
 
     ran = compare(tmp_path, target / target_part, bench / bench_part)
 
-    assert (ran.status, labels(ran), suspects(ran)) == (0, expected, [(CULPRIT, 1, 1)])
+    assert (ran.status, labels(ran), suspects(ran)) == (1, expected, [(CULPRIT, 1, 1)])
 
 
 def test_ranks_pair_by_number_and_never_by_position(tmp_path):

@@ -98,3 +98,18 @@ def test_a_closures_gradient_is_that_of_its_own_step(configure, tmp_path):
     torch.optim.SGD(model.parameters(), 0.1).step(lambda: model(torch.tensor([3.0])).backward())
 
     assert rows(tmp_path / "dump/rank0/grad_summary_0.csv")[1][:2] == ["weight", "3.0"]
+
+
+def test_gradients_with_a_later_recording_beside_them_do_not_pass(configure, tmp_path):
+    for name in ("bench", "target", "target"):
+        model = nn.Linear(4, 2)
+        configure("grad_probe", name=name).monitor(model)
+        model.weight.grad = torch.tensor(GRADIENT)
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    stale, latest = (
+        run("grad_compare", tmp_path / target, tmp_path / "bench", "-o", tmp_path / "out", "--no-plots")
+        for target in ("target", "target/run2")
+    )
+
+    assert (stale.status, latest.status) == (1, 0) and "run2 holds a later recording" in stale.stdout

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from command import run
+from command import run, run_on_full_disk
 from faulty_kernels import Faulty, planted_in_every_process
 from networks import Transformer
 
@@ -82,3 +82,14 @@ def test_an_unknown_call_gets_suggestions(side):
     ran = run("repro", side("clean"), "Module.blocks.0.norm.LayerNorm.forward.0")
 
     assert ran.status == 2 and "Functional.layer_norm.0.forward" in ran.stderr
+
+
+@pytest.mark.parametrize("room", [64, 20_000])
+def test_repro_on_a_full_disk_leaves_no_file_in_the_way(record, tmp_path, room):
+    dump = record(torch.ones(100, 100).tanh, task="tensor").root
+    words = "repro", dump, "Tensor.tanh.0.forward", "-o", tmp_path / "repro"
+
+    ran = run_on_full_disk(tmp_path, *words, room=room)
+
+    assert ran.status == 3 and "free some space" in ran.stderr and "Traceback" not in ran.stderr
+    assert run(*words).status == 0

@@ -95,7 +95,7 @@ def test_a_second_run_leaves_the_first_and_a_comparison_points_at_it(record, tmp
     assert (first.folder / "dump.json").read_bytes() == before
     assert Recording(tmp_path / "dump" / "run2").names == ["Tensor.cos.0.forward"]
     ran = compare(tmp_path, tmp_path / "dump", tmp_path / "dump")
-    assert ran.summary["verdict"] == "warning" and "run2 holds a later recording" in ran.stdout
+    assert ran.summary["verdict"] == "error" and "run2 holds a later recording" in ran.stdout
 
 
 def test_forked_workers_write_nothing(record):
@@ -173,3 +173,10 @@ def test_overflow_check_saves_the_innermost_call_with_its_tensors(record, level,
 
 def test_overflow_check_ends_at_its_count(record):
     assert record(lambda: (X.exp(), X.exp()), task="overflow_check").names == ["Tensor.exp.0.forward"]
+
+
+@pytest.mark.parametrize(("factor", "names"), [(2, []), (300, ["Torch.mul.0.forward"])])
+def test_overflow_check_sees_an_overflow_beside_a_mask(record, factor, names):
+    scores, mask = torch.full((2, 3), -400.0).half(), torch.tensor([0, 0, -torch.inf]).half()
+
+    assert record(lambda: torch.mul(scores + mask, factor), task="overflow_check").names == names

@@ -60,13 +60,12 @@ def test_a_users_gate_passes_a_clean_run_and_fails_a_fault_or_a_missing_rank(tmp
     assert found == {"clean": "pass", "faulty": "fail", "no rank 0": "fail", "no such rank": "fail"}
 
 
-@pytest.mark.parametrize(("factor", "old_gate"), [(2.02, "pass"), (20, "fail")])
-def test_the_terminal_says_when_the_old_gate_passes_a_failing_run(tmp_path, factor, old_gate):
-    ran = compare(tmp_path, *two_sides(tmp_path, "tensor", factor), form="-i")
+@pytest.mark.parametrize("form", ["paths", "-i", "-tp"])
+def test_the_originals_columns_fail_a_fault_that_its_rules_pass(tmp_path, form):
+    ran = compare(tmp_path, *two_sides(tmp_path, "tensor", 2.02), form=form)
 
-    assert pandas_gate(ran.folder, "Accuracy Reached or Not", "No") == old_gate
-    assert pandas_gate(ran.folder, "Verdict", "error") == "fail"
-    assert ('gate on "Verdict"' in ran.stdout) == (old_gate == "pass")
+    assert pandas_gate(ran.folder, "Accuracy Reached or Not", "No") == "fail"
+    assert pandas_gate(ran.folder, "Result", "error") == "fail"
 
 
 @pytest.mark.parametrize(

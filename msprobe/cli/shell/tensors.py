@@ -15,7 +15,7 @@ from msprobe.cli.shell.commands import Session
 from msprobe.cli.status import ExitStatus
 from msprobe.core.dtypes import Dtype
 from msprobe.core.elements import Element
-from msprobe.core.errors import UserError
+from msprobe.core.errors import MsprobeError, UserError
 from msprobe.core.files import user_path
 from msprobe.core.output import writing_into
 from msprobe.formats.lazy import Readable
@@ -171,7 +171,7 @@ def _export(opened: Opened, named: str | None) -> str:
     try:
         with writing_into(path.parent):
             write_text(path, opened.tensor)
-    except UserError as error:
+    except MsprobeError as error:
         if named is not None:
             raise
         return f"not written: {error.cause}; pt --txt FILE writes it elsewhere{stale}"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from msprobe.comparison.operators import Family, family_of
+from msprobe.core.output import replacing
 from msprobe.dump.model import Phase
 from msprobe.pytorch.replay.arguments import Damaged, load_tensor
 from msprobe.pytorch.replay.columns import detail_columns
@@ -19,6 +20,7 @@ from msprobe.pytorch.replay.judging import evidence_of, judge, judge_dropout
 from msprobe.pytorch.replay.operators import Unreplayable
 from msprobe.pytorch.replay.reference import Reference, first_line
 from msprobe.pytorch.replay.running import Results, run_on
+from msprobe.pytorch.tensors import write_pt
 from msprobe.pytorch.values import tensors_in
 from msprobe.replay.calls import RecordedCall, tensor_leaves
 from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, Status, Task, not_checked
@@ -197,10 +199,11 @@ def _save(reference: Reference, phase: Phase, candidates: list[_Candidate], fold
         "output.device": [candidate.tensor for candidate in candidates],
     }
     stem = re.sub(r"[^\w.]", "_", reference.recorded.name)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, tensors in groups.items():
-        for index, tensor in enumerate(tensors):
-            torch.save(tensor.detach().clone(), folder / f"{stem}.{phase.value}.{name}.{index}.pt")
+    files = {f"{stem}.{phase.value}.{name}": tensors for name, tensors in groups.items()}
     if phase is Phase.BACKWARD:  # a backward cannot be repeated without its forward's inputs
-        for index, tensor in enumerate(tensors_in([call.args, call.kwargs])):
-            torch.save(tensor.detach().clone(), folder / f"{stem}.forward.input.{index}.pt")
+        files[f"{stem}.forward.input"] = tensors_in([call.args, call.kwargs])
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, tensors in files.items():
+        for index, tensor in enumerate(tensors):
+            with replacing(folder / f"{name}.{index}.pt") as file:
+                write_pt(tensor.detach().clone(), file)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from msprobe.core.errors import UserError
-from msprobe.core.output import writing_into
+from msprobe.core.output import replacing, writing_into
 from msprobe.dump.model import Phase
 from msprobe.pytorch.replay.arguments import Damaged
 from msprobe.pytorch.replay.checking import run_as_recorded
@@ -19,6 +19,7 @@ from msprobe.pytorch.replay.errors import errors
 from msprobe.pytorch.replay.operators import Unreplayable
 from msprobe.pytorch.replay.reference import Reference, first_line
 from msprobe.pytorch.replay.running import CPU, Results
+from msprobe.pytorch.tensors import write_pt
 from msprobe.replay.calls import RecordedCall
 
 SCRIPT, TENSORS = "repro.py", "tensors.pt"
@@ -38,8 +39,10 @@ def write_repro(call: RecordedCall, phase: Phase, device: str, folder: Path) -> 
     with writing_into(folder):
         if taken := [name for name in (SCRIPT, TENSORS) if (folder / name).exists()]:
             raise UserError(f"{folder / taken[0]} exists already", remedy="name another folder with -o")
-        torch.save(saved, folder / TENSORS)
-        (folder / SCRIPT).write_text(text, encoding="utf-8")
+        with replacing(folder / SCRIPT) as script, replacing(folder / TENSORS) as tensors:
+            script.write(text.encode())
+            script.flush()  # before the tensors appear, so that a full disk leaves neither file
+            write_pt(saved, tensors)
     return reference.call.is_real
 
 

@@ -41,7 +41,7 @@ class Page:
         page = Template(_read("page.html")).substitute(
             title=html.escape(f"{summary.verdict}: {run['headline']}"),
             style=_read("page.css"),
-            plain=html.escape(as_text(screen(summary, [], len(self._tables) > 1, None))),
+            plain=html.escape(as_text(screen(summary, [], len(self._tables) > 1))),
             run=json.dumps(run, allow_nan=False).replace("<", "\\u003c"),  # a name must not close the script
             script="\n".join(_read(f"{name}.js") for name in _SCRIPTS),
         )

@@ -1,0 +1,81 @@
+"""Telling a run that stopped early from one that only ends in other calls."""
+
+from msprobe.comparison.alignment.likeness import ALIKE, gap
+from msprobe.comparison.judge import dtype_of
+from msprobe.comparison.operators import Family, family_of
+from msprobe.comparison.results import Table
+from msprobe.dump.model import Call, Dump, Phase, Role, Tensor
+
+
+def find_early_stop(table: Table, target: Dump, bench: Dump, partnered: set[int]) -> str | None:
+    """Say which side stops early, or return None. `partnered` holds the `id` of each call that has a partner."""
+    last = table.calls[-1]
+    is_cut_off = last.bench and _has_outputs(last.bench) and not _has_outputs(last.target)
+    if is_cut_off and any(map(_has_outputs, target.calls)):
+        return f"the target stops early: its last call, {last.target.name}, has no output"
+    if missed := _missed_calls(target, bench, partnered):
+        return f"the target stops early: after {last.target.name}, the bench goes on with {describe_calls(missed)}"
+    # A target often ends in calls of its own, such as checks and an optimizer. So the bench has stopped only if it
+    # misses most of the run, and that goes on with the operators that both sides have been running.
+    shared = [pair.target.operator for pair in table.calls if pair.bench]
+    operators, missed = set(shared), _missed_calls(bench, target, partnered)
+    repeated = sum(call.operator in operators and call.phase is Phase.FORWARD for call in missed)
+    if repeated > len(shared) and not bench.skipped:
+        return f"the bench stops early: after {bench.calls[-1].name}, the target goes on with {describe_calls(missed)}"
+    return None
+
+
+def describe_calls(calls: list[Call], noun: str = "calls") -> str:
+    return calls[0].name if len(calls) == 1 else f"{len(calls):,} {noun}, from {calls[0].name} to {calls[-1].name}"
+
+
+def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
+    """Return the last calls of `other` that `side` neither made nor replaced with calls of its own."""
+    # What a side's level or generation does not record is no sign that it stopped.
+    kinds = {call.is_module for call in side.calls}
+    missed = [
+        call
+        for call in _unmatched_end(other.calls, partnered)
+        if call.is_module in kinds
+        and (call.is_module or family_of(call.operator) is not Family.MOVE)
+        and not (side.first_generation and call.phase is Phase.PARAMETER_GRADIENTS)
+    ]
+    if {call.name for call in missed} <= {call.name for call in side.calls if id(call) not in partnered}:
+        return []  # it made these calls too, in another order
+    if any(call.phase is Phase.BACKWARD for call in missed) and all(c.phase is not Phase.BACKWARD for c in side.calls):
+        return missed
+
+    # A fused call stands for many, which shows in its arriving at their results. Any other call stands for one at
+    # most, and a check such as `isnan`, which gives no floats, for none.
+    own_results = [results for call in _unmatched_end(side.calls, partnered) if (results := _float_results(call))]
+    by_shape: dict[tuple[int, ...], list[Tensor]] = {}
+    for tensor in (tensor for results in own_results for tensor in results):
+        by_shape.setdefault(tensor.shape, []).append(tensor)
+    for count, call in enumerate(reversed(missed)):
+        if count > len(own_results):
+            return missed
+        if any(gap(own, tensor) <= ALIKE for tensor in _float_results(call) for own in by_shape.get(tensor.shape, ())):
+            return []
+    return missed if len(missed) > len(own_results) else []
+
+
+def _unmatched_end(calls: list[Call], partnered: set[int]) -> list[Call]:
+    """Return the calls after the last matched one with a tensor. A run that gives up may still end in a `barrier`."""
+    end = []
+    for call in reversed(calls):
+        if id(call) not in partnered:
+            end.append(call)
+        elif any(type(value.content) is Tensor for value in call.values):
+            break
+    return end[::-1]
+
+
+def _float_results(call: Call) -> list[Tensor]:
+    """Return a call's float outputs. One without outputs, such as a fused optimizer, writes into its inputs."""
+    has_results = any(value.role is Role.OUTPUT and value.content is not None for value in call.values)
+    contents = (value.content for value in call.values if value.role is Role.OUTPUT or not has_results)
+    return [tensor for tensor in contents if type(tensor) is Tensor and not dtype_of(tensor).is_exact]
+
+
+def _has_outputs(call: Call) -> bool:
+    return any(value.role is Role.OUTPUT for value in call.values)
