@@ -92,7 +92,7 @@ def _diff(arguments: argparse.Namespace) -> ExitStatus:
     has_traces = arguments.by in (None, "operator") and all(source.trace for side in sources for source in side)
     target, bench = (read_profiles(path, side, has_traces) for path, side in zip(paths, sources, strict=True))
     diff = diff_profiles(target, bench, arguments.by, (arguments.target_steps, arguments.bench_steps))
-    status = _report(diff_document(diff, [*target, *bench], arguments.fail_on_slowdown), arguments)
+    status = _report(diff_document(diff, paths, [*target, *bench], arguments.fail_on_slowdown), arguments)
     return ExitStatus.FAILED if fails_gate(diff, arguments.fail_on_slowdown) else status
 
 
@@ -120,7 +120,8 @@ def _framework(arguments: argparse.Namespace) -> ExitStatus:
 
 def _report(document: Document, arguments: argparse.Namespace) -> ExitStatus:
     files = [] if arguments.output_path is None else write_files(document, user_path(arguments.output_path))
-    lines = [Line("Result", "incomplete: " * bool(document.incomplete) + document.headline, document.tone)]
+    headline = f"incomplete: {document.headline}" if document.incomplete else document.headline
+    lines = [Line("Result", headline, document.tone)]
     console.show([*lines, *(Line(label, text) for label, text in document.facts)])
     for section in document.shown:
         console.say(f"\n{section.title}\n{_table_text(section, arguments.top)}")
@@ -136,9 +137,7 @@ def _report(document: Document, arguments: argparse.Namespace) -> ExitStatus:
 
 
 def _table_text(section: Section, top: int) -> str:
-    rows = [
-        [column.spell(value) for column, value in zip(section.columns, row, strict=True)] for row in section.rows[:top]
-    ]
+    rows = section.spell_rows(top)
     used = [index for index in range(len(section.columns)) if any(row[index] for row in rows)]
     table = [[row[index] for index in used] for row in ([column.title for column in section.columns], *rows)]
     others = sum(max(map(len, column)) + 2 for column in list(zip(*table, strict=True))[1:])

@@ -1,15 +1,17 @@
 """Two profiles side by side, for one step of one rank: where the target loses time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
+from msprobe.profiler.last_step import is_beginning_of
 from msprobe.profiler.model import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.naming import CAST, LAYOUT, OTHER, collective_of, family_of
-from msprobe.profiler.summary import Budget, grouped, mean_step, mean_step_length
+from msprobe.profiler.summary import Budget, budget_of, grouped, mean_step, mean_step_interval, mean_step_length
 
 JOINS = ("operator", "type", "family")
+ELAPSED = "elapsed"
 Tallies = list[tuple[Work, Tally]]
 
 
@@ -42,7 +44,10 @@ class Diff:
     entries: list[Entry]  # the most time lost first, and communication last
     unmatched: list[Entry]  # each has one side
     overheads: list[Entry]
-    slowdowns: list[Slowdown]  # the first is the work itself
+    slowdowns: list[Slowdown]  # what the gate judges; the first is the work itself
+    collectives: Slowdown | None  # the gate judges them together with the work
+    elapsed: Slowdown | None  # it is among `slowdowns` only where both sides have steps
+    has_unexplained_pause: bool  # the target idles far longer, and no steps tell whether that is inside one
     doubts: list[str]  # why no slowdown would not mean that all is well
     notes: list[str]
 
@@ -50,10 +55,15 @@ class Diff:
 def diff_profiles(
     target: Sequence[Profile], bench: Sequence[Profile], join: str | None, step_counts: tuple[int | None, int | None]
 ) -> Diff:
+    is_one_vendor = len({profile.platform for profile in (*target, *bench)}) == 1
+    notes = list(_caveats(target, bench, step_counts))
+    lacks_copies = _omits_copies(target, bench)
+    if is_one_vendor and (lacks_copies or _omits_copies(bench, target)):
+        target, bench = (list(map(_without_copies, side)) for side in (target, bench))
+        notes.append("a table lists no copies, so those of the trace were left out")
     (ours, our_budget), (theirs, their_budget) = map(mean_step, (target, bench), step_counts)
     ours, theirs = ([item for item in side if item[0].activity is not Activity.WAIT] for side in (ours, theirs))
     has_launchers = all(_is_mostly_launched(side) for side in (ours, theirs))
-    is_one_vendor = len({profile.platform for profile in (*target, *bench)}) == 1
     if join == "operator" and not has_launchers:
         raise UserError("only traces with the host's operators say which launched a task", "use --by type or family")
     join = join or ("operator" if has_launchers else "type" if is_one_vendor else "family")
@@ -70,14 +80,34 @@ def diff_profiles(
     has_steps = all(
         count or all(p.steps for p in side) for side, count in zip((target, bench), step_counts, strict=True)
     )
+    slowdowns = [*_slowdowns(our_budget, their_budget), *_other_slowdowns(target, bench, step_counts)]
+    if lacks_copies and not is_one_vendor:  # the bench's copies would make up for slower kernels
+        slowdowns.append(_slowdown_in(Activity.COMPUTE, "compute alone", our_budget, their_budget))
+    collectives = _slowdown_in(Activity.COMMUNICATION, "collectives", our_budget, their_budget)
+    pauses = [] if has_steps else list(_pauses(our_budget, their_budget))
     return Diff(
         join,
         entries,
         sorted(unmatched, key=lambda entry: -abs(entry.lost)),
         [families.get(name, Entry(name, False, Tally(), Tally())) for name in (LAYOUT, CAST)],
-        [*_slowdowns(our_budget, their_budget, has_steps), *_other_slowdowns(target, bench, step_counts)],
-        list(_doubts(target, bench, our_budget)),
-        [*_caveats(target, bench, step_counts), *(() if has_steps else _pauses(our_budget, their_budget))],
+        [s for s in slowdowns if has_steps or s.measure != ELAPSED],  # without steps, it includes any pause in the run
+        collectives if collectives.target or collectives.bench else None,
+        next((slowdown for slowdown in slowdowns if slowdown.measure == ELAPSED), None),
+        bool(pauses),
+        [*_doubts(target, bench, our_budget), *_early_ends(target, bench, step_counts)],
+        [*notes, *pauses],
+    )
+
+
+def _omits_copies(side: Sequence[Profile], other: Sequence[Profile]) -> bool:
+    """Tell whether `side` is a table without copies, and `other` a trace with some."""
+    ours, theirs = (any(w.activity is Activity.COPY for p in own for _, w in p.tallies) for own in (side, other))
+    return theirs and not ours and all(p.is_trace for p in other) and not any(p.is_trace for p in side)
+
+
+def _without_copies(profile: Profile) -> Profile:
+    return replace(
+        profile, tallies={k: tally for k, tally in profile.tallies.items() if k[1].activity is not Activity.COPY}
     )
 
 
@@ -129,12 +159,16 @@ def _joined(
     return sorted(entries, key=lambda entry: (entry.is_communication, -entry.lost))
 
 
-def _slowdowns(target: Budget, bench: Budget, has_steps: bool) -> Iterator[Slowdown]:
+def _slowdown_in(activity: Activity, measure: str, target: Budget, bench: Budget) -> Slowdown:
+    return Slowdown(measure, target.by_activity[activity], bench.by_activity[activity])
+
+
+def _slowdowns(target: Budget, bench: Budget) -> Iterator[Slowdown]:
     yield Slowdown("compute and copies", target.work, bench.work)
     if target.tasks > target.work or bench.tasks > bench.work:
         yield Slowdown("with communication", target.tasks, bench.tasks)
-    if has_steps and target.occupancy and bench.occupancy:  # without steps, it includes any pause in the run
-        yield Slowdown("elapsed", target.occupancy.elapsed, bench.occupancy.elapsed)
+    if target.occupancy and bench.occupancy:
+        yield Slowdown(ELAPSED, target.occupancy.elapsed, bench.occupancy.elapsed)
 
 
 def _other_slowdowns(
@@ -143,6 +177,8 @@ def _other_slowdowns(
     ours, theirs = mean_step_length(target), mean_step_length(bench)
     if ours and theirs and not any(counts):
         yield Slowdown("from mark to mark", ours, theirs)
+    elif not any(counts) and (ours := mean_step_interval(target)) and (theirs := mean_step_interval(bench)):
+        yield Slowdown("from step to step", ours, theirs)
     if len(target) > 1:  # all ranks wait for the slowest
         sides = zip((target, bench), counts, strict=True)
         yield Slowdown("the slowest rank", *(max(mean_step([p], count)[1].work for p in side) for side, count in sides))
@@ -156,6 +192,30 @@ def _doubts(target: Sequence[Profile], bench: Sequence[Profile], budget: Budget)
         yield "the target has no device tasks"
     if 1 < len(target) < len(bench):
         yield f"the target has {len(target):,} profiles, and the bench {len(bench):,}"
+    yield from (doubt for profile in (*target, *bench) for doubt in profile.doubts)
+
+
+def _early_ends(
+    target: Sequence[Profile], bench: Sequence[Profile], counts: tuple[int | None, int | None]
+) -> Iterator[str]:
+    """Yield a doubt for each profile of the target whose tasks are only the first of the bench's."""
+    for ours in target:
+        # Ranks may do different work, as the stages of a pipeline do.
+        theirs = next((p for p in bench if (p.rank, p.device) == (ours.rank, ours.device)), bench[0])
+        if not (ours.last_orders and theirs.last_orders):
+            continue
+        # Of two steps, the earlier is whole. The bench's first step of all may do more than its others.
+        own, other = ours.last_orders[0], theirs.last_orders[0 if theirs.last_step_share < 1 else -1]
+        if not theirs.steps and counts[1]:
+            other = other[: len(other) // counts[1]]
+        may_be_cut = len(ours.steps) < 2 and not (ours.is_trace or ours.is_known_whole or counts[0])
+        may_be_several_steps = not (theirs.steps or counts[1]) and len(other) >= 2 * len(own)
+        if (may_be_cut or may_be_several_steps) and is_beginning_of(own, other):
+            cause = "the bench may cover more steps" if not may_be_cut else "it may be cut off, or cover fewer steps"
+            yield (
+                f"{ours.path} has only the first {len(own):,} of the bench's {len(other):,} tasks in a step, "
+                f"so {cause} (--target-steps N and --bench-steps N say how many each covers)"
+            )
 
 
 def _pauses(target: Budget, bench: Budget) -> Iterator[str]:
@@ -164,7 +224,7 @@ def _pauses(target: Budget, bench: Budget) -> Iterator[str]:
         if ours - theirs > bench.occupancy.elapsed / 4:
             yield (
                 f"the target idles for {ours / 1000:,.3f} ms, and the bench for {theirs / 1000:,.3f}; "
-                "the gate counts that only where both have steps"
+                "only steps tell a stall from a pause in the run (--target-steps N and --bench-steps N give them)"
             )
 
 
@@ -174,8 +234,8 @@ def _caveats(
     for side, profiles, count in (("target", target, counts[0]), ("bench", bench, counts[1])):
         if not count and not all(profile.steps for profile in profiles):
             yield f"the {side} marks no steps, and counts as one; --{side}-steps N says otherwise"
-        outside = sum(t.time for p in profiles if p.steps for t in p.by_step.get(None, {}).values())
-        if outside:
+        strays = (item for p in profiles if p.steps for item in p.by_step.get(None, {}).items())
+        if outside := budget_of(strays, None).tasks:
             yield f"{outside / 1000:,.3f} ms of the {side}'s tasks lie outside its steps, and were left out"
         if len(profiles) > 1:
             yield f"the {side} is the mean of {len(profiles):,} profiles"

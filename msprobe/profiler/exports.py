@@ -54,5 +54,29 @@ def latest_by_form(exports: Sequence[Export]) -> dict[str, list[Path]]:
     return forms
 
 
+def exports_beside(named: Export) -> list[Export]:
+    """Return the other forms of one file's run that lie in its folder."""
+    same_run = [e for e in map(as_export, named.path.parent.iterdir()) if e and e.run == named.run and e.path.is_file()]
+    # The forms of one export may be stamped a second apart, so the stamp decides only between several exports.
+    is_only_export = len({(e.form, e.part) for e in same_run}) == len({(e.form, e.part, e.stamp) for e in same_run})
+    return [e for e in same_run if e.form != named.form and (is_only_export or e.stamp == named.stamp)]
+
+
+def find_step_totals(path: Path) -> Path | None:
+    """Return the `step_trace_time.csv` that goes with an exported file."""
+    export = as_export(path)
+    if export is None:
+        return None
+    owned = [f"step_trace_time_{prefix}{export.run[1]}.csv" for prefix in ("", "rank", "rank_")]
+    names = owned if export.run[1] else ["step_trace_time.csv"]
+    return next((path.parent / name for name in names if (path.parent / name).is_file()), None)
+
+
+def find_missing_slices(paths: Sequence[Path]) -> list[int]:
+    """Return the first few numbers that are absent between the slices of one export."""
+    numbers = {int(match[1]) for path in paths if (match := re.search(r"_slice_([0-9]{1,4})(?![0-9])", path.name))}
+    return sorted(set(range(min(numbers, default=0), max(numbers, default=0))) - numbers)[:5]
+
+
 def _layout(export: Export) -> str:
     return re.sub("[0-9]+", "0", export.part)

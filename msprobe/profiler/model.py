@@ -50,7 +50,9 @@ class Occupancy(NamedTuple):
 
     elapsed: float  # from the first task's start to the last one's end
     busy: float
-    computing: float  # or copying; for the rest of `busy`, the device only communicates
+    computing: float  # or, on a GPU, copying; for the rest of `busy`, the device only communicates
+    communicating: float
+    pause: float  # from the last task's end to the start of the next step's first, where that step is known
 
 
 @dataclass(slots=True)
@@ -65,7 +67,14 @@ class Profile:
     by_step: dict[Step, dict[Work, Tally]] = field(default_factory=dict)  # each `Work` stands for its whole type
     occupancy: dict[Step, Occupancy] = field(default_factory=dict)  # empty where the source has no start times
     step_lengths: dict[int, float] = field(default_factory=dict)  # on the host, where a trace marks them
+    # The kernels and collectives of the last two steps as they started, with the numbers taken out of their names.
+    last_orders: list[list[Work]] = field(default_factory=list)
+    last_start: int | None = None  # of any kernel or collective, in nanoseconds
+    is_trace: bool = False
+    is_known_whole: bool = False  # another file of its export says so
+    has_short_last_step: bool = False
     problems: list[str] = field(default_factory=list)  # why it is incomplete
+    doubts: list[str] = field(default_factory=list)  # why it may be
     notes: list[str] = field(default_factory=list)
     label: str = ""  # what tells it from the others of its folder
 
@@ -75,10 +84,16 @@ class Profile:
 
     @property
     def last_step_share(self) -> float:
-        """Less than 1 where the loop ended, and the profiler went on into a step that has next to no work."""
-        times = [sum(tally.time for tally in self.by_step[step].values()) for step in self.steps]
-        usual = statistics.median(times[:-1]) if self.step_lengths and len(times) > 1 else 0
-        return times[-1] / usual if usual and times[-1] < usual / 5 else 1
+        """Less than 1 where the last step stops early, or the loop ended and left it next to no work."""
+        # The length of a collective or a wait depends on other ranks and streams, and not on how far the step got.
+        working = (Activity.COMPUTE, Activity.COPY)
+        times = [
+            sum(t.time for work, t in self.by_step[step].items() if work.activity in working) for step in self.steps
+        ]
+        usual = statistics.median(times[:-1]) if len(times) > 1 else 0
+        if usual and (self.has_short_last_step or (self.step_lengths and times[-1] < usual / 5)):
+            return min(times[-1] / usual, 1)
+        return 1
 
     def absorb(self, later: "Profile") -> None:
         """Takes in other steps of the same run."""
@@ -88,7 +103,9 @@ class Profile:
             for kind, tally in tallies.items():
                 self.count_in_step(kind, tally, step)
         for step, own in later.occupancy.items():
-            self.occupancy[step] = Occupancy(*map(operator.add, own, self.occupancy.get(step, (0, 0, 0))))
+            earlier = self.occupancy.get(step)
+            self.occupancy[step] = Occupancy(*map(operator.add, own, earlier)) if earlier else own
+        self.last_orders = [*self.last_orders, *later.last_orders][-2:]
         self.step_lengths |= later.step_lengths
         self.problems, self.notes = [*self.problems, *later.problems], [*self.notes, *later.notes]
 

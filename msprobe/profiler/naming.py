@@ -8,8 +8,11 @@ from msprobe.profiler.model import Activity, Work
 LAYOUT, CAST, OTHER = "layout conversion", "cast", "other"
 _COLLECTIVE = re.compile(r"hcom|hccl|lccl|[nr]ccl|gloo:|c10d::|record_param_comms|AivKernel", re.IGNORECASE)
 _COLLECTIVE_TYPES = ("allreduce", "allgather", "reducescatter", "alltoall", "broadcast", "sendrecv", "send", "reduce")
-_COPY = re.compile(r"Mem(cpy|set) |MEMCPY|Memcpy|S?DMA_|PCIE_DMA|aten::copy_$")
-_WAIT = re.compile(r"(EVENT|NOTIFY)_(WAIT|RECORD|RESET)|Notify_Wait|PROFILING_|PLACE_HOLDER|MODEL_(WAIT|EXECUTE)")
+_COPY = re.compile(r"Mem(cpy|set) |MEMCPY|Memcpy|[SR]?DMA(_|$)|PCIE_DMA|aten::copy_$")
+_WAIT = re.compile(
+    r"(?i:(event|notify)[_ ](wait|record|reset)|write[_ ]value)|PROFILING_|PLACE_HOLDER|MODEL_(WAIT|EXECUTE)"
+)
+_CORE = re.compile(r"(KERNEL_)?(AI_?(CORE|CPU|VEC|[CV]$)|MIX_|DSA)")
 # Types that end in a digit of their own, ahead of the number that the instance adds.
 _VERSIONED = re.compile(r".*(?:[a-zA-Z]V[0-9]|Relu6|Log2|Log10|Exp2|Expm1|Atan2)")
 _FUNCTOR = re.compile(r"\w*Functor\w*|\w+_kernel_cuda|\w+(?<!gpu)_kernel_impl|launch_\w+|\w+(?:Ops|KernelImpl)\b")
@@ -27,10 +30,23 @@ _BY_ANY_NAME = {
 
 
 def ascend_work(name: str, kind: str = "", core: str = "") -> Work:
-    """`kind` and `core` are what the source says, if it does."""
-    is_collective = core.upper() in ("HCCL", "COMMUNICATION")
-    activity = Activity.COMMUNICATION if is_collective else _activity(name)
-    return Work(name, kind or _ascend_type(name), _activity(core) if activity is Activity.COMPUTE else activity)
+    """`kind` and `core` are what the source says, if it does. A trace calls the second `Task Type`."""
+    return Work(name, kind or _ascend_type(name), _ascend_activity(name, core))
+
+
+def is_core(task_type: str) -> bool:
+    """Tell whether Ascend's type of a task names a unit that runs kernels."""
+    return bool(_CORE.match(task_type.upper()))
+
+
+def is_notification(name: str) -> bool:
+    """Tell whether a task is one of the signals by which the ranks of a collective wait for each other."""
+    return name.lower().startswith(("notify_", "notify "))
+
+
+def without_numbers(work: Work) -> Work:
+    """Return what a task has in common with the same task of another step or run."""
+    return Work(re.sub("[0-9]+", "", work.name), "", work.activity)
 
 
 def gpu_work(name: str, is_copy: bool) -> Work:
@@ -75,11 +91,24 @@ def _activity(name: str) -> Activity:
     return Activity.COMPUTE
 
 
+def _ascend_activity(name: str, core: str) -> Activity:
+    by_name = _activity(name)
+    if core.upper() in ("HCCL", "COMMUNICATION") or by_name is Activity.COMMUNICATION:
+        return Activity.COMMUNICATION
+    if is_core(core):
+        return Activity.COMPUTE
+    activity = _activity(core) if by_name is Activity.COMPUTE else by_name
+    # A kernel is named after its operator. The runtime's own tasks have none, and are named after their type.
+    return Activity.WAIT if activity is Activity.COMPUTE and name == core.removesuffix("_SQE") else activity
+
+
 def _ascend_type(name: str) -> str:
     """From `aclnnMm_MatMulCommon_MatMulV2`, `trans_Cast_7`, `Conv2D1`, `hcom_allReduce__445_0` or `net/Add-op3`."""
-    last = re.sub(r"-op[0-9]+$", "", name.rpartition("/")[2][-200:])
+    last = re.sub(r"-op[0-9][0-9_]*$", "", name.rpartition("/")[2][-200:])
     if last.startswith("aclnn") or last.endswith("_MemSet"):
         return last.rpartition("_")[2]
+    if last.startswith("atomic_memset"):
+        return "MemSet"
     if last.startswith("hcom_"):
         return re.sub(r"_[0-9][0-9_]*$", "", last)
     last = last.removeprefix("trans_")

@@ -11,8 +11,18 @@ from typing import NamedTuple, NoReturn
 from msprobe.core.errors import UserError
 from msprobe.core.files import regular_file_size
 from msprobe.dump.bare_files import walk
+from msprobe.profiler.completeness import check_against_export, check_last_step
 from msprobe.profiler.events import EventStream
-from msprobe.profiler.exports import RUN_OF_A_FRAMEWORK, Export, as_export, latest_by_form, run_folder
+from msprobe.profiler.exports import (
+    RUN_OF_A_FRAMEWORK,
+    Export,
+    as_export,
+    exports_beside,
+    find_missing_slices,
+    find_step_totals,
+    latest_by_form,
+    run_folder,
+)
 from msprobe.profiler.framework.files import HWTS, is_framework_file
 from msprobe.profiler.framework.job import read_job
 from msprobe.profiler.model import Profile
@@ -56,6 +66,7 @@ def read_profiles(root: Path, sources: Sequence[Source], prefers_traces: bool = 
         found = (source.trace if prefers_traces and source.trace else source.read)()
         for profile in found:
             profile.rank = _rank_by_names(source.path, root) if profile.rank is None else profile.rank
+            check_last_step(profile)
             if (share := profile.last_step_share) < 1:
                 profile.notes = [*profile.notes, f"the last step of {profile.path} counts as {share:.2f} of one"]
         return found
@@ -74,9 +85,12 @@ def _single_file(path: Path) -> Source:
         return Source(path.parent, partial(read_job, path.parent))
     if path.suffix.lower() in (".xlsx", ".xls", ".db"):
         raise UserError(f"{path} is a {path.suffix} file", remedy="name the profiler's CSV file or its trace")
-    if path.suffix.lower() in _TRACE_SUFFIXES or EventStream(path).is_trace():
-        return Source(path, partial(read_trace, [path]), partial(read_trace, [path]))
-    return Source(path, partial(read_tables, [path]))
+    is_trace = path.suffix.lower() in _TRACE_SUFFIXES or EventStream(path).is_trace()
+    if export := as_export(path):
+        read = partial(_read_export, [path], list(latest_by_form(exports_beside(export)).values()))
+    else:
+        read = partial(read_trace if is_trace else read_tables, [path])
+    return Source(path, read, read if is_trace else None)
 
 
 def _sources_under(root: Path) -> Iterator[Source]:
@@ -100,7 +114,7 @@ def _sources_under(root: Path) -> Iterator[Source]:
         yield _single_file(paths[0]) if len(paths) == 1 else Source(paths[0], *[partial(_read_cycles, paths)] * 2)
     yield from (Source(job, partial(read_job, job)) for job in jobs)
     for forms in map(latest_by_form, runs.values()):
-        trace = partial(read_trace, forms["trace_view"]) if "trace_view" in forms else None
+        trace = partial(_read_export, forms["trace_view"], list(forms.values())) if "trace_view" in forms else None
         yield Source(next(iter(forms.values()))[0], partial(_read_first_usable, list(forms.values())), trace)
     found = [Path(os.path.abspath(path)) for path in (*workers, *jobs, *(folder for folder, _ in runs))]
     for folder in expected if found else ():
@@ -153,13 +167,28 @@ def _read_first_usable(forms: list[list[Path]]) -> list[Profile]:
     failures = []
     for paths in forms:
         try:
-            profiles = (read_tables if paths[0].suffix == ".csv" else read_trace)(paths)
+            profiles = _read_export(paths, forms)
         except UserError as error:
             failures.append(error)
         else:
             profiles[0].notes += [f"{error.cause}, so {paths[0].name} was read" for error in failures]
             return profiles
     raise failures[0]
+
+
+def _read_export(paths: list[Path], forms: list[list[Path]]) -> list[Profile]:
+    """Read one form of an export, and check it against the others."""
+    profiles = _read_form(paths)
+    if missing := find_missing_slices(paths):
+        problem = f"{paths[0].parent} lacks slice {', '.join(map(str, missing))} of {paths[0].name}"
+        profiles[0].problems = [*profiles[0].problems, problem]
+    others = [partial(_read_form, form) for form in forms if form != paths]
+    check_against_export(profiles, find_step_totals(paths[0]), others)
+    return profiles
+
+
+def _read_form(paths: list[Path]) -> list[Profile]:
+    return (read_tables if paths[0].suffix == ".csv" else read_trace)(paths)
 
 
 def _refuse_raw_run(folder: Path) -> NoReturn:

@@ -70,6 +70,15 @@ def mean_step_length(profiles: Sequence[Profile]) -> float | None:
     return statistics.fmean(length or 0 for length in lengths) if lengths and None not in lengths else None
 
 
+def mean_step_interval(profiles: Sequence[Profile]) -> float | None:
+    """Return the mean time from a step's first task to the next step's, if each profile has two steps in a row."""
+    by_profile = [
+        [own.elapsed + own.pause for step, own in p.occupancy.items() if step is not None and step + 1 in p.occupancy]
+        for p in profiles
+    ]
+    return statistics.fmean(map(statistics.fmean, by_profile)) if all(by_profile) else None
+
+
 def budget_of(tallies: Iterable[tuple[Work, Tally]], occupancy: Occupancy | None) -> Budget:
     times = grouped(tallies, lambda work: work.activity)
     return Budget({activity: times.get(activity, Tally()).time for activity in Activity}, occupancy)

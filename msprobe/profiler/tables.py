@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from msprobe.core.errors import UserError
-from msprobe.profiler.model import Platform, Profile, Tally, Work
+from msprobe.core.numpy_kernel import Array
+from msprobe.profiler.model import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.naming import ascend_work
+from msprobe.profiler.overruns import Overruns
 from msprobe.profiler.sheets import Cells, Numbers, read_sheet, simplified
-from msprobe.profiler.timeline import LONGEST, NO_STEP, Reduction, Tasks, Track
+from msprobe.profiler.timeline import LONGEST, NO_STEP, Reduction, Tasks, Track, ends_of
 
 _TITLES = {
     "name": ("Name", "Op Name"),
@@ -25,6 +27,9 @@ _TITLES = {
     "length": ("Duration(us)", "Task Duration(us)"),
     "step": ("Step Id", "Infer ID"),
     "device": ("Device_id",),
+    "stream": ("Stream ID",),
+    "subtask": ("Context ID",),
+    "share": ("Ratio(%)",),
     "count": ("Count",),
     "total": ("Total Time(us)",),
 }
@@ -33,6 +38,7 @@ _NEEDED = ({"name", "length"}, {"type", "length"}, {"type", "count", "total"})
 _SAMPLED_ROWS, _LISTED = 2000, 5
 _SUM_ROW = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)
 _COARSEST_START = 100  # microseconds
+_NO_STREAM = -1
 
 
 def table_kind(path: Path) -> str | None:
@@ -45,6 +51,7 @@ def read_tables(paths: Sequence[Path]) -> list[Profile]:
     """The parts of one export. There is a profile for each device."""
     reader = _TableReader(paths[0])
     problems = [problem for path in paths for problem in reader.read(path)]
+    problems = problems or list(reader.check_shares())
     if not (profiles := list(reader.finish())):
         raise UserError(
             "; ".join(problems) or f"{paths[0]} holds no rows under a header with Name and Duration(us)",
@@ -59,7 +66,9 @@ class _TableReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._works: dict[tuple[str, str, str], int] = {}
-        self._tracks: dict[str | None, tuple[Track, array[int]]] = {}
+        self._tracks: dict[str | None, tuple[Track, array[int], array[int]]] = {}  # with steps and streams
+        self._streams: dict[str, int] = {}
+        self._shares: list[str] = []
         self._totals: dict[str | None, Profile] = {}
         self._has_starts = True
         self._has_rounded_starts = False
@@ -85,6 +94,20 @@ class _TableReader:
             lines = ", ".join(map(str, bad[:_LISTED])) + ", ..." * (len(bad) > _LISTED)
             yield f"{path}: {len(bad):,} of its rows lack a name or a time, or do not fit the header: line {lines}"
 
+    def check_shares(self) -> Iterator[str]:
+        """Yield a problem if the shares of an `op_statistic` do not add up to 100%, for each of its models."""
+        try:
+            # A share has no thousands, so a comma is its decimal mark.
+            shares = [Decimal(text.replace(",", ".")) for text in self._shares]
+        except ArithmeticError:
+            return
+        if shares and all(share.is_finite() and 0 <= share <= 100 for share in shares):
+            total = sum(shares)
+            # Each is rounded to the most decimals that any of them shows.
+            rounding = len(shares) * 10.0 ** min(0, *(int(share.as_tuple().exponent) for share in shares)) / 2
+            if 100 * max(round(total / 100), 1) - total > max(rounding, 0.01):
+                yield f"{self._path} is cut off or lacks rows: its ratios add up to {total}%"
+
     def finish(self) -> Iterator[Profile]:
         yield from self._totals.values()
         works: list[Work | None] = [ascend_work(*key) for key in self._works]
@@ -94,13 +117,20 @@ class _TableReader:
             notes += [f"in {self._path}, the AivKernel rows repeat the collectives, and were left out"] * bool(doubled)
             for index in doubled:
                 works[index] = None
-        self._has_rounded_starts |= any(_are_whole_seconds(track) for track, _ in self._tracks.values())
+        self._has_rounded_starts |= any(_are_whole_seconds(track) for track, _, _ in self._tracks.values())
         if self._has_rounded_starts:
             notes.append(f"a spreadsheet has rounded the start times in {self._path}, so busy and elapsed are unknown")
-        for device, (track, steps) in self._tracks.items():
-            reduction = Reduction(Profile(self._path, Platform.ASCEND, device=device, notes=notes), works)
-            reduction.add(Tasks(*track.columns(), np.asarray(steps)))
-            yield reduction.finish(self._has_starts and not self._has_rounded_starts)
+        has_clock = self._has_starts and not self._has_rounded_starts
+        is_kernel = np.array([work is not None and work.activity is Activity.COMPUTE for work in works])
+        for device, (track, steps, streams) in self._tracks.items():
+            profile = Profile(self._path, Platform.ASCEND, device=device, notes=list(notes))
+            tasks, overruns = Tasks(*track.columns(), np.asarray(steps)), Overruns(_COARSEST_START)
+            if has_clock:
+                tasks = _without_overruns(tasks, np.where(is_kernel[tasks.works], streams, _NO_STREAM), overruns)
+            overruns.note_in(profile)
+            reduction = Reduction(profile, works)
+            reduction.add(tasks)
+            yield reduction.finish(has_clock)
 
     def _add(self, cells: Cells, numbers: Numbers, moments: Numbers) -> None:
         whole = partial(_whole_number, numbers)
@@ -111,6 +141,7 @@ class _TableReader:
             profile = self._totals.setdefault(device, Profile(self._path, Platform.ASCEND, device=device))
             profile.count(work, tally, is_in_step=False)
             profile.count_in_step(work.whole_type(), tally, None)
+            self._shares.append(cells.get("share", ""))
             return
         length, step = _microseconds(numbers, cells["length"]), whole(cells["step"]) if "step" in cells else NO_STEP
         start = moments.read(cells["start"]) if "start" in cells else None
@@ -122,10 +153,13 @@ class _TableReader:
         )
         self._sum_so_far, self._fewest_cells = self._sum_so_far + length, min(self._fewest_cells, len(cells))
         if device not in self._tracks:
-            self._tracks[device] = Track(), array("i")
-        track, steps = self._tracks[device]
+            self._tracks[device] = Track(), array("i"), array("i")
+        track, steps, streams = self._tracks[device]
         track.add(int((start or 0) * 1000), length, self._works.setdefault(key, len(self._works)))
         steps.append(step if step < 2**31 - 1 else NO_STEP)  # 4294967295 is the profiler's "none"
+        # The subtasks of one task may run side by side.
+        is_serial = "stream" in cells and cells.get("subtask", "0") in ("0", "4294967295")
+        streams.append(self._streams.setdefault(cells["stream"], len(self._streams)) if is_serial else _NO_STREAM)
 
     def _is_sum(self, cells: Cells, numbers: Numbers) -> bool:
         """A row that somebody added below the table, in any language. An operator called Sum runs on a core."""
@@ -135,6 +169,21 @@ class _TableReader:
             return True
         is_bare = "length" in cells and len(cells) < min(self._fewest_cells, 3) and self._sum_so_far > 0
         return is_bare and math.isclose(numbers.read(cells["length"]), self._sum_so_far, rel_tol=1e-4)
+
+
+def _without_overruns(tasks: Tasks, streams: Array, overruns: Overruns) -> Tasks:
+    lengths = tasks.lengths.copy()
+    for stream in np.setdiff1d(streams, [_NO_STREAM]).tolist():
+        own = np.flatnonzero(streams == stream)
+        # Published tables repeat some rows. Each counts as it stands, as long as its step has room for them all.
+        distinct = own[np.unique(tasks.starts[own], return_index=True)[1]]
+        lengths[distinct] = overruns.shorten(tasks.starts[distinct], lengths[distinct])
+        for step in np.unique(tasks.steps[np.setdiff1d(own, distinct)]).tolist():
+            rows = own[tasks.steps[own] == step]
+            starts = tasks.starts[rows]
+            if lengths[rows].sum() * 1000 > ends_of(starts, lengths[rows]).max() - starts.min():
+                lengths[rows] = overruns.shorten(starts, lengths[rows])
+    return tasks._replace(lengths=lengths)
 
 
 def _whole_number(numbers: Numbers, text: str) -> int:

@@ -1,13 +1,14 @@
 """Tasks as columns of numbers, and their reduction to a `Profile`. Millions of them take a few bytes each."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from msprobe.core.numpy_kernel import Array
-from msprobe.profiler.model import Activity, Occupancy, Profile, Step, Tally, Work
+from msprobe.profiler.model import Activity, Occupancy, Platform, Profile, Step, Tally, Work
+from msprobe.profiler.naming import without_numbers
 
 CHUNK = 1 << 18
 NO_STEP = -1
@@ -32,6 +33,18 @@ class Track:
         return np.asarray(self.starts), np.asarray(self.lengths), np.asarray(self.names)
 
 
+class Stream(NamedTuple):
+    """The tasks of one of a device's streams in a trace."""
+
+    device: str
+    starts: Array
+    lengths: Array
+    names: Array
+    links: Array  # the number of each task's launch
+    describe: Callable[[int], Work | None]  # by the number of a name
+    is_serial: Array | None = None  # which tasks run one at a time, if not all do
+
+
 class Tasks(NamedTuple):
     starts: Array
     lengths: Array
@@ -51,18 +64,33 @@ class Reduction:
         self._profile, self._works = profile, works
         self._kinds: dict[Work, Work] = {}  # so that all steps share one object for each
         self._stretches: dict[Step, dict[bool, list[tuple[Array, Array]]]] = {}  # by whether they communicate
+        self._unnumbered: dict[Work, int] = {}
+        self._orders: dict[int, list[tuple[Array, Array]]] = {}  # of the last two steps: starts, and into `_unnumbered`
 
     def add(self, tasks: Tasks) -> None:
         for start in range(0, len(tasks.starts), CHUNK):
             self._add_chunk(tasks.chunk(start))
 
     def finish(self, has_starts: bool = True) -> Profile:
+        spans = {}
         while self._stretches and has_starts:
             step, by_kind = self._stretches.popitem()
-            computing = _covered(*_joined(by_kind[False])) if by_kind[False] else 0.0
+            computing, talking = (_covered(*_joined(own)) if own else 0.0 for own in (by_kind[False], by_kind[True]))
             starts, ends = _joined([*by_kind[False], *by_kind[True]])
             busy = _covered(starts, ends) if by_kind[True] else computing
-            self._profile.occupancy[step] = Occupancy(int(ends.max() - starts.min()) / 1000, busy, computing)
+            spans[step] = first, last = int(starts.min()), int(ends.max())
+            self._profile.occupancy[step] = Occupancy((last - first) / 1000, busy, computing, talking, 0.0)
+        for step, (_, last) in spans.items():
+            if step is not None and step + 1 in spans:
+                pause = max(spans[step + 1][0] - last, 0) / 1000
+                self._profile.occupancy[step] = self._profile.occupancy[step]._replace(pause=pause)
+        works = list(self._unnumbered)
+        for _, parts in sorted(self._orders.items()):
+            starts, numbers = _joined(parts)
+            if has_starts:
+                numbers = numbers[np.argsort(starts, kind="stable")]
+                self._profile.last_start = int(starts.max())
+            self._profile.last_orders.append(list(map(works.__getitem__, numbers.tolist())))
         return self._profile
 
     def _add_chunk(self, tasks: Tasks) -> None:
@@ -80,16 +108,44 @@ class Reduction:
             if own := kinds[place]:
                 self._profile.count_in_step(own, tally, _step(step - 1))
 
-        is_work = np.array([work is not None and work.activity is not Activity.WAIT for work in works])[places]
+        if self._profile.platform is not Platform.HOST:
+            self._keep_order(tasks, works, places)
+        # The Ascend profiler counts the time of a copy as free, and its tables list none.
+        idle = (Activity.WAIT, Activity.COPY) if self._profile.platform is Platform.ASCEND else (Activity.WAIT,)
+        is_work = np.array([work is not None and work.activity not in idle for work in works])[places]
         talks = np.array([work is not None and work.activity is Activity.COMMUNICATION for work in works])[places]
         groups = (tasks.steps.astype(np.int64) * 2 + talks)[is_work]
         starts = tasks.starts[is_work]
-        ends = starts + np.rint(tasks.lengths[is_work] * 1000).astype(np.int64)
+        ends = ends_of(starts, tasks.lengths[is_work])
         order = np.argsort(groups, kind="stable")
         for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
             step, is_communication = divmod(int(groups[members[0]]), 2)
             by_kind = self._stretches.setdefault(_step(step), {False: [], True: []})
-            by_kind[bool(is_communication)].append(_merged(starts[members], ends[members]))
+            by_kind[bool(is_communication)].append(merged(starts[members], ends[members]))
+
+    def _keep_order(self, tasks: Tasks, works: list[Work | None], places: Array) -> None:
+        """Keep the kernels and collectives of the two latest steps so far."""
+        known, ordered = self._unnumbered, (Activity.COMPUTE, Activity.COMMUNICATION)
+        numbers = np.array(
+            [known.setdefault(without_numbers(w), len(known)) if w and w.activity in ordered else -1 for w in works],
+            np.int32,
+        )[places]
+        for step in np.unique(tasks.steps[numbers >= 0])[-2:].tolist():
+            members = (tasks.steps == step) & (numbers >= 0)
+            self._orders.setdefault(step, []).append((tasks.starts[members], numbers[members]))
+        latest = sorted(self._orders.keys() - {NO_STEP})[-2:] or list(self._orders)
+        self._orders = {step: self._orders[step] for step in latest}
+
+
+def ends_of(starts: Array, lengths: Array) -> Array:
+    ends: Array = starts + np.rint(lengths * 1000).astype(np.int64)
+    return ends
+
+
+def look_up(ordered: Array, wanted: Array) -> tuple[Array, Array]:
+    """Return the place of each wanted number, and whether it is there."""
+    places = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return places, ordered[places] == wanted if len(ordered) else np.zeros(len(wanted), bool)
 
 
 def _sums(first: Array, second: Array, spent: Array) -> Iterator[tuple[int, int, Tally]]:
@@ -107,7 +163,7 @@ def _joined(stretches: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     return np.concatenate([starts for starts, _ in stretches]), np.concatenate([ends for _, ends in stretches])
 
 
-def _merged(starts: Array, ends: Array) -> tuple[Array, Array]:
+def merged(starts: Array, ends: Array) -> tuple[Array, Array]:
     """The same cover by stretches that are in order and apart."""
     starts, ends = np.sort(starts), np.sort(ends)  # which start an end belongs to does not change the cover
     gaps = starts[1:] > ends[:-1]

@@ -1,29 +1,23 @@
 """A Chrome trace as profiles: one for each device, or else one for the host."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from msprobe.core.errors import UserError
 from msprobe.core.numpy_kernel import Array
+from msprobe.profiler.ascend_streams import ascend_streams
 from msprobe.profiler.events import EventStream
 from msprobe.profiler.host import Contexts, Thread
-from msprobe.profiler.model import Activity, Platform, Profile, Work
-from msprobe.profiler.naming import ascend_work, gpu_work, host_work
-from msprobe.profiler.timeline import CHUNK, NO_STEP, Reduction, Tasks, Track
+from msprobe.profiler.model import Platform, Profile, Work
+from msprobe.profiler.naming import gpu_work, host_work
+from msprobe.profiler.overruns import Overruns
+from msprobe.profiler.timeline import CHUNK, NO_STEP, Reduction, Stream, Tasks, look_up
 from msprobe.profiler.trace_events import Lane, Links, TraceEvents
 
-_HARDWARE, _COLLECTIVES = "Ascend Hardware", ("HCCL", "Communication")
-
-
-class _Stream(NamedTuple):
-    device: str
-    track: Track
-    links: Array  # the number of each task's launch
-    describe: Callable[[str], Work | None]
+_COARSEST_START = 1  # microseconds
 
 
 def read_trace(slices: Sequence[Path]) -> list[Profile]:
@@ -31,24 +25,26 @@ def read_trace(slices: Sequence[Path]) -> list[Profile]:
     events = TraceEvents(files)
     problems = [problem for file in files for problem in file.problems]
     names = list(events.names)
-    contexts, steps = Contexts(names), _Steps(events.steps)
+    # Each graph numbers its own iterations, so those of several are not the steps of the run.
+    marks = events.steps or (next(iter(events.iterations.values())) if len(events.iterations) == 1 else {})
+    contexts, steps = Contexts(names), _Steps(marks)
     threads = {lane: Thread(track, contexts) for lane, track in events.host.items() if track.starts}
-    ascend = list(_ascend_streams(events, names))
-    if streams := ascend or list(_gpu_streams(events)):
+    ascend = list(ascend_streams(events))
+    if streams := ascend or list(_gpu_streams(events, names)):
         events.host.clear()
         launches = _Launches(events.launches, threads)
         platform = Platform.ASCEND if ascend else Platform.GPU
         profiles = [Profile(path, platform, device=device) for device in dict.fromkeys(s.device for s in streams)]
         for profile in profiles:
             own = [stream for stream in streams if stream.device == profile.device]
-            _add_device_tasks(profile, own, names, launches, contexts, steps)
+            _add_device_tasks(profile, own, launches, contexts, steps)
     else:
         profiles = [_host_profile(path, list(threads.values()), contexts, steps)]
     if not (profiles := [profile for profile in profiles if profile.tallies]):
         cause = "; ".join(problems) or f"{path} holds no operator and no device task"
         raise UserError(cause, remedy="profile a step in which the model runs, and let the profiler finish its file")
     for profile in profiles:
-        profile.rank, profile.problems = files[0].rank, problems
+        profile.rank, profile.problems, profile.is_trace = files[0].rank, problems, True
         profile.step_lengths = {number: length for number, (_, length) in events.steps.items()}
         profile.device = profile.device if len(profiles) > 1 else None
     if not streams and any(track.starts for track in events.unmarked.values()) and not events.processes:
@@ -91,74 +87,41 @@ class _Launches:
 
     def of(self, links: Array, starts: Array) -> tuple[Array, Array, Array]:
         """Whether each launch is known; its moment, or else the task's start; and its context."""
-        places, is_known = _look_up(self._numbers, links)
+        places, is_known = look_up(self._numbers, links)
         if not is_known.any():
             return is_known, starts, np.zeros(len(starts), np.int32)
         return is_known, np.where(is_known, self._moments[places], starts), self._contexts[places] * is_known
 
 
-def _look_up(ordered: Array, wanted: Array) -> tuple[Array, Array]:
-    places = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
-    return places, ordered[places] == wanted if len(ordered) else np.zeros(len(wanted), bool)
+def _gpu_streams(events: TraceEvents, names: list[str]) -> Iterator[Stream]:
+    def kernel(number: int) -> Work:
+        return gpu_work(names[number], is_copy=False)
 
+    def copy(number: int) -> Work:
+        return gpu_work(names[number], is_copy=True)
 
-def _gpu_streams(events: TraceEvents) -> Iterator[_Stream]:
-    for tracks, describe in ((events.kernels, _kernel), (events.copies, _copy)):
+    for tracks, describe in ((events.kernels, kernel), (events.copies, copy)):
         for (device, _), track in tracks.items():
             if track.starts:
-                yield _Stream(device, track, np.asarray(events.correlations[id(track)]), describe)
-
-
-def _kernel(name: str) -> Work:
-    return gpu_work(name, is_copy=False)
-
-
-def _copy(name: str) -> Work:
-    return gpu_work(name, is_copy=True)
-
-
-def _ascend_streams(events: TraceEvents, names: list[str]) -> Iterator[_Stream]:
-    """A collective shows in a process of its own, with its parts, and again among the device's tasks."""
-
-    def whole_collective(name: str) -> Work | None:
-        work = ascend_work(name)
-        return work if work.activity is Activity.COMMUNICATION else None
-
-    def task(name: str) -> Work | None:
-        work = ascend_work(name)
-        return None if has_collectives and work.activity is Activity.COMMUNICATION else work
-
-    tracks = {lane: track for lane, track in events.unmarked.items() if track.starts}
-    # A file that was cut off may lack the names of its processes. Flows end only on the device.
-    devices = {process for process, name in events.processes.items() if name == _HARDWARE}
-    devices = devices or {process for process, _ in events.arrivals if process not in events.processes}
-    talks = {lane: track for lane, track in tracks.items() if events.processes.get(lane[0]) in _COLLECTIVES}
-    has_collectives = any(whole_collective(names[n]) for track in talks.values() for n in set(track.names))
-    for lane, track in tracks.items():
-        if lane[0] in devices or lane in talks:
-            arrivals = events.arrivals.pop(lane, Links())
-            order = np.argsort(arrivals.moments, kind="stable")
-            places, is_known = _look_up(np.asarray(arrivals.moments)[order], np.asarray(track.starts))
-            links = np.where(is_known, np.append(np.asarray(arrivals.numbers)[order], -1)[places], -1)  # no hash is -1
-            device = lane[0] if lane[0] in devices else min(devices, default=lane[0])
-            yield _Stream(device, track, links, whole_collective if lane in talks else task)
+                yield Stream(device, *track.columns(), np.asarray(events.correlations[id(track)]), describe)
 
 
 def _add_device_tasks(
-    profile: Profile, streams: list[_Stream], names: list[str], launches: _Launches, contexts: Contexts, steps: _Steps
+    profile: Profile, streams: list[Stream], launches: _Launches, contexts: Contexts, steps: _Steps
 ) -> None:
     works: list[Work | None] = []
-    reduction = Reduction(profile, works)
-    described = cache(lambda describe, number: describe(names[number]))
-    for _, track, links, describe in streams:
-        for begin in range(0, len(links), CHUNK):
-            starts, lengths, numbers = (column[begin : begin + CHUNK] for column in track.columns())
-            is_known, moments, launchers = launches.of(links[begin : begin + CHUNK], starts)
+    reduction, overruns = Reduction(profile, works), Overruns(_COARSEST_START)
+    described = cache(lambda describe, number: describe(number))
+    for stream in streams:
+        columns = stream.starts, overruns.shorten(stream.starts, stream.lengths, stream.is_serial), stream.names
+        for begin in range(0, len(stream.starts), CHUNK):
+            starts, lengths, numbers = (column[begin : begin + CHUNK] for column in columns)
+            is_known, moments, launchers = launches.of(stream.links[begin : begin + CHUNK], starts)
             keys, places = np.unique((numbers.astype(np.int64) << 32) + launchers, return_inverse=True)
-            found = ((described(describe, key >> 32), key & 0xFFFFFFFF) for key in keys.tolist())
+            found = ((described(stream.describe, key >> 32), key & 0xFFFFFFFF) for key in keys.tolist())
             works[:] = [work and work._replace(launched_by=contexts.launcher(context)) for work, context in found]
             reduction.add(Tasks(starts, lengths, places, steps.at(moments, is_known)))
-    reduction.finish()
+    overruns.note_in(reduction.finish())
 
 
 def _host_profile(path: Path, threads: list[Thread], contexts: Contexts, steps: _Steps) -> Profile:

@@ -5,7 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msprobe.profiler.events import EventStream
 from msprobe.profiler.timeline import LONGEST, Track
@@ -13,7 +13,18 @@ from msprobe.profiler.timeline import LONGEST, Track
 Event = dict[str, Any]
 Lane = tuple[str, str]  # a process and a thread, or a device and a stream
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,9})")
+_ITERATION = re.compile(r"Iteration ([0-9]{1,9})")
 _LATEST = 2**62  # nanoseconds
+_NONE = 2**32 - 1  # as the Ascend profiler writes it
+NO_CONNECTION = -1
+
+
+class Label(NamedTuple):
+    """What an Ascend event says that it is."""
+
+    name: str
+    task_type: str
+    is_later_subtask: bool  # the subtasks of one task may run side by side
 
 
 class Links:
@@ -31,7 +42,10 @@ class TraceEvents:
     def __init__(self, streams: Iterable[EventStream]) -> None:
         self.names: dict[str, int] = {}
         self.processes: dict[str, str] = {}
+        self.threads: dict[Lane, str] = {}
+        self.labels: dict[Label, int] = {}  # in place of names, for the unmarked events
         self.steps: dict[int, tuple[int, float]] = {}  # the start and the length of each
+        self.iterations: defaultdict[Lane, dict[int, tuple[int, float]]] = defaultdict(dict)  # steps on the device
         self.host: defaultdict[Lane, Track] = defaultdict(Track)
         self.kernels: defaultdict[Lane, Track] = defaultdict(Track)
         self.copies: defaultdict[Lane, Track] = defaultdict(Track)
@@ -39,6 +53,7 @@ class TraceEvents:
         self.launches: defaultdict[Lane, Links] = defaultdict(Links)
         self.arrivals: defaultdict[Lane, Links] = defaultdict(Links)  # Ascend's flows, by the starts of their tasks
         self.correlations: defaultdict[int, array[int]] = defaultdict(partial(array, "q"))  # by the id of a track
+        self.connections: defaultdict[Lane, array[int]] = defaultdict(partial(array, "i"))  # of the unmarked events
         for stream in streams:
             self._read(stream)
 
@@ -71,13 +86,33 @@ class TraceEvents:
         if category in ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"):
             track = (self.kernels if category == "kernel" else self.copies)[lane]
             return partial(self._gpu_task, track, self.correlations[id(track)])
-        return None if category else partial(self._add, self.unmarked[lane])
+        if category == "iteration time":
+            return partial(self._iteration, lane)
+        return None if category else partial(self._unmarked, self.unmarked[lane], self.connections[lane])
 
     def _add(self, track: Track, event: Event) -> None:
-        name, length = event["name"], float(event["dur"])
-        if not 0 <= length < LONGEST or type(name) is not str:
+        if type(name := event["name"]) is not str:
             raise ValueError
-        track.add(_nanoseconds(event["ts"]), length, self.names.setdefault(name, len(self.names)))
+        track.add(*_span(event), self.names.setdefault(name, len(self.names)))
+
+    def _unmarked(self, track: Track, connections: "array[int]", event: Event) -> None:
+        if type(name := event["name"]) is not str:
+            raise ValueError
+        arguments = event.get("args") or {}
+        subtask, connection = arguments.get("Subtask Id"), arguments.get("connection_id")
+        task_type = str(arguments.get("Task Type") or arguments.get("task type") or "")
+        key = name, task_type, type(subtask) is int and 0 < subtask < _NONE
+        if (number := self.labels.get(key)) is None:  # type: ignore[call-overload]  # a plain tuple is made faster
+            number = self.labels[Label(*key)] = len(self.labels)
+        track.add(*_span(event), number)
+        if type(connection) is int and connection >= 0 and connection != _NONE:
+            connections.append(connection % 2**31)
+        else:
+            connections.append(NO_CONNECTION)
+
+    def _iteration(self, lane: Lane, event: Event) -> None:
+        if match := _ITERATION.fullmatch(event["name"]):
+            self.iterations[lane].setdefault(int(match[1]), _span(event))
 
     def _operator(self, track: Track, event: Event) -> None:
         if not (event["name"].startswith("ProfilerStep#") and self._is_step(event)):
@@ -89,9 +124,7 @@ class TraceEvents:
 
     def _is_step(self, event: Event) -> bool:
         if match := _STEP.fullmatch(event["name"]):
-            if not 0 <= (length := float(event["dur"])) < LONGEST:
-                raise ValueError
-            self.steps.setdefault(int(match[1]), (_nanoseconds(event["ts"]), length))
+            self.steps.setdefault(int(match[1]), _span(event))
         return bool(match)
 
     def _gpu_task(self, track: Track, correlations: "array[int]", event: Event) -> None:
@@ -109,6 +142,15 @@ class TraceEvents:
     def _metadata(self, event: Event) -> None:
         if event.get("name") == "process_name":
             self.processes[str(event.get("pid"))] = str(event["args"]["name"]).strip()
+        elif event.get("name") == "thread_name":
+            self.threads[str(event.get("pid")), str(event.get("tid"))] = str((event.get("args") or {}).get("name"))
+
+
+def _span(event: Event) -> tuple[int, float]:
+    """Return an event's start in nanoseconds, and its length in microseconds."""
+    if not 0 <= (length := float(event["dur"])) < LONGEST:
+        raise ValueError
+    return _nanoseconds(event["ts"]), length
 
 
 def _nanoseconds(moment: Any) -> int:

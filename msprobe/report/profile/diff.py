@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from msprobe.comparison.results import Verdict
 from msprobe.profiler.diff import Diff, Entry, Slowdown
 from msprobe.profiler.model import Profile
-from msprobe.report.profile.document import Column, Document, Section, Unit, Value, duration
+from msprobe.report.profile.document import Column, Document, Section, TimeFormat, Unit, Value, duration
 
 _SIDES = (Column("target_us", "Target", Unit.TIME), Column("bench_us", "Bench", Unit.TIME))
 _COUNTS = (Column("target_count", "Target tasks", Unit.COUNT), Column("bench_count", "Bench tasks", Unit.COUNT))
 _LOST = Column("lost_us", "Lost", Unit.CHANGE)
 _BARS = ("target_us", "bench_us")
+_WORTH_NAMING = 1.0  # percentage points
 
 
-def diff_document(diff: Diff, profiles: Sequence[Profile], limit: float | None) -> Document:
-    """`limit` is the slowdown, in percent, that fails."""
+def diff_document(diff: Diff, paths: tuple[Path, Path], profiles: Sequence[Profile], limit: float | None) -> Document:
+    """`paths` are the target's and the bench's. `limit` is the slowdown, in percent, that fails."""
     name = Column("name", diff.join.title())
     columns = (
         name,
@@ -36,34 +38,70 @@ def diff_document(diff: Diff, profiles: Sequence[Profile], limit: float | None) 
         Section("unmatched", "Unmatched", (*one_sided, Column("time_us", "Time", Unit.TIME)), unmatched),
     ]
     incomplete = list(dict.fromkeys(problem for profile in profiles for problem in profile.problems))
-    failing = _too_slow(diff, limit)
-    facts = [(f"{'Per step' if s is diff.slowdowns[0] else ''}", _slowdown_text(s)) for s in diff.slowdowns]
+    not_gated = [s for s in (diff.collectives, diff.elapsed) if s and s not in diff.slowdowns]
+    measures = [*diff.slowdowns, *not_gated]
+    times = TimeFormat.for_times(time for measure in measures for time in (measure.target, measure.bench))
+    facts = [("" if n else "Per step", _slowdown_text(measure, times)) for n, measure in enumerate(measures)]
     facts.append(("Unmatched", _unmatched_text(diff)))
-    if limit is not None:
-        verdict = f"not known: {'; '.join(diff.doubts)}" if diff.doubts else "not known" if incomplete else "passed"
-        verdict = f"failed: {', '.join(s.measure for s in failing)}" if failing else verdict
-        facts.append(("Gate", f"at {limit:g}% slower, {verdict}"))
-    slowdowns = [{**s._asdict(), "percent": s.percent if math.isfinite(s.percent) else None} for s in diff.slowdowns]
-    is_bad = incomplete or fails_gate(diff, limit)
+    gate = None if limit is None else _gate_text(diff, limit, bool(incomplete))
+    if gate:
+        facts.append(("Gate", f"at {limit:g}% slower, {gate}"))
+    if incomplete or fails_gate(diff, limit):
+        tone = Verdict.ERROR
+    else:
+        is_slower = any(round(measure.percent, 1) > 0 for measure in measures)
+        tone = Verdict.WARNING if is_slower or diff.doubts else Verdict.PASS
+    headline = f"{paths[0]} against {paths[1]}: {_headline(diff)}"
     return Document(
         "profile_diff",
-        _headline(diff),
-        Verdict.ERROR if is_bad else Verdict.WARNING if diff.slowdowns[0].percent > 0 else Verdict.PASS,
+        headline,
+        tone,
         facts,
         [section for section in sections if section.rows],
         sections,
         incomplete,
-        [*diff.notes, *dict.fromkeys(note for profile in profiles for note in profile.notes)],
-        {"joined_by": diff.join, "slowdowns": slowdowns},
+        [
+            *(() if gate and gate.startswith("not known") else diff.doubts),
+            *diff.notes,
+            *dict.fromkeys(note for profile in profiles for note in profile.notes),
+        ],
+        {
+            "headline": headline,
+            "verdict": tone.value,
+            "target": str(paths[0]),
+            "bench": str(paths[1]),
+            "gate": gate,
+            "joined_by": diff.join,
+            "slowdowns": list(map(_as_json, diff.slowdowns)),
+            "not_gated": list(map(_as_json, not_gated)),
+        },
     )
 
 
 def fails_gate(diff: Diff, limit: float | None) -> bool:
-    return limit is not None and bool(diff.doubts or _too_slow(diff, limit))
+    return limit is not None and bool(_doubts(diff, limit) or _too_slow(diff.slowdowns, limit))
 
 
-def _too_slow(diff: Diff, limit: float | None) -> list[Slowdown]:
-    return [slowdown for slowdown in diff.slowdowns if limit is not None and slowdown.percent > limit + 1e-9]
+def _gate_text(diff: Diff, limit: float, is_incomplete: bool) -> str:
+    if failing := _too_slow(diff.slowdowns, limit):
+        return f"failed: {', '.join(slowdown.measure for slowdown in failing)}"
+    if doubts := _doubts(diff, limit):
+        return f"not known: {'; '.join(doubts)}"
+    return "not known" if is_incomplete else "passed"
+
+
+def _doubts(diff: Diff, limit: float) -> list[str]:
+    if diff.has_unexplained_pause and diff.elapsed and _too_slow([diff.elapsed], limit):
+        return [*diff.doubts, "the elapsed time is longer, and a side marks no steps"]
+    return diff.doubts
+
+
+def _as_json(slowdown: Slowdown) -> dict[str, object]:
+    return {**slowdown._asdict(), "percent": slowdown.percent if math.isfinite(slowdown.percent) else None}
+
+
+def _too_slow(slowdowns: list[Slowdown], limit: float) -> list[Slowdown]:
+    return [slowdown for slowdown in slowdowns if slowdown.percent > limit + 1e-9]
 
 
 def _row(entry: Entry) -> tuple[Value, ...]:
@@ -78,22 +116,27 @@ def _one_side(entry: Entry) -> tuple[float, float]:
 
 
 def _headline(diff: Diff) -> str:
-    first, whole = diff.entries[0] if diff.entries else None, diff.slowdowns[0]
-    pace = (
-        f"the target's work takes {whole.target / whole.bench:.2f} times as long"
-        if whole.bench
-        else "the bench has no work"
-    )
-    return f"{pace}; {first.name} loses most, {duration(first.lost)}" if first and first.lost > 0 else pace
+    """Say how work, collectives and elapsed time changed, and any measure that grew by far more than these."""
+    measures = [measure for measure in (diff.slowdowns[0], diff.collectives, diff.elapsed) if measure]
+    worst = max(diff.slowdowns, key=lambda slowdown: slowdown.percent)
+    if worst.percent > max(0, *(measure.percent for measure in measures)) + _WORTH_NAMING:
+        measures.append(worst)
+    changes = ", ".join(f"{measure.measure} {_change_text(measure)}" for measure in measures)
+    first = max(diff.entries, key=lambda entry: entry.lost, default=None)
+    return f"{changes}; {first.name} loses most, {duration(first.lost)}" if first and first.lost > 0 else changes
 
 
-def _slowdown_text(slowdown: Slowdown) -> str:
-    return (
-        f"{slowdown.measure}: {duration(slowdown.target)} against {duration(slowdown.bench)} ({slowdown.percent:+.1f}%)"
-    )
+def _change_text(slowdown: Slowdown) -> str:
+    return f"{slowdown.percent:+.1f}%" if math.isfinite(slowdown.percent) else "only in the target"
+
+
+def _slowdown_text(slowdown: Slowdown, times: TimeFormat) -> str:
+    sides = f"{times.spell(slowdown.target)} against {times.spell(slowdown.bench)}"
+    return f"{slowdown.measure}: {sides} ({_change_text(slowdown)})"
 
 
 def _unmatched_text(diff: Diff) -> str:
     ours, theirs = sum(e.target.time for e in diff.unmatched), sum(e.bench.time for e in diff.unmatched)
-    amount = f"{duration(ours)} of the target, {duration(theirs)} of the bench" if diff.unmatched else "nothing"
+    times = TimeFormat.for_times((ours, theirs))
+    amount = f"{times.spell(ours)} of the target, {times.spell(theirs)} of the bench" if diff.unmatched else "nothing"
     return f"{amount}, joined by {diff.join}"

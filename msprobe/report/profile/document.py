@@ -1,6 +1,6 @@
 """A profile report, before it has a format. Times are in microseconds, and shares in percent."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -18,24 +18,46 @@ class Unit(Enum):
     PERCENT = "%"
 
 
+class TimeFormat(NamedTuple):
+    """One unit and one number of decimals, for times that are read side by side."""
+
+    unit: str
+    microseconds: float
+    decimals: int
+
+    @classmethod
+    def for_times(cls, times: Iterable[Value]) -> "TimeFormat":
+        """Choose the unit by the longest time, and the decimals by the shortest."""
+        sizes = [abs(time) for time in times if isinstance(time, int | float) and time]
+        longest, shortest = max(sizes, default=0), min(sizes, default=0)
+        if longest < 1e4:
+            return cls("us", 1, 1)
+        unit, size = ("s", 1e6) if longest >= 1e7 and shortest >= 1e5 else ("ms", 1e3)
+        return cls(unit, size, 1 if shortest >= 10 * size else 3)
+
+    def spell(self, time: float) -> str:
+        return f"{time / self.microseconds:,.{self.decimals}f} {self.unit}"
+
+
 class Column(NamedTuple):
     key: str  # in JSON
     title: str
     unit: Unit = Unit.TEXT
+    has_own_format: bool = False  # its times are far shorter than the others of its table
 
     @property
     def heading(self) -> str:
         """For files that hold bare numbers."""
         return self.title + {Unit.TIME: " (us)", Unit.CHANGE: " (us)", Unit.PERCENT: " (%)"}.get(self.unit, "")
 
-    def spell(self, value: Value) -> str:
+    def spell(self, value: Value, times: TimeFormat) -> str:
         if value is None or isinstance(value, str) or self.unit is Unit.TEXT:
             return "" if value is None else str(value)
         if self.unit is Unit.COUNT:
             return f"{value:,.1f}".removesuffix(".0")
         if self.unit is Unit.PERCENT:
             return f"{value:.1f}%"
-        return "+" * (self.unit is Unit.CHANGE and value > 0) + duration(value)
+        return f"+{times.spell(value)}" if self.unit is Unit.CHANGE and value > 0 else times.spell(value)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +68,17 @@ class Section:
     rows: Sequence[tuple[Value, ...]]
     bars: tuple[str, ...] = ()  # the keys of the columns to draw
     is_stacked: bool = False
+
+    def spell_rows(self, count: int) -> list[list[str]]:
+        """Return the first rows as text. A column has one unit, which it shares with the others where it can."""
+        rows = self.rows[:count]
+        timed = [n for n, column in enumerate(self.columns) if column.unit in (Unit.TIME, Unit.CHANGE)]
+        shared = TimeFormat.for_times(row[n] for row in rows for n in timed if not self.columns[n].has_own_format)
+        formats = [
+            TimeFormat.for_times(row[n] for row in rows) if column.has_own_format else shared
+            for n, column in enumerate(self.columns)
+        ]
+        return [list(map(Column.spell, self.columns, row, formats)) for row in rows]
 
 
 @dataclass(slots=True)
@@ -62,6 +95,4 @@ class Document:
 
 
 def duration(microseconds: float) -> str:
-    size = abs(microseconds)
-    unit, scale = ("s", 1e6) if size >= 1e7 else ("ms", 1e3) if size >= 1e4 else ("us", 1)
-    return f"{microseconds / scale:,.1f} {unit}"
+    return TimeFormat.for_times([microseconds]).spell(microseconds)

@@ -40,9 +40,8 @@ def _section(section: Section) -> str:
     )
     head += f"<th>{''.join(keys) if len(drawn) > 1 else ''}</th>" if longest else ""
 
-    def line(row: tuple[Value, ...], parts: list[float]) -> str:
-        texts = (escape(column.spell(value)) for column, value in zip(section.columns, row, strict=True))
-        cells = "".join(f'<td class="{kind}">{text}</td>' for kind, text in zip(kinds, texts, strict=True))
+    def line(texts: list[str], parts: list[float]) -> str:
+        cells = "".join(f'<td class="{kind}">{escape(text)}</td>' for kind, text in zip(kinds, texts, strict=True))
         bars = "".join(
             f'<i class="series{n}" style="width:{100 * part / (longest or 1):.2f}%"></i>'
             for n, part in enumerate(parts)
@@ -50,10 +49,10 @@ def _section(section: Section) -> str:
         chart = f'<td class="drawing"><div class="{"stacked" if section.is_stacked else "paired"}">{bars}</div></td>'
         return f"<tr>{cells}{chart if longest else ''}</tr>"
 
-    lines = list(map(line, section.rows, lengths))
+    lines = list(map(line, section.spell_rows(_MAX_ROWS), lengths))
     rest, more = lines[_OPEN_ROWS:], ""
     if rest:
-        left_out = "; the workbook has all" * (len(section.rows) > _MAX_ROWS)
+        left_out = f"; the workbook has all {len(section.rows):,}" if len(section.rows) > _MAX_ROWS else ""
         more = f'<label class="more"><input type="checkbox"> show {len(rest):,} more{left_out}</label>'
     bodies = f'<tbody>{"".join(lines[:_OPEN_ROWS])}</tbody><tbody class="rest">{"".join(rest)}</tbody>'
     table = f"<div><table><thead><tr>{head}</tr></thead>{bodies}</table></div>"

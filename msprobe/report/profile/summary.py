@@ -7,7 +7,7 @@ from msprobe.comparison.results import Verdict
 from msprobe.profiler.model import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.naming import family_of
 from msprobe.profiler.summary import STANDS_OUT, Budget, budget_of, by_step, find_straggler, grouped, mean_step
-from msprobe.report.profile.document import Column, Document, Section, Unit, Value, duration
+from msprobe.report.profile.document import Column, Document, Section, TimeFormat, Unit, Value
 
 GROUPINGS: dict[str, Callable[[Work], str]] = {
     "type": lambda work: work.type,
@@ -19,7 +19,7 @@ _PROFILE, _STEP, _ACTIVITY = Column("profile", "Profile"), Column("step", "Step"
 _FIGURES = (
     Column("count", "Count", Unit.COUNT),
     Column("total_us", "Total", Unit.TIME),
-    Column("mean_us", "Mean", Unit.TIME),
+    Column("mean_us", "Mean", Unit.TIME, has_own_format=True),
     Column("share_percent", "Share", Unit.PERCENT),
 )
 _PER_STEP = Column("per_step_us", "Per step", Unit.TIME)
@@ -28,6 +28,8 @@ _BUDGET = tuple(
     for title in ("Compute", "Copies", "Communication", "Elapsed", "Busy", "Computing", "Only communicating", "Idle")
 )
 _CLOCK = tuple(column.key for column in _BUDGET[-3:])
+# With `Computing` and `Only communicating`, these are the columns of the Ascend profiler's step_trace_time.csv.
+_IN_FILES_ONLY = tuple(Column(f"{t.lower()}_us", t, Unit.TIME) for t in ("Communicating", "Overlapped", "Free"))
 _TITLES = {Activity.COMPUTE: "Compute", Activity.COMMUNICATION: "Communication", Activity.COPY: "Copies"}
 
 
@@ -35,31 +37,40 @@ def summary_document(profiles: Sequence[Profile], grouping: str) -> Document:
     has_launchers = any(work.launched_by for p in profiles if p.platform is not Platform.HOST for _, work in p.tallies)
     groupings = dict.fromkeys((grouping, "type", "name", *["operator"] * has_launchers))
     totals = [_totals(profiles, name) for name in groupings]
-    steps = Section("steps", "Steps", (_PROFILE, _STEP, *_BUDGET), list(_step_rows(profiles)), _CLOCK, True)
+    steps = Section(
+        "steps", "Steps", (_PROFILE, _STEP, *_BUDGET, *_IN_FILES_ONLY), list(_step_rows(profiles)), _CLOCK, True
+    )
     budgets = [(profile.label, *_budget_cells(mean_step([profile])[1])) for profile in profiles]
-    means = Section("profiles", "The mean step of each profile", (_PROFILE, *_BUDGET), budgets, _CLOCK, True)
+    means = Section(
+        "profiles", "The mean step of each profile", (_PROFILE, *_BUDGET, *_IN_FILES_ONLY), budgets, _CLOCK, True
+    )
     shown = list(_by_activity(profiles, grouping))
     if len(profiles) > 1:
-        shown.insert(0, means)
+        shown.insert(0, _with_columns(means, slice(-len(_IN_FILES_ONLY))))
     elif len(steps.rows) > 1:
-        shown.append(replace(steps, columns=steps.columns[1:], rows=[row[1:] for row in steps.rows]))
+        shown.append(_with_columns(steps, slice(1, -len(_IN_FILES_ONLY))))
     incomplete = list(dict.fromkeys(problem for profile in profiles for problem in profile.problems))
+    doubts = [doubt for profile in profiles for doubt in profile.doubts]
     straggler = find_straggler(profiles)
     is_late = straggler is not None and straggler.excess > STANDS_OUT
     return Document(
         "profile_summary",
         _headline(profiles, grouping),
-        Verdict.ERROR if incomplete else Verdict.PASS,
+        Verdict.ERROR if incomplete else Verdict.WARNING if doubts else Verdict.PASS,
         list(_facts(profiles)),
         shown,
         [*totals, _totals_by_step(profiles), steps, means],
         incomplete,
-        list(dict.fromkeys(note for profile in profiles for note in profile.notes)),
+        [*doubts, *dict.fromkeys(note for profile in profiles for note in profile.notes)],
         {
             "sources": [str(p.path) for p in profiles],
             "straggler": straggler.profile.label if straggler and is_late else None,
         },
     )
+
+
+def _with_columns(section: Section, kept: slice) -> Section:
+    return replace(section, columns=section.columns[kept], rows=[row[kept] for row in section.rows])
 
 
 def _all_tallies(profiles: Sequence[Profile]) -> list[tuple[Work, Tally]]:
@@ -118,6 +129,8 @@ def _by_activity(profiles: Sequence[Profile], grouping: str) -> Iterator[Section
 def _step_rows(profiles: Sequence[Profile]) -> Iterator[tuple[Value, ...]]:
     for profile in profiles:
         for step, tallies in by_step(profile):
+            if step is None and profile.steps and not budget_of(tallies, None).tasks:
+                continue  # only the task that turns the profiler on, or others that do no work
             name = step if step is not None else "outside" if profile.steps else "all"
             yield profile.label, name, *_budget_cells(budget_of(tallies, profile.occupancy.get(step)))
 
@@ -125,9 +138,11 @@ def _step_rows(profiles: Sequence[Profile]) -> Iterator[tuple[Value, ...]]:
 def _budget_cells(budget: Budget) -> tuple[Value, ...]:
     sums = tuple(budget.by_activity[kind] for kind in (Activity.COMPUTE, Activity.COPY, Activity.COMMUNICATION))
     if budget.occupancy is None:
-        return *sums, *[None] * 5
-    elapsed, busy, computing = budget.occupancy
-    return *sums, elapsed, busy, computing, busy - computing, elapsed - busy
+        return *sums, *[None] * (len(_BUDGET) + len(_IN_FILES_ONLY) - len(sums))
+    elapsed, busy, computing, communicating, pause = budget.occupancy
+    # The clock counts nanoseconds. What a subtraction leaves below that would decide a column's decimals.
+    alone, idle = round(busy - computing, 4), round(elapsed - busy, 4)
+    return *sums, elapsed, busy, computing, alone, idle, communicating, max(communicating - alone, 0.0), idle + pause
 
 
 def _headline(profiles: Sequence[Profile], grouping: str) -> str:
@@ -142,6 +157,9 @@ def _facts(profiles: Sequence[Profile]) -> Iterator[tuple[str, str]]:
     platforms = ", ".join(sorted({profile.platform.value for profile in profiles}))
     source = str(first.path) if len(profiles) == 1 else f"{len(profiles):,} profiles"
     yield "Source", f"{source}: {platforms}, {steps}"
+    duration = TimeFormat.for_times(
+        [*(budget.by_activity[kind] for kind in _TITLES), *(budget.occupancy or ())[:2]]
+    ).spell
     sums = [
         f"{title.lower()} {duration(time)}" for kind, title in _TITLES.items() if (time := budget.by_activity[kind])
     ]
