@@ -19,6 +19,15 @@ def kernel_details(rows):
     return "\r\n".join([HEADER, *lines]) + "\r\n"
 
 
+def task_table(rows):
+    """Each row is step, name, stream, start and duration. A name that begins with `hcom` is a collective."""
+    lines = (
+        f"{step},{name},{stream},{'HCCL' if name.startswith('hcom') else 'AI_CORE'},{EPOCH + start}.125,{length}"
+        for step, name, stream, start, length in rows
+    )
+    return "\n".join(["Step Id,Name,Stream ID,Accelerator Core,Start Time(us),Duration(us)", *lines]) + "\n"
+
+
 def span(name, category, start, length, process=1, thread=1, **arguments):
     event = {"ph": "X", "name": name, "pid": process, "tid": thread, "ts": start, "dur": length, "args": arguments}
     return event | ({"cat": category} if category else {})

@@ -11,7 +11,8 @@ from msprobe.profiler.naming import CAST, LAYOUT, OTHER, collective_of, family_o
 from msprobe.profiler.summary import Budget, budget_of, grouped, mean_step, mean_step_interval, mean_step_length
 
 JOINS = ("operator", "type", "family")
-ELAPSED = "elapsed"
+_ELAPSED = "elapsed"
+_SEVERAL = 1.9  # two steps, less what only one of them does
 Tallies = list[tuple[Work, Tally]]
 
 
@@ -80,21 +81,30 @@ def diff_profiles(
     has_steps = all(
         count or all(p.steps for p in side) for side, count in zip((target, bench), step_counts, strict=True)
     )
+    if any(count and count > 1 and not side[0].steps for side, count in zip((target, bench), step_counts, strict=True)):
+        # Without marks, the time between two steps cannot be taken out, so it counts on both sides.
+        our_budget, their_budget = _with_pause_in_elapsed(our_budget), _with_pause_in_elapsed(their_budget)
+    doubts = [*_doubts(target, bench, our_budget), *_early_ends(target, bench, step_counts)]
+    if not (step_counts[1] or any(profile.steps for profile in bench)):
+        doubts += _several_steps(target, ours, theirs)
     slowdowns = [*_slowdowns(our_budget, their_budget), *_other_slowdowns(target, bench, step_counts)]
     if lacks_copies and not is_one_vendor:  # the bench's copies would make up for slower kernels
         slowdowns.append(_slowdown_in(Activity.COMPUTE, "compute alone", our_budget, their_budget))
     collectives = _slowdown_in(Activity.COMMUNICATION, "collectives", our_budget, their_budget)
+    elapsed = next((slowdown for slowdown in slowdowns if slowdown.measure == _ELAPSED), None)
     pauses = [] if has_steps else list(_pauses(our_budget, their_budget))
+    if not has_steps:  # then the elapsed time includes any pause in the run
+        slowdowns = [slowdown for slowdown in slowdowns if slowdown is not elapsed]
     return Diff(
         join,
         entries,
         sorted(unmatched, key=lambda entry: -abs(entry.lost)),
         [families.get(name, Entry(name, False, Tally(), Tally())) for name in (LAYOUT, CAST)],
-        [s for s in slowdowns if has_steps or s.measure != ELAPSED],  # without steps, it includes any pause in the run
+        slowdowns,
         collectives if collectives.target or collectives.bench else None,
-        next((slowdown for slowdown in slowdowns if slowdown.measure == ELAPSED), None),
+        elapsed,
         bool(pauses),
-        [*_doubts(target, bench, our_budget), *_early_ends(target, bench, step_counts)],
+        doubts,
         [*notes, *pauses],
     )
 
@@ -168,7 +178,7 @@ def _slowdowns(target: Budget, bench: Budget) -> Iterator[Slowdown]:
     if target.tasks > target.work or bench.tasks > bench.work:
         yield Slowdown("with communication", target.tasks, bench.tasks)
     if target.occupancy and bench.occupancy:
-        yield Slowdown(ELAPSED, target.occupancy.elapsed, bench.occupancy.elapsed)
+        yield Slowdown(_ELAPSED, target.occupancy.elapsed, bench.occupancy.elapsed)
 
 
 def _other_slowdowns(
@@ -198,24 +208,38 @@ def _doubts(target: Sequence[Profile], bench: Sequence[Profile], budget: Budget)
 def _early_ends(
     target: Sequence[Profile], bench: Sequence[Profile], counts: tuple[int | None, int | None]
 ) -> Iterator[str]:
-    """Yield a doubt for each profile of the target whose tasks are only the first of the bench's."""
+    """Yield a doubt for each table of the target that only begins as the bench does, if nothing else can check it."""
     for ours in target:
         # Ranks may do different work, as the stages of a pipeline do.
         theirs = next((p for p in bench if (p.rank, p.device) == (ours.rank, ours.device)), bench[0])
-        if not (ours.last_orders and theirs.last_orders):
+        is_checked = ours.is_trace or ours.is_known_whole or len(ours.steps) > 1 or counts[0]
+        if is_checked or not (ours.last_orders and theirs.last_orders):
             continue
-        # Of two steps, the earlier is whole. The bench's first step of all may do more than its others.
         own, other = ours.last_orders[0], theirs.last_orders[0 if theirs.last_step_share < 1 else -1]
         if not theirs.steps and counts[1]:
             other = other[: len(other) // counts[1]]
-        may_be_cut = len(ours.steps) < 2 and not (ours.is_trace or ours.is_known_whole or counts[0])
-        may_be_several_steps = not (theirs.steps or counts[1]) and len(other) >= 2 * len(own)
-        if (may_be_cut or may_be_several_steps) and is_beginning_of(own, other):
-            cause = "the bench may cover more steps" if not may_be_cut else "it may be cut off, or cover fewer steps"
+        if is_beginning_of(own, other):
             yield (
-                f"{ours.path} has only the first {len(own):,} of the bench's {len(other):,} tasks in a step, "
-                f"so {cause} (--target-steps N and --bench-steps N say how many each covers)"
+                f"{ours.path} has only the first {len(own):,} of the bench's {len(other):,} tasks, "
+                "so it may be cut off (--target-steps N says that it is whole)"
             )
+
+
+def _several_steps(target: Sequence[Profile], ours: Tallies, theirs: Tallies) -> Iterator[str]:
+    """Yield a doubt if a bench without step marks has the kernels of several of the target's steps."""
+    own, other = (grouped((i for i in side if i[0].activity is Activity.COMPUTE), _by_type) for side in (ours, theirs))
+    own_count, other_count = (sum(tally.tasks for tally in side.values()) for side in (own, other))
+    repeats_each_type = all(other.get(kind, Tally()).tasks >= _SEVERAL * tally.tasks for kind, tally in own.items())
+    if 0 < _SEVERAL * own_count <= other_count and (repeats_each_type or len(target[0].steps) > 1):
+        yield (
+            f"the bench marks no steps, and has {other_count / own_count:.1f} times the kernels of the target's step "
+            "(--bench-steps N says how many it covers)"
+        )
+
+
+def _with_pause_in_elapsed(budget: Budget) -> Budget:
+    clock = budget.occupancy
+    return budget._replace(occupancy=clock._replace(elapsed=clock.elapsed + clock.pause, pause=0)) if clock else budget
 
 
 def _pauses(target: Budget, bench: Budget) -> Iterator[str]:

@@ -31,7 +31,7 @@ class Overruns:
             return lengths
         order = np.lexsort((lengths, starts))
         gaps, earlier = np.diff(starts[order]), order[:-1]
-        rounding = min(int(np.gcd.reduce(gaps)) / 1000, self.coarsest_start)
+        rounding = min(int(np.gcd.reduce(starts)) / 1000, self.coarsest_start)
         excess = lengths[earlier] - gaps / 1000
         is_late = excess > rounding
         self.count += int((excess[is_late] > _WORTH_A_NOTE).sum())

@@ -86,7 +86,7 @@ def _single_file(path: Path) -> Source:
     if path.suffix.lower() in (".xlsx", ".xls", ".db"):
         raise UserError(f"{path} is a {path.suffix} file", remedy="name the profiler's CSV file or its trace")
     is_trace = path.suffix.lower() in _TRACE_SUFFIXES or EventStream(path).is_trace()
-    if export := as_export(path):
+    if (export := as_export(path)) and is_trace == (path.suffix != ".csv"):
         read = partial(_read_export, [path], list(latest_by_form(exports_beside(export)).values()))
     else:
         read = partial(read_trace if is_trace else read_tables, [path])

@@ -156,3 +156,60 @@ def test_the_gate_sees_what_the_mean_of_the_operators_hides(tmp_path, target, be
     ran, _ = profile("diff", tmp_path / "target", tmp_path / "bench", "--fail-on-slowdown", "10")
 
     assert f"slower, {verdict}" in ran.stdout and ran.status == (verdict != "passed")
+
+
+def test_the_headline_names_both_sides_and_covers_collectives_and_elapsed_time(tmp_path):
+    target, bench = table(tmp_path / "new.csv", 90, gap=445, talk=15), table(tmp_path / "old.csv", 100)
+
+    ran, result = profile("diff", target, bench)
+
+    changes = "compute and copies -10.0%, collectives +50.0%, elapsed +400.0%"
+    assert result["headline"].startswith(f"{target} against {bench}: {changes}") and changes in ran.stdout
+    assert (result["verdict"], result["target"], result["bench"]) == ("warning", str(target), str(bench))
+    assert profile("diff", bench, bench)[1]["verdict"] == "pass"
+
+
+def unmarked(path, *starts):
+    return save(path, kernel_details([("N/A", "a", "Add", "AI_CORE", start, 100) for start in starts]))
+
+
+def test_a_long_stall_without_steps_does_not_pass(tmp_path):
+    target, bench = unmarked(tmp_path / "a.csv", 0, 900), unmarked(tmp_path / "b.csv", 0, 100)
+
+    ran, result = profile("diff", target, bench, "--fail-on-slowdown", 10)
+
+    assert ran.status == 1 and result["gate"].startswith("not known") and "elapsed +400.0%" in result["headline"]
+
+
+def marked(path, *starts):
+    return save(path, kernel_details([(step, "a", "Add", "AI_CORE", start, 100) for step, start in enumerate(starts)]))
+
+
+def test_a_stall_between_the_steps_of_a_table_fails_the_gate(tmp_path):
+    target, bench = marked(tmp_path / "a.csv", 0, 900), marked(tmp_path / "b.csv", 0, 200)
+
+    result = profile("diff", target, bench, "--fail-on-slowdown", 10)[1]
+
+    assert result["gate"] == "failed: from step to step" and "from step to step +350.0%" in result["headline"]
+
+
+def test_a_bench_without_marks_that_covers_several_steps_must_be_told_them(tmp_path):
+    sides = marked(tmp_path / "a.csv", 0, 500, 1000), unmarked(tmp_path / "b.csv", 0, 500, 1000)
+
+    assert "3.0 times the kernels" in profile("diff", *sides, "--fail-on-slowdown", 10)[1]["gate"]
+    for words in ((*sides, "--bench-steps"), (*reversed(sides), "--target-steps")):
+        result = profile("diff", *words, 3, "--fail-on-slowdown", 10)[1]
+        assert [round(slowdown["percent"]) for slowdown in result["slowdowns"]] == [0, 0] and result["gate"] == "passed"
+
+
+@pytest.mark.parametrize("vendor", ["Ascend", "GPU"])
+def test_copies_that_a_table_cannot_list_do_not_make_up_for_slower_kernels(tmp_path, vendor):
+    if vendor == "Ascend":
+        bench = ascend_trace([(["aten::add"], {"Add1": 40, "MEMCPY_ASYNC": 45})])
+    else:
+        bench = [span("add", "kernel", 0, 40), span("Memcpy HtoD", "gpu_memcpy", 50, 45)]
+    target = save(tmp_path / "a.csv", kernel_details([(1, "Add1", "Add", "AI_CORE", 0, 60)]))
+
+    result = profile("diff", target, save(tmp_path / "b.json", bench), "--fail-on-slowdown", 10)[1]
+
+    assert result["gate"].startswith("failed: compute")

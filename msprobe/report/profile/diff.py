@@ -123,11 +123,14 @@ def _headline(diff: Diff) -> str:
         measures.append(worst)
     changes = ", ".join(f"{measure.measure} {_change_text(measure)}" for measure in measures)
     first = max(diff.entries, key=lambda entry: entry.lost, default=None)
-    return f"{changes}; {first.name} loses most, {duration(first.lost)}" if first and first.lost > 0 else changes
+    return (
+        f"{changes}; {first.name} loses most, {duration(first.lost)}" if first and round(first.lost, 1) > 0 else changes
+    )
 
 
 def _change_text(slowdown: Slowdown) -> str:
-    return f"{slowdown.percent:+.1f}%" if math.isfinite(slowdown.percent) else "only in the target"
+    percent = round(slowdown.percent, 1) or 0.0  # never -0.0
+    return f"{percent:+.1f}%" if math.isfinite(slowdown.percent) else "only in the target"
 
 
 def _slowdown_text(slowdown: Slowdown, times: TimeFormat) -> str:
