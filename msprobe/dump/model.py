@@ -66,6 +66,7 @@ class Tensor(NamedTuple):
     requires_grad: bool | None = None
     checksum: str | int | None = None  # a CRC-32 in hex, or an XOR as an integer
     sketch: Sketch | None = None
+    sample: str | None = None  # the elements that `core.sample` names, as little-endian bytes of `dtype`, in hex
 
 
 class Constant(NamedTuple):
@@ -94,6 +95,10 @@ class Value:
     role: Role
     content: Content
     file: str | None = None  # as the dump names it: `names.tensor_path` checks it
+    # The row that last wrote its memory or first showed it, or `parameter:NAME` or `buffer:NAME`. It is only a key:
+    # values with one source are one tensor, or views of one. None in a dump without edges.
+    source: str | None = None
+    kept_source: str | None = None  # for a result that fills only a part of its memory, the source of the rest
 
 
 @dataclass(slots=True)
@@ -125,6 +130,7 @@ class Call:
     parent: str | None = None  # the name of the enclosing module's call
     stack: tuple[str, ...] = ()  # innermost frame first
     unlike_original: tuple[str, ...] = ()  # the sections in which the original would have recorded other gradients
+    argument_names: tuple[str, ...] = ()  # of the positional arguments, where the recorder knew them
 
     @property
     def is_module(self) -> bool:
@@ -160,3 +166,4 @@ class Dump:
     skipped: list[str] = field(default_factory=list)  # what lies there, and cannot be compared
     environment: dict[str, Any] | None = None  # None in the original's dumps
     config: dict[str, Any] | None = None
+    has_edges: bool = False  # its values have a `source`

@@ -105,6 +105,7 @@ class RecordReader:
             get("requires_grad"),
             get("md5"),
             _sketch(leaf) if "sketch" in leaf else None,
+            None,
         )
         try:
             tensor = self._tensors.get(fields)
@@ -135,7 +136,7 @@ def _sketch(leaf: dict[str, Any]) -> Sketch:
 
 
 def _checked(tensor: Tensor) -> Tensor | Malformed:
-    dtype, shape, highest, lowest, mean, norm, requires_grad, _, sketch = tensor
+    dtype, shape, highest, lowest, mean, norm, requires_grad, _, sketch, _ = tensor
     if type(dtype) is not str:
         return Malformed("its dtype is not a string")
     for size in shape:

@@ -1,0 +1,40 @@
+"""Samples: 64 elements of a tensor, at places that follow from its shape alone.
+
+Along each axis, counted from the last, element `k` of a sample lies at a fixed fraction of the axis's length. So it
+lies at the same place in all tensors of a shape, and in tensors that broadcast against each other: an elementwise call
+can be computed again from the samples of its inputs. A tensor of at most 64 elements is kept whole.
+Dumps hold samples, so any change to this is a new version of the dump format.
+"""
+
+import hashlib
+import math
+from array import array
+from functools import cache, lru_cache
+
+SIZE = 64
+_STEPS = SIZE << 16  # a fraction is a whole number of these
+
+
+@lru_cache(maxsize=4096)
+def stored_places(shape: tuple[int, ...]) -> "array[int]":
+    """Return the flat indices, in C order, of the elements that a dump keeps of a tensor."""
+    count = math.prod(shape)
+    return array("q", range(count)) if count <= SIZE else sampled_places(shape)
+
+
+@lru_cache(maxsize=4096)
+def sampled_places(shape: tuple[int, ...]) -> "array[int]":
+    """Return the flat indices of the 64 places, which repeat in a small tensor."""
+    places, stride = [0] * SIZE, 1
+    for axis, size in enumerate(reversed(shape)):
+        places = [place + step * size // _STEPS * stride for place, step in zip(places, _fractions(axis), strict=True)]
+        stride *= size
+    return array("q", places)
+
+
+@cache
+def _fractions(axis: int) -> list[int]:
+    """One in each 64th of the axis, shuffled. The first and the last element are among them: tiles go wrong there."""
+    noise = hashlib.shake_128(b"msprobe sample %d" % axis).digest(4 * SIZE)
+    parts = sorted(range(1, SIZE - 1), key=lambda part: noise[4 * part : 4 * part + 2])
+    return [0, *(part << 16 | int.from_bytes(noise[4 * part + 2 : 4 * part + 4], "big") for part in parts), _STEPS - 1]

@@ -1,0 +1,1 @@
+"""What msprobe knows of each operator, by its exact name."""
