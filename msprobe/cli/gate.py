@@ -59,6 +59,6 @@ def _screen(gated: Gated, verdict: Verdict) -> Iterator[Line]:
             for case in suite.cases
             if case.verdict is level
         ]
-        yield from console.labelled(label, [*texts[:limit], *["and more"] * (len(texts) > limit)], level)
+        yield from console.labelled(label, console.abridged(texts, limit + 1), level)
     yield from console.labelled("Policy", gated.policy_notes)
     yield from console.labelled("Note", gated.notes)

@@ -58,7 +58,7 @@ def _details(report: OverflowReport, file: Path | None) -> Iterator[Line]:
         yield from _anomaly_lines("Also" if index else "Suspect", anomaly)
     if len(report.anomalies) > _LISTED:
         yield Line("Also", f"{len(report.anomalies) - _LISTED:,} more, in the file")
-    yield from console.labelled("Incomplete", report.incomplete[:_LISTED], Verdict.ERROR)
+    yield from console.labelled("Incomplete", console.abridged(report.incomplete, _LISTED + 1), Verdict.ERROR)
     if report.has_masks:
         yield Line("Note", "infinities that a call was asked to fill in, and -inf among the inputs, count as masks")
     if file:

@@ -10,8 +10,6 @@ from msprobe.core.errors import UserError
 from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Phase, Role, Tensor
 from msprobe.dump.reader import read_dump
 
-_MAX_RUNS = 50
-
 
 def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None:
     """Fill the table's `absent`, `bench_only_*` and `summary.unmatched`. `lent`: as in `Alignment`."""
@@ -32,8 +30,6 @@ def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None
     unmatched += [
         f"only the bench has {value.name}" for pair in table.calls for value in pair.bench_only if value.content
     ]
-    if len(unmatched) > _MAX_RUNS:
-        unmatched[_MAX_RUNS:] = [f"and {len(unmatched) - _MAX_RUNS:,} more on one side only"]
     table.summary.unmatched += unmatched
 
     table.absent += [dump.damage for dump in (target, bench) if dump.damage]

@@ -1,8 +1,9 @@
 """From causes to what a person reads: each with a kind and a message, the likeliest first."""
 
+import heapq
 import math
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from msprobe.comparison.operators import Family, bare_name, family_of
@@ -10,7 +11,7 @@ from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Call, Constant, Phase, Role
 
-MAX_FINDINGS = 100
+MAX_REPEATS = 100  # findings that repeat another on a further rank
 _Fault = tuple[int, str, Kind | None]
 _REPLAYED_PREFIXES = ("Functional.", "Tensor.", "Torch.", "VF.", "Aten.")
 
@@ -21,6 +22,8 @@ def describe_causes(table: Table) -> None:
         return
     calls = {pair.target.name: pair.target for pair in table.calls}
     forwards = {(call.operator, call.number): call for call in calls.values() if call.phase is Phase.FORWARD}
+    # Only the folder is resolved: the tensors lie beside dump.json, also where that is a link.
+    dump = str(table.target.parent.resolve() / table.target.name) if table.target else ""
     for cause in table.causes:
         cause.kind = cause.kind or _kind(cause)
         if cause.pattern:
@@ -29,34 +32,51 @@ def describe_causes(table: Table) -> None:
         cause.stack = cause.call.stack or forward.stack
         cause.modules = _enclosing(forward, calls)
         if table.can_be_replayed and cause.call.operator.startswith(_REPLAYED_PREFIXES):
-            cause.repro = shlex.join(["msprobe", "repro", str(table.target), cause.call.name, "-o", "repro"])
+            cause.repro = shlex.join(["msprobe", "repro", dump, cause.call.name, "-o", "repro"])
 
 
 class Ranking:
-    """The likeliest faults so far. It keeps no others, so it does not grow with the run."""
+    """Every fault so far, with all the ranks that have it.
+
+    Of its repeats on further ranks only the likeliest are kept, so that memory does not grow with the ranks.
+    """
 
     def __init__(self, causes: Iterable[Cause] = ()) -> None:
-        self.suspects: list[Cause] = []
+        self._firsts: dict[_Fault, Cause] = {}
+        self._repeats: list[Cause] = []
         self._ranks: defaultdict[_Fault, set[int]] = defaultdict(set)
         self.add(causes)
 
     def add(self, causes: Iterable[Cause]) -> None:
-        """One fault on a thousand ranks must not crowd out another fault on one."""
         first_of_call: dict[tuple[object, ...], Cause] = {}
-        for cause in sorted(
-            (cause for cause in (*self.suspects, *causes) if cause.verdict is Verdict.ERROR), key=_order
-        ):
+        for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_order):
             first_of_call.setdefault((cause.place, cause.call.name), cause)
             self._ranks[_fault(cause)].add(cause.place.rank or 0)
-        faults = list(first_of_call.values())
-        firsts = {_fault(cause): cause for cause in reversed(faults)}
-        kept = set(sorted(faults, key=lambda cause: firsts[_fault(cause)] is not cause)[:MAX_FINDINGS])
-        self.suspects = [cause for cause in faults if cause in kept]
-        self._ranks = defaultdict(set, {fault: self._ranks[fault] for fault in map(_fault, self.suspects)})
+        for cause in first_of_call.values():
+            first = self._firsts.setdefault(_fault(cause), cause)
+            if first is not cause:
+                self._firsts[_fault(cause)], repeat = sorted((first, cause), key=_order)
+                self._repeats.append(repeat)
+        self._repeats = heapq.nsmallest(MAX_REPEATS, self._repeats, key=_order)
 
-    def findings(self) -> list[Finding]:
-        self.add(())  # later ranks and steps have inherited from them meanwhile
-        return [_finding(cause, tuple(sorted(self._ranks[_fault(cause)]))) for cause in self.suspects]
+    def suspects(self) -> list[Cause]:
+        """The likeliest first. The order can change while later ranks and steps inherit from them."""
+        return sorted([*self._firsts.values(), *self._repeats], key=_order)
+
+    def run_findings(self) -> list[Finding]:
+        """One for each suspect. A call that fails in the same way on several ranks or steps has one number."""
+        numbers: dict[tuple[str, Kind | None], int] = {}
+        return [
+            self._finding(cause, cause.inherited_rows, numbers.setdefault(_fault(cause)[1:], len(numbers) + 1))
+            for cause in self.suspects()
+        ]
+
+    def table_findings(self, inherited_rows: Counter[Cause]) -> list[Finding]:
+        """Without numbers, and with this table's inherited rows: later tables change both for the run."""
+        return [self._finding(cause, inherited_rows[cause], None) for cause in self.suspects()]
+
+    def _finding(self, cause: Cause, inherited_rows: int, number: int | None) -> Finding:
+        return _finding(cause, tuple(sorted(self._ranks[_fault(cause)])), inherited_rows, number)
 
 
 def _fault(cause: Cause) -> _Fault:
@@ -72,7 +92,7 @@ def _is_idle(cause: Cause) -> bool:
     return not cause.inherited_rows and cause.row.target.role is not Role.OUTPUT
 
 
-def _finding(cause: Cause, ranks: tuple[int, ...]) -> Finding:
+def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: int | None) -> Finding:
     row, frame = cause.row, user_frame(cause.stack)
     error = row.deviation.relative_l2 if row.deviation and row.allowed is not None else math.inf
     where = row.target.name if cause.kind is Kind.CALLS else row.target.slot  # the row is a later call's
@@ -89,11 +109,12 @@ def _finding(cause: Cause, ranks: tuple[int, ...]) -> Finding:
         error_in=cause.handed,
         error_out=error if math.isfinite(error) else None,
         allowed=row.allowed,
-        inherited_rows=cause.inherited_rows,
+        inherited_rows=inherited_rows,
         replay=cause.replay,
         wrong_side=cause.wrong_side,
         repro=cause.repro,
         ranks=ranks,
+        number=number,
     )
 
 

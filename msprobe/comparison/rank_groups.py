@@ -50,6 +50,20 @@ def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
     return f"{noun}{'s' * (spans[0][0] != spans[-1][1])} {', '.join(words)}"
 
 
+def describe_places(places: Iterable[tuple[int, int]]) -> str:
+    """`steps 0-1, ranks 0-7; step 2, rank 3`, from pairs of a step and a rank. None is left out."""
+    ranks: defaultdict[int, list[int]] = defaultdict(list)
+    for step, rank in sorted(set(places)):
+        ranks[step].append(rank)
+    steps: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+    for step, own in ranks.items():
+        steps[tuple(own)].append(step)
+    return "; ".join(
+        f"{as_ranges('step', numbers, len(numbers))}, {as_ranges('rank', own, len(own))}"
+        for own, numbers in steps.items()
+    )
+
+
 def _story(table: Table) -> Story:
     summary, here = table.summary, (table.place.step or 0, table.place.rank or 0)
     if own := next((finding for finding in summary.findings if (finding.step, finding.rank) == here), None):

@@ -166,6 +166,7 @@ class Finding:
     wrong_side: str | None = None  # by that: `target`, `bench`, `both` or `neither`
     repro: str | None = None  # the command that writes a script for it
     ranks: tuple[int, ...] = ()  # all of its step on which the same call is at fault in the same way
+    number: int | None = None  # in the report, from 1; repeats on other ranks and steps share it
 
 
 class RankGroup(NamedTuple):

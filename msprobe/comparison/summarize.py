@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from msprobe.comparison.findings import Ranking, describe_causes
+from msprobe.comparison.large_passes import explain_large_passes
 from msprobe.comparison.rank_groups import RankGroups
+from msprobe.comparison.remarks import Remarks
 from msprobe.comparison.results import Coverage, Origin, Summary, Table, Verdict
 
 Review = Callable[[Table], None]  # may change the verdicts of a table's rows and causes before they are counted
-_MAX_NAMED_ROWS = 5
 
 
 class Tally:
@@ -18,17 +19,23 @@ class Tally:
     def __init__(self, review: Review) -> None:
         self.summary = Summary()
         self._review, self._ranking, self._groups = review, Ranking(), RankGroups()
+        self._unmatched, self._warnings = Remarks(), Remarks()
 
     def add(self, table: Table) -> None:
         describe_causes(table)
         self._review(table)
+        explain_large_passes(table)
         summarize_table(table)
         _add_table(self.summary, table)
         self._ranking.add(table.causes)
         self._groups.add(table)
+        self._unmatched.add(table.place, table.summary.unmatched)
+        self._warnings.add(table.place, table.summary.warnings)
 
     def finish(self) -> None:
-        self.summary.findings, self.summary.suspects = self._ranking.findings(), self._ranking.suspects
+        self.summary.findings, self.summary.suspects = self._ranking.run_findings(), self._ranking.suspects()
+        self.summary.unmatched += self._unmatched.sentences()
+        self.summary.warnings += self._warnings.sentences()
         self.summary.rank_groups = self._groups.groups()
 
 
@@ -44,30 +51,37 @@ def summarize_table(table: Table) -> None:
     summary.coverage = Coverage(
         len(rows) - target_only - len(unreadable), target_only, table.bench_only_rows, len(unreadable)
     )
-    summary.incomplete = [*table.absent, *unreadable[:_MAX_NAMED_ROWS]]
-    if len(unreadable) > _MAX_NAMED_ROWS:
-        summary.incomplete.append(f"and {len(unreadable) - _MAX_NAMED_ROWS:,} more tensors could not be read")
-    warned = [
-        row for row in flagged if row.verdict is Verdict.WARNING and row.bench and row.origin is not Origin.INHERITED
-    ]
-    summary.warnings = [f"{row.target.name}: {row.reason}" for row in warned[:_MAX_NAMED_ROWS]]
+    summary.incomplete = [*table.absent, *unreadable]
+    summary.warnings = _warnings(table) if summary.rows[Verdict.WARNING] else []
     # Causes from other ranks and steps count too: they are why this table's rows fail.
-    summary.findings = Ranking({row.cause: None for row in flagged if row.cause}).findings()
+    ranking = Ranking({row.cause: None for row in flagged if row.cause})
+    heirs = Counter(row.cause for row in flagged if row.cause and row.cause.row is not row)
+    summary.findings = ranking.table_findings(heirs)
+
+
+def _warnings(table: Table) -> list[str]:
+    """A sentence for each row that warns on its own account, unless `summary.unmatched` names it or its call."""
+    names_lone_values = table.bench and not table.network
+    return [
+        f"{row.target.name}: {row.reason}"
+        for pair in table.calls
+        for row in pair.rows
+        if row.verdict is Verdict.WARNING and row.origin is not Origin.INHERITED
+        if row.bench or (pair.bench and names_lone_values)
+    ]
 
 
 def _add_table(run: Summary, table: Table) -> None:
-    """All but the findings, which are ranked once every table has been added."""
+    """All that does not have to wait until every table has been added."""
     where = "/".join(table.place.label)
     own = table.summary
     run.coverage += own.coverage
     run.rows += own.rows
     run.incomplete += [text if not where or _names(text, where) else f"{where}: {text}" for text in own.incomplete]
-    run.unmatched += [f"{where}: {text}" if where else text for text in own.unmatched]
-    run.warnings += [f"{where}: {text}" if where else text for text in own.warnings]
-    run.notes += [note for note in own.notes if note not in run.notes]
+    run.notes = list(dict.fromkeys([*run.notes, *own.notes]))
     run.settings += [setting for setting in own.settings if setting not in run.settings]
 
 
 def _names(text: str, where: str) -> bool:
     """Whether the text says its place already. `rank10` does not say `rank1`, nor does `lora_rank1`."""
-    return re.search(rf"\b{re.escape(where)}\b", text) is not None
+    return where in text and re.search(rf"\b{re.escape(where)}\b", text) is not None

@@ -43,6 +43,7 @@ def read_loose(file: DumpFile, pool: Pool) -> Dump:
     if unreadable:
         more = f"; nor {len(unreadable) - 1:,} more" if len(unreadable) > 1 else ""
         dump.damage = unreadable[0].cause + more
+        dump.skipped += [error.cause for error in unreadable[1:]]
     describe_values(tensors, pool)
     return dump
 

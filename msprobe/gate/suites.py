@@ -7,8 +7,6 @@ from typing import NamedTuple
 from msprobe.comparison.results import Origin, Summary, Table, Verdict, worst
 from msprobe.dump.frames import user_frame
 
-_MAX_CASES = 100  # for each verdict
-
 
 class Case(NamedTuple):
     name: str
@@ -20,30 +18,24 @@ class Case(NamedTuple):
 class Suite:
     name: str
     rows: Counter[Verdict] = field(default_factory=Counter)
-    cases: list[Case] = field(default_factory=list)  # the first that did not pass on their own account
+    cases: list[Case] = field(default_factory=list)  # those that did not pass on their own account
     is_incomplete: bool = False
-    _case_counts: Counter[Verdict] = field(default_factory=Counter)
 
     @property
     def verdict(self) -> Verdict:
-        return worst([*+self.rows, *self._case_counts])
+        return worst([*+self.rows, *(case.verdict for case in self.cases)])
 
     def add_row(self, case: Case, is_inherited: bool) -> None:
         self.rows[case.verdict] += 1
         if case.verdict is not Verdict.PASS and not is_inherited:
-            self._add(case)
+            self.cases.append(case)
 
     def add_gap(self, reason: str) -> None:
         self.is_incomplete = True
-        self._add(Case("(incomplete)", Verdict.ERROR, reason))
+        self.cases.append(Case("(incomplete)", Verdict.ERROR, reason))
 
     def add_doubt(self, reason: str) -> None:
-        self._add(Case("(unchecked)", Verdict.WARNING, reason))
-
-    def _add(self, case: Case) -> None:
-        self._case_counts[case.verdict] += 1
-        if self._case_counts[case.verdict] <= _MAX_CASES:
-            self.cases.append(case)
+        self.cases.append(Case("(unchecked)", Verdict.WARNING, reason))
 
 
 def count_rows(rows: Counter[Verdict]) -> str:

@@ -16,7 +16,6 @@ from msprobe.replay.outcomes import OutputCheck, PhaseCheck, Status, Task
 from msprobe.replay.workers import Replayer
 
 _VERDICTS = {Status.PASS: Verdict.PASS, Status.ERROR: Verdict.ERROR}
-_LISTED = 20
 
 
 class RunAlone:
@@ -70,8 +69,7 @@ class RunAlone:
             for output in outcome.outputs if outcome else ():
                 if output.status is Status.ERROR:
                     table.causes.append(_cause(table, position, judged, output))
-        more = [f"and {len(skipped) - _LISTED:,} more calls were not replayed"] * (len(skipped) > _LISTED)
-        table.summary.unmatched += [*dump.skipped, *skipped[:_LISTED], *more]
+        table.summary.unmatched += [*dump.skipped, *skipped]
         table.absent += filter(None, [dump.damage])
         if not any(row.bench for row in table.rows()):
             table.absent.append("no call could be replayed: record at level L1 or mix, with inputs and outputs")

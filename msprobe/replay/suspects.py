@@ -13,9 +13,13 @@ _REPLAYED = 20  # of each table's causes
 
 
 def replay_suspects(table: Table, replayer: Replayer) -> None:
-    causes = [cause for cause in table.causes if cause.verdict is Verdict.ERROR][:_REPLAYED]
+    """Set `replay` on each cause of the table that is an error, and `wrong_side` where the replay shows it."""
+    errors = [cause for cause in table.causes if cause.verdict is Verdict.ERROR]
+    causes = errors[:_REPLAYED]
     if not (causes and table.target and table.bench):
         return
+    for cause in errors[_REPLAYED:]:
+        cause.replay = f"not replayed: only the first {_REPLAYED} suspects of a table are"
     partners = {pair.target.name: pair.bench for pair in table.calls}
     suspects = [cause.call for cause in causes]
     ours = _checks(table, table.target, list(suspects), replayer)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.comparison.findings import MAX_FINDINGS
 from msprobe.comparison.rank_groups import as_ranges
 from msprobe.comparison.results import Finding, Kind, RankGroup, Summary, Table, Verdict
 from msprobe.core.text import printable
@@ -40,7 +39,7 @@ class Line(NamedTuple):
 def headline(summary: Summary) -> str:
     if summary.findings:
         count = len(_distinct(summary.findings))
-        calls = "1 call differs" if count == 1 else f"{count}{' or more' * (count >= MAX_FINDINGS)} calls differ"
+        calls = "1 call differs" if count == 1 else f"{count:,} calls differ"
         return f"{calls} by more than rounding explains" + (
             ", and the comparison is incomplete" if summary.incomplete else ""
         )
@@ -76,18 +75,18 @@ def group_text(group: RankGroup) -> str:
     return f"{as_ranges('step', group.steps)}, {as_ranges('rank', group.ranks)}{odd}: {group.story}"
 
 
-def finding_lines(finding: Finding, label: str, with_place: bool) -> Iterator[Line]:
+def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iterator[Line]:
+    """`rows_of` says which rows were counted as inherited, if not those of the whole run."""
     place = f"  ({place_text(finding)})" if with_place else ""
-    yield Line(label, f"{finding.call}{place}", Verdict.ERROR)
+    yield Line("Suspect", f"{finding.call}{place}", Verdict.ERROR)
     yield Line("", f"{finding.kind}: {finding.message}")
     if finding.source:
         yield Line("", f"at {finding.source}")
     if finding.modules:
         yield Line("", f"in {finding.modules[-1]}")
     if finding.inherited_rows:
-        yield Line(
-            "", f"{finding.inherited_rows:,} later {'row' if finding.inherited_rows == 1 else 'rows'} inherited it"
-        )
+        rows = "row" if finding.inherited_rows == 1 else "rows"
+        yield Line("", f"{finding.inherited_rows:,} later {rows}{rows_of} inherited it")
     if finding.replay:
         yield Line("", f"replay: {finding.replay}")
     yield Line("", f"try: {ADVICE[finding.kind]}")
@@ -101,7 +100,7 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
     yield from _listed("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
-        yield from finding_lines(summary.findings[0], "Suspect", several_tables)
+        yield from finding_lines(summary.findings[0], several_tables)
         yield from _listed("Also", [f"{other.call} ({other.kind})" for other in _distinct(summary.findings)[1:]], 2)
     if len(summary.rank_groups) > 1:
         first = summary.findings[0].step if summary.findings else None
@@ -134,8 +133,16 @@ def row_lines(table: Table) -> Iterator[str]:
         yield printable(f"{where}{row.verdict:<8}{row.target.name}{error} {row.reason}".rstrip())
 
 
-def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
-    """All that there is to say of one table."""
+def summary_fields(table: Table, most: int) -> list[tuple[str, str]]:
+    """All that there is to say of one table, in at most `most` lines. The last says so if any were left out."""
+    fields = list(_all_fields(table))
+    if len(fields) > most:
+        left_out = len(fields) - most + 1
+        fields[most - 1 :] = [("Left out", f"{left_out:,} more lines do not fit a sheet; the summary file has them")]
+    return fields
+
+
+def _all_fields(table: Table) -> Iterator[tuple[str, str]]:
     summary = table.summary
     yield "Verdict", f"{summary.verdict}: {headline(summary)}"
     yield from (("Setting", text) for text in summary.settings)
@@ -144,8 +151,8 @@ def summary_fields(table: Table) -> Iterator[tuple[str, str]]:
         ("Bench", str(table.bench or "")),
         ("Rows", coverage_text(summary)),
     )
-    for number, finding in enumerate(summary.findings, 1):
-        yield from (line[:2] for line in finding_lines(finding, f"Suspect {number}", bool(table.place.label)))
+    for finding in summary.findings:  # without numbers: a table is written before the run's order is known
+        yield from (line[:2] for line in finding_lines(finding, bool(table.place.label), " of this table"))
     for label, texts in (
         ("Incomplete", summary.incomplete),
         ("Unchecked", [*summary.unmatched, *summary.warnings]),

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
-from msprobe.comparison.results import Summary, Verdict
+from msprobe.comparison.results import Finding, Summary, Verdict
 
 SCHEMA = 1
+_FINDING_KEYS = [field.name for field in fields(Finding)]  # `asdict` copies each stack, which is slow for many findings
 
 
 def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
@@ -15,7 +16,7 @@ def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
         "schema": SCHEMA,
         "verdict": summary.verdict,
         "settings": summary.settings,
-        "findings": [asdict(finding) for finding in summary.findings],
+        "findings": [{key: getattr(finding, key) for key in _FINDING_KEYS} for finding in summary.findings],
         "ranks": [group._asdict() for group in summary.rank_groups],
         "coverage": asdict(summary.coverage),
         "rows": {verdict.value: summary.rows[verdict] for verdict in Verdict},

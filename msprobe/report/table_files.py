@@ -13,7 +13,7 @@ from msprobe.report.cells import Cell, Cells, flatten
 from msprobe.report.columns import MESSAGE, NAME, STACK, Dialect
 from msprobe.report.sheet import Sheet
 from msprobe.report.story import summary_fields
-from msprobe.report.xlsx import Look, StyledRow, Workbook
+from msprobe.report.xlsx import MAX_ROWS, Look, StyledRow, Workbook
 
 _WIDTHS = {NAME: 64, "Bench Name": 40, MESSAGE: 30, STACK: 30, "Data_name": 30, "Reason": 70}
 # Spreadsheet programs run a cell that starts with one of these. Where the list separator is not a comma, our quotes
@@ -29,7 +29,7 @@ def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
     rows = _coloured(sheet) if highlight else ((Look.PLAIN, row) for row in sheet.rows())
     with Workbook(path) as workbook:
         workbook.add_table(sheet.columns, rows, count, widths, "Sheet1")
-        fields = summary_fields(table)
+        fields = summary_fields(table, MAX_ROWS)
         workbook.add_text(((Look.PLAIN if n else Look.BOLD, row) for n, row in enumerate(fields)), (22, 140), "Summary")
 
 

@@ -23,9 +23,9 @@ class Browser:
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
         self.driver = webdriver.Chrome(options, webdriver.ChromeService(driver))
 
-    def open(self, path, width=1280, scheme="light", scripts=True, pixel_ratio=1):
+    def open(self, path, width=1280, scheme="light", scripts=True, pixel_ratio=1, height=1000):
         emulate = self.driver.execute_cdp_cmd
-        size = {"width": width, "height": 1000, "deviceScaleFactor": pixel_ratio, "mobile": False}
+        size = {"width": width, "height": height, "deviceScaleFactor": pixel_ratio, "mobile": False}
         emulate("Emulation.setDeviceMetricsOverride", size)
         emulate("Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]})
         emulate("Emulation.setScriptExecutionDisabled", {"value": not scripts})
@@ -61,6 +61,10 @@ class Browser:
     def click(self, selector, text=""):
         self.all(selector)[[text in found for found in self.texts(selector)].index(True)].click()
         self.settled()
+
+    def is_in_view(self, selector):
+        box = self.evaluate("arguments[0].getBoundingClientRect()", self.one(selector))
+        return box["top"] > -1 and box["bottom"] < self.evaluate("innerHeight") + 1
 
     def point_at(self, selector, across, down):
         """Actions that begin at these fractions of an element's width and height."""

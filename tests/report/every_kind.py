@@ -1,4 +1,4 @@
-"""For each kind of finding, a short run with one fault of that kind."""
+"""For each kind of finding, a short run with one fault of that kind; and runs with rows that are easy to hide."""
 
 import numpy as np
 from dump_builder import record_pair
@@ -64,6 +64,31 @@ SCENES = {
     Kind.GRADIENT: _wrong_gradient,
     Kind.UNEXPLAINED: _tanh(np.tanh(X) + G / 10),
 }
+
+
+def cancelling_layers(dump, is_target):
+    """In both layers a difference of near-equal values is 100% off, and passes. The second also fails and warns."""
+    for layer in (16, 17):
+        module = f"Module.model.language_model.decoder.layers.{layer}.self_attention.core.Attention.forward.0"
+        x = np.full(8, layer, np.float32)
+        rest = np.spacing(x) * (1 + is_target)
+        dump.forward(f"Torch.sub.{layer}.forward", [x + rest, x], [rest], parent=module)
+        if layer == 16:
+            dump.forward(module, [x], [x, rest])
+    y = np.tanh(X) * np.float32(1.01 if is_target else 1)
+    dump.forward("Torch.tanh.0.forward", [X], [y], parent=module)
+    dump.forward(module, [X], [y], {"mask": W if is_target else None})
+
+
+def unchecked_rows(count):
+    """A run with `count` rows that warn: the target has a tensor where the bench has None."""
+
+    def record(dump, is_target):
+        x = np.ones(1, np.float32)
+        for number in range(count):
+            dump.forward(f"Torch.add.{number}.forward", [x, x if is_target else None], [x])
+
+    return record
 
 
 def record_kind(folder, kind):

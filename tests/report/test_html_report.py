@@ -2,15 +2,18 @@
 
 import json
 import os
+import shlex
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 from command import compare, run
 from dump_builder import DumpBuilder, record_pair
-from every_kind import SOURCE, X, record_kind
+from every_kind import SOURCE, X, cancelling_layers, record_kind, unchecked_rows
 from small_runs import CULPRIT, record_root, two_sides
 
+from msprobe.comparison import findings
 from msprobe.comparison.results import Kind
 from msprobe.report.page import shelf
 from msprobe.report.story import ADVICE
@@ -118,10 +121,91 @@ def test_rows_can_be_searched_filtered_sorted_and_stepped_through(browser, block
     assert page.texts(NAMES) == ["Torch.tanh.0.forward.input.0", "Torch.tanh.0.forward.output.0"]
     page.click(".titles button")
     assert page.texts(NAMES) == ["Torch.tanh.0.forward.output.0", "Torch.tanh.0.forward.input.0"]
-    page.one(".scroller").send_keys(Keys.DOWN, Keys.DOWN)
+    page.one(".scroller").send_keys(Keys.DOWN)
     assert "Torch.tanh.0.forward.input.0" in page.one(".detail").text
     page.one("input").send_keys(" nowhere")
     assert page.texts(".lines") == ["No row matches."]
+
+
+def test_the_details_follow_a_search(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    page.one("input").send_keys("squash2")
+    assert page.texts(".line.selected .name") == page.texts(".detail code")[:1] == ["Torch.tanh.2.forward.input.0"]
+    page.one("input").send_keys(" nowhere")
+    assert page.texts(".detail") == [""]
+
+
+def test_a_search_for_a_module_finds_the_calls_inside_it(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    page.one("input").send_keys("h.2.Block")
+    assert page.texts(NAMES) == [name for name in blocks.rows if ".2." in name]
+    page.one("input").send_keys(Keys.CONTROL, "a", Keys.NULL, "Net.forward.0")
+    assert page.texts(NAMES) == list(blocks.rows)
+
+
+@pytest.fixture(scope="module")
+def layers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layers")
+    return compare(folder, *record_pair(folder, cancelling_layers))
+
+
+def test_rows_can_be_filtered_by_verdict(browser, layers):
+    page = browser.open(report_of(layers))
+
+    for verdict in ("error", "warning", "pass"):
+        page.click(".filters button", verdict.capitalize())
+        names = [name for name, row in layers.rows.items() if row["Verdict"] == verdict]
+        assert names and page.texts(NAMES) == names
+        assert page.texts(".detail code")[0] in names
+
+
+def test_a_row_that_passes_far_off_says_why_and_is_no_modules_figure(browser, layers):
+    page = browser.open(report_of(layers))
+
+    assert page.texts(".tree .figure") == ["0*", "1.0e-02"]  # the second layer fails, and has such a row too
+    assert "far off" in page.one(".chart .legend").text
+    page.click(".titles button")
+    assert page.texts(".line.selected :is(.mark, .figure:not(.quiet))") == ["✓", "1.0e+00"]
+    assert "pass: within rounding: the values are near zero" in page.one(".detail").text
+
+
+@pytest.mark.parametrize("width", [380, 1280])
+def test_a_shortened_name_keeps_its_layer_number(browser, layers, width):
+    page = browser.open(report_of(layers), width=width)
+
+    for view in (".tree", ".lines"):
+        name = next(name for name in page.all(f"{view} .name") if "layers.17" in name.get_attribute("textContent"))
+        parts = page.evaluate("[...arguments[0].children]", name)
+        is_whole = page.evaluate("arguments[0].map((part) => part.scrollWidth <= part.clientWidth)", parts)
+        number = next(part for part in parts if part.text == "layers.17")
+        assert is_whole[parts.index(number)] and not all(is_whole)
+        assert number.rect["x"] + number.rect["width"] <= name.rect["x"] + name.rect["width"]
+
+
+def test_the_copied_repro_command_names_the_dump_from_any_folder(browser, tmp_path, monkeypatch):
+    target, _ = two_sides(tmp_path / "two  words", factor=20)
+    monkeypatch.chdir(target.parent)
+    page = browser.open(report_of(compare(tmp_path, "target", "bench")))
+
+    page.click("button.copy")
+    assert page.texts("button.copy") == ["Copied"]
+    page.one("input").send_keys(Keys.CONTROL, "v")
+
+    pasted = shlex.split(page.one("input").get_attribute("value"))
+    assert pasted == ["msprobe", "repro", str(target / "dump.json"), CULPRIT, "-o", "repro"]
+
+
+def test_a_long_list_says_how_many_more_there_are_and_unfolds_to_its_end(browser, tmp_path):
+    ran = compare(tmp_path, *record_pair(tmp_path, unchecked_rows(604), "statistics"), form="-tp")
+    page = browser.open(report_of(ran))
+
+    page.click("#remarks .more", "Show 500 of 600 more")
+    page.click("#remarks .more", "Show 100 more")
+
+    assert page.texts("#remarks dd:first-of-type p") == ran.summary["unchecked"]
+    assert not page.one("#remarks .more").is_displayed()
 
 
 def test_a_finding_leads_to_the_rows_that_inherited_from_it(browser, blocks):
@@ -136,7 +220,8 @@ def test_the_tree_opens_to_the_fault_and_narrows_the_rows(browser, blocks):
     page = browser.open(report_of(blocks))
 
     assert page.texts(".tree .name") == ["net Net", "h.0 Block", "h.1 Block", "h.2 Block"]
-    assert [mark.get_attribute("title") for mark in page.all(".tree .mark")] == ["error", "pass", "error", "error"]
+    marks = [mark.get_attribute("title") for mark in page.all(".tree :is(.mark, .number)")]
+    assert marks == ["error", "pass", "finding 1", "error"]
     assert page.texts(".tree .origin .name") == ["h.1 Block"]
     page.click(".tree .label", "h.2")
     assert page.texts(NAMES) == [name for name in blocks.rows if ".2." in name]
@@ -160,12 +245,16 @@ def test_a_point_leads_to_its_row_and_dragging_zooms(browser, tmp_path):
                 f"Torch.neg.{number}.forward", [X + number], [-(X + number) * (1 + (is_target and number == 70))]
             )
 
-    page = browser.open(report_of(compare(tmp_path, *record_pair(tmp_path, chain))))
+    page = browser.open(report_of(compare(tmp_path, *record_pair(tmp_path, chain))), height=500)
     page.one("input").send_keys("neg.3.")
     left, top, right, bottom = page.painted(CHART, "error")
 
+    page.point_at(CHART, (left + right) / 2, (top + bottom) / 2).perform()
+    assert page.texts(".tip :is(.number, code)") == ["1", "Torch.neg.70.forward.output.0"]
+    assert not page.is_in_view(".line.selected")
     page.point_at(CHART, (left + right) / 2, (top + bottom) / 2).click().perform()
-    assert page.texts(".line.selected .name") == page.texts(".tip code") == ["Torch.neg.70.forward.output.0"]
+    assert page.settled().texts(".line.selected .name") == ["Torch.neg.70.forward.output.0"]
+    assert page.is_in_view(".line.selected")
     page.point_at(CHART, 0.1, 0.5).click_and_hold().move_by_offset(300, 0).release().perform()
     assert page.painted(CHART, "error") is None
     page.click(".chart button", "Zoom out")
@@ -290,6 +379,35 @@ def test_ranks_that_tell_one_story_share_a_line_and_the_odd_one_is_bold(browser,
     odd, others = page.texts(".rank-group")
     assert "rank 3" in odd and CULPRIT in odd and "ranks 0-2, 4: pass" in others
     assert page.texts(".rank-group strong") == [odd.strip()]
+
+
+def test_a_finding_has_one_number_on_every_rank_and_step(browser, tmp_path, monkeypatch):
+    def record(dump, is_target, wrong):
+        for name in ("sin", "cos"):
+            x = X + len(dump.records)
+            dump.forward(f"Torch.{name}.0.forward", [x], [getattr(np, name)(x) * (1 + (is_target and name == wrong))])
+
+    monkeypatch.setattr(findings, "MAX_REPEATS", 1)
+    places = {"step0/rank0": "cos", "step0/rank1": "sin", "step0/rank2": "sin", "step0/rank3": "cos"}
+    for place, wrong in {**places, "step1/rank0": "cos"}.items():
+        sides = record_pair(tmp_path, partial(record, wrong=wrong), inner=place)
+    ran = compare(tmp_path, *sides)
+    page = browser.open(report_of(ran))
+
+    numbers = {(found["call"], found["number"]) for found in ran.summary["findings"]}
+    assert numbers == {("Torch.sin.0.forward", 1), ("Torch.cos.0.forward", 2)}
+    assert page.texts("h1, .finding summary :is(.number, .quiet)") == [
+        "2 calls differ by more than rounding explains",
+        *("1", "step 0, ranks 1-2"),
+        *("2", "step 0, ranks 0, 3; step 1, rank 0"),
+    ]
+    assert len(page.all("button.tile.origin")) == 5
+    for place, number in (("step0/rank2", "1"), ("step0/rank3", "2"), ("step1/rank0", "2")):
+        page.click(f"button.tile[title^='{place}']")
+        page.click(".filters button", "Origins")
+        left, top, right, bottom = page.painted(CHART, "error")
+        page.point_at(CHART, (left + right) / 2, (top + bottom) / 2).perform()
+        assert page.texts(":is(.tip, .tree, .detail) .number") == [number] * 3
 
 
 @pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_TABLES", 2, 2), ("MAX_ROWS", 21, 3), ("MAX_ROWS", 1, 1)])

@@ -51,7 +51,7 @@ def test_the_table_comes_first_with_a_frozen_header_and_a_filter_and_then_the_su
     assert (table.title, table.freeze_panes, table.auto_filter.ref) == ("Sheet1", "B2", "A1:R8")
     assert table["A1"].font.bold
     assert table.column_dimensions["A"].width > len(f"{CULPRIT}.output.0")
-    assert (summary.title, dict(summary.values)["Suspect 1"]) == ("Summary", CULPRIT)
+    assert (summary.title, dict(summary.values)["Suspect"]) == ("Summary", CULPRIT)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_the_odd_rank_comes_first_and_the_others_are_one_group(tmp_path):
 
 
 def test_a_fault_on_all_ranks_is_told_once_and_crowds_out_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(findings, "MAX_FINDINGS", 3)
+    monkeypatch.setattr(findings, "MAX_REPEATS", 1)
     faults = {rank: [1] for rank in range(6)} | {5: [4]}
 
     ran = compare(tmp_path, *write_ranks(tmp_path, ranks=6, faults=faults, mode="statistics"))

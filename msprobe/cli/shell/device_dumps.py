@@ -86,7 +86,7 @@ def run_vc(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
     gaps = [f"{pair.target or pair.bench}: {pair.reason}" for pair in pairs if pair.reason]
     identical = sum(pair.is_identical for pair in pairs)
     counts = f"{identical:,} identical, {len(pairs) - identical - len(gaps):,} differ, {len(gaps):,} not compared"
-    incomplete = console.labelled("Incomplete", gaps[:_LISTED], Verdict.ERROR)
+    incomplete = console.labelled("Incomplete", console.abridged(gaps, _LISTED + 1), Verdict.ERROR)
     console.show([Line("Tensors", counts), *incomplete, Line("Files", str(path), is_path=True)])
     return ExitStatus.FAILED if gaps else ExitStatus.OK
 

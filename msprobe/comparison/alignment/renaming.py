@@ -66,9 +66,9 @@ def describe_unused(matching: Matching, usage: Usage) -> Iterator[str]:
     for keyword, source in matching.sources.items():
         for state, why in ((None, "the target has no such name"), (False, "the bench lacks the name that it maps to")):
             if unused := [key for key in keys[keyword] if usage.get(Entry(keyword, key)) is state]:
-                more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
-                listed = ", ".join(f'"{key}"' for key in unused[:3])
-                yield f"{source}: nothing matches {listed}{more}: {why}"
+                count = f"{len(unused):,} entries, " if len(unused) > 3 else ""  # a terminal shortens a long line
+                listed = ", ".join(f'"{key}"' for key in unused)
+                yield f"{source}: nothing matches {count}{listed}: {why}"
 
 
 def _by_cell_mapping(name: str, cells: Mapping[str, str]) -> tuple[str, list[Entry]]:

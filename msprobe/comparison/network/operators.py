@@ -11,7 +11,6 @@ from msprobe.dump.model import OperatorCall, Phase, Role, Tensor
 
 ABSENT = "*"
 _FUSED = "Ascend.Fused"  # of no family: its error is judged as that of work which the dump does not show
-_LISTED = 3
 
 
 def fill_table(table: Table, target: Side, bench: Side, rules: Rules) -> None:
@@ -27,7 +26,7 @@ def fill_table(table: Table, target: Side, bench: Side, rules: Rules) -> None:
         if selects is None or selects(node.sequence, last):
             table.calls.append(_pair(node, target, bench, partners, rules, node.name in hidden))
     summary = table.summary
-    summary.notes += [*partners.remarks[:50], *target.files.notes, *bench.files.notes]
+    summary.notes += [*partners.remarks, *target.files.notes, *bench.files.notes]
     if partners.shortened:
         limit = table.network.max_elements
         summary.unmatched.append(f"of {partners.shortened:,} tensors, only the first {limit:,} elements were compared")
@@ -43,7 +42,8 @@ def fill_table(table: Table, target: Side, bench: Side, rules: Rules) -> None:
             untaken = partners.untaken(dumped if rules.graph else None)
             table.bench_only_rows = len(untaken)
             summary.unmatched += _listed("only the bench has", untaken)
-    summary.unmatched += _listed("one file may be the dump of any of", namesakes)
+    if namesakes:
+        summary.unmatched.append(f"one file may be the dump of any of {', '.join(namesakes)}")
     may_stop_early = selects is None and rules.graph and not partners.by_name
     _record_gaps(table, {node.name for node in nodes if may_stop_early and partners.of_outputs(node)})
 
@@ -137,5 +137,4 @@ def _is_empty(row: Row) -> bool:
 
 
 def _listed(lead: str, names: list[str]) -> list[str]:
-    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return [f"{lead} {', '.join(names[:_LISTED])}{more}"] if names else []
+    return [f"{lead} {name}" for name in names]

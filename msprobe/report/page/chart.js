@@ -2,15 +2,16 @@
 
 const MARGIN = { left: 46, right: 10, top: 10, bottom: 24 };
 const LANE = 22; // the height of the lanes for zero and for infinity, which a log scale has no place for
+const FAR_OFF = 0.25; // a relative error
 const MAX_DECADES = 18;
 const MIN_ZOOM = 8; // calls
+const MAX_DRAWN_NUMBER = 99; // of a finding; a longer one does not fit its mark
 
 class Chart {
-  /** `findings` are those that began in this table, each with its `number` and `cause`. */
-  constructor(table, mode, findings, pickRow) {
+  /** `pickRow(row)` gets the row of the point that was clicked. */
+  constructor(table, mode, pickRow) {
     this.calls = table.calls;
     this.points = table.calls.map(tellingRow).filter(Boolean);
-    this.numbers = new Map(findings.map((finding) => [finding.cause, finding.number]));
     this.scope = null; // a test for the calls to stress
     this.selected = null;
     this.fitDecades();
@@ -27,6 +28,7 @@ class Chart {
     const key = legendOf([
       has((row) => row.allowed > 0) && ["band", "rounding explains"],
       has((row) => row.verdict === "pass") && ["dot.pass", "pass"],
+      has(isFarOffAndPasses) && ["dot.ring", "far off, and passes: point at it to see why"],
       has((row) => row.verdict === "warning") && ["dot.warning", "warning"],
       has((row) => row.verdict === "error" && !row.isIntroduced) && ["dot.inherited", "inherited"],
       has(startsError) && ["dot.error", "error begins"],
@@ -45,7 +47,7 @@ class Chart {
   fitDecades() {
     let [low, high] = [Infinity, 0];
     for (const row of this.points) {
-      if (!(row.error > 0 && row.error < Infinity)) continue;
+      if (!(row.error > 0 && plottedError(row) < Infinity)) continue;
       low = Math.min(low, row.error);
       high = Math.max(high, row.error, row.allowed < 1 ? row.allowed : 0);
     }
@@ -146,7 +148,7 @@ class Chart {
   paintPoints(context) {
     const radius = clamp(Math.sqrt((this.right - MARGIN.left) / this.shown.length) * 1.6, 1.1, 3.2);
     for (const [verdict, tone] of [["pass", "point"], ["warning", "warning"], ["error", "inherited"]]) {
-      context.fillStyle = colour(tone);
+      Object.assign(context, { fillStyle: colour(tone), strokeStyle: colour(tone), lineWidth: 1.5 });
       const painted = new Set(); // with many calls, most would only cover each other
       for (const row of this.shown) {
         if (row.verdict !== verdict) continue;
@@ -156,7 +158,8 @@ class Chart {
         if (painted.has(pixel)) continue;
         painted.add(pixel);
         context.globalAlpha = isFaint ? 0.12 : 1;
-        circle(context, x, y, radius).fill();
+        if (isFarOffAndPasses(row)) circle(context, x, y, radius + 1.5).stroke();
+        else circle(context, x, y, radius).fill();
       }
     }
     context.globalAlpha = 1;
@@ -165,11 +168,11 @@ class Chart {
   paintMarks(context) {
     Object.assign(context, { textAlign: "center", font: `bold 10px ${colour("sans")}` });
     for (const row of this.shown.filter(startsError).reverse()) {
-      const [number, [x, y]] = [this.numbers.get(row.cause), this.place(row)];
+      const [number, [x, y]] = [row.finding?.number, this.place(row)];
       context.fillStyle = colour("error");
-      circle(context, x, y, number <= 9 ? 8 : 4).fill();
+      circle(context, x, y, number <= MAX_DRAWN_NUMBER ? 8 : 4).fill();
       context.fillStyle = colour("card");
-      if (number <= 9) context.fillText(number, x, y + 0.5);
+      if (number <= MAX_DRAWN_NUMBER) context.fillText(number, x, y + 0.5);
     }
     const chosen = this.selected && this.shown.find((row) => row.call === this.selected.call);
     if (chosen) {
@@ -223,7 +226,7 @@ class Chart {
     if (!row) return;
     const [x, y] = this.place(row);
     const limit = row.allowed > 0 && `, rounding explains ${scientific(row.allowed)}`;
-    fill(this.tip, element("code", row.name), row.error >= 0 && element("div", `error ${scientific(row.error)}`, limit));
+    fill(this.tip, findingNumber(row), element("code", row.name), row.error >= 0 && element("div", `error ${scientific(row.error)}`, limit));
     if (row.reason) this.tip.append(element("div.quiet", row.reason));
     this.tip.style.left = "0"; // so that it takes the width that it wants
     this.tip.style.left = `${clamp(x - this.tip.offsetWidth / 2, 0, this.right - this.tip.offsetWidth)}px`;
@@ -233,8 +236,11 @@ class Chart {
 
 const startsError = (row) => row.isIntroduced && row.verdict === "error";
 
-/** What failed without a size, such as another shape or checksum, goes into the top lane. */
-const plottedError = (row) => (row.verdict === "error" && !(row.error > 0) ? Infinity : row.error);
+/** Such as a gradient whose terms cancel, or a row that a policy accepts. Its reason says why it passes. */
+const isFarOffAndPasses = (row) => row.verdict === "pass" && row.error >= FAR_OFF;
+
+/** The top lane takes what failed without a size, such as another shape, and passes that would stretch the axis. */
+const plottedError = (row) => ((row.verdict === "error" && !(row.error > 0)) || isFarOffAndPasses(row) ? Infinity : row.error);
 
 /** The row that stands for a call: where an error begins, or else its worst output. */
 function tellingRow(call) {

@@ -10,12 +10,12 @@ from msprobe.comparison.plan import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table
 from msprobe.report.page import shelf
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
-from msprobe.report.page.packed_rows import pack_rows
+from msprobe.report.page.packed_rows import Numbering, pack_rows
 from msprobe.report.story import as_text, screen
 
 _ASSETS = Path(__file__).parent
 # They become one module, in this order.
-_SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "tree", "table", "main")
+_SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "tree", "search", "table", "main")
 
 
 class Page:
@@ -33,7 +33,7 @@ class Page:
     def write(self, path: Path, summary: Summary) -> None:
         run = run_facts(summary) | {
             "version": __version__,
-            "findings": [self._finding(*suspect) for suspect in zip(summary.findings, summary.suspects, strict=True)],
+            **self._findings(summary),
             "tables": self._tables,
             "maxRows": shelf.MAX_ROWS,
             "maxTables": shelf.MAX_TABLES,
@@ -50,12 +50,19 @@ class Page:
             for number, packed in self._shelf.packed_by_number().items():
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
 
-    def _finding(self, finding: Finding, cause: Cause) -> Facts:
-        return (
-            finding_facts(finding)
+    def _findings(self, summary: Summary) -> Facts:
+        """One finding for each number, and the stacks, which many of them share."""
+        by_number: dict[int | None, tuple[Cause, list[Finding]]] = {}
+        for finding, cause in zip(summary.findings, summary.suspects, strict=True):
+            by_number.setdefault(finding.number, (cause, []))[1].append(finding)
+        stacks: Numbering[tuple[str, ...]] = Numbering()
+        findings = [
+            finding_facts(repeats)
             | evidence_facts(cause)
-            | {"table": self._numbers[cause.place], "cause": cause.number}
-        )
+            | {"table": self._numbers[cause.place], "cause": cause.number, "stack": stacks[cause.stack]}
+            for cause, repeats in by_number.values()
+        ]
+        return {"findings": findings, "stacks": [[" ".join(frame.split()) for frame in stack] for stack in stacks]}
 
 
 def _read(name: str) -> str:

@@ -1,6 +1,7 @@
 // Building elements, and spelling numbers. Text enters the page through `element` alone, and never as markup.
 
 const SEVERITY = { pass: 0, warning: 1, error: 2 };
+const UNFOLDED_AT_ONCE = 500; // items of a list; 100,000 elements would stall the page
 
 /** `element("p.note", {title: "…"}, "text", child)`. The properties are optional, and absent children are left out. */
 function element(selector, ...children) {
@@ -51,6 +52,41 @@ function errorBar(error, tone) {
 /** A shape as well as a colour, for readers who cannot tell red from green. */
 function verdictMark(verdict) {
   return element(`span.mark.${verdict}`, { title: verdict }, { pass: "✓", warning: "!", error: "✕" }[verdict]);
+}
+
+/** A name on one line. Where room is short, its start goes first, and its numbers stay: they tell the layers apart. */
+function shortName(name) {
+  const texts = name.split(/((?<![^.])[^.]{1,8}\.\d+|\d+)(?=\.|$)/u); // such as `layers.12`, at the odd indices
+  const parts = texts.map((text, index) => {
+    if (index % 2 || text.length <= 8) return text && element("span", text);
+    const place = index === 0 ? "start" : index < texts.length - 1 ? "middle" : "end";
+    return element(`span.cut.${place}`, element("bdi", { dir: "ltr" }, text));
+  });
+  return element("span.name", parts);
+}
+
+/** The first `listed` items, each made by `build`, and a button that says how many more there are and adds some. */
+function foldedList(items, listed, build) {
+  let shown = 0;
+  const more = element("button.more", { onclick: () => more.before(...take(UNFOLDED_AT_ONCE)) });
+  const take = (count) => {
+    const nodes = items.slice(shown, (shown += count)).map(build);
+    const rest = items.length - shown;
+    if (rest > UNFOLDED_AT_ONCE) fill(more, `Show ${UNFOLDED_AT_ONCE} of ${grouped(rest)} more`);
+    else fill(more, rest > 0 && `Show ${rest} more`).hidden = rest <= 0;
+    return nodes;
+  };
+  return [...take(listed), ...(items.length > listed ? [more] : [])];
+}
+
+/** Copies the text of `node`. `navigator.clipboard` is missing where a CI server sends the page over plain HTTP. */
+function copyButton(node) {
+  const button = element("button.copy", { ariaLive: "polite", onblur: () => fill(button, "Copy") }, "Copy");
+  button.onclick = () => {
+    getSelection().selectAllChildren(node);
+    fill(button, document.execCommand("copy") ? "Copied" : "Press Ctrl+C");
+  };
+  return button;
 }
 
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");

@@ -1,15 +1,15 @@
 """What the page says of a run, its tables and its findings, as JSON. The words are the terminal's."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table
+from msprobe.comparison.rank_groups import describe_places
+from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table, Verdict
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.page.packed_rows import describe
-from msprobe.report.story import ADVICE, coverage_text, group_text, headline, place_text
+from msprobe.report.story import ADVICE, coverage_text, group_text, headline
 
 Facts = dict[str, Any]
-_MAX_REMARKS = 200  # of each sort
 
 
 def run_facts(summary: Summary) -> Facts:
@@ -17,14 +17,15 @@ def run_facts(summary: Summary) -> Facts:
         "verdict": summary.verdict,
         "headline": headline(summary),
         "coverage": coverage_text(summary),
-        "incomplete": _abridged(summary.incomplete),
-        "unchecked": _abridged([*summary.unmatched, *summary.warnings]),
-        "settings": _abridged(summary.settings),
+        "incomplete": summary.incomplete,
+        "unchecked": [*summary.unmatched, *summary.warnings],
+        "settings": summary.settings,
         "ranks": [
             {"text": group_text(group), "verdict": group.verdict, "isOdd": group.is_odd}
-            for group in summary.rank_groups[:_MAX_REMARKS]
+            for group in summary.rank_groups
         ],
-        "notes": _abridged(summary.notes),
+        "notes": summary.notes,
+        "advice": ADVICE,
     }
 
 
@@ -40,24 +41,25 @@ def table_facts(table: Table, file: str) -> Facts:
         "file": file,
         "verdict": table.summary.verdict,
         "coverage": coverage_text(table.summary),
+        "isOrigin": any(cause.verdict is Verdict.ERROR for cause in table.causes),
         "rowCount": table.summary.rows.total(),
     }
 
 
-def finding_facts(finding: Finding) -> Facts:
+def finding_facts(repeats: Sequence[Finding]) -> Facts:
+    """The first of the findings that share a number, with the steps and ranks of them all."""
+    finding = repeats[0]
+    places = {(repeat.step or 0, rank) for repeat in repeats for rank in repeat.ranks}
     return {
+        "number": finding.number,
         "call": finding.call,
-        "row": finding.row,
-        "step": finding.step,
-        "rank": finding.rank,
-        "place": place_text(finding),
+        "places": describe_places(places),
+        "isRepeated": len(places) > 1,
         "kind": finding.kind,
         "message": finding.message,
-        "advice": ADVICE[finding.kind],
         "replay": finding.replay,
         "repro": finding.repro,
         "source": finding.source,
-        "stack": [" ".join(frame.split()) for frame in finding.stack],
         "modules": finding.modules,
         "errorIn": _number(finding.error_in),
         "errorOut": _number(finding.error_out),
@@ -97,10 +99,3 @@ def _map(error_map: ErrorMap) -> Facts:
 def _number(value: float | None) -> str | None:
     """As text that JavaScript's `Number` reads, since JSON has no infinity."""
     return None if value is None else repr(float(value)).replace("inf", "Infinity")
-
-
-def _abridged(texts: Iterable[str]) -> list[str]:
-    kept = list(texts)
-    if len(kept) > _MAX_REMARKS:
-        kept[_MAX_REMARKS:] = [f"and {len(kept) - _MAX_REMARKS:,} more, which the summary file lists"]
-    return kept

@@ -2,36 +2,41 @@
 
 const LISTED_FINDINGS = 5;
 
-/** `showRows(finding)` is offered for findings whose table the page holds. */
-function findingCards(run, showRows) {
-  const isFirstOfItsRanks = (finding) =>
-    finding === run.findings.find((other) => ["step", "call", "kind"].every((key) => other[key] === finding[key]));
-  const distinct = run.findings.filter(isFirstOfItsRanks);
-  const cards = distinct.map((finding) => findingCard(run, finding, finding.number - 1, showRows));
-  const rest = cards.splice(LISTED_FINDINGS);
-  const more = element("button.more", { onclick: () => more.replaceWith(...rest) }, `Show ${grouped(rest.length)} more`);
-  return [cards, rest.length > 0 && more];
+/** Returns `findingOf(call, kind)`. A call's second kind of fault has no finding of its own, and gets the call's. */
+function findingFinder(findings) {
+  const byCall = new Map();
+  for (const finding of findings) byCall.set(finding.call, [...(byCall.get(finding.call) ?? []), finding]);
+  return (call, kind) => byCall.get(call)?.find((finding) => finding.kind === kind) ?? byCall.get(call)?.[0];
 }
 
-function findingCard(run, finding, index, showRows) {
+/** The number of the finding that begins in this row, if one does. */
+function findingNumber(row) {
+  return startsError(row) && row.finding && element("span.number", { title: `finding ${row.finding.number}` }, `${row.finding.number}`);
+}
+
+/** `showRows(finding)` is offered for findings whose table the page holds. */
+function findingCards(run, showRows) {
+  return foldedList(run.findings, LISTED_FINDINGS, (finding) => findingCard(run, finding, showRows));
+}
+
+function findingCard(run, finding, showRows) {
   const card = element(
     "details.finding.card",
-    { open: index === 0 },
+    { open: finding.number === 1 },
     element(
       "summary",
-      element("span.number", `${index + 1}`),
+      element("span.number", `${finding.number}`),
       element("span.call", finding.call),
       element("span.kind", finding.kind),
-      run.tables.length > 1 && element("span.quiet", finding.place),
+      run.tables.length > 1 && element("span.quiet", finding.places),
     ),
   );
   const addBody = () => {
     if (!card.open || card.children.length > 1) return;
-    const canShow = run.tables[finding.table]?.packed;
     card.append(
       element(
         "div.body",
-        element("div.story", element("p.message", finding.message), findingFields(finding, canShow && showRows)),
+        element("div.story", element("p.message", finding.message), findingFields(run, finding, showRows)),
         element("div.evidence", errorBudget(finding), finding.map && errorMapFigure(finding)),
       ),
     );
@@ -41,16 +46,19 @@ function findingCard(run, finding, index, showRows) {
   return card;
 }
 
-function findingFields(finding, showRows) {
+function findingFields(run, finding, showRows) {
+  const table = run.tables[finding.table];
+  const show = run.tables.length > 1 ? `Show the rows of ${table.label}` : "Show the rows";
   const inherited = finding.inheritedRows ? `${counted(finding.inheritedRows, "later row")} inherited it. ` : "No later row inherited it. ";
   return fields([
-    ["At", finding.source && [sourceLine(finding.source), stackList(finding.stack)]],
+    ["Shown", finding.isRepeated && `for ${table.label}, the first that has this fault`],
+    ["At", finding.source && [sourceLine(finding.source), stackList(run.stacks[finding.stack])]],
     ["In", finding.modules.length > 0 && moduleChain(finding.modules)],
     ["Values", finding.sides && sidesTable(finding.sides)],
-    ["Reach", [inherited, showRows && element("button.link", { onclick: () => showRows(finding) }, "Show the rows")]],
+    ["Reach", [inherited, table.packed && element("button.link", { onclick: () => showRows(finding) }, show)]],
     ["Replay", finding.replay && [sentence(finding.replay), "."]],
-    ["Try", element("strong", sentence(finding.advice), ".")],
-    ["Repro", finding.repro && element("code", finding.repro)],
+    ["Try", element("strong", sentence(run.advice[finding.kind]), ".")],
+    ["Repro", finding.repro && commandLine(finding.repro)],
   ]);
 }
 
@@ -58,6 +66,11 @@ function findingFields(finding, showRows) {
 function fields(entries) {
   const present = entries.filter(([, value]) => value);
   return element("dl", present.map(([label, value]) => [element("dt", label), element("dd", value)]));
+}
+
+function commandLine(command) {
+  const code = element("code", command);
+  return element("div.command", code, copyButton(code));
 }
 
 function sourceLine(source) {

@@ -2,7 +2,7 @@
 
 const run = JSON.parse(byId("run").textContent);
 run.tables.forEach((table, number) => (table.packed = byId(`packed-${number}`)));
-run.findings.forEach((finding, index) => (finding.number = index + 1));
+const findingOf = findingFinder(run.findings);
 
 const explorer = byId("explorer");
 let chosen = null; // only this table is unpacked
@@ -23,16 +23,19 @@ async function chooseTable(number) {
   if (!window.DecompressionStream) return show(element("p.card.notice", `This browser is too old to unpack the rows. They are in ${facts.file}.`));
 
   explorer.ariaBusy = "true";
-  const table = await unpackTable(facts.packed.textContent);
+  const table = await unpackTable(facts.packed.textContent, findingOf);
   if (chosen !== facts) return null;
-  const { chart, tree, rows } = linkedViews(table, facts.mode, run.findings.filter((finding) => finding.table === number));
+  const { chart, tree, rows } = linkedViews(table, facts.mode);
   show(chart.node, tree.node, rows.node);
   tree.scrollToOrigin();
   return rows;
 }
 
-function linkedViews(table, mode, findings) {
-  const chart = new Chart(table, mode, findings, (row) => rows.reveal(row));
+function linkedViews(table, mode) {
+  const chart = new Chart(table, mode, (row) => {
+    rows.reveal(row);
+    rows.bringIntoView();
+  });
   const tree = new Tree(table.calls, (node) =>
     rows.setScope(node && { label: node.name, isModule: true, test: (row) => isInside(row.call, node) }),
   );
@@ -55,9 +58,9 @@ function revealFinding(rows, finding) {
 async function showRowsOf(finding) {
   const rows = await chooseTable(finding.table);
   if (!rows) return;
-  rows.showOnly({ label: `from ${finding.call}`, test: (row) => row.cause === finding.cause });
+  rows.showOnly({ label: `from ${finding.call}`, test: (row) => row.finding === finding });
   revealFinding(rows, finding);
-  rows.node.scrollIntoView({ block: "nearest" });
+  rows.bringIntoView();
 }
 
 byId("plain").remove();

@@ -1,6 +1,7 @@
 // The run as a whole: its verdict, what could not be checked, and a tile for each step and rank.
 
 const LISTED_REMARKS = 4;
+const LISTED_RANK_GROUPS = 12;
 
 function verdictBanner(run) {
   return [
@@ -27,20 +28,17 @@ function remarkList(run) {
 
 function definitionCard(sorts) {
   const entries = sorts.filter(([, , texts]) => texts.length).map(([label, tone, texts]) => {
-    const lines = texts.map((text) => element("p", text));
-    const rest = lines.splice(LISTED_REMARKS);
-    const more = rest.length > 0 && element("details", element("summary", `${grouped(rest.length)} more`), rest);
-    return [element(`dt.${tone}`, label), element("dd", lines, more)];
+    const lines = foldedList(texts, LISTED_REMARKS, (text) => element("p", text));
+    return [element(`dt.${tone}`, label), element("dd.remarks", lines)];
   });
   return entries.length > 0 && element("dl.card", entries);
 }
 
 /** Each table gets its `tile`, which calls `choose(number)`. */
 function placeGrid(run, choose) {
-  const origins = new Set(run.findings.map((finding) => finding.table));
   const steps = new Map();
   run.tables.forEach((table, number) => {
-    const isOrigin = origins.has(number);
+    const { isOrigin } = table;
     const title = printable(`${table.label}: ${table.verdict}${isOrigin ? ", an error begins here" : ""}. ${table.coverage}`);
     const classes = [table.verdict, isOrigin && "origin", !table.packed && "left-out"].filter(Boolean).join(".");
     const extras = table.label.split("/").filter((part) => !/^(step|rank)\d*$/.test(part));
@@ -57,7 +55,7 @@ function placeGrid(run, choose) {
     ["tile.pass", "pass"],
     run.tables.some((table) => !table.packed) && ["tile.left-out", "rows left out"],
   ]);
-  const stories = run.ranks.map(({ text, verdict, isOdd }) =>
+  const stories = foldedList(run.ranks, LISTED_RANK_GROUPS, ({ text, verdict, isOdd }) =>
     element("p.rank-group", element(`span.swatch.tile.${verdict}`), " ", isOdd ? element("strong", text) : text),
   );
   const lines = [...steps].map(([step, tiles]) => [element("dt", `step ${step}`), element("dd.tiles", tiles)]);

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
 from msprobe.comparison.order import causal_order
-from msprobe.comparison.results import CallPair, Table
+from msprobe.comparison.results import CallPair, Cause, Table, Verdict
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Constant, Content, Malformed, Tensor
 
@@ -56,11 +56,13 @@ class _Packer:
         self._words: Numbering[str | None] = Numbering()
         self._stacks: Numbering[tuple[str, ...]] = Numbering()
         self._contents: Numbering[Any] = Numbering()  # a tensor by its dtype and shape alone
+        self._causes: dict[int, Cause] = {}
 
     def batch(self, pairs: list[CallPair]) -> bytes:
         calls = [pair.target for pair in pairs]
         rows = [row for pair in pairs for row in pair.rows]
         words = self._words.of
+        self._causes.update((row.cause.number, row.cause) for row in rows if row.cause)
         columns = {
             "calls": {
                 "name": [call.name for call in calls],
@@ -97,6 +99,12 @@ class _Packer:
         return _framed(
             {
                 "words": list(self._words),
+                # The findings are numbered after the last table, so the page finds a cause's number by these.
+                "faults": {
+                    number: (cause.call.name, cause.kind)
+                    for number, cause in self._causes.items()
+                    if cause.verdict is Verdict.ERROR
+                },
                 "sources": [str(user_frame(stack) or "") for stack in self._stacks],
                 "contents": [
                     _describe_tensor(*key) if type(key) is tuple else None if key == "" else describe(key)

@@ -1,6 +1,7 @@
 // Reads what packed_rows.py wrote: one table's calls in the order in which they ran, each with its rows.
 
-async function unpackTable(base64) {
+/** `findingOf(call, kind)` gives the run's finding for a fault. */
+async function unpackTable(base64, findingOf) {
   const deflated = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   const stream = new Blob([deflated]).stream().pipeThrough(new DecompressionStream("deflate"));
   const { batches, glossary } = splitFrames(await new Response(stream).arrayBuffer());
@@ -8,6 +9,9 @@ async function unpackTable(base64) {
   for (const batch of batches) addBatch(table, batch, glossary);
   lendForwardsToBackwards(table.calls);
   lendLimitsToRepeats(table.rows);
+  dropLimitsThatDidNotDecide(table.rows);
+  const findings = new Map(Object.entries(glossary.faults).map(([cause, fault]) => [Number(cause), findingOf(...fault)]));
+  for (const row of table.rows) row.finding = findings.get(row.cause);
   return table;
 }
 
@@ -72,6 +76,11 @@ function lendForwardsToBackwards(calls) {
       call.parent = forwards.get(key).parent ?? call.parent;
     }
   }
+}
+
+/** A row that passes above its limit was held against the values that it was computed from, as its reason says. */
+function dropLimitsThatDidNotDecide(rows) {
+  for (const row of rows) if (row.verdict === "pass" && row.error > row.allowed) row.allowed = NaN;
 }
 
 /** A tensor is judged once, where it first appears. Later rows that hold it have its error to the last bit. */

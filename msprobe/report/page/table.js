@@ -2,11 +2,15 @@
 
 const LINE_HEIGHT = 26; // as in page.css
 const VISIBLE_LINES = 16;
+const LINES_ABOVE = 4; // a row that was scrolled to
 const MAX_SCROLL = 8e6; // pixels; browsers cut off taller elements
 
 const ROW_FILTERS = {
   All: () => true,
   "Not passed": (row) => row.verdict !== "pass",
+  Error: (row) => row.verdict === "error",
+  Warning: (row) => row.verdict === "warning",
+  Pass: (row) => row.verdict === "pass",
   Origins: (row) => row.isIntroduced,
 };
 
@@ -14,12 +18,14 @@ class RowTable {
   /** `onSelect(row)` and `onScope(scope)` report what the reader chose. */
   constructor(rows, onSelect, onScope) {
     Object.assign(this, { rows, onSelect, onScope, filter: "All", scope: null, isSorted: false, selected: null });
-    this.search = element("input", { type: "search", placeholder: "Search names, shapes, reasons, source", ariaLabel: "Search" });
-    this.search.oninput = () => this.refresh();
-    this.filters = Object.keys(ROW_FILTERS).map((filter) => element("button", { onclick: () => this.refresh({ filter }) }, filter));
+    this.search = element("input", { type: "search", placeholder: "Search names, modules, shapes, reasons, source", ariaLabel: "Search" });
+    this.matcher = new RowMatcher(rows);
+    // An emptied search keeps its row, to show it among its neighbours.
+    this.search.oninput = () => this.change(this.search.value ? { selected: null } : {});
+    this.filters = Object.keys(ROW_FILTERS).map((filter) => element("button", { onclick: () => this.change({ filter }) }, filter));
     this.chip = element("button.chip", { title: "Show all rows again", onclick: () => this.setScope(null) });
     this.count = element("span.hint.count", { ariaLive: "polite" });
-    this.sorter = element("button.link", { title: "Sort by error", onclick: () => this.refresh({ isSorted: !this.isSorted }) });
+    this.sorter = element("button.link", { title: "Sort by error", onclick: () => this.change({ isSorted: !this.isSorted, selected: null }) });
     this.lines = element("div.lines");
     this.spacer = element("div", this.lines);
     this.scroller = element("div.scroller", { tabIndex: 0, onscroll: () => this.draw(), onkeydown: (event) => this.step(event) }, this.spacer);
@@ -39,21 +45,28 @@ class RowTable {
 
   /** `scope` is null, or has a `label` and a `test` for rows. */
   setScope(scope) {
-    this.refresh({ scope });
+    this.change({ scope });
     this.onScope(scope);
   }
 
-  refresh(changes = {}) {
+  /** Lists other rows. The selection and its details move to the first of them, unless the selected row is among them. */
+  change(changes) {
     Object.assign(this, changes);
-    const terms = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    this.refresh();
+    const line = Math.max(this.shown.indexOf(this.selected), 0);
+    this.scrollToLine(line - LINES_ABOVE);
+    this.select(this.shown[line] ?? null);
+  }
+
+  refresh() {
     const passes = ROW_FILTERS[this.filter];
-    const matches = (row) => terms.every((term) => searchText(row).includes(term));
+    const matches = this.matcher.testFor(this.search.value);
     this.shown = this.rows.filter((row) => passes(row) && (!this.scope || this.scope.test(row)) && matches(row));
     const size = (row) => (row.error >= 0 ? Math.min(row.error, Number.MAX_VALUE) : -1);
     if (this.isSorted) this.shown.sort((a, b) => size(b) - size(a));
 
     for (const button of this.filters) button.ariaPressed = String(button.textContent === this.filter);
-    fill(this.chip, this.scope?.label).hidden = !this.scope;
+    fill(this.chip, this.scope && shortName(this.scope.label)).hidden = !this.scope;
     fill(this.sorter, this.isSorted ? "Error ↓" : "Error");
     const total = counted(this.rows.length, "row");
     fill(this.count, this.shown.length === this.rows.length ? total : `${grouped(this.shown.length)} of ${total}`);
@@ -84,12 +97,11 @@ class RowTable {
         `div.line.${row === this.selected ? "selected" : ""}.${startsError(row) ? "origin" : ""}`,
         { onclick: () => this.select(row) },
         verdictMark(row.verdict),
-        // The end of a name tells rows apart, so a long one loses its start.
-        element("span.name", element("bdi", { dir: "ltr" }, row.name)),
+        Object.assign(shortName(row.name), { title: printable(row.name) }),
         element("span.quiet", row.target),
         element("span.figure", scientific(row.error)),
         element("span.figure.quiet", scientific(row.allowed)),
-        element("span.reason", row.reason),
+        element("span.reason", { title: printable(row.reason) }, row.reason),
       ),
     );
     fill(this.lines, lines.length ? lines : element("p.hint", "No row matches."));
@@ -98,15 +110,20 @@ class RowTable {
   select(row) {
     this.selected = row;
     this.draw();
-    fill(this.detail, rowDetail(row));
+    fill(this.detail, row && rowDetail(row));
     this.onSelect(row);
   }
 
   /** Selects a row and scrolls to it. Filters that hide it are lifted. */
   reveal(row) {
     if (!this.shown.includes(row)) this.showOnly(null);
-    this.scrollToLine(this.shown.indexOf(row) - 4);
+    this.scrollToLine(this.shown.indexOf(row) - LINES_ABOVE);
     this.select(row);
+  }
+
+  /** Scrolls the page to the card, and to the selected row where the card is taller than the window. */
+  bringIntoView() {
+    for (const node of [this.node, this.lines.querySelector(".selected")]) node?.scrollIntoView({ block: "nearest" });
   }
 
   showOnly(scope) {
@@ -125,10 +142,6 @@ class RowTable {
   }
 }
 
-function searchText(row) {
-  return (row.text ??= [row.name, row.benchName, row.target, row.reason, row.call.source].join("\n").toLowerCase());
-}
-
 function rowDetail(row) {
   const limit = row.allowed >= 0 && `, where rounding explains ${scientific(row.allowed)}`;
   return fields([
@@ -136,6 +149,7 @@ function rowDetail(row) {
     ["Bench", row.bench === null ? "no partner" : [element("code", row.benchName ?? row.name), " ", element("span.quiet", row.bench)]],
     ["Error", row.error >= 0 && [scientific(row.error), limit]],
     ["Verdict", [row.verdict, row.reason && `: ${row.reason}`]],
+    ["Finding", row.finding && [element("span.number", `${row.finding.number}`), " ", element("code", row.finding.call)]],
     ["At", row.call.source && sourceLine(row.call.source)],
     ["In", row.call.parent && element("code", row.call.parent)],
   ]);

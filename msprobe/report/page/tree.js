@@ -16,7 +16,7 @@ function moduleLabel(name, parentName) {
 
 /** Returns the root, and gives each call the `node` that it belongs to. */
 function buildTree(calls) {
-  const newNode = (name, parent) => ({ name, parent, children: [], verdict: "pass", error: NaN, starts: 0, startsHere: 0 });
+  const newNode = (name, parent) => ({ name, parent, children: [], verdict: "pass", largest: null, farOff: 0, starts: 0, startsHere: 0, origin: null });
   const root = newNode("", null);
   root.hasModules = calls.some((call) => call.isModule || call.parent);
   const parents = new Map();
@@ -36,14 +36,28 @@ function buildTree(calls) {
     call.node = nodeOf(root.hasModules ? moduleOf(call.isModule ? call.name : (call.parent ?? "")) : call.operator);
     for (const row of call.rows) {
       call.node.startsHere += startsError(row);
+      if (startsError(row) && !(call.node.origin?.finding?.number <= row.finding?.number)) call.node.origin = row;
       for (let node = call.node; node; node = node.parent) {
         node.starts += startsError(row);
-        if (SEVERITY[row.verdict] > SEVERITY[node.verdict]) node.verdict = row.verdict;
-        if (row.isOutput && row.error >= 0 && !(row.error <= node.error)) node.error = row.error;
+        addToFigure(node, row);
       }
     }
   }
   return root;
+}
+
+/** A module's figure is the largest error among the rows that gave it its verdict. */
+function addToFigure(node, row) {
+  if (SEVERITY[row.verdict] > SEVERITY[node.verdict]) Object.assign(node, { verdict: row.verdict, largest: null });
+  if (row.verdict !== node.verdict || !(row.isOutput || row.verdict !== "pass")) return;
+  if (isFarOffAndPasses(row)) node.farOff++;
+  else if (row.error >= 0 && !(row.error <= node.largest?.error)) node.largest = row;
+}
+
+function moduleFigure({ largest, verdict, farOff }) {
+  const leftOut = verdict === "pass" && farOff > 0 && `without ${counted(farOff, "row")} far off, whose Reason says why they pass`;
+  const title = printable([largest?.name, leftOut].filter(Boolean).join("; "));
+  return element("span.figure", { title }, largest && scientific(largest.error), leftOut && "*");
 }
 
 function isInside(call, outer) {
@@ -60,8 +74,9 @@ class Tree {
     this.list = element("div.branches", this.branches(root));
     this.node = element(
       "section.card.tree",
-      element("div.heading", element("h2", root.hasModules ? "Modules" : "Operators"), element("span.hint", "largest error inside")),
+      element("div.heading", element("h2", root.hasModules ? "Modules" : "Operators"), element("span.hint", "largest error behind the verdict")),
       this.list,
+      root.farOff > 0 && element("p.hint", "* leaves out rows that pass although far off. Sort the rows by error to see why."),
     );
   }
 
@@ -83,13 +98,15 @@ class Tree {
   label(node) {
     const { path, type } = this.hasModules ? moduleLabel(node.name, node.parent.name) : { path: node.name };
     const tone = node.verdict === "error" && !node.starts ? "inherited" : node.verdict;
+    const name = shortName(path);
+    if (type) name.append(element("span.type.quiet", " ", type));
     const label = element(
       `button.label.${node.startsHere ? "origin" : ""}`,
       { title: printable(node.name) + (node.startsHere ? ": an error begins here" : ""), ariaPressed: "false" },
-      verdictMark(node.verdict),
-      element("span.name", path, " ", element("span.quiet", type)),
-      errorBar(node.error, tone),
-      element("span.figure", scientific(node.error)),
+      (node.origin && findingNumber(node.origin)) || verdictMark(node.verdict),
+      name,
+      errorBar(node.largest?.error, tone),
+      moduleFigure(node),
     );
     label.onclick = () => {
       const wasChosen = this.chosen === label;
