@@ -115,8 +115,9 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
         text = f'the lax rules of the "{lax_column}" column pass this run: gate on "Verdict", or use --fail-on error'
         yield Line("Gate", text, Verdict.WARNING)
     if len(files) > 4:
-        yield Line("Files", f"{len(files) - 1} files in {files[-1].parent}, and")
-        yield Line("", str(files[-1]), is_path=True)
+        named = [file for file in files[:-1] if file.suffix == ".html"] + [files[-1]]
+        yield Line("Files", f"{len(files) - len(named)} files in {files[-1].parent}, and")
+        yield from (Line("", str(file), is_path=True) for file in named)
     else:
         yield from (Line("" if index else "Files", str(file), is_path=True) for index, file in enumerate(files))
 

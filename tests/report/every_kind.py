@@ -67,12 +67,12 @@ SCENES = {
 
 
 def cancelling_layers(dump, is_target):
-    """In both layers a difference of near-equal values is 100% off, and passes. The second also fails and warns."""
+    """In both layers a sum whose terms cancel is 100% off, and passes. The second also fails and warns."""
     for layer in (16, 17):
         module = f"Module.model.language_model.decoder.layers.{layer}.self_attention.core.Attention.forward.0"
-        x = np.full(8, layer, np.float32)
-        rest = np.spacing(x) * (1 + is_target)
-        dump.forward(f"Torch.sub.{layer}.forward", [x + rest, x], [rest], parent=module)
+        x = np.array([[layer, -layer, 1e-7]] * 8, np.float32)
+        rest = np.full(8, layer * 1e-8 * (1 + is_target), np.float32)
+        dump.forward(f"Torch.sum.{layer}.forward", [x, 1], [rest], parent=module)
         if layer == 16:
             dump.forward(module, [x], [x, rest])
     y = np.tanh(X) * np.float32(1.01 if is_target else 1)

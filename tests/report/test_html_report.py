@@ -165,7 +165,7 @@ def test_a_row_that_passes_far_off_says_why_and_is_no_modules_figure(browser, la
     page = browser.open(report_of(layers))
 
     assert page.texts(".tree .figure") == ["0*", "1.0e-02"]  # the second layer fails, and has such a row too
-    assert "far off" in page.one(".chart .legend").text
+    assert "far off" in page.one(".chart .legend").text and "far off" in page.one(".tree > .hint").text
     page.click(".titles button")
     assert page.texts(".line.selected :is(.mark, .figure:not(.quiet))") == ["✓", "1.0e+00"]
     assert "pass: within rounding: the values are near zero" in page.one(".detail").text
@@ -236,6 +236,12 @@ def test_the_chart_puts_the_fault_above_the_band_and_rounding_inside_it(browser,
     band, passed, fault, inherited = (page.painted(CHART, name) for name in ("band", "point", "error", "inherited"))
     assert fault[3] < band[1] < passed[1]
     assert passed[2] < fault[0] < fault[2] < inherited[0]
+
+
+def test_the_band_keeps_its_height_where_every_error_is_far_above_it(browser, tmp_path):
+    page = browser.open(report_of(compare(tmp_path, *record_kind(tmp_path, Kind.SCALE))))
+
+    assert page.painted(CHART, "error")[3] < 0.25  # of seven decades; the errors alone span two
 
 
 def test_a_point_leads_to_its_row_and_dragging_zooms(browser, tmp_path):

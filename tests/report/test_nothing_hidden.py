@@ -82,9 +82,10 @@ def test_what_several_ranks_leave_unchecked_is_said_once_with_their_numbers(tmp_
     for place, count in {"step0/rank0": 1, "step0/rank1": 2, "step0/rank3": 1, "step1/rank0": 1}.items():
         sides = record_pair(tmp_path, unchecked_rows(count), "statistics", inner=place)
 
-    unchecked = compare(tmp_path, *sides).summary["unchecked"]
+    ran = compare(tmp_path, *sides)
 
-    assert [text.partition(".forward")[0] for text in unchecked] == [
+    assert str(next(ran.folder.glob("report_*.html"))) in ran.stdout  # however many tables there are
+    assert [text.partition(".forward")[0] for text in ran.summary["unchecked"]] == [
         "step 0, ranks 0-1, 3; step 1, rank 0: Torch.add.0",
         "step0/rank1: Torch.add.1",
     ]
@@ -113,20 +114,19 @@ def test_each_passing_row_with_a_large_error_says_why_and_no_other(tmp_path):
     rows = compare(tmp_path, *record_pair(tmp_path, cancelling_layers)).rows.values()
 
     passed = [row for row in rows if row["Verdict"] == "pass"]
-    reasons = [row["Reason"] for row in passed if row["RelativeL2"] > 0.5]
+    reasons = [row["Reason"] for row in passed if (row["RelativeL2"] or 0) > 0.5]
     assert len(reasons) == 3 and all(reason.startswith("within rounding: the values are near") for reason in reasons)
     assert sum(bool(row["Reason"]) for row in passed) == 3
 
 
 def test_a_row_that_passes_against_a_bench_of_zeros_says_why(tmp_path):
     def record(dump, is_target):
-        x = np.ones(8, np.float32)
-        rest = np.spacing(x) * is_target
-        dump.forward("Torch.sub.0.forward", [x + rest, x], [rest])
+        x = np.array([[1, -1]] * 8, np.float32)
+        dump.forward("Torch.sum.0.forward", [x, 1], [np.full(8, 1e-8 * is_target, np.float32)])
 
-    row = compare(tmp_path, *record_pair(tmp_path, record)).rows["Torch.sub.0.forward.output.0"]
+    row = compare(tmp_path, *record_pair(tmp_path, record)).rows["Torch.sum.0.forward.output.0"]
 
     assert (row["Verdict"], row["Reason"]) == (
         "pass",
-        "within rounding: the bench is all zeros, and the target reaches only 1.2e-07",
+        "within rounding: the bench is all zeros, and the target reaches only 1.0e-08",
     )

@@ -48,7 +48,7 @@ class Chart {
     let [low, high] = [Infinity, 0];
     for (const row of this.points) {
       if (!(row.error > 0 && plottedError(row) < Infinity)) continue;
-      low = Math.min(low, row.error);
+      low = Math.min(low, row.error, row.allowed > 0 ? row.allowed : Infinity); // or the band would seem to reach the lowest line
       high = Math.max(high, row.error, row.allowed < 1 ? row.allowed : 0);
     }
     this.highest = high ? Math.ceil(Math.log10(high) + 0.1) : 0;

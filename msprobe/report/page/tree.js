@@ -49,9 +49,9 @@ function buildTree(calls) {
 /** A module's figure is the largest error among the rows that gave it its verdict. */
 function addToFigure(node, row) {
   if (SEVERITY[row.verdict] > SEVERITY[node.verdict]) Object.assign(node, { verdict: row.verdict, largest: null });
-  if (row.verdict !== node.verdict || !(row.isOutput || row.verdict !== "pass")) return;
+  if (row.verdict === "pass" && !row.isOutput) return;
   if (isFarOffAndPasses(row)) node.farOff++;
-  else if (row.error >= 0 && !(row.error <= node.largest?.error)) node.largest = row;
+  else if (row.verdict === node.verdict && row.error >= 0 && !(row.error <= node.largest?.error)) node.largest = row;
 }
 
 function moduleFigure({ largest, verdict, farOff }) {
