@@ -187,6 +187,17 @@ def test_what_is_missing_or_damaged_decides_the_verdict(home, change, verdict, t
     assert result.verdict == verdict and text in repr(result)
 
 
+def test_every_dump_that_the_graph_lacks_is_named(home):
+    write_device(home / "device")
+    for number in range(6):
+        write_dump(home / "device" / dump_name("Add", f"odd{number}"), [IMAGE])
+
+    compare(output="out")
+
+    summary = next(home.glob("out/summary_*.json")).read_text()
+    assert all(f"the graph does not have odd{number}" in summary for number in range(6))
+
+
 @pytest.mark.parametrize("content", ["", "[]", '{"graph": []}', '{"graph": [{"op": [{"name": 1}]}]}', '{"graph": 3}'])
 def test_a_file_that_is_no_graph_is_refused(home, content):
     write_device(home / "device")

@@ -67,6 +67,14 @@ def test_the_gate_counts_the_rows_that_it_does_not_list(tmp_path):
     assert f"and {COUNT - 5} more" in run("gate", ran.folder).stdout
 
 
+def test_a_suspect_past_those_that_are_replayed_says_so(tmp_path):
+    pytest.importorskip("torch")
+
+    findings = compare(tmp_path, *record_pair(tmp_path, faults, "statistics"), "--replay").summary["findings"]
+
+    assert ["only the first 20" in finding["replay"] for finding in findings] == [False] * 20 + [True] * (COUNT - 20)
+
+
 def test_a_summary_sheet_that_is_full_says_how_many_lines_it_leaves_out(tmp_path, monkeypatch):
     sides = record_pair(tmp_path, unchecked_rows(20), "statistics")
     whole = summary_sheet(compare(tmp_path, *sides).tables[0])
