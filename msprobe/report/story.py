@@ -94,8 +94,8 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
         yield Line("", f"repro: {finding.repro}", is_path=True)
 
 
-def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_column: str | None) -> Iterator[Line]:
-    """What fits one terminal screen. `lax_column` is one of the original's that passed this failing run."""
+def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Iterator[Line]:
+    """What fits one terminal screen."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
     yield from _listed("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield Line("Rows", coverage_text(summary))
@@ -111,9 +111,6 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, lax_co
     yield from _listed("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
     yield from _listed("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
     yield from _listed("Note", summary.notes, _LISTED)
-    if lax_column:
-        text = f'the lax rules of the "{lax_column}" column pass this run: gate on "Verdict", or use --fail-on error'
-        yield Line("Gate", text, Verdict.WARNING)
     if len(files) > 4:
         named = [file for file in files[:-1] if file.suffix == ".html"] + [files[-1]]
         yield Line("Files", f"{len(files) - len(named)} files in {files[-1].parent}, and")
