@@ -54,8 +54,8 @@ class ResultFolder:
 
     def __enter__(self) -> "ResultFolder":
         with writing_into(self.folder):
-            for drafts in self.folder.glob(f"{_DRAFTS}{'[0-9]' * 14}") if self._sweeps else ():
-                _sweep(drafts)
+            for stamp in unfinished_stamps(self.folder) if self._sweeps else ():
+                _sweep(self.folder / f"{_DRAFTS}{stamp}")
             self._claim_stamp()
             self._lock = (self._drafts / _LOCK).open("wb")
         _try_to_lock(self._lock)
@@ -118,6 +118,11 @@ class ResultFolder:
 def is_half_published(table: Path, output: Path) -> bool:
     """Whether its run was killed while it moved its files into `output`, or is doing that now."""
     return any((output / f"{_DRAFTS}{table.stem.rpartition('_')[2]}").glob("*.part"))
+
+
+def unfinished_stamps(output: Path) -> list[str]:
+    """The time stamps of the runs that were killed while they wrote into `output`, or are writing now."""
+    return [drafts.name.removeprefix(_DRAFTS) for drafts in output.glob(f"{_DRAFTS}{'[0-9]' * 14}")]
 
 
 def _sweep(drafts: Path) -> None:

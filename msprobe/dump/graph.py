@@ -14,13 +14,15 @@ from msprobe.dump.layout import DumpFile
 from msprobe.dump.loose import describe_values
 from msprobe.dump.model import BareValue, Call, Dump, Format, Malformed, Mode, Phase, Role, Statistic, Tensor
 from msprobe.formats.ascend.names import read_long_names
-from msprobe.formats.csv_lines import csv_lines
+from msprobe.formats.tables.columns import Cells, Columns
+from msprobe.formats.tables.reader import read_rows
 
-_POSITIONAL_COLUMNS = 7  # Op Type, Op Name, Task ID, Stream ID, Timestamp, IO, Slot
-_STATISTICS = ("max value", "min value", "avg value", "l2norm value")
+_IDENTITY = ("Op Type", "Op Name", "Task ID", "Timestamp", "IO", "Slot", "Data Type", "Shape")
+_STATISTICS = ("Max Value", "Min Value", "Avg Value", "L2Norm Value")
+_COLUMNS = Columns((*_IDENTITY, *_STATISTICS), [_IDENTITY], numbers=("Task ID", "Timestamp", "Slot", *_STATISTICS))
 _WORDS: dict[str, Statistic] = {"": None, "null": None, "none": None, "n/a": None, "false": 0.0, "true": 1.0}
 _SHAPE = re.compile(r"[(\[]? *([0-9]{1,18} *(, *|(?=[)\]]|$))){0,64}[)\]]?")
-_RECORD_AGAIN = "copy the file again as MindSpore wrote it, or record again"
+_NEGATIVE = re.compile(r"-[0-9][0-9.,]*")
 
 
 class _Record(NamedTuple):
@@ -82,35 +84,36 @@ def _tensor_records(folder: Path, dump: Dump) -> Iterator[tuple[_Record, str | N
 
 
 def _statistics_records(path: Path, dump: Dump) -> Iterator[_Record]:
-    lines = csv_lines(path)
-    first_line, header = next(lines, (1, []))
-    columns = [name.lower() for name in header]
-    if not {"data type", "shape"} <= set(columns[_POSITIONAL_COLUMNS:]):
-        raise UserError(
-            f'{path}, line {first_line}: it is not MindSpore\'s header, with commas, "Data Type" and "Shape"',
-            _RECORD_AGAIN,
-        )
-    for number, cells in lines:
-        if cells == header:
+    for line, cells, fault in read_rows(path, _COLUMNS):
+        if cells is None:
+            dump.damage = dump.damage or fault
             continue
         try:
-            kind, name, task, _, time, side, slot = cells[:_POSITIONAL_COLUMNS]
-            role, moment = {"input": Role.INPUT, "output": Role.OUTPUT}[side], float(time)
-            # A comma may end each line, or only some.
-            fields = dict(zip(columns, cells + [""] * (columns[len(cells) :] == [""]), strict=False))
-            if len(fields) < len(set(columns)) or any(cells[len(columns) :]):
-                raise ValueError
-        except (ValueError, KeyError):
-            dump.damage = dump.damage or f"{path}, line {number}: it is cut off, or does not fit the header"
-            continue
-        content = _tensor(fields, number)
-        value = BareValue(f"{name}.{task}.{side}.{slot}", f"{side}.{slot}", role, content, os.path.abspath(path))
-        yield _Record(moment, kind, f"{name}.{task}", value)
+            yield _statistics_record(cells, line, path)
+        except ValueError as error:
+            dump.damage = dump.damage or f"{path}, line {line}: it is no tensor's row: {error}"
 
 
-def _tensor(fields: dict[str, str], line: int) -> Tensor | Malformed:
-    if not _SHAPE.fullmatch(fields["shape"]):
-        return Malformed(f"on line {line}, {fields['shape']!r:.80} is not a shape")
+def _statistics_record(cells: Cells, line: int, path: Path) -> _Record:
+    """Raises `ValueError`, with the cause, for a row that names no tensor."""
+    side = cells["IO"].lower()
+    if side not in ("input", "output"):
+        raise ValueError(f'"IO" is {cells["IO"]!r:.40}, and not input or output')
+    if not cells["Op Name"]:
+        raise ValueError('"Op Name" is empty')
+    task, index = (re.sub(r"\.0+$", "", cells[column]) for column in ("Task ID", "Slot"))  # pandas writes 7 as 7.0
+    kernel, slot = f"{cells['Op Name']}.{task}", f"{side}.{index}"
+    value = BareValue(f"{kernel}.{slot}", slot, Role(side), _tensor(cells, line), os.path.abspath(path))
+    return _Record(float(cells["Timestamp"]), cells["Op Type"], kernel, value)
+
+
+def _tensor(fields: Cells, line: int) -> Tensor | Malformed:
+    # To a spreadsheet program, (4) is -4. From four digits on that cannot be undone: -4128 was (4128) or (4,128).
+    spelled = re.sub(r"^-(?=[0-9]{1,3}$)", "", fields["Shape"])
+    if _NEGATIVE.fullmatch(spelled):
+        return Malformed(f"on line {line}, a spreadsheet program has turned the shape into the number {spelled:.80}")
+    if not _SHAPE.fullmatch(spelled):
+        return Malformed(f"on line {line}, {spelled!r:.80} is not a shape")
     statistics: list[Statistic] = []
     for text in (fields.get(column, "") for column in _STATISTICS):
         try:
@@ -118,5 +121,5 @@ def _tensor(fields: dict[str, str], line: int) -> Tensor | Malformed:
         except ValueError:
             return Malformed(f"on line {line}, {text!r:.80} is not a number such as 1.5e-3")
     highest, lowest, mean, norm = statistics
-    shape = tuple(map(int, re.findall("[0-9]+", fields["shape"])))
-    return Tensor(fields["data type"], shape, highest, lowest, mean, norm)
+    shape = tuple(map(int, re.findall("[0-9]+", spelled)))
+    return Tensor(fields["Data Type"], shape, highest, lowest, mean, norm)

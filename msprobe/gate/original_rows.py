@@ -1,6 +1,7 @@
 """Judging a row that the original wrote. Its own verdict counts, and so does what that verdict is known to miss."""
 
 import math
+import re
 
 from msprobe.comparison.estimate import estimate_deviation
 from msprobe.comparison.judge import dtype_of
@@ -9,11 +10,12 @@ from msprobe.comparison.tolerance import drift_ceiling
 from msprobe.config.policy import Defect
 from msprobe.core.dtypes import Dtype
 from msprobe.core.sums import MASK_CEILING
+from msprobe.formats.tables.columns import Cells
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
 from msprobe.gate.saved_rows import TensorPair, cosine, holds_tensor, tensor_pair
-from msprobe.gate.saved_tables import Cells, number
+from msprobe.gate.saved_tables import number
 from msprobe.report.cells import ABSENT
-from msprobe.report.columns import ACCURACY, CHECKSUMS, MESSAGE, NAME, RESULT
+from msprobe.report.columns import ACCURACY, CHECKSUMS, MESSAGE, NAME, RESULT, STATISTICS
 
 # Case matters: `Warning` is the failing word of 1.x and 8.x, and `warning` is a remark of 26.x.
 _WORDS = {
@@ -25,12 +27,14 @@ _NOTHING = ("", ABSENT, "None", "Nan")
 _COSINE_STEP = 5e-7  # the original rounds a cosine near 1 to six places
 _NOT_DATA = (".empty", ".new_empty")
 _GRADIENTS = (".backward.", ".parameters_grad.", "_grad.")
+_MEASURES = ("Cosine", "EucDist", "MaxAbsErr", *STATISTICS)
+_DAMAGED_NUMBER = re.compile(r"#.*|[^j]*[0-9][^j]*")  # such as #NAME? or (1.5); a complex number has a j
 
 _Judgement = tuple[Verdict, str]
 
 
 def original_evidence(cells: Cells, coarsest: Dtype) -> Evidence:
-    """`coarsest` is the narrowest float in the table. Raises `ValueError` for a word that is no verdict."""
+    """`coarsest` is the narrowest float in the table. Raises `ValueError`, with the cause, for an unreadable row."""
     name, stated = cells.get(NAME, ""), _stated_verdict(cells)
     if not name or cells.get("Bench Name", name) in _NOTHING:
         reason = f"not checked: the {'bench' if name else 'target'} has no such value"
@@ -46,6 +50,7 @@ def original_evidence(cells: Cells, coarsest: Dtype) -> Evidence:
         return Evidence(name, *stated)
     if CHECKSUMS[0] in cells:
         return _by_checksums(name, cells, stated, pair)
+    _require_numbers(cells)
     if pair.defect or cells.get("MaxAbsErr") == ABSENT:
         verdict = Verdict.WARNING if any(word in name for word in _NOT_DATA) else Verdict.ERROR
         return Evidence(name, verdict, "NaN or infinities disagree", is_compared=True, defect=Defect.NONFINITE)
@@ -64,13 +69,21 @@ def _stated_verdict(cells: Cells) -> _Judgement:
     column = ACCURACY if ACCURACY in cells else RESULT
     word, message = cells[column], cells.get(MESSAGE, "")
     if word not in _WORDS:
-        raise ValueError(word)
+        raise ValueError(f'{word!r:.40} under "{column}" is no verdict')
     if _WORDS[word] is Verdict.PASS:
         return Verdict.PASS, ""
     reason = f'"{column}" is {word}' + ("" if message in ("", "[]") else f": {message}")
     if word == "error" and message.count("error: ") == 1 and "dtype" in message and _same_kind(cells):
         return Verdict.WARNING, reason  # 26.x fails bfloat16 against float32, and Float32 against torch.float32
     return _WORDS[word], reason
+
+
+def _require_numbers(cells: Cells) -> None:
+    """A number that was lost would switch off the rules that need it."""
+    for column in _MEASURES:
+        text = cells.get(column, "")
+        if number(text) is None and _DAMAGED_NUMBER.fullmatch(text[:80]):
+            raise ValueError(f'{text!r:.40} under "{column}" is not a number')
 
 
 def _same_kind(cells: Cells) -> bool:
@@ -123,7 +136,7 @@ def _judge_size(name: str, pair: TensorPair, sizes: Sizes, coarsest: Dtype) -> _
         return (Verdict.WARNING, "these exact values differ") if sizes.relative_l2 else (Verdict.PASS, "")
     if sizes.relative_l2 is None or sizes.relative_l2 <= drift_ceiling(coarsest):
         return Verdict.PASS, ""
-    # A gradient whose terms cancel is nothing but rounding, and a table alone cannot tell which those are.
+    # A gradient whose terms cancel is nothing but rounding, so `fail_wrong_gradients` decides, from its call.
     may_be_noise = any(word in name for word in (*_GRADIENTS, *_NOT_DATA))
     reason = f"relative error {sizes.relative_l2:.1e}, far beyond rounding in {coarsest.name}"
     return Verdict.WARNING if may_be_noise else Verdict.ERROR, reason

@@ -1,26 +1,33 @@
 """`msprobe gate`: saved tables, ours or the original's, under a policy."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.comparison.results import Origin, Verdict
+from msprobe.comparison.results import Origin, Verdict, worst
 from msprobe.config.policy import Policy
 from msprobe.core.dtypes import FLOAT32, Dtype, coarser, find_dtype
 from msprobe.core.errors import UserError
+from msprobe.formats.tables.columns import Cells
+from msprobe.formats.tables.lines import Line
 from msprobe.gate.evidence import Evidence
+from msprobe.gate.original_gradients import fail_wrong_gradients
 from msprobe.gate.original_rows import original_evidence
 from msprobe.gate.referee import NOTHING_CHECKED, Referee
 from msprobe.gate.saved_rows import holds_tensor, our_evidence
-from msprobe.gate.saved_summaries import check_summaries
-from msprobe.gate.saved_tables import Cells, find_tables, read_rows
+from msprobe.gate.saved_summaries import Contents, SavedSummary, check_runs, check_summary, read_summary_sheet
+from msprobe.gate.saved_tables import find_tables, read_result_rows
 from msprobe.gate.suites import Case, Suite
-from msprobe.report.columns import ACCURACY, NAME, OURS, RESULT, STACK
+from msprobe.report import xlsx
+from msprobe.report.columns import NAME, OURS, STACK
+from msprobe.report.sheet import INCOMPLETE
 
 _INHERITED = re.compile(r"inherited from (.+?)(?: in ((?:step|rank|proc)[0-9]*(?:/(?:rank|proc)[0-9]*)?))?")
+_MARKER = re.compile(r"\(.*\)")
 _STAMP = re.compile(r"_[0-9]{14}")
 _LAX = "a table without our Verdict column is judged by coarse rules: run msprobe compare on its dumps"
 
@@ -36,8 +43,18 @@ class _Saved:
     path: Path
     suite: Suite
     is_ours: bool = True
+    found: Counter[Verdict] = field(default_factory=Counter)  # before the policy, and without marker rows
+    summaries: list[SavedSummary] = field(default_factory=list)
     sources: list[Evidence] = field(default_factory=list)  # the rows where an error was introduced
     heirs: list[Evidence] = field(default_factory=list)
+    places: dict[str, int] = field(default_factory=dict)  # of the rows in `sources` and `heirs`, by name
+
+    def add_other_sheet(self, lines: Iterator[Line]) -> None:
+        if summary := read_summary_sheet(lines):
+            self.summaries.append(summary)
+
+    def contents(self) -> Contents:
+        return Contents(self.found, self.is_ours, self.suite.is_incomplete)
 
 
 def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
@@ -46,7 +63,13 @@ def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
     tables = [_read(path, name, referee) for path, name in zip(files, _suite_names(files), strict=True)]
     for table in tables:  # only now, since a rank can inherit from a later one
         _rule_on_heirs(table, tables, referee)
-    run = check_summaries(filter(Path.is_dir, paths), {table.path: table.suite for table in tables})
+    contents = {table.path: table.contents() for table in tables}
+    run = check_runs([path for path in paths if path.is_dir()], contents, _read_contents)
+    for table in tables:
+        for summary in table.summaries:
+            said = {case.reason for case in run.cases}
+            unchecked = [text for text in summary.unchecked if not any(own.endswith(text) for own in said)]
+            check_summary(summary._replace(unchecked=unchecked), contents[table.path], table.suite)
     notes = [] if all(table.is_ours for table in tables) else [_LAX]
     return Gated([*(table.suite for table in tables), run], notes, list(referee.notes()))
 
@@ -57,22 +80,33 @@ def _suite_names(files: Sequence[Path]) -> list[str]:
     return short if len(set(short)) == len(short) else [str(path) for path in files]
 
 
+def _read_contents(path: Path) -> Contents:
+    return _read(path, path.name, Referee(Policy())).contents()
+
+
 def _read(path: Path, name: str, referee: Referee) -> _Saved:
     table = _Saved(path, Suite(name))
     has_tensors = has_partner = is_checked = False
+    markers = []
     for cells, row in _evidence(table):
+        if _MARKER.fullmatch(row.name) and cells.get("Bench Name") != row.name:
+            markers.append(row)
+            continue
+        table.found[row.verdict] += 1
         has_tensors |= holds_tensor(cells)
         has_partner |= row.verdict is not Verdict.WARNING and bool(cells.get("NPU Dtype"))
         is_checked = is_checked or referee.could_fail(row)
-        origin = cells.get("Origin") if row.verdict is Verdict.ERROR and not row.is_incomplete else None
-        if origin == Origin.INHERITED:
-            table.heirs.append(row)
-            continue
-        if origin == Origin.INTRODUCED:
+        origin = cells.get("Origin", "").lower()
+        if origin and row.verdict is Verdict.ERROR and not row.is_incomplete:
+            table.places[row.name] = table.found.total()
+            if origin == Origin.INHERITED:
+                table.heirs.append(row)
+                continue
             table.sources.append(row)
         verdict, reason, entry = referee.rule(row)
-        table.suite.add_row(Case(row.name, verdict, reason), cells.get("Origin") == Origin.INHERITED and not entry)
+        table.suite.add_row(Case(row.name, verdict, reason), origin == Origin.INHERITED and not entry)
         table.suite.is_incomplete |= row.is_incomplete
+    _add_markers(table, markers)
     # Values saved by hand may be plain numbers only, and comparing those is a comparison.
     is_debug = path.name.startswith("debug_") and has_partner and not has_tensors
     if not (is_checked or is_debug or table.suite.is_incomplete):
@@ -80,43 +114,72 @@ def _read(path: Path, name: str, referee: Referee) -> _Saved:
     return table
 
 
+def _add_markers(table: _Saved, markers: Sequence[Evidence]) -> None:
+    """A row whose name is in parentheses stands for what is missing, or repeats the worst row of the later sheets."""
+    has_later_sheets = table.found.total() >= xlsx.MAX_ROWS
+    for marker in markers:
+        if marker.name == INCOMPLETE:
+            table.suite.add_gap(marker.reason)
+        elif not (has_later_sheets and worst(table.found).reaches(marker.verdict)):
+            table.suite.add_gap(f"{marker.name} stands for rows that this table lacks: {marker.reason}")
+
+
 def _evidence(table: _Saved) -> Iterator[tuple[Cells, Evidence]]:
     coarsest, originals = FLOAT32, []
-    for cells in read_rows(table.path):
+    for cells in read_result_rows(table.path, table.add_other_sheet):
         if "Verdict" in cells:
             yield cells, _judged(table.path, cells, None)
-        elif ACCURACY in cells or RESULT in cells:
+        else:
             dtypes = (find_dtype(cells.get(f"{side} Dtype", "")) for side in ("NPU", "Bench"))
             coarsest = reduce(coarser, filter(None, dtypes), coarsest)
             originals.append({column: cell for column, cell in cells.items() if column not in (STACK, *OURS)})
-        else:
-            raise UserError(
-                f'{table.path} has none of the columns "Verdict", "{RESULT}" and "{ACCURACY}"',
-                remedy="name a table as compare wrote it, with all its columns",
-            )
     table.is_ours = not originals
-    yield from ((cells, _judged(table.path, cells, coarsest)) for cells in originals)
+    yield from fail_wrong_gradients([(cells, _judged(table.path, cells, coarsest)) for cells in originals], coarsest)
 
 
 def _judged(path: Path, cells: Cells, coarsest: Dtype | None) -> Evidence:
     try:
         return original_evidence(cells, coarsest) if coarsest else our_evidence(cells)
-    except (ValueError, OverflowError):
-        word = cells.get("Verdict", cells.get(ACCURACY, cells.get(RESULT)))
+    except (ValueError, OverflowError) as error:
         raise UserError(
-            f"{path}: compare writes no row like {cells.get(NAME, '')!r:.120}, with the verdict {word!r:.40}",
+            f"{path}: compare writes no row like {cells[NAME]!r:.120}: {error}",
             remedy="gate the table as it was written, and accept differences with --policy",
         ) from None
 
 
 def _rule_on_heirs(table: _Saved, tables: Sequence[_Saved], referee: Referee) -> None:
-    sources: dict[str, Evidence | None] = {}
-    for row in table.heirs:
-        if row.reason not in sources:
-            sources[row.reason] = _source(row.reason, table, tables, referee)
+    sources = {reason: _source(reason, table, tables, referee) for reason in {row.reason: 0 for row in table.heirs}}
+    for row in _in_running_order(table, sources):
         source = sources[row.reason]
         verdict, reason, entry = referee.rule_on_heir(row, source)
         table.suite.add_row(Case(row.name, verdict, reason), is_inherited=source is not None and not entry)
+
+
+def _in_running_order(table: _Saved, sources: dict[str, Evidence | None]) -> list[Evidence]:
+    """Order the rows that inherited an error, so that a table that was sorted again gets no milder ruling.
+
+    A waived argument has the size of the first tensor that it changed. That is an output of its own call, if one
+    differs. Where a row stands above its source, the order is lost, and the smallest error is taken for the first.
+    """
+    is_sorted = any(
+        table.places[row.name] < table.places[source.name]
+        for row in table.heirs
+        if (source := sources[row.reason])
+        and row.reason == f"inherited from {_source_call(row)}"
+        and source.name in table.places
+    )
+
+    def position(row: Evidence) -> tuple[bool, float]:
+        size = (row.sizes.relative_l2 or 0.0) if row.sizes and is_sorted else 0.0
+        return not row.name.startswith(f"{_source_call(row)}."), size
+
+    return sorted(table.heirs, key=position)
+
+
+def _source_call(row: Evidence) -> str:
+    """The call that a row inherited its error from."""
+    match = _INHERITED.fullmatch(row.reason)
+    return match[1] if match else ""
 
 
 def _source(reason: str, table: _Saved, tables: Sequence[_Saved], referee: Referee) -> Evidence | None:

@@ -10,11 +10,13 @@ from msprobe.comparison.results import Verdict
 from msprobe.config.policy import Defect
 from msprobe.core.dtypes import find_dtype
 from msprobe.dump.model import Tensor
+from msprobe.formats.tables.columns import Cells
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
-from msprobe.gate.saved_tables import Cells, number
+from msprobe.gate.saved_tables import number
 from msprobe.report.cells import ABSENT, UNSUPPORTED
 from msprobe.report.columns import ACCURACY, CHECKSUMS, NAME
 
+_VERDICTS = tuple(Verdict)
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
@@ -50,7 +52,9 @@ def tensor_pair(cells: Cells) -> TensorPair | None:
 
 
 def our_evidence(cells: Cells) -> Evidence:
-    """Raises `ValueError` for a word that is no verdict."""
+    """Raises `ValueError`, with the cause, for a word that is no verdict."""
+    if cells["Verdict"].lower() not in _VERDICTS:
+        raise ValueError(f'{cells["Verdict"]!r:.40} under "Verdict" is no verdict')
     verdict, reason = Verdict(cells["Verdict"].lower()), cells.get("Reason", "")
     evidence = Evidence(cells.get(NAME, ""), verdict, reason)
     lacks_record = ABSENT in (cells.get("NPU Dtype"), cells.get("Bench Dtype"))

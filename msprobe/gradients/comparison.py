@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.core.errors import TensorFileError, UserError
-from msprobe.formats.csv_lines import csv_lines
+from msprobe.formats.tables.columns import Columns
+from msprobe.formats.tables.reader import read_whole_rows
 from msprobe.formats.tensors import locate_tensor
 from msprobe.gradients.layout import NAME, SUMMARY, directions_file, summary_file
 
@@ -17,6 +18,7 @@ SUMMARY_ROW = "summary"
 # Rounding in bfloat16 turns about 1% of a clean model's directions, and moves its norms by less than that.
 MIN_SIMILARITY, NORM_TOLERANCE = 0.98, 0.02
 _NOISE_SHARE = 1e-5  # of the step's largest norm: below it a gradient is zero but for rounding, as a key's bias has
+_COLUMNS = Columns((NAME, "MD5", "max", "min", "norm"), [(NAME, "norm")], numbers=("max", "min", "norm"))
 
 
 class Limits(NamedTuple):
@@ -117,18 +119,15 @@ def _why_it_diverges(similarity: float, turned: int, ours: float, theirs: float,
 
 def _norms(rank: Path, step: int) -> dict[str, float]:
     path = summary_file(rank, step)
-    (_, header), *rows = [*csv_lines(path)] or [(1, [])]
-    if not {NAME, "norm"} <= set(header):
-        raise UserError(f"{path} has no columns {NAME} and norm", remedy="copy the file again as it was written")
-    if "MD5" in header:
-        raise UserError(f"{path} is of grad_level L0, which keeps no directions", remedy='record with "L1" or "L2"')
     norms = {}
-    for line, cells in rows:
+    for line, cells in read_whole_rows(path, _COLUMNS):
+        if "MD5" in cells:
+            raise UserError(f"{path} is of grad_level L0, which keeps no directions", remedy='record with "L1" or "L2"')
         try:
-            row = dict(zip(header, cells, strict=True))
-            norms[row[NAME]] = float(row["norm"])
+            norms[cells[NAME]] = float(cells["norm"])
         except ValueError:
-            raise UserError(f"{path}, line {line} is damaged", "copy the file again as it was written") from None
+            cause = f"{path}, line {line} is damaged: the norm {cells['norm']!r:.40} is not a number"
+            raise UserError(cause, remedy="copy the file again as it was written") from None
     return norms
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from msprobe.config.merge_choice import MergeChoice
 from msprobe.core.errors import UserError
 from msprobe.core.output import ResultFolder
-from msprobe.gate.saved_tables import Cells, find_tables, number, read_rows
+from msprobe.formats.tables.columns import Cells
+from msprobe.gate.saved_tables import find_tables, number, read_result_rows
 from msprobe.report.cells import ABSENT, UNSUPPORTED, Cell, flag
 from msprobe.report.columns import CHECKSUMS, DIFFS, METRICS, NAME, SAME_GRAD
 from msprobe.report.xlsx import Look, Workbook
@@ -61,7 +62,7 @@ def _tables_by_rank(folder: Path) -> dict[int, Path]:
 
 
 def _chosen_rows(path: Path, apis: Sequence[str]) -> dict[str, Cells]:
-    return {cells[NAME]: cells for cells in read_rows(path) if any(api in cells.get(NAME, "") for api in apis)}
+    return {cells[NAME]: cells for cells in read_result_rows(path) if any(api in cells[NAME] for api in apis)}
 
 
 def _metrics(choice: MergeChoice, samples: list[Cells]) -> list[str]:
@@ -82,5 +83,5 @@ def _cell(cells: Cells | None, metric: str) -> Cell:
         return f"NPU:{cells['NPU max']}  Bench:{cells.get('Bench max', ABSENT)}"
     if text.lower() in ("true", "false"):
         return flag(text.lower() == "true")
-    value = None if metric in CHECKSUMS else number(text)
+    value = None if metric in CHECKSUMS or text.endswith("%") else number(text)
     return value if value is not None and math.isfinite(value) else text

@@ -12,9 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from msprobe.core.errors import UserError
+from msprobe.formats.tables.columns import Cells, Columns
+from msprobe.formats.tables.numbers import Numbers
+from msprobe.formats.tables.reader import NoHeaderError, read_rows
 from msprobe.profiler.model import Platform, Profile, Tally, Work
 from msprobe.profiler.naming import ascend_work
-from msprobe.profiler.sheets import Cells, Numbers, read_sheet, simplified
 from msprobe.profiler.timeline import LONGEST, NO_STEP, Reduction, Tasks, Track
 
 _TITLES = {
@@ -28,8 +30,8 @@ _TITLES = {
     "count": ("Count",),
     "total": ("Total Time(us)",),
 }
-_COLUMNS = {simplified(title): key for key, titles in _TITLES.items() for title in titles}
-_NEEDED = ({"name", "length"}, {"type", "length"}, {"type", "count", "total"})
+_COLUMNS = Columns(_TITLES, needed=[("name", "length"), ("type", "length"), ("type", "count", "total")])
+_ABSENT = {"", "n/a", "na", "#n/a", "-", "null", "none"}
 _SAMPLED_ROWS, _LISTED = 2000, 5
 _SUM_ROW = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)
 _COARSEST_START = 100  # microseconds
@@ -37,8 +39,20 @@ _COARSEST_START = 100  # microseconds
 
 def table_kind(path: Path) -> str | None:
     """`tasks`, `statistics`, or None for another file."""
-    rows = (cells for _, cells in islice(read_sheet(path, _COLUMNS, _NEEDED), 50) if cells)
-    return next(("statistics" if "total" in cells and "length" not in cells else "tasks" for cells in rows), None)
+    rows = (cells for _, cells in islice(_filled_cells(path), 50) if cells)
+    try:
+        return next(("statistics" if "total" in cells and "length" not in cells else "tasks" for cells in rows), None)
+    except NoHeaderError:
+        return None
+
+
+def _filled_cells(path: Path) -> Iterator[tuple[int, Cells | None]]:
+    """Each row's line and the cells that hold a value, or None for a row that is cut off or does not fit."""
+    for line, cells, _ in read_rows(path, _COLUMNS):
+        if cells is None:
+            yield line, None
+        elif any(cells.values()):
+            yield line, {key: cell for key, cell in cells.items() if cell.lower() not in _ABSENT}
 
 
 def read_tables(paths: Sequence[Path]) -> list[Profile]:
@@ -67,7 +81,7 @@ class _TableReader:
 
     def read(self, path: Path) -> Iterator[str]:
         """Yields what was wrong with it."""
-        rows = read_sheet(path, _COLUMNS, _NEEDED)
+        rows = _filled_cells(path)
         head = list(islice(rows, _SAMPLED_ROWS))
         lengths, totals, starts = ([c[key] for _, c in head if c and key in c] for key in ("length", "total", "start"))
         # Start times that end in a tab are text to a spreadsheet, and keep their point where all else gets a comma.

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.core.output import ResultFolder
-from msprobe.formats.csv_lines import csv_lines
+from msprobe.formats.tables.columns import Columns
+from msprobe.formats.tables.reader import read_whole_rows
 from msprobe.replay import standards as s
 from msprobe.replay.outcomes import Status, worst_status
 from msprobe.replay.run_ut import Score
@@ -36,6 +37,7 @@ _COLUMNS = (
     *(s.ULP_MEAN, s.ULP_SHARE, s.ULP_SHARE + _RATIO, "ULP误差" + _VERDICT, _THOUSANDTH, _THOUSANDTH + _VERDICT),
     *(_RESULT, _ALGORITHM, s.MESSAGE),
 )
+_DETAILS = Columns(s.DETAIL_COLUMNS, [(s.NAME, s.DEVICE_DTYPE, s.UNEQUAL)], s.MEASURES, may_end_early=[s.MESSAGE])
 
 
 class _Test(NamedTuple):
@@ -160,7 +162,7 @@ def _number(row: Row, column: str) -> float:
     if not row.get(column):
         raise KeyError(column)
     try:
-        return float(row[column].replace(",", "."))
+        return float(row[column])
     except ValueError:
         raise UserError(
             f"{row[s.NAME]} has {row[column]!r:.40} under {column}", "use the file as run_ut wrote it"
@@ -168,17 +170,9 @@ def _number(row: Row, column: str) -> float:
 
 
 def _read(path: Path) -> dict[str, Row]:
-    lines = csv_lines(path)
-    header = next((cells for _, cells in lines if s.NAME in cells), [])
-    if absent := [column for column in (s.NAME, s.DEVICE_DTYPE, s.UNEQUAL) if column not in header]:
-        remedy = "name an accuracy_checking_details file, saved as UTF-8"
-        raise UserError(f'{path} has no column "{absent[0]}"', remedy)
     rows: dict[str, Row] = {}
-    for number, cells in lines:
-        row = dict(zip(header, cells, strict=False))
-        if len(cells) < len(header) - 1 or any(cells[len(header) :]):
-            raise UserError(f"{path}, line {number}: it is cut off, or does not fit the header", "copy it again")
-        if cells != header and rows.setdefault(row[s.NAME], row) != row:
+    for _, row in read_whole_rows(path, _DETAILS):
+        if rows.setdefault(row[s.NAME], row) != row:
             raise UserError(f"{path} has {row[s.NAME]} twice, with other values", "name the details of one step")
     if not rows:
         raise UserError(f"{path} has no rows", remedy="run run_ut to its end")

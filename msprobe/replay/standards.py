@@ -23,6 +23,7 @@ DETAIL_COLUMNS = (
     *(MAX_RELATIVE, MEAN_RELATIVE, NONFINITE_RATE, RELATIVE_RATE, ABSOLUTE_RATE, ULP_MAX, ULP_MEAN, ULP_SHARE),
     *(STATUS, MESSAGE),
 )
+MEASURES = DETAIL_COLUMNS[4:-2]
 RESULT_COLUMNS = ("API name", "Forward Test Success", "Backward Test Success", MESSAGE)
 JUDGED_DTYPES = ("torch.float16", "torch.bfloat16", "torch.float32")
 

@@ -6,16 +6,20 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from msprobe.core.errors import UserError
-from msprobe.core.output import writing_into
+from msprobe.core.output import replacing, writing_into
 from msprobe.dump.model import Phase
-from msprobe.formats.csv_lines import csv_lines
+from msprobe.formats.tables.columns import Cells, Columns
+from msprobe.formats.tables.reader import read_rows
 from msprobe.replay.outcomes import CallCheck, Status
-from msprobe.replay.standards import DETAIL_COLUMNS, MESSAGE, NAME, RESULT_COLUMNS, STATUS
+from msprobe.replay.standards import DETAIL_COLUMNS, MEASURES, MESSAGE, NAME, RESULT_COLUMNS, STATUS
 from msprobe.report.sheet import INCOMPLETE
 from msprobe.report.table_files import csv_text
 
 BLANK = " "
 _RESULT, _DETAILS = "accuracy_checking_result", "accuracy_checking_details"
+_RESULT_TABLE = Columns(RESULT_COLUMNS, [RESULT_COLUMNS], may_end_early=RESULT_COLUMNS[2:], keeps_others=True)
+_DETAIL_TABLE = Columns(DETAIL_COLUMNS, [DETAIL_COLUMNS], MEASURES, may_end_early=[MESSAGE], keeps_others=True)
+_CALL, _FORWARD, _BACKWARD = RESULT_COLUMNS[:3]
 
 
 class CheckTables:
@@ -42,21 +46,15 @@ class CheckTables:
         tables = cls(result)
         if not re.fullmatch(rf"{_RESULT}.*\.csv", result.name):
             raise UserError(f"{result} is not named like a result of run_ut", f"name an {_RESULT}_TIME.csv")
-        results, details = ([cells for _, cells in csv_lines(path)] for path in (tables.result, tables.details))
-        if [rows[:1] for rows in (results, details)] != [[list(RESULT_COLUMNS)], [list(DETAIL_COLUMNS)]]:
-            raise UserError(f"{result} or its details no longer have their columns", "start again without -csv_path")
+        results = [row.cells for row in read_rows(result, _RESULT_TABLE)]
+        details = [row.cells for row in read_rows(tables.details, _DETAIL_TABLE) if row.cells]
+        if not result.read_bytes().rstrip(b"\0").endswith((b"\n", b"\r")):  # UTF-16 has a zero byte after its line end
+            del results[-1:]
         words = {status.value: status for status in Status}
-        is_cut = not result.read_bytes().endswith(b"\n")
-        kept = [
-            row for row in results[1 : -1 if is_cut else None] if row[1:2] and row[1] in words and row[0] != INCOMPLETE
-        ]
-        done = {row[0]: [words[word] for word in row[1:3] if word in words] for row in kept}
-        whole = [row for row in details[1:] if len(row) == len(DETAIL_COLUMNS) and call_of(row[0]) in done]
-        with writing_into(result.parent):
-            for path, (header, *rows), wanted in ((tables.result, results, kept), (tables.details, details, whole)):
-                if rows != wanted or not path.read_bytes().endswith(b"\n"):
-                    blanked = ([cell or BLANK for cell in row] for row in wanted)
-                    path.write_bytes(csv_text(header, blanked).encode("utf-8-sig"))
+        kept = [row for row in results if row and row[_FORWARD] in words and row[_CALL] != INCOMPLETE]
+        done = {row[_CALL]: [words[word] for word in (row[_FORWARD], row[_BACKWARD]) if word in words] for row in kept}
+        _write_again(result, RESULT_COLUMNS, kept)
+        _write_again(tables.details, DETAIL_COLUMNS, [row for row in details if call_of(row[NAME]) in done])
         return tables, done
 
     def add(self, name: str, check: CallCheck, lead: str = "") -> None:
@@ -82,6 +80,21 @@ class CheckTables:
         first, *rest = rows
         with writing_into(path.parent), path.open("ab") as file:
             file.write(csv_text(first, rest).encode(errors="backslashreplace"))
+
+
+def _write_again(path: Path, columns: Sequence[str], rows: Sequence[Cells]) -> None:
+    """Write a table in the form that further rows will have. Columns that a user added are kept, at the end."""
+    header = list(dict.fromkeys([*columns, *(rows[0] if rows else ())]))
+    lines = (
+        [_without_exponent(row[column]) if column in MEASURES else row[column] for column in header] for row in rows
+    )
+    with writing_into(path.parent), replacing(path) as file:
+        file.write(csv_text(header, (map(spelled, line) for line in lines)).encode("utf-8-sig"))
+
+
+def _without_exponent(cell: str) -> str | float:
+    """`csv_text` would take -1E-05 for a formula, and put an apostrophe ahead of it."""
+    return float(cell) if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+", cell) else cell
 
 
 def call_of(row_name: str) -> str:

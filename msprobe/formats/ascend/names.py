@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.formats.csv_lines import csv_lines
+from msprobe.formats.tables.csv_files import split_each_line
 
 SHORT_NAMES_FILE = "mapping.csv"  # a file whose name would be too long gets a number, and a line here
+_SHORT_NAME = re.compile(r"[0-9]+(\.[a-z]+)?")
+_ROUNDED_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
 _FFTS_PLUS = "4"
 _N = "[0-9]{1,20}"
 _DUMP = re.compile(
@@ -91,6 +93,15 @@ def long_name(path: Path) -> str:
 def read_long_names(folder: Path) -> dict[str, str]:
     """They become the names of new files, so they cannot lead into another folder."""
     path = folder / SHORT_NAMES_FILE
-    lines = csv_lines(path) if os.path.exists(path) else ()
-    rows = (cells if len(cells) > 1 else re.split("[;\t]", cells[0]) for _, cells in lines)
-    return {cells[0]: re.sub(r"[/\\\0]", "_", cells[1]) for cells in rows if len(cells) > 1 and cells[1]}
+    long_names = {}
+    for line in split_each_line(path) if os.path.exists(path) else ():
+        cells = [cell.strip() for cell in line.cells if cell.strip()]
+        if rounded := next(filter(_ROUNDED_NUMBER.fullmatch, cells), None):
+            raise UserError(
+                f"{path}, line {line.number}: a spreadsheet program has rounded a file's name to {rounded}",
+                remedy="copy the file again as it was written",
+            )
+        if len(cells) > 1:
+            short, long = sorted(cells[:2], key=lambda cell: not _SHORT_NAME.fullmatch(cell))  # in either order
+            long_names[short] = re.sub(r"[/\\]", "_", long)
+    return long_names

@@ -1,0 +1,1 @@
+"""Tables as CSV files and workbooks, also after a spreadsheet program has saved them again."""

@@ -1,0 +1,75 @@
+"""Numbers as spreadsheet programs spell them: `1,234.5`, `1.234,5` or `1 234,5`."""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from pathlib import Path
+
+from msprobe.core.errors import UserError
+
+_SPACES = " '\u2019\u00a0\u202f_"
+_WITHOUT_SPACES = str.maketrans("\u2212", "-", _SPACES)
+_SPELLED = re.compile(
+    rf"[-+\u2212]?(?:[0-9]*|[1-9][0-9]{{0,2}}(?P<group>[.,{_SPACES}])[0-9]{{3}}(?:(?P=group)[0-9]{{3}})*)"
+    r"(?:(?!(?P=group))(?P<point>[.,])[0-9]*)?(?:[eE][-+\u2212]?[0-9]+)?(?:\s?%)?"
+)
+_AMBIGUOUS = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_UNSIGNED = re.compile(r"\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
+_NOT_PLAIN = re.compile(rf"[,\u2212{_SPACES}]|\.[0-9]{{3}}\.")
+_OTHER_MARK = {".": ",", ",": "."}
+
+
+class Numbers:
+    """Reads the numbers of one file. Its `samples` settle what `1,234` and `1.234` mean.
+
+    A file may have both decimal marks: a cell that a spreadsheet program took for text keeps its point.
+    """
+
+    def __init__(self, samples: Iterable[str], path: Path) -> None:
+        clear = [found for text in set(samples) if not _AMBIGUOUS.fullmatch(text) and (found := _spelling(text))]
+        shown = {found["point"] for found in clear if found["point"]}
+        implied = {_OTHER_MARK[found["group"]] for found in clear if found["group"] in _OTHER_MARK}
+        self._decimal_marks, self._path = shown or implied, path
+        self._groups_by_points = self._decimal_marks == {","}
+
+    def are_plain(self, texts: Iterable[str]) -> bool:
+        """A quick test that `plain` would change none of them."""
+        return not self._groups_by_points and not _NOT_PLAIN.search("|".join(texts))
+
+    def plain(self, text: str, line: int | None = None) -> str:
+        """A number as Python spells it. Any other text is returned as it is."""
+        if ambiguous := _AMBIGUOUS.fullmatch(text):
+            mark = ambiguous[1]
+            if mark == "," and not self._decimal_marks:
+                raise self._refusal(text, line, "may have a decimal comma or a thousands separator")
+            group = mark if self._decimal_marks == {_OTHER_MARK[mark]} else None
+        elif found := _spelling(text):
+            group = found["group"]
+            # Where the comma is the decimal mark, a spreadsheet program opens 1.976110 as 1.976.110.
+            if group in self._decimal_marks and not found["point"]:
+                raise self._refusal(text, line, f'groups its digits by "{group}", the decimal mark of other numbers')
+        else:
+            return text
+        return (text.replace(group, "") if group else text).translate(_WITHOUT_SPACES).replace(",", ".")
+
+    def read(self, text: str) -> Decimal:
+        """Raises `ValueError` for anything but a number from 0 up."""
+        if self._groups_by_points or not _UNSIGNED.fullmatch(text):
+            text = self.plain(text)
+            if not _UNSIGNED.fullmatch(text):
+                raise ValueError(text)
+        return Decimal(text)
+
+    def _refusal(self, text: str, line: int | None, cause: str) -> UserError:
+        place = self._path if line is None else f"{self._path}, line {line}"
+        remedy = "use the file as it was written, or save it with a decimal point and no thousands separators"
+        return UserError(f"in {place}, {text:.40} {cause}", remedy)
+
+
+def is_number(text: str) -> bool:
+    return _spelling(text) is not None
+
+
+def _spelling(text: str) -> re.Match[str] | None:
+    found = _SPELLED.fullmatch(text)
+    return found if found and any(map(str.isdigit, text[:3])) else None

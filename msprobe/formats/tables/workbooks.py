@@ -1,0 +1,67 @@
+"""The cells of a workbook as text. Hidden sheets and rows are read like any other."""
+
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msprobe.core.errors import UserError
+from msprobe.core.files import regular_file_size
+from msprobe.formats.tables.lines import Line
+
+_MAX_BYTES = 16 << 30  # unpacked; a full sheet of a million rows takes about 1.5 GB
+_MAX_RATIO = 200
+
+
+def split_workbook(path: Path) -> Iterator[tuple[str, Iterator[Line]]]:
+    """Each sheet's name and lines."""
+    import openpyxl
+
+    with _reading(path):
+        _check_size(path)
+        with path.open("rb") as file:
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                yield sheet.title, _lines(path, sheet)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    # About styles and extensions that openpyxl would not save. `catch_warnings` cannot span a generator's pauses.
+    warnings.filterwarnings("ignore", module="openpyxl")
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise UserError(f"cannot read {path}: {cause}", "check the path and its permissions") from None
+    except Exception as error:  # openpyxl has no exception of its own for a damaged workbook
+        remedy = "copy it again, or save it as .xlsx or as UTF-8 .csv"
+        raise UserError(f"cannot read {path} as a workbook: {error!s:.200}", remedy) from None
+
+
+def _check_size(path: Path) -> None:
+    if not regular_file_size(path):
+        raise ValueError("it is empty")
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if sum(member.file_size for member in members) > _MAX_BYTES:
+        raise ValueError("it is too large when unpacked")
+    if any(member.file_size > max(_MAX_RATIO * member.compress_size, 16 << 20) for member in members):
+        raise ValueError(f"it unpacks to more than {_MAX_RATIO} times its size, as no table does")
+
+
+def _lines(path: Path, sheet: Any) -> Iterator[Line]:
+    width = 0
+    with _reading(path):
+        sheet.reset_dimensions()  # a stale size would hide the last rows
+        for number, row in enumerate(sheet.iter_rows(), 1):
+            width = max(width, len(row))  # a workbook leaves out the empty cells at the end of a row
+            yield Line(number, [*map(_text, row), *[""] * (width - len(row))])
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if type(value) in (float, int) and cell.has_style and "%" in cell.number_format:
+        return f"{value * 100:.15g}%"  # a spreadsheet program stores the text 0.5% as 0.005
+    return "" if value is None else str(value)
