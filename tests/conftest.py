@@ -10,15 +10,15 @@ collect_ignore = [] if importlib.util.find_spec("torch") else ["pytorch"]
 
 @pytest.fixture(scope="session")
 def resave(tmp_path_factory):
-    """Opens a file in LibreOffice, and returns the path of the workbook that it saves."""
+    """Opens a file in LibreOffice, and returns the path of the file that it saves, by default a workbook."""
     if not shutil.which("soffice") and not os.environ.get("CI"):
         pytest.skip("needs LibreOffice")
     home = tmp_path_factory.mktemp("libreoffice")
 
-    def convert(path):
+    def convert(path, kind="xlsx"):
         folder = tmp_path_factory.mktemp("resaved")
-        command = ["soffice", f"-env:UserInstallation={home.as_uri()}", "--headless", "--convert-to", "xlsx"]
+        command = ["soffice", f"-env:UserInstallation={home.as_uri()}", "--headless", "--convert-to", kind]
         subprocess.run([*command, "--outdir", folder, path], check=True, capture_output=True)
-        return folder / f"{path.stem}.xlsx"
+        return folder / f"{path.stem}.{kind.partition(':')[0]}"
 
     return convert

@@ -51,7 +51,8 @@ class CheckTables:
         if not result.read_bytes().rstrip(b"\0").endswith((b"\n", b"\r")):  # UTF-16 has a zero byte after its line end
             del results[-1:]
         words = {status.value: status for status in Status}
-        kept = [row for row in results if row and row[_FORWARD] in words and row[_CALL] != INCOMPLETE]
+        kept = [row for row in results if row and row[_FORWARD] in words and row[_BACKWARD] in (*words, "")]
+        kept = [row for row in kept if row[_CALL] != INCOMPLETE]
         done = {row[_CALL]: [words[word] for word in (row[_FORWARD], row[_BACKWARD]) if word in words] for row in kept}
         _write_again(result, RESULT_COLUMNS, kept)
         _write_again(tables.details, DETAIL_COLUMNS, [row for row in details if call_of(row[NAME]) in done])

@@ -1,21 +1,21 @@
 """Numbers as spreadsheet programs spell them: `1,234.5`, `1.234,5` or `1 234,5`."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 
 from msprobe.core.errors import UserError
 
-_SPACES = " '\u2019\u00a0\u202f_"
-_WITHOUT_SPACES = str.maketrans("\u2212", "-", _SPACES)
 _SPELLED = re.compile(
-    rf"[-+\u2212]?(?:[0-9]*|[1-9][0-9]{{0,2}}(?P<group>[.,{_SPACES}])[0-9]{{3}}(?:(?P=group)[0-9]{{3}})*)"
-    r"(?:(?!(?P=group))(?P<point>[.,])[0-9]*)?(?:[eE][-+\u2212]?[0-9]+)?(?:\s?%)?"
+    r"[-+]?(?:[0-9]*|[1-9][0-9]{0,2}(?P<group>[., '_])[0-9]{3}(?:(?P=group)[0-9]{3})*)"
+    r"(?:(?!(?P=group))(?P<point>[.,])[0-9]*)?(?:[eE][-+]?[0-9]+)?(?: ?%)?"
 )
-_AMBIGUOUS = re.compile(r"[-+\u2212]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _UNSIGNED = re.compile(r"\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
-_NOT_PLAIN = re.compile(rf"[,\u2212{_SPACES}]|\.[0-9]{{3}}\.")
+_NOT_PLAIN = re.compile(r"[, '_]|\.[0-9]{3}\.")
+_TYPOGRAPHIC = str.maketrans("\u2212\u2019", "-'")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -26,7 +26,8 @@ class Numbers:
     """
 
     def __init__(self, samples: Iterable[str], path: Path) -> None:
-        clear = [found for text in set(samples) if not _AMBIGUOUS.fullmatch(text) and (found := _spelling(text))]
+        texts = set(map(_in_ascii, samples))
+        clear = [found for text in texts if not _AMBIGUOUS.fullmatch(text) and (found := _spelling(text))]
         shown = {found["point"] for found in clear if found["point"]}
         implied = {_OTHER_MARK[found["group"]] for found in clear if found["group"] in _OTHER_MARK}
         self._decimal_marks, self._path = shown or implied, path
@@ -34,10 +35,12 @@ class Numbers:
 
     def are_plain(self, texts: Iterable[str]) -> bool:
         """A quick test that `plain` would change none of them."""
-        return not self._groups_by_points and not _NOT_PLAIN.search("|".join(texts))
+        joined = "|".join(texts)
+        return not self._groups_by_points and joined.isascii() and not _NOT_PLAIN.search(joined)
 
-    def plain(self, text: str, line: int | None = None) -> str:
+    def plain(self, cell: str, line: int | None = None) -> str:
         """A number as Python spells it. Any other text is returned as it is."""
+        text = _in_ascii(cell)
         if ambiguous := _AMBIGUOUS.fullmatch(text):
             mark = ambiguous[1]
             if mark == "," and not self._decimal_marks:
@@ -49,8 +52,8 @@ class Numbers:
             if group in self._decimal_marks and not found["point"]:
                 raise self._refusal(text, line, f'groups its digits by "{group}", the decimal mark of other numbers')
         else:
-            return text
-        return (text.replace(group, "") if group else text).translate(_WITHOUT_SPACES).replace(",", ".")
+            return cell
+        return (text.replace(group, "") if group else text).replace(" ", "").replace(",", ".")
 
     def read(self, text: str) -> Decimal:
         """Raises `ValueError` for anything but a number from 0 up."""
@@ -68,6 +71,11 @@ class Numbers:
 
 def is_number(text: str) -> bool:
     return _spelling(text) is not None
+
+
+def _in_ascii(text: str) -> str:
+    """With plain digits, spaces and signs for full-width, no-break and typographic ones."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHIC)
 
 
 def _spelling(text: str) -> re.Match[str] | None:
