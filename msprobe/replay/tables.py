@@ -86,11 +86,14 @@ class CheckTables:
 def _write_again(path: Path, columns: Sequence[str], rows: Sequence[Cells]) -> None:
     """Write a table in the form that further rows will have. Columns that a user added are kept, at the end."""
     header = list(dict.fromkeys([*columns, *(rows[0] if rows else ())]))
-    lines = (
-        [_without_exponent(row[column]) if column in MEASURES else row[column] for column in header] for row in rows
-    )
+    lines = []
+    for row in rows:
+        line = [_without_exponent(row[column]) if column in MEASURES else row[column] for column in header]
+        if tuple(header) == RESULT_COLUMNS and not row[MESSAGE]:
+            line.pop()  # as in `add`
+        lines.append(list(map(spelled, line)))
     with writing_into(path.parent), replacing(path) as file:
-        file.write(csv_text(header, (map(spelled, line) for line in lines)).encode("utf-8-sig"))
+        file.write(csv_text(header, lines).encode("utf-8-sig"))
 
 
 def _without_exponent(cell: str) -> str | float:
