@@ -14,7 +14,7 @@ from msprobe.formats.tables.columns import Cells
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
 from msprobe.gate.saved_tables import number
 from msprobe.report.cells import ABSENT, UNSUPPORTED
-from msprobe.report.columns import ACCURACY, CHECKSUMS, NAME
+from msprobe.report.columns import CHECKSUMS, NAME
 
 _VERDICTS = tuple(Verdict)
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -58,10 +58,10 @@ def our_evidence(cells: Cells) -> Evidence:
     verdict, reason = Verdict(cells["Verdict"].lower()), cells.get("Reason", "")
     evidence = Evidence(cells.get(NAME, ""), verdict, reason)
     lacks_record = ABSENT in (cells.get("NPU Dtype"), cells.get("Bench Dtype"))
-    lacks_file = cells.get("MaxAbsErr") == UNSUPPORTED and cells.get(ACCURACY) == "No"
+    pair = tensor_pair(cells)
+    lacks_file = pair is not None and pair.size > 0 and cells.get("MaxAbsErr") == UNSUPPORTED
     if verdict is Verdict.ERROR and (lacks_record or lacks_file):
         return evidence._replace(is_incomplete=True)
-    pair = tensor_pair(cells)
     if pair is None:
         return evidence
 

@@ -14,7 +14,7 @@ _SPELLED = re.compile(
 )
 _AMBIGUOUS = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _UNSIGNED = re.compile(r"\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?")
-_NOT_PLAIN = re.compile(r"[, '_]|\.[0-9]{3}\.")
+_OTHER_SEPARATOR, _GROUPED_BY_POINTS = re.compile(r"[, '_]"), re.compile(r"\.[0-9]{3}\.")  # faster apart than as one
 _TYPOGRAPHIC = str.maketrans("\u2212\u2019", "-'")
 _OTHER_MARK = {".": ",", ",": "."}
 
@@ -36,7 +36,9 @@ class Numbers:
     def are_plain(self, texts: Iterable[str]) -> bool:
         """A quick test that `plain` would change none of them."""
         joined = "|".join(texts)
-        return not self._groups_by_points and joined.isascii() and not _NOT_PLAIN.search(joined)
+        if self._groups_by_points or not joined.isascii():
+            return False
+        return not (_OTHER_SEPARATOR.search(joined) or _GROUPED_BY_POINTS.search(joined))
 
     def plain(self, cell: str, line: int | None = None) -> str:
         """A number as Python spells it. Any other text is returned as it is."""
