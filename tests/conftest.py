@@ -22,3 +22,16 @@ def resave(tmp_path_factory):
         return folder / f"{path.stem}.{kind.partition(':')[0]}"
 
     return convert
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not os.environ.get("CI"):
+        pytest.importorskip("selenium")
+    from browser import Browser, find_programs
+
+    if not all(find_programs()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
+    browser = Browser()
+    yield browser
+    browser.driver.quit()

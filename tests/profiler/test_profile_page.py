@@ -1,25 +1,11 @@
 """The pages of `msprobe profile` in a browser, and their tables on the terminal."""
 
-import os
 import re
 
-import pytest
 from command import run
 from profiles import save, task_table
 
-pytest.importorskip("selenium")
-from report.browser import Browser, find_programs
-
 LENGTHS = {"MatMul": 12_000_000, "Gelu": 45_000, "Add": 700, "Cast": 2}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not all(find_programs()):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
-    browser = Browser()
-    yield browser
-    browser.driver.quit()
 
 
 def table(path, spacing=20_000_000):

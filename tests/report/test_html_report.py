@@ -21,20 +21,10 @@ from msprobe.report.story import ADVICE
 if not os.environ.get("CI"):
     pytest.importorskip("selenium")
 
-from browser import Browser, find_programs
 from selenium.webdriver import Keys
 
 NAMES = ".lines .name"
 CHART = ".plot canvas"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not all(find_programs()):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
-    browser = Browser()
-    yield browser
-    browser.driver.quit()
 
 
 def test_a_profiles_page_draws_its_bars_to_scale_and_folds_long_tables(browser, tmp_path):
