@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
+from msprobe.formats.tables.columns import Columns
+from msprobe.formats.tables.numbers import Numbers
 from msprobe.profiler.model import Step
-from msprobe.profiler.sheets import Numbers, read_sheet, simplified
+from msprobe.profiler.tables import filled_cells
 
 _TIMES = {
     "computing": "Computing",
@@ -13,7 +15,8 @@ _TIMES = {
     "only_communicating": "Communication(Not Overlapped)",
     "free": "Free",
 }
-_COLUMNS = {simplified(title): key for key, title in (_TIMES | {"step": "Step", "device": "Device_id"}).items()}
+_TITLES = _TIMES | {"step": "Step", "device": "Device_id"}
+_COLUMNS = Columns({key: [title] for key, title in _TITLES.items()}, needed=[list(_TIMES)])
 
 
 class StepTotals(NamedTuple):
@@ -28,7 +31,7 @@ class StepTotals(NamedTuple):
 def read_step_totals(path: Path) -> list[StepTotals]:
     """Return the rows that can be read. The file only serves to check others, so its own damage is no error."""
     try:
-        rows = [cells for _, cells in read_sheet(path, _COLUMNS, [set(_TIMES)]) if cells]
+        rows = [cells for _, cells in filled_cells(path, _COLUMNS) if cells]
         numbers = Numbers([cells[key] for cells in rows for key in _TIMES if key in cells], path)
     except UserError:
         return []
@@ -37,7 +40,7 @@ def read_step_totals(path: Path) -> list[StepTotals]:
         try:
             device, step = (int(numbers.read(cells[key])) if key in cells else None for key in ("device", "step"))
             times = [float(numbers.read(cells[key])) for key in _TIMES]
-        except (ValueError, KeyError, ArithmeticError):
+        except (ValueError, KeyError, ArithmeticError, UserError):
             continue
         totals.append(StepTotals(None if device is None else str(device), step, *times))
     # Beside numbered steps, a row without a number is a sum that somebody added.
