@@ -63,7 +63,39 @@ class Kind(_Word):
     PERMUTED = "permuted values"
     REGION = "bad region"
     GRADIENT = "wrong gradient"
+    UPDATE = "another update"
     UNEXPLAINED = "unexplained"
+
+
+class Evidence(_Word):
+    """What a verdict rests on, the strongest first."""
+
+    REPLAY = "replay"  # PyTorch computed the call again in float64, from each side's own inputs
+    REFERENCE = "reference"  # a NumPy reference did
+    SAMPLES = "samples"  # a NumPy reference did, for 64 elements
+    TENSORS = "tensors"  # the measured error, against a limit that follows from the inputs' errors
+    SKETCHES = "sketches"
+    STATISTICS = "statistics"
+    CHECKSUMS = "checksums"
+    RECORDS = "records"  # arguments, shapes, and which calls were made
+
+
+class Residual(NamedTuple):
+    """How far one side's result lies from what a reference makes of that side's own inputs."""
+
+    excess: float  # above 1 where rounding does not explain it, as a whole or in its worst row, column or element
+    error: float  # relative L2, or for integers the share that is wrong
+    allowed: float
+    has_undefined: bool = False  # some elements may hold anything, such as rows of attention that are all masked
+
+
+class OwnError(NamedTuple):
+    """A call's own error, free of what its inputs brought along."""
+
+    evidence: Evidence
+    target: Residual
+    bench: Residual | None  # None for a call that only the target makes
+    explained: float = 0.0  # the relative L2 error that follows from the two sides' inputs
 
 
 class Pattern(NamedTuple):
@@ -94,7 +126,8 @@ class Row:
     difference: Difference | None = None  # only where both tensors were read
     deviation: Deviation | None = None  # from the tensors, or else estimated from their statistics
     unreadable: str | None = None
-    score_gap: float | None = None  # for a ranking or a comparison that differs: how far its scores are from a tie
+    own_error: OwnError | None = None
+    formula_gap: float | None = None  # where the sides compute it by different calls: how far their formulas lie apart
     metrics: dict[str, Metric] | None = None  # for an Ascend operator's tensors, by column
 
     verdict: Verdict = Verdict.PASS
@@ -128,7 +161,11 @@ class Cause:
     kind: Kind | None  # None until the error's pattern has been looked at
     reason: str
     verdict: Verdict = Verdict.ERROR  # a warning for what is nobody's fault, and yet spoils the rows after it
-    handed: float | None = None
+    rule: str = ""  # the name of the function in `diagnosis.rules` that found it
+    evidence: Evidence = Evidence.RECORDS
+    error_in: float | None = None  # the error that its inputs explain
+    reach: int | None = None  # if it affects the run's last results, its place among their causes, from 0
+    repeats: list[str] = field(default_factory=list)  # later calls from the same line that are wrong in the same way
     pattern: Pattern | None = None
     error_map: ErrorMap | None = None
     stack: tuple[str, ...] = ()
@@ -141,7 +178,9 @@ class Cause:
 
     def inherit(self, row: Row, place: Place) -> None:
         elsewhere = "" if place.label == self.place.label else f" in {'/'.join(self.place.label)}"
-        row.verdict, row.cause, row.reason = self.verdict, self, f"inherited from {self.call.name}{elsewhere}"
+        # A saved table is gated by this sentence, and has the cause in that row.
+        seen = "" if self.row.target.name.startswith(self.call.name) else f" (see {self.row.target.name})"
+        row.verdict, row.cause, row.reason = self.verdict, self, f"inherited from {self.call.name}{seen}{elsewhere}"
         self.inherited_rows += 1
 
 
@@ -167,6 +206,9 @@ class Finding:
     repro: str | None = None  # the command that writes a script for it
     ranks: tuple[int, ...] = ()  # all of its step on which the same call is at fault in the same way
     number: int | None = None  # in the report, from 1; repeats on other ranks and steps share it
+    rule: str = ""
+    evidence: Evidence = Evidence.RECORDS
+    repeats: tuple[str, ...] = ()  # later calls from the same line that are wrong in the same way
 
 
 class RankGroup(NamedTuple):
@@ -204,6 +246,7 @@ class Summary:
     warnings: list[str] = field(default_factory=list)  # why rows that have a partner were not passed
     notes: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # those in which the two runs differ
+    effects: list[str] = field(default_factory=list)  # how far the last results lie apart
     suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
     rank_groups: list[RankGroup] = field(default_factory=list)
 

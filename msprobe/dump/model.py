@@ -5,6 +5,8 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msprobe.core.dtypes import FLOAT32, Dtype, find_dtype
+
 if TYPE_CHECKING:
     from msprobe.formats.ascend.tensor import DeviceTensor
     from msprobe.formats.lazy import Opener
@@ -67,6 +69,18 @@ class Tensor(NamedTuple):
     checksum: str | int | None = None  # a CRC-32 in hex, or an XOR as an integer
     sketch: Sketch | None = None
     sample: str | None = None  # the elements that `core.sample` names, as little-endian bytes of `dtype`, in hex
+
+
+def dtype_of(tensor: Tensor) -> Dtype:
+    """Return a tensor's dtype. One that is not known is held to the tolerance of float32."""
+    return find_dtype(tensor.dtype) or FLOAT32
+
+
+def checksums_compare(target: Tensor, bench: Tensor) -> bool:
+    """Say whether equal values would have equal checksums, as they do only in one dtype and kind of checksum."""
+    if target.checksum is None or type(target.checksum) is not type(bench.checksum):
+        return False
+    return target.dtype == bench.dtype or dtype_of(target) == dtype_of(bench)
 
 
 class Constant(NamedTuple):

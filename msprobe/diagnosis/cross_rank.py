@@ -1,0 +1,79 @@
+"""The error that the ranks of one step pass to each other."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from msprobe.comparison.results import Cause, Row
+from msprobe.core.difference import Deviation
+from msprobe.diagnosis.traces import Recent, Trace
+from msprobe.dump.model import Call, Constant, Tensor
+
+_SAME_ERROR = 1.5
+
+
+class CrossRankErrors:
+    """It keeps only the worst that went into each collective, so it does not grow with the number of ranks."""
+
+    def __init__(self) -> None:
+        self.finished = Recent()  # the last tensors and the worst fault of the ranks that were judged for good
+        self._sent: dict[tuple[object, ...], tuple[Deviation, Trace]] = {}
+        self._collectives: dict[tuple[object, ...], Trace] = {}
+        self._counts: Counter[tuple[object, ...]] = Counter()
+        self._withdrawn: set[Cause] = set()
+        self._trusted_a_peer = False
+
+    def start_rank(self) -> None:
+        self._counts.clear()
+        self._trusted_a_peer = False
+
+    def finish_rank(self, recent: Recent) -> None:
+        # What this rank took for a peer's noise may be that peer's fault, and must not come back to excuse it.
+        if not self._trusted_a_peer:
+            self.finished.absorb(recent)
+
+    def withdraw(self, causes: Iterable[Cause]) -> None:
+        """Their ranks will be judged again. The errors that those ranks sent were measured, and still hold."""
+        self._withdrawn.update(causes)
+
+    def join_collective(self, call: Call, inputs: Sequence[Trace]) -> list[Trace]:
+        """Return the worst input of this collective on any rank so far. A group makes its calls in one order."""
+        contents = (value.content for value in call.values)
+        group = next((c.value for c in contents if type(c) is Constant and c.type.endswith("ProcessGroup")), None)
+        self._counts[call.operator, group] += 1
+        key = call.operator, group, self._counts[call.operator, group]
+        known = [self._collectives[key]] if key in self._collectives else []
+        if not inputs and not known:
+            return []
+        self._collectives[key] = max([*inputs, *known], key=lambda trace: (self._has_firm_cause(trace), trace.error))
+        return [self._without_withdrawn(self._collectives[key])]
+
+    def send(self, row: Row, trace: Trace) -> None:
+        if row.deviation:
+            self._sent[_extremes(row)] = row.deviation, trace
+
+    def receive(self, row: Row) -> Trace | None:
+        """Return the trace of the same tensor where another rank sent it. Extremes agree by chance, so the error must too."""
+        sent, trace = self._sent.get(_extremes(row), (None, None))
+        if sent is None or trace is None or row.deviation is None:
+            return None
+        if not sent.rms / _SAME_ERROR <= row.deviation.rms <= sent.rms * _SAME_ERROR:
+            return None
+        if any(cause in self._withdrawn and cause.row.target == row.target for cause, _ in trace.carried):
+            return None  # no tensor vouches for itself
+        return self._without_withdrawn(trace)
+
+    def _has_firm_cause(self, trace: Trace) -> bool:
+        return any(cause not in self._withdrawn for cause, _ in trace.carried)
+
+    def _without_withdrawn(self, trace: Trace) -> Trace:
+        carried = tuple(each for each in trace.carried if each.cause not in self._withdrawn)
+        if trace.carried and not carried:
+            carried = self.finished.worst_fault.carried if self.finished.worst_fault else ()
+            self._trusted_a_peer |= not carried
+        return replace(trace, carried=carried)
+
+
+def _extremes(row: Row) -> tuple[object, ...]:
+    sides = (value.content for value in (row.target, row.bench) if value)
+    return tuple(extreme for tensor in sides if type(tensor) is Tensor for extreme in (tensor.max, tensor.min))

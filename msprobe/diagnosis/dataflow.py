@@ -1,0 +1,171 @@
+"""Which tensor of one side became which: from the edges that its dump records, or else inferred from statistics."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from msprobe.dump.model import Call, Phase, Role, Tensor, Value
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
+
+_MAX_VISITS = 512
+
+
+class Ancestry(NamedTuple):
+    """The nearest compared tensors that a tensor comes from."""
+
+    values: list[Value]
+    calls: list[Call]  # those on the way, which were not compared, in the order in which they ran
+    is_sum: bool = False  # it is a gradient, and autograd added it up from shares
+    is_certain: bool = False  # recorded edges lead all the way, so nothing else can have touched it
+
+
+class Dataflow:
+    def __init__(self, calls: Iterable[Call], has_edges: bool) -> None:
+        """`calls` come in the order in which they ran."""
+        self.has_edges = has_edges
+        self.calls: dict[tuple[str, int, Phase], Call] = {}
+        self._positions: dict[int, int] = {}
+        self._call_of: dict[int, Call] = {}
+        self._earlier: dict[int, Value] = {}  # the row that first showed the memory of this one
+        self._overwriters: dict[int, Call] = {}
+        self._readers: defaultdict[int, list[tuple[Call, Value]]] = defaultdict(list)
+        self._holders: dict[Hashable, Value] = {}
+        for position, call in enumerate(calls):
+            self.calls[call.operator, call.number, call.phase] = call
+            self._positions[id(call)] = position
+            self._add(call)
+
+    def forward_of(self, call: Call) -> Call | None:
+        """Return the forward call of a backward call or of a record of parameters' gradients."""
+        found = self.calls.get((call.operator, call.number, Phase.FORWARD))
+        if found is None and call.phase is Phase.PARAMETER_GRADIENTS:
+            return self.calls.get((call.operator, 0, Phase.FORWARD))
+        return found
+
+    def call_of(self, value: Value) -> Call:
+        return self._call_of[id(value)]
+
+    def earlier(self, value: Value) -> Value | None:
+        """Return the row that first showed this tensor, or the tensor that it is a view of."""
+        return self._earlier.get(id(value))
+
+    def overwriter_of(self, value: Value) -> Call | None:
+        """Return the call that changed this tensor since it was made, although nothing says that it writes."""
+        return self._overwriters.get(id(value))
+
+    def ancestry(self, value: Value, is_compared: Callable[[Value], bool]) -> Ancestry:
+        """Follow a tensor back through views, sums of gradients and calls that were not compared."""
+        values: list[Value] = []
+        calls: dict[int, Call] = {}
+        unvisited, is_sum = self._parents(value)
+        seen = {id(value)}
+        is_certain = self.has_edges and value.source is not None and id(value) not in self._overwriters
+        while unvisited and len(seen) < _MAX_VISITS:
+            parent = unvisited.pop()
+            if id(parent) in seen:
+                continue
+            seen.add(id(parent))
+            if is_compared(parent):
+                values.append(parent)
+                continue
+            call = self._call_of[id(parent)]
+            more, is_further_sum = self._parents(parent)
+            is_sum |= is_further_sum
+            if parent.role is Role.OUTPUT and not (call.is_module and more):
+                calls[id(call)] = call
+                more += self._inputs_of(call)
+            unvisited += more
+        ordered = sorted(calls.values(), key=lambda call: self._positions[id(call)])
+        return Ancestry(values, ordered, is_sum, is_certain and not unvisited)
+
+    def _add(self, call: Call) -> None:
+        is_forward, is_module = call.phase is Phase.FORWARD, call.is_module
+        for value in call.values:
+            tensor = value.content
+            if type(tensor) is not Tensor:
+                continue
+            self._call_of[id(value)] = call
+            is_made_here = value.role is Role.OUTPUT and not is_module
+            # Max and min recognise a tensor even after a reshape or a transpose that was not recorded.
+            extremes = (tensor.max, tensor.min) if tensor.max is not None else None
+            if self.has_edges and value.source is not None:
+                holder = self._recorded_holder(value, tensor, is_made_here)
+                if holder is None and value.source not in self._holders:
+                    self._holders[value.source] = value
+                    holder = None if is_made_here else self._gradient_with(extremes)
+            else:
+                holder = None if is_made_here or extremes is None else self._holders.get(extremes)
+            if holder is not None:
+                self._earlier[id(value)] = holder
+            elif extremes is not None:
+                self._holders[extremes] = value
+            if is_forward and value.role is not Role.OUTPUT:
+                self._readers[id(holder or value)].append((call, value))
+
+    def _recorded_holder(self, value: Value, tensor: Tensor, is_made_here: bool) -> Value | None:
+        holder = self._holders.get(value.source)
+        if holder is None or is_made_here:
+            if value.kept_source in self._holders:
+                self._earlier[id(value)] = self._holders[value.kept_source]
+            return None
+        first = holder.content
+        assert type(first) is Tensor
+        if first[2:4] == tensor[2:4] or first.max != first.max or holder.kept_source is not None:
+            return holder
+        if first.shape != tensor.shape:
+            # Of a tensor from outside, the first row may have shown just another part.
+            return holder if holder.role is Role.OUTPUT or math.prod(first.shape) > math.prod(tensor.shape) else None
+        readers = [call for call, _ in self._readers[id(holder)] if family_of(call.operator) is Family.OPAQUE]
+        if readers := [call for call in readers if not call.is_module and call is not self._call_of[id(value)]]:
+            self._overwriters[id(value)] = readers[-1]
+        del self._holders[value.source]
+        return None
+
+    def _gradient_with(self, extremes: Hashable) -> Value | None:
+        """Backward records have no edges, so a parameter's `grad` is recognised by its values."""
+        holder = self._holders.get(extremes)
+        return holder if holder and self._call_of[id(holder)].phase is not Phase.FORWARD else None
+
+    def _parents(self, value: Value) -> tuple[list[Value], bool]:
+        """Return the tensors that this one is a view or a sum of, and whether it is a sum."""
+        if holder := self._earlier.get(id(value)):
+            return [holder, *self._rest_of_memory(holder)], False
+        call = self._call_of.get(id(value))
+        if call is None or call.phase is Phase.FORWARD or (value.role is Role.OUTPUT and not call.is_module):
+            return [], False
+        shares = list(self._shares(call, value))
+        return shares, bool(shares)
+
+    def _rest_of_memory(self, holder: Value) -> Iterator[Value]:
+        """A result that filled only a part of its memory, as a cache's does, leaves the rest to earlier rows."""
+        for _ in range(_MAX_VISITS):
+            if holder.kept_source is None or (earlier := self._earlier.get(id(holder))) is None:
+                return
+            yield (holder := earlier)
+
+    def _shares(self, call: Call, gradient: Value) -> Iterator[Value]:
+        """Give the gradients from each call that read the tensor which this gradient belongs to."""
+        forward = self.forward_of(call)
+        if call.phase is Phase.PARAMETER_GRADIENTS:
+            role = Role.PARAMETER
+        else:
+            role = Role.OUTPUT if gradient.role is Role.INPUT else Role.INPUT
+        for tensor in _like(gradient, forward.values if forward else (), role):
+            for reader, read in self._readers.get(id(self._earlier.get(id(tensor), tensor)), ()):
+                backward = self.calls.get((reader.operator, reader.number, Phase.BACKWARD))
+                if backward and self._positions[id(backward)] < self._positions[id(call)]:
+                    yield from _like(read, backward.values, Role.OUTPUT)
+
+    def _inputs_of(self, call: Call) -> list[Value]:
+        forward = None if call.phase is Phase.FORWARD else self.forward_of(call)
+        values = [value for value in call.values if value.role is not Role.OUTPUT] + (forward.values if forward else [])
+        return [value for value in values if type(value.content) is Tensor]
+
+
+def _like(model: Value, values: Iterable[Value], role: Role) -> list[Value]:
+    """Return the tensors in this role that have as many elements as `model`."""
+    assert type(model.content) is Tensor
+    count = math.prod(model.content.shape)
+    return [v for v in values if v.role is role and type(v.content) is Tensor and math.prod(v.content.shape) == count]

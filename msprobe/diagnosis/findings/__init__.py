@@ -1,0 +1,1 @@
+"""From judged tables to the findings and the summary of a run."""

@@ -1,0 +1,329 @@
+"""Walking one table's calls in the order in which they ran, and marking each error as introduced or inherited."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Verdict
+from msprobe.diagnosis import arguments, forms, one_sided, rules
+from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
+from msprobe.diagnosis.cross_rank import CrossRankErrors
+from msprobe.diagnosis.operands import Operand, evidence_of, find_mismatch, operand_of
+from msprobe.diagnosis.origins import Origins
+from msprobe.diagnosis.sides import Sides
+from msprobe.diagnosis.suspects import Suspects
+from msprobe.diagnosis.tolerances import CLEAR
+from msprobe.diagnosis.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
+from msprobe.diagnosis.updates import WeightHistory, as_weight, judge_updates
+from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
+from msprobe.operators.arguments import is_ignored
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of, find_operator, mixes_ranks
+
+
+@dataclass(slots=True)
+class CarriedError:
+    """What earlier steps leave to a step, through the weights, the optimizer's state and caches."""
+
+    recent: Recent = field(default_factory=Recent)
+    history: WeightHistory = field(default_factory=WeightHistory)
+    cause: Cause | None = None
+
+    def joined(self, other: "CarriedError") -> "CarriedError":
+        """Ranks share their weights, so each inherits from all."""
+        return CarriedError(Recent([self.recent, other.recent]), self.history.joined(other.history), self.cause or other.cause)
+
+
+def diagnose_table(sides: Sides, earlier_steps: CarriedError, other_ranks: CrossRankErrors | None) -> CarriedError:
+    """Set each row's verdict, and list the calls that introduce an error. Return what is left to later steps."""
+    if other_ranks:
+        other_ranks.start_rank()
+    walk = _Walk(sides, earlier_steps, other_ranks)
+    for position, pair in enumerate(sides.calls):
+        walk.judge_call(position, pair)
+    return walk.finish()
+
+
+class _Walk:
+    def __init__(self, sides: Sides, earlier_steps: CarriedError, other_ranks: CrossRankErrors | None) -> None:
+        self._sides, self._table, self._earlier, self._peers = sides, sides.table, earlier_steps, other_ranks
+        self._origins = Origins(sides, Recent([earlier_steps.recent]))
+        self._traces, self._suspects = self._origins.traces, Suspects()
+        self._by_checksum = sides.table.mode is Mode.CHECKSUM
+        self._by_content: dict[tuple[int, int], tuple[Row, Trace]] = {}
+        self._scalars: deque[Trace] = deque(maxlen=64)
+        self._last_results: dict[bool, Trace] = {}  # of the forward pass, and of the backward pass
+        self._position = 0
+        self._doubts: list[str] = []  # how the arguments of the call in hand differ in form
+        self._has_heard_peers = False
+        self._history = WeightHistory()
+        self._weights = self._find_weights() if sides.has_neighbouring_steps else {}
+        noise = earlier_steps.recent.noise()[0]
+        self._updates = judge_updates(self._weights, self._table.place.rank, earlier_steps.history, noise)
+        self._update_cause = earlier_steps.cause
+
+    def judge_call(self, position: int, pair: CallPair) -> None:
+        call, origins = pair.target, self._origins
+        self._position = position
+        if pair.bench is None:
+            self._judge_unmatched(pair)
+            return
+        self._doubts = [f"only the bench has {value.slot}" for value in pair.bench_only if value.role is Role.INPUT]
+        inputs = self._earlier_tensors(pair)
+        results: list[Trace] = []
+        has_joined = not (self._peers and mixes_ranks(call.operator))
+        for row in pair.rows:
+            is_result = row.target.role is Role.OUTPUT
+            if is_result and not has_joined and self._peers:
+                inputs, has_joined = inputs + self._peers.join_collective(call, inputs), True
+            if trace := self._judge_row(pair, row, inputs):
+                self._traces[id(row)] = trace
+                (results if is_result else inputs).append(trace)
+                if is_result and call.parent is None:
+                    trace.is_result = True
+        if results and (call.is_module or not self._sides.is_fully_recorded):
+            origins.note_result(call, results)
+        if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
+            self._last_results[call.phase is not Phase.FORWARD] = results[0]
+        if call.phase is not Phase.FORWARD and self._weights:
+            self._note_gradients(pair, results)
+
+    def finish(self) -> CarriedError:
+        table = self._table
+        self._suspects.settle(table)
+        one_sided.judge_dtype_outliers(self._sides)
+        one_sided.judge_lost_gradients(self._sides)
+        if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
+            self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
+        for name, row in self._weights.items():
+            if weight := as_weight(row):
+                self._history.weights[table.place.rank, name] = weight
+        first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
+        return CarriedError(self._origins.recent, self._history, self._earlier.cause or first)
+
+    def _earlier_tensors(self, pair: CallPair) -> list[Trace]:
+        """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
+        origins = self._origins
+        if pair.target.phase is Phase.FORWARD and origins.has_begun_backward and self._peers and not self._has_heard_peers:
+            origins.recent.absorb(self._peers.finished)  # data-parallel training averages gradients unrecorded
+            self._has_heard_peers = True
+        if pair.target.phase in (Phase.FORWARD, Phase.SAVED):
+            return []
+        origins.has_begun_backward = True
+        forward = self._sides.forward_of(pair)
+        saved = [self._traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self._traces]
+        return saved + origins.arriving_gradients(pair) if pair.target.phase is Phase.PARAMETER_GRADIENTS else saved
+
+    def _judge_unmatched(self, pair: CallPair) -> None:
+        if judgement := one_sided.judge_unmatched_call(pair):
+            self._blame_new_nan(pair, judgement)
+
+    def _blame_new_nan(self, pair: CallPair, judgement: Judgement) -> None:
+        if self._origins.recent.worst_fault is None:
+            row = next(row for row in pair.rows if row.target.role is Role.OUTPUT)
+            carried = self._introduce(pair, row, "new_nan", judgement, ())
+            self._origins.recent.add(Trace(None, UNBOUNDED, 0.0, carried))
+
+    def _judge_row(self, pair: CallPair, row: Row, inputs: list[Trace]) -> Trace | None:
+        if row.bench is None:
+            if judgement := one_sided.judge_unmatched_value(pair, row):
+                self._blame_new_nan(pair, judgement)
+            elif row.target.role is Role.INPUT:
+                self._doubts.append(f"only the target has {row.target.slot}")
+            return None
+        target, bench = row.target.content, row.bench.content
+        if target is not bench and row.target.role is Role.OUTPUT and _is_meaningless(pair.target, row):
+            row.reason = "not compared: this result of the operator may hold anything"
+            return None
+        if type(target) is Tensor and type(bench) is Tensor:
+            trace = self._judge_tensors(pair, row, target, bench, inputs)
+        else:
+            trace = None if target == bench or row.unreadable else self._judge_other(pair, row, inputs)
+        if row.unreadable:  # its statistics have stood in, or whatever follows would be blamed for its error
+            row.verdict, row.reason = Verdict.ERROR, row.unreadable
+        return trace
+
+    def _judge_tensors(self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]) -> Trace | None:
+        call, key = pair.target, (id(target), id(bench))
+        is_new = row.target.role is Role.OUTPUT and not call.is_module
+        is_unread = not is_new and target.shape == bench.shape and is_ignored(call, row.target)
+        earlier, trace = (None, None) if is_new else self._by_content.get(key, (None, None))
+        if earlier and trace and (earlier.deviation is row.deviation or earlier.deviation == row.deviation):
+            self._show_inherited(row, trace)
+        elif is_unread:
+            if row.deviation and (row.deviation.differing or row.deviation.nonfinite_mismatches):
+                row.reason = "not compared: the call does not use these values"
+            return None
+        else:
+            trace = self._receive(pair, row) or self._judge_new_tensors(pair, row, target, bench, inputs)
+            if trace is None:
+                return None
+            self._by_content[key] = row, trace
+        if self._peers and _may_be_sent(call, row):
+            self._peers.send(row, trace)
+        if row.verdict is Verdict.PASS and target is not bench and (remark := _side_remark(target, bench)):
+            row.verdict, row.reason = Verdict.WARNING, remark
+        return None if is_unread else trace
+
+    def _receive(self, pair: CallPair, row: Row) -> Trace | None:
+        is_collective = family_of(pair.target.operator) is Family.COLLECTIVE
+        if not (self._peers and row.deviation and row.deviation.differing and (row.target.role is Role.INPUT or is_collective)):
+            return None
+        if trace := self._peers.receive(row):
+            self._show_inherited(row, trace)
+            self._origins.recent.add(trace)
+        return trace
+
+    def _judge_new_tensors(self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]) -> Trace | None:
+        origins, call = self._origins, pair.target
+        operand, mismatch = operand_of(row), find_mismatch(row, target, bench, self._by_checksum)
+        is_exactly_checked = self._by_checksum and checksums_compare(target, bench)
+        if not mismatch and row.deviation is None and not is_exactly_checked:
+            row.verdict, row.reason = Verdict.WARNING, "not checked: its values were not recorded on both sides"
+            return None
+        differs = mismatch or (operand and operand.rms and not is_exactly_checked)
+        if differs and forms.are_masks_in_other_forms(row):
+            self._doubt(row, f"not checked: a mask in two forms, {arguments.describe_contrast(pair, row)}")
+            return None
+        is_own = row.target.role is Role.OUTPUT and not call.is_module
+        is_mixed = target.dtype != bench.dtype and operand is not None
+        if not differs and not (operand and operand.deviation.is_partial):
+            if self._suspects:
+                case = Case(pair, row, operand, None, Link.RESULT, inputs)
+                self._suspects.pass_on(case if is_own else origins.case_of_earlier_tensor(pair, row, operand, None, inputs))
+            return Trace(operand, 0.0, 0.0, (), is_mixed)
+
+        build = origins.case_of_result if is_own else origins.case_of_earlier_tensor
+        case = build(pair, row, operand, mismatch, inputs)
+        case.carried, case.doubts = carried_from(case.parents), self._doubts if case.link is Link.RESULT else ()
+        if update := self._updates.get(id(row)):
+            rule, judgement = "other_update", update
+        else:
+            rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
+        trace = self._apply(case, rule, judgement)
+        trace.is_mixed = is_mixed or any(parent.is_mixed for parent in case.parents)
+        if case.link is not Link.WEIGHT and not (case.link is Link.VIEW and not trace.carried):
+            origins.recent.add(trace, is_gradient=call.phase is not Phase.FORWARD)
+        if operand and operand.size == 1:
+            self._scalars.append(trace)
+        return trace
+
+    def _apply(self, case: Case, rule: str, judgement: Judgement) -> Trace:
+        """Give the row the verdict that a rule found. Return what later rows need to know of it."""
+        row, operand, limit, outcome = case.row, case.operand, case.limit, judgement.outcome
+        error = UNBOUNDED
+        if operand and limit and not case.mismatch:
+            error = operand.error * operand.scale / limit.scale if operand.scale else min(operand.rms / (limit.scale or 1e-300), 1e3)
+            row.allowed = limit.passing / operand.scale if operand.scale else None
+        noise = max([parent.noise for parent in case.parents], default=0.0)
+        carried = self._suspects.pass_on(case) if self._suspects or case.carried else ()
+        is_quiet = outcome in (Outcome.EXPLAINED, Outcome.UNDECIDED)
+        if judgement.kind is Kind.UPDATE and self._update_cause:  # one finding for all weights
+            carried, is_quiet = (Carried(self._update_cause, 0.0),), True
+            self._update_cause.inherit(row, self._table.place)
+        elif not is_quiet:
+            carried = self._introduce(case.pair, row, rule, judgement, carried, case)
+        elif outcome is Outcome.UNDECIDED:
+            row.verdict, row.reason = Verdict.WARNING, judgement.reason
+        if is_quiet and not carried and error < UNBOUNDED:
+            is_partial = operand is not None and operand.deviation.is_partial
+            noise = max(error, noise) if is_partial else error
+        if operand and operand.deviation.is_partial and case.link is not Link.WEIGHT:
+            # Statistics show a random part of the true error, so the noise of its ancestors still counts.
+            noise = max(noise, operand.dtype.epsilon / 2, self._origins.recent.noise()[0] if case.link is Link.UNTRACED else 0)
+            operand = operand.with_unseen(noise)
+        trace = Trace(operand, error, noise, carried)
+        if outcome is Outcome.EXPLAINED:
+            self._show_inherited(row, trace)
+        self._suspects.watch(trace)
+        return trace
+
+    def _show_inherited(self, row: Row, trace: Trace) -> None:
+        """A cause's error can fade below the noise, and such a row passes."""
+        if trace.carried and trace.error > CLEAR * trace.noise + (trace.operand.dtype.epsilon if trace.operand else 0):
+            trace.carried[0].cause.inherit(row, self._table.place)
+
+    def _judge_other(self, pair: CallPair, row: Row, inputs: list[Trace]) -> Trace | None:
+        judgement = arguments.judge_argument(pair, row, self._table.across_frameworks)
+        if judgement is None:
+            return None
+        is_result, recent = row.target.role is Role.OUTPUT, self._origins.recent
+        if found := arguments.find_source_of_number(row, [*self._scalars, *(inputs if is_result else ())]):
+            source, error = found
+            trace = Trace(source.operand, error, source.noise, source.carried)
+            self._show_inherited(row, trace)
+            return trace
+        # Sizes follow from shapes and from the counts of tipped ties. Any other argument was typed.
+        are_sizes = all(arguments.is_size(value.content) for value in (row.target, row.bench) if value)
+        earlier = [trace for trace in recent.traces if trace.error == UNBOUNDED] if are_sizes else []
+        if carried := carried_from([*earlier, *(inputs if is_result else ())]):
+            carried[0].cause.inherit(row, self._table.place)
+            return Trace(None, UNBOUNDED, 0.0, carried)
+        if judgement.outcome is Outcome.UNDECIDED:
+            self._doubt(row, judgement.reason)
+            return None
+        trace = Trace(None, UNBOUNDED, 0.0, self._introduce(pair, row, "other_argument", judgement, ()))
+        self._suspects.watch(trace)
+        return trace
+
+    def _doubt(self, row: Row, reason: str) -> None:
+        row.verdict, row.reason = Verdict.WARNING, reason
+        if row.target.role is not Role.OUTPUT:
+            self._doubts.append(f"{row.target.slot}: {reason.removeprefix('not checked: ')}")
+
+    def _introduce(
+        self, pair: CallPair, row: Row, rule: str, judgement: Judgement, carried: Sequence[Carried], case: Case | None = None
+    ) -> tuple[Carried, ...]:
+        """Make the row a cause. Return all that it now carries."""
+        verdict = Verdict.WARNING if judgement.outcome is Outcome.EXCUSED else Verdict.ERROR
+        evidence = judgement.evidence or (Evidence.CHECKSUMS if self._by_checksum else evidence_of(row))
+        culprit = judgement.culprit or pair.target
+        cause = Cause(self._table.place, self._position, culprit, row, judgement.kind, judgement.reason, verdict, rule, evidence)
+        parents = case.parents if case else ()
+        if case and case.limit and case.link is Link.RESULT and case.limit.scale:
+            cause.error_in = case.limit.inherited / case.limit.scale
+        if judgement.kind is Kind.UPDATE:
+            self._update_cause = cause
+        self._table.causes.append(cause)
+        row.verdict, row.reason, row.cause = verdict, judgement.reason, cause
+        self._suspects.add(cause, carried, is_provisional=judgement.outcome is Outcome.SUSPECT)
+        own = Carried(cause, max([parent.error for parent in parents if parent.error < UNBOUNDED], default=0.0))
+        return trimmed(sorted([own, *carried], key=lambda each: each.cause.verdict is not Verdict.ERROR))
+
+    def _find_weights(self) -> dict[str, Row]:
+        """Return the first row of each weight, by its name."""
+        weights: dict[str, Row] = {}
+        for pair in self._sides.calls:
+            for row in pair.rows:
+                if row.bench and (name := self._origins.weight_name(pair.target, row)):
+                    weights.setdefault(name, row)
+        return weights
+
+    def _note_gradients(self, pair: CallPair, gradients: list[Trace]) -> None:
+        forward, errors = self._sides.forward_of(pair), self._history.gradient_errors
+        for row in forward.rows if forward else ():
+            if forward and (name := self._origins.weight_name(forward.target, row)) and (weight := operand_of(row)):
+                for gradient in (trace.operand for trace in gradients if trace.operand and trace.operand.size == weight.size):
+                    errors[name] = max(gradient.error, errors.get(name, 0.0))
+
+
+def _is_meaningless(call: Call, row: Row) -> bool:
+    meaningless = find_operator(call.operator).meaningless
+    return bool(meaningless) and call.phase is Phase.FORWARD and row.target.slot in {f"output.{n}" for n in meaningless}
+
+
+def _side_remark(target: Tensor, bench: Tensor) -> str:
+    """Say what is worth a warning although the values agree."""
+    if target.requires_grad != bench.requires_grad and None not in (target.requires_grad, bench.requires_grad):
+        return f"requires_grad is {target.requires_grad} against {bench.requires_grad}"
+    if target.dtype != bench.dtype and dtype_of(target).is_exact != dtype_of(bench).is_exact:
+        return f"{target.dtype} against {bench.dtype}, with equal values"
+    return ""
+
+
+def _may_be_sent(call: Call, row: Row) -> bool:
+    """Dumps of modules alone show no sends. There, a pipeline's stage ends with a module that no other encloses."""
+    if call.is_module:
+        return call.parent is None and row.target.role is Role.OUTPUT
+    is_send = family_of(call.operator) is Family.COLLECTIVE and not mixes_ranks(call.operator)
+    return is_send and row.target.role is Role.INPUT

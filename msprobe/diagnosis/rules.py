@@ -1,0 +1,315 @@
+"""The rules that judge a row whose two tensors differ. The first of `RULES` that answers decides.
+
+A difference is a fault until something explains it. A finding's `rule` is the name of the function that found it.
+"""
+
+import math
+from collections.abc import Callable
+
+from msprobe.comparison.results import Evidence, Kind, OwnError, Residual, Verdict
+from msprobe.diagnosis import forms, ties
+from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
+from msprobe.diagnosis.tolerances import (
+    AFTER_A_FAULT,
+    CLEAR,
+    FORM_ERROR,
+    GROSS,
+    GROSS_GAIN,
+    LARGE_ANGLE_ERROR,
+    MARGIN,
+    SKETCH_SPREAD,
+)
+from msprobe.diagnosis.traces import UNBOUNDED
+from msprobe.dump.model import UNINITIALIZED, Constant, Phase, Role
+from msprobe.operators.arguments import draws_random_numbers
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
+
+EXPLAINED = Judgement(Outcome.EXPLAINED)
+_RECORD_TENSORS = 'record with the task "tensor"'
+
+
+def uninitialized_memory(case: Case) -> Judgement | None:
+    is_empty = case.link is Link.RESULT and family_of(case.pair.target.operator) is Family.UNINITIALIZED
+    if is_empty or case.row.target.source == UNINITIALIZED:
+        return Judgement(Outcome.EXCUSED, "not checked: uninitialised memory")
+    return None
+
+
+def wrong_for_own_inputs(case: Case) -> Judgement | None:
+    """One side's result is not what a reference makes of that side's inputs, and the other side's is."""
+    own = case.row.own_error
+    if own is None or own.bench is None or case.link is not Link.RESULT:
+        return None
+    for side, wrong, right in (("target", own.target, own.bench), ("bench", own.bench, own.target)):
+        # A reference that fits neither side says nothing of them.
+        if wrong.excess > max(1, CLEAR * right.excess) and (right.excess <= 1 or right.error < wrong.error / 8):
+            if case.mismatch and case.mismatch.kind is Kind.NONFINITE:
+                return None  # an overflow, which may do no harm
+            return Judgement(Outcome.FAULT, _describe_own_error(case, side, wrong), evidence=own.evidence)
+    return None
+
+
+def wrong_unmatched_call(case: Case) -> Judgement | None:
+    """A call that only the target makes is wrong for its own inputs, by about as much as shows here."""
+    for pair in case.target_calls:
+        for own in (row.own_error for row in pair.rows if row.own_error):
+            error = case.operand.error if case.operand else math.inf
+            if own.target.excess > CLEAR and own.target.error / 8 < error:
+                reason = f"only the target makes this call, and {_describe_own_error(case, 'target', own.target)}"
+                return Judgement(Outcome.FAULT, reason, evidence=own.evidence, culprit=pair.target)
+    return None
+
+
+def other_formula(case: Case) -> Judgement | None:
+    """The two sides' own calls compute nearly the same function, and yet not the same."""
+    gap, operand = case.row.formula_gap, case.operand
+    if gap is None or operand is None or not max(operand.dtype.epsilon / 2, 1e-5) < gap < FORM_ERROR:
+        return None
+    reason = f"from the same inputs and without rounding, the two sides' calls give results {gap:.1e} apart"
+    evidence = Evidence.SAMPLES if operand.deviation.estimated else Evidence.REFERENCE
+    return _blamed_on_other_calls(case, Judgement(Outcome.FAULT, reason, evidence=evidence))
+
+
+def undefined_elements(case: Case) -> Judgement | None:
+    """Both sides are right wherever the result is defined, and differ elsewhere, as in rows that are padding."""
+    own = case.row.own_error
+    is_large = case.mismatch or (case.operand and case.limit and case.operand.rms > case.limit.passing)
+    is_undefined = own and _is_verified(own) and own.target.has_undefined
+    if is_large and not _follows_mismatch(case) and (is_undefined or forms.differs_only_in_padding(case)):
+        return Judgement(Outcome.EXCUSED, "not checked: it differs only where it is undefined, as in padding")
+    return None
+
+
+def angles_too_large_for_dtype(case: Case) -> Judgement | None:
+    """A sine is right for its angles, but one side's narrow dtype has taken whole hundredths from these."""
+    operand = case.operand
+    if operand is None or case.link is not Link.RESULT or case.pair.target.phase is not Phase.FORWARD or case.carried:
+        return None
+    angles = next((parent for parent in case.parents if parent.operand and parent.is_mixed), None)
+    if family_of(case.pair.target.operator) is not Family.PERIODIC or not (angles and angles.operand):
+        return None
+    if operand.rms < LARGE_ANGLE_ERROR or operand.error < MARGIN * angles.operand.error:
+        return None
+    reason = (
+        f"relative error {operand.deviation.relative_l2:.1e}: its angles reach {angles.operand.deviation.peak:.3g}, "
+        "and one side computed them, or their factors, in a dtype that is too narrow for that"
+    )
+    return Judgement(Outcome.FAULT, reason, Kind.PRECISION)
+
+
+def more_than_an_argument_explains(case: Case) -> Judgement | None:
+    """An argument that is nearly the same does not change everything. Accepting it must not accept this too."""
+    if not case.operand or case.operand.error < GROSS or _is_verified(case.row.own_error):
+        return None
+    for cause, _ in case.carried:
+        if cause.kind is Kind.ARGUMENT and cause.call is case.pair.target and cause.row.bench:
+            target, bench = cause.row.target.content, cause.row.bench.content
+            if type(target) is Constant and type(bench) is Constant and forms.are_nearly_equal(target, bench):
+                return Judgement(Outcome.FAULT, _describe_size(case))
+    return None
+
+
+def after_arguments_in_other_forms(case: Case) -> Judgement | None:
+    """Arguments that might have meant the same, such as a mask and a flag, lead to other results."""
+    if not case.doubts or _follows_mismatch(case):
+        return None
+    if case.mismatch:
+        reason = case.mismatch.reason if case.mismatch.kind else None
+    else:
+        slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
+        is_beyond = case.operand and case.limit and case.operand.rms > slack * min(case.limit.failing, GROSS * case.limit.scale)
+        reason = _describe_size(case) if is_beyond else None
+    outcome = Outcome.FAULT if case.operand and not case.mismatch and case.operand.error < FORM_ERROR else Outcome.SUSPECT
+    return Judgement(outcome, f"{case.doubts[0]}; {reason}", Kind.ARGUMENT) if reason else None
+
+
+def after_a_mismatch(case: Case) -> Judgement | None:
+    """After other indices, another shape, a NaN or another argument, any error may follow."""
+    if not _follows_mismatch(case):
+        return None
+    is_nan = case.mismatch and case.mismatch.kind is Kind.NONFINITE
+    had_nan = any(parent.operand and parent.operand.deviation.nonfinite_mismatches for parent in case.parents)
+    is_harmless = all(cause.verdict is Verdict.WARNING for cause, _ in case.carried)
+    return None if is_nan and is_harmless and not had_nan else EXPLAINED  # a tie does not make a NaN
+
+
+def tipped_by_rounding(case: Case) -> Judgement | None:
+    """Rounding tipped a comparison or a ranking, which changes the result by far more than rounding."""
+    is_step = case.link is Link.RESULT and family_of(case.pair.target.operator) in (Family.STEP, Family.SELECTION)
+    if not ((case.mismatch and case.mismatch.kind is None) or (is_step and not case.mismatch)):
+        return None
+    if case.operand and case.limit and case.operand.rms <= case.limit.passing:
+        return None
+    own = case.row.own_error
+    if own and _is_verified(own):
+        reason: str | None = "rounding tipped a tie: each side is right for its own inputs"
+    else:
+        reason = ties.describe_possible_ties(case)
+    if reason is None:
+        return None
+    return EXPLAINED if _shows_a_cause(case) else Judgement(Outcome.EXCUSED, reason, evidence=own and own.evidence)
+
+
+def mismatch(case: Case) -> Judgement | None:
+    """Other shapes, integers or checksums, or NaN on one side."""
+    if case.mismatch is None:
+        return None
+    kind, reason = case.mismatch
+    is_dtype_or_shape = kind in (Kind.SHAPE, Kind.DTYPE)
+    if not is_dtype_or_shape and any(cause.verdict is Verdict.ERROR for cause, _ in case.carried):
+        return EXPLAINED
+    may_end = kind is Kind.SHAPE or (kind is Kind.NONFINITE and forms.is_narrow_overflow(case))
+    return _new_difference(case, Judgement(Outcome.SUSPECT if may_end else Outcome.FAULT, reason, kind))
+
+
+def right_for_own_inputs(case: Case) -> Judgement | None:
+    """A reference reproduces each side's result from that side's inputs, so the call adds nothing but rounding."""
+    own = case.row.own_error
+    return EXPLAINED._replace(evidence=own.evidence) if own and _is_verified(own) else None
+
+
+def gross_error(case: Case) -> Judgement | None:
+    """No limit that is this wide gives a pass, and no margin excuses such an error."""
+    operand, limit = case.operand, case.limit
+    assert operand and limit
+    if operand.deviation.relative_l2 < GROSS or _shows_a_cause(case):
+        return None
+    expected = limit.inherited + limit.rounding
+    if operand.rms <= limit.passing and operand.scale < 2 * limit.passing < 0.02 * limit.scale:
+        return EXPLAINED  # its terms cancelled, and it is zero up to rounding on both sides
+    is_scaled = abs(operand.deviation.gain - 1) > GROSS_GAIN and expected < 0.4 * operand.scale and operand.size >= 16
+    if not _samples_agree(case) and (is_scaled or operand.rms > 3 * expected) and operand.rms > limit.worst:
+        return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
+    return _undecided(case) if operand.rms <= limit.failing else None
+
+
+def within_limit(case: Case) -> Judgement | None:
+    """The errors of the tensors that it comes from, and its own rounding, account for it."""
+    operand, limit = case.operand, case.limit
+    assert operand and limit
+    slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
+    error = operand.rms if operand.deviation.estimated else max(operand.rms, min(operand.error, 1) * operand.scale / 2)
+    explained = case.row.own_error.explained * operand.scale if case.row.own_error and _samples_agree(case) else 0.0
+    spike = operand.deviation.spike
+    if error <= slack * max(limit.passing, SKETCH_SPREAD * explained) and spike <= slack * limit.spike:
+        return EXPLAINED
+    if error <= slack * max(limit.failing, MARGIN * explained) and spike <= slack * CLEAR * limit.spike:
+        return EXPLAINED if slack > 1 else _undecided(case)
+    return None
+
+
+def beyond_limit(case: Case) -> Judgement:
+    """Nothing explains it."""
+    return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
+
+
+RULES: tuple[Callable[[Case], Judgement | None], ...] = (
+    uninitialized_memory,
+    wrong_for_own_inputs,
+    wrong_unmatched_call,
+    other_formula,
+    undefined_elements,
+    angles_too_large_for_dtype,
+    more_than_an_argument_explains,
+    after_arguments_in_other_forms,
+    after_a_mismatch,
+    tipped_by_rounding,
+    mismatch,
+    right_for_own_inputs,
+    gross_error,
+    within_limit,
+    beyond_limit,
+)
+
+
+def judge(case: Case) -> tuple[str, Judgement]:
+    """Return the name of the first rule that answers, and its answer."""
+    for rule in RULES:
+        if judgement := rule(case):
+            return rule.__name__, judgement
+    raise AssertionError("the last rule always answers")
+
+
+def _is_verified(own: OwnError | None) -> bool:
+    return bool(own and own.evidence is not Evidence.SAMPLES and _both_fit(own))
+
+
+def _samples_agree(case: Case) -> bool:
+    own = case.row.own_error
+    return bool(own and own.evidence is Evidence.SAMPLES and _both_fit(own))
+
+
+def _both_fit(own: OwnError) -> bool:
+    return own.bench is not None and own.target.excess <= 1 and own.bench.excess <= 1
+
+
+def _follows_mismatch(case: Case) -> bool:
+    return any(parent.error == UNBOUNDED and parent.carried for parent in case.parents)
+
+
+def _shows_a_cause(case: Case) -> bool:
+    """Say whether a tensor that this one comes from differs by more than its noise."""
+    return any(parent.carried and parent.error > CLEAR * parent.noise for parent in case.parents)
+
+
+def _undecided(case: Case) -> Judgement:
+    assert case.operand
+    if case.operand.deviation.estimated:
+        remedy = _RECORD_TENSORS
+    else:
+        remedy = 'record at level "mix"' if case.link is Link.UNTRACED or case.pair.target.is_module else "add --replay"
+    return Judgement(Outcome.UNDECIDED, f"not decided: {_describe_size(case)}; to tell a fault from rounding, {remedy}")
+
+
+def _new_difference(case: Case, judgement: Judgement) -> Judgement:
+    """Say which call a difference is laid on, and whether it may be one of form."""
+    if case.link is Link.WEIGHT:
+        return judgement._replace(kind=judgement.kind if judgement.kind is Kind.SHAPE else Kind.WEIGHTS)
+    if case.link is Link.RESULT and case.row.target.role is Role.OUTPUT and draws_random_numbers(case.pair.target):
+        return judgement
+    if judgement.outcome is Outcome.FAULT and forms.may_be_another_form(case):
+        judgement = judgement._replace(outcome=Outcome.SUSPECT)
+    if case.maker:
+        return judgement._replace(reason=f"{judgement.reason}; this call's own code made it", culprit=case.maker)
+    return _blamed_on_other_calls(case, judgement)
+
+
+def _blamed_on_other_calls(case: Case, judgement: Judgement) -> Judgement:
+    kind = judgement.kind or Kind.CALLS
+    if first := forms.first_computing([pair.target for pair in case.target_calls]):
+        reason = f"{judgement.reason}; it comes from calls that only the target makes, of which this is the first"
+        return judgement._replace(reason=reason, kind=kind, culprit=first)
+    if first := forms.first_computing(case.bench_calls):
+        reason = f"{judgement.reason}; the bench's went through {first.name}, a call that the target does not make"
+        return judgement._replace(reason=reason, kind=kind)
+    return judgement
+
+
+def _describe_own_error(case: Case, side: str, residual: Residual) -> str:
+    if not residual.allowed:
+        return f"{residual.error:.1%} of the {side}'s values are not what its own inputs give"
+    if residual.error <= residual.allowed:
+        return f"a part of the {side}'s result is {residual.excess:.2g} times as far from its reference as rounding explains"
+    dtype = f" in {case.operand.dtype.name}" if case.operand else ""
+    return (
+        f"the {side} is {residual.error:.1e} off what its own inputs give, "
+        f"where rounding{dtype} explains {residual.allowed:.1e}"
+    )
+
+
+def _describe_size(case: Case) -> str:
+    operand, limit = case.operand, case.limit
+    assert operand and limit
+    deviation = operand.deviation
+    if not operand.scale:
+        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
+    if operand.rms <= limit.passing and deviation.spike > limit.spike:
+        return (
+            f"an element is off by {deviation.spike:.1e} of the values around it, "
+            f"where rounding explains {limit.spike:.1e}"
+        )
+    source = "sketches" if deviation.sketched else "statistics"
+    size = f"{source} show a relative error of" if deviation.estimated else "relative error"
+    allowed = min(limit.passing / operand.scale, GROSS)
+    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"

@@ -1,0 +1,79 @@
+"""What becomes of each cause further on: whether a difference of form ends, and which faults reach the last results."""
+
+from collections.abc import Sequence
+
+from msprobe.comparison.results import Cause, Table, Verdict
+from msprobe.diagnosis.case import Case, Link
+from msprobe.diagnosis.tolerances import CLEAR, COLLAPSE, NEGLIGIBLE
+from msprobe.diagnosis.traces import UNBOUNDED, Carried, Trace, carried_from
+from msprobe.dump.model import Role
+
+
+class Suspects:
+    """True while some difference may yet turn out to be one of form."""
+
+    def __init__(self) -> None:
+        self._provisional: set[Cause] = set()
+        self._watched: list[Trace] = []
+        self._roots: dict[Cause, Cause] = {}  # the earliest fault that each lies downstream of
+
+    def __bool__(self) -> bool:
+        return bool(self._provisional)
+
+    def add(self, cause: Cause, upstream: Sequence[Carried], is_provisional: bool) -> None:
+        faults = (self._roots.get(each.cause, each.cause) for each in upstream if each.cause.verdict is Verdict.ERROR)
+        self._roots[cause] = min(faults, key=lambda fault: fault.number, default=cause)
+        if is_provisional:
+            self._provisional.add(cause)
+
+    def watch(self, trace: Trace) -> None:
+        if self._provisional and any(cause in self._provisional for cause, _ in trace.carried):
+            self._watched.append(trace)
+
+    def pass_on(self, case: Case) -> tuple[Carried, ...]:
+        """Return the causes that go on in this row. A tie or a difference of form ends where the sides agree again."""
+        operand, call = case.operand, case.pair.target
+        error = UNBOUNDED if case.mismatch else operand.error if operand else 0.0
+        if operand and case.limit and not case.mismatch and operand.scale:
+            error *= operand.scale / case.limit.scale
+        # Equal indices or a close loss do not show that the tensors before them agree.
+        is_telling = case.mismatch or (operand and (operand.size > 1 or operand.dtype.epsilon < NEGLIGIBLE))
+        is_only_shown = call.is_module and case.row.target.role is Role.INPUT
+        if is_telling and not is_only_shown and case.link is not Link.UNTRACED:
+            for parent in case.parents:
+                parent.is_read = True
+        kept = []
+        for each in case.carried or carried_from(case.parents):
+            has_ended = error <= CLEAR * min(each.noise, 0.1) + (operand.dtype.epsilon if operand else 0.0)
+            is_provisional = each.cause in self._provisional
+            if has_ended and is_provisional and is_telling and case.link is not Link.UNTRACED:
+                before = max(parent.error for parent in case.parents if any(c is each.cause for c, _ in parent.carried))
+                if before < COLLAPSE * error:
+                    self._provisional.discard(each.cause)  # it has only faded, as a fault does
+            if error and not (has_ended and (is_provisional or each.cause.verdict is Verdict.WARNING)):
+                kept.append(each)
+        return tuple(kept)
+
+    def settle(self, table: Table) -> None:
+        """Turn the differences that reached none of the run's results into warnings."""
+        reached = {cause for trace in self._watched if trace.is_result and not trace.is_read for cause, _ in trace.carried}
+        harmless = self._provisional - reached
+        self._provisional.clear()
+        for cause in harmless:
+            cause.verdict = Verdict.WARNING
+            cause.row.reason = cause.reason = f"{cause.reason}; it does no harm, as the results that follow agree"
+        for row in table.rows() if harmless else ():
+            if row.cause in harmless and not row.unreadable:
+                row.verdict = Verdict.WARNING
+
+    def rank_by_share(self, last_results: Sequence[Trace], causes: Sequence[Cause]) -> None:
+        """Set each cause's `reach`. A fault shares the place of the first one that it lies downstream of."""
+        places: dict[Cause, int] = {}
+        for cause in (cause for trace in last_results for cause, _ in trace.carried):
+            places.setdefault(self._root(cause), len(places))
+        for cause in causes:
+            cause.reach = places.get(self._root(cause))
+
+    def _root(self, cause: Cause) -> Cause:
+        root = self._roots.get(cause, cause)
+        return root if root.verdict is Verdict.ERROR else cause

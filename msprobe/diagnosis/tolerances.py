@@ -1,0 +1,67 @@
+"""Every threshold of the diagnosis, with its origin. Errors are relative L2 errors unless stated otherwise.
+
+"Measured" refers to the clean pairs of `tests/benchmarks/verdicts`, which run on a CPU.
+"""
+
+import math
+
+from msprobe.core.dtypes import FLOAT32, Dtype
+
+# Rounding
+
+# Four epsilons of float8 are 50% or more, at which an output of zeros would pass.
+MAX_ROUNDING = 0.06
+# Roundings in the accumulator for work whose steps are not known. Devices' transcendental functions are off by a few.
+UNSEEN_STEPS = 16.0
+# A table of sines, for positions or time steps, has the absolute error of angles that reach into the thousands.
+SINE_STEPS = 512.0
+# TF32 and HF32 keep 10 or 11 bits of an operand's fraction.
+TF32_EPSILON = 2.0**-10
+
+# A call's own error against a reference, in epsilons of its coarsest dtype. One rounding leaves 0.2 of one.
+
+OWN_PRODUCT = 0.8  # correct products measure 0.15 to 0.5, and one that accumulates in bfloat16 measures 1 and more
+OWN_FORWARD = 1.5  # a kernel may round several times on its way
+OWN_BACKWARD = 3.0  # it also starts from rounded values that its forward saved
+OWN_ROW = 2.0  # times these, for the worst row or column
+OWN_ELEMENT = 6.0  # and for the worst element
+# Below this, inherited noise cannot hide a fault that matters, and a call within its limit is not computed again.
+NEGLIGIBLE = 1e-4
+
+# Limits from the error of a call's inputs, where no reference decides.
+
+MARGIN = 4.0  # on the typical error: a row within it passes
+CLEAR = 2.0  # on that limit's inherited part: a row beyond it is an error, and one between the two a warning
+OPAQUE_GAIN = 1.5  # what a module or an unknown operator typically makes of its inputs' error
+SKETCH_SPREAD = 1.75  # two sketches of one error, in other orders of its elements, each vary by 13%
+AFTER_A_FAULT = 4.0  # the error that follows a fault is no noise, and calls amplify it in other ways
+SPIKE_HEIGHT = 2.0  # the worst of many noisy elements against its neighbours' peak, as a multiple of the L2 limit
+GROSS = 0.2  # from here on no limit gives a pass, and a margin excuses nothing
+GROSS_GAIN = 0.25  # noise is at right angles to a tensor, so it does not scale the tensor by this much
+LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up to pi
+
+# Ties
+
+FLIPS_PER_ERROR = 16.0  # the share of values within reach of a threshold, as a multiple of their relative error
+SWAPS_PER_ERROR = 3.0  # the same for the best of normal scores, whose lead is a third of their deviation
+MAX_FLIPPED = 0.75  # of all elements
+
+# Differences of form
+
+FORM_ERROR = 0.1  # another way to compute the same thing gives wholly other values in between, not nearly the same
+COLLAPSE = 8.0  # where two such ways meet again the error falls by this factor at once; a fault only fades
+
+# Weights
+
+UPDATE_GAIN = 8.0  # the typical element of an update, against the error of its gradient
+MIN_UPDATE_ERROR = 1e-3
+
+
+def rounding(dtype: Dtype, steps: float = 1.0) -> float:
+    """Return the error of a result in `dtype` after `steps` roundings in the accumulator, which is float32 at least."""
+    return min(dtype.epsilon + steps * min(dtype.epsilon, FLOAT32.epsilon), MAX_ROUNDING)
+
+
+def summation_steps(terms: float) -> float:
+    """Errors in a sum add up like a random walk. Two orders of a float32 dot product differ by 0.15 x sqrt(terms)."""
+    return 1 + 0.25 * math.sqrt(terms)
