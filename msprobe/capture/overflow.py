@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from msprobe.core.infinities import Infinities, adds_infinities, keeps_places
+from msprobe.core.infinities import Infinities, adds_infinities
 from msprobe.core.sums import MASK_CEILING, is_lowest
+from msprobe.operators.table import find_operator
 
 
 class Symptoms(NamedTuple):
@@ -43,7 +44,7 @@ def _leaves(node: Any) -> Iterator[dict[str, Any]]:
 
 def overflows_behind_mask(operator: str, inputs: Any, outputs: Any) -> bool:
     """Say whether a forward call made infinities beside those that it was given, by the JSON of its values."""
-    if not keeps_places(operator):
+    if not find_operator(operator).keeps_infinities:
         return False
     given = list(_leaves(inputs))
     if any(isinstance(value := leaf.get("value"), float) and not MASK_CEILING < value < math.inf for leaf in given):

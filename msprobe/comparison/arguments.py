@@ -3,10 +3,11 @@
 import math
 import re
 
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import FLOAT32
 from msprobe.dump.model import Constant, Content, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|mps|meta|ascend|gpu)(:\w+)?", re.IGNORECASE)
 # Arguments that say where or how a result is stored, and are expected to differ between two devices.

@@ -11,13 +11,15 @@ from msprobe.comparison.flips import excuse_flip, is_reordered
 from msprobe.comparison.judge import Mismatch, Remark
 from msprobe.comparison.lineage import ANY, Lineage, Trace, fingerprint
 from msprobe.comparison.one_sided import Detours, find_stray_dtypes, makes_nan
-from msprobe.comparison.operators import Family, family_of, ignores_first_input, mixes_ranks, weight_slots
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
 from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.comparison.tolerance import AFTER_A_FAULT, MARGIN, UNSEEN_GAIN, drift_ceiling
 from msprobe.core.dtypes import FLOAT32, coarser
 from msprobe.dump.model import Call, Format, Mode, OperatorValue, Phase, Role, Tensor
+from msprobe.operators.arguments import is_ignored, is_weight
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of, mixes_ranks
 
 _NOISE_ONLY = 0.01  # a gradient that passes with this relative error is mostly rounding: its terms cancelled
 
@@ -96,7 +98,7 @@ class _Tracer:
         else:
             handed = self._latest_backward.get(call.operator, Handed())
 
-        ignores_first = call.phase is Phase.FORWARD and ignores_first_input(call)
+        ignores_first = any(value.slot.startswith("input.0") and is_ignored(call, value) for value in call.values)
         meeting = self._peers if self._peers and mixes_ranks(call.operator) else None
         for row in pair.rows:
             if row.target.role is Role.OUTPUT:
@@ -312,7 +314,7 @@ class _Tracer:
         if id(row.target.content) in self._parameters:
             return True
         is_forward = pair.target.phase is Phase.FORWARD
-        return is_forward and not self._parameters and row.target.slot in weight_slots(pair.target.operator)
+        return is_forward and not self._parameters and is_weight(pair.target, row.target)
 
     def _is_old_noise(self, operand: Operand, handed: Handed | None) -> bool:
         """A gradient of pure rounding that comes back, summed over micro-batches, in clipping or the optimizer."""

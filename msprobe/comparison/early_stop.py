@@ -2,9 +2,10 @@
 
 from msprobe.comparison.alignment.likeness import ALIKE, gap
 from msprobe.comparison.judge import dtype_of
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.results import Table
 from msprobe.dump.model import Call, Dump, Phase, Role, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 def find_early_stop(table: Table, target: Dump, bench: Dump, partnered: set[int]) -> str | None:

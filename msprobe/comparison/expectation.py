@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msprobe.comparison.lineage import Lineage, Trace
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.sensitivity.allowances import allowance, opaque_allowance, unseen_steps
 from msprobe.comparison.sensitivity.backward import flip_error
 from msprobe.comparison.sensitivity.operands import Application, Operand
 from msprobe.comparison.tolerance import MARGIN, SPIKE_HEIGHT, UNSEEN_GAIN, UNSEEN_STEPS, Allowance, rounding
 from msprobe.dump.model import Call, Phase
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 _SPIKY_GRADIENTS = (Family.KINK, Family.SELECTION, Family.OPAQUE)
 

@@ -5,10 +5,10 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 
-from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
-from msprobe.dump.model import Call, Constant, Phase, Role
+from msprobe.dump.model import Call, Phase, Role
+from msprobe.operators.arguments import draws_random_numbers
 
 MAX_FINDINGS = 100
 _Fault = tuple[int, str, Kind | None]
@@ -103,18 +103,7 @@ def _kind(cause: Cause) -> Kind:
         return seen if seen is Kind.PRECISION else Kind.GRADIENT
     if cause.row.target.role is not Role.OUTPUT or cause.call.operator == "Ascend.Data":
         return Kind.DATA
-    return Kind.RANDOM_STATE if seen is not Kind.SCALE and _draws_random_numbers(cause.call) else seen
-
-
-def _draws_random_numbers(call: Call) -> bool:
-    """Dropout does so only in training, and with a rate above zero."""
-    given = {value.slot: value.content.value for value in call.values if type(value.content) is Constant}
-    family, name = family_of(call.operator), bare_name(call.operator)
-    if family is Family.ATTENTION:
-        rate = given.get("input.dropout_p", given.get("input.4") if name == "scaleddotproductattention" else 0)
-        return bool(rate) or given.get("input.keep_prob", 1) != 1
-    is_off = "dropout" in name and any(given.get(f"input.{slot}") == 0 for slot in ("p", "1", "training", "train", "2"))
-    return family is Family.RANDOM and not is_off
+    return Kind.RANDOM_STATE if seen is not Kind.SCALE and draws_random_numbers(cause.call) else seen
 
 
 def _enclosing(call: Call, calls: dict[str, Call]) -> tuple[str, ...]:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 
 from msprobe.comparison.estimate import estimate_deviation
-from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.results import CallPair, Row
 from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.dump.model import Call, Constant, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import bare_name, family_of
 
 _CAN_FLIP = (Family.STEP, Family.SELECTION, Family.KINK, Family.MOVE, Family.OPAQUE)
 _ROUNDS_TO_INTEGERS = ("round", "floor", "ceil", "trunc", "floordiv", "floordivide")

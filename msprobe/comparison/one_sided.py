@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from msprobe.comparison.judge import dtype_of
-from msprobe.comparison.operators import Family, common_name, family_of
 from msprobe.comparison.results import CallPair, Row
 from msprobe.dump.model import Call, Content, Phase, Role, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import common_name, family_of
 
 
 class Detours:

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator
 from msprobe.comparison.causes import Legacy, trace_errors
 from msprobe.comparison.exchange import Exchange
 from msprobe.comparison.lineage import Lineage
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.pairing import Paired
 from msprobe.comparison.results import Cause, Kind, Origin, Table, Verdict
 from msprobe.dump.model import Role
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 class StepTracer:

@@ -5,11 +5,12 @@ import math
 from msprobe.comparison.flips import is_ordered
 from msprobe.comparison.judge import coarser_dtype, dtype_of
 from msprobe.comparison.measure import reading_task
-from msprobe.comparison.operators import Family, common_name, family_of
 from msprobe.comparison.results import CallPair, Cause, Row, Verdict
 from msprobe.core.dtypes import Dtype
 from msprobe.core.pool import Failure, Pool, Task
 from msprobe.dump.model import Constant, Dump, Phase, Role, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import common_name, family_of
 
 _EXAMINED_CAUSES = 8  # for each table
 _MAX_EXTENT = 2**22  # a survey keeps sums for each row and each column

@@ -3,10 +3,12 @@
 import math
 
 from msprobe.comparison.judge import checksums_compare, dtype_of
-from msprobe.comparison.operators import Family, family_of, ignores_first_input
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
 from msprobe.dump.model import Format, Phase, Role, Tensor
+from msprobe.operators.arguments import is_ignored
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 _UNCHECKED = "not checked: it is NaN on both sides"
 
@@ -79,7 +81,7 @@ def _computes_from_tensors(pair: CallPair) -> bool:
     if family_of(call.operator) is Family.UNINITIALIZED:
         return False
     inputs = sum(value.role is not Role.OUTPUT and type(value.content) is Tensor for value in call.values)
-    return not (call.phase is Phase.FORWARD and inputs <= 1 and ignores_first_input(call))
+    return not (inputs <= 1 and any(is_ignored(call, value) for value in call.values))
 
 
 def _float_outputs(pair: CallPair) -> list[Row]:

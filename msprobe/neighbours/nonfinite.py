@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Flag
 from typing import NamedTuple
 
-from msprobe.comparison.operators import Family, bare_name, family_of, ignores_first_input
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair
 from msprobe.core.dtypes import find_dtype
-from msprobe.core.infinities import Infinities, adds_infinities, keeps_places
+from msprobe.core.infinities import Infinities, adds_infinities
 from msprobe.dump.model import Call, Constant, Content, Phase, Role, Tensor, Value
+from msprobe.operators.arguments import is_ignored
+from msprobe.operators.entry import Family
+from msprobe.operators.table import bare_name, family_of, find_operator
 
 
 class Odd(Flag):
@@ -88,7 +90,7 @@ def search_calls(calls: list[Call], count_infinities: Callable[[Value], int | No
 
 def _overflows_behind_mask(call: Call, count_infinities: Callable[[Value], int | None]) -> bool | None:
     """Say whether the call made infinities beside those that it was given. None if it may have, unseen."""
-    if call.is_module or call.phase is not Phase.FORWARD or not keeps_places(call.operator):
+    if call.is_module or call.phase is not Phase.FORWARD or not find_operator(call.operator).keeps_infinities:
         return False
     inputs = [value for value in _used_inputs(call) if _odd(value.content)]
     counted: list[Infinities] = []
@@ -106,14 +108,9 @@ def _overflows_behind_mask(call: Call, count_infinities: Callable[[Value], int |
 
 def _used_inputs(call: Call) -> Iterator[Value]:
     """A buffer that the call overwrites may hold anything."""
-    buffers = ["out", "0"] if call.phase is Phase.FORWARD and ignores_first_input(call) else ["out"]
     for value in call.values:
-        if value.role is Role.PARAMETER or (value.role is Role.INPUT and _argument(value) not in buffers):
+        if value.role is Role.PARAMETER or (value.role is Role.INPUT and not is_ignored(call, value)):
             yield value
-
-
-def _argument(value: Value) -> str:
-    return value.slot.partition(".")[2].partition(".")[0]
 
 
 def _meeting(call: Call, counts: Counter[tuple[str, object]]) -> Meeting:

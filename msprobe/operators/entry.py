@@ -47,3 +47,6 @@ class Operator:
     masks: tuple[str, ...] = ()  # arguments that say what to attend to, in a form that differs between kernels
     meaningless: tuple[int, ...] = ()  # results that may hold anything
     equals: str | None = None  # the operator that another device calls in its place
+    is_view: bool = False  # it shows its input in another shape, and copies only where the strides force it to
+    # Each infinity among its inputs gives one in the result, at the same place after broadcasting, and no others.
+    keeps_infinities: bool = False

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from msprobe.comparison.operators import bare_name
+from msprobe.operators.table import bare_name
 
 NAME, BENCH_DTYPE, DEVICE_DTYPE, SHAPE, STATUS, MESSAGE = (
     "API Name",

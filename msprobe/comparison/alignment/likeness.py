@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from msprobe.comparison.operators import weight_slots
 from msprobe.core.sums import MASK_CEILING
 from msprobe.dump.model import Call, Role, Tensor
+from msprobe.operators.arguments import is_weight
+from msprobe.operators.table import find_operator
 
 ALIKE = 0.1  # statistics further apart than this, against the peak, belong to other values
 
@@ -38,8 +39,9 @@ def place_in_model(call: Profile) -> Hashable:
     """None for a call that neither a module nor its weights tie to one place."""
     if call.call.is_module or call.scope:
         return form(call)
-    slots = weight_slots(call.call.operator)
-    weights = [v.content for v in call.call.values if v.slot in slots and type(v.content) is Tensor] if slots else ()
+    if not find_operator(call.call.operator).weights:
+        return None
+    weights = [v.content for v in call.call.values if type(v.content) is Tensor and is_weight(call.call, v)]
     return (form(call), _rounded(weights)) if weights else None
 
 

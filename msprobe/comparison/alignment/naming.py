@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from msprobe.comparison.operators import common_name
+from msprobe.operators.table import common_name
 
 
 class Naming(NamedTuple):

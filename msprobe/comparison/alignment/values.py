@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from msprobe.comparison.alignment.likeness import ALIKE, gap
-from msprobe.comparison.operators import common_name
 from msprobe.comparison.results import CallPair, Row
 from msprobe.dump.model import Call, Content, Tensor, Value
+from msprobe.operators.table import common_name
 
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 SWAPPED_INPUTS = {"input.0": "input.1", "input.1": "input.0"}

@@ -2,7 +2,6 @@
 
 import math
 
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.sensitivity.backward import BACKWARD_RULES, LINEAR
 from msprobe.comparison.sensitivity.forward import (
     FORWARD_RULES,
@@ -22,6 +21,8 @@ from msprobe.comparison.tolerance import (
 )
 from msprobe.core.dtypes import Dtype
 from msprobe.dump.model import Phase
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 def allowance(application: Application, output: Operand, backward: bool) -> Allowance | None:

@@ -2,7 +2,6 @@
 
 import math
 
-from msprobe.comparison.operators import Family, bare_name, family_of
 from msprobe.comparison.sensitivity.forward import (
     FORWARD_RULES,
     NORMALIZATION_GAIN,
@@ -21,6 +20,8 @@ from msprobe.comparison.sensitivity.operands import (
     factors_of,
     worst_error,
 )
+from msprobe.operators.entry import Family
+from msprobe.operators.table import bare_name, family_of
 
 
 def _all_handed(a: Application) -> float:
@@ -131,11 +132,10 @@ BACKWARD_RULES: dict[Family, Rule] = {
     Family.LOOKUP: _lookup_backward,
     Family.MULTIPLY: _bilinear_backward,
     Family.CONTRACTION: _bilinear_backward,
-    Family.QUOTIENT: _steep_backward,
+    Family.STEEP: _steep_backward,
     Family.POWER: _steep_backward,
-    Family.LOGARITHM: _steep_backward,
     Family.EXPONENTIAL: _exponential_backward,
-    Family.SMOOTH: _smooth_backward,
+    **dict.fromkeys((Family.SMOOTH, Family.PERIODIC, Family.LOSS), _smooth_backward),
     Family.KINK: _kink_backward,
     Family.SELECTION: _kink_backward,
     Family.NORMALIZATION: _normalization_backward,

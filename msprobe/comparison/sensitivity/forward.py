@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from msprobe.comparison.operators import Family, bare_name
 from msprobe.comparison.sensitivity.operands import (
     Application,
     Operand,
@@ -20,6 +19,8 @@ from msprobe.comparison.tolerance import (
     accumulator_epsilon,
 )
 from msprobe.dump.model import Call
+from msprobe.operators.entry import Family
+from msprobe.operators.table import bare_name
 
 
 def _move(a: Application, out: Operand) -> Response:
@@ -74,6 +75,10 @@ def _steepness(operands: Sequence[Operand]) -> float:
 
 def _quotient(a: Application, out: Operand) -> Response:
     name = bare_name(a.call.operator)
+    if name == "addcdiv":
+        return _update(a, out)
+    if name.startswith("log"):
+        return _logarithm(a, out)
     is_dividend = len(a.inputs) == 1 and "div" in name and number_argument(a.call, "input.1") is not None
     is_divisor = not is_dividend or name.startswith("r")
     return Response(max(worst_error(a.inputs), _steepness(a.inputs[-1:]) if is_divisor else 0.0))
@@ -159,12 +164,10 @@ FORWARD_RULES: dict[Family, Rule] = {
     Family.SUM: _sum,
     Family.MEAN: _mean,
     Family.CONTRACTION: _contraction,
-    Family.QUOTIENT: _quotient,
-    Family.UPDATE: _update,
+    Family.STEEP: _quotient,
     Family.POWER: _power,
-    Family.LOGARITHM: _logarithm,
     Family.EXPONENTIAL: _exponential,
-    Family.SMOOTH: _smooth,
+    **dict.fromkeys((Family.SMOOTH, Family.PERIODIC, Family.LOSS), _smooth),
     Family.KINK: _smooth,
     Family.NORMALIZATION: normalization,
     Family.ATTENTION: _attention,

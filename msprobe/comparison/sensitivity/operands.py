@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from msprobe.comparison.operators import bare_name
 from msprobe.comparison.tolerance import (
     MARGIN,
 )
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import Dtype
 from msprobe.dump.model import Call, Constant, Role
+from msprobe.operators.table import bare_name
 
 
 class Operand(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from msprobe.comparison.operators import bare_name
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.names import tensor_path
 from msprobe.formats.tensors import locate_tensor
+from msprobe.operators.table import bare_name
 from msprobe.pytorch.replay.operators import Operator, Unreplayable, resolve
 from msprobe.pytorch.replay.synthesis import synthesize
 from msprobe.replay.calls import Record, RecordedCall, tensor_leaves

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from msprobe.comparison.operators import Family, family_of
 from msprobe.core.output import replacing
 from msprobe.dump.model import Phase
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 from msprobe.pytorch.replay.arguments import Damaged, load_tensor
 from msprobe.pytorch.replay.columns import detail_columns
 from msprobe.pytorch.replay.devices import own_device

@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.patterns import examine_pair
 from msprobe.comparison.second_look import can_be_examined
 from msprobe.core.dtypes import FLOAT32, find_dtype
@@ -12,13 +11,24 @@ from msprobe.core.metrics import measure_blocks
 from msprobe.dump.description import statistics_of
 from msprobe.dump.model import Phase, Tensor
 from msprobe.formats.lazy import held
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 from msprobe.pytorch.replay.errors import errors
 from msprobe.pytorch.replay.reference import Reference, ordinary
 from msprobe.pytorch.values import tensors_in
 from msprobe.replay.outcomes import Evidence, OutputCheck, Status
 
 _DROPOUT_SIGMAS = 6
-_KEEP_THEIR_DTYPE = (Family.ADD, Family.MULTIPLY, Family.QUOTIENT, Family.EXPONENTIAL, Family.SMOOTH, Family.SUM)
+_KEEP_THEIR_DTYPE = (
+    Family.ADD,
+    Family.MULTIPLY,
+    Family.STEEP,
+    Family.EXPONENTIAL,
+    Family.SMOOTH,
+    Family.PERIODIC,
+    Family.LOSS,
+    Family.SUM,
+)
 
 
 def judge(

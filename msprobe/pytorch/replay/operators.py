@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import get_testing_overrides
 
-from msprobe.comparison.operators import Family, family_of
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 class Unreplayable(Exception):

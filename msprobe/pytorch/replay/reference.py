@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from msprobe.comparison.operators import Family, family_of
 from msprobe.comparison.tolerance import MARGIN, MAX_ROUNDING, summation_steps
 from msprobe.core.sums import MASK_CEILING
 from msprobe.dump.model import Phase
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 from msprobe.pytorch.replay.arguments import Rebuilt, dtype_named, rebuild
 from msprobe.pytorch.replay.errors import errors
 from msprobe.pytorch.replay.operators import Unreplayable
@@ -155,7 +156,7 @@ def _longest_sum(call: Rebuilt, results: int, family: Family) -> float:
     results = max(results, 1)
     if family is Family.LOOKUP:
         return math.sqrt(max((tensor.numel() for tensor in tensors if not tensor.is_floating_point()), default=1))
-    if family in (Family.ADD, Family.MULTIPLY, Family.MOVE, Family.QUOTIENT, Family.KINK):
+    if family in (Family.ADD, Family.MULTIPLY, Family.MOVE, Family.STEEP, Family.KINK):
         return first / results - 1 if first > results else 0
     longest_axis = max((size for tensor in tensors for size in tensor.shape), default=1)
     return max(first / results, math.sqrt(first * second / results) if family is Family.CONTRACTION else longest_axis)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from msprobe.comparison.operators import bare_name
 from msprobe.core.sums import MASK_CEILING
+from msprobe.operators.table import bare_name
 
 _TAKES_CLASSES = ("crossentropy", "nllloss")
 _WRITES_AT_INDICES = ("scatter", "indexput", "indexcopy", "setitem", "put")

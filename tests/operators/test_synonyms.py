@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
-from scenes import normal
 
-from msprobe.comparison.operators import common_name, family_of
+from msprobe.operators.table import common_name, family_of
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
 
 X, Y, ROW, IMAGE = normal(4, 4), normal(4, 4, seed=1), normal(4, seed=2), normal(1, 2, 4, 4)
 INDICES = np.arange(16).reshape(4, 4) * 3 % 4
