@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msprobe.core.infinities import Infinities, adds_infinities, keeps_places
 from msprobe.core.sums import MASK_CEILING, is_lowest
+from msprobe.dump.model import UNINITIALIZED
 
 
 class Symptoms(NamedTuple):
@@ -56,6 +57,29 @@ def overflows_behind_mask(operator: str, inputs: Any, outputs: Any) -> bool:
 
 def _counted(leaves: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     return (leaf for leaf in leaves if leaf.get("nonfinite"))
+
+
+class Leftovers:
+    """The tensors of one step that hold what was in their memory before. A NaN there was not computed."""
+
+    def __init__(self) -> None:
+        self._sources = {UNINITIALIZED}
+
+    def removed_from(self, inputs: Any, outputs: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """Return the leaves of a call's inputs and outputs, without those whose symptoms may be leftovers."""
+        given, made, left_over = [], [], 0
+        for leaf in _leaves(inputs):
+            if leaf.get("source") in self._sources:
+                left_over += sum(leaf.get("nonfinite", ()))
+            else:
+                given.append(leaf)
+        for leaf in _leaves(outputs):
+            if leaf.get("kept_source") in self._sources:
+                self._sources.add(leaf["source"])
+            has_more = "kept_source" in leaf and sum(leaf.get("nonfinite", ())) > left_over
+            if has_more or leaf.get("source") not in self._sources:
+                made.append(leaf)
+        return given, made
 
 
 class OverflowWatch:

@@ -1,9 +1,10 @@
-"""Which `risk_level` records an API, by its name in any framework, as in version 26.2 of the original."""
+"""Which `risk_level` records an API, by its name in any framework.
+
+`FOCUS` and `CORE` are those of version 26.2 of the original. `ALL` records the calls that write values, and no views.
+"""
 
 import re
 from enum import IntEnum
-
-from msprobe.config.schema import Config
 
 
 class Risk(IntEnum):
@@ -25,6 +26,11 @@ _LOW_RISK = words("""
     reshape_as row_stack split split_with_sizes squeeze stack swapaxes swapdims tensor_split tile to transpose tril
     tril_indices triu triu_indices type_as unbind unflatten unfold unsafe_chunk unsafe_split unsafe_split_with_sizes
     unsqueeze view_as vsplit vstack""")
+# They never write values.
+VIEWS = words("""
+    adjoint atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to chunk diagonal dsplit expand expand_as
+    hsplit moveaxis movedim narrow permute real select split split_with_sizes squeeze swapaxes swapdims t tensor_split
+    transpose unbind unflatten unsafe_chunk unsafe_split unsafe_split_with_sizes unsqueeze view_as vsplit""")
 _CORE = words("""
     _fused_adamw_ addbmm addbmm_ addmm addmm_ addmv addmv_ addr addr_ baddbmm baddbmm_ batch_norm bilinear bmm conv1d
     conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d embedding embedding_bag gather group_norm
@@ -42,13 +48,7 @@ _NEVER = re.compile(
 
 
 def risk_of(name: str) -> Risk | None:
-    """None for an API that is never recorded."""
+    """None for an API that the original never records."""
     if _NEVER.fullmatch(name):
         return None
     return Risk.ALL if name in _LOW_RISK else Risk.CORE if name in _CORE else Risk.FOCUS
-
-
-def wanted_risk(config: Config) -> Risk:
-    # A cast is where float16 overflows most often.
-    is_unfiltered = config.task == "overflow_check" and "risk_level" not in config.model_fields_set
-    return Risk.ALL if is_unfiltered else Risk[config.risk_level]

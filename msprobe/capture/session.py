@@ -100,6 +100,7 @@ class Session:
                 "level": config.level,
                 "framework": self._framework,
                 "environment": environment(),
+                "has_edges": self._framework == "pytorch" and config.level != "debug",
                 "config": {key: value for key, value in config.effective().items() if key not in _NOT_SETTINGS},
             }
             own = f"proc{os.getpid()}" if rank.number is None else f"rank{rank.number}"

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from msprobe.capture.online.sender import Sender
-from msprobe.capture.overflow import OverflowWatch, Symptoms, overflows_behind_mask
+from msprobe.capture.overflow import Leftovers, OverflowWatch, Symptoms, overflows_behind_mask
 from msprobe.capture.selection import Identity, Selection
 from msprobe.capture.stacks import Stacks
 from msprobe.capture.tensor_files import Snapshot, TensorFiles
@@ -23,12 +23,13 @@ log = logging.getLogger("msprobe")
 
 MAX_WAITING_CALLS = 20_000  # statistics leave the device once per step, or once this many calls wait for theirs
 Keep = Callable[[dict[str, Any], str, Callable[[], Snapshot]], None]  # a tensor's description, its row, its content
+Trace = Callable[[Any, str], tuple[str, str | None]]  # from a tensor and its row to its `source` and `kept_source`
 
 
 class Describer(Protocol):
     """The framework's part."""
 
-    def describe(self, value: object, row: str, keep: Keep | None) -> Any:
+    def describe(self, value: object, row: str, entry: "Entry") -> Any:
         """The JSON for any value. Statistics that are still on a device are filled in by `fetch`."""
 
     def is_waiting(self) -> bool: ...
@@ -44,6 +45,7 @@ class Entry:
     call: Identity
     phase: Phase
     keep: Keep | None = None
+    trace: Trace | None = None
     record: Any = field(default_factory=dict)
     stack: tuple[str, ...] = ()
     held: list[tuple[dict[str, Any], str, Callable[[], Snapshot]]] = field(default_factory=list)
@@ -89,6 +91,7 @@ class Step:
         self._numbers: Counter[str] = Counter()
         self._waiting: list[Entry] = []
         self._forward_symptoms: dict[tuple[str, int], Symptoms] = {}
+        self._leftovers = Leftovers()
         self._omitted: dict[str, None] = {}
         self.incomplete: str | None = None
         self._admitted = self.recorded = 0
@@ -132,7 +135,7 @@ class Step:
         return entry
 
     def describe(self, entry: Entry, slot: str, value: object) -> Any:
-        return self._describer.describe(value, f"{entry.name}.{slot}" if slot else entry.name, entry.keep)
+        return self._describer.describe(value, f"{entry.name}.{slot}" if slot else entry.name, entry)
 
     def describe_inputs(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if self.wants("input"):
@@ -141,8 +144,7 @@ class Step:
 
     def describe_results(self, entry: Entry, result: Any, parameters: Mapping[str, Any] | None) -> None:
         if self.wants("output"):
-            is_sequence = isinstance(result, list | tuple) and not hasattr(result, "_fields")
-            entry.record["output"] = self.describe(entry, "output", list(result) if is_sequence else [result])
+            entry.record["output"] = self.describe(entry, "output", listed_results(result))
         if parameters is not None and self.wants("input"):
             entry.record["parameters"] = self.describe(entry, "parameters", parameters)
 
@@ -216,14 +218,16 @@ class Step:
 
     def _is_birth(self, entry: Entry, watch: OverflowWatch) -> bool:
         self._describer.fetch()
-        record, key = dict(entry.record), entry.call[:2]
+        record, key, outputs = dict(entry.record), entry.call[:2], None
         if entry.phase is Phase.PARAMETER_GRADIENTS:
             made, given = Symptoms.of(record), Symptoms(nan=watch.births > 0)
         else:
-            made, given = Symptoms.of(record.pop("output", None)), Symptoms.of(record)
+            outputs = [record.pop("output", None), record.pop("changed_buffers", None)]
+            inputs, outputs = self._leftovers.removed_from(record, outputs)
+            made, given = Symptoms.of(outputs), Symptoms.of(inputs)
         adds_infinities = False
         if entry.phase is Phase.FORWARD:
-            adds_infinities = overflows_behind_mask(entry.call.operator, record, entry.record.get("output"))
+            adds_infinities = overflows_behind_mask(entry.call.operator, inputs, outputs)
             self._forward_symptoms[key] = given.joined(made)
         elif watch.births:
             given = given.joined(self._forward_symptoms.get(key, Symptoms()))
@@ -236,6 +240,12 @@ class Step:
         ending = '; that is "overflow_nums", so the recording ends' if watch.is_spent else ""
         log.warning("NaN or an infinity appears in %s, recorded in %s%s", entry.name, self.folder, ending)
         return True
+
+
+def listed_results(result: Any) -> list[Any]:
+    """Return what a call returned, with one item for each slot of `output`."""
+    is_sequence = isinstance(result, list | tuple) and not hasattr(result, "_fields")
+    return list(result) if is_sequence else [result]
 
 
 def _hold(held: list[Any], *tensor: object) -> None:

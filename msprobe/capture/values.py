@@ -1,6 +1,7 @@
 """The JSON for a call's arguments and results, in the original's shapes, as far as frameworks agree on them."""
 
 import dataclasses
+import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,8 +9,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from msprobe.capture.step import Keep
+from msprobe.capture.step import Entry, Keep
 from msprobe.core import sketch
+from msprobe.core.sample import SIZE
+from msprobe.dump.journal import with_text
 
 _MAX_DEPTH = 32
 _SEQUENCES = (list, tuple)
@@ -23,28 +26,42 @@ class ValueTree(ABC):
     def tensor(self, tensor: Any, row: str, keep: Keep | None) -> Any: ...
 
     @abstractmethod
-    def _other(self, value: Any, row: str, keep: Keep | None) -> dict[str, Any] | None:
+    def _other(self, value: Any, row: str, entry: Entry) -> dict[str, Any] | None:
         """For all that is no tensor, no plain Python value and no container."""
 
-    def describe(self, value: object, row: str, keep: Keep | None) -> Any:
-        return self._any(value, row, keep, ())
+    def describe(self, value: object, row: str, entry: Entry) -> Any:
+        return self._any(value, row, entry, ())
 
-    def _any(self, value: Any, row: str, keep: Keep | None, enclosing: tuple[int, ...]) -> Any:
+    def _traced(self, tensor: Any, row: str, entry: Entry) -> Any:
+        """Describe a tensor, with its source where the record has sources."""
+        leaf = self.tensor(tensor, row, entry.keep)
+        if entry.trace is None:
+            return leaf
+        # A source is spelled as readers name the row: after its file, or else with `input` for a keyword.
+        if type(leaf) is dict and "data_name" in leaf:
+            row = leaf["data_name"].rpartition(".")[0]
+        elif row.startswith(".kwargs.", len(entry.name)):
+            row = f"{entry.name}.input{row[len(entry.name) + len('.kwargs') :]}"
+        source, kept_source = entry.trace(tensor, row)
+        leaf = with_text(leaf, "source", source)
+        return with_text(leaf, "kept_source", kept_source) if kept_source else leaf
+
+    def _any(self, value: Any, row: str, entry: Entry, enclosing: tuple[int, ...]) -> Any:
         if isinstance(value, self.tensor_type):
-            return self.tensor(value, row, keep)
+            return self._traced(value, row, entry)
         if value is None:
             return None
         if type(value) in _PLAIN:
             return {"type": type(value).__name__, "value": value}
         members = members_of(value)
         if members is None:
-            return self._other(value, row, keep)
+            return self._other(value, row, entry)
         if len(enclosing) >= _MAX_DEPTH or id(value) in enclosing:
             return None
         enclosing += (id(value),)
         if isinstance(members, _SEQUENCES):
-            return [self._any(item, f"{row}.{index}", keep, enclosing) for index, item in enumerate(members)]
-        return {str(key): self._any(item, f"{row}.{key}", keep, enclosing) for key, item in members.items()}
+            return [self._any(item, f"{row}.{index}", entry, enclosing) for index, item in enumerate(members)]
+        return {str(key): self._any(item, f"{row}.{key}", entry, enclosing) for key, item in members.items()}
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | None:
@@ -79,15 +96,29 @@ def python_constant(value: Any) -> dict[str, Any] | None:
 
 def fill_in(leaf: dict[str, Any], profile: sketch.Profile, element: type, is_wide: bool) -> None:
     """`element` is `float`, `int` or `bool`. Floats are wide from 8 bytes up."""
-    high, low, mean, norm, nan, positive_inf, negative_inf, masked, buckets = profile
+    high, low, mean, norm, nan, positive_inf, negative_inf, masked, lowest, buckets, weighted, lows, sample = profile
+    elements, is_wide = math.prod(leaf["shape"]), is_wide or element is not float
     if element is float:
         leaf["Max"], leaf["Min"], leaf["Mean"], leaf["Norm"] = high, low, mean, norm if leaf["shape"] else mean
     else:
         leaf.update(Max=element(high), Min=element(low))
+        if max(high, -low) * elements < 2**63:  # or else the sum may have wrapped around
+            leaf["Mean"] = mean
     leaf["nonfinite"] = [nan, positive_inf, negative_inf]
     if masked:
         leaf["masked"] = masked
-    leaf["sketch"] = sketch.encode(buckets, wide=is_wide or element is not float)
+    if lowest:
+        leaf["lowest"] = lowest
+    leaf["sketch"] = sketch.encode(buckets, is_wide)
+    if elements > SIZE or not sample:
+        leaf["weighted"] = sketch.encode(weighted, is_wide)
+    if lows:
+        leaf["low_places"] = sketch.encode(lows.places, wide=False)
+        for key, sums in (("low_values", lows.values), ("half_lowest", lows.half_lowest)):
+            if any(sums):
+                leaf[key] = sketch.encode(sums, is_wide)
+    if sample:
+        leaf["sample"] = sample.hex()
 
 
 def checksum(summary_mode: str, content: memoryview) -> str | int:

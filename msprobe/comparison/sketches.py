@@ -26,8 +26,8 @@ def refine_by_sketches(bound: Deviation, target: Tensor, bench: Tensor) -> Devia
         return bound._replace(
             nonfinite_mismatches=mismatches, target_nonfinite=sum(ours[1:4]), bench_nonfinite=sum(theirs[1:4])
         )
-    kept = count - sum(theirs[1:])
-    if kept <= 0 or sum(ours[1:]) != sum(theirs[1:]):
+    kept = count - sum(theirs[1:5])
+    if kept <= 0 or sum(ours[1:5]) != sum(theirs[1:5]):
         return bound
     if ours.text == theirs.text and not bound.differing:
         return bound._replace(sketched=True)

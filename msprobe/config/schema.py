@@ -152,7 +152,7 @@ class Config(Section):
         "L1", "L0: modules. L1: API calls. mix: both. debug: only save(). L2: NPU kernels."
     )
     risk_level: Literal["ALL", "FOCUS", "CORE"] = _key(
-        "FOCUS", "FOCUS leaves out reshapes, casts and constructors. CORE keeps only the heavy operators."
+        "ALL", "ALL: calls that write values. FOCUS: no copies, casts or constructors. CORE: heavy operators."
     )
     extra_info: bool = _key(True, "Write stack.json and construct.json.")
     dump_enable: bool | None = _key(None, "If given, this file is read again when it changes; false pauses.")

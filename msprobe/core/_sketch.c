@@ -1,22 +1,39 @@
-/* One pass over a tensor in host memory: its statistics and its sketch, which sketch.py defines. */
+/* One pass over a tensor in host memory: its statistics, its sample, and the sums that sketch.py defines. */
 #include "_elements.h"
 
-enum { BUCKETS = 31, PERIOD = BUCKETS * 1021, STRETCH = SEGMENT / BUCKETS * BUCKETS, LANES = 8 };
+enum { BUCKETS = 31, ROWS = 1021, PERIOD = BUCKETS * ROWS, STRETCH = SEGMENT / BUCKETS * BUCKETS, LANES = 8 };
+enum { WEIGHTED_SUMS = 2, WEIGHTS = PERIOD + ROWS, SAMPLE = 64 };
+enum { PLACES, VALUES, HALF_LOWEST, LOW_SKETCHES };
 
 typedef struct {
     double max, min, sum, squares;
-    int64_t nan, positive_inf, negative_inf, masked;
-    double buckets[BUCKETS];
+    int64_t nan, positive_inf, negative_inf, masked, lowest;
+    double buckets[BUCKETS], weighted[WEIGHTED_SUMS];
 } Profile;
 
-INLINE void leave_out(double *restrict x, int count, double floor, Profile *restrict found) {
+/* Moves the elements that the sketch leaves out from `x` into the counts and the columns of the low sketches. */
+INLINE void leave_out(double *restrict x, int count, const double *restrict signs, Profile *restrict found,
+                      double low[restrict LOW_SKETCHES][STRETCH]) {
     for (int i = 0; i < count; i++) {
-        found->nan += x[i] != x[i];
-        found->positive_inf += x[i] == INFINITY;
-        found->negative_inf += x[i] == -INFINITY;
-        found->masked += (x[i] <= floor) & (x[i] > -INFINITY);
-        x[i] = (x[i] > floor) & (x[i] < INFINITY) ? x[i] : 0;
+        double value = x[i];
+        int64_t is_low = value <= MASK_CEILING, is_masked = is_low & (value > -INFINITY);
+        int64_t is_half = (value >= -65568.0) & (value <= -65248.0);
+        int64_t is_lowest = is_half | ((value >= -3.41e38) & (value <= -3.38e38)) | (is_masked & (value <= -1.79e308));
+        found->nan += value != value;
+        found->positive_inf += value == INFINITY;
+        found->negative_inf += value == -INFINITY;
+        found->masked += is_masked;
+        found->lowest += is_lowest;
+        low[PLACES][i] += (is_low ? 1.0 : 0.0) * signs[i];
+        low[VALUES][i] += (is_masked & !is_lowest ? value : 0) * signs[i];
+        low[HALF_LOWEST][i] += (is_half ? value : 0) * signs[i];
+        x[i] = (value > MASK_CEILING) & (value < INFINITY) ? value : 0;
     }
+}
+
+INLINE void fold(const double *restrict columns, const double *restrict outer, double *restrict buckets) {
+    for (int row = 0; row < STRETCH; row += BUCKETS)
+        for (int i = 0; i < BUCKETS; i++) buckets[i] += columns[row + i] * outer[i];
 }
 
 /* Each lane takes every eighth element, so the compiler can make one vector of them without reordering a sum. */
@@ -52,22 +69,34 @@ INLINE int add_stretch(const double *restrict x, int count, double floor, Profil
     return !isfinite(sum) || low <= floor;
 }
 
-FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, const double *signs, Profile *found) {
+FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, const double *signs, const float *weights,
+                              Profile *found, double low[LOW_SKETCHES][BUCKETS]) {
     const double floor = strchr("eEfd", code) ? MASK_CEILING : -INFINITY;
-    double x[SEGMENT];
+    double x[SEGMENT], low_columns[LOW_SKETCHES][STRETCH], weighted[WEIGHTED_SUMS][BUCKETS] = {0};
     for (Py_ssize_t block = 0; block * PERIOD < count; block++) {
-        double columns[STRETCH] = {0};
+        double columns[STRETCH] = {0}, weighted_columns[WEIGHTED_SUMS][STRETCH] = {0};
+        int has_left_out = 0;
         Py_ssize_t length = count - block * PERIOD < PERIOD ? count - block * PERIOD : PERIOD;
         for (Py_ssize_t start = 0; start < length; start += STRETCH) {
             int n = length - start < STRETCH ? (int)(length - start) : STRETCH;
             widen(data, code, block * PERIOD + start, n, x);
-            if (add_stretch(x, n, floor, found)) leave_out(x, n, floor, found);
-            for (int i = 0; i < n; i++) columns[i] += x[i] * signs[start + i];
+            if (add_stretch(x, n, floor, found)) {
+                if (!has_left_out++) memset(low_columns, 0, sizeof low_columns);
+                leave_out(x, n, signs + start, found, low_columns);
+            }
+            const float *weight = weights + start + block % ROWS;
+            for (int i = 0; i < n; i++) {
+                columns[i] += x[i] * signs[start + i];
+                for (int k = 0; k < WEIGHTED_SUMS; k++) weighted_columns[k][i] += x[i] * weight[k * WEIGHTS + i];
+            }
         }
         const double *outer = signs + PERIOD + block * BUCKETS % PERIOD;
-        for (int row = 0; row < STRETCH; row += BUCKETS)
-            for (int i = 0; i < BUCKETS; i++) found->buckets[i] += columns[row + i] * outer[i];
+        fold(columns, outer, found->buckets);
+        for (int k = 0; k < WEIGHTED_SUMS; k++) fold(weighted_columns[k], outer, weighted[k]);
+        for (int k = 0; has_left_out && k < LOW_SKETCHES; k++) fold(low_columns[k], outer, low[k]);
     }
+    for (int k = 0; k < WEIGHTED_SUMS; k++)
+        for (int i = 0; i < BUCKETS; i++) found->weighted[k] += weighted[k][i];
     if (found->nan) found->max = found->min = NAN;
 }
 
@@ -77,22 +106,36 @@ static PyObject *profile(PyObject *module, PyObject *args) {
     unsigned long long address;
     int code;
     Py_ssize_t count;
-    Py_buffer signs;
-    if (!PyArg_ParseTuple(args, "KCny*", &address, &code, &count, &signs)) return NULL;
+    Py_buffer signs, weights, places;
+    if (!PyArg_ParseTuple(args, "KCny*y*y*", &address, &code, &count, &signs, &weights, &places)) return NULL;
+    const char *data = (const char *)(uintptr_t)address;
+    const int64_t *place = places.buf;
+    Py_ssize_t size = element_size(code), sampled = places.len / (Py_ssize_t)sizeof *place;
+    int is_valid = address && size && count > 0 && sampled <= SAMPLE && signs.len == 2 * PERIOD * sizeof(double) &&
+                   weights.len == WEIGHTED_SUMS * WEIGHTS * sizeof(float);
+    for (Py_ssize_t i = 0; is_valid && i < sampled; i++) is_valid = place[i] >= 0 && place[i] < count;
+
     Profile found = {.max = -INFINITY, .min = INFINITY};
-    int is_valid = address && element_size(code) && count > 0 && signs.len == 2 * PERIOD * sizeof(double);
+    double low[LOW_SKETCHES][BUCKETS] = {0};
+    char result[sizeof found + sizeof low + SAMPLE * sizeof(double)], *end = result;
     if (is_valid) {
         Py_BEGIN_ALLOW_THREADS
-        scan((const void *)(uintptr_t)address, code, count, signs.buf, &found);
+        scan(data, code, count, signs.buf, weights.buf, &found, low);
         Py_END_ALLOW_THREADS
+        end = (char *)memcpy(end, &found, sizeof found) + sizeof found;
+        if (found.masked || found.negative_inf) end = (char *)memcpy(end, low, sizeof low) + sizeof low;
+        for (Py_ssize_t i = 0; i < sampled; i++, end += size) memcpy(end, data + place[i] * size, size);
     }
     PyBuffer_Release(&signs);
-    if (!is_valid) return PyErr_Format(PyExc_ValueError, "no elements, an unknown element code, or other signs");
-    return PyBytes_FromStringAndSize((const char *)&found, sizeof found);
+    PyBuffer_Release(&weights);
+    PyBuffer_Release(&places);
+    if (!is_valid) return PyErr_Format(PyExc_ValueError, "no elements, an unknown element code, or other tables");
+    return PyBytes_FromStringAndSize(result, end - result);
 }
 
 static PyMethodDef methods[] = {
-    {"profile", profile, METH_VARARGS, "The bytes of a Profile, for `count` contiguous elements."},
+    {"profile", profile, METH_VARARGS,
+     "For `count` contiguous elements, the bytes of a Profile, of the low sketches if any, and of the sample."},
     {NULL},
 };
 

@@ -8,11 +8,17 @@ Dumps hold samples, so any change to this is a new version of the dump format.
 
 import hashlib
 import math
+import struct
 from array import array
 from functools import cache, lru_cache
 
+from msprobe.core.dtypes import Dtype
+
 SIZE = 64
 _STEPS = SIZE << 16  # a fraction is a whole number of these
+_STRUCT_CODES = {"bool": "?", "float16": "e", "float32": "f", "float64": "d"}
+_STRUCT_CODES |= {"int8": "b", "int16": "h", "int32": "i", "int64": "q"}
+_STRUCT_CODES |= {"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"}
 
 
 @lru_cache(maxsize=4096)
@@ -30,6 +36,29 @@ def sampled_places(shape: tuple[int, ...]) -> "array[int]":
         places = [place + step * size // _STEPS * stride for place, step in zip(places, _fractions(axis), strict=True)]
         stride *= size
     return array("q", places)
+
+
+def sample_bytes(text: str | None, element_size: int, elements: int) -> bytes | None:
+    """Return the bytes of the sample of a tensor of that many elements, or None if `text` is not one."""
+    try:
+        raw = bytes.fromhex(text or "")
+    except ValueError:
+        return None
+    return raw if raw and len(raw) == min(elements, SIZE) * element_size else None
+
+
+def sample_values(text: str | None, dtype: Dtype, elements: int) -> tuple[float, ...] | None:
+    """Return a sample's elements without NumPy. None if it is absent or damaged, and for floats of one byte."""
+    raw = sample_bytes(text, dtype.size, elements)
+    if raw is None:
+        return None
+    count = min(elements, SIZE)
+    if dtype.name == "bfloat16":
+        widened = bytearray(4 * count)
+        widened[2::4], widened[3::4] = raw[::2], raw[1::2]
+        return struct.unpack(f"<{count}f", widened)
+    code = _STRUCT_CODES.get(dtype.name)
+    return struct.unpack(f"<{count}{code}", raw) if code else None
 
 
 @cache

@@ -1,7 +1,13 @@
 """Sketches: 31 numbers that stand in for a tensor. The distance of two estimates that of the tensors, to about 13%.
 
 Element `i`, in C order, is added to bucket `i % 31` with the sign `inner[i % PERIOD] * outer[j % PERIOD]`, where
-`j = i // PERIOD * 31 + i % 31`. NaN, infinities and mask constants are left out, and counted.
+`j = i // PERIOD * 31 + i % 31`. NaN, infinities and low values (-9000 or below, as in a mask) are left out,
+and counted.
+
+Two values of one bucket and one sign can change places unseen. So there are two more sums of the same elements, in
+which element `i` has the weight `weights[i % PERIOD + i // PERIOD % ROWS] * outer[j % PERIOD]`.
+
+A tensor with low values or -inf has three more sketches, with the same buckets and signs: see `LowSketches`.
 Dumps hold sketches, so any change to this is a new version of the dump format.
 """
 
@@ -13,7 +19,22 @@ from functools import cache
 from typing import NamedTuple
 
 BUCKETS = 31
-PERIOD = BUCKETS * 1021  # a prime number of rows, so that the pattern does not line up with a tensor's own
+ROWS = 1021  # a prime number, so that the pattern does not line up with a tensor's own
+PERIOD = BUCKETS * ROWS
+WEIGHTED_SUMS = 2
+WEIGHT_RMS = 147.8  # of the odd numbers from -255 to 255. They are whole, so that integer tensors have exact sums
+# The lowest values of dtypes, as `core.sums.is_lowest` knows them. Scores were added to them.
+HALF_LOWEST = (-65568.0, -65248.0)
+SINGLE_LOWEST = (-3.41e38, -3.38e38)
+DOUBLE_LOWEST = -1.79e308
+
+
+class LowSketches(NamedTuple):
+    """Sketches of the elements that the main one leaves out for being -9000 or below."""
+
+    places: Sequence[float]  # of a 1 for each of them, and for each -inf
+    values: Sequence[float]  # of those that are no dtype's lowest value
+    half_lowest: Sequence[float]  # of those near -65504, which may be a float16 mask or ordinary data
 
 
 class Profile(NamedTuple):
@@ -27,13 +48,38 @@ class Profile(NamedTuple):
     positive_inf: int
     negative_inf: int
     masked: int
+    lowest: int  # of the `masked`, those that are a dtype's lowest value
     buckets: Sequence[float]  # fewer than 31 for a tensor of fewer elements
+    weighted: Sequence[float]
+    low: LowSketches | None  # None without `masked` and `negative_inf`
+    sample: bytes | None = None
 
 
 @cache
 def signs() -> "array[float]":
     """`inner`, then `outer`."""
     return array("d", [1.0 if byte & 1 else -1.0 for byte in hashlib.shake_128(b"msprobe sketch").digest(2 * PERIOD)])
+
+
+@cache
+def weights() -> "array[float]":
+    """`PERIOD + ROWS` weights for each weighted sum."""
+    noise = hashlib.shake_128(b"msprobe weights").digest(WEIGHTED_SUMS * (PERIOD + ROWS))
+    return array("f", [2 * byte - 255 for byte in noise])
+
+
+def make_profile(
+    statistics: Sequence[float], counts: Sequence[int], sums: Sequence[float], elements: int, sample: bytes | None
+) -> Profile:
+    """Build a profile from max, min, sum and norm, the five counts, and all sums in the order of its fields."""
+    high, low, total, norm = statistics
+    nan, positive_inf, negative_inf, masked, lowest = counts
+    size, after = min(elements, BUCKETS), BUCKETS + WEIGHTED_SUMS
+    lows = None
+    if masked or negative_inf:
+        lows = LowSketches(*(sums[start : start + size] for start in range(after, after + 3 * BUCKETS, BUCKETS)))
+    counted = nan, positive_inf, negative_inf, masked, lowest
+    return Profile(high, low, total / elements, norm, *counted, sums[:size], sums[BUCKETS:after], lows, sample)
 
 
 def encode(buckets: Sequence[float], wide: bool) -> str:

@@ -28,6 +28,14 @@ def encode_ahead(value: object) -> Encoded:
     return Encoded(_encode(value))
 
 
+def with_text(leaf: Encoded | dict[str, Any], key: str, text: str) -> Encoded | dict[str, Any]:
+    """Add a string to a JSON object. A dictionary is changed in place, since its statistics may arrive later."""
+    if isinstance(leaf, dict):
+        leaf[key] = text
+        return leaf
+    return Encoded(f'{leaf[:-1]},"{key}":{_quoted(text)}}}')
+
+
 def _text(node: Any) -> str:
     kind = type(node)
     if kind is Encoded:

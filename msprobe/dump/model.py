@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from msprobe.formats.ascend.tensor import DeviceTensor
     from msprobe.formats.lazy import Opener
 
-FORMAT_VERSION = 1  # of the dumps that msprobe writes; the original's have none
+FORMAT_VERSION = 2  # of the dumps that msprobe writes; the original's have none
+UNINITIALIZED = "uninitialized"  # the source of memory from `empty` that no call was seen to write
 
 Statistic = float | int | bool | None
 
@@ -52,6 +53,12 @@ class Sketch(NamedTuple):
     positive_inf: int
     negative_inf: int
     masked: int
+    # From format 2 on:
+    lowest: int = 0  # of the `masked`, those that are a dtype's lowest value
+    weighted: str | None = None
+    low_places: str | None = None  # this and the next two are `core.sketch.LowSketches`, and None where all zero
+    low_values: str | None = None
+    half_lowest: str | None = None
 
 
 class Tensor(NamedTuple):
@@ -166,4 +173,5 @@ class Dump:
     skipped: list[str] = field(default_factory=list)  # what lies there, and cannot be compared
     environment: dict[str, Any] | None = None  # None in the original's dumps
     config: dict[str, Any] | None = None
+    format_version: int | None = None  # None in the original's dumps
     has_edges: bool = False  # its values have a `source`

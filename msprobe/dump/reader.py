@@ -54,9 +54,9 @@ def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None)
         raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
 
     version = header.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has format version {version!r:.40}, and this msprobe reads version {FORMAT_VERSION}",
+            f"{path} has format version {version!r:.40}, and this msprobe reads up to version {FORMAT_VERSION}",
             remedy="upgrade msprobe",
         )
     if not damage and header.get("incomplete"):
@@ -77,6 +77,8 @@ def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None)
         skipped=[f"in {path}, {what!s:.300}" for what in omitted] if isinstance(omitted, list) else [],
         environment=environment if isinstance(environment, dict) else None,
         config=config if isinstance(config, dict) else None,
+        format_version=header.get("format_version"),
+        has_edges=header.get("has_edges") is True,
     )
 
 

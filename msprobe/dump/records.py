@@ -14,7 +14,9 @@ _SECTIONS = (
     ("input", "input", Role.INPUT),
     ("input_kwargs", "input", Role.INPUT),
     ("parameters", "parameters", Role.PARAMETER),
+    ("buffers", "buffers", Role.PARAMETER),
     ("output", "output", Role.OUTPUT),
+    ("changed_buffers", "output.buffers", Role.OUTPUT),
 )
 _SECTION_KEYS = frozenset(key for key, _, _ in _SECTIONS)
 _NOTHING = Constant("", None)
@@ -27,6 +29,7 @@ class RecordReader:
         self._tensors: dict[tuple[Any, ...], Tensor | Malformed] = {}
         self._constants: dict[tuple[str, object], Constant] = {}
         self._slots: dict[tuple[str, object], str] = {}
+        self._sources: dict[str, str] = {}
         self.tensor_types: set[str] = set()
         self.has_checksums = False
         self.has_files = False
@@ -49,6 +52,8 @@ class RecordReader:
             call.recomputed = record.get("is_recompute") is True
             if type(sections := record.get("unlike_original")) is list:
                 call.unlike_original = tuple(map(str, sections))
+            if type(names := record.get("argument_names")) is list:
+                call.argument_names = tuple(map(str, names))
             for key, word, role in _SECTIONS:
                 if section := record.get(key):
                     self._add(call, word, role, section, 0)
@@ -57,7 +62,7 @@ class RecordReader:
     def _add(self, call: Call, slot: str, role: Role, node: Any, depth: int) -> None:
         content: Content = None
         children: Any = None
-        file = None
+        file = source = kept_source = None
         if type(node) is list:
             children = enumerate(node)
         elif type(node) is dict:
@@ -67,6 +72,10 @@ class RecordReader:
                 children = node.items()
             elif "shape" in node or "dtype" in node:
                 content, file = self._tensor(node), node.get("data_name")
+                if type(text := node.get("source")) is str:
+                    source = self._sources.setdefault(text, text)
+                    if type(text := node.get("kept_source")) is str:
+                        kept_source = text
             else:
                 content = self._constant(node["type"], node)
         elif node is not None:
@@ -87,7 +96,7 @@ class RecordReader:
             file = str(file)
             if is_plain_file_name(file):
                 name = file.rpartition(".")[0] or name
-        call.values.append(Value(name, slot, role, content, file))
+        call.values.append(Value(name, slot, role, content, file, source, kept_source))
         return None
 
     def _tensor(self, leaf: dict[str, Any]) -> Tensor | Malformed:
@@ -105,7 +114,7 @@ class RecordReader:
             get("requires_grad"),
             get("md5"),
             _sketch(leaf) if "sketch" in leaf else None,
-            None,
+            sample if type(sample := get("sample")) is str else None,
         )
         try:
             tensor = self._tensors.get(fields)
@@ -132,7 +141,9 @@ class RecordReader:
 def _sketch(leaf: dict[str, Any]) -> Sketch:
     counts = leaf.get("nonfinite")
     nan, positive_inf, negative_inf = counts if type(counts) is list and len(counts) == 3 else (None, None, None)
-    return Sketch(leaf["sketch"], nan, positive_inf, negative_inf, leaf.get("masked", 0))  # type: ignore[arg-type]
+    get = leaf.get
+    counts = nan, positive_inf, negative_inf, get("masked", 0), get("lowest", 0)
+    return Sketch(leaf["sketch"], *counts, get("weighted"), get("low_places"), get("low_values"), get("half_lowest"))  # type: ignore[arg-type]
 
 
 def _checked(tensor: Tensor) -> Tensor | Malformed:
@@ -146,7 +157,7 @@ def _checked(tensor: Tensor) -> Tensor | Malformed:
         return Malformed("its shape has more than 64 dimensions")
     if not (requires_grad is None or type(requires_grad) is bool):
         return Malformed("its requires_grad is neither true nor false")
-    if sketch and not (type(sketch.text) is str and all(type(count) is int for count in sketch[1:])):
+    if sketch and not _is_sound(sketch):
         return Malformed("its sketch or its counts of non-finite values are damaged")
     if type(highest) is type(lowest) is type(mean) is type(norm) is float:
         return tensor
@@ -154,6 +165,12 @@ def _checked(tensor: Tensor) -> Tensor | Malformed:
         return tensor._replace(max=_number(highest), min=_number(lowest), mean=_number(mean), norm=_number(norm))
     except (ValueError, OverflowError):
         return Malformed("its statistics are not numbers")
+
+
+def _is_sound(sketch: Sketch) -> bool:
+    if type(sketch.text) is not str or set(map(type, sketch[1:6])) != {int}:
+        return False
+    return set(map(type, sketch[6:])) <= {str, type(None)}
 
 
 def _number(statistic: Any) -> Statistic:

@@ -10,7 +10,7 @@ import mindspore
 from mindspore.nn import Cell
 
 from msprobe.capture.replacements import Replacements
-from msprobe.capture.risk import wanted_risk
+from msprobe.capture.risk import VIEWS, Risk
 from msprobe.capture.selection import Identity
 from msprobe.capture.session import Session
 from msprobe.capture.step import Entry, Step
@@ -30,7 +30,7 @@ class _Position(threading.local):
 
 class Recorder:
     def __init__(self, session: Session, step: Step) -> None:
-        self._session, self._step, self._risk = session, step, wanted_risk(session.config)
+        self._session, self._step, self._risk = session, step, Risk[session.config.risk_level]
         self.gradients = Gradients(step, self._run)
         self._has_apis = session.config.level in ("L1", "mix")
         self._position, self._replaced = _Position(), Replacements()
@@ -98,11 +98,16 @@ class Recorder:
         self._replaced.wrap(_COMPILER._JitExecutor, "__call__", self._jit_wrapper)
         if self._has_apis:
             for api in api_names.functions():
-                operator = None if api.risk is None or api.risk < self._risk else f"{api.prefix}.{api.name}"
+                operator = f"{api.prefix}.{api.name}" if self._wants(api.name, api.risk) else None
                 if api.risk is not None:
                     self._replaced.wrap(api.owner, api.attribute, functools.partial(self._api_wrapper, operator))
             for kind in api_names.primitive_classes():
                 self._replaced.wrap(kind, "__call__", self._primitive_wrapper)
+
+    def _wants(self, name: str, risk: Risk | None) -> bool:
+        if self._risk is Risk.ALL and (name in VIEWS or name == "reshape"):
+            return False
+        return risk is not None and risk >= self._risk
 
     def _api_wrapper(self, operator: str | None, function: Function) -> Function:
         """With None, it only hides the primitives that the function calls."""
@@ -122,7 +127,7 @@ class Recorder:
     def _primitive_wrapper(self, function: Function) -> Function:
         def wrapper(primitive: Any, *args: Any, **kwargs: Any) -> Any:
             name, risk = api_names.primitive_name(type(primitive).__name__)
-            if risk is None or risk < self._risk or self._position.hidden or not tensors_in(args):
+            if not self._wants(name, risk) or self._position.hidden or not tensors_in(args):
                 return function(primitive, *args, **kwargs)
             operator = f"Primitive.{self._names.get(id(primitive), name)}.{type(primitive).__name__}"
             return self.call_api(operator, functools.partial(function, primitive), args, kwargs)

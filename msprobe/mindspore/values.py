@@ -7,13 +7,13 @@ from typing import Any
 import mindspore
 import numpy as np
 
-from msprobe.capture.step import Keep
+from msprobe.capture.step import Entry, Keep
 from msprobe.capture.tensor_files import Snapshot
 from msprobe.capture.values import ValueTree, checksum, fill_in, instances_in, python_constant
 from msprobe.config.schema import Slice
 from msprobe.core.numpy_kernel import Array
-from msprobe.core.sketch import BUCKETS, PERIOD, Profile, signs
-from msprobe.core.sums import MASK_CEILING
+from msprobe.core.numpy_sketch import profile_of_array
+from msprobe.core.sample import stored_places
 
 _ELEMENTS = {"b": bool, "i": int, "u": int}
 
@@ -40,7 +40,8 @@ class ValueDescriber(ValueTree):
         content = flat.view(np.uint8).data
         if flat.size:
             reals = flat.view(flat.real.dtype)
-            fill_in(leaf, _profile(reals), _ELEMENTS.get(reals.dtype.kind, float), is_wide=reals.itemsize > 4)
+            profile = profile_of_array(reals, _sample(array, tensor.dtype == mindspore.bfloat16))
+            fill_in(leaf, profile, _ELEMENTS.get(reals.dtype.kind, float), is_wide=reals.itemsize > 4)
         if self._summary_mode in ("md5", "xor"):
             leaf["md5"] = checksum(self._summary_mode, content)
         if keep:
@@ -53,7 +54,7 @@ class ValueDescriber(ValueTree):
     def fetch(self) -> None:
         """Nothing is left on the device."""
 
-    def _other(self, value: Any, row: str, keep: Keep | None) -> dict[str, Any] | None:
+    def _other(self, value: Any, row: str, entry: Entry) -> dict[str, Any] | None:
         is_dtype = isinstance(value, mindspore.dtype.Type)
         return {"type": "mindspore.dtype", "value": str(value)} if is_dtype else python_constant(value)
 
@@ -62,21 +63,10 @@ def tensors_in(value: Any) -> list[Any]:
     return instances_in(mindspore.Tensor, value)
 
 
-def _profile(flat: Array) -> Profile:
-    inner, outer = np.asarray(signs()).reshape(2, -1, BUCKETS)
-    buckets, totals, counts = np.zeros(BUCKETS), np.zeros(2), np.zeros(4, np.int64)
-    with np.errstate(all="ignore"):
-        for number, start in enumerate(range(0, flat.size, PERIOD)):
-            values = flat[start : start + PERIOD].astype(np.float64)
-            totals += values.sum(), np.square(values).sum()
-            if flat.dtype.kind == "f":
-                is_finite = np.isfinite(values)
-                odd = (np.isnan(values), values == np.inf, values == -np.inf, is_finite & (values <= MASK_CEILING))
-                counts += list(map(np.count_nonzero, odd))
-                values[~is_finite | odd[3]] = 0
-            rows = np.append(values, np.zeros(-len(values) % BUCKETS)).reshape(-1, BUCKETS)
-            buckets += (rows * inner[: len(rows)]).sum(0) * outer[number % len(outer)]
-        nan, positive, negative, masked = counts.tolist()
-        mean, norm = float(totals[0]) / flat.size, float(np.sqrt(totals[1]))
-    high, low = flat.max().item(), flat.min().item()
-    return Profile(high, low, mean, norm, nan, positive, negative, masked, buckets.tolist()[: flat.size])
+def _sample(array: Array, is_bfloat16: bool) -> bytes | None:
+    if array.dtype.kind == "c":
+        return None
+    sample = array.reshape(-1)[np.asarray(stored_places(array.shape))]
+    if is_bfloat16:  # it was widened to float32
+        sample = (sample.view(np.uint32) >> 16).astype(np.uint16)
+    return bytes(sample.tobytes())

@@ -1,23 +1,35 @@
 """Recording API calls, through a torch function mode."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from msprobe.capture.risk import Risk
+from msprobe.dump.model import UNINITIALIZED
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_names import Api, Handling
 from msprobe.pytorch.collectives import Collectives
 from msprobe.pytorch.custom_functions import watch_custom_functions
 from msprobe.pytorch.forward import Forward, differentiable_inputs
 from msprobe.pytorch.function_mode import QuietMode
+from msprobe.pytorch.gradients import next_node_number
 from msprobe.pytorch.observer import Observer, is_in_backward
-from msprobe.pytorch.spelling import Arguments, find_caller, typed_arguments, typed_operator
+from msprobe.pytorch.sources import address_of, version_of
+from msprobe.pytorch.spelling import NEGATION, Arguments, find_caller, typed_arguments, typed_operator
+from msprobe.pytorch.values import tensors_in
+from msprobe.pytorch.writes import Write, effects_of
 
 _UNSEEN: Any = object()
+_SCAFFOLDING = ("torch.autograd", "torch.utils.checkpoint")  # they make seeds for gradients, and placeholders
+
+
+class _Begun(NamedTuple):
+    forward: Forward
+    writes: Sequence[Write]
+    versions: Sequence[tuple[torch.Tensor, int]]  # of a custom operator's arguments
 
 
 class ApiCalls(QuietMode):
@@ -40,21 +52,22 @@ class ApiCalls(QuietMode):
         if compiled.is_running():
             self._observer.step.omit(compiled.OMISSION)
             return func(*args, **kwargs)
-        if is_in_backward() and _is_inside_a_kernel():
-            return func(*args, **kwargs)
-        if api.handling is Handling.MULTI_TENSOR:
-            if find_caller().f_globals.get("__name__", "").startswith("torch.optim."):
-                self._observer.step.omit("an optimizer's foreach or fused kernels are not recorded")
+        if (is_in_backward() or (api.is_added and api.is_custom)) and _is_inside_a_kernel():
             return func(*args, **kwargs)
         if api.handling is Handling.LOOK_INSIDE:
             if api.name != "__rdiv__":
                 self._observer.run(watch_custom_functions, self._observer, args[0])
             return self.run_inside(func, types, args, kwargs)
-        return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
+        if api.handling in (Handling.RECORD, Handling.COLLECTIVE):
+            return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
+        first_node = next_node_number()
+        result = func(*args, **kwargs)
+        self._observer.run(self._follow, api, func, (args, kwargs), result, first_node)
+        return result
 
     def wanted(self, function: Any) -> Api | None:
         api = api_names.identify(function, self._namespaces)
-        return api if api and api.risk >= self._risk else None
+        return api and api_names.at_risk_level(api, self._risk)
 
     @compiled.never_compiled
     def call_wrapped(self, api: Api, function: Callable[..., Any], arguments: Arguments) -> Any:
@@ -65,7 +78,8 @@ class ApiCalls(QuietMode):
 
     def _record(self, api: Api, function: Any, arguments: Arguments, caller: FrameType, is_typed: bool) -> Any:
         observer, (args, kwargs) = self._observer, arguments
-        forward = observer.run(self._begin, api, function, arguments, caller, is_typed)
+        begun = observer.run(self._begin, api, function, arguments, caller, is_typed)
+        forward = begun and begun.forward
         observer.position.hidden += 1
         try:
             result = function(*args, **kwargs)
@@ -77,24 +91,89 @@ class ApiCalls(QuietMode):
             observer.position.hidden -= 1
         if forward and api.handling is Handling.COLLECTIVE:
             typed = arguments if is_typed else typed_arguments(api, function, arguments, caller)
-            observer.run(self.collectives.launched, forward, typed, result)
-        elif forward:
-            observer.run(forward.end, result)
+            observer.run(self.collectives.launched, api, forward, typed, result)
+        elif begun:
+            observer.run(self._end, begun, result, not is_typed)
         return result
 
-    def _begin(
-        self, api: Api, function: Any, arguments: Arguments, caller: FrameType, is_typed: bool
-    ) -> Forward | None:
+    def _begin(self, api: Api, function: Any, arguments: Arguments, caller: FrameType, is_typed: bool) -> _Begun | None:
         operator = f"{api.prefix}.{api.name}" if is_typed else typed_operator(api, arguments[0], caller)
-        if operator is None:
+        if operator == NEGATION and self._risk is not Risk.ALL:
+            return None
+        if api.is_added and _module_of(caller) in _SCAFFOLDING:
             return None
         args, kwargs = arguments if is_typed else typed_arguments(api, function, arguments, caller)
         if api.handling is Handling.COLLECTIVE:
-            return Forward.begin(self._observer, operator, *self.collectives.sent(api, args, kwargs), caller, None)
+            sent = self.collectives.sent(api, args, kwargs)
+            return _Begun(Forward.begin(self._observer, operator, *sent, caller, None), (), ())
         inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
-        if "out" in kwargs:  # it holds leftovers
-            kwargs = {**kwargs, "out": None}
-        return Forward.begin(self._observer, operator, args, kwargs, caller, inputs)
+        writes, only_filled, names = effects_of(api, function, *arguments)
+        versions = [(tensor, version_of(tensor)) for tensor in tensors_in(arguments)] if api.is_custom else ()
+        if only_filled:
+            args = tuple(None if index in only_filled else value for index, value in enumerate(args))
+            kwargs = {key: None if key in only_filled else value for key, value in kwargs.items()}
+        return _Begun(Forward.begin(self._observer, operator, args, kwargs, caller, inputs, names), writes, versions)
+
+    def _end(self, begun: _Begun, result: Any, has_schema: bool) -> None:
+        forward, writes, versions = begun
+        for tensor, version in versions:  # a custom operator may write an argument without saying so
+            # A kernel outside PyTorch leaves the version alone. It is given memory from `empty` to fill.
+            is_filled = not has_schema and self._observer.sources.is_uninitialized(tensor)
+            is_written = is_filled or version_of(tensor) != version
+            if is_written and not any(tensor is write.tensor for write in writes):
+                writes = [*writes, Write(tensor)]
+        forward.end(result, writes=writes)
+
+    def _follow(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
+        """Deal with a call that needed nothing before it ran."""
+        sources = self._observer.sources
+        if api.handling is Handling.RECORD_IF_NEW:
+            self._record_if_new(api, function, arguments, result, first_node)
+        elif api.handling is Handling.ALLOCATE:
+            sources.write(result, UNINITIALIZED)
+        else:
+            sources.end(write.tensor for write in effects_of(api, function, *arguments).writes)
+        if api.handling is Handling.MULTI_TENSOR and _module_of(find_caller()).startswith("torch.optim."):
+            self._observer.step.omit("an optimizer's foreach or fused kernels are not recorded")
+
+    def _record_if_new(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
+        observer, operator = self._observer, f"{api.prefix}.{api.name}"
+        if _has_new_memory(result, arguments) and not _is_from_outside(api, arguments):
+            caller = find_caller()
+            args, kwargs = typed_arguments(api, function, arguments, caller)
+            inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
+            forward = Forward.begin(observer, operator, args, kwargs, caller, inputs)
+            if forward.inputs:
+                forward.inputs.first_node = first_node
+            forward.end(result)
+            return
+        observer.step.identify(operator)  # another run may have to copy here, and later numbers are to agree
+        if api.name.endswith("_") and not api.name.endswith("__"):
+            observer.sources.keep(result)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _has_new_memory(result: Any, arguments: Arguments) -> bool:
+    args, kwargs = arguments
+    if args and result is args[0]:
+        return False
+    if isinstance(result, torch.Tensor) and args and isinstance(args[0], torch.Tensor):
+        address = address_of(result)
+        if address is not None and address == address_of(args[0]):
+            return False
+    given = {address_of(tensor) for tensor in tensors_in([args, kwargs])} - {None}
+    return any(address_of(tensor) not in given for tensor in tensors_in(result))
+
+
+def _is_from_outside(api: Api, arguments: Arguments) -> bool:
+    """Say whether this is `torch.tensor` of a list or an array. A record of it would have a row for each element."""
+    if api.name not in api_names.FROM_DATA:
+        return False
+    data = [*arguments[0], *arguments[1].values()][api.prefix == "Tensor"]
+    return not isinstance(data, torch.Tensor | int | float)
 
 
 def _is_inside_a_kernel() -> bool:

@@ -1,6 +1,7 @@
 """What a PyTorch function is called in a dump, and whether it is recorded, as in version 26.2 of the original.
 
 Beyond the original's list, everything that computes is recorded: `rms_norm`, `torch.fft`, `torch.special` and more.
+At the risk level `ALL`, so is everything else that writes values.
 """
 
 import inspect
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed
 
-from msprobe.capture.risk import Risk, risk_of, words
+from msprobe.capture.risk import VIEWS, Risk, risk_of, words
 
 
 class Handling(Enum):
@@ -20,6 +21,9 @@ class Handling(Enum):
     COLLECTIVE = "record, with the buffers as results"
     LOOK_INSIDE = "record the calls that it makes"
     MULTI_TENSOR = "say that it is missing, if an optimizer made it"
+    ALLOCATE = "mark its result as uninitialized"
+    RECORD_IF_NEW = "record, unless it gives a view or its input"
+    END_SOURCES = "only end the sources of what it writes"
 
 
 class Api(NamedTuple):
@@ -27,6 +31,8 @@ class Api(NamedTuple):
     name: str
     risk: Risk = Risk.FOCUS
     handling: Handling = Handling.RECORD
+    is_added: bool = False  # the original records it at no risk level
+    is_custom: bool = False  # from `torch.ops` or registered by the user, so that its name does not say what it writes
 
 
 COLLECTIVES = words("""
@@ -39,6 +45,19 @@ _PRIVATE = words("""
     _softmax_backward_data __and__ __bool__ __eq__ __floordiv__ __iand__ __ifloordiv__ __ilshift__ __ior__ __ipow__
     __irshift__ __ixor__ __lshift__ __or__ __rmod__ __ror__ __rpow__ __rshift__ __rsub__ __rxor__ __setitem__ __xor__
     """)
+# These write values, and the original never records them.
+_ADDED = words("""
+    __invert__ __rand__ __reversed__ __rfloordiv__ __rlshift__ __rmatmul__ __rrshift__ apply_ as_strided_scatter clone
+    copy_ new_full new_ones new_zeros ones ones_like rand rand_like randint randint_like randn randn_like random_
+    randperm uniform_ zero_ zeros zeros_like""")
+# Whether these copy depends on their arguments. They change none, so they can be recorded after they have run.
+_MAY_COPY = words("""
+    __getitem__ as_tensor asarray bfloat16 bool byte cdouble cfloat chalf char coalesce conj_physical contiguous cpu
+    cuda double flatten float half int long meshgrid mtia new_tensor npu ravel reshape reshape_as resolve_conj
+    resolve_neg short sum_to_size tensor to to_dense to_sparse type type_as xpu""")
+FROM_DATA = words("as_tensor asarray new_tensor tensor")
+_ALLOCATORS = words("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")
+_NO_KERNEL = re.compile(r"_(foreach|fused_(adam|adagrad|sgd)|assert|check|empty|functional|test|validate).*|__.*")
 # Bookkeeping, and calls whose results may not have arrived yet.
 _SILENT_NAMESPACES = words(
     "_c10d_functional _c10d_functional_autograd c10d c10d_functional fsdp inductor prim profiler"
@@ -51,10 +70,11 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         packet: Any = getattr(function, "overloadpacket", function)
         namespace, _, name = packet._qualified_op_name.partition("::")
-        is_silent = namespace in _SILENT_NAMESPACES or namespace in ("aten", "prims")
-        if is_silent and namespace not in listed_namespaces:
-            return None
-        return Api(_NAMESPACE_PREFIXES.get(namespace, namespace), name, Risk.CORE)
+        prefix = _NAMESPACE_PREFIXES.get(namespace, namespace)
+        if namespace in listed_namespaces or not (namespace in _SILENT_NAMESPACES or namespace in ("aten", "prims")):
+            return Api(prefix, name, Risk.CORE, is_custom=True)
+        api = _filtered(prefix, name) if namespace == "aten" else None
+        return api and api._replace(risk=Risk.ALL, is_added=True, is_custom=True)
     function = _unwrapped(function)
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     if (module, name) in (("torch._tensor", "backward"), ("torch.autograd", "backward"), ("torch.autograd", "grad")):
@@ -64,12 +84,28 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
     if module == "torch.distributed.distributed_c10d" and name in COLLECTIVES:
         return collective(name)
     if module == "torch._tensor" or getattr(function, "__objclass__", None) in torch.Tensor.__mro__:
-        return None if name == "clone" else _filtered("Tensor", name)
+        return _added("Tensor", name) if name == "clone" else _filtered("Tensor", name)
     if known := _public_names().get(id(function)):
         return _filtered(*known)
     if re.fullmatch(r"_foreach_\w+_|_fused_(adam|adagrad|sgd)_", name):
         return Api("Torch", name, Risk.FOCUS, Handling.MULTI_TENSOR)
+    if module == "torch.nn.init":
+        return Api("Torch", name, Risk.CORE, Handling.END_SOURCES)
+    if module == "torch._C._nn" or (module == "torch" and inspect.isbuiltin(function)):
+        return _filtered("Torch", name) if name.startswith("_") else _added("Torch", name)
     return None
+
+
+def at_risk_level(api: Api, level: Risk) -> Api | None:
+    """Return the API with the handling that it gets at a risk level, or None if it needs none."""
+    if api.risk < level:
+        return api._replace(handling=Handling.END_SOURCES) if api.handling is Handling.RECORD else None
+    if level is Risk.ALL and api.handling is Handling.RECORD and api.risk is not Risk.CORE:
+        if api.name in VIEWS or api[:2] == ("Tensor", "unfold"):
+            return None
+        if api.name in _MAY_COPY or api.name.removesuffix("_") in VIEWS:
+            return api._replace(handling=Handling.RECORD_IF_NEW)
+    return api
 
 
 def collective(name: str) -> Api:
@@ -82,8 +118,21 @@ def is_also_in_torch(api: Api) -> bool:
 
 
 def _filtered(prefix: str, name: str) -> Api | None:
-    risk = None if name.startswith("_") and name not in _PRIVATE else risk_of(name)
-    return None if risk is None else Api(prefix, name, risk)
+    is_private = name.startswith("_") and name not in _PRIVATE
+    if not is_private and (risk := risk_of(name)) is not None:
+        return Api(prefix, name, risk)
+    if name in _ALLOCATORS:
+        return Api(prefix, name, Risk.CORE, Handling.ALLOCATE)
+    if name in _ADDED or name in _MAY_COPY or name.endswith("_copy"):
+        return _added(prefix, name)
+    if is_private and prefix != "Tensor" and not _NO_KERNEL.fullmatch(name):  # such as `_grouped_mm` and `_scaled_mm`
+        handling = Handling.RECORD if name.endswith("_") else Handling.RECORD_IF_NEW
+        return _added(prefix, name)._replace(handling=handling)
+    return None
+
+
+def _added(prefix: str, name: str) -> Api:
+    return Api(prefix, name, Risk.ALL, is_added=True)
 
 
 def _unwrapped(function: Any) -> Any:

@@ -9,6 +9,8 @@ from msprobe.pytorch.api_names import Api
 from msprobe.pytorch.forward import Forward
 from msprobe.pytorch.observer import Observer
 from msprobe.pytorch.spelling import Arguments
+from msprobe.pytorch.values import tensors_in
+from msprobe.pytorch.writes import Write
 
 # Their first argument only receives, and holds leftovers until then.
 _RECEIVE_FIRST = (
@@ -27,6 +29,7 @@ _RECEIVING_KEYWORDS = ("output", "output_tensor", "output_tensor_list", "tensor_
 class _InFlight(NamedTuple):
     forward: Forward
     results: list[Any]
+    writes: list[Write]
     works: list[Any]  # those that have not been waited for
 
 
@@ -48,13 +51,14 @@ class Collectives:
             {key: None if key in keywords else value for key, value in kwargs.items()},
         )
 
-    def launched(self, forward: Forward, arguments: Arguments, returned: object) -> None:
+    def launched(self, api: Api, forward: Forward, arguments: Arguments, returned: object) -> None:
         results = [*arguments[0], *arguments[1].values()]
+        writes = self._writes(api, arguments)
         works = [work for work in (returned if isinstance(returned, list) else [returned]) if hasattr(work, "wait")]
         if works and forward.entry:
-            self._in_flight.append(_InFlight(forward, results, works))
+            self._in_flight.append(_InFlight(forward, results, writes, works))
         else:
-            forward.end(results)
+            forward.end(results, writes=writes)
 
     def waiting_wrapper(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         """For `Work.wait`: there is no hook for it, and only after it may the buffers be read."""
@@ -69,16 +73,27 @@ class Collectives:
     def land(self) -> None:
         """At the end of a recording. A call that nobody has waited for has no result to show."""
         in_flight, self._in_flight = self._in_flight, []
-        for forward, _, _ in in_flight:
+        for forward, _, writes, _ in in_flight:
+            self._observer.sources.end(write.tensor for write in writes)
             forward.abort(None)
             self._observer.step.omit(f"{forward.call.operator} has no results, as wait() was not called before stop()")
+
+    def _writes(self, api: Api, arguments: Arguments) -> list[Write]:
+        if api.name == "batch_isend_irecv":
+            operations = [*arguments[0], *arguments[1].values()][0]
+            return [Write(operation.tensor) for operation in operations if operation.op.__name__ == "irecv"]
+        if api.name in ("all_reduce", "reduce"):
+            return [Write(tensor) for tensor in tensors_in(arguments)]
+        args, kwargs = self.sent(api, *arguments)
+        pairs = zip([*arguments[0], *arguments[1].values()], [*args, *kwargs.values()], strict=True)
+        return [Write(tensor) for given, sent in pairs if sent is None for tensor in tensors_in(given)]
 
     def _arrived(self, work: object) -> None:
         for call in list(self._in_flight):
             call.works[:] = [other for other in call.works if other is not work]
             if not call.works:
                 self._in_flight = [other for other in self._in_flight if other is not call]
-                call.forward.end(call.results)
+                call.forward.end(call.results, writes=call.writes)
 
 
 def _is_source(

@@ -62,7 +62,7 @@ class TorchControl(Control):
             recorder.run_any_time(recorder.saved_values.save, value, name, with_gradients)
 
     def _as_one_call(self, prefix: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        return recorded(Api(prefix, name, Risk.CORE), lambda: self._recorder, function)
+        return recorded(Api(prefix, name, Risk.CORE, is_custom=True), lambda: self._recorder, function)
 
     def _current_recorder(self) -> Recorder | None:
         step = self.session.current_step(self._rank(), self._new_describer, environment)

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 
 from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry
+from msprobe.capture.step import Entry, Trace, listed_results
 from msprobe.dump.model import Phase
 from msprobe.pytorch.gradients import Inputs, watch_backward
-from msprobe.pytorch.observer import Observer, is_in_backward
+from msprobe.pytorch.observer import Observer
+from msprobe.pytorch.recomputation import is_recomputing
+from msprobe.pytorch.sources import Sources
 from msprobe.pytorch.values import tensors_in
+from msprobe.pytorch.writes import Write
 
 
 class Forward(NamedTuple):
@@ -31,23 +34,48 @@ class Forward(NamedTuple):
         kwargs: Mapping[str, Any],
         caller: FrameType,
         differentiable: Sequence[torch.Tensor] | None,
+        argument_names: Sequence[str] = (),
     ) -> "Forward":
         """`differentiable` are the inputs whose gradients the backward record lists."""
         step = observer.step
         call = step.identify(operator, observer.position.module)
         entry = step.open(call, Phase.FORWARD, caller)
         if entry:
+            entry.trace = lambda tensor, row: (observer.sources.read(tensor, row), None)
             step.describe_inputs(entry, args, kwargs)
+            if argument_names and step.wants("input"):
+                entry.record["argument_names"] = argument_names
+            if is_recomputing():
+                entry.record["is_recompute"] = True
         may_have_backward = differentiable is not None and step.wants_backward and torch.is_grad_enabled()
         return cls(observer, call, entry, Inputs(differentiable or ()) if may_have_backward else None)
 
-    def end(self, result: Any, parameters: Mapping[str, Any] | None = None) -> None:
+    def describe_buffers(self, buffers: Mapping[str, torch.Tensor]) -> None:
+        """Add a module's buffers as they are before its call."""
+        if self.entry and buffers and self.observer.step.wants("input"):
+            self.entry.record["buffers"] = self.observer.step.describe(self.entry, "buffers", buffers)
+
+    def end(
+        self,
+        result: Any,
+        parameters: Mapping[str, Any] | None = None,
+        writes: Sequence[Write] = (),
+        changed_buffers: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """End the record. The arguments that the call wrote follow its results, unless they are among them."""
         observer, call, entry, inputs = self
         step = observer.step
+        if writes:
+            result = _with_written(result, writes)
+        if entry and step.wants("output"):
+            if not call.is_module:
+                entry.trace = _result_trace(observer.sources, f"{entry.name}.output.", writes)
+        else:
+            observer.sources.end(write.tensor for write in writes)
         if entry:
             step.describe_results(entry, result, parameters)
-            if inputs and is_in_backward():
-                entry.record["is_recompute"] = True
+            if changed_buffers and step.wants("output"):
+                entry.record["changed_buffers"] = step.describe(entry, "output.buffers", changed_buffers)
         step.close(call, Phase.FORWARD, entry)
         if inputs:
             watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(result) if tensor.requires_grad])
@@ -56,6 +84,32 @@ class Forward(NamedTuple):
         """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""
         is_event = type(error).__name__ != "_StopRecomputationError"
         self.observer.step.close(self.call, Phase.FORWARD, self.entry if is_event else None)
+
+
+def _with_written(result: Any, writes: Sequence[Write]) -> list[Any]:
+    results = [] if result is None else listed_results(result)
+    returned = set(map(id, tensors_in([results, [getattr(item, "tensor", None) for item in _flat(results)]])))
+    return results + [write.tensor for write in writes if id(write.tensor) not in returned]
+
+
+def _flat(results: list[Any]) -> list[Any]:
+    """Return the items of the lists among the results. `batch_isend_irecv` has its tensors in such items."""
+    return [item for result in results if type(result) is list for item in result]
+
+
+def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> Trace:
+    """Return the function that gives an API call's results their sources."""
+    unwritten = {id(write.tensor): write for write in writes}
+
+    def trace(tensor: torch.Tensor, row: str) -> tuple[str, str | None]:
+        if write := unwritten.pop(id(tensor), None):
+            return row, sources.write(tensor, row, write.is_scattered)
+        source = sources.read(tensor, row)
+        if source != row and source.startswith(own_rows):  # two new results in one storage
+            return row, sources.write(tensor, row)
+        return source, None
+
+    return trace
 
 
 def differentiable_inputs(operator: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:

@@ -18,7 +18,7 @@ from msprobe.pytorch.tensors import is_batched, local_part
 
 Node = Any  # `torch.autograd.graph.Node`, with its private methods
 Gradients = Sequence[torch.Tensor | None]
-_next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 class Window(NamedTuple):
@@ -67,7 +67,7 @@ class Inputs:
             self._edges.setdefault((node, tensor.output_nr), slot)
             if (base := tensor._base) is not None and base.grad_fn and (window := Window.of(tensor, base)):
                 self._bases.setdefault((base.grad_fn, base.output_nr), (slot, window))
-        self.first_node = _next_node_number()
+        self.first_node = next_node_number()
 
     def slot_at(self, node: Node, edge: tuple[Node, int]) -> tuple[int, Window | None] | None:
         """The input that an edge of one of the call's nodes leads to."""
@@ -91,7 +91,7 @@ def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: 
     live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := _node_of(t)) is not None]
     if not live:
         return
-    own = range(inputs.first_node, _next_node_number())
+    own = range(inputs.first_node, next_node_number())
     is_module = call.operator.startswith("Module.")
     roots = {node for _, tensor, node in live if node._sequence_nr() in own and not inputs.has(tensor)}
     if not roots:

@@ -4,10 +4,11 @@ Hooks on the modules themselves would travel into copies and checkpoints of the 
 inference path of `nn.TransformerEncoderLayer`.
 """
 
+import inspect
 import sys
 import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch import nn
 from msprobe.capture.selection import Identity
 from msprobe.pytorch import compiled
 from msprobe.pytorch.api_calls import ApiCalls
+from msprobe.pytorch.buffers import BufferState, buffer_states, changed_buffers, own_buffers
 from msprobe.pytorch.forward import Forward, differentiable_inputs
 from msprobe.pytorch.observer import Observer, is_in_backward
 from msprobe.pytorch.parameter_gradients import ParameterGradients
@@ -31,6 +33,7 @@ class _Running(NamedTuple):
     enclosing: Identity | None
     has_left_mode: bool
     earlier_error: BaseException | None
+    buffers: dict[str, BufferState]
 
 
 class _Stack(threading.local):
@@ -95,16 +98,21 @@ class ModuleCalls:
             return
         kwargs = caller.f_locals.get("kwargs", {})  # a global hook is not given them
         enclosing, forward, whole, has_left_mode = position.module, None, None, False
+        buffers: dict[str, BufferState] = {}
         if known:
             inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-            forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs)
+            names = _argument_names(getattr(module.forward, "__func__", None))[: len(args)]
+            forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs, names)
+            if module._buffers:
+                forward.describe_buffers(own_buffers(module))
+                buffers = buffer_states(module, observer.sources)
             position.module = forward.call
         if prefix:
             operator = f"{prefix}.{type(getattr(module, '_orig_mod', module)).__name__}"
             whole = Forward.begin(observer, operator, args, kwargs, caller, differentiable_inputs("", args, kwargs))
             position.hidden += 1
             has_left_mode = self._api_calls is not None and self._api_calls.leave()
-        self._stack.calls.append(_Running(module, forward, whole, enclosing, has_left_mode, sys.exc_info()[1]))
+        self._stack.calls.append(_Running(module, forward, whole, enclosing, has_left_mode, sys.exc_info()[1], buffers))
 
     def _opaque_prefix(self, module: nn.Module) -> str | None:
         if self._observer.position.hidden:
@@ -131,12 +139,22 @@ class ModuleCalls:
         for forward in filter(None, (running.whole, running.forward)):
             if error:
                 forward.abort(error)
+            elif forward is running.whole:
+                forward.end(result, dict(running.module.named_parameters()))
+            elif running.module._buffers:
+                changed = changed_buffers(running.module, running.buffers, self._observer.sources)
+                forward.end(result, parameters, changed_buffers=changed)
             else:
-                forward.end(
-                    result, parameters if forward is running.forward else dict(running.module.named_parameters())
-                )
+                forward.end(result, parameters)
         if running.forward and running.forward.inputs and not error:
             self._gradients.watch(running.forward.call, parameters)
+
+
+@lru_cache(maxsize=1024)
+def _argument_names(forward: object) -> tuple[str, ...]:
+    """Return the names of the positional parameters of the function behind a module's `forward` method."""
+    code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
+    return code.co_varnames[1 : code.co_argcount] if code else ()
 
 
 def _may_fuse(module: nn.Module) -> bool:

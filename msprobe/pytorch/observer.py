@@ -8,6 +8,7 @@ import torch
 
 from msprobe.capture.selection import Identity
 from msprobe.capture.step import Step
+from msprobe.pytorch.sources import Sources
 
 Result = TypeVar("Result")
 
@@ -22,6 +23,7 @@ class _Position(threading.local):
 class Observer:
     def __init__(self, step: Step, fail: Callable[[Exception], None]) -> None:
         self.step = step
+        self.sources = Sources()
         self.position = _Position()
         self.in_token_range = True
         self._fail = fail

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.replacements import Replacements
-from msprobe.capture.risk import wanted_risk
+from msprobe.capture.risk import Risk
 from msprobe.capture.session import Session
 from msprobe.capture.step import Step
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_calls import ApiCalls
-from msprobe.pytorch.api_names import Api
+from msprobe.pytorch.api_names import Api, Handling
 from msprobe.pytorch.function_mode import sees_assignments
 from msprobe.pytorch.modules import ModuleCalls
 from msprobe.pytorch.observer import Observer
@@ -30,7 +30,7 @@ class Recorder:
         self.step, self._session, self._level = step, session, config.level
         self.saved_values = SavedValues(step, self.run_any_time)
         self._observer = Observer(step, session.fail)
-        risk, has_apis = wanted_risk(config), config.level in ("L1", "mix")
+        risk, has_apis = Risk[config.risk_level], config.level in ("L1", "mix")
         self._apis = ApiCalls(self._observer, risk, tuple(config.custom_op_namespaces)) if has_apis else None
         self._modules = ModuleCalls(self._observer, self._apis)
         self._replaced = Replacements()
@@ -42,11 +42,17 @@ class Recorder:
             return
         roots = [models] if isinstance(models, nn.Module) else list(models or ())
         self._modules.attach(roots, token_range)
-        if self._level != "L1":
-            for index, root in enumerate(roots):
-                # The root has no record of its own, unless it is all there is.
-                for path, module in list(root.named_modules())[1:] or [("root", root)]:
-                    self._modules.include(module, path if root is models else f"{index}.{path}")
+        for index, root in enumerate(roots):
+            prefix = "" if root is models else f"{index}."
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self._observer.sources.name_weights(root, prefix)
+            if self._level != "L1":
+                modules = list(root.named_modules())[1:]
+                # At level mix, the API calls show what the root computes by itself.
+                if self._level == "L0" or not modules:
+                    modules.append(("root", root))
+                for path, module in modules:
+                    self._modules.include(module, prefix + path)
         if self._apis:
             self._apis.join()
             if not sees_assignments():
@@ -92,7 +98,8 @@ class Recorder:
         def recorder() -> Recorder | None:
             return self if torch._C._is_torch_function_enabled() else None  # which it is not in our own work
 
-        if api := apis.wanted(torch.Tensor.__setitem__):
+        api = apis.wanted(torch.Tensor.__setitem__)
+        if api and api.handling is Handling.RECORD:
             self._replaced.wrap(torch.Tensor, "__setitem__", functools.partial(recorded, api, recorder))
 
     def _wrap_collectives(self, apis: ApiCalls) -> None:

@@ -13,6 +13,7 @@ from msprobe.pytorch.api_names import Api, is_also_in_torch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+NEGATION = "Tensor.__neg__"  # `-a`, which the original does not record
 _DISPATCHERS = frozenset({"__torch_function__", "handle_torch_function"})
 _FORWARDERS = ("_jit_internal.py", "_tensor.py", "_ops.py", "c10d_logger.py", "seeding.py")  # they pass *args on
 _OPERATORS = {name: name for name in ("add", "sub", "mul", "pow", "matmul", "eq", "ne", "lt", "le", "gt", "ge")}
@@ -41,14 +42,13 @@ def _only_forwards(frame: FrameType) -> bool:
     return bool(code.co_flags & inspect.CO_VARARGS) and code.co_filename.endswith(_FORWARDERS)
 
 
-def typed_operator(api: Api, args: tuple[Any, ...], caller: FrameType) -> str | None:
-    """None for `-a`, which the original does not record."""
+def typed_operator(api: Api, args: tuple[Any, ...], caller: FrameType) -> str:
     if api.prefix == "Tensor" and (api.name in _OPERATORS or api.name == "neg"):
         form = _SITES.spelling(caller).form
         if form is Form.CALL:
             return f"Tensor.{api.name}"
         if api.name == "neg":
-            return None
+            return NEGATION
         # `total += a`, with a number on the left, is reflected too.
         is_reflected = form in (Form.REFLECTED, Form.AUGMENTED) and api.name in ("add", "mul")
         is_reflected = is_reflected and not isinstance(args[-1], torch.Tensor)

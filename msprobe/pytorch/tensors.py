@@ -103,6 +103,9 @@ def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
 
 def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
     element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+    # A complex tensor was read as pairs of reals, and a quantized one as floats.
+    if leaf["dtype"] not in (str(dtype), str(dtype).removeprefix("torch.")):
+        profile = profile._replace(sample=None)
     fill_in(leaf, profile, element, is_wide=dtype is torch.float64)
 
 

@@ -133,7 +133,7 @@ def test_a_dispatch_mode_sees_the_same_operators(record):
 
 
 def test_other_modes_may_begin_and_end_across_the_recording(configure, tmp_path):
-    debugger = configure(level="L1")
+    debugger = configure(level="L1", common={"risk_level": "FOCUS"})
     with torch.overrides.BaseTorchFunctionMode():
         debugger.start()
     torch.ones(2) + 1

@@ -16,6 +16,7 @@ from msprobe.pytorch import module_dump, module_dump_end
 
 X = torch.tensor([[1.0, -2.0, 3.0], [4.0, 5.0, -6.0]])
 SCALE = 0.5
+FOCUS = {"risk_level": "FOCUS"}
 
 
 NPU = torch.library.Library("npu", "FRAGMENT")
@@ -55,19 +56,19 @@ def augmented():
     ],
 )
 def test_calls_are_named_as_they_were_typed(record, work, operators):
-    assert [name.rsplit(".", 2)[0] for name in record(work).names] == operators.split()
+    assert [name.rsplit(".", 2)[0] for name in record(work, common=FOCUS).names] == operators.split()
 
 
 @pytest.mark.parametrize(
     ("risk", "operators"),
     [
-        ("ALL", ["Tensor.reshape", "Torch.mm", "Tensor.sin"]),
+        ("ALL", ["Tensor.clone", "Torch.mm", "Tensor.sin"]),
         ("FOCUS", ["Torch.mm", "Tensor.sin"]),
         ("CORE", ["Torch.mm"]),
     ],
 )
 def test_risk_level(record, risk, operators):
-    recording = record(lambda: torch.mm(X, X.reshape(3, 2)).sin(), common={"risk_level": risk})
+    recording = record(lambda: torch.mm(X.clone(), X.reshape(3, 2)).sin(), common={"risk_level": risk})
 
     assert recording.names == [f"{operator}.0.forward" for operator in operators]
 
@@ -119,7 +120,7 @@ def test_values_have_the_originals_shapes(record):
 
     numbers = [tuple(leaf[key] for key in ("Max", "Min", "Mean", "Norm")) for leaf in found[:6]]
     assert numbers[0] == pytest.approx((5, -6, 5 / 6, math.sqrt(91)))
-    assert numbers[1:5] == [(True, False, None, None), (5, -6, None, None), (None,) * 4, (-2,) * 4]
+    assert numbers[1:5] == [(True, False, 4 / 6, None), (5, -6, 5 / 6, None), (None,) * 4, (-2,) * 4]
     assert (found[0]["md5"], found[3]["md5"], found[5]["type"]) == ("4e0dadec", "00000000", "numpy.ndarray")
     assert [leaf["value"] for leaf in found[6:10]] == [[2, 3], "torch.float32", [None, 1, None], 2.5]
     assert found[10:] == [None, [None]]
@@ -135,7 +136,7 @@ def test_a_view_is_recorded_as_its_contiguous_copy(record, view):
 
     for settings in ({}, {"task": "tensor", "summary_mode": "md5"}):
         recording = record(lambda: (view.abs(), copy.abs()), name=str(len(settings)), **settings)
-        leaves = [call["input_args"][0] | {"data_name": None} for call in recording.data.values()]
+        leaves = [call["input_args"][0] | {"data_name": None, "source": None} for call in recording.data.values()]
         assert leaves[0] == leaves[1]
     assert torch.equal(recording.tensor("Tensor.abs.0.forward.input.0"), copy)
     assert leaves[0]["md5"] == f"{zlib.crc32(copy.view(torch.uint8).numpy()):08x}"
@@ -252,7 +253,7 @@ def test_a_second_backward_through_one_graph_is_not_passed_over_in_silence(recor
         loss = X.clone().requires_grad_().sum()
         loss.backward(retain_graph=True), loss.backward()
 
-    recording = record(work)
+    recording = record(work, common=FOCUS)
 
     assert recording.names == ["Tensor.sum.0.forward", "Tensor.sum.0.backward"]
     assert "more than once" in recording.header["omitted"][0]

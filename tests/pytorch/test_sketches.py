@@ -166,7 +166,7 @@ def test_settings_that_differ_open_the_report(record, tmp_path, monkeypatch):
 
 def test_a_later_format_is_refused_by_name(record, tmp_path):
     path = record(torch.ones(2).sin).folder / "dump.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
 
     assert "upgrade msprobe" in compare(tmp_path, path, path).stderr
 

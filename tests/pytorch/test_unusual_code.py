@@ -1,5 +1,7 @@
 """Code that bends PyTorch's usual rules is recorded as far as it can be, and the rest is said."""
 
+import functools
+
 import pytest
 import torch
 from command import compare
@@ -70,6 +72,6 @@ def test_backward_in_a_later_window_has_its_parameter_gradients(configure, tmp_p
     "use", [lambda buffer: torch.addmm(buffer, X, X.T, beta=0), lambda buffer: buffer.__setitem__(0, X[0, :2])]
 )
 def test_leftovers_in_a_buffer_are_no_fault(record, tmp_path, use):
-    runs = [record(lambda left=left: use(X.new_full((2, 2), left)), name=f"{left}") for left in (1, 7)]
+    runs = [record(functools.partial(use, X.new_full((2, 2), left)), name=f"{left}") for left in (1, 7)]
 
     assert compare(tmp_path, *(run.root for run in runs)).summary["verdict"] == "warning"

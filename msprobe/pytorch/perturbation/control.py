@@ -18,7 +18,7 @@ from msprobe.pytorch.function_mode import QuietMode
 from msprobe.pytorch.observer import is_in_backward
 from msprobe.pytorch.perturbation.checks import Checks, Inconsistency
 from msprobe.pytorch.perturbation.preheat import Preheat
-from msprobe.pytorch.spelling import find_caller, typed_operator
+from msprobe.pytorch.spelling import NEGATION, find_caller, typed_operator
 from msprobe.pytorch.tensors import is_batched
 from msprobe.pytorch.values import tensors_in
 from msprobe.report.table_files import csv_text
@@ -96,6 +96,8 @@ class _PerturbedCalls(QuietMode):
         self.unused_names = dict.fromkeys([*self._settings.scope, *self._settings.names])
         self._apis: dict[Any, Api | None] = {}
         self._numbers: Counter[str] = Counter()
+        is_chosen = "risk_level" in self._config.model_fields_set  # by default, copies and casts are not worth a rerun
+        self._risk = Risk[self._config.risk_level] if is_chosen else Risk.FOCUS
 
     @compiled.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -108,10 +110,10 @@ class _PerturbedCalls(QuietMode):
         # A checkpoint's recomputation must be fixed as its forward was, and needs no second check.
         if api and api.handling is Handling.LOOK_INSIDE and (fixes or api.name == "__rdiv__"):
             return self.run_inside(func, types, args, kwargs)
-        is_wanted = api and api.handling is Handling.RECORD and api.risk >= Risk[self._config.risk_level]
+        is_wanted = api and api.handling is Handling.RECORD and api.risk >= self._risk and not api.is_added
         if not (api and is_wanted) or (is_in_backward() and not fixes) or compiled.is_running():
             return func(*args, **kwargs)
-        if (operator := typed_operator(api, args, find_caller())) is None:
+        if (operator := typed_operator(api, args, find_caller())) == NEGATION:
             return func(*args, **kwargs)
         name = f"{operator}.{self._numbers[operator]}.forward"
         self._numbers[operator] += 1
