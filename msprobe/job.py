@@ -13,11 +13,11 @@ from msprobe.comparison.measure import MEASURE_PAIR, Progress
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.comparison.resume import RememberingPool, notes_folder
-from msprobe.comparison.run import Run
-from msprobe.comparison.summarize import Review
 from msprobe.core.errors import UserError
 from msprobe.core.output import ResultFolder
 from msprobe.core.pool import Pool, WorkerPool
+from msprobe.diagnosis.findings.summarize import Review
+from msprobe.pipeline import Run
 from msprobe.report.publish import Output, Publisher
 
 if TYPE_CHECKING:

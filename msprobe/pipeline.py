@@ -1,33 +1,38 @@
-"""The road from two paths to judged tables: pair, measure, judge."""
+"""One comparison from two paths to judged tables, in order: pair, measure, compute again, judge."""
 
 import gc
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from msprobe.comparison.causes import Legacy
 from msprobe.comparison.measure import Progress, measure_statistics, measure_tensors
-from msprobe.comparison.pairing import Paired, Pairing
+from msprobe.comparison.pairing import Paired, pairing_for
 from msprobe.comparison.plan import DumpPair
-from msprobe.comparison.ranks import StepTracer
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
-from msprobe.comparison.second_look import examine_causes, measure_flips, measure_ties
-from msprobe.comparison.shared_nan import judge_shared_nan
-from msprobe.comparison.summarize import Review, Tally
 from msprobe.core.pool import Pool
+from msprobe.diagnosis.findings.summarize import Review, Tally
+from msprobe.diagnosis.own_error.plan import measure_own_errors
+from msprobe.diagnosis.patterns.examine import examine_causes
+from msprobe.diagnosis.propagation import CarriedError
+from msprobe.diagnosis.ranks import StepDiagnosis
+from msprobe.diagnosis.shared_nan import judge_shared_nan
+from msprobe.diagnosis.sides import Sides
 from msprobe.dump.model import Mode
-
-if TYPE_CHECKING:
-    from msprobe.comparison.network.pairing import NetworkPairing
 
 
 class Run:
     """One comparison. Tables come one at a time, and none is held while the next is made."""
 
-    def __init__(self, request: Request, review: Review = lambda table: None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        review: Review = lambda table: None,
+        check_further: Callable[[Sides], None] = lambda sides: None,
+    ) -> None:
+        """`check_further` may give rows an `own_error` by other means than the NumPy references."""
+        self._check_further = check_further
         self._pairing, self._tally = pairing_for(request), Tally(review)
         self.summary = self._tally.summary  # whole once `tables` has ended
 
@@ -37,34 +42,32 @@ class Run:
         return next(([pair.target, pair.bench] for pair in self._pairing.plan.pairs if pair.target and pair.bench), [])
 
     def tables(self, pool: Pool, progress: Progress) -> Generator[Table, None, None]:
-        def measured(pair: DumpPair) -> Paired:
+        places = [(pair.place.section, pair.place.step) for pair in self._pairing.plan.pairs]
+        has_several_steps = len(set(places)) > 1
+
+        def measured(pair: DumpPair) -> Sides:
             # Rows and their causes refer to each other. With the collector off, the young are the last table's remains.
             gc.collect(1)
-            return _measure(self._pairing.pair_calls(pair, pool), pool, progress)
+            sides = Sides(*_measure(self._pairing.pair_calls(pair, pool), pool, progress), has_several_steps)
+            measure_own_errors(sides, pool)
+            self._check_further(sides)
+            return sides
 
-        def finished(paired: Paired) -> Table:
-            judge_shared_nan(paired.table)
-            if paired.dumps:
-                examine_causes(paired.table.causes, *paired.dumps, pool)
-            self._tally.add(paired.table)
-            return paired.table
+        def finished(sides: Sides) -> Table:
+            judge_shared_nan(sides.table)
+            if sides.dumps:
+                examine_causes(sides.table.causes, *sides.dumps, pool)
+            self._tally.add(sides.table)
+            return sides.table
 
-        past = Legacy()
+        earlier_steps = CarriedError()
         for _, step in groupby(self._pairing.plan.pairs, lambda pair: (pair.place.section, pair.place.step)):
             pairs = list(step)
-            tracer = StepTracer(past, len(pairs))
-            yield from map(finished, tracer.trace(map(measured, pairs)))
-            past = tracer.future
+            diagnosis = StepDiagnosis(earlier_steps, len(pairs))
+            yield from map(finished, diagnosis.judge(map(measured, pairs)))
+            earlier_steps = diagnosis.for_later_steps
         self._pairing.finish(self.summary)
         self._tally.finish()
-
-
-def pairing_for(request: Request) -> "Pairing | NetworkPairing":
-    if request.network is None:
-        return Pairing(request)
-    from msprobe.comparison.network.pairing import NetworkPairing
-
-    return NetworkPairing(request, request.network)
 
 
 def _measure(paired: Paired, pool: Pool, progress: Progress) -> Paired:
@@ -77,7 +80,5 @@ def _measure(paired: Paired, pool: Pool, progress: Progress) -> Paired:
             measure_operators(table, *dumps, pool, partial(progress, label))
         else:
             measure_tensors(table.calls, *dumps, pool, partial(progress, label))
-        measure_ties(table.calls, *dumps, pool)
-        measure_flips(table.calls, *dumps, pool)
     measure_statistics(table.calls)
     return paired

@@ -1,9 +1,8 @@
 """Telling a run that stopped early from one that only ends in other calls."""
 
 from msprobe.comparison.alignment.likeness import ALIKE, gap
-from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import Table
-from msprobe.dump.model import Call, Dump, Phase, Role, Tensor
+from msprobe.dump.model import Call, Dump, Phase, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 

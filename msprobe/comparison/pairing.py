@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msprobe.comparison.alignment.calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
@@ -16,6 +16,9 @@ from msprobe.core.pool import Pool
 from msprobe.dump.layout import DumpFile, find_dumps
 from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.reader import attach_parents, attach_stacks, read_dump
+
+if TYPE_CHECKING:
+    from msprobe.comparison.network.pairing import NetworkPairing
 
 _WEAKNESS = {
     Mode.STATISTICS: "statistics are a weak check: max, min, mean and norm miss reordered values and small regions",
@@ -80,6 +83,14 @@ class Pairing:
 
         read = read_graph if target_file.format is Format.GRAPH else read_loose
         return read(target_file, pool), read(bench_file, pool)  # only the files can tell what they hold
+
+
+def pairing_for(request: Request) -> "Pairing | NetworkPairing":
+    if request.network is None:
+        return Pairing(request)
+    from msprobe.comparison.network.pairing import NetworkPairing
+
+    return NetworkPairing(request, request.network)
 
 
 def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:

@@ -165,7 +165,6 @@ class Cause:
     evidence: Evidence = Evidence.RECORDS
     error_in: float | None = None  # the error that its inputs explain
     reach: int | None = None  # if it affects the run's last results, its place among their causes, from 0
-    repeats: list[str] = field(default_factory=list)  # later calls from the same line that are wrong in the same way
     pattern: Pattern | None = None
     error_map: ErrorMap | None = None
     stack: tuple[str, ...] = ()

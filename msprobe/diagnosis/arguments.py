@@ -65,7 +65,7 @@ def describe_contrast(pair: CallPair, row: Row) -> str:
     """Return a text such as `eps is 1e-06 against 1e-05`."""
     name = argument_of(pair.target, row.target)
     lead = f"{name} is " if name and not row.target.slot.endswith(name) else ""
-    return f"{lead}{_describe(row.target.content)} against {_describe(row.bench and row.bench.content)}"
+    return f"{lead}{_describe(row.target.content)} against {_describe(row.bench.content if row.bench else None)}"
 
 
 def _describe(content: Content) -> str:

@@ -53,7 +53,7 @@ class CrossRankErrors:
             self._sent[_extremes(row)] = row.deviation, trace
 
     def receive(self, row: Row) -> Trace | None:
-        """Return the trace of the same tensor where another rank sent it. Extremes agree by chance, so the error must too."""
+        """Return the trace of the same tensor where another rank sent it, by its extremes and its error."""
         sent, trace = self._sent.get(_extremes(row), (None, None))
         if sent is None or trace is None or row.deviation is None:
             return None

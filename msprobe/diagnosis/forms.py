@@ -101,7 +101,10 @@ def _has_same_values(given: Tensor, result: Tensor) -> bool:
     first, second = dtype_of(given), dtype_of(result)
     relative, absolute = 2 * max(first.epsilon, second.epsilon), max(first.smallest, second.smallest)
     extremes = zip((given.max, given.min), (result.max, result.min), strict=True)
-    if not all(a == b or (a is not None and b is not None and math.isclose(a, b, rel_tol=relative, abs_tol=absolute)) for a, b in extremes):
+    if not all(
+        a == b or (a is not None and b is not None and math.isclose(a, b, rel_tol=relative, abs_tol=absolute))
+        for a, b in extremes
+    ):
         return False
     return not (given.norm and result.norm) or math.isclose(given.norm, result.norm, rel_tol=relative + 1e-3)
 

@@ -48,7 +48,9 @@ def limit_of_unseen_work(
 ) -> Limit:
     """Return the limit for the result of a module, of an unknown operator, or of calls that only one side makes."""
     longest = max((max(operand.shape, default=1) for operand in (tensor, *ancestors)), default=1)
-    response = Response(OPAQUE_GAIN * largest_error(ancestors), terms=terms, length=longest, steps=_unseen_steps(tensor))
+    response = Response(
+        OPAQUE_GAIN * largest_error(ancestors), terms=terms, length=longest, steps=_unseen_steps(tensor)
+    )
     return _limit(response._replace(spikes=2 * MARGIN), ancestors, tensor, coarsest)
 
 
@@ -60,7 +62,10 @@ def limit_of_other_calls(
     gain = 1.0
     for call in calls:
         if family_of(call.operator) is Family.ATTENTION and call.phase is Phase.FORWARD:
-            query, key, *_ = [_rms(value.content) for value in call.values if type(value.content) is Tensor] + [1.0, 1.0]
+            query, key, *_ = [_rms(value.content) for value in call.values if type(value.content) is Tensor] + [
+                1.0,
+                1.0,
+            ]
             gain = max(gain, min(query * key, 100))
     return limit._replace(inherited=gain * limit.inherited, rounding=gain * limit.rounding, spike=math.inf)
 
@@ -79,7 +84,9 @@ def limit_of_sum(shares: Sequence[Operand], gradient: Operand) -> Limit:
     weights = [math.sqrt(share.size / gradient.size) for share in shares]
     typical = sum(weight * share.rms for weight, share in zip(weights, shares, strict=True))
     terms = math.hypot(*(weight * share.scale for weight, share in zip(weights, shares, strict=True)))
-    response = Response(largest_error(shares) / 2, typical, typical * max(1, *weights), terms, len(shares), spikes=math.inf)
+    response = Response(
+        largest_error(shares) / 2, typical, typical * max(1, *weights), terms, len(shares), spikes=math.inf
+    )
     return _limit(response, shares, gradient, None)
 
 
@@ -92,6 +99,22 @@ def limit_of_untraced(tensor: Operand, typical: float, largest: float, saved: Se
     worst = min(MARGIN * largest * tensor.scale, tolerances.GROSS * tensor.scale / SKETCH_SPREAD)
     response = Response(OPAQUE_GAIN * typical, worst=worst, steps=_unseen_steps(tensor))
     return _limit(response._replace(spikes=math.inf if largest else 1.0), (), tensor, None)
+
+
+def describe_excess(operand: Operand, limit: Limit) -> str:
+    """Say how large a tensor's error is, and how much of that rounding explains."""
+    deviation = operand.deviation
+    if not operand.scale:
+        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
+    if operand.rms <= limit.passing and deviation.spike > limit.spike:
+        return (
+            f"an element is off by {deviation.spike:.1e} of the values around it, "
+            f"where rounding explains {limit.spike:.1e}"
+        )
+    source = "sketches" if deviation.sketched else "statistics"
+    size = f"{source} show a relative error of" if deviation.estimated else "relative error"
+    allowed = min(limit.passing / operand.scale, tolerances.GROSS)
+    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"
 
 
 def _limit(response: Response, ancestors: Sequence[Operand], tensor: Operand, coarsest: Dtype | None) -> Limit:

@@ -28,7 +28,9 @@ def judge_unmatched_value(pair: CallPair, row: Row) -> Judgement | None:
     """Set the verdict of a value that the bench's call lacks. Return a fault as `judge_unmatched_call` does."""
     value = row.target
     why = value.remark if type(value) is OperatorValue else "the bench's call has no such value"
-    row.verdict, row.reason = (Verdict.ERROR, row.unreadable) if row.unreadable else (Verdict.WARNING, f"not checked: {why}")
+    row.verdict, row.reason = (
+        (Verdict.ERROR, row.unreadable) if row.unreadable else (Verdict.WARNING, f"not checked: {why}")
+    )
     has_checked_result = any(other.bench for other in pair.rows if other.target.role is Role.OUTPUT)
     if type(value) is OperatorValue and row is pair.rows[-1] and not (has_checked_result or row.unreadable):
         return _new_nan(pair.target, "it has no ground truth, and")
@@ -48,7 +50,9 @@ def judge_dtype_outliers(sides: Sides) -> None:
     outliers = []
     for kind in products.values():
         odd = [product for product in kind if _has_two_dtypes(product[2])]
-        outliers += [product for product in odd if product[2].verdict is Verdict.PASS] if 2 * len(odd) < len(kind) else []
+        outliers += (
+            [product for product in odd if product[2].verdict is Verdict.PASS] if 2 * len(odd) < len(kind) else []
+        )
     if outliers := sorted(outliers, key=lambda product: product[0]):
         row = outliers[0][2]
         assert row.bench and type(row.target.content) is Tensor and type(row.bench.content) is Tensor

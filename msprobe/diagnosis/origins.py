@@ -7,7 +7,7 @@ from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.diagnosis import forms, limits
 from msprobe.diagnosis.case import Case, Link
-from msprobe.diagnosis.operands import Mismatch, Operand, operand_of
+from msprobe.diagnosis.operands import Mismatch, Operand
 from msprobe.diagnosis.sides import Sides
 from msprobe.diagnosis.slopes import call_tensors
 from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, MARGIN
@@ -136,13 +136,18 @@ class Origins:
             return True
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
             return True
-        return any(parent.carried and parent.error * AFTER_A_FAULT >= (operand.error if operand else 1) for parent in case.parents)
+        return any(
+            parent.carried and parent.error * AFTER_A_FAULT >= (operand.error if operand else 1)
+            for parent in case.parents
+        )
 
     def _untraced(self, case: Case) -> Case:
         sides, operand, call = self._sides, case.operand, case.pair.target
         case.link, case.maker = Link.UNTRACED, sides.target.overwriter_of(case.row.target) or self._maker(case)
         is_first_pass = call.phase is Phase.FORWARD and not (self.has_begun_backward or self.has_earlier_steps)
-        if self._is_loose or (sides.is_fully_recorded and is_first_pass and operand and not (case.mismatch or case.maker)):
+        if self._is_loose or (
+            sides.is_fully_recorded and is_first_pass and operand and not (case.mismatch or case.maker)
+        ):
             case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)  # nothing recorded can have made it
             return case
         forward = sides.forward_of(case.pair) if call.phase is not Phase.FORWARD else None

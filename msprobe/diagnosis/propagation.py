@@ -8,7 +8,7 @@ from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Ver
 from msprobe.diagnosis import arguments, forms, one_sided, rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.cross_rank import CrossRankErrors
-from msprobe.diagnosis.operands import Operand, evidence_of, find_mismatch, operand_of
+from msprobe.diagnosis.operands import evidence_of, find_mismatch, operand_of
 from msprobe.diagnosis.origins import Origins
 from msprobe.diagnosis.sides import Sides
 from msprobe.diagnosis.suspects import Suspects
@@ -31,7 +31,9 @@ class CarriedError:
 
     def joined(self, other: "CarriedError") -> "CarriedError":
         """Ranks share their weights, so each inherits from all."""
-        return CarriedError(Recent([self.recent, other.recent]), self.history.joined(other.history), self.cause or other.cause)
+        return CarriedError(
+            Recent([self.recent, other.recent]), self.history.joined(other.history), self.cause or other.cause
+        )
 
 
 def diagnose_table(sides: Sides, earlier_steps: CarriedError, other_ranks: CrossRankErrors | None) -> CarriedError:
@@ -104,7 +106,12 @@ class _Walk:
     def _earlier_tensors(self, pair: CallPair) -> list[Trace]:
         """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
         origins = self._origins
-        if pair.target.phase is Phase.FORWARD and origins.has_begun_backward and self._peers and not self._has_heard_peers:
+        if (
+            pair.target.phase is Phase.FORWARD
+            and origins.has_begun_backward
+            and self._peers
+            and not self._has_heard_peers
+        ):
             origins.recent.absorb(self._peers.finished)  # data-parallel training averages gradients unrecorded
             self._has_heard_peers = True
         if pair.target.phase in (Phase.FORWARD, Phase.SAVED):
@@ -143,7 +150,9 @@ class _Walk:
             row.verdict, row.reason = Verdict.ERROR, row.unreadable
         return trace
 
-    def _judge_tensors(self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]) -> Trace | None:
+    def _judge_tensors(
+        self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]
+    ) -> Trace | None:
         call, key = pair.target, (id(target), id(bench))
         is_new = row.target.role is Role.OUTPUT and not call.is_module
         is_unread = not is_new and target.shape == bench.shape and is_ignored(call, row.target)
@@ -167,14 +176,21 @@ class _Walk:
 
     def _receive(self, pair: CallPair, row: Row) -> Trace | None:
         is_collective = family_of(pair.target.operator) is Family.COLLECTIVE
-        if not (self._peers and row.deviation and row.deviation.differing and (row.target.role is Role.INPUT or is_collective)):
+        if not (
+            self._peers
+            and row.deviation
+            and row.deviation.differing
+            and (row.target.role is Role.INPUT or is_collective)
+        ):
             return None
         if trace := self._peers.receive(row):
             self._show_inherited(row, trace)
             self._origins.recent.add(trace)
         return trace
 
-    def _judge_new_tensors(self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]) -> Trace | None:
+    def _judge_new_tensors(
+        self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]
+    ) -> Trace | None:
         origins, call = self._origins, pair.target
         operand, mismatch = operand_of(row), find_mismatch(row, target, bench, self._by_checksum)
         is_exactly_checked = self._by_checksum and checksums_compare(target, bench)
@@ -190,7 +206,9 @@ class _Walk:
         if not differs and not (operand and operand.deviation.is_partial):
             if self._suspects:
                 case = Case(pair, row, operand, None, Link.RESULT, inputs)
-                self._suspects.pass_on(case if is_own else origins.case_of_earlier_tensor(pair, row, operand, None, inputs))
+                self._suspects.pass_on(
+                    case if is_own else origins.case_of_earlier_tensor(pair, row, operand, None, inputs)
+                )
             return Trace(operand, 0.0, 0.0, (), is_mixed)
 
         build = origins.case_of_result if is_own else origins.case_of_earlier_tensor
@@ -213,7 +231,11 @@ class _Walk:
         row, operand, limit, outcome = case.row, case.operand, case.limit, judgement.outcome
         error = UNBOUNDED
         if operand and limit and not case.mismatch:
-            error = operand.error * operand.scale / limit.scale if operand.scale else min(operand.rms / (limit.scale or 1e-300), 1e3)
+            error = (
+                operand.error * operand.scale / limit.scale
+                if operand.scale
+                else min(operand.rms / (limit.scale or 1e-300), 1e3)
+            )
             row.allowed = limit.passing / operand.scale if operand.scale else None
         noise = max([parent.noise for parent in case.parents], default=0.0)
         carried = self._suspects.pass_on(case) if self._suspects or case.carried else ()
@@ -230,7 +252,9 @@ class _Walk:
             noise = max(error, noise) if is_partial else error
         if operand and operand.deviation.is_partial and case.link is not Link.WEIGHT:
             # Statistics show a random part of the true error, so the noise of its ancestors still counts.
-            noise = max(noise, operand.dtype.epsilon / 2, self._origins.recent.noise()[0] if case.link is Link.UNTRACED else 0)
+            noise = max(
+                noise, operand.dtype.epsilon / 2, self._origins.recent.noise()[0] if case.link is Link.UNTRACED else 0
+            )
             operand = operand.with_unseen(noise)
         trace = Trace(operand, error, noise, carried)
         if outcome is Outcome.EXPLAINED:
@@ -272,13 +296,21 @@ class _Walk:
             self._doubts.append(f"{row.target.slot}: {reason.removeprefix('not checked: ')}")
 
     def _introduce(
-        self, pair: CallPair, row: Row, rule: str, judgement: Judgement, carried: Sequence[Carried], case: Case | None = None
+        self,
+        pair: CallPair,
+        row: Row,
+        rule: str,
+        judgement: Judgement,
+        carried: Sequence[Carried],
+        case: Case | None = None,
     ) -> tuple[Carried, ...]:
         """Make the row a cause. Return all that it now carries."""
         verdict = Verdict.WARNING if judgement.outcome is Outcome.EXCUSED else Verdict.ERROR
         evidence = judgement.evidence or (Evidence.CHECKSUMS if self._by_checksum else evidence_of(row))
         culprit = judgement.culprit or pair.target
-        cause = Cause(self._table.place, self._position, culprit, row, judgement.kind, judgement.reason, verdict, rule, evidence)
+        cause = Cause(
+            self._table.place, self._position, culprit, row, judgement.kind, judgement.reason, verdict, rule, evidence
+        )
         parents = case.parents if case else ()
         if case and case.limit and case.link is Link.RESULT and case.limit.scale:
             cause.error_in = case.limit.inherited / case.limit.scale
@@ -303,7 +335,9 @@ class _Walk:
         forward, errors = self._sides.forward_of(pair), self._history.gradient_errors
         for row in forward.rows if forward else ():
             if forward and (name := self._origins.weight_name(forward.target, row)) and (weight := operand_of(row)):
-                for gradient in (trace.operand for trace in gradients if trace.operand and trace.operand.size == weight.size):
+                for gradient in (
+                    trace.operand for trace in gradients if trace.operand and trace.operand.size == weight.size
+                ):
                     errors[name] = max(gradient.error, errors.get(name, 0.0))
 
 

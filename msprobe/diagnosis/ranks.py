@@ -1,7 +1,7 @@
-"""Tracing the ranks of one step, so that an error is blamed on the rank where it began.
+"""Judging the ranks of one step, so that an error is laid on the rank where it began.
 
-Ranks are traced one at a time. From the first whose error may have come from a rank not yet read, they wait on disk,
-and are traced again once all have been heard.
+Ranks are judged one at a time. From the first whose error may have come from a rank not yet read, they wait on disk,
+and are judged again once all have been heard.
 """
 
 import gc
@@ -9,57 +9,56 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 
-from msprobe.comparison.causes import Legacy, trace_errors
-from msprobe.comparison.exchange import Exchange
-from msprobe.comparison.lineage import Lineage
-from msprobe.comparison.pairing import Paired
 from msprobe.comparison.results import Cause, Kind, Origin, Table, Verdict
+from msprobe.diagnosis.cross_rank import CrossRankErrors
+from msprobe.diagnosis.propagation import CarriedError, diagnose_table
+from msprobe.diagnosis.sides import Sides
 from msprobe.dump.model import Role
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 
-class StepTracer:
-    def __init__(self, past: Legacy, rank_count: int) -> None:
-        self._past, self.future = past, past
-        self._exchange = Exchange() if rank_count > 1 else None
+class StepDiagnosis:
+    def __init__(self, earlier_steps: CarriedError, rank_count: int) -> None:
+        self._earlier_steps, self.for_later_steps = earlier_steps, earlier_steps
+        self._other_ranks = CrossRankErrors() if rank_count > 1 else None
 
-    def trace(self, ranks: Iterable[Paired]) -> Iterator[Paired]:
-        waiting: list[tuple[tuple[int, int, int], int]] = []  # the order in which to trace again; the file offset
-        scouted: list[Cause] = []
+    def judge(self, ranks: Iterable[Sides]) -> Iterator[Sides]:
+        waiting: list[tuple[tuple[int, int, int], int]] = []  # the order in which to judge again; the file offset
+        withdrawn: list[Cause] = []
         with tempfile.TemporaryFile() as spill:
-            for paired in ranks:
-                table = paired.table
-                traced = trace_errors(table, self._past, self._exchange)
-                if self._exchange and (waiting or any(map(_may_be_imported, table.causes))):
+            for sides in ranks:
+                table = sides.table
+                left = diagnose_table(sides, self._earlier_steps, self._other_ranks)
+                if self._other_ranks and (waiting or any(map(_may_be_imported, table.causes))):
                     waiting.append((_urgency(table), spill.tell()))
-                    scouted += table.causes
+                    withdrawn += table.causes
                     _forget_verdicts(table)
-                    pickle.dump(paired, spill, pickle.HIGHEST_PROTOCOL)
+                    pickle.dump((table, sides.dumps, sides.has_neighbouring_steps), spill, pickle.HIGHEST_PROTOCOL)
                 else:
-                    self._finish(*traced)
-                    yield paired
-                del paired, table, traced  # or two ranks would be in memory at once
-            if self._exchange:
-                self._exchange.withdraw(scouted)
+                    self._finish(left)
+                    yield sides
+                del sides, table, left  # or two ranks would be in memory at once
+            if self._other_ranks:
+                self._other_ranks.withdraw(withdrawn)
             for _, offset in sorted(waiting):
                 spill.seek(offset)
-                paired = pickle.load(spill)  # our own nameless file, never a user's
-                self._finish(*trace_errors(paired.table, self._past, self._exchange))
-                yield paired
-                del paired
+                sides = Sides(*pickle.load(spill))  # our own nameless file, never a user's
+                self._finish(diagnose_table(sides, self._earlier_steps, self._other_ranks))
+                yield sides
+                del sides
                 gc.collect(1)
 
-    def _finish(self, legacy: Legacy, lineage: Lineage) -> None:
-        self.future = self.future.joined(legacy)
-        if self._exchange:
-            self._exchange.finish_rank(lineage)
+    def _finish(self, left: CarriedError) -> None:
+        self.for_later_steps = self.for_later_steps.joined(left)
+        if self._other_ranks:
+            self._other_ranks.finish_rank(left.recent)
 
 
 def _may_be_imported(cause: Cause) -> bool:
-    """A collective's result, or a tensor that no recorded call of this rank gave."""
-    is_stranger = cause.row.target.role is not Role.OUTPUT and cause.kind is not Kind.ARGUMENT
-    return is_stranger or family_of(cause.call.operator) is Family.COLLECTIVE
+    """Say whether it is a collective's result, or a tensor that no recorded call of this rank gave."""
+    is_untraced = cause.row.target.role is not Role.OUTPUT and cause.kind is not Kind.ARGUMENT
+    return is_untraced or family_of(cause.call.operator) is Family.COLLECTIVE
 
 
 def _urgency(table: Table) -> tuple[int, int, int]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from msprobe.comparison.results import Evidence, Kind, OwnError, Residual, Verdict
 from msprobe.diagnosis import forms, ties
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
+from msprobe.diagnosis.limits import describe_excess
 from msprobe.diagnosis.tolerances import (
     AFTER_A_FAULT,
     CLEAR,
@@ -118,9 +119,13 @@ def after_arguments_in_other_forms(case: Case) -> Judgement | None:
         reason = case.mismatch.reason if case.mismatch.kind else None
     else:
         slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
-        is_beyond = case.operand and case.limit and case.operand.rms > slack * min(case.limit.failing, GROSS * case.limit.scale)
+        is_beyond = (
+            case.operand and case.limit and case.operand.rms > slack * min(case.limit.failing, GROSS * case.limit.scale)
+        )
         reason = _describe_size(case) if is_beyond else None
-    outcome = Outcome.FAULT if case.operand and not case.mismatch and case.operand.error < FORM_ERROR else Outcome.SUSPECT
+    outcome = (
+        Outcome.FAULT if case.operand and not case.mismatch and case.operand.error < FORM_ERROR else Outcome.SUSPECT
+    )
     return Judgement(outcome, f"{case.doubts[0]}; {reason}", Kind.ARGUMENT) if reason else None
 
 
@@ -290,7 +295,7 @@ def _describe_own_error(case: Case, side: str, residual: Residual) -> str:
     if not residual.allowed:
         return f"{residual.error:.1%} of the {side}'s values are not what its own inputs give"
     if residual.error <= residual.allowed:
-        return f"a part of the {side}'s result is {residual.excess:.2g} times as far from its reference as rounding explains"
+        return f"a part of the {side} is further off what its own inputs give than rounding explains"
     dtype = f" in {case.operand.dtype.name}" if case.operand else ""
     return (
         f"the {side} is {residual.error:.1e} off what its own inputs give, "
@@ -299,17 +304,5 @@ def _describe_own_error(case: Case, side: str, residual: Residual) -> str:
 
 
 def _describe_size(case: Case) -> str:
-    operand, limit = case.operand, case.limit
-    assert operand and limit
-    deviation = operand.deviation
-    if not operand.scale:
-        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
-    if operand.rms <= limit.passing and deviation.spike > limit.spike:
-        return (
-            f"an element is off by {deviation.spike:.1e} of the values around it, "
-            f"where rounding explains {limit.spike:.1e}"
-        )
-    source = "sketches" if deviation.sketched else "statistics"
-    size = f"{source} show a relative error of" if deviation.estimated else "relative error"
-    allowed = min(limit.passing / operand.scale, GROSS)
-    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"
+    assert case.operand and case.limit
+    return describe_excess(case.operand, case.limit)

@@ -2,10 +2,9 @@
 
 import math
 
-from msprobe.comparison.judge import checksums_compare, dtype_of
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
-from msprobe.dump.model import Format, Phase, Role, Tensor
+from msprobe.dump.model import Format, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of

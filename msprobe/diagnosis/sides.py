@@ -32,7 +32,9 @@ class Sides:
     @cached_property
     def bench(self) -> Dataflow:
         calls = self.dumps[1].calls if self.dumps and self.table.place.format is Format.RECORDS else []
-        return Dataflow((pair.target for pair in causal_order([CallPair(call, None, [], []) for call in calls])), self.has_edges)
+        return Dataflow(
+            (pair.target for pair in causal_order([CallPair(call, None, [], []) for call in calls])), self.has_edges
+        )
 
     @cached_property
     def pairs(self) -> dict[int, CallPair]:
@@ -53,7 +55,7 @@ class Sides:
         return self.pairs[id(forward)] if forward else None
 
     def ancestries(self, row: Row) -> tuple[Ancestry, Ancestry]:
-        """Return where the target's and the bench's tensor come from. The second matters only after calls of its own."""
+        """Return where the target's and the bench's tensor come from."""
         target = self.target.ancestry(row.target, self._is_compared)
         if not (self.table.bench_only_calls and row.bench):
             return target, _NO_ANCESTRY
@@ -86,7 +88,9 @@ class Sides:
 
 def _has_filters(call: Call) -> bool:
     """Say whether a module has the weight of a convolution."""
-    return any(value.slot == "parameters.weight" and len(getattr(value.content, "shape", ())) > 2 for value in call.values)
+    return any(
+        value.slot == "parameters.weight" and len(getattr(value.content, "shape", ())) > 2 for value in call.values
+    )
 
 
 def _leaves_calls_out(dump: Dump) -> bool:

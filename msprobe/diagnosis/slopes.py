@@ -109,7 +109,9 @@ def _sum(call: CallTensors, result: Operand) -> Response:
 def _summed(relative: float, x: Operand, length: float, factor: float = 1.0) -> Response:
     """Errors that lean one way add up in full, and the others like a random walk."""
     total = factor * length
-    return Response(relative, total * abs(x.deviation.offset), total * x.rms / 4, factor * math.sqrt(length) * x.scale, length)
+    return Response(
+        relative, total * abs(x.deviation.offset), total * x.rms / 4, factor * math.sqrt(length) * x.scale, length
+    )
 
 
 def _factors(call: CallTensors) -> tuple[list[Operand], list[Operand]]:
@@ -174,7 +176,9 @@ def _smooth(call: CallTensors, result: Operand) -> Response:
     # In its tails such a function is a difference of larger numbers, though not without limit.
     tails = min(x.dtype.epsilon, FLOAT32.epsilon) * min(x.scale, 1e4 * result.scale)
     spikes = max(x.deviation.peak / result.scale, 1.0) if result.scale else 1.0
-    return Response(largest_error(call.inputs), _rms(call) / 2 + tails, _rms(call), length=x.size / result.size, spikes=spikes)
+    return Response(
+        largest_error(call.inputs), _rms(call) / 2 + tails, _rms(call), length=x.size / result.size, spikes=spikes
+    )
 
 
 def _normalization(call: CallTensors, result: Operand) -> Response:
@@ -227,7 +231,9 @@ def _bilinear_backward(call: CallTensors, gradient: Operand) -> Response:
     factors = list(call.inputs[-2:]) if is_elementwise else _factors(call)[0]
     relative = largest_error([*call.gradients, *factors])
     # Slots do not tell whose gradient this is, since mindstudio-probe records only the last autograd node. Sizes do.
-    others = [other for own, other in (factors, factors[::-1]) if own.size == gradient.size] if len(factors) == 2 else []
+    others = (
+        [other for own, other in (factors, factors[::-1]) if own.size == gradient.size] if len(factors) == 2 else []
+    )
     if not others:
         return _over_copies(call, gradient, relative)
     other = max(others, key=lambda operand: operand.scale)
@@ -282,7 +288,9 @@ def _normalization_backward(call: CallTensors, gradient: Operand) -> Response:
         return _over_copies(call, gradient, relative)._replace(spikes=math.inf)
     # The parts of the gradient along the mean and along the input itself are taken out, and little may be left.
     slope = call.results[0].scale / x.scale if call.results and x.scale and arriving.size == x.size else 0.0
-    return Response(relative, terms=arriving.scale * slope, length=x.size / min(x.shape[:2], default=1), spikes=math.inf)
+    return Response(
+        relative, terms=arriving.scale * slope, length=x.size / min(x.shape[:2], default=1), spikes=math.inf
+    )
 
 
 def _attention_backward(call: CallTensors, gradient: Operand) -> Response:

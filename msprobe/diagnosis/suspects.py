@@ -56,7 +56,9 @@ class Suspects:
 
     def settle(self, table: Table) -> None:
         """Turn the differences that reached none of the run's results into warnings."""
-        reached = {cause for trace in self._watched if trace.is_result and not trace.is_read for cause, _ in trace.carried}
+        reached = {
+            cause for trace in self._watched if trace.is_result and not trace.is_read for cause, _ in trace.carried
+        }
         harmless = self._provisional - reached
         self._provisional.clear()
         for cause in harmless:

@@ -29,7 +29,9 @@ def describe_possible_ties(case: Case) -> str | None:
     count = math.prod(bench.shape)
     if family is Family.COUNT:
         is_few = deviation.max_abs <= _most_flips(share, max(x.size for x in scores)) or deviation.peak <= 1
-        is_few = is_few and (deviation.peak > 1 or deviation.differing <= _most_flips(share * scores[0].size / count, count))
+        is_few = is_few and (
+            deviation.peak > 1 or deviation.differing <= _most_flips(share * scores[0].size / count, count)
+        )
     elif deviation.is_partial:
         is_few = count <= 4 or deviation.relative_l2 < GROSS or deviation.gain == 1
     elif deviation.estimated:
@@ -63,7 +65,10 @@ def _share_that_may_flip(family: Family, scores: list[Operand], result: Tensor, 
         rms = max(error, x.dtype.epsilon / 4 if family is Family.SELECTION else 0.0) * x.scale
         spread = math.sqrt(max(x.scale**2 - x.mean**2, 1e-4 * x.scale**2)) or 1.0
         ranked = max(math.prod(result.shape) * (x.shape[-1] if x.shape else 1) / x.size, 1)
-        return min(SWAPS_PER_ERROR * rms / spread * max(min(ranked, 256) / 4, 1 if family is Family.SELECTION else 4), MAX_FLIPPED)
+        return min(
+            SWAPS_PER_ERROR * rms / spread * max(min(ranked, 256) / 4, 1 if family is Family.SELECTION else 4),
+            MAX_FLIPPED,
+        )
     steps = max(abs(result.max or 0), abs(result.min or 0), 4) / 4  # with a threshold at each integer
     return min(FLIPS_PER_ERROR * error * (1 if family is Family.COUNT else steps), MAX_FLIPPED)
 

@@ -61,14 +61,17 @@ def judge_updates(rows: dict[str, Row], rank: int | None, history: WeightHistory
     updates = {name: _measure_update(*entry) for name, entry in known.items() if entry[2].rms}
     largest = max((update.size for update in updates.values() if update), default=0.0)
     return {
-        id(rows[name]): _judge(known[name][0], known[name][2], update, largest, history.gradient_errors.get(name), noise)
+        id(rows[name]): _judge(
+            known[name][0], known[name][2], update, largest, history.gradient_errors.get(name), noise
+        )
         for name, update in updates.items()
     }
 
 
 def _side_that_stands_still(weights: list[tuple[Weight, Weight]]) -> str | None:
     """One update may be smaller than rounding, but rounding does not keep a whole model still on one side only."""
-    target, bench = (sum(before[side][2:6] != now[side][2:6] for before, now in weights) for side in (0, 1))
+    target = sum(before.target[2:6] != now.target[2:6] for before, now in weights)
+    bench = sum(before.bench[2:6] != now.bench[2:6] for before, now in weights)
     if min(target, bench) or max(target, bench) < max(2, len(weights) / 2):
         return None
     return "bench" if target else "target"
@@ -82,7 +85,9 @@ def _judge(
         return _judge_by_size(before, now, own_rounding, gradient_error, noise)
     allowed = GROSS if gradient_error is None else max(UPDATE_GAIN * gradient_error, MIN_UPDATE_ERROR)
     if update.error is not None and update.error > allowed and (gradient_error is not None or len(now.shape) > 1):
-        reason = f"its update is typically {update.error:.1e} off, where the error of its gradient explains {allowed:.1e}"
+        reason = (
+            f"its update is typically {update.error:.1e} off, where the error of its gradient explains {allowed:.1e}"
+        )
         return _fault(reason, Evidence.SAMPLES)
     # An element moves by no more than the largest step, even if it goes the opposite way.
     if now.rms > 2 * before.rms + own_rounding + MARGIN * largest:
@@ -101,7 +106,9 @@ def _judge_by_size(
     # Adam gives a whole step to each element whose gradient is all rounding. A bias may consist of such steps.
     if len(now.shape) < 2 or error > GROSS or now.rms <= passing + math.sqrt(error) / 10 * now.scale:
         return _FOLLOWS_NOISE
-    reason = f"relative error {now.error:.1e}, where the error of its gradient explains {passing / (now.scale or 1):.1e}"
+    reason = (
+        f"relative error {now.error:.1e}, where the error of its gradient explains {passing / (now.scale or 1):.1e}"
+    )
     return _fault(reason, None)
 
 

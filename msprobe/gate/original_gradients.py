@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msprobe.comparison.results import Verdict
-from msprobe.comparison.tolerance import MARGIN, UNSEEN_STEPS, drift_ceiling, rounding
 from msprobe.core.dtypes import Dtype
+from msprobe.diagnosis.tolerances import MARGIN, UNSEEN_STEPS, rounding
 from msprobe.dump.model import Tensor
 from msprobe.formats.tables.columns import Cells
 from msprobe.gate.evidence import Evidence
@@ -72,7 +72,7 @@ def _exceeds_rounding(gradient: _Row, others: Sequence[_Row], coarsest: Dtype) -
         return False
     terms = math.hypot(*(_norm(row.pair.bench) for row in arriving)) * _gain(pair, inputs, outputs)
     error_in = max(_relative_error(row.evidence) for row in (*arriving, *inputs, *outputs))
-    allowed = MARGIN * terms * (error_in + rounding(coarsest, terms / math.sqrt(pair.size), UNSEEN_STEPS))
+    allowed = MARGIN * terms * (error_in + rounding(coarsest, UNSEEN_STEPS))
     norm = _norm(pair.bench)
     return (_relative_error(gradient.evidence) * norm if norm else _norm(pair.target)) > allowed
 
@@ -105,3 +105,7 @@ def _norm(tensor: Tensor) -> float:
 
 def _rms(pair: TensorPair) -> float:
     return _norm(pair.bench) / math.sqrt(pair.size)
+
+
+def drift_ceiling(dtype: Dtype) -> float:
+    return 0.25 if dtype.size < 4 else 0.02

@@ -4,12 +4,11 @@ import math
 import re
 
 from msprobe.comparison.estimate import estimate_deviation
-from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import Verdict
-from msprobe.comparison.tolerance import drift_ceiling
 from msprobe.config.policy import Defect
 from msprobe.core.dtypes import Dtype
 from msprobe.core.sums import MASK_CEILING
+from msprobe.dump.model import dtype_of
 from msprobe.formats.tables.columns import Cells
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
 from msprobe.gate.saved_rows import TensorPair, cosine, holds_tensor, tensor_pair
@@ -144,3 +143,7 @@ def _judge_size(name: str, pair: TensorPair, sizes: Sizes, coarsest: Dtype) -> _
 
 def _worse(stated: _Judgement, seen: _Judgement) -> _Judgement:
     return stated if stated[0].reaches(seen[0]) else seen
+
+
+def drift_ceiling(dtype: Dtype) -> float:
+    return 0.25 if dtype.size < 4 else 0.02

@@ -2,11 +2,10 @@
 
 import math
 
-from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import Cause, Row, Table, Verdict
-from msprobe.comparison.shared_nan import is_shared_nan
 from msprobe.config.policy import Defect, Policy
-from msprobe.dump.model import Mode, Tensor
+from msprobe.diagnosis.shared_nan import is_shared_nan
+from msprobe.dump.model import Mode, Tensor, dtype_of
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
 from msprobe.gate.referee import NOTHING_CHECKED, Referee, Ruling
 

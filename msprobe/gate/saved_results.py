@@ -26,7 +26,9 @@ from msprobe.report import xlsx
 from msprobe.report.columns import NAME, OURS, STACK
 from msprobe.report.sheet import INCOMPLETE
 
-_INHERITED = re.compile(r"inherited from (.+?)(?: in ((?:step|rank|proc)[0-9]*(?:/(?:rank|proc)[0-9]*)?))?")
+_INHERITED = re.compile(
+    r"inherited from (?:.+? \(see )?(.+?)\)?(?: in ((?:step|rank|proc)[0-9]*(?:/(?:rank|proc)[0-9]*)?))?"
+)
 _MARKER = re.compile(r"\(.*\)")
 _STAMP = re.compile(r"_[0-9]{14}")
 _LAX = "a table without our Verdict column is judged by coarse rules: run msprobe compare on its dumps"
@@ -177,7 +179,7 @@ def _in_running_order(table: _Saved, sources: dict[str, Evidence | None]) -> lis
 
 
 def _source_call(row: Evidence) -> str:
-    """The call that a row inherited its error from."""
+    """Return the call that a row inherited its error from, or the row of a later call where that first showed."""
     match = _INHERITED.fullmatch(row.reason)
     return match[1] if match else ""
 

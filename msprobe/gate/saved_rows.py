@@ -5,11 +5,10 @@ import re
 from typing import NamedTuple
 
 from msprobe.comparison.estimate import estimate_deviation
-from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import Verdict
 from msprobe.config.policy import Defect
 from msprobe.core.dtypes import find_dtype
-from msprobe.dump.model import Tensor
+from msprobe.dump.model import Tensor, dtype_of
 from msprobe.formats.tables.columns import Cells
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
 from msprobe.gate.saved_tables import number

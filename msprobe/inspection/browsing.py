@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from msprobe.comparison.measure import source_of
+from msprobe.comparison.pairing import pairing_for
 from msprobe.comparison.request import Request, network_options
 from msprobe.comparison.results import CallPair, Row, Summary
-from msprobe.comparison.run import pairing_for
 from msprobe.comparison.tensor_pairs import open_side
 from msprobe.core.errors import UserError
 from msprobe.core.pool import WorkerPool

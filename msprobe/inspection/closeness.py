@@ -6,12 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msprobe.comparison.expectation import expect_stranger, explain
-from msprobe.comparison.lineage import Lineage
-from msprobe.comparison.patterns import examine_pair
 from msprobe.comparison.results import Kind
-from msprobe.comparison.second_look import can_be_examined
-from msprobe.comparison.sensitivity.operands import Operand
 from msprobe.comparison.tensor_pairs import Source
 from msprobe.core.difference import Deviation, Difference
 from msprobe.core.dtypes import coarser
@@ -19,6 +14,10 @@ from msprobe.core.elements import Element, Worst, compare_elements
 from msprobe.core.metrics import measure_blocks
 from msprobe.core.numpy_kernel import Array
 from msprobe.core.sums import BLOCK
+from msprobe.diagnosis.limits import describe_excess, limit_of_untraced
+from msprobe.diagnosis.operands import Operand
+from msprobe.diagnosis.patterns.examine import can_be_examined
+from msprobe.diagnosis.patterns.fits import examine_pair
 from msprobe.formats.lazy import Readable
 
 
@@ -59,20 +58,19 @@ def _kind(target: Readable, bench: Readable, deviation: Deviation, is_equal: boo
     if is_equal:
         return "none: the values are the same"
     dtype = coarser(target.dtype, bench.dtype)
-    operand = Operand(deviation, dtype, bench.shape)
-    expected = expect_stranger(operand, Lineage())
-    is_small = operand.error <= expected.allowance.limit
+    operand = Operand(deviation, dtype, bench.shape, bench.count, deviation.scale, deviation.rms, deviation.relative_l2)
+    limit = limit_of_untraced(operand, 0.0, 0.0)
     if deviation.nonfinite_mismatches:
         size = f"NaN or infinities disagree at {deviation.nonfinite_mismatches:,} of the elements"
     elif dtype.is_exact:
         size = f"{deviation.differing:,} of {bench.count:,} integers differ"
-    elif is_small and deviation.spike <= expected.spike:
+    elif operand.rms <= limit.passing and deviation.spike <= limit.spike:
         return f"rounding: a relative error of {deviation.relative_l2:.1e}, which {dtype.name} explains"
     else:
-        size = explain(operand, expected, is_spike=is_small)
+        size = describe_excess(operand, limit)
     pattern = None
     if can_be_examined(dtype, bench.shape):
-        pattern, _ = examine_pair(_source(target), _source(bench), deviation, expected.allowance.limit, False)
+        pattern, _ = examine_pair(_source(target), _source(bench), deviation, limit.passing / (limit.scale or 1), False)
     plain = Kind.NONFINITE if deviation.nonfinite_mismatches else Kind.UNEXPLAINED
     return f"{pattern.kind}: {size}; {pattern.text}" if pattern else f"{plain}: {size}"
 

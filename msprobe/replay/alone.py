@@ -6,9 +6,9 @@ from dataclasses import replace
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.plan import DumpPair, plan_comparison
 from msprobe.comparison.request import Request
-from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
-from msprobe.comparison.summarize import Review, Tally
+from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Table, Verdict
 from msprobe.core.errors import UserError
+from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.dump.layout import find_dumps
 from msprobe.dump.model import Call, Format, Mode, Role, Tensor, Value
 from msprobe.replay.calls import read_calls
@@ -103,7 +103,17 @@ def _paired(call: Call, outcome: PhaseCheck) -> CallPair:
 
 def _cause(table: Table, position: int, pair: CallPair, output: OutputCheck) -> Cause:
     row = next(row for row in pair.rows if row.target.slot == output.slot)
-    row.cause = cause = Cause(table.place, position, pair.target, row, None, output.reason, handed=0.0)
+    row.cause = cause = Cause(
+        table.place,
+        position,
+        pair.target,
+        row,
+        None,
+        output.reason,
+        rule="replay",
+        evidence=Evidence.REPLAY,
+        error_in=0.0,
+    )
     cause.kind = Kind.NONFINITE if output.is_nonfinite else None
     cause.wrong_side, cause.replay = "target", "it is wrong for its own inputs"
     if output.evidence:

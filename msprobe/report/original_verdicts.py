@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.results import CallPair, Row, Verdict
-from msprobe.dump.model import Content, Mode, Role, Tensor
+from msprobe.dump.model import Content, Mode, Role, Tensor, dtype_of
 from msprobe.report import cells
 from msprobe.report.cells import ABSENT, Cell
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.comparison.rank_groups import as_ranges
-from msprobe.comparison.results import Finding, Kind, RankGroup, Summary, Table, Verdict
+from msprobe.comparison.results import Evidence, Finding, Kind, RankGroup, Summary, Table, Verdict
 from msprobe.core.text import printable
+from msprobe.diagnosis.findings.rank_groups import as_ranges
 
 ADVICE = {
     Kind.WEIGHTS: "load the same checkpoint on both sides, and check any code that converts it",
@@ -23,7 +23,18 @@ ADVICE = {
     Kind.PERMUTED: "look for another memory layout, or a transpose that only one side makes",
     Kind.REGION: "suspect the kernel's tiling or padding: run the call alone on its recorded inputs",
     Kind.GRADIENT: "run this call's backward alone on its recorded inputs, and check it against the CPU",
+    Kind.UPDATE: "compare the two optimizers' settings, schedules and clipping, and see that each update arrives",
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
+}
+EVIDENCE = {
+    Evidence.REPLAY: "PyTorch computed the call again in float64",
+    Evidence.REFERENCE: "the call was computed again in float64, from each side's own inputs",
+    Evidence.SAMPLES: "64 sampled elements of each tensor",
+    Evidence.TENSORS: "the measured error, against that of the tensors before it",
+    Evidence.SKETCHES: "the error that sketches show, against that of the tensors before it",
+    Evidence.STATISTICS: "max, min, mean and norm, which show only a part of an error",
+    Evidence.CHECKSUMS: "checksums, which cannot tell rounding from a fault",
+    Evidence.RECORDS: "the recorded arguments, shapes and calls",
 }
 LABEL_WIDTH = 11
 _LISTED = 3
@@ -87,6 +98,14 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
     if finding.inherited_rows:
         rows = "row" if finding.inherited_rows == 1 else "rows"
         yield Line("", f"{finding.inherited_rows:,} later {rows}{rows_of} inherited it")
+    if finding.repeats:
+        more = (
+            f"and {len(finding.repeats):,} later calls from this line"
+            if finding.repeats[1:]
+            else f"and {finding.repeats[0]}"
+        )
+        yield Line("", f"{more}, in the same way")
+    yield Line("", f"evidence: {EVIDENCE[finding.evidence]}")
     if finding.replay:
         yield Line("", f"replay: {finding.replay}")
     yield Line("", f"try: {ADVICE[finding.kind]}")
@@ -97,6 +116,7 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
 def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Iterator[Line]:
     """What fits one terminal screen."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
+    yield from _listed("Effect", summary.effects, 2)
     yield from _listed("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
@@ -143,6 +163,7 @@ def summary_fields(table: Table, most: int) -> list[tuple[str, str]]:
 def _all_fields(table: Table) -> Iterator[tuple[str, str]]:
     summary = table.summary
     yield "Verdict", f"{summary.verdict}: {headline(summary)}"
+    yield from (("Effect", text) for text in summary.effects)
     yield from (("Setting", text) for text in summary.settings)
     yield from (
         ("Target", str(table.target or "")),

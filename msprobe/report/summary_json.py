@@ -15,6 +15,7 @@ def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
     content = {
         "schema": SCHEMA,
         "verdict": summary.verdict,
+        "effects": summary.effects,
         "settings": summary.settings,
         "findings": [{key: getattr(finding, key) for key in _FINDING_KEYS} for finding in summary.findings],
         "ranks": [group._asdict() for group in summary.rank_groups],

@@ -13,8 +13,8 @@ from dump_builder import DumpBuilder, record_pair
 from every_kind import SOURCE, X, cancelling_layers, record_kind, unchecked_rows
 from small_runs import CULPRIT, record_root, two_sides
 
-from msprobe.comparison import findings
 from msprobe.comparison.results import Kind
+from msprobe.diagnosis.findings import ranking as findings
 from msprobe.report.page import shelf
 from msprobe.report.story import ADVICE
 

@@ -5,9 +5,10 @@ from command import compare
 from many_ranks import write_ranks
 
 import msprobe
-from msprobe.comparison import findings, kept_tables
+from msprobe.comparison import kept_tables
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
+from msprobe.diagnosis.findings import ranking as findings
 from msprobe.job import run_job
 from msprobe.report.publish import Output
 

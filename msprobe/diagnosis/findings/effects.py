@@ -27,12 +27,22 @@ def describe_effects(table: Table) -> list[str]:
         return list(_last_result(forward, has_backward))
     # The scores after a token that differs belong to another text.
     other = next((number for number, pair in enumerate(picks) if _differs(pair.rows[-1])), None)
-    return [_describe_tokens(picks, other), *_describe_result("the scores for it" if other is not None else "the last scores", picks[-1 if other is None else other].rows[0])]
+    return [
+        _describe_tokens(picks, other),
+        *_describe_result(
+            "the scores for it" if other is not None else "the last scores",
+            picks[-1 if other is None else other].rows[0],
+        ),
+    ]
 
 
 def _last_result(forward: list[CallPair], has_backward: bool) -> Iterator[str]:
     for pair in reversed(forward):
-        reads_a_tensor = any(_is_float(row) and not is_ignored(pair.target, row.target) for row in pair.rows if row.target.role is not Role.OUTPUT)
+        reads_a_tensor = any(
+            _is_float(row) and not is_ignored(pair.target, row.target)
+            for row in pair.rows
+            if row.target.role is not Role.OUTPUT
+        )
         row = next((row for row in pair.rows if row.target.role is Role.OUTPUT and _is_float(row)), None)
         if row and (reads_a_tensor or pair.target.is_module):
             is_loss = has_backward and type(row.target.content) is Tensor and math.prod(row.target.content.shape) == 1

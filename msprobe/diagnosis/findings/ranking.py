@@ -4,12 +4,14 @@ import heapq
 import math
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Call, Phase, Role
 from msprobe.operators.arguments import draws_random_numbers
+from msprobe.operators.table import bare_name
 
 MAX_REPEATS = 100  # findings that repeat another on a further rank
 _Fault = tuple[int, str, Kind | None]
@@ -45,6 +47,7 @@ class Ranking:
         self._firsts: dict[_Fault, Cause] = {}
         self._repeats: list[Cause] = []
         self._ranks: defaultdict[_Fault, set[int]] = defaultdict(set)
+        self._same_line: defaultdict[Cause, list[Cause]] = defaultdict(list)
         self.add(causes)
 
     def add(self, causes: Iterable[Cause]) -> None:
@@ -52,12 +55,27 @@ class Ranking:
         for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_order):
             first_of_call.setdefault((cause.place, cause.call.name), cause)
             self._ranks[_fault(cause)].add(cause.place.rank or 0)
-        for cause in first_of_call.values():
+        for cause in self._one_for_each_line(first_of_call.values()):
             first = self._firsts.setdefault(_fault(cause), cause)
             if first is not cause:
                 self._firsts[_fault(cause)], repeat = sorted((first, cause), key=_order)
                 self._repeats.append(repeat)
         self._repeats = heapq.nsmallest(MAX_REPEATS, self._repeats, key=_order)
+
+    def _one_for_each_line(self, causes: Iterable[Cause]) -> Iterator[Cause]:
+        """One wrong epsilon shows in every layer, and is one finding."""
+        firsts: dict[tuple[object, ...], Cause] = {}
+        for cause in causes:
+            frame, call = user_frame(cause.stack), cause.call
+            line = cause.place, frame, bare_name(call.operator), call.phase, cause.row.target.slot
+            # Only the first few causes have their pattern looked at, and with it their kind.
+            kind = cause.reason if cause.kind is Kind.ARGUMENT else cause.kind if cause.error_map else None
+            first = firsts.setdefault((*line, kind), cause) if frame or cause.kind is Kind.ARGUMENT else cause
+            if first is cause:
+                firsts.setdefault((*line, None), cause)
+                yield cause
+            else:
+                self._same_line[first].append(cause)
 
     def suspects(self) -> list[Cause]:
         """The likeliest first. The order can change while later ranks and steps inherit from them."""
@@ -76,16 +94,18 @@ class Ranking:
         return [self._finding(cause, inherited_rows[cause], None) for cause in self.suspects()]
 
     def _finding(self, cause: Cause, inherited_rows: int, number: int | None) -> Finding:
-        return _finding(cause, tuple(sorted(self._ranks[_fault(cause)])), inherited_rows, number)
+        finding = _finding(cause, tuple(sorted(self._ranks[_fault(cause)])), inherited_rows, number)
+        return replace(finding, repeats=tuple(other.call.name for other in self._same_line.get(cause, ())))
 
 
 def _fault(cause: Cause) -> _Fault:
     return cause.place.step or 0, cause.call.name, cause.kind
 
 
-def _order(cause: Cause) -> tuple[int, ...]:
-    """The first step first; within it the earliest call, but differences without any effect last."""
-    return cause.place.step or 0, cause.kind is Kind.ARGUMENT and _is_idle(cause), cause.position, cause.place.rank or 0
+def _order(cause: Cause) -> tuple[float, ...]:
+    """The first step first. Within it faults rank by their share of the last results, and then by when they ran."""
+    place, reach = cause.place, math.inf if cause.reach is None else cause.reach
+    return place.step or 0, cause.kind is Kind.ARGUMENT and _is_idle(cause), reach, cause.position, place.rank or 0
 
 
 def _is_idle(cause: Cause) -> bool:
@@ -95,7 +115,7 @@ def _is_idle(cause: Cause) -> bool:
 def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: int | None) -> Finding:
     row, frame = cause.row, user_frame(cause.stack)
     error = row.deviation.relative_l2 if row.deviation and row.allowed is not None else math.inf
-    where = row.target.name if cause.kind is Kind.CALLS else row.target.slot  # the row is a later call's
+    where = row.target.slot if row.target.name.startswith(cause.call.name) else row.target.name  # a later call's row
     return Finding(
         call=cause.call.name,
         row=row.target.name,
@@ -106,7 +126,7 @@ def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: 
         source=str(frame) if frame else None,
         stack=cause.stack,
         modules=cause.modules,
-        error_in=cause.handed,
+        error_in=cause.error_in,
         error_out=error if math.isfinite(error) else None,
         allowed=row.allowed,
         inherited_rows=inherited_rows,
@@ -115,6 +135,8 @@ def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: 
         repro=cause.repro,
         ranks=ranks,
         number=number,
+        rule=cause.rule,
+        evidence=cause.evidence,
     )
 
 
@@ -128,9 +150,9 @@ def _kind(cause: Cause) -> Kind:
 
 
 def _enclosing(call: Call, calls: dict[str, Call]) -> tuple[str, ...]:
-    chain: list[str] = []
+    chain: dict[str, None] = {}
     parent = call.parent
     while parent is not None and parent not in chain:
-        chain.append(parent)
+        chain[parent] = None
         parent = calls[parent].parent if parent in calls else None
     return tuple(reversed(chain))

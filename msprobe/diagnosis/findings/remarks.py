@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from msprobe.comparison.plan import Place
-from msprobe.comparison.rank_groups import describe_places
+from msprobe.diagnosis.findings.rank_groups import describe_places
 
 
 class Remarks:

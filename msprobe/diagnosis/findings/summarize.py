@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from msprobe.comparison.findings import Ranking, describe_causes
-from msprobe.comparison.large_passes import explain_large_passes
-from msprobe.comparison.rank_groups import RankGroups
-from msprobe.comparison.remarks import Remarks
 from msprobe.comparison.results import Coverage, Origin, Summary, Table, Verdict
+from msprobe.diagnosis.findings.effects import describe_effects
+from msprobe.diagnosis.findings.large_passes import explain_large_passes
+from msprobe.diagnosis.findings.rank_groups import RankGroups
+from msprobe.diagnosis.findings.ranking import Ranking, describe_causes
+from msprobe.diagnosis.findings.remarks import Remarks
 
 Review = Callable[[Table], None]  # may change the verdicts of a table's rows and causes before they are counted
 
@@ -19,6 +20,7 @@ class Tally:
     def __init__(self, review: Review) -> None:
         self.summary = Summary()
         self._review, self._ranking, self._groups = review, Ranking(), RankGroups()
+        self._has_failed = False
         self._unmatched, self._warnings = Remarks(), Remarks()
 
     def add(self, table: Table) -> None:
@@ -26,6 +28,11 @@ class Tally:
         self._review(table)
         explain_large_passes(table)
         summarize_table(table)
+        # Those of the first table that fails, or else of the last.
+        if table.summary.effects and not self._has_failed:
+            where = "/".join(table.place.label)
+            self.summary.effects = [f"{text}, in {where}" if where else text for text in table.summary.effects]
+            self._has_failed = table.summary.verdict is Verdict.ERROR
         _add_table(self.summary, table)
         self._ranking.add(table.causes)
         self._groups.add(table)
@@ -51,6 +58,7 @@ def summarize_table(table: Table) -> None:
     summary.coverage = Coverage(
         len(rows) - target_only - len(unreadable), target_only, table.bench_only_rows, len(unreadable)
     )
+    summary.effects = describe_effects(table)
     summary.incomplete = [*table.absent, *unreadable]
     summary.warnings = _warnings(table) if summary.rows[Verdict.WARNING] else []
     # Causes from other ranks and steps count too: they are why this table's rows fail.

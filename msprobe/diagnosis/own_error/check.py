@@ -85,7 +85,9 @@ def _check_side(
     def compute(arguments: dict[str, Any]) -> Array:
         if side.gradient and reference.backward:
             rest = {name: value for name, value in arguments.items() if name not in ("gradient", "result")}
-            values = reference.backward(arguments["gradient"], arguments["result"], **rest)[side.candidates[place]]
+            values: Array | None = reference.backward(arguments["gradient"], arguments["result"], **rest)[
+                side.candidates[place]
+            ]
         else:
             results = reference.forward(**arguments)
             values = (results if isinstance(results, tuple) else (results,))[side.index]
@@ -107,13 +109,17 @@ def _check_side(
         return residual.step_residual(found, [expected, *nearby]), expected
     if found.dtype.kind != "f":
         expected = np.trunc(expected) if family is Family.MOVE and expected.dtype.kind == "f" else expected
-        return residual.integer_residual(found, expected.astype(found.dtype) if found.dtype == bool else expected, bool(floats)), expected
+        return residual.integer_residual(
+            found, expected.astype(found.dtype) if found.dtype == bool else expected, bool(floats)
+        ), expected
 
     terms = _summed_terms(side, axes, labels)
     unit = tolerances.rounding(dtype, tolerances.UNSEEN_STEPS + math.sqrt(terms))
     fine = tolerances.rounding(FLOAT32, tolerances.UNSEEN_STEPS + math.sqrt(terms)) / unit
     rounds_all = reference.rounds_inside or side.gradient is not None
-    shares = {name: 1.0 if rounds_all or own.epsilon < dtype.epsilon else min(fine, 1.0) for name, own in floats.items()}
+    shares = {
+        name: 1.0 if rounds_all or own.epsilon < dtype.epsilon else min(fine, 1.0) for name, own in floats.items()
+    }
     if family in (Family.KINK, Family.SELECTION):  # any nudge would break exact ties, which is no rounding
         shares = {name: share for name, share in shares.items() if name == "gradient"}
     spread = _spread(compute, arguments, expected, shares)
@@ -178,9 +184,15 @@ def _summed_terms(side: SideCall, axes: Axes, labels: Labels) -> float:
     count = max(math.prod(side.checked.tensor.shape), 1)
     if not kept:
         sizes = [each.tensor.shape for each in (*tensors.values(), *tensors_of(side.arguments))]
-        return 1.0 if side.operator.is_elementwise and not side.gradient else max(1, *(max(math.prod(s) / count, *s, 1) for s in sizes))
+        return (
+            1.0
+            if side.operator.is_elementwise and not side.gradient
+            else max(1, *(max(math.prod(s) / count, *s, 1) for s in sizes))
+        )
     return max(
-        math.prod(size for size, label in zip(value.tensor.shape, axes.get(name, ()), strict=False) if label not in kept)
+        math.prod(
+            size for size, label in zip(value.tensor.shape, axes.get(name, ()), strict=False) if label not in kept
+        )
         for name, value in tensors.items()
     )
 

@@ -25,7 +25,9 @@ def choose_indices(checked: Sequence[Recorded], can_be_cut: Sequence[bool]) -> d
     """Choose, by axis, the indices at which to check a large result: where the sides differ most, and some others."""
     shape = checked[0].tensor.shape
     sizes = list(shape)
-    while math.prod(sizes) > _CHECKED_ELEMENTS and (axes := [a for a, n in enumerate(sizes) if can_be_cut[a] and n > 2]):
+    while math.prod(sizes) > _CHECKED_ELEMENTS and (
+        axes := [a for a, n in enumerate(sizes) if can_be_cut[a] and n > 2]
+    ):
         longest = max(axes, key=sizes.__getitem__)
         sizes[longest] = -(-sizes[longest] // 2)
     if sizes == list(shape):

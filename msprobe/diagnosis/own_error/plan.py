@@ -110,7 +110,9 @@ def _check(sides: Sides, dumps: tuple[Dump, Dump], pair: CallPair, row: Row) -> 
 
 def _works_on_samples(call: SideCall) -> bool:
     """The gradient of a broadcast operand is a sum over elements that no sample holds."""
-    return call.operator.is_elementwise and (call.result is None or call.result.tensor.shape == call.checked.tensor.shape)
+    return call.operator.is_elementwise and (
+        call.result is None or call.result.tensor.shape == call.checked.tensor.shape
+    )
 
 
 def _operator_of(call: Call) -> Operator | None:
@@ -134,7 +136,11 @@ def _side_call(dump: Dump, call: Call, checked: Value, forward: Call | None) -> 
         raise NotRecorded
     floats = {name: x for name, x in arguments.items() if type(x) is Recorded and not dtype_of(x.tensor).is_exact}
     names, place = list(floats), _result_index(call, checked)
-    candidates = [name for name in dict.fromkeys([*names[place : place + 1], *names]) if floats[name].tensor.shape == own.tensor.shape]
+    candidates = [
+        name
+        for name in dict.fromkeys([*names[place : place + 1], *names])
+        if floats[name].tensor.shape == own.tensor.shape
+    ]
     if not candidates:
         raise NotRecorded
     return SideCall(operator, arguments, own, 0, gradient, result, tuple(candidates))
@@ -159,11 +165,16 @@ def _formulas(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Tas
             with suppress(NotRecorded):
                 steps = [
                     _formula(sides, dumps, side, flow, ancestry.calls, value)
-                    for side, flow, ancestry, value in ((0, sides.target, target, row.target), (1, sides.bench, bench, row.bench))
+                    for side, flow, ancestry, value in (
+                        (0, sides.target, target, row.target),
+                        (1, sides.bench, bench, row.bench),
+                    )
                 ]
                 tensors = [each for own in steps for step in own for each in tensors_of(step.arguments)]
                 counts = [math.prod(each.tensor.shape) for each in tensors]
-                is_sampled = any(each.file is None for each in tensors) or max(counts, default=0) > _MAX_FORMULA_ELEMENTS
+                is_sampled = (
+                    any(each.file is None for each in tensors) or max(counts, default=0) > _MAX_FORMULA_ELEMENTS
+                )
                 if not is_sampled or all(step.operator.is_elementwise for own in steps for step in own):
                     yield row, Task((*steps, is_sampled), 8 * sum(counts))
 

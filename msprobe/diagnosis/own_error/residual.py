@@ -60,8 +60,10 @@ def integer_residual(found: Array, expected: Array, is_rounded: bool) -> Residua
     return _by_count(gap > 0, may_be_wrong=found.size // 8 if is_near else 0)
 
 
-def ranking_residual(found: Array, expected: Array, scores: Array, axis: int, epsilon: float, is_ordered: bool) -> Residual:
-    """Measure the indices of a top-k, sort or argmax. Among scores that are equal up to rounding, any choice is right."""
+def ranking_residual(
+    found: Array, expected: Array, scores: Array, axis: int, epsilon: float, is_ordered: bool
+) -> Residual:
+    """Measure the indices of a top-k, sort or argmax. Among scores equal up to rounding, any choice is right."""
     if found.ndim < scores.ndim:
         found, expected = (np.expand_dims(indices, axis) for indices in (found, expected))
     is_outside = (found < 0) | (found >= scores.shape[axis])

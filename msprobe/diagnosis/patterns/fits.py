@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.comparison.results import ErrorMap, Kind, Pattern
-from msprobe.comparison.survey import Margin, Survey, matrices
 from msprobe.comparison.tensor_pairs import Side, Source, open_pair
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import DTYPES, coarser
 from msprobe.core.numpy_kernel import Array
+from msprobe.diagnosis.patterns.survey import Margin, Survey, matrices
 from msprobe.formats.lazy import permuted
 
 _LEFT_OVER = 0.03  # of the error's energy

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from msprobe.comparison.patterns import examine_pair
-from msprobe.comparison.second_look import can_be_examined
 from msprobe.core.dtypes import FLOAT32, find_dtype
 from msprobe.core.metrics import measure_blocks
+from msprobe.diagnosis.patterns.examine import can_be_examined
+from msprobe.diagnosis.patterns.fits import examine_pair
 from msprobe.dump.description import statistics_of
 from msprobe.dump.model import Phase, Tensor
 from msprobe.formats.lazy import held

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from msprobe.comparison.tolerance import MARGIN, MAX_ROUNDING, summation_steps
 from msprobe.core.sums import MASK_CEILING
+from msprobe.diagnosis.tolerances import MARGIN, MAX_ROUNDING, summation_steps
 from msprobe.dump.model import Phase
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of

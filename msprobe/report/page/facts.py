@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msprobe.comparison.rank_groups import describe_places
 from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table, Verdict
+from msprobe.diagnosis.findings.rank_groups import describe_places
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.page.packed_rows import describe
 from msprobe.report.story import ADVICE, coverage_text, group_text, headline
