@@ -25,3 +25,8 @@ class Evidence(NamedTuple):
     sizes: Sizes | None = None  # None for indices, masks and arguments, where a small error is no smaller a fault
     defect: Defect | None = None
     is_incomplete: bool = False  # it should have been compared and could not be
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether its values mean nothing, such as those of a buffer that its call only fills."""
+        return self.verdict is Verdict.PASS and self.reason.startswith("not compared")

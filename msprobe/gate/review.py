@@ -19,11 +19,11 @@ class PolicyReview:
         rows = list(table.rows())
         for cause in [*table.causes, *(row.cause for row in rows if row.cause)]:
             if cause.verdict is Verdict.ERROR and cause not in self._sources:
-                self._sources[cause] = _evidence(cause.row, table.mode)
+                self._sources[cause] = evidence_of_row(cause.row, table.mode)
 
         has_tensors = is_checked = False
         for row in rows:
-            evidence = _evidence(row, table.mode)
+            evidence = evidence_of_row(row, table.mode)
             has_tensors |= type(row.target.content) is Tensor
             is_checked = is_checked or self.referee.could_fail(evidence)
             ruling = self._rule(row, evidence)
@@ -53,10 +53,13 @@ def _settle(cause: Cause, ruling: Ruling) -> None:
         cause.reason = f"{cause.reason}; {ruling.reason}"
 
 
-def _evidence(row: Row, mode: Mode) -> Evidence:
+def evidence_of_row(row: Row, mode: Mode) -> Evidence:
+    """Return what a policy knows of a judged row."""
     evidence = Evidence(row.target.name, row.verdict, row.reason, is_incomplete=bool(row.unreadable))
     target, bench = row.target.content, row.bench.content if row.bench else None
-    if type(target) is not Tensor or type(bench) is not Tensor or row.unreadable:
+    if row.bench is None and row.cause and not row.unreadable:
+        return evidence._replace(defect=Defect.NONFINITE)  # nothing else is a fault without a partner
+    if type(target) is not Tensor or type(bench) is not Tensor or row.unreadable or evidence.is_left_out:
         return evidence
     if target.shape != bench.shape:
         return evidence._replace(is_compared=True, defect=Defect.SHAPE)

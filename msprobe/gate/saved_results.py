@@ -2,28 +2,31 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.comparison.results import Origin, Verdict, worst
+from msprobe.comparison.plan import Place
+from msprobe.comparison.results import Origin, Table, Verdict, worst
 from msprobe.config.policy import Policy
-from msprobe.core.dtypes import FLOAT32, Dtype, coarser, find_dtype
 from msprobe.core.errors import UserError
+from msprobe.dump.model import Tensor
 from msprobe.formats.tables.columns import Cells
 from msprobe.formats.tables.lines import Line
 from msprobe.gate.evidence import Evidence
-from msprobe.gate.original_gradients import fail_wrong_gradients
-from msprobe.gate.original_rows import original_evidence
+from msprobe.gate.original.cells import Stated, read_stated
+from msprobe.gate.original.judging import add_stated, diagnose_tables
+from msprobe.gate.original.tables import TableBuilder
 from msprobe.gate.referee import NOTHING_CHECKED, Referee
 from msprobe.gate.saved_rows import holds_tensor, our_evidence
 from msprobe.gate.saved_summaries import Contents, SavedSummary, check_runs, check_summary, read_summary_sheet
 from msprobe.gate.saved_tables import find_tables, read_result_rows
 from msprobe.gate.suites import Case, Suite
 from msprobe.report import xlsx
-from msprobe.report.columns import NAME, OURS, STACK
+from msprobe.report.columns import NAME
 from msprobe.report.sheet import INCOMPLETE
 
 _INHERITED = re.compile(
@@ -31,7 +34,15 @@ _INHERITED = re.compile(
 )
 _MARKER = re.compile(r"\(.*\)")
 _STAMP = re.compile(r"_[0-9]{14}")
-_LAX = "a table without our Verdict column is judged by coarse rules: run msprobe compare on its dumps"
+_LAX = "a table without our Verdict column holds less evidence than its dumps: run msprobe compare on those"
+
+
+class _Judged(NamedTuple):
+    """A row before any policy."""
+
+    evidence: Evidence
+    origin: str = ""
+    holds_tensor: bool = False
 
 
 class Gated(NamedTuple):
@@ -45,6 +56,9 @@ class _Saved:
     path: Path
     suite: Suite
     is_ours: bool = True
+    stated: list[Stated] = field(default_factory=list)  # for each row of the original's table, until it is judged
+    lone_rows: list[_Judged] = field(default_factory=list)  # those of its rows that only the bench has
+    markers: list[Evidence] = field(default_factory=list)
     found: Counter[Verdict] = field(default_factory=Counter)  # before the policy, and without marker rows
     summaries: list[SavedSummary] = field(default_factory=list)
     sources: list[Evidence] = field(default_factory=list)  # the rows where an error was introduced
@@ -61,8 +75,7 @@ class _Saved:
 
 def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
     referee = Referee(policy)
-    files = find_tables(paths)
-    tables = [_read(path, name, referee) for path, name in zip(files, _suite_names(files), strict=True)]
+    tables = _read(find_tables(paths), referee)
     for table in tables:  # only now, since a rank can inherit from a later one
         _rule_on_heirs(table, tables, referee)
     contents = {table.path: table.contents() for table in tables}
@@ -83,22 +96,67 @@ def _suite_names(files: Sequence[Path]) -> list[str]:
 
 
 def _read_contents(path: Path) -> Contents:
-    return _read(path, path.name, Referee(Policy())).contents()
+    return _read([path], Referee(Policy()))[0].contents()
 
 
-def _read(path: Path, name: str, referee: Referee) -> _Saved:
-    table = _Saved(path, Suite(name))
+def _read(files: Sequence[Path], referee: Referee) -> list[_Saved]:
+    """Read the tables, and rule on all rows but those that inherited an error."""
+    tables = {path: _Saved(path, Suite(name)) for path, name in zip(files, _suite_names(files), strict=True)}
+    for rebuilt in diagnose_tables(files, lambda path, place: _read_rows(tables[path], place, referee)):
+        assert rebuilt.target
+        table = tables[rebuilt.target]
+        _rule_on_rows(table, chain(_diagnosed_rows(rebuilt, table.stated), table.lone_rows), referee)
+        table.stated = []
+    return list(tables.values())
+
+
+def _read_rows(table: _Saved, place: Place, referee: Referee) -> Table | None:
+    """Rule on a table of ours at once. Return one of the original's rebuilt, for it needs a diagnosis first."""
+    ours, builder, stated = [], TableBuilder(), {}
+    for cells in read_result_rows(table.path, table.add_other_sheet):
+        with _naming_the_row(table.path, cells):
+            is_marker = _MARKER.fullmatch(cells[NAME]) and cells.get("Bench Name") != cells[NAME]
+            if "Verdict" in cells and is_marker:
+                table.markers.append(our_evidence(cells))
+            elif "Verdict" in cells:
+                ours.append(_Judged(our_evidence(cells), cells.get("Origin", "").lower(), holds_tensor(cells)))
+            elif is_marker:
+                table.markers.append(Evidence(cells[NAME], *read_stated(cells)[:2]))
+            elif cells[NAME]:
+                stated[id(builder.add_row(cells))] = read_stated(cells)
+            else:
+                table.lone_rows.append(_lone_row(cells))
+    table.is_ours = not (builder.rows or table.lone_rows)
+    if table.is_ours:
+        _rule_on_rows(table, ours, referee)
+        return None
+    table.lone_rows += ours
+    rebuilt = builder.finish(table.path, place)
+    table.stated = [stated[id(row)] for row in rebuilt.rows()]
+    return rebuilt
+
+
+def _lone_row(cells: Cells) -> _Judged:
+    verdict, reason, *_ = read_stated(cells)
+    if verdict is not Verdict.ERROR:
+        verdict, reason = Verdict.WARNING, "not checked: the target has no such value"
+    return _Judged(Evidence(cells.get("Bench Name", ""), verdict, reason))
+
+
+def _diagnosed_rows(table: Table, stated: Sequence[Stated]) -> Iterator[_Judged]:
+    for row, own in zip(table.rows(), stated, strict=True):
+        evidence = add_stated(row, table.mode, own)
+        origin = row.origin if evidence.verdict is row.verdict else None
+        yield _Judged(evidence, origin or "", type(row.target.content) is Tensor)
+
+
+def _rule_on_rows(table: _Saved, rows: Iterable[_Judged], referee: Referee) -> None:
     has_tensors = has_partner = is_checked = False
-    markers = []
-    for cells, row in _evidence(table):
-        if _MARKER.fullmatch(row.name) and cells.get("Bench Name") != row.name:
-            markers.append(row)
-            continue
+    for row, origin, is_tensor in rows:
         table.found[row.verdict] += 1
-        has_tensors |= holds_tensor(cells)
-        has_partner |= row.verdict is not Verdict.WARNING and bool(cells.get("NPU Dtype"))
+        has_tensors |= is_tensor
+        has_partner |= row.verdict is not Verdict.WARNING
         is_checked = is_checked or referee.could_fail(row)
-        origin = cells.get("Origin", "").lower()
         if origin and row.verdict is Verdict.ERROR and not row.is_incomplete:
             table.places[row.name] = table.found.total()
             if origin == Origin.INHERITED:
@@ -108,40 +166,27 @@ def _read(path: Path, name: str, referee: Referee) -> _Saved:
         verdict, reason, entry = referee.rule(row)
         table.suite.add_row(Case(row.name, verdict, reason), origin == Origin.INHERITED and not entry)
         table.suite.is_incomplete |= row.is_incomplete
-    _add_markers(table, markers)
+    _add_markers(table)
     # Values saved by hand may be plain numbers only, and comparing those is a comparison.
-    is_debug = path.name.startswith("debug_") and has_partner and not has_tensors
+    is_debug = table.path.name.startswith("debug_") and has_partner and not has_tensors
     if not (is_checked or is_debug or table.suite.is_incomplete):
         table.suite.add_gap(NOTHING_CHECKED)
-    return table
 
 
-def _add_markers(table: _Saved, markers: Sequence[Evidence]) -> None:
+def _add_markers(table: _Saved) -> None:
     """A row whose name is in parentheses stands for what is missing, or repeats the worst row of the later sheets."""
     has_later_sheets = table.found.total() >= xlsx.MAX_ROWS
-    for marker in markers:
+    for marker in table.markers:
         if marker.name == INCOMPLETE:
             table.suite.add_gap(marker.reason)
         elif not (has_later_sheets and worst(table.found).reaches(marker.verdict)):
             table.suite.add_gap(f"{marker.name} stands for rows that this table lacks: {marker.reason}")
 
 
-def _evidence(table: _Saved) -> Iterator[tuple[Cells, Evidence]]:
-    coarsest, originals = FLOAT32, []
-    for cells in read_result_rows(table.path, table.add_other_sheet):
-        if "Verdict" in cells:
-            yield cells, _judged(table.path, cells, None)
-        else:
-            dtypes = (find_dtype(cells.get(f"{side} Dtype", "")) for side in ("NPU", "Bench"))
-            coarsest = reduce(coarser, filter(None, dtypes), coarsest)
-            originals.append({column: cell for column, cell in cells.items() if column not in (STACK, *OURS)})
-    table.is_ours = not originals
-    yield from fail_wrong_gradients([(cells, _judged(table.path, cells, coarsest)) for cells in originals], coarsest)
-
-
-def _judged(path: Path, cells: Cells, coarsest: Dtype | None) -> Evidence:
+@contextmanager
+def _naming_the_row(path: Path, cells: Cells) -> Iterator[None]:
     try:
-        return original_evidence(cells, coarsest) if coarsest else our_evidence(cells)
+        yield
     except (ValueError, OverflowError) as error:
         raise UserError(
             f"{path}: compare writes no row like {cells[NAME]!r:.120}: {error}",
@@ -166,9 +211,7 @@ def _in_running_order(table: _Saved, sources: dict[str, Evidence | None]) -> lis
     is_sorted = any(
         table.places[row.name] < table.places[source.name]
         for row in table.heirs
-        if (source := sources[row.reason])
-        and row.reason == f"inherited from {_source_call(row)}"
-        and source.name in table.places
+        if (source := sources[row.reason]) and source.name in table.places and not _source_place(row)
     )
 
     def position(row: Evidence) -> tuple[bool, float]:
@@ -182,6 +225,12 @@ def _source_call(row: Evidence) -> str:
     """Return the call that a row inherited its error from, or the row of a later call where that first showed."""
     match = _INHERITED.fullmatch(row.reason)
     return match[1] if match else ""
+
+
+def _source_place(row: Evidence) -> str:
+    """Return the step and rank that a row inherited its error from, unless they are its own."""
+    match = _INHERITED.fullmatch(row.reason)
+    return (match[2] or "") if match else ""
 
 
 def _source(reason: str, table: _Saved, tables: Sequence[_Saved], referee: Referee) -> Evidence | None:

@@ -46,7 +46,7 @@ def holds_tensor(cells: Cells, side: str = "NPU") -> bool:
 
 def tensor_pair(cells: Cells) -> TensorPair | None:
     if holds_tensor(cells) and holds_tensor(cells, "Bench"):
-        return TensorPair(_tensor(cells, "NPU"), _tensor(cells, "Bench"))
+        return TensorPair(read_tensor(cells, "NPU"), read_tensor(cells, "Bench"))
     return None
 
 
@@ -56,12 +56,14 @@ def our_evidence(cells: Cells) -> Evidence:
         raise ValueError(f'{cells["Verdict"]!r:.40} under "Verdict" is no verdict')
     verdict, reason = Verdict(cells["Verdict"].lower()), cells.get("Reason", "")
     evidence = Evidence(cells.get(NAME, ""), verdict, reason)
+    if verdict is Verdict.ERROR and cells.get("Origin") and cells.get("Bench Name") in ("", ABSENT):
+        return evidence._replace(defect=Defect.NONFINITE)  # nothing else is a fault without a partner
     lacks_record = ABSENT in (cells.get("NPU Dtype"), cells.get("Bench Dtype"))
     pair = tensor_pair(cells)
     lacks_file = pair is not None and pair.size > 0 and cells.get("MaxAbsErr") == UNSUPPORTED
     if verdict is Verdict.ERROR and (lacks_record or lacks_file):
         return evidence._replace(is_incomplete=True)
-    if pair is None:
+    if pair is None or evidence.is_left_out:
         return evidence
 
     sizes = None
@@ -83,14 +85,17 @@ def cosine(cells: Cells) -> float | None:
     return 0.0 if value is not None and math.isnan(value) else value
 
 
-def _tensor(cells: Cells, side: str) -> Tensor:
-    sizes = re.findall(r"[0-9]{1,18}", cells.get(f"{side} Tensor Shape", ""))
+def read_shape(cells: Cells, side: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]{1,18}", cells.get(f"{side} Tensor Shape", ""))))
+
+
+def read_tensor(cells: Cells, side: str) -> Tensor:
     texts = [cells.get(f"{side} {name}", "") for name in ("max", "min", "mean", "l2norm")]
     highest, lowest, mean, norm = (_BOOLEANS.get(text.lower(), number(text)) for text in texts)
     requires_grad = _BOOLEANS.get(cells.get(f"{side} Requires_grad", "").lower())
     return Tensor(
         cells[f"{side} Dtype"],
-        tuple(map(int, sizes)),
+        read_shape(cells, side),
         highest,
         lowest,
         mean,
