@@ -6,12 +6,12 @@ from msprobe.operators.entry import Family
 _SDPA = "scaled_dot_product_attention"
 
 _LAYERS = [
-    define("npu_rms_norm", Family.NORMALIZATION, "input gamma epsilon", None, weights="gamma", equals="rms_norm"),
+    define("npu_rms_norm", Family.NORMALIZATION, "input gamma epsilon", "npu", weights="gamma", equals="rms_norm"),
     # Its second result is not written on the Atlas inference series.
-    define("npu_add_rms_norm", Family.NORMALIZATION, "x1 x2 gamma epsilon", None, weights="gamma", meaningless=(1,)),
+    define("npu_add_rms_norm", Family.NORMALIZATION, "x1 x2 gamma epsilon", "npu", weights="gamma", meaningless=(1,)),
     define("npu_gemma_rms_norm", Family.NORMALIZATION, "input gamma epsilon", weights="gamma"),
     define("npu_add_layer_norm", Family.NORMALIZATION, "x1 x2 gamma beta epsilon", weights="gamma beta"),
-    define("npu_swiglu", Family.SMOOTH, "input dim", None),
+    define("npu_swiglu", Family.SMOOTH, "input dim", "npu"),
     define("npu_fast_gelu", Family.SMOOTH, "input", "activations:quick_gelu", is_elementwise=True),
     define("npu_silu", Family.SMOOTH, "input", "activations:silu", is_elementwise=True, equals="silu"),
     define("npu_gelu", Family.SMOOTH, equals="gelu"),
@@ -19,8 +19,8 @@ _LAYERS = [
         "npu_linear", Family.CONTRACTION, "input weight bias", "products:linear", weights="weight bias", equals="linear"
     ),
     *define_each("npu_conv2d npu_conv3d npu_conv_transpose2d", Family.CONTRACTION, "input weight bias"),
-    define("npu_rotary_mul", Family.ADD, "input r1 r2 rotary_mode rotate", None),
-    define("npu_scaled_masked_softmax", Family.EXPONENTIAL, "input mask scale fixed_triu_mask", None, masks="mask"),
+    define("npu_rotary_mul", Family.ADD, "input r1 r2 rotary_mode rotate", "npu"),
+    define("npu_scaled_masked_softmax", Family.EXPONENTIAL, "input mask scale fixed_triu_mask", "npu", masks="mask"),
     define("npu_dropout", Family.RANDOM, "input p"),
     define("npu_dtype_cast", Family.MOVE, "input dtype", equals="to", keeps_infinities=True),
     define("npu_format_cast", Family.MOVE),
@@ -34,17 +34,17 @@ _LAYERS = [
 ]
 
 _QUANTIZED_AND_EXPERTS = [
-    define("npu_dynamic_quant", Family.STEP, "input", None),
+    define("npu_dynamic_quant", Family.STEP, "input", "npu_experts"),
     define("npu_quantize", Family.STEP),
     define("npu_dequant_swiglu_quant", Family.STEP),
-    define("npu_quant_matmul", Family.CONTRACTION, "x1 x2 scale", None, weights="x2"),
+    define("npu_quant_matmul", Family.CONTRACTION, "x1 x2 scale", "npu_experts", weights="x2"),
     define("npu_weight_quant_batchmatmul", Family.CONTRACTION, "x weight", weights="weight"),
-    define("npu_grouped_matmul", Family.CONTRACTION, "x weight", None, weights="weight bias"),
-    define("npu_moe_gating_top_k_softmax", Family.SELECTION, "x finished k", None),
+    define("npu_grouped_matmul", Family.CONTRACTION, "x weight", "npu_experts", weights="weight bias"),
+    define("npu_moe_gating_top_k_softmax", Family.SELECTION, "x finished k", "npu_experts"),
     # Its third result is allocated always, and written only with `out_flag`.
-    define("npu_moe_gating_top_k", Family.SELECTION, "x k", None, meaningless=(2,)),
-    define("npu_moe_token_permute", Family.LOOKUP, "tokens indices num_out_tokens padded_mode", None),
-    define("npu_moe_token_unpermute", Family.LOOKUP, "permuted_tokens sorted_indices probs", None),
+    define("npu_moe_gating_top_k", Family.SELECTION, "x k", "npu_experts", meaningless=(2,)),
+    define("npu_moe_token_permute", Family.LOOKUP, "tokens indices num_out_tokens padded_mode", "npu_experts"),
+    define("npu_moe_token_unpermute", Family.LOOKUP, "permuted_tokens sorted_indices probs", "npu_experts"),
 ]
 
 _ATTENTION = [
@@ -54,7 +54,7 @@ _ATTENTION = [
         Family.ATTENTION,
         "query key value head_num input_layout pse padding_mask atten_mask scale keep_prob pre_tockens next_tockens "
         "inner_precise prefix actual_seq_qlen actual_seq_kvlen sparse_mode gen_mask_parallel sync",
-        None,
+        "npu_attention",
         also="npu_fusion_attention_v2 npu_fusion_attention_v3",
         masks="atten_mask padding_mask",
         meaningless=(3, 4, 5),
@@ -65,7 +65,7 @@ _ATTENTION = [
         "npu_fused_infer_attention_score",
         Family.ATTENTION,
         "query key value",
-        None,
+        "npu_attention",
         masks="atten_mask",
         ignores="workspace",
         meaningless=(1,),
@@ -75,7 +75,7 @@ _ATTENTION = [
         "npu_prompt_flash_attention npu_incre_flash_attention",
         Family.ATTENTION,
         "query key value",
-        None,
+        "npu_attention",
         masks="atten_mask",
         equals=_SDPA,
     ),
@@ -100,7 +100,7 @@ _ATB = [
         "_npu_paged_attention",
         Family.ATTENTION,
         "query key_cache value_cache num_kv_heads num_heads scale_value block_table context_lens out",
-        None,
+        "npu_attention",
         writes="out",
         ignores="out workspace",
     ),
@@ -108,7 +108,7 @@ _ATB = [
         "_npu_flash_attention",
         Family.ATTENTION,
         "query key value mask seq_len scale_value num_heads num_kv_heads out",
-        None,
+        "npu_attention",
         writes="out",
         ignores="out",
         masks="mask",

@@ -23,18 +23,18 @@ _VIEWS = [
 ]
 
 _REARRANGING = [
-    define("cat", Family.MOVE, "tensors dim", None, also="concat concatenate"),
-    define("stack", Family.MOVE, "tensors dim", None),
+    define("cat", Family.MOVE, "tensors dim", "indexing", also="concat concatenate"),
+    define("stack", Family.MOVE, "tensors dim", "indexing"),
     *define_each("hstack vstack dstack column_stack row_stack block_diag", Family.MOVE, "tensors"),
-    define("getitem", Family.MOVE, "input indices", None),
+    define("getitem", Family.MOVE, "input indices", "indexing"),
     define("setitem", Family.MOVE, "input indices value", writes="input"),
     # These take one sequence, or its numbers one by one.
-    *define_each("repeat tile", Family.MOVE, "input dims second third fourth fifth sixth", None),
-    define("flip", Family.MOVE, "input dims second third", None),
-    define("repeat_interleave", Family.MOVE, "input repeats dim", None),
-    define("roll", Family.MOVE, "input shifts dims", None),
-    *define_each("tril triu", Family.MOVE, "input diagonal", None),
-    define("pad", Family.MOVE, "input pad mode value", None, orders={"constant_pad_nd": "input pad value"}),
+    *define_each("repeat tile", Family.MOVE, "input dims second third fourth fifth sixth", "indexing:tile"),
+    define("flip", Family.MOVE, "input dims second third", "indexing"),
+    define("repeat_interleave", Family.MOVE, "input repeats dim", "indexing"),
+    define("roll", Family.MOVE, "input shifts dims", "indexing"),
+    *define_each("tril triu", Family.MOVE, "input diagonal", "indexing"),
+    define("pad", Family.MOVE, "input pad mode value", "indexing", orders={"constant_pad_nd": "input pad value"}),
     *define_each(
         "pixel_shuffle pixel_unshuffle channel_shuffle fliplr flipud rot90 diag diag_embed diagflat narrow_copy "
         "masked_select masked_scatter index_fill index_copy fill_diagonal slice_scatter select_scatter one_hot "
@@ -48,7 +48,7 @@ _LOOKUPS = [
         "embedding",
         Family.LOOKUP,
         "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse",
-        None,
+        "indexing",
         orders=dict.fromkeys(
             ("Torch.embedding", "Aten.embedding"), "weight input padding_idx scale_grad_by_freq sparse"
         ),
@@ -61,8 +61,8 @@ _LOOKUPS = [
         orders={"Torch.embedding_bag": "weight input offsets"},
         weights="weight",
     ),
-    *define_each("gather index_select", Family.LOOKUP, "input dim index", None),
-    define("take_along_dim", Family.LOOKUP, "input indices dim", None),
+    *define_each("gather index_select", Family.LOOKUP, "input dim index", "indexing"),
+    define("take_along_dim", Family.LOOKUP, "input indices dim", "indexing"),
     *define_each("index take", Family.LOOKUP, "input indices"),
     *define_each("scatter scatter_add scatter_reduce", Family.LOOKUP, "input dim index src"),
     define("index_add", Family.LOOKUP, "input dim index source"),
