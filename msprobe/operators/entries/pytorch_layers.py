@@ -20,7 +20,9 @@ _PRODUCTS = [
     define("kron", Family.MULTIPLY, "input other"),
     define("einsum", Family.CONTRACTION, "equation first second third fourth", "products"),
     define("bilinear", Family.CONTRACTION, "input1 input2 weight bias", weights=_WEIGHT_AND_BIAS),
-    *define_each("inner tensordot chain_matmul multi_dot vecdot scaled_mm int_mm grouped_mm", Family.CONTRACTION, ""),
+    *define_each(
+        "inner trilinear tensordot chain_matmul multi_dot vecdot scaled_mm int_mm grouped_mm", Family.CONTRACTION, ""
+    ),
     *define_each(
         "conv1d conv2d conv3d",
         Family.CONTRACTION,
@@ -78,7 +80,14 @@ _NORMS = [
         also="native_layer_norm",
         weights=_WEIGHT_AND_BIAS,
     ),
-    define("rms_norm", Family.NORMALIZATION, "input normalized_shape weight eps", "norms", weights="weight"),
+    define(
+        "rms_norm",
+        Family.NORMALIZATION,
+        "input normalized_shape weight eps",
+        "norms",
+        also="fused_rms_norm",
+        weights="weight",
+    ),
     define(
         "group_norm",
         Family.NORMALIZATION,
@@ -93,7 +102,14 @@ _NORMS = [
         "input running_mean running_var weight bias training momentum eps",
         "norms",
         orders=dict.fromkeys(
-            ("Torch.batch_norm", "Aten.batch_norm", "native_batch_norm", "cudnn_batch_norm", "batch_norm_impl_index"),
+            (
+                "Torch.batch_norm",
+                "Aten.batch_norm",
+                "native_batch_norm",
+                "cudnn_batch_norm",
+                "miopen_batch_norm",
+                "batch_norm_impl_index",
+            ),
             _TORCH_BATCH_NORM,
         ),
         writes=_STATISTICS,
@@ -111,7 +127,7 @@ _NORMS = [
         weights=_WEIGHT_AND_BIAS,
     ),
     define("normalize", Family.NORMALIZATION, "input p dim eps out", "norms"),
-    *define_each("local_response_norm cosine_similarity var_mean std_mean", Family.NORMALIZATION),
+    *define_each("quantized_batch_norm local_response_norm cosine_similarity var_mean std_mean", Family.NORMALIZATION),
     define("weight_norm", Family.NORMALIZATION, "v g dim", weights="v g"),
 ]
 

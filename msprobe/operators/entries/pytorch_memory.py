@@ -78,7 +78,9 @@ _CONSTRUCTORS = [
     *define_each("new_zeros new_ones new_full new_tensor", Family.MOVE, ignores="input"),
     *define_each("empty empty_strided empty_with_format", Family.UNINITIALIZED, ""),
     *define_each("empty_like new_empty new_empty_strided", Family.UNINITIALIZED, ignores="input"),
-    *define_each("rand randn randint randperm bernoulli multinomial poisson gumbel_softmax", Family.RANDOM, ""),
+    *define_each(
+        "rand randn randint randperm bernoulli multinomial poisson gumbel_softmax fused_dropout", Family.RANDOM, ""
+    ),
     define("Torch.normal", Family.RANDOM, "mean std", equals="normal"),
     *define_each(
         "rand_like randn_like randint_like normal uniform random exponential log_normal cauchy geometric",
