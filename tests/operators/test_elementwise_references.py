@@ -105,6 +105,10 @@ def test_erf_keeps_twelve_digits_near_zero_and_in_the_tail():
     np.testing.assert_allclose(erfc(points), list(map(math.erfc, points)), rtol=1e-12)
 
 
+def test_an_infinity_may_turn_into_any_integer():
+    assert_close(reference_of("Tensor.long").forward(input=ODD), np.array([1, np.nan, np.nan, np.nan, 0]))
+
+
 def test_a_gradient_comes_from_the_recorded_result_where_pytorch_uses_that():
     gradients = reference_of("Torch.sigmoid").backward(np.ones(1), np.ones(1), input=np.array([8.0]))
 

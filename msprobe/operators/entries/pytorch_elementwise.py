@@ -140,7 +140,7 @@ _COPIES = [
     *_each("float half bfloat16", Family.MOVE, reference="elementwise:identity", keeps_infinities=True),
     *_each("double clone contiguous cpu positive", Family.MOVE, reference="elementwise:identity"),
     *_each("cuda npu", Family.MOVE, "input device non_blocking", reference="elementwise:identity"),
-    *_each("long int", Family.MOVE, reference="elementwise:trunc"),
+    *_each("long int", Family.MOVE, reference="elementwise:integer"),
     _one("bool", Family.MOVE),
     *define_each("short char byte cfloat", Family.MOVE),  # the integers among them wrap around
     _one("copy", Family.MOVE, "input src non_blocking", ignores="input"),

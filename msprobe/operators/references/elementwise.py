@@ -65,12 +65,13 @@ def _cast(values: Array, *destinations: Any) -> Any:
         if isinstance(name, str) and (dtype := find_dtype(name)):
             if dtype.kind == "bool":
                 return np.not_equal(values, 0)
-            return _truncate(values) if dtype.kind == "int" else values
+            return _to_integers(values) if dtype.kind == "int" else values
     return values
 
 
-def _truncate(values: Array) -> Any:
-    return np.trunc(values) if np.result_type(values).kind == "f" else values
+def _to_integers(values: Array) -> Any:
+    # Each device has its own integer for an infinity. T5 casts log(0), and never uses the result.
+    return np.where(np.isinf(values), np.nan, np.trunc(values)) if np.result_type(values).kind == "f" else values
 
 
 def _filled(model: Array | None, values: Any) -> Any:
@@ -206,7 +207,7 @@ _STEPS = {
     "round": pointwise(lambda input, decimals=0: np.round(input, decimals), input=lambda: 0),
     "floor": _unary(np.floor, lambda: 0),
     "ceil": _unary(np.ceil, lambda: 0),
-    "trunc": _unary(_truncate, lambda: 0),
+    "trunc": _unary(np.trunc, lambda: 0),
     "sign": _unary(np.sign, lambda: 0),
     "frac": _unary(lambda x: x - np.trunc(x), lambda: 1),
     "floor_divide": _binary(np.floor_divide),
@@ -226,6 +227,7 @@ _COPIES = {
         value=lambda mask: mask != 0,
     ),
     "identity": _unary(lambda x: x, lambda: 1),
+    "integer": _unary(_to_integers),
     "bool": _unary(lambda x: x != 0),
     # `other` lends only its dtype, so its shape must not be broadcast against the input's.
     "to": pointwise(lambda input, other=None, dtype=None: _cast(input, other, dtype), input=lambda: 1)._replace(
