@@ -20,19 +20,21 @@ _PRODUCTS = [
     define("kron", Family.MULTIPLY, "input other"),
     define("einsum", Family.CONTRACTION, "equation first second third fourth", "products"),
     define("bilinear", Family.CONTRACTION, "input1 input2 weight bias", weights=_WEIGHT_AND_BIAS),
-    *define_each("inner tensordot chain_matmul multi_dot vecdot scaled_mm int_mm grouped_mm", Family.CONTRACTION, ""),
+    *define_each(
+        "inner trilinear tensordot chain_matmul multi_dot vecdot scaled_mm int_mm grouped_mm", Family.CONTRACTION, ""
+    ),
     *define_each(
         "conv1d conv2d conv3d",
         Family.CONTRACTION,
         "input weight bias stride padding dilation groups",
-        None,
+        "convolutions:conv",
         weights=_WEIGHT_AND_BIAS,
     ),
     *define_each(
         "conv_transpose1d conv_transpose2d conv_transpose3d",
         Family.CONTRACTION,
         "input weight bias stride padding output_padding groups dilation",
-        None,
+        "convolutions:conv_transpose",
         weights=_WEIGHT_AND_BIAS,
     ),
     define(
@@ -78,7 +80,14 @@ _NORMS = [
         also="native_layer_norm",
         weights=_WEIGHT_AND_BIAS,
     ),
-    define("rms_norm", Family.NORMALIZATION, "input normalized_shape weight eps", "norms", weights="weight"),
+    define(
+        "rms_norm",
+        Family.NORMALIZATION,
+        "input normalized_shape weight eps",
+        "norms",
+        also="fused_rms_norm",
+        weights="weight",
+    ),
     define(
         "group_norm",
         Family.NORMALIZATION,
@@ -93,7 +102,14 @@ _NORMS = [
         "input running_mean running_var weight bias training momentum eps",
         "norms",
         orders=dict.fromkeys(
-            ("Torch.batch_norm", "Aten.batch_norm", "native_batch_norm", "cudnn_batch_norm", "batch_norm_impl_index"),
+            (
+                "Torch.batch_norm",
+                "Aten.batch_norm",
+                "native_batch_norm",
+                "cudnn_batch_norm",
+                "miopen_batch_norm",
+                "batch_norm_impl_index",
+            ),
             _TORCH_BATCH_NORM,
         ),
         writes=_STATISTICS,
@@ -111,7 +127,7 @@ _NORMS = [
         weights=_WEIGHT_AND_BIAS,
     ),
     define("normalize", Family.NORMALIZATION, "input p dim eps out", "norms"),
-    *define_each("local_response_norm cosine_similarity var_mean std_mean", Family.NORMALIZATION),
+    *define_each("quantized_batch_norm local_response_norm cosine_similarity var_mean std_mean", Family.NORMALIZATION),
     define("weight_norm", Family.NORMALIZATION, "v g dim", weights="v g"),
 ]
 
@@ -145,13 +161,13 @@ _REDUCTIONS = [
 
 _SELECTIONS = [
     # In `max(a, b)`, `dim` is the second tensor.
-    *define_each("max min argmax argmin", Family.SELECTION, "input dim keepdim", None),
-    define("topk", Family.SELECTION, "input k dim largest sorted", None),
-    *define_each("sort argsort", Family.SELECTION, "input dim descending stable", None),
+    *define_each("max min argmax argmin", Family.SELECTION, "input dim keepdim", "selections"),
+    define("topk", Family.SELECTION, "input k dim largest sorted", "selections"),
+    *define_each("sort argsort", Family.SELECTION, "input dim descending stable", "selections"),
     define("kthvalue", Family.SELECTION, "input k dim keepdim"),
     *define_each("median nanmedian mode cummax cummin", Family.SELECTION, "input dim keepdim"),
-    define("bucketize", Family.STEP, "input boundaries", None),
-    define("searchsorted", Family.STEP, "sorted_sequence input", None),
+    define("bucketize", Family.STEP, "input boundaries", "selections"),
+    define("searchsorted", Family.STEP, "sorted_sequence input", "selections"),
 ]
 
 _POOLING = [
@@ -162,21 +178,21 @@ _POOLING = [
             f"max_pool{n}d",
             Family.KINK,
             "input kernel_size stride padding dilation ceil_mode return_indices",
-            None,
+            "pooling",
             also=f"max_pool{n}d_with_indices",
         ),
         define(
             f"avg_pool{n}d",
             Family.MEAN,
             "input kernel_size stride padding ceil_mode count_include_pad divisor_override",
-            None,
+            "pooling",
         ),
-        define(f"adaptive_avg_pool{n}d", Family.MEAN, "input output_size", None),
+        define(f"adaptive_avg_pool{n}d", Family.MEAN, "input output_size", "pooling"),
         define(
             f"adaptive_max_pool{n}d",
             Family.KINK,
             "input output_size return_indices",
-            None,
+            "pooling",
             also=f"adaptive_max_pool{n}d_with_indices",
         ),
     )
@@ -187,7 +203,7 @@ _RESAMPLING = [
         "interpolate",
         Family.OPAQUE,
         "input size scale_factor mode align_corners recompute_scale_factor antialias",
-        None,
+        "pooling",
         also="upsample",
     ),
     define("grid_sample", Family.OPAQUE, "input grid mode padding_mode align_corners"),
@@ -200,29 +216,29 @@ _LOSSES = [
         "cross_entropy",
         Family.LOSS,
         "input target weight size_average ignore_index reduce reduction label_smoothing",
-        None,
+        "losses",
         orders={"cross_entropy_loss": "input target weight reduction ignore_index label_smoothing"},
     ),
     define(
         "nll_loss",
         Family.LOSS,
         "input target weight size_average ignore_index reduce reduction",
-        None,
+        "losses",
         orders=dict.fromkeys(
             ("Aten.nll_loss", "nll_loss_forward", "nll_loss2d"), "input target weight reduction ignore_index"
         ),
     ),
-    define("mse_loss", Family.LOSS, "input target size_average reduce reduction", None),
-    define("l1_loss", Family.KINK, "input target size_average reduce reduction", None),
-    define("smooth_l1_loss", Family.LOSS, "input target size_average reduce reduction beta", None),
-    define("huber_loss", Family.LOSS, "input target reduction delta", None),
-    define("kl_div", Family.LOSS, "input target size_average reduce reduction log_target", None),
-    define("binary_cross_entropy", Family.LOSS, "input target weight size_average reduce reduction", None),
+    define("mse_loss", Family.LOSS, "input target size_average reduce reduction", "losses"),
+    define("l1_loss", Family.KINK, "input target size_average reduce reduction", "losses"),
+    define("smooth_l1_loss", Family.LOSS, "input target size_average reduce reduction beta", "losses"),
+    define("huber_loss", Family.LOSS, "input target reduction delta", "losses"),
+    define("kl_div", Family.LOSS, "input target size_average reduce reduction log_target", "losses"),
+    define("binary_cross_entropy", Family.LOSS, "input target weight size_average reduce reduction", "losses"),
     define(
         "binary_cross_entropy_with_logits",
         Family.LOSS,
         "input target weight size_average reduce reduction pos_weight",
-        None,
+        "losses",
         orders=dict.fromkeys(
             ("Torch.binary_cross_entropy_with_logits", "Aten.binary_cross_entropy_with_logits"),
             "input target weight pos_weight reduction",
