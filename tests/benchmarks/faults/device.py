@@ -53,6 +53,9 @@ class Device(TorchDispatchMode):
     def break_kernel(self, ops: set[str], bug: KernelBug, site: torch.nn.Module, from_step: int) -> None:
         """Run `bug` for `ops` inside the module `site`, and inside the backward pass of what it computed."""
         self._bug, self._bug_ops, self._bug_from_step = bug, ops, from_step
+        self.watch(site)
+
+    def watch(self, site: torch.nn.Module) -> None:
         site.forward = self._watching_site()(site.forward)
 
     @contextmanager
@@ -64,8 +67,10 @@ class Device(TorchDispatchMode):
         self._site_nodes.append(range(first_node, torch.autograd._get_sequence_nr()))
 
     def _is_broken(self, op: str) -> bool:
-        if op not in self._bug_ops or self.step < self._bug_from_step:
-            return False
+        return op in self._bug_ops and self.step >= self._bug_from_step and self.is_at_site()
+
+    def is_at_site(self) -> bool:
+        """Whether the running kernel belongs to the watched module, or to the backward pass of what it computed."""
         if node := torch._C._current_autograd_node():
             return any(node._sequence_nr() in nodes for nodes in self._site_nodes)
         return self._inside_site
@@ -80,7 +85,9 @@ class Device(TorchDispatchMode):
         if op in MATMULS:
             return self._split_k_matmul(kernel, *args)
         if op == "convolution":
-            return self._split_channel_convolution(kernel, *args)
+            image, *_, is_transposed, _, groups = args
+            can_split = image.ndim == 4 and not is_transposed and groups == 1
+            return (self._split_channel_convolution if can_split else _rounded_from_float64)(kernel, *args)
         if op in TRANSCENDENTAL:
             return self._off_in_last_place(kernel(*args))
         if op in WIDER_INTERMEDIATES and args[0].dtype.is_floating_point:
@@ -125,7 +132,8 @@ def _rounded_from_float64(kernel, *args):
             return torch.float64
         return tree_map_only(torch.Tensor, lambda tensor: cast(tensor, torch.float64), argument)
 
-    out, precise = kernel(*args), kernel(*map(widen, args))
+    keywords = {name: widen(argument) for name, argument in kernel.keywords.items()}
+    out, precise = kernel(*args), kernel(*map(widen, args), **keywords)
     for narrow, wide in zip(out, precise, strict=True) if isinstance(out, tuple) else [(out, precise)]:
         if narrow is not None:
             aten.copy_.default(narrow, wide)

@@ -1,7 +1,5 @@
-"""Record the held-out cases as ROOT/CASE/{target,bench,truth.json}. Needs a Python that has the original."""
+"""Records one untrained case, and finds its culprit. `verdicts/score.py untrained` is the command."""
 
-import argparse
-import json
 import multiprocessing
 import os
 import shutil
@@ -9,8 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
-import torch._dynamo  # optimizers and dispatch modes import it, which would take seconds in every fork
+import torch._dynamo  # noqa: F401 - optimizers and dispatch modes import it, which would take seconds in every fork
 from cases import CASES, Case
 from training import Recording, train
 from truth import acceptable_calls, fault_and_noise, first_divergence
@@ -60,42 +57,10 @@ def locate_fault(case: Case, recording: Recording, folder: Path) -> dict:
 def record_case(name: str, recording: Recording, folder: Path) -> dict:
     case = CASES[name]
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "truth.json").unlink(missing_ok=True)
     truth = {"case": name, **recording._asdict(), "ranks": case.world_size, "kinds": case.kinds, "accept": []}
     if case.fault:
         truth |= locate_fault(case, recording, folder)
     if not case.fault or recording.task != "tensor":
         for side in ("target", "bench"):
             record_side(case, side, recording, folder)
-    (folder / "truth.json").write_text(json.dumps(truth, indent=1))
     return truth
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root", type=Path, metavar="ROOT")
-    parser.add_argument("cases", nargs="*", metavar="CASE")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--task", choices=["tensor", "statistics"], default="tensor")
-    parser.add_argument("--level", choices=["mix", "L0", "L1"], default="mix")
-    options = parser.parse_intermixed_args()
-    if unknown := [name for name in options.cases if name not in CASES]:
-        parser.error(f"no case is named {', '.join(unknown)}; choose from {', '.join(CASES)}")
-
-    torch.set_num_threads(1)
-    torch.backends.mkldnn.enabled = False  # its fused LSTM would bypass the simulated device's kernels
-    recording = Recording(options.seed, options.task, options.level)
-    failed = []
-    for name in options.cases or CASES:
-        try:
-            accept = record_case(name, recording, options.root.resolve() / name)["accept"]
-            print(f"{name:30} {accept[0] if accept else 'clean'}", flush=True)
-        except RecordingError as error:
-            print(f"{name:30} NOT RECORDED: {error}", flush=True)
-            failed.append(name)
-    if failed:
-        sys.exit(f"not recorded: {' '.join(failed)}")
-
-
-if __name__ == "__main__":
-    main()
