@@ -167,6 +167,7 @@ class Origins:
         case.parents = [*case.parents, *(trace for trace in candidates if trace.carried and trace.error >= needed)]
         if operand is None:  # an integer may have been picked by the latest floats, as the next token is
             case.parents += [trace for trace in self.recent.traces if trace.operand][-2:]
+            case.parents += [trace for trace in self.recent.traces if not (trace.operand or trace.carried)]
         return case
 
     def _maker(self, case: Case) -> Call | None:

@@ -209,6 +209,9 @@ class _Walk:
                 self._suspects.pass_on(
                     case if is_own else origins.case_of_earlier_tensor(pair, row, operand, None, inputs)
                 )
+            if operand is None and row.target.role is Role.OUTPUT and row.deviation and row.deviation.is_partial:
+                # Statistics of indices can agree although rounding has tipped some of them.
+                origins.recent.add(Trace(None, 0.0, max([parent.noise for parent in inputs], default=0.0)))
             return Trace(operand, 0.0, 0.0, (), is_mixed)
 
         build = origins.case_of_result if is_own else origins.case_of_earlier_tensor

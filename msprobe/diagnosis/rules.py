@@ -139,6 +139,11 @@ def after_a_mismatch(case: Case) -> Judgement | None:
     return None if is_nan and is_harmless and not had_nan else EXPLAINED  # a tie does not make a NaN
 
 
+def after_a_cause_by_an_unrecorded_path(case: Case) -> Judgement | None:
+    """No recorded call gave this tensor, and one shortly before it differs by enough to account for it."""
+    return EXPLAINED if case.link is Link.UNTRACED and _shows_a_cause(case) and not case.mismatch else None
+
+
 def tipped_by_rounding(case: Case) -> Judgement | None:
     """Rounding tipped a comparison or a ranking, which changes the result by far more than rounding."""
     is_step = case.link is Link.RESULT and family_of(case.pair.target.operator) in (Family.STEP, Family.SELECTION)
@@ -148,12 +153,25 @@ def tipped_by_rounding(case: Case) -> Judgement | None:
         return None
     own = case.row.own_error
     if own and _is_verified(own):
+        # With equal inputs only a ranking has a choice, among equal scores.
+        is_ranking = family_of(case.pair.target.operator) is Family.SELECTION
+        if not (is_ranking or any(parent.error for parent in case.parents)):
+            return None
         reason: str | None = "rounding tipped a tie: each side is right for its own inputs"
     else:
         reason = ties.describe_possible_ties(case)
     if reason is None:
         return None
     return EXPLAINED if _shows_a_cause(case) else Judgement(Outcome.EXCUSED, reason, evidence=own and own.evidence)
+
+
+def size_after_unseen_ties(case: Case) -> Judgement | None:
+    """Statistics miss a router's tipped choices, which then give an expert a few rows more or less."""
+    if case.link is Link.UNTRACED and ties.is_size_that_ties_change(case):
+        assert case.mismatch
+        reason = f"not decided: {case.mismatch.reason}, as after choices that rounding tipped; {_RECORD_TENSORS}"
+        return Judgement(Outcome.EXCUSED, reason)
+    return None
 
 
 def mismatch(case: Case) -> Judgement | None:
@@ -219,7 +237,9 @@ RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     more_than_an_argument_explains,
     after_arguments_in_other_forms,
     after_a_mismatch,
+    after_a_cause_by_an_unrecorded_path,
     tipped_by_rounding,
+    size_after_unseen_ties,
     mismatch,
     right_for_own_inputs,
     gross_error,

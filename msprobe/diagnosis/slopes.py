@@ -176,8 +176,9 @@ def _smooth(call: CallTensors, result: Operand) -> Response:
     # In its tails such a function is a difference of larger numbers, though not without limit.
     tails = min(x.dtype.epsilon, FLOAT32.epsilon) * min(x.scale, 1e4 * result.scale)
     spikes = max(x.deviation.peak / result.scale, 1.0) if result.scale else 1.0
+    moved = min(_rms(call), 1e4 * x.error * result.scale) if result.scale else _rms(call)
     return Response(
-        largest_error(call.inputs), _rms(call) / 2 + tails, _rms(call), length=x.size / result.size, spikes=spikes
+        largest_error(call.inputs), moved / 2 + tails, moved, length=x.size / result.size, spikes=spikes
     )
 
 

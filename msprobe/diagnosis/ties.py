@@ -52,6 +52,18 @@ def describe_possible_ties(case: Case) -> str | None:
     return f"not decided: no more elements differ than rounding may have tipped; to check each of them, {remedy}"
 
 
+def is_size_that_ties_change(case: Case) -> bool:
+    """Say whether one axis is a little longer on one side, shortly after integers that were chosen by noisy floats."""
+    target, bench = case.row.target.content, case.row.bench and case.row.bench.content
+    if type(target) is not Tensor or type(bench) is not Tensor or len(target.shape) != len(bench.shape):
+        return False
+    noise = max((parent.noise for parent in case.parents if parent.operand is None and not parent.error), default=0.0)
+    sizes = [(ours, theirs) for ours, theirs in zip(target.shape, bench.shape, strict=True) if ours != theirs]
+    if len(sizes) != 1 or not noise:
+        return False
+    return abs(sizes[0][0] - sizes[0][1]) <= _most_flips(SWAPS_PER_ERROR * noise, sizes[0][1])
+
+
 def _share_that_may_flip(family: Family, scores: list[Operand], result: Tensor, case: Case) -> float:
     """Return the share of the result's elements that is expected to change with the errors of the scores."""
     error = max((x.error for x in scores), default=0.0)

@@ -14,6 +14,7 @@ from msprobe.diagnosis.tolerances import GROSS
 UNBOUNDED = math.inf  # the error of a mismatch: after other indices, another shape or a NaN, any error may follow
 _MAX_CARRIED = 4
 _RECENT = 16
+_CLEARLY_LARGER = 3.0  # by which a later cause must outweigh an earlier one to come first
 
 
 class Carried(NamedTuple):
@@ -39,9 +40,13 @@ def carried_from(parents: Sequence[Trace]) -> tuple[Carried, ...]:
     affected = [parent for parent in parents if parent.carried]
     if not affected:
         return ()
-    affected.sort(key=lambda parent: -parent.error)
-    causes = list(dict.fromkeys(each.cause for parent in affected for each in parent.carried))
-    causes.sort(key=lambda cause: cause.verdict is not Verdict.ERROR)
+    shares: dict[Cause, float] = {}
+    for parent in affected:
+        for place, (cause, _) in enumerate(parent.carried):
+            shares[cause] = max(shares.get(cause, 0.0), min(parent.error, 1e3) / _CLEARLY_LARGER ** (2 * place))
+    earliest = min(shares, key=lambda cause: cause.number)
+    shares[earliest] *= _CLEARLY_LARGER
+    causes = sorted(shares, key=lambda cause: (cause.verdict is not Verdict.ERROR, -shares[cause]))
 
     def noise(parent: Trace, cause: Cause) -> float:
         return next((each.noise for each in parent.carried if each.cause is cause), parent.error)

@@ -29,7 +29,7 @@ def read_loose(file: DumpFile, pool: Pool) -> Dump:
         for key, member in listing:
             place = path.relative_to(file.path).as_posix() if path != file.path else path.name if key is None else None
             name = ":".join(part for part in (place, key) if part is not None)
-            value = BareValue(name, "", Role.OUTPUT, None, str(path), key)
+            value = BareValue(name, "", Role.OUTPUT, None, str(path), key=key)
             if type(member) is int:
                 tensors.append((value, None, member))
             elif type(member) is Constant:

@@ -61,7 +61,7 @@ def test_another_winner_is_excused_only_by_a_tie(tmp_path, gap, verdict):
 )
 def test_a_flip_whose_scores_cannot_be_read_again_is_not_excused(tmp_path, monkeypatch, name, operand, results):
     def run(pool, function, tasks, run=WorkerPool.run):
-        return enumerate([Failure("MemoryError")] * len(tasks)) if ".ties:" in function else run(pool, function, tasks)
+        return enumerate([Failure("MemoryError")] * len(tasks)) if ".own_error." in function else run(pool, function, tasks)
 
     def record(dump, is_target):
         scores = rounded(np.array([0.1, 1.0], np.float32), is_target)
@@ -70,7 +70,7 @@ def test_a_flip_whose_scores_cannot_be_read_again_is_not_excused(tmp_path, monke
     monkeypatch.setattr(WorkerPool, "run", run)
     result = compare(tmp_path, record)
 
-    assert result.verdict == "error" and "could not be checked for ties: MemoryError" in result.incomplete[0]
+    assert result.verdict == "error" and "could not be computed again: MemoryError" in result.incomplete[0]
 
 
 @pytest.mark.parametrize(("is_sorted", "is_blamed"), [(False, False), (True, True)])
@@ -89,12 +89,14 @@ def test_the_top_k_may_come_in_any_order_where_none_was_asked_for(tmp_path, is_s
 @pytest.mark.parametrize(("place", "verdict"), [((0, 0), "warning"), ((5, 5), "error")])
 def test_a_flip_is_excused_only_at_the_threshold(tmp_path, name, place, verdict):
     x = normal(64, 64)
-    x[0, 0], x[5, 5] = 0, 0.3
+    x[0, 0], x[5, 5] = -1e-9, -0.3
 
     def record(dump, is_target):
-        arguments, result = ([0], x > 0) if "gt" in name else ([], np.floor(x))
+        own = rounded(x, is_target).copy()
+        own[0, 0] = 1e-9 if is_target else -1e-9
+        arguments, result = ([0], own > 0) if "gt" in name else ([], np.floor(own))
         if is_target:
-            result[place] = not result[place]
-        dump.forward(f"{name}.0.forward", [rounded(x, is_target), *arguments], [result])
+            result[place] = 1 if "gt" in name else 0
+        dump.forward(f"{name}.0.forward", [own, *arguments], [result])
 
     assert compare(tmp_path, record).verdict == verdict

@@ -172,7 +172,7 @@ class Partners:
 def _blank(name: str, found: Found) -> OperatorValue:
     role = Role.OUTPUT if found.slot.startswith("output") else Role.INPUT
     key = found.slot if found.tensor else None
-    return OperatorValue(name, found.slot, role, found.damage, str(found.path), key, device=found.tensor)
+    return OperatorValue(name, found.slot, role, found.damage, str(found.path), key=key, device=found.tensor)
 
 
 def _give(value: OperatorValue, fitted: Fitted, judged_as: str | None = None) -> None:

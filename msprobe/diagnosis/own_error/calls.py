@@ -68,7 +68,7 @@ def bind_arguments(call: Call, operator: Operator, load: Callable[[Value], objec
         if value.role is Role.OUTPUT:
             continue
         name = _module_argument(value, operator) if call.is_module else argument_of(call, value)
-        if name is None or type(value.content) is Malformed:
+        if name is None or type(value.content) is Malformed or value.slot.count(".") > 2:
             raise NotRecorded
         if type(value.content) is Tensor:
             item = None if is_ignored(call, value) else load(value)

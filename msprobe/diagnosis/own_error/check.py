@@ -101,6 +101,9 @@ def _check_side(
         epsilon = tolerances.rounding(dtype, tolerances.UNSEEN_STEPS) if floats else 0.0
         is_ordered = arguments.get("sorted", True) is not False
         return residual.ranking_residual(found, expected, np.asarray(scores), axis, epsilon, is_ordered), expected
+    if reference.ranking and not side.gradient and arguments.get("sorted", True) is False:
+        found = np.sort(found, reference.ranking[1](**arguments)[1])
+        expected = np.sort(expected, reference.ranking[1](**arguments)[1])
     if family is Family.STEP and side.operator.is_elementwise:
         # A kernel may round its threshold or its quotient to the dtype, which tips a value that lies next to it.
         first = next(iter(floats), None)

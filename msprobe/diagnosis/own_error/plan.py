@@ -49,7 +49,7 @@ def measure_own_errors(sides: Sides, pool: Pool) -> None:
         row = checks[index][0]
         if not isinstance(result, Failure):
             row.own_error = result
-        elif result.worker_lost:  # without the check, a wider limit would decide
+        else:  # without the check, a wider limit would decide
             row.unreadable = f"{row.target.name} could not be computed again: {result.reason}"
     formulas = list(_formulas(sides, dumps))
     for index, result in pool.run("msprobe.diagnosis.own_error.formulas:formula_gap", [task for _, task in formulas]):
