@@ -41,6 +41,11 @@ class Comparison:
         return self._outcome.summary.verdict
 
     @property
+    def effects(self) -> list[str]:
+        """What the differences come to: the error of the loss or last result, and the first token that differs."""
+        return list(self._outcome.summary.effects)
+
+    @property
     def findings(self) -> list[Finding]:
         """The calls at fault, the likeliest first. Empty when the runs agree."""
         return list(self._outcome.summary.findings)

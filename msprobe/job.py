@@ -95,19 +95,21 @@ def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | RunAl
     if not request.replays:
         return Run(request, review)
     from msprobe.replay.alone import RunAlone
+    from msprobe.replay.doubts import replay_doubtful_calls
     from msprobe.replay.outcomes import Task
+    from msprobe.replay.pairs import PairReplayer
     from msprobe.replay.suspects import replay_suspects
     from msprobe.replay.workers import Replayer
 
     if not request.has_bench:
         return RunAlone(request, review)
-    replayer = stack.enter_context(Replayer(Task(), jobs=1))
+    replayer = PairReplayer(stack.enter_context(Replayer(Task(), jobs=1)))
 
     def replay_and_review(table: Table) -> None:
         replay_suspects(table, replayer)
         review(table)
 
-    return Run(request, replay_and_review)
+    return Run(request, replay_and_review, lambda sides: replay_doubtful_calls(sides, replayer))
 
 
 @contextmanager

@@ -40,7 +40,7 @@ class DiffAnalysis:
         if gaps := list(rows):
             calls[INCOMPLETE] = {"is_same": False, "op_items": gaps}
         for cause in table.causes:
-            self._keep(cause, calls[cause.call.name]["op_items"] if cause.call.name in calls else [])
+            self._suspects[cause.place.step or 0, cause.place.rank or 0, cause.call.name] = _items_of(cause, calls)
         self._write(file_stem(table.place, "compare_result"), calls)
 
     def finish(self, summary: Summary) -> None:
@@ -58,15 +58,13 @@ class DiffAnalysis:
                         "stack_info": finding.stack,
                         "kind": finding.kind,
                         "message": finding.message,
+                        "repeats": finding.repeats,
                     }
                 )
         if found:
             self._write("diff_analyze", found)
         names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
         write_summary(self._stage("summary"), summary, names)
-
-    def _keep(self, cause: Cause, items: list[Item]) -> None:
-        self._suspects[cause.place.step or 0, cause.place.rank or 0, cause.call.name] = items
 
     def _write(self, stem: str, content: object) -> None:
         self._stage(stem).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="ascii")
@@ -75,6 +73,14 @@ class DiffAnalysis:
         draft, final = self._folder.stage(stem, "json")
         self.files.append(final)
         return draft
+
+
+def _items_of(cause: Cause, calls: dict[str, dict[str, Any]]) -> list[Item]:
+    """Return the rows of the call at fault. `Optimizer.step` is in no table, and its result is the wrong weight."""
+    if cause.call.name in calls:
+        return list(calls[cause.call.name]["op_items"])
+    items = (item for call in calls.values() for item in call["op_items"])
+    return [item | {"state": Role.OUTPUT.value} for item in items if item[NAME] == cause.row.target.name]
 
 
 def _is_same(pair: CallPair) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from msprobe.comparison.results import ErrorMap, Pattern
+from msprobe.comparison.results import ErrorMap, Pattern, Residual
 from msprobe.core.difference import Difference
 from msprobe.dump.model import Phase, Tensor
 
@@ -50,6 +50,7 @@ class OutputCheck(NamedTuple):
     columns: dict[str, object] | None = None  # of the details table
     evidence: Evidence | None = None
     is_nonfinite: bool = False
+    residual: Residual | None = None  # None unless its values were held against the reference's
 
 
 @dataclass(slots=True)

@@ -1,50 +1,38 @@
-"""`compare --replay`: each suspect is computed again from each side's own inputs, free of upstream error."""
+"""`compare --replay`, after judging: each finding says what a replay makes of its call, and which side is wrong."""
 
-from pathlib import Path
-
-from msprobe.comparison.results import Table, Verdict
-from msprobe.core.errors import UserError
-from msprobe.dump.model import Call, Format, Mode
-from msprobe.replay.calls import RecordedCall, read_calls
+from msprobe.comparison.results import Cause, Evidence, Kind, Table, Verdict
 from msprobe.replay.outcomes import PhaseCheck, Status
-from msprobe.replay.workers import Replayer
+from msprobe.replay.pairs import PairReplayer
 
-_REPLAYED = 20  # of each table's causes
+_REPLAYED = 20  # of each table's causes, beside those that a replay has found
 
 
-def replay_suspects(table: Table, replayer: Replayer) -> None:
+def replay_suspects(table: Table, replayer: PairReplayer) -> None:
     """Set `replay` on each cause of the table that is an error, and `wrong_side` where the replay shows it."""
-    errors = [cause for cause in table.causes if cause.verdict is Verdict.ERROR]
-    causes = errors[:_REPLAYED]
-    if not (causes and table.target and table.bench):
-        return
-    for cause in errors[_REPLAYED:]:
-        cause.replay = f"not replayed: only the first {_REPLAYED} suspects of a table are"
-    partners = {pair.target.name: pair.bench for pair in table.calls}
-    suspects = [cause.call for cause in causes]
-    ours = _checks(table, table.target, list(suspects), replayer)
-    theirs = _checks(table, table.bench, [partners.get(call.name) for call in suspects], replayer)
+    causes = []
+    for number, cause in enumerate(cause for cause in table.causes if cause.verdict is Verdict.ERROR):
+        if cause.kind is Kind.UPDATE:
+            cause.replay = "not replayed: the optimizer's step is no recorded call"
+        elif number < _REPLAYED or cause.evidence is Evidence.REPLAY:
+            causes.append(cause)
+        else:
+            cause.replay = f"not replayed: only the first {_REPLAYED} suspects of a table are"
+    partners = {pair.target.name: pair.bench for pair in table.calls} if causes else {}
+    ours = replayer.check(table, "target", [cause.call for cause in causes])
+    theirs = replayer.check(table, "bench", [partners.get(cause.call.name) for cause in causes])
     for cause, own, other in zip(causes, ours, theirs, strict=True):
-        cause.wrong_side, cause.replay = _conclusion(own, other)
+        cause.wrong_side, cause.replay = _conclusion(own[cause.call.phase], other[cause.call.phase])
+        if cause.wrong_side == "neither" and (side := _wrong_by_reference(cause)):
+            cause.wrong_side = side
+            cause.replay = f"the {side} is within a replay's limit, which is wider than that of the NumPy reference"
+    replayer.forget(table)
 
 
-def _checks(table: Table, path: Path, suspects: list[Call | None], replayer: Replayer) -> list[PhaseCheck]:
-    def skipped(reason: str) -> PhaseCheck:
-        return PhaseCheck(remark=(Status.SKIP, reason))
-
-    if table.place.format is not Format.RECORDS or table.mode is not Mode.TENSOR:
-        return [skipped('it needs dumps of the task "tensor"') for _ in suspects]
-    try:
-        recorded: dict[tuple[str, int], RecordedCall] = {(c.operator, c.number): c for c in read_calls(path)[1]}
-    except UserError as error:
-        return [skipped(error.cause) for _ in suspects]
-    found = [recorded.get((call.operator, call.number)) if call else None for call in suspects]
-    checks = replayer.check(list(filter(None, found)))
-    absent = skipped("only API calls can be replayed; record at level mix")
-    return [
-        next(checks).get(call.phase, absent) if call and own else absent
-        for call, own in zip(suspects, found, strict=True)
-    ]
+def _wrong_by_reference(cause: Cause) -> str | None:
+    own = cause.row.own_error
+    if own is None or own.bench is None or (own.target.excess > 1) == (own.bench.excess > 1):
+        return None
+    return "target" if own.target.excess > 1 else "bench"
 
 
 def _conclusion(target: PhaseCheck, bench: PhaseCheck) -> tuple[str | None, str]:
@@ -53,12 +41,11 @@ def _conclusion(target: PhaseCheck, bench: PhaseCheck) -> tuple[str | None, str]
     if all(is_wrong):
         return "both", f"both sides are wrong for their own inputs; the target's {target.reason}"
     if is_wrong[0]:
-        return (
-            "target",
-            f"the target is wrong for its own inputs{', and the bench right' * is_right[1]}: {target.reason}",
-        )
+        other = ", and the bench right" if is_right[1] else ""
+        return "target", f"the target is wrong for its own inputs{other}: {target.reason}"
     if is_wrong[1]:
-        return "bench", f"the bench is wrong for its own inputs{', and the target right' * is_right[0]}: {bench.reason}"
+        other = ", and the target right" if is_right[0] else ""
+        return "bench", f"the bench is wrong for its own inputs{other}: {bench.reason}"
     if target.status is Status.WARNING:
         return "neither", f"no kernel is at fault: the target's {target.reason}"
     if all(is_right):

@@ -6,7 +6,7 @@ from pathlib import Path
 from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.text import printable
 from msprobe.report.sheet import INCOMPLETE
-from msprobe.report.story import ADVICE, headline
+from msprobe.report.story import ADVICE, EVIDENCE, headline
 
 _LISTED = 2
 
@@ -47,9 +47,13 @@ def _sentences(summary: Summary, is_here: bool) -> Iterator[str]:
         yield f"It is called at {finding.source}."
     if finding.modules:
         yield f"It lies in {finding.modules[-1]}."
+    if finding.repeats:
+        later = f"{len(finding.repeats):,} later calls" if finding.repeats[1:] else finding.repeats[0]
+        yield f"The same line is wrong in the same way in {later}."
+    yield f"Evidence: {EVIDENCE[finding.evidence]}."
     yield f"Next: {ADVICE[finding.kind]}."
     if others:
-        more = f", and {len(others) - _LISTED:,} more" * (len(others) > _LISTED)
+        more = f", and {len(others) - _LISTED:,} more" if len(others) > _LISTED else ""
         yield f"Also at fault: {', '.join(f'{other.call} ({other.kind})' for other in others[:_LISTED])}{more}."
     if summary.incomplete:
         yield f"The comparison is incomplete: {summary.incomplete[0]}."

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from msprobe.comparison.results import Residual
 from msprobe.core.dtypes import FLOAT32, find_dtype
 from msprobe.core.metrics import measure_blocks
 from msprobe.diagnosis.patterns.examine import can_be_examined
@@ -14,7 +15,7 @@ from msprobe.formats.lazy import held
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 from msprobe.pytorch.replay.errors import errors
-from msprobe.pytorch.replay.reference import Reference, ordinary
+from msprobe.pytorch.replay.reference import Limits, Reference, ordinary
 from msprobe.pytorch.values import tensors_in
 from msprobe.replay.outcomes import Evidence, OutputCheck, Status
 
@@ -47,6 +48,26 @@ def judge(
         return OutputCheck(slot, Status.ERROR, f"its dtype is {dtype}, where the CPU gives {_kind(expected.dtype)}")
     gaps = errors(reference.without_ties(phase, places, actual), expected, dtype)
     limits = reference.limits(phase, places, dtype, gaps, is_recorded)
+    check = _judge_gaps(slot, actual, expected, gaps, limits)
+    return check._replace(residual=_residual(expected, dtype, gaps, limits))
+
+
+def _residual(expected: torch.Tensor, dtype: torch.dtype, gaps: torch.Tensor, limits: Limits) -> Residual:
+    is_right = limits.admit(gaps)
+    if _kind(dtype) == "integers" or not gaps.numel():
+        return Residual(0.0 if is_right else math.inf, float(gaps.sum()) / max(gaps.numel(), 1), 0.0)
+    distance = float(gaps.norm())
+    if not (math.isfinite(distance) and limits.norm and limits.element):
+        return Residual(0.0, 0.0, 0.0) if is_right else Residual(math.inf, math.inf, torch.finfo(dtype).eps)
+    size = float(ordinary(expected, dtype).norm()) or limits.norm
+    excess = max(distance / limits.norm, float(gaps.max()) / limits.element)
+    return Residual(excess, distance / size, limits.norm / size)
+
+
+def _judge_gaps(
+    slot: str, actual: torch.Tensor, expected: torch.Tensor, gaps: torch.Tensor, limits: Limits
+) -> OutputCheck:
+    dtype = actual.dtype
     if _kind(dtype) == "integers":
         reason = f"{int(gaps.sum()):,} of {gaps.numel():,} elements differ"
         return OutputCheck(slot, Status.PASS) if limits.admit(gaps) else OutputCheck(slot, Status.ERROR, reason)

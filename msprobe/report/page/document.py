@@ -57,10 +57,10 @@ class Page:
             by_number.setdefault(finding.number, (cause, []))[1].append(finding)
         stacks: Numbering[tuple[str, ...]] = Numbering()
         findings = [
-            finding_facts(repeats)
+            finding_facts(alike)
             | evidence_facts(cause)
             | {"table": self._numbers[cause.place], "cause": cause.number, "stack": stacks[cause.stack]}
-            for cause, repeats in by_number.values()
+            for cause, alike in by_number.values()
         ]
         return {"findings": findings, "stacks": [[" ".join(frame.split()) for frame in stack] for stack in stacks]}
 

@@ -7,7 +7,7 @@ from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table,
 from msprobe.diagnosis.findings.rank_groups import describe_places
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.page.packed_rows import describe
-from msprobe.report.story import ADVICE, coverage_text, group_text, headline
+from msprobe.report.story import ADVICE, EVIDENCE, coverage_text, group_text, headline
 
 Facts = dict[str, Any]
 
@@ -16,6 +16,7 @@ def run_facts(summary: Summary) -> Facts:
     return {
         "verdict": summary.verdict,
         "headline": headline(summary),
+        "effects": summary.effects,
         "coverage": coverage_text(summary),
         "incomplete": summary.incomplete,
         "unchecked": [*summary.unmatched, *summary.warnings],
@@ -46,10 +47,10 @@ def table_facts(table: Table, file: str) -> Facts:
     }
 
 
-def finding_facts(repeats: Sequence[Finding]) -> Facts:
-    """The first of the findings that share a number, with the steps and ranks of them all."""
-    finding = repeats[0]
-    places = {(repeat.step or 0, rank) for repeat in repeats for rank in repeat.ranks}
+def finding_facts(findings: Sequence[Finding]) -> Facts:
+    """Describe the first of the findings that share a number, with the steps, ranks and later calls of them all."""
+    finding = findings[0]
+    places = {(each.step or 0, rank) for each in findings for rank in each.ranks}
     return {
         "number": finding.number,
         "call": finding.call,
@@ -57,6 +58,8 @@ def finding_facts(repeats: Sequence[Finding]) -> Facts:
         "isRepeated": len(places) > 1,
         "kind": finding.kind,
         "message": finding.message,
+        "evidence": EVIDENCE[finding.evidence],
+        "repeats": list(dict.fromkeys(call for each in findings for call in each.repeats)),
         "replay": finding.replay,
         "repro": finding.repro,
         "source": finding.source,

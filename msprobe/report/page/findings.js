@@ -1,11 +1,14 @@
 // One card for each finding: what is wrong, the evidence, where the call was made, and what to try.
 
 const LISTED_FINDINGS = 5;
+const LISTED_REPEATS = 3;
 
-/** Returns `findingOf(call, kind)`. A call's second kind of fault has no finding of its own, and gets the call's. */
+/** Returns `findingOf(call, kind)`. A repeat has no finding of its own, nor has a call's second kind of fault. */
 function findingFinder(findings) {
   const byCall = new Map();
-  for (const finding of findings) byCall.set(finding.call, [...(byCall.get(finding.call) ?? []), finding]);
+  const add = (call, finding) => byCall.set(call, [...(byCall.get(call) ?? []), finding]);
+  for (const finding of findings) add(finding.call, finding);
+  for (const finding of findings) for (const call of finding.repeats) add(call, finding);
   return (call, kind) => byCall.get(call)?.find((finding) => finding.kind === kind) ?? byCall.get(call)?.[0];
 }
 
@@ -28,6 +31,7 @@ function findingCard(run, finding, showRows) {
       element("span.number", `${finding.number}`),
       element("span.call", finding.call),
       element("span.kind", finding.kind),
+      finding.repeats.length > 0 && element("span.quiet", `and ${counted(finding.repeats.length, "later call")}`),
       run.tables.length > 1 && element("span.quiet", finding.places),
     ),
   );
@@ -54,6 +58,8 @@ function findingFields(run, finding, showRows) {
     ["Shown", finding.isRepeated && `for ${table.label}, the first that has this fault`],
     ["At", finding.source && [sourceLine(finding.source), stackList(run.stacks[finding.stack])]],
     ["In", finding.modules.length > 0 && moduleChain(finding.modules)],
+    ["Repeats", finding.repeats.length > 0 && repeatList(finding.repeats)],
+    ["Evidence", element("span.basis", sentence(finding.evidence), ".")],
     ["Values", finding.sides && sidesTable(finding.sides)],
     ["Reach", [inherited, table.packed && element("button.link", { onclick: () => showRows(finding) }, show)]],
     ["Replay", finding.replay && [sentence(finding.replay), "."]],
@@ -66,6 +72,11 @@ function findingFields(run, finding, showRows) {
 function fields(entries) {
   const present = entries.filter(([, value]) => value);
   return element("dl", present.map(([label, value]) => [element("dt", label), element("dd", value)]));
+}
+
+function repeatList(calls) {
+  const list = foldedList(calls, LISTED_REPEATS, (call) => element("div", element("code", call)));
+  return [`The same line is wrong in the same way in ${counted(calls.length, "later call")}:`, element("div.repeats", list)];
 }
 
 function commandLine(command) {

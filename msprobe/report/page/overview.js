@@ -7,6 +7,7 @@ function verdictBanner(run) {
   return [
     element(`span.badge.${run.verdict}`, run.verdict),
     element("h1", sentence(run.headline)),
+    run.effects.map((text) => element("p.effect", sentence(text))),
     element("p.quiet", `Rows: ${run.coverage}`),
     definitionCard([["Settings", "warning", run.settings]]),
   ];
