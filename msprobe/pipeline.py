@@ -55,6 +55,7 @@ class Run:
 
         def finished(sides: Sides) -> Table:
             judge_shared_nan(sides.table)
+            sides.table.forget_settled_calls()
             if sides.dumps:
                 examine_causes(sides.table.causes, *sides.dumps, pool)
             self._tally.add(sides.table)

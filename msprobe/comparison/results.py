@@ -279,3 +279,9 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         return (row for pair in self.calls for row in pair.rows)
+
+    def forget_settled_calls(self) -> None:
+        """Stop naming the target's own calls as unmatched if all their rows pass, as those of mere copies do."""
+        if all(row.bench or row.verdict is Verdict.PASS for row in self.rows()):
+            unmatched = self.summary.unmatched
+            self.summary.unmatched = [text for text in unmatched if not text.startswith("only the target has")]

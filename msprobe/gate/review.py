@@ -35,9 +35,7 @@ class PolicyReview:
 
         if has_tensors and not is_checked and not table.absent:
             table.absent.append(NOTHING_CHECKED)
-        if all(row.bench or row.verdict is Verdict.PASS for row in rows):
-            summary = table.summary
-            summary.unmatched = [text for text in summary.unmatched if not text.startswith("only the target has")]
+        table.forget_settled_calls()
 
     def _rule(self, row: Row, evidence: Evidence) -> Ruling:
         if row.cause is None or row.cause.row is row or row.cause not in self._sources:

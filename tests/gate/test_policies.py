@@ -140,3 +140,63 @@ def test_a_waived_argument_covers_no_more_than_it_changed(ruled, tmp_path, facto
         dump.forward("Custom.kernel.0.forward", [y], [y * np.float32(factor if is_target else 1)])
 
     assert ruled(record_pair(tmp_path, record), "accept: [{match: '*mul.0.forward.input.1', reason: ok}]")[0] == status
+
+
+def ruling(ruled, sides, match, limit=""):
+    return ruled(sides, f"accept: [{{match: '{match}', reason: known{limit}}}]")[:2]
+
+
+def test_a_fault_of_a_call_without_a_partner_is_accepted_at_the_row_that_shows_it(ruled, tmp_path):
+    def record(dump, is_target):
+        x = X * np.float32(1.01) if is_target else X
+        if is_target:
+            dump.forward("Torch.mul.0.forward", [X, 1.01], [x])
+        dump.forward("Torch.neg.0.forward", [x], [-x])
+        dump.forward("Torch.abs.0.forward", [-x], [abs(x)])
+
+    sides = record_pair(tmp_path, record)
+
+    assert ruling(ruled, sides, "Torch.neg.0.forward.input.0") == (0, "warning")
+    assert ruling(ruled, sides, "Torch.neg.0.forward.input.0", ", inherited_l2: 0.001") == (1, "error")
+    assert ruling(ruled, sides, "Torch.mul.0.forward") == (1, "error")
+
+
+def test_an_update_is_accepted_at_its_first_weight_for_later_steps_too(ruled, tmp_path):
+    for step in range(3):
+
+        def record(dump, is_target, step=step):
+            for number, name in enumerate(("first", "second")):
+                weight = np.eye(4, dtype=np.float32) * np.float32(1 + number + step * (0.01 + is_target / 10))
+                dump.forward(f"Module.{name}.Linear.forward.0", [X], [X @ weight], parameters={"weight": weight})
+
+        sides = record_pair(tmp_path, record, inner=f"step{step}/rank0")
+
+    assert ruling(ruled, sides, "Module.first.Linear.forward.0.parameters") == (0, "warning")
+    assert ruling(ruled, sides, "Module.second") == (1, "error")
+
+
+def test_a_copy_that_only_the_target_makes_passes(ruled, tmp_path):
+    def record(dump, is_target):
+        if is_target:
+            dump.forward("Tensor.clone.0.forward", [X], [X])
+        dump.forward("Torch.neg.0.forward", [X], [-X])
+
+    assert ruled(record_pair(tmp_path, record), "tolerances: [{match: '*', max_abs: 0}]")[:2] == (0, "pass")
+
+
+@pytest.mark.parametrize(("also", "status"), [("", 1), (", also: [nonfinite]", 0)])
+def test_nan_from_a_call_without_a_partner_is_accepted_only_by_name(ruled, tmp_path, also, status):
+    def record(dump, is_target):
+        dump.forward("Torch.neg.0.forward", [X], [-X])
+        if is_target:
+            dump.forward("Torch.log.0.forward", [X], [X * np.float32("nan")])
+        dump.forward("Torch.abs.0.forward", [X], [abs(X)])
+
+    assert ruling(ruled, record_pair(tmp_path, record), "Torch.log.0.forward", also)[0] == status
+
+
+def test_no_tolerance_applies_to_values_that_a_call_does_not_read(ruled, tmp_path):
+    def record(dump, is_target):
+        dump.forward("Tensor.copy_.0.forward", [X * np.float32(7 + is_target), X], [X])
+
+    assert ruled(record_pair(tmp_path, record), "tolerances: [{match: '*', max_abs: 0}]")[:2] == (0, "pass")

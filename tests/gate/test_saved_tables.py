@@ -244,9 +244,9 @@ def gate_gradient(tmp_path, mode, target, bench, names=("Torch.tanh.0.forward", 
         ((1, 0.5), (1, 1), "error"),
         ((1, 0), (1, 1), "error"),
         ((1, 1), (1, 0), "error"),
-        ((1, 3e-7), (1, -1e-7), "warning"),  # all rounding
-        ((1, 3e-7), (1, 0), "warning"),
-        ((3, 3), (1, 1), "warning"),  # it arrived like that
+        ((1, 3e-7), (1, -1e-7), "pass"),  # all rounding
+        ((1, 3e-7), (1, 0), "pass"),
+        ((3, 3), (1, 1), "error"),  # it arrived like that
     ],
 )
 def test_a_gradient_of_the_original_fails_when_its_input_agrees(tmp_path, mode, target, bench, verdict):

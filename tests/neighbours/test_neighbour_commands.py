@@ -6,7 +6,7 @@ import numpy as np
 import openpyxl
 import pytest
 from command import compare, run
-from dump_builder import DumpBuilder
+from dump_builder import DumpBuilder, record_pair
 from small_runs import CULPRIT, X, record_root
 
 NAN = X * np.float32("nan")
@@ -93,3 +93,18 @@ def test_a_minus_infinity_is_a_warning_that_does_not_end_the_search(tmp_path, st
     ran = run("overflow_check", tmp_path / "dump", "-o", tmp_path / "out", "--fail-on", "error")
 
     assert (ran.status, only_json(tmp_path / "out", "anomaly_*")["rank_0"][0]["op_name"]) == (status, first)
+
+
+def test_diff_analysis_gives_an_update_the_wrong_weight_as_its_result(tmp_path):
+    for step in range(2):
+
+        def record(dump, is_target, step=step):
+            weight = np.eye(4, dtype=np.float32) * np.float32(1 + step * (0.01 + is_target))
+            dump.forward("Module.fc.Linear.forward.0", [X], [X @ weight], parameters={"weight": weight})
+
+        sides = record_pair(tmp_path, record, inner=f"step{step}/rank0")
+
+    (call,) = only_json(compare(tmp_path, *sides, "-da").folder, "diff_analyze_*.json")["rank_0"]
+
+    assert (call["op_name"], call["repeats"]) == ("Optimizer.step", [])
+    assert list(call["data_info"]["output"]) == ["Module.fc.Linear.forward.0.parameters.weight"]

@@ -93,3 +93,26 @@ def unchecked_rows(count):
 
 def record_kind(folder, kind):
     return record_pair(folder, SCENES[kind])
+
+
+def one_wrong_epsilon(dump, is_target):
+    """Five layers each add another epsilon at one line."""
+    epsilon = 1e-2 if is_target else 1e-5
+    for layer in range(5):
+        x = X + np.float32(layer)
+        dump.forward(f"Torch.add.{layer}.forward", [x, epsilon], [x + np.float32(epsilon)], line="v = v + self.eps")
+
+
+def record_update(folder, mode="tensor", rate=0.5):
+    """Two steps of two layers. The bench's learning rate is 0.01, and the target's is `rate`."""
+    for step in range(2):
+
+        def record(dump, is_target, step=step):
+            x = X
+            for name, start in (("first", W), ("second", W.T / 2)):
+                weight = start - np.float32(step * (rate if is_target else 0.01)) * G
+                call = f"Module.{name}.Linear.forward.0"
+                dump.forward(call, [x], [x := x @ weight.T], parameters={"weight": weight}, line=SOURCE)
+
+        sides = record_pair(folder, record, mode, f"step{step}/rank0")
+    return sides

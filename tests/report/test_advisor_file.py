@@ -3,11 +3,11 @@
 import pytest
 from command import compare, read_table
 from dump_builder import record_pair
-from every_kind import MODULE, SOURCE, G, X, record_kind
+from every_kind import MODULE, SCENES, SOURCE, G, X, one_wrong_epsilon, record_kind, record_update
 from small_runs import CULPRIT, record
 
 from msprobe.comparison.results import Kind
-from msprobe.report.story import ADVICE
+from msprobe.report.story import ADVICE, EVIDENCE
 
 
 def advice(ran, pattern="advisor_*"):
@@ -15,13 +15,13 @@ def advice(ran, pattern="advisor_*"):
     return dict(line.split(": ", 1) for line in path.read_text().splitlines())
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", SCENES)
 def test_both_name_the_same_call_cause_line_module_and_next_step(tmp_path, kind):
     ran = compare(tmp_path, *record_kind(tmp_path, kind), form="-i")
 
     finding, fields = ran.summary["findings"][0], advice(ran)
     assert finding["kind"] == kind
-    for fact in (finding["call"], kind, finding["message"], SOURCE, MODULE, ADVICE[kind]):
+    for fact in (finding["call"], kind, finding["message"], SOURCE, MODULE, ADVICE[kind], EVIDENCE[finding["evidence"]]):
         assert fact in ran.stdout
         assert fact in fields["Expert Advice"]
     assert read_table(ran.tables[0])[int(fields["Line"])]["NPU Name"] == fields["Suspect Nodes"] == finding["row"]
@@ -52,3 +52,21 @@ def test_each_rank_gets_its_own_story(tmp_path):
 
     assert advice(ran, "advisor_rank0_*")["Suspect Nodes"] == "NA"
     assert advice(ran, "advisor_rank1_*")["Expert Advice"].startswith(f"{CULPRIT} is at fault")
+
+
+def test_every_kind_has_a_scene():
+    assert {*SCENES, Kind.UPDATE} == set(Kind)
+
+
+def test_an_update_is_shown_at_the_first_wrong_weight(tmp_path):
+    ran = compare(tmp_path, *record_update(tmp_path), form="-i")
+
+    fields, weight = advice(ran, "advisor_step1_*"), "Module.first.Linear.forward.0.parameters.weight"
+    assert fields["Expert Advice"].startswith("Optimizer.step is at fault: another update")
+    assert read_table(ran.tables[1])[int(fields["Line"])]["NPU Name"] == fields["Suspect Nodes"] == weight
+
+
+def test_repeats_are_counted(tmp_path):
+    ran = compare(tmp_path, *record_pair(tmp_path, one_wrong_epsilon), form="-i")
+
+    assert "wrong in the same way in 4 later calls" in advice(ran)["Expert Advice"]

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from command import compare, run
 from dump_builder import DumpBuilder, record_pair
-from every_kind import SOURCE, X, cancelling_layers, record_kind, unchecked_rows
+from every_kind import SCENES, SOURCE, X, cancelling_layers, one_wrong_epsilon, record_kind, record_update, unchecked_rows
 from small_runs import CULPRIT, record_root, two_sides
 
 from msprobe.comparison.results import Kind
 from msprobe.diagnosis.findings import ranking as findings
 from msprobe.report.page import shelf
-from msprobe.report.story import ADVICE
+from msprobe.report.story import ADVICE, EVIDENCE
 
 if not os.environ.get("CI"):
     pytest.importorskip("selenium")
@@ -77,7 +77,7 @@ def test_the_page_alone_gives_the_verdict_and_the_evidence(browser, blocks, tmp_
     assert report_of(blocks).name in blocks.summary["files"]
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", SCENES)
 def test_each_kind_is_told_as_on_the_terminal(browser, tmp_path, kind):
     ran = compare(tmp_path, *record_kind(tmp_path, kind))
 
@@ -419,3 +419,32 @@ def test_past_its_limit_the_page_keeps_the_fault_and_says_what_it_left_out(
     assert page.texts(".place strong, .line.selected .name") == ["step1/rank2", f"{CULPRIT}.output.0"]
     page.click("button.tile.left-out", "1")
     assert "They are in compare_result_step" in page.one("#explorer .notice").text
+
+
+def test_the_page_opens_with_the_effect_and_gives_each_findings_evidence(browser, blocks):
+    page = browser.open(report_of(blocks))
+
+    (effect,), (finding,) = blocks.summary["effects"], blocks.summary["findings"]
+    assert page.texts("h1 + .effect") == [f"T{effect[1:]}"] and page.is_in_view(".effect")
+    assert page.texts(".finding .basis")[0].lower() == f"{EVIDENCE[finding['evidence']]}.".lower()
+
+
+def test_repeats_are_listed_and_their_rows_belong_to_the_one_finding(browser, tmp_path):
+    page = browser.open(report_of(compare(tmp_path, *record_pair(tmp_path, one_wrong_epsilon))))
+
+    assert page.texts(".finding > summary .quiet") == ["and 4 later calls"]
+    page.click(".repeats .more")
+    assert page.texts(".repeats code") == [f"Torch.add.{layer}.forward" for layer in range(1, 5)]
+
+    page.click(".finding button", "Show the rows")
+    page.click(NAMES, "Torch.add.4.forward.input.1")
+    assert len(page.texts(NAMES)) == 10 and page.texts(".detail .number") == ["1"]
+
+
+def test_an_update_is_a_finding_although_no_table_has_its_call(browser, tmp_path):
+    page = browser.open(report_of(compare(tmp_path, *record_update(tmp_path))))
+
+    assert page.texts(".finding .call, .finding .kind") == ["Optimizer.step", Kind.UPDATE]
+    page.click(".finding button", "Show the rows of step1")
+    assert page.texts(".selected .name") == ["Module.first.Linear.forward.0.parameters.weight"]
+    assert "1 Optimizer.step" in page.texts(".detail dd")
