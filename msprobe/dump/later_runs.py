@@ -9,19 +9,30 @@ _RECORDED = re.compile(r"(step|rank)[0-9]+")
 
 
 def describe_later_run(root: Path, other: Path | None = None) -> str | None:
-    """Say that the dump path `root` holds a later recording than its first, or return None.
+    """Say that the recording in `root`, a dump path or one of its `runN`, is not the latest, or return None.
 
-    `other` is what it is compared with. If that is one of the later recordings, the user means the first.
+    `other` is what it is compared with. If that is another recording of the same dump path, the user means both.
     """
-    runs = _later_runs(root)
-    if not runs or (other and any(Path(os.path.realpath(other)).is_relative_to(run.resolve()) for run in runs)):
+    # Without a first recording beside them, `run2` and `run3` are folders that the user has named so.
+    dump_path = root.parent if _RUN.fullmatch(root.name) and _holds_recording(root.parent) else root
+    own = _run_number(root, dump_path) or 1
+    runs = {int(found[1]): run for run in dump_path.glob("run*") if (found := _RUN.fullmatch(run.name))}
+    latest = max((number for number, run in runs.items() if _holds_recording(run)), default=1)
+    if own >= latest or (other and _run_number(other, dump_path) not in (None, own)):
         return None
-    return f"{runs[-1]} holds a later recording than {root}: name that folder, or record into an empty one"
+    return f"{runs[latest]} holds a later recording than {root}: name that folder, or record into an empty one"
 
 
-def _later_runs(root: Path) -> list[Path]:
-    runs = [run for run in root.glob("run*") if _RUN.fullmatch(run.name) and _holds_recording(run)]
-    return sorted(runs, key=lambda run: int(run.name.removeprefix("run")))
+def _run_number(path: Path, dump_path: Path) -> int | None:
+    """Return which recording of `dump_path` holds `path`, counted from 1, or None if none does."""
+    real = Path(os.path.realpath(path))
+    for run in dump_path.glob("run*"):
+        if (found := _RUN.fullmatch(run.name)) and real.is_relative_to(os.path.realpath(run)):
+            return int(found[1])
+    home = Path(os.path.realpath(dump_path))
+    if real.is_relative_to(home) and all(map(_RECORDED.fullmatch, real.relative_to(home).parts[:1])):
+        return 1
+    return None
 
 
 def _holds_recording(folder: Path) -> bool:

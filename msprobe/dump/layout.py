@@ -38,9 +38,13 @@ class Layout(NamedTuple):
     def root(self) -> Path | None:
         """The `dump_path` of the recording, which may lie above `path`. None if no step folder shows one."""
         file = self.files[0]
-        if file.step is None or file.format is not Format.RECORDS:
+        if file.format is not Format.RECORDS:
             return None
-        return Path(os.path.abspath(file.path)).parents[2]
+        # A link such as `latest` hides the name of the step folder.
+        for path in (Path(os.path.abspath(file.path)), Path(os.path.realpath(file.path))):
+            if _number(_STEP, path.parent.parent) is not None:
+                return path.parents[2]
+        return None
 
     def describe_staleness(self, other: Path | None = None) -> str | None:
         """Say that a later recording lies beside this one, unless `other`, which it is compared with, is that one."""

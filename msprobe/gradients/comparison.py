@@ -1,6 +1,7 @@
 """Two runs' gradients: how many of their directions agree, and where they first diverge."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,7 +55,8 @@ def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankCo
         ours, theirs = {"": next(iter(ours.values()))}, {"": next(iter(theirs.values()))}
     unmatched = _one_sided(list(ours), list(theirs))
     for side, other_side in ((target, bench), (bench, target)):
-        root = side.absolute().parent if re.fullmatch(r"rank[0-9]+", side.name) else side
+        folder = Path(os.path.abspath(side))  # `.` hides the folder's name
+        root = folder.parent if re.fullmatch(r"rank[0-9]+", folder.name) else folder
         unmatched += filter(None, [describe_later_run(root, other_side)])
     comparisons = []
     for rank in (rank for rank in ours if rank in theirs):

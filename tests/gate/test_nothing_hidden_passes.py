@@ -55,6 +55,30 @@ def test_a_later_recording_passes_when_it_is_named_also_against_the_first(tmp_pa
     assert [compare(tmp_path, *sides).status for sides in ((later, bench), (later, first), (first, later))] == [0] * 3
 
 
+def test_a_named_recording_is_stale_once_a_still_later_one_lies_beside_it(tmp_path):
+    first, second, third, bench = (
+        record_root(tmp_path / name, "step0/rank0") for name in ("dump", "dump/run2", "dump/run3", "bench")
+    )
+
+    stale = compare(tmp_path, second, bench)
+
+    assert stale.status == 1 and "run3 holds a later recording" in stale.stdout
+    assert [compare(tmp_path, *sides).status for sides in ((third, bench), (second, first), (second, third))] == [0] * 3
+
+
+def test_folders_that_the_user_named_run2_and_run3_are_not_stale(tmp_path):
+    first, second, _ = (record_root(tmp_path / "experiments" / f"run{n}", "step0/rank0") for n in (1, 2, 3))
+
+    assert compare(tmp_path, second, first).status == 0
+
+
+def test_a_link_to_a_step_does_not_hide_a_later_recording(tmp_path):
+    dump, _, bench = (record_root(tmp_path / name, "step0/rank0") for name in ("dump", "dump/run2", "bench"))
+    (tmp_path / "latest").symlink_to(dump / "step0")
+
+    assert compare(tmp_path, tmp_path / "latest", bench / "step0").status == 1
+
+
 def chain(builder, length):
     x = X
     for index in range(length):
