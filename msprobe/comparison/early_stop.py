@@ -1,5 +1,7 @@
 """Telling a run that stopped early from one that only ends in other calls."""
 
+import math
+
 from msprobe.comparison.alignment.likeness import ALIKE, gap
 from msprobe.comparison.judge import dtype_of
 from msprobe.comparison.operators import Family, family_of
@@ -56,7 +58,11 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
             return missed
         if any(gap(own, tensor) <= ALIKE for tensor in _float_results(call) for own in by_shape.get(tensor.shape, ())):
             return []
-    return missed if len(missed) > len(own_results) else []
+    # Checks on its way out, such as the maximum of each tensor, can be many. They give nothing like the last results.
+    sizes = set(map(math.prod, by_shape))
+    last_results = next(filter(None, map(_float_results, reversed(missed))), [])
+    ends_alike = not last_results or any(math.prod(tensor.shape) in sizes for tensor in last_results)
+    return [] if ends_alike and len(missed) <= len(own_results) else missed
 
 
 def _unmatched_end(calls: list[Call], partnered: set[int]) -> list[Call]:

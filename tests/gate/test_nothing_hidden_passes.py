@@ -89,6 +89,9 @@ def chain(builder, length):
 ENDINGS = {
     "a check": lambda builder, x: builder.forward("Torch.isnan.0.forward", [x], [np.isnan(x)]),
     "a sum for the log": lambda builder, x: builder.forward("Tensor.sum.0.forward", [x], [x.sum()]),
+    "a maximum for each call that it lacks": lambda builder, x: [
+        builder.forward(f"Tensor.max.{index}.forward", [x], [x.max()]) for index in range(20)
+    ],
     "the next step by another name": lambda builder, x: builder.forward("NPU.sin.0.forward", [x], [np.sin(x) * 4]),
 }
 
