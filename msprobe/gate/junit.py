@@ -47,7 +47,7 @@ def write_junit(path: Path, suites: Sequence[Suite], fail_on: Verdict, notes: Se
             totals.update(_add_suite(root, suite.name, cases, fail_on))
     root.attrib.update({key: str(count) for key, count in totals.items()})
     if notes and len(root):
-        ElementTree.SubElement(root[0], "system-out").text = "\n".join(map(_text, notes))
+        ElementTree.SubElement(root[0], "system-out").text = "\n".join(map(printable, notes))
     ElementTree.indent(root)
     _replace(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
 
@@ -62,7 +62,7 @@ def _add_suite(root: ElementTree.Element, name: str, cases: Sequence[Case], fail
         test = ElementTree.SubElement(element, "testcase", classname=_text(name), name=title, time="0")
         if case.verdict is not Verdict.PASS:
             outcome = "failure" if case.verdict.reaches(fail_on) else "skipped"
-            ElementTree.SubElement(test, outcome, message=_text(case.reason)).text = _text(case.reason)
+            ElementTree.SubElement(test, outcome, message=_text(case.reason)).text = printable(case.reason)
             outcomes[outcome] += 1
     counts = {"tests": len(cases), "failures": outcomes["failure"], "errors": 0}
     element.attrib.update({key: str(count) for key, count in counts.items()}, skipped=str(outcomes["skipped"]))
@@ -70,8 +70,10 @@ def _add_suite(root: ElementTree.Element, name: str, cases: Sequence[Case], fail
 
 
 def _text(text: str) -> str:
-    """XML cannot hold most control characters, even escaped."""
-    return printable(text[:_MAX_TEXT])
+    """Return the text as a name or a one-line message. A long one is cut, and says so."""
+    rest = len(text) - _MAX_TEXT
+    # XML cannot hold most control characters, even escaped.
+    return printable(text[:_MAX_TEXT]) + (f"... ({rest:,} more characters)" if rest > 0 else "")
 
 
 def _replace(path: Path, content: bytes) -> None:

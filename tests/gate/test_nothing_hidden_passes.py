@@ -1,5 +1,7 @@
 """Runs that are stale, cut off or unchecked must fail every gate, and their clean twins must pass."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pandas
 import pytest
@@ -7,6 +9,7 @@ from command import compare, run
 from dump_builder import DumpBuilder, record_pair
 from small_runs import record, record_root, two_sides
 
+from msprobe.gate.junit import write_failure
 from msprobe.report import xlsx
 
 X = np.linspace(-2, 3, 24, dtype=np.float32).reshape(4, 6)
@@ -247,3 +250,10 @@ def test_overflow_check_fails_by_default_unless_it_is_called_as_the_original(tmp
     dump = DumpBuilder(tmp_path / "dump").forward("Torch.log.0.forward", [X], [NAN]).save()
 
     assert [run("overflow_check", *words, dump, "-o", tmp_path).status for words in ([], ["-i"])] == [1, 0]
+
+
+def test_junit_holds_all_of_a_long_reason_and_its_message_says_that_it_is_cut(tmp_path):
+    write_failure(tmp_path / "junit.xml", reason := "x" * 2500)
+
+    failure = ElementTree.parse(tmp_path / "junit.xml").find(".//failure")
+    assert failure.text == reason and failure.get("message").endswith("x... (500 more characters)")
