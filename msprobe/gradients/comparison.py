@@ -12,6 +12,7 @@ import numpy as np
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.dump.later_runs import describe_later_run
 from msprobe.formats.tables.columns import Columns
+from msprobe.formats.tables.lines import SUM_LABEL
 from msprobe.formats.tables.reader import read_whole_rows
 from msprobe.formats.tensors import locate_tensor
 from msprobe.gradients.layout import NAME, SUMMARY, directions_file, summary_file
@@ -129,6 +130,8 @@ def _norms(rank: Path, step: int) -> dict[str, float]:
     for line, cells in read_whole_rows(path, _COLUMNS):
         if "MD5" in cells:
             raise UserError(f"{path} is of grad_level L0, which keeps no directions", remedy='record with "L1" or "L2"')
+        if SUM_LABEL.fullmatch(cells[NAME]) and not directions_file(rank, step, cells[NAME]).exists():
+            continue  # a row of sums, and not a parameter of that name
         try:
             norms[cells[NAME]] = float(cells["norm"])
         except ValueError:

@@ -1,7 +1,6 @@
 """The Ascend profiler's tables: `kernel_details` and `op_summary` with a row for each task, and `op_statistic`."""
 
 import math
-import re
 from array import array
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -14,6 +13,7 @@ import numpy as np
 from msprobe.core.errors import UserError
 from msprobe.core.numpy_kernel import Array
 from msprobe.formats.tables.columns import Cells, Columns
+from msprobe.formats.tables.lines import SUM_LABEL
 from msprobe.formats.tables.numbers import Numbers
 from msprobe.formats.tables.reader import NoHeaderError, read_rows
 from msprobe.profiler.model import Activity, Platform, Profile, Tally, Work
@@ -38,7 +38,6 @@ _TITLES = {
 _COLUMNS = Columns(_TITLES, needed=[("name", "length"), ("type", "length"), ("type", "count", "total")])
 _ABSENT = {"", "n/a", "na", "#n/a", "-", "null", "none"}
 _SAMPLED_ROWS, _LISTED = 2000, 5
-_SUM_ROW = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)
 _COARSEST_START = 100  # microseconds
 _NO_STREAM = -1
 
@@ -179,7 +178,7 @@ class _TableReader:
         """A row that somebody added below the table, in any language. An operator called Sum runs on a core."""
         if "core" in cells:
             return False
-        if "start" not in cells and any(map(_SUM_ROW.fullmatch, cells.values())):
+        if "start" not in cells and any(map(SUM_LABEL.fullmatch, cells.values())):
             return True
         is_bare = "length" in cells and len(cells) < min(self._fewest_cells, 3) and self._sum_so_far > 0
         return is_bare and math.isclose(numbers.read(cells["length"]), self._sum_so_far, rel_tol=1e-4)

@@ -113,3 +113,20 @@ def test_gradients_with_a_later_recording_beside_them_do_not_pass(configure, tmp
     )
 
     assert (stale.status, latest.status) == (1, 0) and "run2 holds a later recording" in stale.stdout
+
+
+def test_a_row_of_sums_is_no_parameter_unless_one_has_that_name(configure, tmp_path):
+    for name, factor in (("bench", 1), ("same", 1), ("wrong", 100)):
+        model = nn.ParameterDict({"total": torch.zeros(2, 4)})
+        configure("grad_probe", name=name).monitor(model)
+        model["total"].grad = torch.tensor(GRADIENT) * factor
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    with (tmp_path / "same/rank0/grad_summary_0.csv").open("a") as file:
+        file.write("Grand Total,,,3.6,\n")
+
+    statuses = [
+        run("grad_compare", tmp_path / target, tmp_path / "bench", "-o", tmp_path / "out", "--no-plots").status
+        for target in ("same", "wrong")
+    ]
+
+    assert statuses == [0, 1]
