@@ -10,7 +10,7 @@ from msprobe.replay.precision_compare import compare_precision
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exit status: 1 when a call fails, none was checked, or the NPU's table lacks rows; 2 for unusable input."
+        "Exit status: 1 when a call fails, none was checked, or a table is incomplete; 2 for unusable input."
     )
     add = parser.add_argument
     add("-npu", "--npu_csv_path", required=True, metavar="DETAILS", help="the accuracy_checking_details of the NPU")

@@ -92,10 +92,10 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
             notes.append(f"{repeats - len(calls):,} calls repeat an earlier one, and were left out")
         replayer.resolve_devices(distinct(arguments.device))
         tables, calls = _tables(arguments, calls, score)
-        with closing(console.ProgressMeter(verb="replaying", unit="calls")) as meter:
+        with tables.failing_until_done(), closing(console.ProgressMeter(verb="replaying", unit="calls")) as meter:
             check_calls(calls, choice, replayer, tables, score, lambda done: meter("", done, len(calls)))
-    for reason in score.incomplete:
-        tables.add_gap(reason)
+            for reason in score.incomplete:
+                tables.add_gap(reason)
     return show_score(score, [tables.result, tables.details, *[errors] * errors.exists()], notes)
 
 
@@ -103,6 +103,8 @@ def read_api_calls(arguments: argparse.Namespace, score: Score) -> list[Recorded
     if arguments.api_info_file is None:
         raise UserError("there is no dump to replay", remedy="add -api_info dump.json")
     dump, calls = read_calls(one_dump_file(user_path(arguments.api_info_file)))
+    if not calls and dump.damage:
+        raise UserError(dump.damage, remedy="copy the dump again, or record it again")
     if not calls:
         raise UserError(f"{dump.path} holds no API call", remedy="record at level L1 or mix")
     score.incomplete += filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()])

@@ -15,6 +15,7 @@ from msprobe.replay.outcomes import Status, worst_status
 from msprobe.replay.run_ut import Score
 from msprobe.replay.standards import Standard, standard_of
 from msprobe.replay.tables import BLANK, call_of, spelled
+from msprobe.report.sheet import INCOMPLETE
 from msprobe.report.table_files import csv_text
 
 Row = dict[str, str]
@@ -63,12 +64,12 @@ class _Pair(NamedTuple):
 
 
 def compare_precision(npu: Path, gpu: Path, output: Path) -> tuple[Score, list[Path]]:
-    ours, theirs = _read(npu), _read(gpu)
+    (ours, our_gaps), (theirs, their_gaps) = _read(npu), _read(gpu)
     details = [_judged(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
     calls: defaultdict[str, defaultdict[bool, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in details:
         calls[call_of(row[s.NAME])][".backward.output." in row[s.NAME]].append(row)
-    score, results = Score(), []
+    score, results = Score(incomplete=[*our_gaps, *their_gaps]), []
     for name, phases in calls.items():
         statuses = {is_backward: _status(rows) for is_backward, rows in phases.items()}
         rows = [row for own in phases.values() for row in own if row[s.MESSAGE]]
@@ -80,6 +81,8 @@ def compare_precision(npu: Path, gpu: Path, output: Path) -> tuple[Score, list[P
         score.failures += [(row[s.NAME], row[s.MESSAGE]) for row in rows if row[_RESULT] == Status.ERROR]
     if lacking := [name for name in theirs if name not in ours]:
         score.incomplete.append(f"{npu} lacks {len(lacking):,} of the rows of {gpu}, from {lacking[0]} on")
+    results += [[INCOMPLETE, Status.ERROR, BLANK, reason] for reason in score.incomplete]
+    details += [{s.NAME: INCOMPLETE, _RESULT: Status.ERROR, s.MESSAGE: reason} for reason in score.incomplete]
     tables = {
         "result": csv_text((s.NAME, *s.RESULT_COLUMNS[1:]), results),
         "details": csv_text(_COLUMNS, ([row.get(column, BLANK) for column in _COLUMNS] for row in details)),
@@ -169,11 +172,15 @@ def _number(row: Row, column: str) -> float:
         ) from None
 
 
-def _read(path: Path) -> dict[str, Row]:
+def _read(path: Path) -> tuple[dict[str, Row], list[str]]:
+    """Return the rows by name, and the reasons for which the `run_ut` that wrote them was incomplete."""
     rows: dict[str, Row] = {}
+    gaps = []
     for _, row in read_whole_rows(path, _DETAILS):
-        if rows.setdefault(row[s.NAME], row) != row:
+        if row[s.NAME] == INCOMPLETE:
+            gaps.append(f"{path} is incomplete: {row.get(s.MESSAGE) or 'run_ut says so'}")
+        elif rows.setdefault(row[s.NAME], row) != row:
             raise UserError(f"{path} has {row[s.NAME]} twice, with other values", "name the details of one step")
     if not rows:
         raise UserError(f"{path} has no rows", remedy="run run_ut to its end")
-    return rows
+    return rows, gaps

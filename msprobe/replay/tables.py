@@ -1,7 +1,8 @@
 """The two CSV files of `run_ut`. Rows are added as they come, so that a run that was stopped can be resumed."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from msprobe.report.sheet import INCOMPLETE
 from msprobe.report.table_files import csv_text
 
 BLANK = " "
+_UNFINISHED = "run_ut has not finished: resume it with -csv_path"
 _RESULT, _DETAILS = "accuracy_checking_result", "accuracy_checking_details"
 _RESULT_TABLE = Columns(RESULT_COLUMNS, [RESULT_COLUMNS], may_end_early=RESULT_COLUMNS[2:], keeps_others=True)
 _DETAIL_TABLE = Columns(DETAIL_COLUMNS, [DETAIL_COLUMNS], MEASURES, may_end_early=[MESSAGE], keeps_others=True)
@@ -75,7 +77,25 @@ class CheckTables:
         self._append(self.result, [[name, *statuses, *[lead + message] * bool(message)]])
 
     def add_gap(self, reason: str) -> None:
-        self._append(self.result, [[INCOMPLETE, Status.ERROR, BLANK, reason]])
+        """Add a failing row to both files, since `api_precision_compare` reads only the details."""
+        for path, row in self._gap_rows(reason).items():
+            self._append(path, [row])
+
+    @contextmanager
+    def failing_until_done(self) -> Iterator[None]:
+        """Keep a failing row in both files until the block succeeds. A killed run cannot add one afterwards."""
+        self.add_gap(_UNFINISHED)
+        yield
+        for path, row in self._gap_rows(_UNFINISHED).items():
+            with writing_into(path.parent), replacing(path) as file:
+                file.write(path.read_bytes().replace(csv_text(row, []).encode(), b"", 1))
+
+    def _gap_rows(self, reason: str) -> dict[Path, list[str]]:
+        cells = {NAME: INCOMPLETE, STATUS: Status.ERROR, MESSAGE: reason}
+        return {
+            self.result: [INCOMPLETE, Status.ERROR, BLANK, reason],
+            self.details: [cells.get(column, BLANK) for column in DETAIL_COLUMNS],
+        }
 
     def _append(self, path: Path, rows: Iterable[Sequence[str]]) -> None:
         first, *rest = rows

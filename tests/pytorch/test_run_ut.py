@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from command import run
+from command import run, run_on_full_disk
 from faulty_kernels import Faulty, planted_in_every_process
 from networks import ResNet, Stock, Transformer
 
@@ -186,3 +186,44 @@ def test_honest_kernels_that_amplify_rounding_pass(record, tmp_path):
     ran = run_ut(record(work, task="tensor"), tmp_path / "out")
 
     assert ran.status == 0, ran.stdout
+
+
+def compare_details_with_themselves(folder):
+    (details,) = folder.glob("*_details_*")
+    return run("api_precision_compare", "-npu", details, "-gpu", details, "-o", folder / "judged")
+
+
+def test_a_run_that_fills_the_disk_leaves_failing_tables_until_it_is_resumed(record, tmp_path):
+    recording, out = record(small), tmp_path / "out"
+
+    stopped = run_on_full_disk(tmp_path, "run_ut", "-api_info", recording.folder, "-d", "cpu", "-o", out, room=1500)
+
+    assert stopped.status == 3 and statuses(out)["(incomplete)"][0] == "error"
+    assert table(out, "details")["(incomplete)"]["Status"] == "error"
+    assert run_ut(recording, out, "-csv_path", next(out.glob("*_result_*"))).status == 0
+    assert "(incomplete)" not in {*table(out), *table(out, "details")}
+    assert compare_details_with_themselves(out).status == 0
+
+
+def test_the_details_of_a_dump_that_is_cut_off_do_not_pass_the_precision_comparison(record, tmp_path):
+    recording, out = record(small), tmp_path / "out"
+    dump = recording.folder / "dump.json"
+    text = dump.read_text()
+    dump.write_text(text[: text.index("Functional.gelu")])
+    run_ut(recording, out)
+
+    ran = compare_details_with_themselves(out)
+
+    assert ran.status == 1 and "incomplete" in ran.stdout
+    assert statuses(out / "judged")["(incomplete)"][0] == "error"
+
+
+def test_a_dump_that_is_cut_off_in_its_first_call_is_refused_for_that(record, tmp_path):
+    recording = record(small)
+    dump = recording.folder / "dump.json"
+    text = dump.read_text()
+    dump.write_text(text[: text.index("input_args")])
+
+    ran = run_ut(recording, tmp_path / "out")
+
+    assert ran.status == 2 and "cut off" in ran.stderr
