@@ -53,16 +53,15 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for tensor in (tensor for results in own_results for tensor in results):
         by_shape.setdefault(tensor.shape, []).append(tensor)
-    for count, call in enumerate(reversed(missed)):
-        if count > len(own_results):
-            return missed
-        if any(gap(own, tensor) <= ALIKE for tensor in _float_results(call) for own in by_shape.get(tensor.shape, ())):
-            return []
     # Checks on its way out, such as the maximum of each tensor, can be many. They give nothing like the last results.
     sizes = set(map(math.prod, by_shape))
     last_results = next(filter(None, map(_float_results, reversed(missed))), [])
     ends_alike = not last_results or any(math.prod(tensor.shape) in sizes for tensor in last_results)
-    return [] if ends_alike and len(missed) <= len(own_results) else missed
+    replaced = len(own_results) if ends_alike else min(len(own_results), 1)
+    for call in missed[-replaced - 1 :]:
+        if any(gap(own, tensor) <= ALIKE for tensor in _float_results(call) for own in by_shape.get(tensor.shape, ())):
+            return []
+    return [] if ends_alike and len(missed) <= replaced else missed
 
 
 def _unmatched_end(calls: list[Call], partnered: set[int]) -> list[Call]:

@@ -114,6 +114,22 @@ def test_a_target_that_stops_after_a_call_of_its_own_is_incomplete(tmp_path, end
     assert ran.status == 1 and "the target stops early" in ran.summary["incomplete"][0]
 
 
+def test_a_check_that_resembles_the_next_result_does_not_stand_for_the_later_ones(tmp_path):
+    def model(builder, is_target):
+        x = chain(builder, 2)
+        if is_target:
+            for index in range(4):
+                builder.forward(f"Torch.abs.{index}.forward", [x], [abs(x)])
+            return
+        builder.forward("Torch.hypot.0.forward", [x, x * 0], [x := abs(x)])
+        for index in range(3):
+            builder.forward(f"Torch.diff.{index}.forward", [x], [x := np.diff(x)])
+
+    ran = compare(tmp_path, *record_pair(tmp_path, model))
+
+    assert ran.status == 1 and "the target stops early" in ran.summary["incomplete"][0]
+
+
 def test_a_bench_that_misses_most_of_the_run_is_incomplete(tmp_path):
     ran = compare(tmp_path, *record_pair(tmp_path, lambda builder, is_target: chain(builder, 12 if is_target else 2)))
 
