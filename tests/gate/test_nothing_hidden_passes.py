@@ -1,5 +1,7 @@
 """Runs that are stale, cut off or unchecked must fail every gate, and their clean twins must pass."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pandas
 import pytest
@@ -7,6 +9,7 @@ from command import compare, run
 from dump_builder import DumpBuilder, record_pair
 from small_runs import record, record_root, two_sides
 
+from msprobe.gate.junit import write_failure
 from msprobe.report import xlsx
 
 X = np.linspace(-2, 3, 24, dtype=np.float32).reshape(4, 6)
@@ -55,6 +58,30 @@ def test_a_later_recording_passes_when_it_is_named_also_against_the_first(tmp_pa
     assert [compare(tmp_path, *sides).status for sides in ((later, bench), (later, first), (first, later))] == [0] * 3
 
 
+def test_a_named_recording_is_stale_once_a_still_later_one_lies_beside_it(tmp_path):
+    first, second, third, bench = (
+        record_root(tmp_path / name, "step0/rank0") for name in ("dump", "dump/run2", "dump/run3", "bench")
+    )
+
+    stale = compare(tmp_path, second, bench)
+
+    assert stale.status == 1 and "run3 holds a later recording" in stale.stdout
+    assert [compare(tmp_path, *sides).status for sides in ((third, bench), (second, first), (second, third))] == [0] * 3
+
+
+def test_folders_that_the_user_named_run2_and_run3_are_not_stale(tmp_path):
+    first, second, _ = (record_root(tmp_path / "experiments" / f"run{n}", "step0/rank0") for n in (1, 2, 3))
+
+    assert compare(tmp_path, second, first).status == 0
+
+
+def test_a_link_to_a_step_does_not_hide_a_later_recording(tmp_path):
+    dump, _, bench = (record_root(tmp_path / name, "step0/rank0") for name in ("dump", "dump/run2", "bench"))
+    (tmp_path / "latest").symlink_to(dump / "step0")
+
+    assert compare(tmp_path, tmp_path / "latest", bench / "step0").status == 1
+
+
 def chain(builder, length):
     x = X
     for index in range(length):
@@ -65,6 +92,9 @@ def chain(builder, length):
 ENDINGS = {
     "a check": lambda builder, x: builder.forward("Torch.isnan.0.forward", [x], [np.isnan(x)]),
     "a sum for the log": lambda builder, x: builder.forward("Tensor.sum.0.forward", [x], [x.sum()]),
+    "a maximum for each call that it lacks": lambda builder, x: [
+        builder.forward(f"Tensor.max.{index}.forward", [x], [x.max()]) for index in range(20)
+    ],
     "the next step by another name": lambda builder, x: builder.forward("NPU.sin.0.forward", [x], [np.sin(x) * 4]),
 }
 
@@ -80,6 +110,22 @@ def test_a_target_that_stops_after_a_call_of_its_own_is_incomplete(tmp_path, end
             builder.forward("Distributed.barrier.0.forward", [], [None])
 
     ran = compare(tmp_path, *record_pair(tmp_path, model), form="-i")
+
+    assert ran.status == 1 and "the target stops early" in ran.summary["incomplete"][0]
+
+
+def test_a_check_that_resembles_the_next_result_does_not_stand_for_the_later_ones(tmp_path):
+    def model(builder, is_target):
+        x = chain(builder, 2)
+        if is_target:
+            for index in range(4):
+                builder.forward(f"Torch.abs.{index}.forward", [x], [abs(x)])
+            return
+        builder.forward("Torch.hypot.0.forward", [x, x * 0], [x := abs(x)])
+        for index in range(3):
+            builder.forward(f"Torch.diff.{index}.forward", [x], [x := np.diff(x)])
+
+    ran = compare(tmp_path, *record_pair(tmp_path, model))
 
     assert ran.status == 1 and "the target stops early" in ran.summary["incomplete"][0]
 
@@ -220,3 +266,10 @@ def test_overflow_check_fails_by_default_unless_it_is_called_as_the_original(tmp
     dump = DumpBuilder(tmp_path / "dump").forward("Torch.log.0.forward", [X], [NAN]).save()
 
     assert [run("overflow_check", *words, dump, "-o", tmp_path).status for words in ([], ["-i"])] == [1, 0]
+
+
+def test_junit_holds_all_of_a_long_reason_and_its_message_says_that_it_is_cut(tmp_path):
+    write_failure(tmp_path / "junit.xml", reason := "x" * 2500)
+
+    failure = ElementTree.parse(tmp_path / "junit.xml").find(".//failure")
+    assert failure.text == reason and failure.get("message").endswith("x... (500 more characters)")
