@@ -1,14 +1,16 @@
 """What max, min, mean and norm reveal of the error between two tensors.
 
-They can only show part of it: values that were reordered, for one, leave all four as they were.
+They can only show part of it: values that were reordered, for one, leave all four as they were. Sketches and
+samples, which msprobe's own recorder adds, improve on them.
 """
 
 import math
 
+from msprobe.comparison.sampled import refine_by_samples
 from msprobe.comparison.sketches import refine_by_sketches
 from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import FLOAT32, coarser, find_dtype
-from msprobe.core.sums import MASK_CEILING, is_lowest
+from msprobe.core.sums import MASK_CEILING, same_mask
 from msprobe.dump.model import Statistic, Tensor
 
 _EMPTY = Deviation(0.0, 0.0, 0.0, 0.0, 0.0, 0)
@@ -20,7 +22,23 @@ def estimate_deviation(target: Tensor, bench: Tensor) -> Deviation | None:
     if not count:
         return _EMPTY
     bound = _from_statistics(target, bench, count)
-    return refine_by_sketches(bound, target, bench) if bound and target.sketch and bench.sketch else bound
+    if not (bound and target.sketch and bench.sketch):
+        return bound
+    estimate = refine_by_sketches(bound, target, bench, _extremes_gap(target, bench) if bound.differing else 0.0)
+    return refine_by_samples(estimate, target, bench) if target.sample and bench.sample else estimate
+
+
+def _extremes_gap(target: Tensor, bench: Tensor) -> float:
+    """Return how far the maxima or the minima lie apart, leaving out masks and what is not finite."""
+    gap = 0.0
+    for t, b in ((target.max or 0, bench.max or 0), (target.min or 0, bench.min or 0)):
+        if b <= MASK_CEILING:
+            dtypes = find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32
+            if same_mask(t, b, coarser(*dtypes).epsilon, dtypes[0] != dtypes[1]):
+                continue
+        if gap < abs(t - b) < math.inf:
+            gap = abs(t - b)
+    return gap
 
 
 def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | None:
@@ -74,13 +92,6 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
         estimated=True,
         nearest_zero=max(b_min, -b_max, 0.0),
     )
-
-
-def same_mask(target: float, bench: float, epsilon: float, mixed_dtypes: bool) -> bool:
-    """The kernels' test for a mask constant, for one value."""
-    are_lowest = all(mixed_dtypes if x == -math.inf else is_lowest(x) for x in (target, bench))
-    close = -math.inf < bench <= MASK_CEILING and abs(target - bench) <= -bench * epsilon
-    return epsilon > 0 and (close or are_lowest)
 
 
 def _usable(norm: Statistic, highest: float, lowest: float) -> bool:

@@ -1,5 +1,6 @@
 """What a kernel gathers from one block of a tensor pair, and how blocks add up."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -96,3 +97,10 @@ def add_sums(parts: Sequence[Sums]) -> Sums:
 def is_lowest(x: float) -> bool:
     """Whether it is about the lowest finite value of float16, bfloat16, float32 or float64, or below."""
     return abs(x + 65408.0) <= 160.0 or abs(x + 3.395e38) <= 1.5e36 or x <= -1.79e308
+
+
+def same_mask(target: float, bench: float, epsilon: float, mixed_dtypes: bool) -> bool:
+    """The kernels' test for a mask constant, for one value."""
+    are_lowest = all(mixed_dtypes if x == -math.inf else is_lowest(x) for x in (target, bench))
+    close = -math.inf < bench <= MASK_CEILING and abs(target - bench) <= -bench * epsilon
+    return epsilon > 0 and (close or are_lowest)

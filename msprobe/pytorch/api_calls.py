@@ -20,7 +20,7 @@ from msprobe.pytorch.observer import Observer, is_in_backward
 from msprobe.pytorch.sources import address_of, version_of
 from msprobe.pytorch.spelling import NEGATION, Arguments, find_caller, typed_arguments, typed_operator
 from msprobe.pytorch.values import tensors_in
-from msprobe.pytorch.writes import Write, effects_of
+from msprobe.pytorch.writes import Write, effects_of, with_written
 
 _UNSEEN: Any = object()
 _SCAFFOLDING = ("torch.autograd", "torch.utils.checkpoint")  # they make seeds for gradients, and placeholders
@@ -122,7 +122,7 @@ class ApiCalls(QuietMode):
             is_written = is_filled or version_of(tensor) != version
             if is_written and not any(tensor is write.tensor for write in writes):
                 writes = [*writes, Write(tensor)]
-        forward.end(result, writes=writes)
+        forward.end(with_written(result, writes) if writes else result, writes=writes)
 
     def _follow(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
         """Deal with a call that needed nothing before it ran."""

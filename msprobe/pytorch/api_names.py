@@ -99,7 +99,7 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
 def at_risk_level(api: Api, level: Risk) -> Api | None:
     """Return the API with the handling that it gets at a risk level, or None if it needs none."""
     if api.risk < level:
-        return api._replace(handling=Handling.END_SOURCES) if api.handling is Handling.RECORD else None
+        return None if api.handling is Handling.LOOK_INSIDE else api._replace(handling=Handling.END_SOURCES)
     if level is Risk.ALL and api.handling is Handling.RECORD and api.risk is not Risk.CORE:
         if api.name in VIEWS or api[:2] == ("Tensor", "unfold"):
             return None

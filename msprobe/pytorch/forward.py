@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry, Trace, listed_results
+from msprobe.capture.step import Entry, Trace
 from msprobe.dump.model import Phase
 from msprobe.pytorch.gradients import Inputs, watch_backward
 from msprobe.pytorch.observer import Observer
@@ -62,11 +62,9 @@ class Forward(NamedTuple):
         writes: Sequence[Write] = (),
         changed_buffers: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        """End the record. The arguments that the call wrote follow its results, unless they are among them."""
+        """End the record. `writes` are those of the results that were arguments, and have been written."""
         observer, call, entry, inputs = self
         step = observer.step
-        if writes:
-            result = _with_written(result, writes)
         if entry and step.wants("output"):
             if not call.is_module:
                 entry.trace = _result_trace(observer.sources, f"{entry.name}.output.", writes)
@@ -84,17 +82,6 @@ class Forward(NamedTuple):
         """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""
         is_event = type(error).__name__ != "_StopRecomputationError"
         self.observer.step.close(self.call, Phase.FORWARD, self.entry if is_event else None)
-
-
-def _with_written(result: Any, writes: Sequence[Write]) -> list[Any]:
-    results = [] if result is None else listed_results(result)
-    returned = set(map(id, tensors_in([results, [getattr(item, "tensor", None) for item in _flat(results)]])))
-    return results + [write.tensor for write in writes if id(write.tensor) not in returned]
-
-
-def _flat(results: list[Any]) -> list[Any]:
-    """Return the items of the lists among the results. `batch_isend_irecv` has its tensors in such items."""
-    return [item for result in results if type(result) is list for item in result]
 
 
 def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> Trace:

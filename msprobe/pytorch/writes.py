@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from msprobe.capture.risk import VIEWS, words
+from msprobe.capture.step import listed_results
 from msprobe.pytorch.api_names import Api
 from msprobe.pytorch.values import tensors_in
 
@@ -50,7 +51,7 @@ def effects_of(api: Api, function: Any, args: Sequence[Any], kwargs: Mapping[str
         return _by_schema(api, function, args, kwargs)
     if kwargs.get("out") is not None:
         return Effects(_writes(kwargs["out"]), ["out"])
-    if is_in_place(api.name) or kwargs.get("inplace") is True:
+    if _is_in_place(api.name) or kwargs.get("inplace") is True:
         written = [*args, *kwargs.values()][:1]
         if api.name in _FUSED_OPTIMIZERS:
             written += args[2 : 2 + _FUSED_OPTIMIZERS[api.name]]
@@ -65,8 +66,15 @@ def effects_of(api: Api, function: Any, args: Sequence[Any], kwargs: Mapping[str
     return _NO_EFFECTS
 
 
+def with_written(result: Any, writes: Sequence[Write]) -> list[Any]:
+    """Return a call's results, followed by the arguments that it wrote and did not return."""
+    results = [] if result is None else listed_results(result)
+    returned = set(map(id, tensors_in(results)))
+    return results + [write.tensor for write in writes if id(write.tensor) not in returned]
+
+
 @cache
-def is_in_place(name: str) -> bool:
+def _is_in_place(name: str) -> bool:
     """Say whether a function of this name writes into its first argument."""
     if name.endswith("__"):
         return _AUGMENTED.fullmatch(name) is not None

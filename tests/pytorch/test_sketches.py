@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe.core import sketch
 from msprobe.core.kernel import KERNEL
+from msprobe.core.numpy_sketch import profile_of_array
 from msprobe.pytorch import statistics
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.bool]
@@ -24,14 +25,25 @@ def in_c(tensor):
     return statistics.profile_of_scan(statistics.scan_on_host(tensor), tensor)
 
 
-WAYS = [by_operators, *([in_c] if KERNEL == "C" else [])]
+def in_numpy(tensor):
+    return profile_of_array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), None)
 
 
-def by_definition(tensor):
+WAYS = [by_operators, in_numpy, *([in_c] if KERNEL == "C" else [])]
+
+
+def weighted_by_definition(tensor):
+    values, index, weights = tensor.double().numpy(), np.arange(tensor.numel()), np.reshape(sketch.weights(), (2, -1))
+    block, place = np.divmod(index, sketch.PERIOD)
+    outer = np.array(sketch.signs())[sketch.PERIOD + (block * 31 + index % 31) % sketch.PERIOD]
+    return (weights[:, place + block % sketch.ROWS] * outer * values).sum(1)
+
+
+def by_definition(tensor, is_kept=lambda values: np.isfinite(values) & (values > -9000)):
     values, index = tensor.double().numpy(), np.arange(tensor.numel())
     inner, outer = np.array(sketch.signs()).reshape(2, -1)
     signs = inner[index % sketch.PERIOD] * outer[(index // sketch.PERIOD * 31 + index % 31) % sketch.PERIOD]
-    return np.bincount(index % 31, np.where(np.isfinite(values) & (values > -9000), values, 0) * signs)
+    return np.bincount(index % 31, np.where(is_kept(values), values, 0) * signs)
 
 
 @pytest.mark.parametrize("profile", WAYS)
@@ -43,6 +55,7 @@ def test_each_way_gives_the_defined_sketch_and_statistics(profile, dtype, count)
 
     assert (found.max, found.min) == (wide.max(), wide.min())
     assert found.buckets == pytest.approx(by_definition(tensor), abs=1e-6 * wide.norm().item())
+    assert found.weighted == pytest.approx(weighted_by_definition(tensor), abs=1e-3 * wide.norm().item())
     if dtype.is_floating_point:
         assert (found.mean, found.norm) == pytest.approx((wide.mean().item(), wide.norm().item()), rel=1e-5, abs=1e-5)
 
@@ -56,6 +69,9 @@ def test_nan_infinities_and_masks_are_counted_and_left_out(profile, dtype):
 
     assert found[4:8] == (5000, 2, 3, 2) and math.isnan(found.max) and math.isnan(found.min)
     assert found.buckets == pytest.approx(by_definition(tensor))
+    assert found.lowest == 1 and found.low.places == pytest.approx(by_definition(tensor < -9000))
+    assert found.low.values == pytest.approx(by_definition(tensor, lambda values: abs(values + 1e4) < 100))
+    assert found.low.half_lowest == pytest.approx(by_definition(tensor, lambda values: values == -65504))
 
 
 def test_the_signs_never_change():
@@ -68,7 +84,8 @@ def test_the_signs_never_change():
 def test_a_tensor_larger_than_a_chunk():
     tensor = torch.ones(statistics._CHUNK + 1000, dtype=torch.bfloat16)
 
-    assert by_operators(tensor).buckets == WAYS[-1](tensor).buckets
+    found, expected = by_operators(tensor), WAYS[-1](tensor)
+    assert found.buckets == expected.buckets and found.weighted == expected.weighted
 
 
 def test_nothing_is_read_from_the_device_before_the_fetch():
