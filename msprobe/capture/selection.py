@@ -22,9 +22,10 @@ class Identity(NamedTuple):
         return self.operator.startswith(("Module.", "Cell."))
 
     def name(self, phase: Phase) -> str:
+        # `value` is a property written in Python, and this runs several times for each call.
         if self.is_module:
-            return f"{self.operator}.{phase.value}.{self.number}"
-        return f"{self.operator}.{self.number}.{phase.value}"
+            return f"{self.operator}.{phase._value_}.{self.number}"
+        return f"{self.operator}.{self.number}.{phase._value_}"
 
     def is_inside(self, module: "Identity") -> bool:
         return self.parent is module or (self.parent is not None and self.parent.is_inside(module))

@@ -80,7 +80,13 @@ def instances_in(kind: type, value: Any, depth: int = 0) -> list[Any]:
         return [value]
     members = None if value is None or type(value) in _PLAIN or depth >= 8 else members_of(value)
     items = () if members is None else members if isinstance(members, _SEQUENCES) else members.values()
-    return [found for item in items for found in instances_in(kind, item, depth + 1)]
+    found = []
+    for item in items:
+        if isinstance(item, kind):
+            found.append(item)
+        elif item is not None and type(item) not in _PLAIN:
+            found += instances_in(kind, item, depth + 1)
+    return found
 
 
 def python_constant(value: Any) -> dict[str, Any] | None:

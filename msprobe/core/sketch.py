@@ -73,13 +73,12 @@ def make_profile(
 ) -> Profile:
     """Build a profile from max, min, sum and norm, the five counts, and all sums in the order of its fields."""
     high, low, total, norm = statistics
-    nan, positive_inf, negative_inf, masked, lowest = counts
+    _, _, negative_inf, masked, _ = counts
     size, after = min(elements, BUCKETS), BUCKETS + WEIGHTED_SUMS
     lows = None
     if masked or negative_inf:
         lows = LowSketches(*(sums[start : start + size] for start in range(after, after + 3 * BUCKETS, BUCKETS)))
-    counted = nan, positive_inf, negative_inf, masked, lowest
-    return Profile(high, low, total / elements, norm, *counted, sums[:size], sums[BUCKETS:after], lows, sample)
+    return Profile._make((high, low, total / elements, norm, *counts, sums[:size], sums[BUCKETS:after], lows, sample))
 
 
 def encode(buckets: Sequence[float], wide: bool) -> str:

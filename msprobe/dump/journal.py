@@ -8,14 +8,26 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msprobe.dump.model import FORMAT_VERSION
 
-_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _quoted = json.encoder.encode_basestring_ascii
+
+
+def _make_encoder() -> Callable[[object], str]:
+    """Return `json.dumps` for compact text. That builds a new encoder in each call, which takes as long as a leaf."""
+    encoder = json.JSONEncoder(check_circular=False, separators=(",", ":"))
+    try:
+        chunks = json.encoder.c_make_encoder(None, encoder.default, _quoted, None, ":", ",", False, False, True)  # type: ignore[attr-defined]
+    except (AttributeError, TypeError):  # it is not a public function
+        return encoder.encode
+    return lambda value: "".join(chunks(value, 0))
+
+
+_encode = _make_encoder()
 
 
 class Encoded(str):
@@ -41,7 +53,7 @@ def _text(node: Any) -> str:
     if kind is Encoded:
         return node  # type: ignore[no-any-return]
     if kind is list:
-        return f"[{','.join(map(_text, node))}]"
+        return f"[{','.join([item if type(item) is Encoded else _text(item) for item in node])}]"
     if kind is dict and type(node.get("type")) is not str:
         return f"{{{','.join([f'{_quoted(key)}:{_text(value)}' for key, value in node.items()])}}}"
     return "null" if node is None else _encode(node)

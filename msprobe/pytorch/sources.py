@@ -135,7 +135,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def _first_source(tensor: torch.Tensor, row: str) -> str:
-    is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    base = tensor._base
+    owner = tensor if base is None or type(tensor) is not torch.Tensor else base
+    is_parameter = type(owner) is not torch.Tensor and isinstance(owner, nn.Parameter)  # the second test is slow
     return f"parameter:{row}" if is_parameter else row
 
 

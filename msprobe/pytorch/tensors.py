@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 import torch
@@ -17,7 +17,7 @@ from msprobe.core import sketch
 from msprobe.dump.journal import Encoded, encode_ahead
 from msprobe.pytorch import statistics
 
-_MAX_KNOWN = 20_000  # about 20 MB
+_MAX_KNOWN = 20_000  # about 40 MB
 _MAX_DENSIFIED = 1 << 26  # elements of a sparse tensor, zeros included
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
@@ -38,6 +38,8 @@ class TensorDescriber:
         self._waiting: list[tuple[dict[str, Any], torch.dtype, statistics.Pending]] = []
 
     def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any] | Encoded:
+        if keep is None and self._checksum == "statistics" and not self.slices and (plain := self._plain(tensor)):
+            return plain
         dense = _dense(tensor)
         if dense is None:
             shape = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
@@ -56,16 +58,9 @@ class TensorDescriber:
         reals = torch.view_as_real(dense.detach().resolve_conj()) if dense.is_complex() else dense
         scan = statistics.scan_on_host(reals) if reals.numel() else None
 
-        # Most tensors come several times, and writing their numbers out costs more than the scan. Only the scan can
-        # tell that one is unchanged: fused optimizers and `.data` leave its version counter alone.
-        key = (scan, dense.shape, type(tensor), tensor.dtype, tensor.requires_grad)
-        if not needs_copy and (known := self._known.get(key)):
-            return known
         leaf = _blank_leaf(tensor, dense.shape)
         if scan and (profile := statistics.profile_of_scan(scan, reals)):
             _fill(leaf, reals.dtype, profile)
-            if not needs_copy:
-                return self._remembered(key, leaf)
         elif reals.numel():
             self._waiting.append((leaf, reals.dtype, statistics.profile_on_device(reals)))
             if reals.is_cpu:
@@ -88,7 +83,29 @@ class TensorDescriber:
         for (leaf, dtype, _), profile in zip(waiting, profiles, strict=True):
             _fill(leaf, dtype, profile)
 
-    def _remembered(self, key: Hashable, leaf: dict[str, Any]) -> Encoded:
+    def _plain(self, tensor: torch.Tensor) -> Encoded | None:
+        """Describe an ordinary tensor in host memory, and return None for any other."""
+        try:
+            if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+                return None
+            if _functorch.is_functorch_wrapped_tensor(tensor) or not tensor.untyped_storage().nbytes():
+                return None
+            dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+            scan = statistics.scan_on_host(dense)
+        except (RuntimeError, ValueError):  # it has no storage, or no elements
+            return None
+        if scan is None:
+            return None
+        # Most tensors come several times, and writing their numbers out costs more than the scan. Only the scan can
+        # tell that one is unchanged: fused optimizers and `.data` leave its version counter alone.
+        shape = tuple(tensor.shape)
+        key = (scan, shape, tensor.dtype, tensor.requires_grad)
+        if known := self._known.get(key):
+            return known
+        if (profile := statistics.profile_of_scan(scan, dense)) is None:
+            return None
+        leaf = _blank_leaf(tensor, shape)
+        _fill(leaf, tensor.dtype, profile)
         if len(self._known) >= _MAX_KNOWN:
             self._known.clear()
         encoded = self._known[key] = encode_ahead(leaf)
@@ -97,14 +114,27 @@ class TensorDescriber:
 
 def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
     kind = "torch.Tensor" if local_part(tensor) is tensor else "torch.distributed.tensor.DTensor"
-    leaf = {"type": kind, "dtype": str(tensor.dtype), "shape": shape, "Max": None, "Min": None, "Mean": None}
-    return {**leaf, "Norm": None, "requires_grad": tensor.requires_grad}
+    return {
+        "type": kind,
+        "dtype": _dtype_name(tensor.dtype),
+        "shape": shape,
+        "Max": None,
+        "Min": None,
+        "Mean": None,
+        "Norm": None,
+        "requires_grad": tensor.requires_grad,
+    }
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype)
 
 
 def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
     element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
     # A complex tensor was read as pairs of reals, and a quantized one as floats.
-    if leaf["dtype"] not in (str(dtype), str(dtype).removeprefix("torch.")):
+    if leaf["dtype"] != _dtype_name(dtype):
         profile = profile._replace(sample=None)
     fill_in(leaf, profile, element, is_wide=dtype is torch.float64)
 

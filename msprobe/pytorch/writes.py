@@ -57,13 +57,20 @@ def effects_of(api: Api, function: Any, args: Sequence[Any], kwargs: Mapping[str
             written += args[2 : 2 + _FUSED_OPTIMIZERS[api.name]]
         is_scattered = api.name in _SCATTERING and not (api.name == "__setitem__" and _selects_all(args[1]))
         return Effects(_writes(written, is_scattered))
-    if places := _RUNNING_STATISTICS.get(api[:2]):
-        mean, switch, switch_name = places
-        given = dict(enumerate(args)) | dict(kwargs)
-        if given.get(switch, given.get(switch_name)):
-            running = [given.get(mean, given.get("running_mean")), given.get(mean + 1, given.get("running_var"))]
-            return Effects(_writes(running))
+    if api[:2] in _RUNNING_STATISTICS:
+        return Effects(_writes(updated_statistics(api.prefix, api.name, args, kwargs)))
     return _NO_EFFECTS
+
+
+def updated_statistics(prefix: str, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Return the running mean and variance that a call of a norm updates, if any."""
+    if (prefix, name) not in _RUNNING_STATISTICS:
+        return []
+    mean, switch, switch_name = _RUNNING_STATISTICS[prefix, name]
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    if not given.get(switch, given.get(switch_name)):
+        return []
+    return tensors_in([given.get(mean, given.get("running_mean")), given.get(mean + 1, given.get("running_var"))])
 
 
 def with_written(result: Any, writes: Sequence[Write]) -> list[Any]:

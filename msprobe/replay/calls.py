@@ -1,5 +1,6 @@
 """The API calls of a dump, with their records as they were written."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from msprobe.dump.names import parse_call_name
 from msprobe.dump.reader import attach_parents, attach_stacks, read_dump
 
 Record = dict[str, Any]
+# They bring values into a run, or onto a device, and compute nothing that a reference could.
+_NOT_COMPUTING = re.compile(
+    r"(Torch|Tensor)\.(rand(n|int)?(_like)?|randperm|random_|uniform_|(as_|new_)?tensor|asarray|cpu|cuda|mtia|npu|xpu)"
+)
 _SHORTCUTS = {
     "conv": ("cudnn.allow_tf32", "npu.conv.allow_hf32"),
     "matmul": ("cuda.matmul.allow_tf32", "npu.matmul.allow_hf32"),
@@ -64,13 +69,15 @@ def read_calls(path: Path) -> tuple[Dump, list[RecordedCall]]:
 def pair_records(
     records: Mapping[str, Any], folder: Path, environment: Mapping[str, Any] | None
 ) -> Iterator[RecordedCall]:
-    """Each API's forward with its backward. Modules have no place here."""
+    """Each API's forward with its backward. Modules, random constructors and transfers are left out."""
     places = {parse_call_name(name): record for name, record in records.items() if not name.startswith("Module.")}
     is_accelerated = not str((environment or {}).get("device", "cpu")).startswith("cpu")
     shortcuts = tuple(
         kind for kind, keys in _SHORTCUTS.items() if is_accelerated and any(map((environment or {}).get, keys))
     )
     for (operator, number, phase), record in places.items():
+        if _NOT_COMPUTING.fullmatch(operator):
+            continue
         backward = places.get((operator, number, Phase.BACKWARD))
         has_forward = (operator, number, Phase.FORWARD) in places
         if phase is Phase.FORWARD or (phase is Phase.BACKWARD and not has_forward):

@@ -112,7 +112,9 @@ def test_token_range_and_a_list_of_models(configure, tmp_path):
     data = Recording(tmp_path / "dump").data
     assert {name: call["output"][0]["Max"] for name, call in data.items()} == {
         "Module.0.0.Identity.forward.0": 1,
+        "Module.0.root.Sequential.forward.0": 1,
         "Module.0.0.Identity.forward.1": 2,
+        "Module.0.root.Sequential.forward.1": 2,
     }
 
 

@@ -132,7 +132,11 @@ def test_collectives_show_what_was_sent_and_what_arrived(job):
     assert recording.data["Distributed.broadcast.0.forward"]["input_args"][0] is None
     assert Recording(job[0] / "collectives", rank="rank0").data["Distributed.broadcast.0.forward"]["input_args"][0]
     assert recording.data["Distributed.all_reduce.0.forward"]["input_kwargs"]["op"]["value"] == "RedOpType.MAX"
-    assert recording.names[1:3] == ["Tensor.sin.0.forward", "Distributed.all_reduce.1.forward"]
+    assert recording.names.index("Tensor.sin.0.forward") + 1 == recording.names.index(
+        "Distributed.all_reduce.1.forward"
+    )
+    written = [recording.data[f"Distributed.{call}.forward"]["output"][0] for call in ("all_reduce.1", "recv.0")]
+    assert all(leaf["source"] + ".pt" == leaf["data_name"] for leaf in written)
     assert recording.header["environment"]["world_size"] == 2
 
 

@@ -93,3 +93,19 @@ def test_repro_on_a_full_disk_leaves_no_file_in_the_way(record, tmp_path, room):
 
     assert ran.status == 3 and "free some space" in ran.stderr and "Traceback" not in ran.stderr
     assert run(*words).status == 0
+
+
+def test_copies_constructors_and_running_statistics_are_replayed(record, tmp_path):
+    norm = torch.nn.BatchNorm1d(4)
+
+    def work():
+        x, y = torch.randn(3, 4, requires_grad=True), torch.zeros(3, 4, device="cpu")
+        y[0] = -x[1]
+        y[1].copy_(x[2])
+        parts = [y, x[[2, 0, 1]], x[:, torch.arange(4)], x.T.contiguous().T, x.to("cpu", torch.half).float(), x.clone()]
+        parts += [x.new_ones(3, 4), torch.ones_like(x).zero_().fill_(2), x.type(torch.bfloat16).type_as(x), x.tril()]
+        norm(torch.cat(parts).clamp(max=1) * ~torch.full((4,), False)).square().sum().backward()
+
+    ran = run("compare", record(work, task="tensor").root, "--replay", "-o", tmp_path / "out")
+
+    assert "Verdict    pass" in ran.stdout, ran.stdout

@@ -15,6 +15,8 @@ from msprobe.dump.names import tensor_path
 from msprobe.formats.tensors import locate_tensor
 from msprobe.pytorch.replay.operators import Operator, Unreplayable, resolve
 from msprobe.pytorch.replay.synthesis import synthesize
+from msprobe.pytorch.values import tensors_in
+from msprobe.pytorch.writes import updated_statistics
 from msprobe.replay.calls import Record, RecordedCall, tensor_leaves
 
 MAX_ELEMENTS = 2**30  # of one tensor: the reference takes 8 bytes for each, several times over
@@ -37,6 +39,7 @@ class Rebuilt:
     gradients: list[torch.Tensor]  # those that arrived at its results
     gradient_places: list[int]  # the first result that each can belong to
     is_real: bool  # whether all its tensors come from files
+    written: tuple[int, ...] = ()  # among its arguments' tensors, those that the record lists after its results
 
 
 def rebuild(call: RecordedCall) -> Rebuilt:
@@ -57,10 +60,25 @@ def rebuild(call: RecordedCall) -> Rebuilt:
     if name in ("getitem", "setitem") and len(args) > 1 and isinstance(args[1], list):
         if name == "setitem" and all(type(index) is int for index in args[1]):
             raise Unreplayable("the dump does not say whether its indices are a list or a tuple")
-        args[1] = tuple(args[1])  # JSON has no tuples
+        # JSON has no tuples. A tuple of integers gives a view, which msprobe does not record.
+        if not (call.is_ours and all(type(index) in (int, bool) for index in args[1])):
+            args[1] = tuple(args[1])
+    if name == "to" and len(args) > 1 and type(args[1]) in (str, int):  # each run puts its own device in these places
+        args[1] = torch.device("cpu")
+    if type(kwargs.get("device")) in (str, int):
+        kwargs["device"] = torch.device("cpu")
     if name == "rmsnorm" and [*args[3:], kwargs.get("eps")][0] is None:  # by default it goes by the dtype
         args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
-    return Rebuilt(name, operator, args, kwargs, gradients, places, builder.is_real)
+    written = _written_places(call, args, kwargs)
+    return Rebuilt(name, operator, args, kwargs, gradients, places, builder.is_real, written)
+
+
+def _written_places(call: RecordedCall, args: list[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    if not any("source" in leaf for _, leaf in tensor_leaves(call.forward.get("output"))):  # before dump format 2
+        return ()
+    places = {id(tensor): place for place, tensor in enumerate(tensors_in([args, kwargs]))}
+    written = updated_statistics(call.operator.partition(".")[0], call.api, args, kwargs)
+    return tuple(places[id(tensor)] for tensor in written)
 
 
 def load_tensor(leaf: Record, folder: str) -> torch.Tensor:

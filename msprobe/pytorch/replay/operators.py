@@ -31,6 +31,7 @@ _ELSEWHERE = {"Distributed": "a collective needs its peers", "Function": "a cust
 _ARITHMETIC = re.compile(
     r"__(getitem|setitem|bool|neg|invert|abs|eq|ne|[lg][te]|[ri]?(add|sub|mul|matmul|truediv|div|floordiv|mod|pow|and|or"
     r"|xor|[lr]shift))__|float|double|half|bfloat16|long|int|bool|byte|char|short|unique|unique_consecutive"
+    r"|__reversed__|zero_|new_(full|ones|zeros)"
 )
 _NOT_UNIQUE = re.compile(r"(linalg_)?(svd|eigh?|qr|lu(_factor)?)")
 _CONSTRUCTORS = re.compile(r"arange|linspace|logspace|eye|full|tri[lu]_indices|ones|zeros|as_strided")

@@ -65,6 +65,8 @@ def _script(reference: Reference, phase: Phase, device: str) -> tuple[str, dict[
         "results = result if isinstance(result, (list, tuple)) else [result]",
         "results = [torch.as_tensor(each) for each in results if each is not None]",
     ]
+    if call.written:
+        lines.append(f"results += [{', '.join(f'x[{place}]' for place in call.written)}]")
     places = [n for n, tensor in enumerate(results.outputs if is_forward else results.gradients) if tensor is not None]
     if not places:
         raise Unreplayable("it has no result" if is_forward else "the dump holds no gradient that fits its results")

@@ -89,7 +89,8 @@ def _forward(
         result = call.operator.function(*args, **kwargs)
     if isinstance(result, bool | int | float):
         return leaves, [torch.tensor(result, dtype=torch.float64 if isinstance(result, float) else None)]
-    return leaves, tensors_in(args[:1] if result is None else result)
+    written = [tensors_in([args, kwargs])[place] for place in call.written]
+    return leaves, tensors_in(args[:1] if result is None else result) + written
 
 
 def _backward(call: Rebuilt, leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> Results:
