@@ -42,7 +42,9 @@ def fault_below_the_noise(dump, is_target):
 def replayed(monkeypatch):
     """The names of the calls that were replayed, once for each time."""
     names, check = [], Replayer.check
-    monkeypatch.setattr(Replayer, "check", lambda self, calls: names.extend(c.name for c in calls) or check(self, calls))
+    monkeypatch.setattr(
+        Replayer, "check", lambda self, calls: names.extend(c.name for c in calls) or check(self, calls)
+    )
     return names
 
 

@@ -98,9 +98,11 @@ def record_kind(folder, kind):
 def one_wrong_epsilon(dump, is_target):
     """Five layers each add another epsilon at one line."""
     epsilon = 1e-2 if is_target else 1e-5
+    x = X
     for layer in range(5):
-        x = X + np.float32(layer)
-        dump.forward(f"Torch.add.{layer}.forward", [x, epsilon], [x + np.float32(epsilon)], line="v = v + self.eps")
+        dump.forward(
+            f"Torch.add.{layer}.forward", [x, epsilon], [x := x + np.float32(epsilon)], line="v = v + self.eps"
+        )
 
 
 def record_update(folder, mode="tensor", rate=0.5):

@@ -21,7 +21,15 @@ def test_both_name_the_same_call_cause_line_module_and_next_step(tmp_path, kind)
 
     finding, fields = ran.summary["findings"][0], advice(ran)
     assert finding["kind"] == kind
-    for fact in (finding["call"], kind, finding["message"], SOURCE, MODULE, ADVICE[kind], EVIDENCE[finding["evidence"]]):
+    for fact in (
+        finding["call"],
+        kind,
+        finding["message"],
+        SOURCE,
+        MODULE,
+        ADVICE[kind],
+        EVIDENCE[finding["evidence"]],
+    ):
         assert fact in ran.stdout
         assert fact in fields["Expert Advice"]
     assert read_table(ran.tables[0])[int(fields["Line"])]["NPU Name"] == fields["Suspect Nodes"] == finding["row"]

@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 from command import compare, run
 from dump_builder import DumpBuilder, record_pair
-from every_kind import SCENES, SOURCE, X, cancelling_layers, one_wrong_epsilon, record_kind, record_update, unchecked_rows
+from every_kind import (
+    SCENES,
+    SOURCE,
+    X,
+    cancelling_layers,
+    one_wrong_epsilon,
+    record_kind,
+    record_update,
+    unchecked_rows,
+)
 from small_runs import CULPRIT, record_root, two_sides
 
 from msprobe.comparison.results import Kind
@@ -391,14 +400,14 @@ def test_a_finding_has_one_number_on_every_rank_and_step(browser, tmp_path, monk
     page = browser.open(report_of(ran))
 
     numbers = {(found["call"], found["number"]) for found in ran.summary["findings"]}
-    assert numbers == {("Torch.sin.0.forward", 1), ("Torch.cos.0.forward", 2)}
+    assert numbers == {("Torch.cos.0.forward", 1), ("Torch.sin.0.forward", 2)}  # only `cos` reaches the last result
     assert page.texts("h1, .finding summary :is(.number, .quiet)") == [
         "2 calls differ by more than rounding explains",
-        *("1", "step 0, ranks 1-2"),
-        *("2", "step 0, ranks 0, 3; step 1, rank 0"),
+        *("1", "step 0, ranks 0, 3; step 1, rank 0"),
+        *("2", "step 0, ranks 1-2"),
     ]
     assert len(page.all("button.tile.origin")) == 5
-    for place, number in (("step0/rank2", "1"), ("step0/rank3", "2"), ("step1/rank0", "2")):
+    for place, number in (("step0/rank2", "2"), ("step0/rank3", "1"), ("step1/rank0", "1")):
         page.click(f"button.tile[title^='{place}']")
         page.click(".filters button", "Origins")
         left, top, right, bottom = page.painted(CHART, "error")
@@ -438,7 +447,7 @@ def test_repeats_are_listed_and_their_rows_belong_to_the_one_finding(browser, tm
 
     page.click(".finding button", "Show the rows")
     page.click(NAMES, "Torch.add.4.forward.input.1")
-    assert len(page.texts(NAMES)) == 10 and page.texts(".detail .number") == ["1"]
+    assert len(page.texts(NAMES)) == 14 and page.texts(".detail .number") == ["1"]
 
 
 def test_an_update_is_a_finding_although_no_table_has_its_call(browser, tmp_path):

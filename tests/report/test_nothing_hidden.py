@@ -105,8 +105,8 @@ def test_a_summary_sheet_gives_no_figure_that_a_later_table_could_change(tmp_pat
         dump.forward("Torch.tanh.0.forward", [X], [y]).forward("Torch.neg.0.forward", [y], [-y])
 
     def next_step(dump, is_target):
-        weight = X * (1 + is_target)
-        dump.forward("Functional.linear.0.forward", [X, weight], [X @ weight.T])
+        cached = -np.tanh(X) * (1 + is_target)
+        dump.forward("Torch.abs.0.forward", [cached], [abs(cached)])
 
     record_pair(tmp_path, record, inner="step0/rank0")
     ran = compare(tmp_path, *record_pair(tmp_path, next_step, inner="step1/rank0"))

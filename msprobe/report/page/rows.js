@@ -78,9 +78,14 @@ function lendForwardsToBackwards(calls) {
   }
 }
 
-/** A row that passes above its limit was held against the values that it was computed from, as its reason says. */
+/**
+ * A row that passes above its limit was held against the values that it was computed from, as its reason says.
+ * The limit of one that inherited an error has grown with that error, and is no measure of rounding.
+ */
 function dropLimitsThatDidNotDecide(rows) {
-  for (const row of rows) if (row.verdict === "pass" && row.error > row.allowed) row.allowed = NaN;
+  for (const row of rows) {
+    if ((row.verdict === "pass" && row.error > row.allowed) || (row.cause && !row.isIntroduced)) row.allowed = NaN;
+  }
 }
 
 /** A tensor is judged once, where it first appears. Later rows that hold it have its error to the last bit. */
