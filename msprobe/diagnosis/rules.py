@@ -46,7 +46,12 @@ def wrong_for_own_inputs(case: Case) -> Judgement | None:
         # A reference that fits neither side says nothing of them.
         if wrong.excess > max(1, CLEAR * right.excess) and (right.excess <= 1 or right.error < wrong.error / 8):
             if case.mismatch and case.mismatch.kind is Kind.NONFINITE:
-                return None  # an overflow, which may do no harm
+                is_overflow = wrong.error == math.inf  # which may do no harm
+                return (
+                    None
+                    if is_overflow
+                    else Judgement(Outcome.FAULT, case.mismatch.reason, Kind.NONFINITE, own.evidence)
+                )
             return Judgement(Outcome.FAULT, _describe_own_error(case, side, wrong), evidence=own.evidence)
     return None
 
@@ -165,6 +170,14 @@ def tipped_by_rounding(case: Case) -> Judgement | None:
     return EXPLAINED if _shows_a_cause(case) else Judgement(Outcome.EXCUSED, reason, evidence=own and own.evidence)
 
 
+def infinite_at_a_pole(case: Case) -> Judgement | None:
+    """Rounding has moved a divisor onto zero, or next to it. `Suspects` makes this an error if it spreads."""
+    if case.mismatch and ties.is_at_a_pole(case):
+        reason = f"{case.mismatch.reason}, where rounding decides how close to zero an input comes"
+        return Judgement(Outcome.EXCUSED, reason, Kind.NONFINITE)
+    return None
+
+
 def size_after_unseen_ties(case: Case) -> Judgement | None:
     """Statistics miss a router's tipped choices, which then give an expert a few rows more or less."""
     if case.link is Link.UNTRACED and ties.is_size_that_ties_change(case):
@@ -239,6 +252,7 @@ RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     after_a_mismatch,
     after_a_cause_by_an_unrecorded_path,
     tipped_by_rounding,
+    infinite_at_a_pole,
     size_after_unseen_ties,
     mismatch,
     right_for_own_inputs,

@@ -9,7 +9,7 @@ from msprobe.operators.arguments import is_ignored
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
-_UNCHECKED = "not checked: it is NaN on both sides"
+_UNCHECKED = "not checked: it is NaN or infinite on both sides"
 
 
 def judge_shared_nan(table: Table) -> None:
@@ -23,11 +23,15 @@ def judge_shared_nan(table: Table) -> None:
     calls, unchecked = causal_order(table.calls), set(map(id, rows))
     # Loose tensors have no order, so each of them is a final result.
     final = calls if table.place.format is Format.LOOSE else _last_of_each_phase(calls)
+    # A finite metric may be logged after the model has given NaN, and does not mend that.
+    final = [*final, *[pair for pair in calls if pair.target.is_module and pair.target.parent is None][-1:]]
     ends = [row for pair in final for row in _float_outputs(pair) if id(row) in unchecked]
     if ends := [row for row in ends if row.verdict is not Verdict.ERROR]:
         position, first = _find_start(calls, unchecked, ends)
-        reason = "it is NaN on both sides, and so are the run's last results, which could not be checked"
-        cause = Cause(table.place, position, calls[position].target, first, Kind.NONFINITE, reason)
+        reason = "it is NaN or infinite on both sides, and so are the run's last results, which could not be checked"
+        cause = Cause(
+            table.place, position, calls[position].target, first, Kind.NONFINITE, reason, rule="judge_shared_nan"
+        )
         table.causes.append(cause)
         first.verdict, first.reason, first.cause = Verdict.ERROR, reason, cause
         for row in ends:
@@ -42,10 +46,12 @@ def is_shared_nan(row: Row) -> bool:
         return False
     count = math.prod(bench.shape)
     if target.sketch and bench.sketch:
-        return bool(bench.sketch.nan) and sum(bench.sketch[1:4]) >= count * (2 if _is_complex(bench) else 1)
+        return bool(bench.sketch.nan or bench.sketch.positive_inf) and sum(bench.sketch[1:4]) >= count * (
+            2 if _is_complex(bench) else 1
+        )
     has_nan = all(isinstance(tensor.max, float) and math.isnan(tensor.max) for tensor in (target, bench))
-    if not deviation.estimated:
-        return has_nan and deviation.bench_nonfinite >= count
+    if not deviation.estimated:  # a tensor of nothing but -inf is a mask
+        return (has_nan or bench.max == math.inf) and deviation.bench_nonfinite >= count
     # One NaN turns all four statistics into NaN. Then only a checksum says anything of the other elements.
     return has_nan and not checksums_compare(target, bench)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from msprobe.comparison.results import Cause, Table, Verdict
+from msprobe.comparison.results import Cause, Kind, Table, Verdict
 from msprobe.diagnosis.case import Case, Link
 from msprobe.diagnosis.tolerances import CLEAR, COLLAPSE, NEGLIGIBLE
 from msprobe.diagnosis.traces import UNBOUNDED, Carried, Trace, carried_from
@@ -42,8 +42,11 @@ class Suspects:
         if is_telling and not is_only_shown and case.link is not Link.UNTRACED:
             for parent in case.parents:
                 parent.is_read = True
+        is_mostly_nonfinite = operand and operand.deviation.nonfinite_mismatches > operand.size / 2
         kept = []
         for each in case.carried or carried_from(case.parents):
+            if each.cause.kind is Kind.NONFINITE and each.cause.verdict is Verdict.WARNING and is_mostly_nonfinite:
+                each.cause.verdict = each.cause.row.verdict = Verdict.ERROR
             has_ended = error <= CLEAR * min(each.noise, 0.1) + (operand.dtype.epsilon if operand else 0.0)
             is_provisional = each.cause in self._provisional
             if has_ended and is_provisional and is_telling and case.link is not Link.UNTRACED:

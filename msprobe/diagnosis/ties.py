@@ -5,8 +5,9 @@ import math
 from msprobe.comparison.results import Evidence
 from msprobe.diagnosis.case import Case, Link
 from msprobe.diagnosis.operands import Operand
-from msprobe.diagnosis.tolerances import FLIPS_PER_ERROR, GROSS, MAX_FLIPPED, NEGLIGIBLE, SWAPS_PER_ERROR
-from msprobe.dump.model import Tensor, dtype_of
+from msprobe.diagnosis.tolerances import FLIPS_PER_ERROR, GROSS, MARGIN, MAX_FLIPPED, NEGLIGIBLE, SWAPS_PER_ERROR
+from msprobe.dump.model import Constant, Tensor, dtype_of
+from msprobe.operators.arguments import argument_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
@@ -23,6 +24,10 @@ def describe_possible_ties(case: Case) -> str | None:
     scores = [parent.operand for parent in case.parents if parent.operand]
     if family not in _CAN_FLIP or case.link in (Link.VIEW, Link.WEIGHT) or target.checksum is not None:
         return None
+    if family is Family.SELECTION and _is_unordered(case) and scores and _has_same_sum(target, bench, scores[0]):
+        return "the same values as far as their sum shows, and no order was asked for"
+    if family is Family.SELECTION and case.operand:
+        return None  # whichever of two tied scores is chosen, its value is the same
     share = _share_that_may_flip(family, scores, bench, case)
     if not share:
         return None
@@ -50,6 +55,22 @@ def describe_possible_ties(case: Case) -> str | None:
         return "rounding tipped a tie: in the sampled elements, each side is right for its own inputs"
     remedy = 'record with the task "tensor"' if deviation.estimated else 'record at level "mix", and add --replay'
     return f"not decided: no more elements differ than rounding may have tipped; to check each of them, {remedy}"
+
+
+def is_at_a_pole(case: Case) -> bool:
+    """Say whether a few elements of a steep function are infinite on one side, as noise next to zero makes them."""
+    deviation, operand = case.row.deviation, case.operand
+    if case.link is not Link.RESULT or not (deviation and operand and deviation.nonfinite_mismatches):
+        return False
+    if family_of(case.pair.target.operator) not in (Family.STEEP, Family.POWER):
+        return False
+    sides = [value.content for value in (case.row.target, case.row.bench) if value and type(value.content) is Tensor]
+    if len({tensor.max != tensor.max for tensor in sides}) > 1:
+        return False  # a pole gives an infinity, and no NaN
+    noisy = [parent.operand for parent in case.parents if parent.operand and parent.error and not parent.carried]
+    # Elements within one error of zero are about as common as that error is large.
+    share = max((x.error for x in noisy if x.deviation.nearest_zero < x.max_abs), default=0.0)
+    return bool(share) and deviation.nonfinite_mismatches <= min(_most_flips(share, operand.size), operand.size / 100)
 
 
 def is_size_that_ties_change(case: Case) -> bool:
@@ -86,9 +107,25 @@ def _share_that_may_flip(family: Family, scores: list[Operand], result: Tensor, 
 
 
 def _most_flips(share: float, count: int) -> float:
-    """Flips are rare events, whose number varies by its own root. One is allowed unless it is all there is."""
+    """Flips are rare events, whose number varies by its own root. One swap is allowed, unless that is all there is."""
     expected = share * count
-    return min(expected + 3 * math.sqrt(expected), MAX_FLIPPED * count) + (1 if count > 4 or expected > 1e-3 else 0)
+    return min(expected + 3 * math.sqrt(expected), MAX_FLIPPED * count) + (
+        2 if count >= 16 else 1 if count > 4 or expected > 1e-3 else 0
+    )
+
+
+def _is_unordered(case: Case) -> bool:
+    call = case.pair.target
+    return any(argument_of(call, v) == "sorted" and v.content == Constant("bool", False) for v in call.values)
+
+
+def _has_same_sum(target: Tensor, bench: Tensor, scores: Operand) -> bool:
+    if target.mean is None or bench.mean is None:
+        return dtype_of(bench).is_exact
+    error = MARGIN * (scores.error + scores.dtype.epsilon)
+    return abs(target.mean - bench.mean) <= (math.sqrt(error) if dtype_of(bench).is_exact else error) * abs(
+        bench.max or 0
+    )
 
 
 def _is_still_a_ranking(family: Family, scores: list[Operand], target: Tensor, bench: Tensor) -> bool:

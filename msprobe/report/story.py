@@ -48,6 +48,8 @@ class Line(NamedTuple):
 
 
 def headline(summary: Summary) -> str:
+    if summary.findings and all(finding.rule == "judge_shared_nan" for finding in summary.findings):
+        return "both runs end in NaN or infinities, which cannot be compared"
     if summary.findings:
         count = len(_distinct(summary.findings))
         calls = "1 call differs" if count == 1 else f"{count:,} calls differ"

@@ -10,6 +10,7 @@ from msprobe.core.sums import MASK_CEILING
 from msprobe.diagnosis.tolerances import OWN_ELEMENT, OWN_ROW
 
 _CLIP = 4.0  # one element counts for at most this many allowances in a mean, since the worst has a test of its own
+_NEAR_OVERFLOW = 4096.0  # from here on, float16 can overflow on the way to a result that it could hold
 
 
 def float_residual(found: Array, expected: Array, spread: Array, allowed: float, floor: float) -> Residual | None:
@@ -24,9 +25,9 @@ def float_residual(found: Array, expected: Array, spread: Array, allowed: float,
     # A mask constant would dwarf all other elements, and in a narrow dtype it may have become -inf.
     is_mask = (expected <= MASK_CEILING) & ((found == -np.inf) | (np.abs(found - expected) <= -allowed * expected))
     counts = is_defined & (found != expected) & ~is_mask
-    if not np.isfinite(found[counts] + expected[counts]).all():
-        return Residual(math.inf, math.inf, allowed, not is_defined.all())
-    is_plain = np.isfinite(expected) & ~is_mask
+    has_overflowed = counts & ~np.isfinite(found + expected)
+    counts &= ~has_overflowed
+    is_plain = np.isfinite(expected) & ~is_mask & ~has_overflowed
     gap = _as_matrix(np.where(counts, np.abs(found - expected), 0))
     size = _as_matrix(np.where(is_plain, np.maximum(np.abs(expected), np.nan_to_num(spread, posinf=0)), 0))
 
@@ -44,6 +45,9 @@ def float_residual(found: Array, expected: Array, spread: Array, allowed: float,
     )
     scale = _rms(np.where(is_plain, expected, 0).reshape(gap.shape)).item() or _rms(size).item() or floor
     error = _rms(gap).item() / scale
+    if excess <= 1 and has_overflowed.any():
+        is_near_the_top = np.all(np.abs(expected[has_overflowed]) > _NEAR_OVERFLOW)
+        excess, error = math.inf, math.inf if is_near_the_top else 1.0
     return Residual(float(excess), error, allowed * max(_rms(size).item() / scale, 1.0), not is_defined.all())
 
 
