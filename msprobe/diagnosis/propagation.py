@@ -289,7 +289,7 @@ class _Walk:
         if judgement.outcome is Outcome.UNDECIDED:
             self._doubt(row, judgement.reason)
             return None
-        trace = Trace(None, UNBOUNDED, 0.0, self._introduce(pair, row, "other_argument", judgement, ()))
+        trace = Trace(None, UNBOUNDED, 0.0, self._introduce(pair, row, "other_argument", judgement, carried_from(inputs)))
         self._suspects.watch(trace)
         return trace
 

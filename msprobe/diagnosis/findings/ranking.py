@@ -52,10 +52,10 @@ class Ranking:
 
     def add(self, causes: Iterable[Cause]) -> None:
         first_of_call: dict[tuple[object, ...], Cause] = {}
-        for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_order):
+        for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_when):
             first_of_call.setdefault((cause.place, cause.call.name), cause)
             self._ranks[_fault(cause)].add(cause.place.rank or 0)
-        for cause in self._one_for_each_line(first_of_call.values()):
+        for cause in list(self._one_for_each_line(first_of_call.values())):
             first = self._firsts.setdefault(_fault(cause), cause)
             if first is not cause:
                 self._firsts[_fault(cause)], repeat = sorted((first, cause), key=_order)
@@ -76,6 +76,8 @@ class Ranking:
                 yield cause
             else:
                 self._same_line[first].append(cause)
+                if first.reach is None or (cause.reach is not None and cause.reach < first.reach):
+                    first.reach = cause.reach
 
     def suspects(self) -> list[Cause]:
         """The likeliest first. The order can change while later ranks and steps inherit from them."""
@@ -100,6 +102,10 @@ class Ranking:
 
 def _fault(cause: Cause) -> _Fault:
     return cause.place.step or 0, cause.call.name, cause.kind
+
+
+def _when(cause: Cause) -> tuple[int, ...]:
+    return cause.place.step or 0, cause.position, cause.place.rank or 0
 
 
 def _order(cause: Cause) -> tuple[float, ...]:

@@ -14,7 +14,7 @@ from msprobe.operators.references.building import (
     sum_to_shape,
 )
 from msprobe.operators.references.reference import RESULT, Axes, Reference
-from msprobe.operators.references.softmax import softmax, softmax_gradient
+from msprobe.operators.references.softmax import softmax
 
 _MASKED = -9984.0  # the mildest mask in use, -10000, as bfloat16 rounds it
 
@@ -32,12 +32,14 @@ class Attention(NamedTuple):
         weights, is_blind = self._weights()
         return np.where(is_blind, np.nan, weights @ self._for_each_head(self.value))
 
-    def gradients(self, gradient: Array) -> Gradients:
+    def gradients(self, gradient: Array, result: Array | None = None) -> Gradients:
+        """Flash kernels take each row's mean from the saved `result`, whose rounding then counts for much."""
         weights, is_blind = self._weights()
         key, value = self._for_each_head(self.key), self._for_each_head(self.value)
         # Such a query spoils the gradients of the keys only if a gradient arrives for it. Padding gets none.
         weights = np.where(is_blind & gradient.any(-1, keepdims=True), np.nan, weights)
-        to_scores = softmax_gradient(gradient @ value.swapaxes(-1, -2), weights, -1)
+        result = weights @ value if result is None else np.where(is_blind, 0.0, result)
+        to_scores = weights * (gradient @ value.swapaxes(-1, -2) - (gradient * result).sum(-1, keepdims=True))
         gradients = {
             "query": sum_to_shape(np.where(is_blind, np.nan, self.scale * (to_scores @ key)), self.query.shape),
             "key": self._sum_heads(self.scale * (to_scores.swapaxes(-1, -2) @ self.query), self.key),
@@ -83,8 +85,8 @@ def _attention(
     return Attention(query, key, value, query.shape[-1] ** -0.5 if scale is None else scale, bias)
 
 
-def _backward(gradient: Array, **arguments: Any) -> Gradients:
-    gradients: Gradients = call_with(_attention, arguments).gradients(gradient)
+def _backward(gradient: Array, result: Array, **arguments: Any) -> Gradients:
+    gradients: Gradients = call_with(_attention, arguments).gradients(gradient, result)
     to_bias, mask = gradients.pop("bias", None), arguments["attn_mask"]
     if to_bias is not None and mask is not None and mask.dtype != bool:
         gradients["attn_mask"] = sum_to_shape(to_bias, mask.shape)
