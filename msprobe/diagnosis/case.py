@@ -36,6 +36,7 @@ class Case:
     carried: Sequence[Carried] = ()
     target_calls: Sequence[CallPair] = ()  # those on its way that only the target makes
     bench_calls: Sequence[Call] = ()
+    other_sources: tuple[str, str] | None = None  # the rows that the two sides read, if these are not the same
     doubts: Sequence[str] = ()  # how its call's arguments differ in form
     maker: Call | None = None  # the call that must have made an untraced tensor
 

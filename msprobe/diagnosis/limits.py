@@ -85,7 +85,7 @@ def limit_of_sum(shares: Sequence[Operand], gradient: Operand) -> Limit:
     typical = sum(weight * share.rms for weight, share in zip(weights, shares, strict=True))
     terms = math.hypot(*(weight * share.scale for weight, share in zip(weights, shares, strict=True)))
     response = Response(
-        largest_error(shares) / 2, typical, typical * max(1, *weights), terms, len(shares), spikes=math.inf
+        largest_error(shares) / 2, typical, typical * max([1, *weights]), terms, len(shares), spikes=math.inf
     )
     return _limit(response, shares, gradient, None)
 

@@ -133,6 +133,9 @@ class Origins:
         elif operand:
             case.limit = limits.limit_of_view(operands, operand, _coarsest(calls))
         if target.is_certain and sides.is_fully_recorded:
+            rows = [{id(sides.rows[id(value)]) for value in side.values} for side in (target, bench)]
+            if all(rows) and rows[0].isdisjoint(rows[1]):
+                case.other_sources = target.values[0].name, bench.values[0].name
             return True
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
             return True

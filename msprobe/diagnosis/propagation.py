@@ -81,7 +81,7 @@ class _Walk:
             if trace := self._judge_row(pair, row, inputs):
                 self._traces[id(row)] = trace
                 (results if is_result else inputs).append(trace)
-                if is_result and call.parent is None:
+                if is_result and trace.carried and not self._sides.is_enclosed(call):
                     trace.is_result = True
         if results and (call.is_module or not self._sides.is_fully_recorded):
             origins.note_result(call, results)
@@ -240,6 +240,8 @@ class _Walk:
                 else min(operand.rms / (limit.scale or 1e-300), 1e3)
             )
             row.allowed = limit.passing / operand.scale if operand.scale else None
+        if (own := row.own_error) and judgement.evidence is own.evidence and own.target.allowed:
+            row.allowed = own.explained + own.target.allowed
         noise = max([parent.noise for parent in case.parents], default=0.0)
         carried = self._suspects.pass_on(case) if self._suspects or case.carried else ()
         is_quiet = outcome in (Outcome.EXPLAINED, Outcome.UNDECIDED)
@@ -289,7 +291,9 @@ class _Walk:
         if judgement.outcome is Outcome.UNDECIDED:
             self._doubt(row, judgement.reason)
             return None
-        trace = Trace(None, UNBOUNDED, 0.0, self._introduce(pair, row, "other_argument", judgement, carried_from(inputs)))
+        trace = Trace(
+            None, UNBOUNDED, 0.0, self._introduce(pair, row, "other_argument", judgement, carried_from(inputs))
+        )
         self._suspects.watch(trace)
         return trace
 

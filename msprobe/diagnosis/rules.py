@@ -40,7 +40,12 @@ def uninitialized_memory(case: Case) -> Judgement | None:
 def wrong_for_own_inputs(case: Case) -> Judgement | None:
     """One side's result is not what a reference makes of that side's inputs, and the other side's is."""
     own = case.row.own_error
-    if own is None or own.bench is None or case.link is not Link.RESULT:
+    if (
+        own is None
+        or own.bench is None
+        or case.link is not Link.RESULT
+        or (case.mismatch and case.mismatch.kind is Kind.DTYPE)
+    ):
         return None
     for side, wrong, right in (("target", own.target, own.bench), ("bench", own.bench, own.target)):
         # A reference that fits neither side says nothing of them.
@@ -205,6 +210,18 @@ def right_for_own_inputs(case: Case) -> Judgement | None:
     return EXPLAINED._replace(evidence=own.evidence) if own and _is_verified(own) else None
 
 
+def reads_another_tensor(case: Case) -> Judgement | None:
+    """The edges show that the two sides read the results of different calls, and these differ by more than noise."""
+    operand = case.operand
+    if not (case.other_sources and operand) or case.carried:
+        return None
+    if operand.error <= MARGIN * max(parent.error for parent in case.parents) + operand.dtype.epsilon:
+        return None
+    target, bench = case.other_sources
+    reason = f"relative error {operand.deviation.relative_l2:.1e}: the target reads {target}, and the bench {bench}"
+    return _new_difference(case, Judgement(Outcome.FAULT, reason, Kind.DATA))
+
+
 def gross_error(case: Case) -> Judgement | None:
     """No limit that is this wide gives a pass, and no margin excuses such an error."""
     operand, limit = case.operand, case.limit
@@ -256,6 +273,7 @@ RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     size_after_unseen_ties,
     mismatch,
     right_for_own_inputs,
+    reads_another_tensor,
     gross_error,
     within_limit,
     beyond_limit,

@@ -7,7 +7,7 @@ from msprobe.comparison.results import CallPair, Row, Table
 from msprobe.core.dtypes import Dtype
 from msprobe.diagnosis.dataflow import Ancestry, Dataflow
 from msprobe.diagnosis.tolerances import TF32_EPSILON
-from msprobe.dump.model import Call, Dump, Format, Phase, Value
+from msprobe.dump.model import Call, Dump, Format, Phase, Role, Value
 from msprobe.operators.entry import Family
 from msprobe.operators.table import find_operator
 
@@ -50,6 +50,13 @@ class Sides:
         """The rows that have two values, by the `id` of either."""
         return {id(value): row for row in self.table.rows() if row.bench for value in (row.target, row.bench)}
 
+    def is_enclosed(self, call: Call) -> bool:
+        """Say whether a module around the call has results that are compared, so that those of the call are not final."""
+        around = self.by_name.get(call.parent) if call.parent else None
+        return around is not None and any(
+            row.bench and row.deviation for row in around.rows if row.target.role is Role.OUTPUT
+        )
+
     def forward_of(self, pair: CallPair) -> CallPair | None:
         forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)
         return self.pairs[id(forward)] if forward else None
@@ -57,7 +64,7 @@ class Sides:
     def ancestries(self, row: Row) -> tuple[Ancestry, Ancestry]:
         """Return where the target's and the bench's tensor come from."""
         target = self.target.ancestry(row.target, self._is_compared)
-        if not (self.table.bench_only_calls and row.bench):
+        if not (row.bench and (self.has_edges or self.table.bench_only_calls)):
             return target, _NO_ANCESTRY
         return target, self.bench.ancestry(row.bench, self._is_compared)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import FLOAT32, Dtype
 from msprobe.diagnosis.operands import Operand
+from msprobe.diagnosis.tolerances import UNSEEN_STEPS
 from msprobe.dump.model import Constant, Phase, Role
 from msprobe.operators.entry import Family, Operator
 from msprobe.operators.table import find_operator
@@ -70,7 +71,11 @@ def _pick(call: CallTensors, result: Operand) -> Response:
     """A part of a tensor may hold its small values, whose error is as large as that of the others."""
     larger = [x for x in call.inputs if x.size > result.size]
     worst = max((x.rms * math.sqrt(x.size / result.size) for x in call.inputs), default=0.0)
-    return Response(largest_error(call.inputs), max((x.rms for x in larger), default=0.0), min(worst, 30 * _rms(call)))
+    return Response(
+        largest_error(call.inputs),
+        max((x.rms for x in larger), default=0.0),
+        min(worst, max(30 * _rms(call), result.scale / 20)),
+    )
 
 
 def _rms(call: CallTensors) -> float:
@@ -266,7 +271,8 @@ def _smooth_backward(call: CallTensors, gradient: Operand) -> Response:
     if call.operator.family is Family.LOSS and gradient.scale:  # prediction minus label
         relative *= max(1.0, x.scale * arriving.scale * arriving.size / gradient.size / gradient.scale / 8)
     terms = arriving.scale / 2 if arriving.size == gradient.size else 0.0  # a saturated slope is 1 less nearly 1
-    return Response(relative, terms=terms, length=max(gradient.shape, default=1), spikes=math.inf)
+    length = max(gradient.shape, default=1)
+    return Response(relative, terms=terms, length=length, steps=UNSEEN_STEPS, spikes=math.inf)
 
 
 def _kink_backward(call: CallTensors, gradient: Operand) -> Response:

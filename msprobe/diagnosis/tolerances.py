@@ -54,7 +54,7 @@ COLLAPSE = 8.0  # where two such ways meet again the error falls by this factor 
 # Weights
 
 UPDATE_GAIN = 8.0  # the typical element of an update, against the error of its gradient
-MIN_UPDATE_ERROR = 1e-3
+MIN_UPDATE_ERROR = 2e-4  # a fused Adam computes 1 - 0.999 in float32, which is off by 5e-5
 
 
 def rounding(dtype: Dtype, steps: float = 1.0) -> float:

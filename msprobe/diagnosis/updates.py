@@ -133,7 +133,7 @@ def _measure_update(before: Weight, now: Weight, operand: Operand) -> _Update | 
     if len(samples) < len(tensors) or not np.isfinite(samples).all():
         return None
     target, bench = samples[2] - samples[0], samples[3] - samples[1]
-    moves, steps = np.maximum(np.abs(target), np.abs(bench)), 2 * operand.dtype.epsilon * np.abs(samples[3])
+    moves, steps = np.maximum(np.abs(target), np.abs(bench)), operand.dtype.epsilon * np.abs(samples[3])
     moved = moves > MARGIN * steps
     errors = np.maximum(np.abs(target - bench) - steps, 0)[moved] / moves[moved]
     is_enough = moved.sum() >= min(_MIN_MOVED, len(moves))
