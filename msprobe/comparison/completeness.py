@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 
 from msprobe.comparison.early_stop import describe_calls, find_early_stop
@@ -9,6 +10,7 @@ from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Tensor
 from msprobe.dump.reader import read_dump
+from msprobe.operators.copies import only_copies
 
 
 def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None:
@@ -19,6 +21,15 @@ def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None
     table.bench_only_rows = sum(id(value) not in lent for call in alone for value in call.values)
     partnered.update(id(call) for call in alone if call.values and all(id(value) in lent for value in call.values))
     table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
+
+    partnered_names = {pair.bench.name for pair in table.calls if pair.bench} if alone else set()
+    # A copy is compared where it is used, and a recomputation of the bench has been compared as its first run.
+    harmless = {id(call) for call in alone if call.first_run in partnered_names or only_copies(call)}
+    harmless.update(id(pair.target) for pair in table.calls if not pair.bench and only_copies(pair.target))
+    if harmless:
+        target, bench = (
+            replace(dump, calls=[c for c in dump.calls if id(c) not in harmless]) for dump in (target, bench)
+        )
 
     is_loose = target.format is Format.LOOSE  # these have no order, so no side can stop early
     unmatched = [*target.skipped, *bench.skipped]

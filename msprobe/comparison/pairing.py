@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msprobe.comparison.alignment.calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
 from msprobe.comparison.completeness import record_gaps
+from msprobe.comparison.left_out import LeftOut
 from msprobe.comparison.plan import DumpPair, plan_comparison
 from msprobe.comparison.recorders import differing_settings, reconcile_gradients
 from msprobe.comparison.request import Request
@@ -52,8 +53,12 @@ class Pairing:
             table.absent.append(error.cause)
             return Paired(table)
 
+        left_out = LeftOut(target, bench)
+        left_out.remove_calls()
         reconciled = reconcile_gradients(target, bench)
         alignment = align(target, bench, self._request.matching, self._usage)
+        left_out.remove_values(alignment.pairs)
+        reconciled += left_out.describe()
         table.calls = alignment.pairs
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
         table.first_generation = target.first_generation and bench.first_generation

@@ -9,6 +9,7 @@ from msprobe.diagnosis.case import Case, Link
 from msprobe.diagnosis.tolerances import FORM_ERROR, MARGIN
 from msprobe.dump.model import Call, Constant, Content, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_mask
+from msprobe.operators.copies import only_copies
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, is_view
 
@@ -78,35 +79,11 @@ def first_computing(calls: Sequence[Call]) -> Call | None:
     return next(computing, changing[0] if changing else None)
 
 
-def only_copies(call: Call) -> bool:
-    """Say whether a call moves or casts one tensor, and its statistics show that the values stayed the same."""
-    if family_of(call.operator) is not Family.MOVE:
-        return False
-    tensors = [(value.role, value.content) for value in call.values if type(value.content) is Tensor]
-    inputs = [tensor for role, tensor in tensors if role is not Role.OUTPUT]
-    results = [tensor for role, tensor in tensors if role is Role.OUTPUT]
-    return bool(results) and all(any(_has_same_values(given, result) for given in inputs) for result in results)
-
-
 def are_nearly_equal(target: Constant, bench: Constant) -> bool:
     """Say whether two numbers are close to each other, or both tiny, as two epsilons are."""
     if not (isinstance(target.value, float) and isinstance(bench.value, float)):
         return False
     return math.isclose(target.value, bench.value, rel_tol=0.05, abs_tol=1e-4)
-
-
-def _has_same_values(given: Tensor, result: Tensor) -> bool:
-    if math.prod(given.shape) != math.prod(result.shape):
-        return False
-    first, second = dtype_of(given), dtype_of(result)
-    relative, absolute = 2 * max(first.epsilon, second.epsilon), max(first.smallest, second.smallest)
-    extremes = zip((given.max, given.min), (result.max, result.min), strict=True)
-    if not all(
-        a == b or (a is not None and b is not None and math.isclose(a, b, rel_tol=relative, abs_tol=absolute))
-        for a, b in extremes
-    ):
-        return False
-    return not (given.norm and result.norm) or math.isclose(given.norm, result.norm, rel_tol=relative + 1e-3)
 
 
 def _reads_data(call: Call) -> bool:

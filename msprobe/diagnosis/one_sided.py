@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Verdict
-from msprobe.diagnosis import forms
 from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.sides import Sides
 from msprobe.dump.model import Call, OperatorValue, Phase, Role, Tensor, dtype_of
+from msprobe.operators.copies import only_copies
 from msprobe.operators.entry import Family
 from msprobe.operators.table import common_name, family_of
 
 
 def judge_unmatched_call(pair: CallPair) -> Judgement | None:
     """Set the verdicts of a call that the bench does not make. Return a fault if it makes NaN out of finite inputs."""
-    is_copy = forms.only_copies(pair.target)
+    is_copy = only_copies(pair.target)
     for row in pair.rows:
         if is_copy:
             row.reason = "only the target makes this copy or cast, whose result is compared where it is used"

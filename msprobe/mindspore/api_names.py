@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import mindspore
 import mindspore.mint.nn.functional
 
-from msprobe.capture.risk import Risk, risk_of
+from msprobe.operators.risk import Risk, risk_of
 
 _OPERATORS = re.compile(r"__([ri]?(add|sub|mul|matmul|truediv|floordiv|mod|pow|and|or|xor)|eq|setitem)__")
 # Beyond those of all frameworks: questions about a tensor, bookkeeping, and functions of functions.

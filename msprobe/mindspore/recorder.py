@@ -10,7 +10,6 @@ import mindspore
 from mindspore.nn import Cell
 
 from msprobe.capture.replacements import Replacements
-from msprobe.capture.risk import VIEWS, Risk
 from msprobe.capture.selection import Identity
 from msprobe.capture.session import Session
 from msprobe.capture.step import Entry, Step
@@ -18,6 +17,7 @@ from msprobe.dump.model import Phase
 from msprobe.mindspore import api_names
 from msprobe.mindspore.gradients import Gradients, Inputs
 from msprobe.mindspore.values import tensors_in
+from msprobe.operators.risk import VIEWS, Risk
 
 Function = Callable[..., Any]
 _COMPILER: Any = sys.modules[mindspore.jit.__module__]

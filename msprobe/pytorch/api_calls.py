@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe.capture.risk import Risk
 from msprobe.dump.model import UNINITIALIZED
+from msprobe.operators.risk import Risk
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_names import Api, Handling
 from msprobe.pytorch.collectives import Collectives

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed
 
-from msprobe.capture.risk import VIEWS, Risk, risk_of, words
+from msprobe.operators.risk import VIEWS, Risk, risk_of, words
 
 
 class Handling(Enum):

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.control import Control
-from msprobe.capture.risk import Risk
 from msprobe.capture.session import Rank, Session
 from msprobe.config.schema import Config, Slice, Values
 from msprobe.core.errors import UserError
+from msprobe.operators.risk import Risk
 from msprobe.pytorch.api_names import Api
 from msprobe.pytorch.environment import environment
 from msprobe.pytorch.recorder import Recorder, recorded

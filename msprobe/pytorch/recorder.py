@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.replacements import Replacements
-from msprobe.capture.risk import Risk
 from msprobe.capture.session import Session
 from msprobe.capture.step import Step
+from msprobe.operators.risk import Risk
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_calls import ApiCalls
 from msprobe.pytorch.api_names import Api, Handling

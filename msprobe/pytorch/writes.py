@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe.capture.risk import VIEWS, words
+from msprobe.operators.risk import VIEWS, words
 from msprobe.pytorch.api_names import Api
 from msprobe.pytorch.values import tensors_in
 

@@ -3,12 +3,15 @@
 from collections.abc import Hashable, Iterator
 
 from msprobe.comparison.alignment import likeness
+from msprobe.comparison.alignment.copies import pair_copies
 from msprobe.comparison.alignment.likeness import ALIKE, Profile, inputs_gap, outputs_gap
 from msprobe.comparison.alignment.naming import Naming
 from msprobe.comparison.alignment.renaming import module_path
-from msprobe.comparison.alignment.sequences import Clue, Match, equally_frequent, line_up
+from msprobe.comparison.alignment.sequences import Clue, Match, equally_frequent, gaps, line_up
+from msprobe.comparison.alignment.wiring import without_other_parts
 from msprobe.dump.model import Call
 from msprobe.dump.names import parse_call_name
+from msprobe.operators.copies import is_copy
 
 _CLUES = (
     Clue(likeness.place_in_model),
@@ -21,16 +24,28 @@ _REJOINED = 3
 
 
 def pair_forwards(
-    target: list[Call], bench: list[Call], namings: tuple[Naming, Naming], fuzzy: bool
+    target: list[Call], bench: list[Call], namings: tuple[Naming, Naming], fuzzy: bool, has_edges: bool
 ) -> list[tuple[Call, Call]]:
+    """Pair the calls that compute, and then the copies and casts between them, which so cannot mislead."""
     paths = _module_paths(target, namings[0]) & _module_paths(bench, namings[1])
     left, right = _profiles(target, namings[0], paths), _profiles(bench, namings[1], paths)
+    own = [i for i, call in enumerate(target) if not is_copy(call.operator)]
+    others = [j for j, call in enumerate(bench) if not is_copy(call.operator)]
+    matches = [
+        (own[a], others[b]) for a, b in _pair_computing([left[i] for i in own], [right[j] for j in others], fuzzy)
+    ]
+    if has_edges and len(matches) < max(len(own), len(others)):
+        matches = without_other_parts(left, right, matches)
+    matches += pair_copies(left, right, matches)
+    matches += _mapped(left, right, matches, namings[0])
+    return [(target[i], bench[j]) for i, j in matches]
+
+
+def _pair_computing(left: list[Profile], right: list[Profile], fuzzy: bool) -> list[Match]:
     matches = line_up(left, right, likeness.form, _CLUES, likeness.scorer(by_name=not fuzzy))
     matches = sorted([*matches, *_same_but_for_shapes(left, right, matches)])
     matches = _without_detours(left, right, matches)
-    matches += _moved(left, right, matches)
-    matches += _mapped(left, right, matches, namings[0])
-    return [(target[i], bench[j]) for i, j in matches]
+    return sorted([*matches, *_moved(left, right, matches)])
 
 
 def _module_paths(calls: list[Call], naming: Naming) -> set[str | None]:
@@ -52,14 +67,9 @@ def _profiles(calls: list[Call], naming: Naming, shared_paths: set[str | None]) 
     return [likeness.profile(c, identities[c.operator], None if c.is_module else scopes[c.parent]) for c in calls]
 
 
-def _gaps(matches: list[Match], left_size: int, right_size: int) -> Iterator[tuple[range, range]]:
-    for (a, b), (c, d) in zip([(-1, -1), *matches], [*matches, (left_size, right_size)], strict=True):
-        yield range(a + 1, c), range(b + 1, d)
-
-
 def _same_but_for_shapes(left: list[Profile], right: list[Profile], matches: list[Match]) -> Iterator[Match]:
     """The same operators between the same neighbours are the same calls, whatever their shapes."""
-    for own, others in _gaps(matches, len(left), len(right)):
+    for own, others in gaps(matches, len(left), len(right)):
         if own and [left[i].operator for i in own] == [right[j].operator for j in others]:
             yield from zip(own, others, strict=True)
 
@@ -69,7 +79,7 @@ def _without_detours(left: list[Profile], right: list[Profile], matches: list[Ma
 
     Such pairs are dropped, if the two sides do part there and then agree again. A fault's error would have stayed.
     """
-    parts_before = [bool(own or others) for own, others in _gaps(matches, len(left), len(right))]
+    parts_before = [bool(own or others) for own, others in gaps(matches, len(left), len(right))]
 
     def differs(index: int) -> bool:
         target, bench = left[matches[index][0]], right[matches[index][1]]

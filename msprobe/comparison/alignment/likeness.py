@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from msprobe.core.sums import MASK_CEILING
-from msprobe.dump.model import Call, Role, Tensor
-from msprobe.operators.arguments import is_weight
-from msprobe.operators.table import find_operator
+from msprobe.dump.model import Call, Constant, Role, Tensor
+from msprobe.operators.arguments import argument_of, is_weight
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of, find_operator
 
 ALIKE = 0.1  # statistics further apart than this, against the peak, belong to other values
 
@@ -24,11 +25,26 @@ class Profile(NamedTuple):
 
 
 def profile(call: Call, operator: Hashable, scope: Hashable) -> Profile:
-    inputs = tuple(v.content for v in call.values if v.role is Role.INPUT and type(v.content) is Tensor)
+    given = [value for value in call.values if value.role is Role.INPUT]
+    is_attention = family_of(call.operator) is Family.ATTENTION
+    if is_attention:  # one kernel takes a mask, and another a flag
+        given = [value for value in given if argument_of(call, value) in ("query", "key", "value")]
+        operator = operator, attention_layout(call)
+    inputs = tuple(value.content for value in given if type(value.content) is Tensor)
     outputs = tuple(v.content for v in call.values if v.role is Role.OUTPUT and type(v.content) is Tensor)
     # Operands may come in either order, and only one side may return extras such as a saved mean.
-    shapes = tuple(sorted(tensor.shape for tensor in inputs)), outputs[0].shape if outputs else None
-    return Profile(call, operator, scope, shapes, inputs, outputs)
+    # Attention may be given fewer heads of keys than of queries, or copies of them.
+    shapes = sorted(tensor.shape[-2:] if is_attention else tensor.shape for tensor in inputs)
+    return Profile(call, operator, scope, (tuple(shapes), outputs[0].shape if outputs else None), inputs, outputs)
+
+
+def attention_layout(call: Call) -> object:
+    """Return the order of an attention call's axes. That of PyTorch is batch, heads, sequence and head size."""
+    for value in call.values:
+        if type(value.content) is Constant and argument_of(call, value) == "input_layout":
+            return value.content.value
+    first = call.values[0].content if call.values else None
+    return "BSH" if call.operator.startswith("NPU.") and type(first) is Tensor and len(first.shape) == 3 else "BNSD"
 
 
 def form(call: Profile) -> Hashable:

@@ -69,15 +69,21 @@ def equally_frequent(left: Sequence[Item], right: Sequence[Item], key: Callable[
     return sorted(pair for a, b in places.values() if len(a) == len(b) for pair in zip(a, b, strict=True))
 
 
+def gaps(matches: list[Match], left_size: int, right_size: int) -> Iterator[tuple[range, range]]:
+    """Give the stretches of both sides before, between and after some pairs that do not cross."""
+    for (a, b), (c, d) in zip([(-1, -1), *matches], [*matches, (left_size, right_size)], strict=True):
+        yield range(a + 1, c), range(b + 1, d)
+
+
 def _anchors(left: Sequence[Item], right: Sequence[Item], clues: Sequence[Clue]) -> list[Match]:
     for clue in clues:
-        chain = _longest_chain(equally_frequent(left, right, clue.key))
+        chain = longest_chain(equally_frequent(left, right, clue.key))
         if len(chain) > clue.min_share * min(len(left), len(right)):
             return chain
     return []
 
 
-def _longest_chain(pairs: list[Match]) -> list[Match]:
+def longest_chain(pairs: list[Match]) -> list[Match]:
     """The most pairs that do not cross: a longest increasing subsequence, by patience sorting."""
     tails: list[int] = []
     lengths = []

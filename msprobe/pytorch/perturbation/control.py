@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from msprobe.capture.risk import Risk
 from msprobe.capture.session import Session
 from msprobe.config.schema import Slice
 from msprobe.core.text import printable
+from msprobe.operators.risk import Risk
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_names import Api, Handling
 from msprobe.pytorch.control import TorchControl

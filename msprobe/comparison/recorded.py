@@ -1,0 +1,167 @@
+"""Which calls one side's recorder and settings would have recorded."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from msprobe.dump.model import Call, Dump, Phase
+from msprobe.operators.risk import Risk, risk_of
+from msprobe.operators.table import is_view
+
+_FILTERED_NAMESPACES = ("Tensor", "Torch", "Functional", "VF")
+_NAMESPACES_OF_THE_ORIGINAL = (*_FILTERED_NAMESPACES, "Aten", "NPU", "MindSpeed", "Distributed")
+_BEYOND_THE_ORIGINAL = ("Functional.rms_norm", "Torch.rms_norm", "Torch.fft_", "Torch.special_")
+_NEVER_BEFORE_FORMAT_2 = ("__neg__", "__invert__", "__getitem__", "__rmatmul__", "__rand__", "__rfloordiv__")
+_TELLING_OPERATORS = 3  # so many kinds of call that a dump lacks altogether are no accident of the run
+
+
+class Recorded:
+    """Explains why calls of the dump `other` are not in `dump`."""
+
+    def __init__(self, dump: Dump, other: Dump) -> None:
+        self._dump, self._other = dump, other
+        self._names = {call.name for call in dump.calls}
+        self._operators = {call.operator for call in dump.calls}
+        self._calls = {call.name: call for call in other.calls}
+        own, others = filters_of(dump), filters_of(other)
+        self._modes = own.get("data_mode", ())
+        self._pieces = own.get("list", ()) if own.get("list") != others.get("list") else ()
+        self._in_scope = (
+            self._names_in_scope(own["scope"]) if own.get("scope") not in (None, others.get("scope")) else None
+        )
+        self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
+        self._has_other_recorder = _recorder_of(dump) != _recorder_of(other)
+
+    def why_not(self, call: Call) -> str | None:
+        """Name the setting or the recorder that leaves a call out, or return None if it should be there."""
+        dump = self._dump
+        if call.name in self._names or call.phase is Phase.SAVED:
+            return None
+        if dump.level == ("L1" if call.is_module else "L0"):
+            return f'level "{dump.level}"'
+        if leaves_out(self._modes, "forward" if call.phase is Phase.FORWARD else "backward"):
+            return '"data_mode"'
+        if self._in_scope is not None and call.name not in self._in_scope:
+            return '"scope"'
+        if self._pieces and not self._is_listed(call):
+            return '"list"'
+        return self._why_not_module(call) if call.is_module else self._why_not_api(call)
+
+    def _why_not_module(self, call: Call) -> str | None:
+        if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.first_generation:
+            return "recorder"
+        if call.operator.split(".")[-2] != "root" or call.parent or call.operator in self._operators:
+            return None
+        if not is_format_2(self._dump) and is_format_2(self._other):
+            return "recorder"
+        return 'level "mix"' if (self._dump.level, self._other.level) == ("mix", "L0") else None
+
+    def _why_not_api(self, call: Call) -> str | None:
+        operator = call.operator
+        if self._risk is None:
+            return None
+        if is_format_2(self._dump) and self._risk is Risk.ALL:  # it has all that writes values
+            if not self._has_other_recorder or operator in self._operators:
+                return None
+            return "recorder" if is_view(operator) or operator == "Tensor.__getitem__" else None
+        if operator in self._operators:
+            return None
+        risk = _risk_of_operator(operator)
+        if risk is not None and risk < self._risk:
+            return f'risk_level "{self._risk.name}"'
+        if self._dump.environment is None and self._has_other_recorder and self._is_unknown_to_the_original(operator):
+            return "recorder"
+        if risk is None:
+            return "recorder" if self._has_other_recorder else f'risk_level "{self._risk.name}"'
+        return None
+
+    def _is_unknown_to_the_original(self, operator: str) -> bool:
+        if self._risk is Risk.CORE and operator == "Functional.linear":
+            return True
+        return (
+            operator.startswith(_BEYOND_THE_ORIGINAL) or operator.partition(".")[0] not in _NAMESPACES_OF_THE_ORIGINAL
+        )
+
+    def _find_risk(self) -> Risk | None:
+        """Return the dump's risk level, or None if it has the same recorder and level as the other."""
+        levels = [(dump.config or {}).get("risk_level") for dump in (self._dump, self._other)]
+        is_same_recorder = _recorder_of(self._dump) == _recorder_of(self._other)
+        if levels[0] in Risk.__members__:
+            return None if is_same_recorder and levels[0] == levels[1] else Risk[levels[0]]
+        if self._dump.first_generation:
+            return None if is_same_recorder else Risk.ALL
+        # The original's dumps do not say. What the other side did after this one's end shows nothing of the level.
+        end = max((index for index, call in enumerate(self._other.calls) if call.name in self._names), default=0)
+        own = {_risk_of_operator(operator) for operator in self._operators if operator.startswith(_FILTERED_NAMESPACES)}
+        others = [
+            _risk_of_operator(operator) for operator in {c.operator for c in self._other.calls[:end] if not c.is_module}
+        ]
+        if Risk.ALL not in own:
+            if (
+                Risk.FOCUS not in own
+                and others.count(Risk.FOCUS) >= _TELLING_OPERATORS
+                and "Functional.linear" not in self._operators
+            ):
+                return Risk.CORE
+            if not is_same_recorder or others.count(Risk.ALL) >= _TELLING_OPERATORS:
+                return Risk.FOCUS
+        return None if is_same_recorder else Risk.ALL
+
+    def _is_listed(self, call: Call) -> bool:
+        names = [call.name, *self._enclosing_names(call)] if self._dump.level == "mix" else [call.name]
+        return any(piece in name for piece in self._pieces for name in names)
+
+    def _names_in_scope(self, scope: list[str]) -> set[str] | None:
+        """Return the calls of `other` from the start of the scope's first call to the end of its last."""
+        calls = self._other.calls
+        spans = [
+            [index for index, call in enumerate(calls) if name == call.name or name in self._enclosing_names(call)]
+            for name in (scope[0], scope[-1])
+        ]
+        if not spans[0]:
+            return None
+        begun_earlier = set(self._enclosing_names(calls[spans[0][0]])) - {calls[index].name for index in spans[0]}
+        return {call.name for call in calls[spans[0][0] : spans[1][-1] + 1 if spans[1] else None]} - begun_earlier
+
+    def _enclosing_names(self, call: Call) -> Iterator[str]:
+        name = call.parent
+        if call.phase is Phase.PARAMETER_GRADIENTS:  # it has no parent of its own
+            name = f"{call.operator}.backward.{call.number}"
+        for _ in range(len(self._calls)):  # a damaged file may hold a cycle
+            if name is None:
+                return
+            yield name
+            module = self._calls.get(name) or self._calls.get(name.replace(".backward.", ".forward."))
+            name = module and module.parent
+
+
+def is_format_2(dump: Dump) -> bool:
+    return (dump.format_version or 0) >= 2
+
+
+def filters_of(dump: Dump) -> dict[str, list[str]]:
+    """Return the `scope`, `list` and `data_mode` that the header shows, where they are not empty."""
+    sections: list[dict[str, Any]] = [each for each in (dump.config or {}).values() if isinstance(each, dict)]
+    given = ((key, section.get(key)) for section in sections for key in ("scope", "list", "data_mode"))
+    return {key: list(map(str, value)) for key, value in given if value and isinstance(value, list)}
+
+
+def leaves_out(data_mode: list[str] | tuple[()], word: str) -> bool:
+    """Say whether a `data_mode` leaves out a direction or a side, by naming only its opposite."""
+    opposite = {"forward": "backward", "backward": "forward", "input": "output", "output": "input"}[word]
+    return opposite in data_mode and word not in data_mode and "all" not in data_mode
+
+
+def _recorder_of(dump: Dump) -> tuple[int | None, bool]:
+    return dump.format_version, dump.first_generation
+
+
+@cache
+def _risk_of_operator(operator: str) -> Risk | None:
+    """Return None for an API that only format 2 records, and that at the level `ALL`."""
+    namespace, _, name = operator.partition(".")
+    if namespace == "Aten":
+        return None
+    if namespace not in _FILTERED_NAMESPACES:
+        return Risk.CORE
+    return None if name in _NEVER_BEFORE_FORMAT_2 or operator == "Tensor.clone" else risk_of(name)
