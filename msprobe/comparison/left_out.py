@@ -68,8 +68,8 @@ class LeftOut:
     def describe(self) -> list[str]:
         """Return one note of all that was removed, or none."""
         parts = [
-            f"the {side}'s {why} leaves out {kinds.total():,} {noun if kinds.total() > 1 else noun[:-1]} ({_examples(kinds)})"
-            for noun, counts in (("calls", self._calls), ("values", self._values))
+            f"the {side}'s {why} leaves out {_count(kinds, noun)}"
+            for noun, counts in (("call", self._calls), ("value", self._values))
             for (side, why), kinds in counts.items()
         ]
         return [f"only what both sides record was compared: {'; '.join(parts)}"] if parts else []
@@ -113,6 +113,8 @@ def _kind_of(value: Value) -> str:
     return "buffers" if "buffers." in value.slot else f"{value.role.value}s"
 
 
-def _examples(kinds: Counter[str]) -> str:
-    names = [name for name, _ in kinds.most_common(_EXAMPLES)]
-    return ", ".join(names) + (" and others" if len(kinds) > _EXAMPLES else "")
+def _count(kinds: Counter[str], noun: str) -> str:
+    names = ", ".join(name for name, _ in kinds.most_common(_EXAMPLES))
+    if len(kinds) > _EXAMPLES:
+        names += " and others"
+    return f"1 {noun} ({names})" if kinds.total() == 1 else f"{kinds.total():,} {noun}s ({names})"

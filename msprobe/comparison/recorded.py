@@ -1,17 +1,22 @@
 """Which calls one side's recorder and settings would have recorded."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from msprobe.dump.model import Call, Dump, Phase
+from msprobe.operators.entry import Family
 from msprobe.operators.risk import Risk, risk_of
-from msprobe.operators.table import is_view
+from msprobe.operators.table import family_of, is_view
 
 _FILTERED_NAMESPACES = ("Tensor", "Torch", "Functional", "VF")
 _NAMESPACES_OF_THE_ORIGINAL = (*_FILTERED_NAMESPACES, "Aten", "NPU", "MindSpeed", "Distributed")
 _BEYOND_THE_ORIGINAL = ("Functional.rms_norm", "Torch.rms_norm", "Torch.fft_", "Torch.special_")
 _NEVER_BEFORE_FORMAT_2 = ("__neg__", "__invert__", "__getitem__", "__rmatmul__", "__rand__", "__rfloordiv__")
+_IDLE_IN_THE_ORIGINAL = ("Tensor.__getitem__", "Torch.ones_like")  # a slice in 1.x, and the seed of a backward pass
+_LINEAR = "Functional.linear"  # the original's level CORE lacks it
+_RECORDER = "recorder"
 _TELLING_OPERATORS = 3  # so many kinds of call that a dump lacks altogether are no accident of the run
 
 
@@ -22,15 +27,15 @@ class Recorded:
         self._dump, self._other = dump, other
         self._names = {call.name for call in dump.calls}
         self._operators = {call.operator for call in dump.calls}
-        self._calls = {call.name: call for call in other.calls}
-        own, others = filters_of(dump), filters_of(other)
-        self._modes = own.get("data_mode", ())
-        self._pieces = own.get("list", ()) if own.get("list") != others.get("list") else ()
-        self._in_scope = (
-            self._names_in_scope(own["scope"]) if own.get("scope") not in (None, others.get("scope")) else None
-        )
-        self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
+        self._positions = {call.name: index for index, call in enumerate(other.calls)}
+        self._end = max((self._positions.get(name, 0) for name in self._names), default=0)
         self._has_other_recorder = _recorder_of(dump) != _recorder_of(other)
+        self._is_original_against_ours = dump.environment is None and other.environment is not None
+        self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
+        own, others = filters_of(dump), filters_of(other)
+        differing = {key: value for key, value in own.items() if value != others.get(key)}
+        self._modes, self._pieces = differing.get("data_mode", []), differing.get("list", [])
+        self._in_scope = self._names_in_scope(differing["scope"]) if "scope" in differing else None
 
     def why_not(self, call: Call) -> str | None:
         """Name the setting or the recorder that leaves a call out, or return None if it should be there."""
@@ -49,63 +54,58 @@ class Recorded:
 
     def _why_not_module(self, call: Call) -> str | None:
         if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.first_generation:
-            return "recorder"
+            return _RECORDER
+        # The original loses the backward of a module whose input or result is changed in place.
+        if call.phase is Phase.BACKWARD and self._is_original_against_ours and self._was_passed_over(call):
+            return _RECORDER if call.operator in self._operators else None
         if call.operator.split(".")[-2] != "root" or call.parent or call.operator in self._operators:
             return None
         if not is_format_2(self._dump) and is_format_2(self._other):
-            return "recorder"
+            return _RECORDER
         return 'level "mix"' if (self._dump.level, self._other.level) == ("mix", "L0") else None
 
     def _why_not_api(self, call: Call) -> str | None:
         operator = call.operator
-        if self._risk is None:
+        if self._risk is None or operator in self._operators:
             return None
         if is_format_2(self._dump) and self._risk is Risk.ALL:  # it has all that writes values
-            if not self._has_other_recorder or operator in self._operators:
-                return None
-            return "recorder" if is_view(operator) or operator == "Tensor.__getitem__" else None
-        if operator in self._operators:
-            return None
+            is_idle = is_view(operator) or operator in _IDLE_IN_THE_ORIGINAL
+            return _RECORDER if is_idle and self._has_other_recorder else None
         risk = _risk_of_operator(operator)
-        if risk is not None and risk < self._risk:
+        if risk is None and self._has_other_recorder:
+            return _RECORDER
+        is_original = self._dump.environment is None
+        if risk is None or risk < self._risk or (is_original and self._risk is Risk.CORE and operator == _LINEAR):
             return f'risk_level "{self._risk.name}"'
-        if self._dump.environment is None and self._has_other_recorder and self._is_unknown_to_the_original(operator):
-            return "recorder"
-        if risk is None:
-            return "recorder" if self._has_other_recorder else f'risk_level "{self._risk.name}"'
-        return None
+        return _RECORDER if self._is_original_against_ours and self._is_unknown_to_the_original(call) else None
 
-    def _is_unknown_to_the_original(self, operator: str) -> bool:
-        if self._risk is Risk.CORE and operator == "Functional.linear":
+    def _is_unknown_to_the_original(self, call: Call) -> bool:
+        namespace = call.operator.partition(".")[0]
+        if call.operator.startswith(_BEYOND_THE_ORIGINAL) or namespace not in _NAMESPACES_OF_THE_ORIGINAL:
             return True
-        return (
-            operator.startswith(_BEYOND_THE_ORIGINAL) or operator.partition(".")[0] not in _NAMESPACES_OF_THE_ORIGINAL
-        )
+        # It replaces functions when it starts, and so misses an activation that a module has kept as an attribute.
+        return namespace != "Tensor" and family_of(call.operator) is Family.SMOOTH and self._was_passed_over(call)
+
+    def _was_passed_over(self, call: Call) -> bool:
+        """Say whether the dump has a later call, so that it did not just stop before this one."""
+        return self._positions[call.name] < self._end
 
     def _find_risk(self) -> Risk | None:
-        """Return the dump's risk level, or None if it has the same recorder and level as the other."""
-        levels = [(dump.config or {}).get("risk_level") for dump in (self._dump, self._other)]
-        is_same_recorder = _recorder_of(self._dump) == _recorder_of(self._other)
-        if levels[0] in Risk.__members__:
-            return None if is_same_recorder and levels[0] == levels[1] else Risk[levels[0]]
-        if self._dump.first_generation:
-            return None if is_same_recorder else Risk.ALL
-        # The original's dumps do not say. What the other side did after this one's end shows nothing of the level.
-        end = max((index for index, call in enumerate(self._other.calls) if call.name in self._names), default=0)
-        own = {_risk_of_operator(operator) for operator in self._operators if operator.startswith(_FILTERED_NAMESPACES)}
-        others = [
-            _risk_of_operator(operator) for operator in {c.operator for c in self._other.calls[:end] if not c.is_module}
-        ]
-        if Risk.ALL not in own:
-            if (
-                Risk.FOCUS not in own
-                and others.count(Risk.FOCUS) >= _TELLING_OPERATORS
-                and "Functional.linear" not in self._operators
-            ):
-                return Risk.CORE
-            if not is_same_recorder or others.count(Risk.ALL) >= _TELLING_OPERATORS:
-                return Risk.FOCUS
-        return None if is_same_recorder else Risk.ALL
+        """Return the dump's risk level, or None if nothing shows that it records other APIs than the other dump."""
+        own, other = ((dump.config or {}).get("risk_level") for dump in (self._dump, self._other))
+        if isinstance(own, str) and own in Risk.__members__:
+            return Risk[own] if self._has_other_recorder or own != other else None
+        return self._guess_risk() or (Risk.ALL if self._has_other_recorder else None)
+
+    def _guess_risk(self) -> Risk | None:
+        """Return `CORE` or `FOCUS` for a dump of the original that lacks all that this level leaves out."""
+        own = {_risk_of_operator(operator) for operator in self._operators}
+        if self._dump.first_generation or Risk.ALL in own:
+            return None
+        others = Counter(map(_risk_of_operator, {call.operator for call in self._other.calls[: self._end]}))
+        if Risk.FOCUS not in own and _LINEAR not in self._operators and others[Risk.FOCUS] >= _TELLING_OPERATORS:
+            return Risk.CORE
+        return Risk.FOCUS if self._has_other_recorder or others[Risk.ALL] >= _TELLING_OPERATORS else None
 
     def _is_listed(self, call: Call) -> bool:
         names = [call.name, *self._enclosing_names(call)] if self._dump.level == "mix" else [call.name]
@@ -127,12 +127,12 @@ class Recorded:
         name = call.parent
         if call.phase is Phase.PARAMETER_GRADIENTS:  # it has no parent of its own
             name = f"{call.operator}.backward.{call.number}"
-        for _ in range(len(self._calls)):  # a damaged file may hold a cycle
+        for _ in range(len(self._positions)):  # a damaged file may hold a cycle
             if name is None:
                 return
             yield name
-            module = self._calls.get(name) or self._calls.get(name.replace(".backward.", ".forward."))
-            name = module and module.parent
+            index = self._positions.get(name, self._positions.get(name.replace(".backward.", ".forward.")))
+            name = None if index is None else self._other.calls[index].parent
 
 
 def is_format_2(dump: Dump) -> bool:
@@ -146,7 +146,7 @@ def filters_of(dump: Dump) -> dict[str, list[str]]:
     return {key: list(map(str, value)) for key, value in given if value and isinstance(value, list)}
 
 
-def leaves_out(data_mode: list[str] | tuple[()], word: str) -> bool:
+def leaves_out(data_mode: list[str], word: str) -> bool:
     """Say whether a `data_mode` leaves out a direction or a side, by naming only its opposite."""
     opposite = {"forward": "backward", "backward": "forward", "input": "output", "output": "input"}[word]
     return opposite in data_mode and word not in data_mode and "all" not in data_mode

@@ -1,7 +1,9 @@
 """Differences between two dumps that come from how they were recorded, and not from what was computed."""
 
 from msprobe.core.settings import disagreements
-from msprobe.dump.model import Dump, Phase
+from msprobe.dump.model import Call, Constant, Dump, Phase, Tensor
+from msprobe.operators.arguments import argument_of
+from msprobe.operators.copies import is_copy
 
 
 def differing_settings(target: Dump, bench: Dump) -> list[str]:
@@ -31,9 +33,13 @@ def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
     by_operator = {call.operator: call.unlike_original for call in ours.calls if call.unlike_original}
     names = {call.name for call in ours.calls}
     is_renumbered = any(call.name not in names for call in theirs.calls if call.operator in by_operator)
+    misplaced = _misplaced_gradients(theirs)
+    theirs.calls = [call for call in theirs.calls if not (call.name in misplaced and is_copy(call.operator))]
     dropped = 0
     for call in (*ours.calls, *theirs.calls):
         sections = by_operator.get(call.operator) if is_renumbered else unlike.get(call.name)
+        if call.name in misplaced:
+            sections = (*(sections or ()), "output")
         if sections and call.phase is Phase.BACKWARD:
             call.values = [value for value in call.values if value.slot.partition(".")[0] not in sections]
             dropped += 1
@@ -43,3 +49,35 @@ def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
         "one side was recorded by the original, whose gradients of calls such as linear are not those of the inputs: "
         "these are compared only where they enter the next call"
     ]
+
+
+def _misplaced_gradients(original: Dump) -> set[str]:
+    """Name the backward records for which the original hooked another node than the call's own.
+
+    A cast that changes nothing has no node. Under the original's module hooks, a call that works in place changes a
+    view, and its record shows the arriving gradient twice.
+    """
+    forwards = {(call.operator, call.number): call for call in original.calls if call.phase is Phase.FORWARD}
+    names = set()
+    for call in original.calls:
+        forward = forwards.get((call.operator, call.number))
+        if call.phase is not Phase.BACKWARD or forward is None or call.is_module:
+            continue
+        if is_copy(call.operator):
+            is_misplaced = _gives_its_input(forward)
+        else:
+            is_misplaced = original.level == "mix" and _works_in_place(forward) and _gives_its_input(call)
+        if is_misplaced:
+            names.add(call.name)
+    return names
+
+
+def _gives_its_input(call: Call) -> bool:
+    contents = {value.slot: value.content for value in call.values}
+    return type(contents.get("input.0")) is Tensor and contents["input.0"] == contents.get("output.0")
+
+
+def _works_in_place(forward: Call) -> bool:
+    flags = (value.content for value in forward.values if argument_of(forward, value) == "inplace")
+    is_named_so = forward.operator.endswith("_") and not forward.operator.endswith("__")
+    return is_named_so or any(type(flag) is Constant and flag.value is True for flag in flags)

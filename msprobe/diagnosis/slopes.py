@@ -177,9 +177,7 @@ def _smooth(call: CallTensors, result: Operand) -> Response:
     tails = min(x.dtype.epsilon, FLOAT32.epsilon) * min(x.scale, 1e4 * result.scale)
     spikes = max(x.deviation.peak / result.scale, 1.0) if result.scale else 1.0
     moved = min(_rms(call), 1e4 * x.error * result.scale) if result.scale else _rms(call)
-    return Response(
-        largest_error(call.inputs), moved / 2 + tails, moved, length=x.size / result.size, spikes=spikes
-    )
+    return Response(largest_error(call.inputs), moved / 2 + tails, moved, length=x.size / result.size, spikes=spikes)
 
 
 def _normalization(call: CallTensors, result: Operand) -> Response:

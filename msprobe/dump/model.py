@@ -152,9 +152,7 @@ class Call:
     stack: tuple[str, ...] = ()  # innermost frame first
     unlike_original: tuple[str, ...] = ()  # the sections in which the original would have recorded other gradients
     argument_names: tuple[str, ...] = ()  # of the positional arguments, where the recorder knew them
-    first_run: str | None = (
-        None  # for a recomputed forward call, the name of the one that it repeats; alignment sets it
-    )
+    first_run: str | None = None  # the name of the forward call that this one recomputes; alignment sets it
 
     @property
     def is_module(self) -> bool:

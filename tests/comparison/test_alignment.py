@@ -1,10 +1,14 @@
 """Two sides that made different calls."""
 
+import json
 from collections import Counter
 
 import numpy as np
 import pytest
+from dump_builder import record_pair
 from scenes import blamed, compare, normal, rows
+
+import msprobe
 
 
 class Recorder:
@@ -118,3 +122,64 @@ def test_a_small_input_that_differs_beside_an_extra_call_keeps_its_pair(tmp_path
             dump.forward(f"Torch.neg.{number}.forward", [y], [y := -y])
 
     assert blamed(compare(tmp_path, record)) == [("Functional.layer_norm.0.forward", "other weights")]
+
+
+def attention_calls(layout):
+    """Four heads of four tokens, so that the shapes do not tell the layouts apart."""
+    q, k, v, result, *gradients = (normal(2, 4, 4, 8, seed=seed) for seed in range(8))
+    hidden = np.triu(np.ones((4, 4), bool), 1)
+
+    def record(dump, is_target):
+        dump.forward("Torch.tanh.0.forward", [q], [np.tanh(q)])
+        if is_target:
+            name, extra = "NPU.npu_fusion_attention.0", normal(2, 4, 4, 8, seed=9)
+            arguments = {"scale": 0.5, "atten_mask": hidden}
+            dump.forward(f"{name}.forward", [q, k, v, 4, layout], [result * 50, result, extra], arguments)
+            dump.backward(f"{name}.backward", [gradients[3], None, None], gradients[:3])
+        else:
+            name = "Functional.scaled_dot_product_attention.0"
+            dump.forward(f"{name}.forward", [q], [result], {"value": v, "key": k, "attn_mask": ~hidden, "scale": 0.5})
+            dump.backward(f"{name}.backward", [gradients[3]], gradients[:3])
+
+    return record
+
+
+def test_fused_attention_pairs_its_values_by_meaning_however_wrong_they_are(tmp_path):
+    table = rows(compare(tmp_path, attention_calls("BNSD"), "statistics"))
+
+    found = {
+        name.partition(".0.")[2]: partner.partition(".0.")[2]
+        for name, partner in table["Bench Name"].dropna().items()
+        if name.startswith("NPU.") and partner.startswith("Functional.")
+    }
+    assert found == {
+        "forward.input.0": "forward.input.0",
+        "forward.input.1": "forward.input.key",
+        "forward.input.2": "forward.input.value",
+        "forward.input.scale": "forward.input.scale",
+        "forward.input.atten_mask": "forward.input.attn_mask",
+        "forward.output.0": "forward.output.0",
+        "backward.input.0": "backward.input.0",
+        **{f"backward.output.{place}": f"backward.output.{place}" for place in range(3)},
+    }
+
+
+def test_fused_attention_in_another_layout_stays_unmatched(tmp_path):
+    assert compare(tmp_path, attention_calls("BSND")).coverage.compared == 2
+
+
+def test_a_gradient_that_the_original_took_from_another_node_is_left_out(tmp_path):
+    x, g = normal(8, 16), normal(8, 16, seed=3)
+
+    def record(dump, is_target):
+        dump.forward("Functional.relu.0.forward", [x], [np.maximum(x, 0)], {"inplace": True})
+        if not is_target:
+            dump.forward("Tensor.to.0.forward", [np.maximum(x, 0)], [np.maximum(x, 0)])
+            dump.backward("Tensor.to.0.backward", [g], [g * (x > 0)])
+        dump.backward("Functional.relu.0.backward", [g], [g * (x > 0) if is_target else g])
+
+    target, bench = record_pair(tmp_path, record)
+    header = json.loads((target / "dump.json").read_text())
+    (target / "dump.json").write_text(json.dumps(header | {"format_version": 2, "environment": {"device": "cpu"}}))
+
+    assert msprobe.compare(target, bench, jobs=1).verdict == "pass"

@@ -61,7 +61,11 @@ def test_another_winner_is_excused_only_by_a_tie(tmp_path, gap, verdict):
 )
 def test_a_flip_whose_scores_cannot_be_read_again_is_not_excused(tmp_path, monkeypatch, name, operand, results):
     def run(pool, function, tasks, run=WorkerPool.run):
-        return enumerate([Failure("MemoryError")] * len(tasks)) if ".own_error." in function else run(pool, function, tasks)
+        return (
+            enumerate([Failure("MemoryError")] * len(tasks))
+            if ".own_error." in function
+            else run(pool, function, tasks)
+        )
 
     def record(dump, is_target):
         scores = rounded(np.array([0.1, 1.0], np.float32), is_target)

@@ -39,11 +39,10 @@ def without_other_parts(left: list[Profile], right: list[Profile], matches: list
         if i not in lined_up:
             continue
         j = lined_up[i]
-        if i in sound or not is_seen_later or reaching[1].isdisjoint(bench.readers[j]):
+        is_last = not is_seen_later or reaching[1].isdisjoint(bench.readers[j])
+        is_read_alike = any(kept.get(reader) in bench.readers[j] for reader in target.readers[i])
+        if i in sound or is_last or (is_read_alike and not _ends_two_formulas(left[i], right[j])):
             kept[i] = j
-        elif any(kept.get(reader) in bench.readers[j] for reader in target.readers[i]):
-            if not _ends_two_formulas(left[i], right[j]):
-                kept[i] = j
     return sorted(kept.items())
 
 
@@ -56,7 +55,7 @@ class _Wiring:
         self._makers: dict[str | None, int] = {}
         for index, call in enumerate(calls):
             read = [v for v in call.values if v.source and (v.role is not Role.OUTPUT or call.is_module)]
-            makers = [maker for value in read if (maker := self.maker_of(value)) is not None]
+            makers = [found for value in read if (found := self.maker_of(value)) is not None]
             maker: int | None = index
             if is_copy(call.operator):
                 maker = self.maker_of(read[0]) if read else None
