@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from msprobe.dump.model import Call, Dump, Phase
+from msprobe.dump.model import Call, Dump, Phase, Role
 from msprobe.operators.entry import Family
 from msprobe.operators.risk import Risk, risk_of
 from msprobe.operators.table import family_of, is_view
@@ -42,6 +42,8 @@ class Recorded:
         dump = self._dump
         if call.name in self._names or call.phase is Phase.SAVED:
             return None
+        if call.recomputed and self._other.environment is None and _has_no_result(call):
+            return _RECORDER  # 8.x keeps the calls in which checkpointing broke off its recomputation
         if dump.level == ("L1" if call.is_module else "L0"):
             return f'level "{dump.level}"'
         if leaves_out(self._modes, "forward" if call.phase is Phase.FORWARD else "backward"):
@@ -56,9 +58,10 @@ class Recorded:
         if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.first_generation:
             return _RECORDER
         # The original loses the backward of a module whose input or result is changed in place.
-        if call.phase is Phase.BACKWARD and self._is_original_against_ours and self._was_passed_over(call):
-            return _RECORDER if call.operator in self._operators else None
-        if call.operator.split(".")[-2] != "root" or call.parent or call.operator in self._operators:
+        if call.operator in self._operators:
+            is_lost = call.phase is Phase.BACKWARD and self._is_original_against_ours and self._was_passed_over(call)
+            return _RECORDER if is_lost else None
+        if call.operator.split(".")[-2] != "root" or call.parent:
             return None
         if not is_format_2(self._dump) and is_format_2(self._other):
             return _RECORDER
@@ -150,6 +153,10 @@ def leaves_out(data_mode: list[str], word: str) -> bool:
     """Say whether a `data_mode` leaves out a direction or a side, by naming only its opposite."""
     opposite = {"forward": "backward", "backward": "forward", "input": "output", "output": "input"}[word]
     return opposite in data_mode and word not in data_mode and "all" not in data_mode
+
+
+def _has_no_result(call: Call) -> bool:
+    return all(value.content is None for value in call.values if value.role is Role.OUTPUT)
 
 
 def _recorder_of(dump: Dump) -> tuple[int | None, bool]:

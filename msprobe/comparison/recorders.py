@@ -38,7 +38,7 @@ def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
     dropped = 0
     for call in (*ours.calls, *theirs.calls):
         sections = by_operator.get(call.operator) if is_renumbered else unlike.get(call.name)
-        if call.name in misplaced:
+        if call.name in misplaced and not is_copy(call.operator):
             sections = (*(sections or ()), "output")
         if sections and call.phase is Phase.BACKWARD:
             call.values = [value for value in call.values if value.slot.partition(".")[0] not in sections]
@@ -49,6 +49,18 @@ def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
         "one side was recorded by the original, whose gradients of calls such as linear are not those of the inputs: "
         "these are compared only where they enter the next call"
     ]
+
+
+def reconcile_overwritten_inputs(target: Dump, bench: Dump) -> None:
+    """Where just one side is the original's, drop the input of a module that works in place: 8.x reads it too late."""
+    if (target.environment is None) == (bench.environment is None) or target.framework != bench.framework:
+        return
+    ours, theirs = (target, bench) if bench.environment is None else (bench, target)
+    late = {c.name: c for c in theirs.calls if c.is_module and c.phase is Phase.FORWARD and _gives_its_input(c)}
+    for call in ours.calls:
+        if call.name in late and not _gives_its_input(call):
+            for side in (call, late[call.name]):
+                side.values = [value for value in side.values if value.slot != "input.0"]
 
 
 def _misplaced_gradients(original: Dump) -> set[str]:

@@ -1,6 +1,7 @@
 """Two runs' gradients: how many of their directions agree, and where they first diverge."""
 
 import math
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.dump.later_runs import describe_later_run
 from msprobe.formats.tables.columns import Columns
+from msprobe.formats.tables.lines import SUM_LABEL
 from msprobe.formats.tables.reader import read_whole_rows
 from msprobe.formats.tensors import locate_tensor
 from msprobe.gradients.layout import NAME, SUMMARY, directions_file, summary_file
@@ -54,7 +56,8 @@ def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankCo
         ours, theirs = {"": next(iter(ours.values()))}, {"": next(iter(theirs.values()))}
     unmatched = _one_sided(list(ours), list(theirs))
     for side, other_side in ((target, bench), (bench, target)):
-        root = side.absolute().parent if re.fullmatch(r"rank[0-9]+", side.name) else side
+        folder = Path(os.path.abspath(side))  # `.` hides the folder's name
+        root = folder.parent if re.fullmatch(r"rank[0-9]+", folder.name) else folder
         unmatched += filter(None, [describe_later_run(root, other_side)])
     comparisons = []
     for rank in (rank for rank in ours if rank in theirs):
@@ -127,6 +130,8 @@ def _norms(rank: Path, step: int) -> dict[str, float]:
     for line, cells in read_whole_rows(path, _COLUMNS):
         if "MD5" in cells:
             raise UserError(f"{path} is of grad_level L0, which keeps no directions", remedy='record with "L1" or "L2"')
+        if SUM_LABEL.fullmatch(cells[NAME]) and not directions_file(rank, step, cells[NAME]).exists():
+            continue  # a row of sums, and not a parameter of that name
         try:
             norms[cells[NAME]] = float(cells["norm"])
         except ValueError:

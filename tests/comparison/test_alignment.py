@@ -168,6 +168,16 @@ def test_fused_attention_in_another_layout_stays_unmatched(tmp_path):
     assert compare(tmp_path, attention_calls("BSND")).coverage.compared == 2
 
 
+def test_gradients_of_parameters_pair_with_and_without_a_number(tmp_path):
+    x = normal(8, 16)
+
+    def record(dump, is_target):
+        dump.forward("Module.fc.Linear.forward.0", [x], [x * 2])
+        dump.gradients("Module.fc.Linear.parameters_grad" + (".0" if is_target else ""), weight=x)
+
+    assert compare(tmp_path, record).verdict == "pass"
+
+
 def test_a_gradient_that_the_original_took_from_another_node_is_left_out(tmp_path):
     x, g = normal(8, 16), normal(8, 16, seed=3)
 

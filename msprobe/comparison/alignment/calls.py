@@ -52,7 +52,7 @@ def align(target: Dump, bench: Dump, matching: Matching, usage: Usage) -> Alignm
         attach_parents(bench)
         link_marked_calls(bench.calls)
         if may_trust_names and differ_only_in_copies(target.calls, bench.calls):
-            partners = {call.name: call for call in bench.calls}
+            partners = _namesakes(target.calls, bench.calls)
         else:
             partners = _find_partners(target, bench, namings, listed.partners, matching.fuzzy)
             notes += _describe_renumbering(partners)
@@ -60,6 +60,12 @@ def align(target: Dump, bench: Dump, matching: Matching, usage: Usage) -> Alignm
     pairs = _pair_all_values(target, bench, partners, matching, namings)
     notes += describe_absent_slots(pairs, matching)
     return Alignment(pairs, notes, listed.enforce(pairs))
+
+
+def _namesakes(target: list[Call], bench: list[Call]) -> Partners:
+    """Pair by the parts of the names, since 8.x gives the gradients of parameters no number."""
+    places = {(call.operator, call.number, call.phase): call for call in bench}
+    return {call.name: partner for call in target if (partner := places.get((call.operator, call.number, call.phase)))}
 
 
 def _describe_renumbering(partners: Partners) -> list[str]:
