@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from msprobe.comparison.recorded import Recorded, filters_of, is_format_2, leaves_out
 from msprobe.comparison.results import CallPair
-from msprobe.dump.model import Call, Dump, Format, Phase, Role, Tensor, Value
+from msprobe.dump.model import Call, Constant, Dump, Format, Phase, Role, Tensor, Value
 from msprobe.dump.reader import attach_parents
 
 _SIDES = ("target", "bench")
@@ -76,7 +76,12 @@ class LeftOut:
 
 
 def _what_values(dump: Dump) -> tuple[object, ...]:
-    return is_format_2(dump), dump.first_generation, filters_of(dump).get("data_mode", ["all"])
+    return (
+        is_format_2(dump),
+        dump.environment is None,
+        dump.first_generation,
+        filters_of(dump).get("data_mode", ["all"]),
+    )
 
 
 def _explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | None], str | None]:
@@ -90,6 +95,9 @@ def _explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | None],
         if partner is None and leaves_out(data_mode, "output" if value.role is Role.OUTPUT else "input"):
             return '"data_mode"'
         if partner is None and value.role is Role.PARAMETER and dump.first_generation:
+            return "recorder"
+        is_placement = type(value.content) is Constant and value.content.type in ("torch.dtype", "torch.device")
+        if partner is None and is_placement and dump.environment is None:  # the original has them only as keywords
             return "recorder"
         if call.phase is not Phase.FORWARD or not is_older:
             return None

@@ -4,6 +4,8 @@ from msprobe.core.settings import disagreements
 from msprobe.dump.model import Call, Constant, Dump, Phase, Tensor
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.copies import is_copy
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 def differing_settings(target: Dump, bench: Dump) -> list[str]:
@@ -34,11 +36,11 @@ def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
     names = {call.name for call in ours.calls}
     is_renumbered = any(call.name not in names for call in theirs.calls if call.operator in by_operator)
     misplaced = _misplaced_gradients(theirs)
-    theirs.calls = [call for call in theirs.calls if not (call.name in misplaced and is_copy(call.operator))]
+    theirs.calls = [call for call in theirs.calls if not (call.name in misplaced and _may_do_nothing(call))]
     dropped = 0
     for call in (*ours.calls, *theirs.calls):
         sections = by_operator.get(call.operator) if is_renumbered else unlike.get(call.name)
-        if call.name in misplaced and not is_copy(call.operator):
+        if call.name in misplaced and not _may_do_nothing(call):
             sections = (*(sections or ()), "output")
         if sections and call.phase is Phase.BACKWARD:
             call.values = [value for value in call.values if value.slot.partition(".")[0] not in sections]
@@ -66,8 +68,8 @@ def reconcile_overwritten_inputs(target: Dump, bench: Dump) -> None:
 def _misplaced_gradients(original: Dump) -> set[str]:
     """Name the backward records for which the original hooked another node than the call's own.
 
-    A cast that changes nothing has no node. Under the original's module hooks, a call that works in place changes a
-    view, and its record shows the arriving gradient twice.
+    A cast or a dropout that changes nothing has no node. Under the original's module hooks, a call that works in place
+    changes a view, and its record shows the arriving gradient twice.
     """
     forwards = {(call.operator, call.number): call for call in original.calls if call.phase is Phase.FORWARD}
     names = set()
@@ -75,13 +77,17 @@ def _misplaced_gradients(original: Dump) -> set[str]:
         forward = forwards.get((call.operator, call.number))
         if call.phase is not Phase.BACKWARD or forward is None or call.is_module:
             continue
-        if is_copy(call.operator):
+        if _may_do_nothing(call):
             is_misplaced = _gives_its_input(forward)
         else:
             is_misplaced = original.level == "mix" and _works_in_place(forward) and _gives_its_input(call)
         if is_misplaced:
             names.add(call.name)
     return names
+
+
+def _may_do_nothing(call: Call) -> bool:
+    return is_copy(call.operator) or family_of(call.operator) is Family.RANDOM
 
 
 def _gives_its_input(call: Call) -> bool:

@@ -91,6 +91,8 @@ class _FirstRuns:
         first = self._calls[index]
         if again.operator != first.operator or (again.shapes != first.shapes and index != self._following.start):
             return False
+        if again.inputs and _exact_inputs(again) == _exact_inputs(first):
+            return True
         # What encloses a checkpoint does not run again.
         return again.call.parent is None or _enclosing(again.call) == _enclosing(first.call)
 

@@ -26,7 +26,8 @@ def without_other_parts(left: list[Profile], right: list[Profile], matches: list
         if left[i].call.is_module or _are_given_the_same(target, bench, (i, j), sound):
             sound[i] = j
 
-    lined_up, kept = dict(matches), {}
+    lined_up = dict(matches)
+    kept: dict[int, int] = {}
     partners = set(lined_up.values())
     reaching = set[int](), set[int]()  # the calls that are paired, or that a paired call depends on
     for j in reversed(range(len(right))):
