@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from msprobe.comparison.alignment.calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
 from msprobe.comparison.completeness import record_gaps
+from msprobe.comparison.left_out import LeftOut
 from msprobe.comparison.plan import DumpPair, plan_comparison
-from msprobe.comparison.recorders import differing_settings, reconcile_gradients
+from msprobe.comparison.recorders import differing_settings, reconcile_gradients, reconcile_overwritten_inputs
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
@@ -52,8 +53,13 @@ class Pairing:
             table.absent.append(error.cause)
             return Paired(table)
 
+        left_out = LeftOut(target, bench)
+        left_out.remove_calls()
         reconciled = reconcile_gradients(target, bench)
+        reconcile_overwritten_inputs(target, bench)
         alignment = align(target, bench, self._request.matching, self._usage)
+        left_out.remove_values(alignment.pairs)
+        reconciled += left_out.describe()
         table.calls = alignment.pairs
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
         table.first_generation = target.first_generation and bench.first_generation

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe.capture.risk import VIEWS, words
 from msprobe.capture.step import listed_results
+from msprobe.operators.risk import VIEWS, words
 from msprobe.pytorch.api_names import Api
 from msprobe.pytorch.values import tensors_in
 
