@@ -23,7 +23,8 @@ from msprobe.pytorch.values import tensors_in
 from msprobe.pytorch.writes import Write, effects_of, with_written
 
 _UNSEEN: Any = object()
-_SCAFFOLDING = ("torch.autograd", "torch.utils.checkpoint")  # they make seeds for gradients, and placeholders
+# They make placeholders, the first gradient, and seeds for workers, none of which is the model's work.
+_SCAFFOLDING = ("torch.autograd", "torch.utils.checkpoint", "torch.utils.data.dataloader", "torch.utils.data.sampler")
 
 
 class _Begun(NamedTuple):

@@ -63,6 +63,10 @@ def typed_operator(api: Api, args: tuple[Any, ...], caller: FrameType) -> str:
 def typed_arguments(api: Api, function: Any, arguments: Arguments, caller: FrameType) -> Arguments:
     """A Python function hands the mode all of its parameters, most by keyword, whatever it was given."""
     args, kwargs = arguments
+    # A default device is a mode that adds this keyword to constructors, and may be set in only one of two runs.
+    if "device" in kwargs and not api.is_custom and "device" not in _SITES.spelling(caller).keywords:
+        kwargs = {key: value for key, value in kwargs.items() if key != "device"}
+        arguments = args, kwargs
     if not kwargs or not (defaults := _defaults(function)):
         return arguments
     spelling = _SITES.spelling(caller)

@@ -10,7 +10,7 @@ from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdic
 from msprobe.comparison.summarize import Review, Tally
 from msprobe.core.errors import UserError
 from msprobe.dump.layout import find_dumps
-from msprobe.dump.model import Call, Format, Mode, Role, Tensor, Value
+from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, Value
 from msprobe.replay.calls import read_calls
 from msprobe.replay.outcomes import OutputCheck, PhaseCheck, Status, Task
 from msprobe.replay.workers import Replayer
@@ -57,9 +57,12 @@ class RunAlone:
             return table
         table.can_be_replayed = True
         checks = dict(zip(((c.operator, c.number) for c in recorded), self._replayer.check(recorded), strict=True))
+        unused = {(c.operator, c.number, Phase.BACKWARD): c.unused_gradients for c in recorded}
         skipped = []
         for call in dump.calls:
             outcome = checks.get((call.operator, call.number), {}).get(call.phase)
+            if slots := unused.get((call.operator, call.number, call.phase)):
+                call.values = [value for value in call.values if value.slot not in slots]
             table.calls.append(_paired(call, outcome) if outcome else CallPair(call, None, [], []))
             if outcome and outcome.status is Status.SKIP:
                 skipped.append(f"{call.name}: {outcome.reason}")

@@ -40,6 +40,14 @@ class RecordedCall(NamedTuple):
         """As white and black lists name it."""
         return self.operator.partition(".")[2]
 
+    @property
+    def unused_gradients(self) -> set[str]:
+        """Return the slots of recorded gradients that no input takes. `cat` gives one to each of its parts."""
+        if self.api not in ("cat", "concat", "concatenate", "stack"):
+            return set()
+        parts = tensor_leaves([self.forward.get("input_args"), self.forward.get("input_kwargs")])
+        return {f"output.{place}" for place, (_, leaf) in enumerate(parts) if not leaf.get("requires_grad")}
+
 
 def one_dump_file(path: Path) -> Path:
     files = [

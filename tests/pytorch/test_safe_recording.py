@@ -40,7 +40,7 @@ def test_a_run_that_dies_leaves_its_calls_marked_as_incomplete(tmp_path, end, re
     run_script(tmp_path, ENDS, end)
 
     dump = read_dump(next(tmp_path.glob("dump/step0/*/dump.json")))
-    assert [call.operator for call in dump.calls] == ["Tensor.sin", "Tensor.cos"]
+    assert [call.operator for call in dump.calls] == ["Torch.ones", "Tensor.sin", "Tensor.cos"]
     assert reason in dump.damage
     assert compare(tmp_path, tmp_path / "dump", tmp_path / "dump").status == 1
 
@@ -51,7 +51,7 @@ def test_a_call_that_raises_keeps_its_inputs(configure, tmp_path):
         model(X)
 
     recording = Recording(tmp_path / "dump")
-    assert [list(call) for call in recording.data.values()] == [["input_args", "input_kwargs"]] * 2
+    assert [{"input_args", "output"} & call.keys() for call in recording.data.values()] == [{"input_args"}] * 2
     assert "RuntimeError" in recording.header["incomplete"]
 
 
@@ -151,7 +151,7 @@ def masked_attention():
         "in the data",
         "in backward",
         "before backward",
-        "in an unrecorded copy",
+        "in a copy",
         "beside a mask",
     ],
 )

@@ -85,7 +85,7 @@ def test_a_tensor_larger_than_a_chunk():
     tensor = torch.ones(statistics._CHUNK + 1000, dtype=torch.bfloat16)
 
     found, expected = by_operators(tensor), WAYS[-1](tensor)
-    assert found.buckets == expected.buckets and found.weighted == expected.weighted
+    assert [*found.buckets, *found.weighted] == [*expected.buckets, *expected.weighted]
 
 
 def test_nothing_is_read_from_the_device_before_the_fetch():

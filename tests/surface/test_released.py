@@ -45,8 +45,9 @@ def test_a_stored_dump_opens_whole(dump, task, factor, tmp_path):
 
 def test_todays_recording_agrees_with_a_stored_one(tmp_path):
     torch = pytest.importorskip("torch")
+    x, arriving = torch.tensor(X, requires_grad=True), torch.ones(3)
     with PrecisionDebugger(task="statistics", dump_path=tmp_path, level="L1").start(rank_id=0):
-        torch.mul(torch.tensor(X, requires_grad=True), 2.0).backward(torch.ones(3))
+        torch.mul(x, 2.0).backward(arriving)
     PrecisionDebugger.close()
 
     for dump in STORED.glob("dump-*"):

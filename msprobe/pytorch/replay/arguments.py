@@ -43,7 +43,8 @@ class Rebuilt:
 
 
 def rebuild(call: RecordedCall) -> Rebuilt:
-    operator, record = resolve(call.operator), call.forward
+    # `type` is `to` for a dtype. It also takes the name of a class, which a dump is not to choose.
+    operator, record = resolve("Tensor.to" if call.operator == "Tensor.type" else call.operator), call.forward
     if not isinstance(record.get("input_args"), list) or not isinstance(record.get("input_kwargs", {}), dict):
         raise Unreplayable("the dump does not hold its inputs")
     builder, name = _Builder(call), bare_name(call.operator)
