@@ -12,7 +12,7 @@ typedef struct {
 } Profile;
 
 /* Moves the elements that the sketch leaves out from `x` into the counts and the columns of the low sketches. */
-INLINE void leave_out(double *restrict x, int count, const double *restrict signs, Profile *restrict found,
+INLINE void leave_out(double *restrict x, int count, const float *restrict signs, Profile *restrict found,
                       double low[restrict LOW_SKETCHES][STRETCH]) {
     for (int i = 0; i < count; i++) {
         double value = x[i];
@@ -31,7 +31,7 @@ INLINE void leave_out(double *restrict x, int count, const double *restrict sign
     }
 }
 
-INLINE void fold(const double *restrict columns, const double *restrict outer, double *restrict buckets) {
+INLINE void fold(const double *restrict columns, const float *restrict outer, double *restrict buckets) {
     for (int row = 0; row < STRETCH; row += BUCKETS)
         for (int i = 0; i < BUCKETS; i++) buckets[i] += columns[row + i] * outer[i];
 }
@@ -69,7 +69,7 @@ INLINE int add_stretch(const double *restrict x, int count, double floor, Profil
     return !isfinite(sum) || low <= floor;
 }
 
-FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, const double *signs, const float *weights,
+FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, const float *signs, const float *weights,
                               Profile *found, double low[LOW_SKETCHES][BUCKETS]) {
     const double floor = strchr("eEfd", code) ? MASK_CEILING : -INFINITY;
     double x[SEGMENT], low_columns[LOW_SKETCHES][STRETCH], weighted[WEIGHTED_SUMS][BUCKETS] = {0};
@@ -90,7 +90,7 @@ FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, cons
                 for (int k = 0; k < WEIGHTED_SUMS; k++) weighted_columns[k][i] += x[i] * weight[k * WEIGHTS + i];
             }
         }
-        const double *outer = signs + PERIOD + block * BUCKETS % PERIOD;
+        const float *outer = signs + PERIOD + block * BUCKETS % PERIOD;
         fold(columns, outer, found->buckets);
         for (int k = 0; k < WEIGHTED_SUMS; k++) fold(weighted_columns[k], outer, weighted[k]);
         for (int k = 0; has_left_out && k < LOW_SKETCHES; k++) fold(low_columns[k], outer, low[k]);
@@ -111,7 +111,7 @@ static PyObject *profile(PyObject *module, PyObject *args) {
     const char *data = (const char *)(uintptr_t)address;
     const int64_t *place = places.buf;
     Py_ssize_t size = element_size(code), sampled = places.len / (Py_ssize_t)sizeof *place;
-    int is_valid = address && size && count > 0 && sampled <= SAMPLE && signs.len == 2 * PERIOD * sizeof(double) &&
+    int is_valid = address && size && count > 0 && sampled <= SAMPLE && signs.len == 2 * PERIOD * sizeof(float) &&
                    weights.len == WEIGHTED_SUMS * WEIGHTS * sizeof(float);
     for (Py_ssize_t i = 0; is_valid && i < sampled; i++) is_valid = place[i] >= 0 && place[i] < count;
 

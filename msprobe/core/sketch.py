@@ -58,7 +58,7 @@ class Profile(NamedTuple):
 @cache
 def signs() -> "array[float]":
     """`inner`, then `outer`."""
-    return array("d", [1.0 if byte & 1 else -1.0 for byte in hashlib.shake_128(b"msprobe sketch").digest(2 * PERIOD)])
+    return array("f", [1.0 if byte & 1 else -1.0 for byte in hashlib.shake_128(b"msprobe sketch").digest(2 * PERIOD)])
 
 
 @cache

@@ -55,7 +55,7 @@ def _text(node: Any) -> str:
     if kind is list:
         return f"[{','.join([item if type(item) is Encoded else _text(item) for item in node])}]"
     if kind is dict and type(node.get("type")) is not str:
-        return f"{{{','.join([f'{_quoted(key)}:{_text(value)}' for key, value in node.items()])}}}"
+        return f"{{{','.join([f'{_quoted(key)}:{_text(value)}' for key, value in node.items()])}}}" if node else "{}"
     return "null" if node is None else _encode(node)
 
 

@@ -25,6 +25,7 @@ _CHUNK = PERIOD * ROWS  # 32 million elements bound the scratch memory, and the 
 _COUNTS = 5
 _SCAN = struct.Struct(f"=4d{_COUNTS}q{BUCKETS + WEIGHTED_SUMS}d")
 _LOW_SCAN = struct.Struct(f"={3 * BUCKETS}d")
+_NARROW_SUMS = struct.Struct(f"<{BUCKETS + WEIGHTED_SUMS}f")
 _EXACT_INTEGERS = 2.0**31  # sums of these are exact in float64
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -57,6 +58,24 @@ def profile_of_scan(scan: bytes, tensor: torch.Tensor) -> Profile | None:
         sums += _LOW_SCAN.unpack_from(scan, end)
         end += _LOW_SCAN.size
     return make_profile((high, low, total, math.sqrt(squares)), counts, sums, tensor.numel(), scan[end:])
+
+
+def usual_json(scan: bytes, elements: int) -> str | None:
+    """Return what `fill_in` adds for the usual scan, as members of a JSON object, in a third of its time.
+
+    The usual scan is that of more than 64 floats of at most 4 bytes, with none that the sketch leaves out.
+    """
+    high, low, total, squares, nan, positive_inf, negative_inf, masked, _, *sums = _SCAN.unpack_from(scan)
+    if elements <= SIZE or nan or positive_inf or negative_inf or masked:
+        return None
+    try:
+        text = _NARROW_SUMS.pack(*sums).hex()
+    except OverflowError:
+        return None
+    return (
+        f'"Max":{high!r},"Min":{low!r},"Mean":{total / elements!r},"Norm":{math.sqrt(squares)!r},"nonfinite":[0,0,0],'
+        f'"sketch":"{text[: 8 * BUCKETS]}","weighted":"{text[8 * BUCKETS :]}","sample":"{scan[_SCAN.size :].hex()}"'
+    )
 
 
 def profile_on_device(tensor: torch.Tensor) -> Pending:

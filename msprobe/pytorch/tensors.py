@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Hashable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, BinaryIO
 
 import torch
@@ -20,6 +20,7 @@ from msprobe.pytorch import statistics
 _MAX_KNOWN = 20_000  # about 40 MB
 _MAX_DENSIFIED = 1 << 26  # elements of a sparse tensor, zeros included
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NARROW_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
     dtype
     for name, dtype in vars(torch).items()
@@ -98,18 +99,29 @@ class TensorDescriber:
             return None
         # Most tensors come several times, and writing their numbers out costs more than the scan. Only the scan can
         # tell that one is unchanged: fused optimizers and `.data` leave its version counter alone.
-        shape = tuple(tensor.shape)
-        key = (scan, shape, tensor.dtype, tensor.requires_grad)
-        if known := self._known.get(key):
+        kind = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+        if known := self._known.get((scan, kind)):
             return known
-        if (profile := statistics.profile_of_scan(scan, dense)) is None:
+        if tensor.dtype in _NARROW_FLOATS and (numbers := statistics.usual_json(scan, tensor.numel())):
+            encoded = Encoded(f"{_opening(*kind)},{numbers}}}")
+        elif profile := statistics.profile_of_scan(scan, dense):
+            leaf = _blank_leaf(tensor, kind[0])
+            _fill(leaf, tensor.dtype, profile)
+            encoded = encode_ahead(leaf)
+        else:
             return None
-        leaf = _blank_leaf(tensor, shape)
-        _fill(leaf, tensor.dtype, profile)
         if len(self._known) >= _MAX_KNOWN:
             self._known.clear()
-        encoded = self._known[key] = encode_ahead(leaf)
+        self._known[scan, kind] = encoded
         return encoded
+
+
+@lru_cache(maxsize=4096)
+def _opening(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> str:
+    """Return the JSON of a leaf without its numbers and its closing bracket."""
+    return encode_ahead({"type": "torch.Tensor", "dtype": str(dtype), "shape": shape, "requires_grad": requires_grad})[
+        :-1
+    ]
 
 
 def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:

@@ -142,6 +142,16 @@ def test_a_view_is_recorded_as_its_contiguous_copy(record, view):
     assert leaves[0]["md5"] == f"{zlib.crc32(copy.view(torch.uint8).numpy()):08x}"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int32])
+def test_both_tasks_describe_a_tensor_alike(record, dtype):
+    x = (10 * torch.randn(9, 11)).to(dtype)
+    plain, saved = (
+        record(x.abs, name=task, task=task).data["Tensor.abs.0.forward"] for task in ("statistics", "tensor")
+    )
+
+    assert plain["input_args"][0] | {"data_name": "Tensor.abs.0.forward.input.0.pt"} == saved["input_args"][0]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("task", ["statistics", pytest.param("tensor", marks=since("2.3"))])  # to save float8
 def test_unusual_tensors_do_not_end_the_recording(record, task):

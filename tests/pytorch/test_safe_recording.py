@@ -140,7 +140,7 @@ def masked_attention():
         (lambda: torch.tensor([math.nan]).sin().cos(), ["Tensor.sin.0.forward"]),
         (lambda: (X.clone().requires_grad_() * 2).sqrt().sum().backward(), ["Tensor.sqrt.0.backward"]),
         (lambda: (X.clone().requires_grad_() - 1).sqrt().pow(2).sum().backward(), ["Tensor.sqrt.0.forward"]),
-        (lambda: torch.zeros(3).half().copy_(X * 1e3).abs().sum(), ["Tensor.abs.0.forward"]),
+        (lambda: torch.zeros(3).half().copy_(X * 1e3).abs().sum(), ["Tensor.copy_.0.forward"]),
         (lambda: torch.tensor([3e38, 1]) + torch.tensor([3e38, -math.inf]), ["Tensor.__add__.0.forward"]),
     ],
     ids=[
