@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from msprobe.dump.model import Call, Phase, Role, Tensor, Value
+from msprobe.dump.model import UNINITIALIZED, Call, Phase, Role, Tensor, Value
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
@@ -90,7 +90,9 @@ class Dataflow:
             is_made_here = value.role is Role.OUTPUT and not is_module
             # Max and min recognise a tensor even after a reshape or a transpose that was not recorded.
             extremes = (tensor.max, tensor.min) if tensor.max is not None else None
-            if self.has_edges and value.source is not None:
+            if value.source == UNINITIALIZED:  # all such memory has this one source
+                holder = None
+            elif self.has_edges and value.source is not None:
                 holder = self._recorded_holder(value, tensor, is_made_here)
                 if holder is None and value.source not in self._holders:
                     self._holders[value.source] = value

@@ -7,7 +7,7 @@ from msprobe.comparison.results import Row
 from msprobe.core.sums import MASK_CEILING
 from msprobe.diagnosis.case import Case, Link
 from msprobe.diagnosis.tolerances import FORM_ERROR, MARGIN
-from msprobe.dump.model import Call, Constant, Content, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import UNINITIALIZED, Call, Constant, Content, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_mask
 from msprobe.operators.copies import only_copies
 from msprobe.operators.entry import Family
@@ -35,6 +35,8 @@ def may_be_another_form(case: Case) -> bool:
         return True
     if case.row.deviation is None or case.row.deviation.is_partial:
         return False  # statistics agree by chance too often for later rows to clear it
+    if case.row.target.source == UNINITIALIZED:
+        return True
     if case.link is Link.UNTRACED and family_of(call.operator) is Family.OPAQUE and not call.is_module:
         return _has_result_like(call, case.row.target.content)  # it may be a buffer that the call only fills
     return case.link is Link.VIEW

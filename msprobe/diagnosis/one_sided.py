@@ -4,10 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msprobe.comparison.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Verdict
 from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.sides import Sides
-from msprobe.dump.model import Call, OperatorValue, Phase, Role, Tensor, dtype_of
+from msprobe.diagnosis.tolerances import GROSS
+from msprobe.dump.model import Call, Content, OperatorValue, Phase, Role, Tensor, dtype_of
 from msprobe.operators.copies import only_copies
 from msprobe.operators.entry import Family
 from msprobe.operators.table import common_name, family_of
@@ -78,6 +80,37 @@ def judge_lost_gradients(sides: Sides) -> None:
         side, other = ("bench", "target") if next(iter(lost)) in trained[0] else ("target", "bench")
         reason = f"the {side} gives this module's parameters no gradient, and the {other} does"
         _fail_together(sides, list(lost.values()), Kind.GRADIENT, reason, "judge_lost_gradients")
+
+
+def judge_recomputations(sides: Sides) -> None:
+    """Fail a call of the target that checkpointing runs again with the same inputs, and that gives another result.
+
+    The bench may well do the same, so that the two sides agree on gradients that belong to neither forward pass.
+    """
+    for position, pair in enumerate(sides.calls):
+        first = sides.by_name.get(pair.target.first_run) if pair.target.first_run else None
+        if first is None or family_of(pair.target.operator) in (Family.UNINITIALIZED, Family.COLLECTIVE):
+            continue
+        if (pair.target.is_module and sides.has_api_calls) or len(first.rows) != len(pair.rows):
+            continue
+        errors = [
+            (row, _error_between(row.target.content, earlier.target.content))
+            for row, earlier in zip(pair.rows, first.rows, strict=True)
+        ]
+        if any(error for row, error in errors if row.target.role is not Role.OUTPUT):
+            continue
+        if found := next(((row, error) for row, error in errors if error > GROSS), None):
+            reason = f"run again on the same inputs, it is {found[1]:.1e} off its first run, {first.target.name}"
+            if found[0].verdict is not Verdict.ERROR:
+                _fail_together(sides, [(position, pair, found[0])], Kind.RANDOM_STATE, reason, "judge_recomputations")
+            return
+
+
+def _error_between(again: Content, first: Content) -> float:
+    if type(again) is not Tensor or type(first) is not Tensor or again.shape != first.shape or dtype_of(first).is_exact:
+        return 0.0
+    deviation = estimate_deviation(again, first)
+    return deviation.relative_l2 if deviation else 0.0
 
 
 def _fail_together(sides: Sides, rows: Sequence[tuple[int, CallPair, Row]], kind: Kind, reason: str, rule: str) -> None:

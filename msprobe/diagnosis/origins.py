@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from msprobe.comparison.results import CallPair, Row
+from msprobe.comparison.results import CallPair, Row, Verdict
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.diagnosis import forms, limits
 from msprobe.diagnosis.case import Case, Link
@@ -12,7 +12,7 @@ from msprobe.diagnosis.sides import Sides
 from msprobe.diagnosis.slopes import call_tensors
 from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, MARGIN
 from msprobe.diagnosis.traces import Recent, Trace
-from msprobe.dump.model import Call, Format, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import UNINITIALIZED, Call, Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_weight
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -147,11 +147,8 @@ class Origins:
     def _untraced(self, case: Case) -> Case:
         sides, operand, call = self._sides, case.operand, case.pair.target
         case.link, case.maker = Link.UNTRACED, sides.target.overwriter_of(case.row.target) or self._maker(case)
-        is_first_pass = call.phase is Phase.FORWARD and not (self.has_begun_backward or self.has_earlier_steps)
-        if self._is_loose or (
-            sides.is_fully_recorded and is_first_pass and operand and not (case.mismatch or case.maker)
-        ):
-            case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)  # nothing recorded can have made it
+        if self._is_loose:
+            case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
             return case
         forward = sides.forward_of(case.pair) if call.phase is not Phase.FORWARD else None
         saved = [self.traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self.traces]
@@ -167,6 +164,13 @@ class Origins:
         candidates = (*saved, *self.recent.traces, *filter(None, [self.recent.worst_fault]))
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
             candidates = ()
+        is_first_pass = call.phase is Phase.FORWARD and not (self.has_begun_backward or self.has_earlier_steps)
+        is_written = case.maker or case.row.target.source == UNINITIALIZED
+        if sides.is_fully_recorded and is_first_pass and operand and not (case.mismatch or is_written):
+            # Ties pass through recorded indexing, so none of them excuses floats that came from outside.
+            candidates = tuple(
+                trace for trace in candidates if trace.carried and trace.carried[0].cause.verdict is Verdict.ERROR
+            )
         case.parents = [*case.parents, *(trace for trace in candidates if trace.carried and trace.error >= needed)]
         if operand is None:  # an integer may have been picked by the latest floats, as the next token is
             case.parents += [trace for trace in self.recent.traces if trace.operand][-2:]

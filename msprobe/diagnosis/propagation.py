@@ -16,7 +16,7 @@ from msprobe.diagnosis.tolerances import CLEAR
 from msprobe.diagnosis.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
 from msprobe.diagnosis.updates import WeightHistory, as_weight, judge_updates
 from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
-from msprobe.operators.arguments import is_ignored
+from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, find_operator, mixes_ranks
 
@@ -95,6 +95,7 @@ class _Walk:
         self._suspects.settle(table)
         one_sided.judge_dtype_outliers(self._sides)
         one_sided.judge_lost_gradients(self._sides)
+        one_sided.judge_recomputations(self._sides)
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
         for name, row in self._weights.items():
@@ -170,7 +171,11 @@ class _Walk:
             self._by_content[key] = row, trace
         if self._peers and _may_be_sent(call, row):
             self._peers.send(row, trace)
-        if row.verdict is Verdict.PASS and target is not bench and (remark := _side_remark(target, bench)):
+        if (
+            row.verdict is Verdict.PASS
+            and target is not bench
+            and (remark := _side_remark(target, bench, self._sides.is_checkpointed(pair)))
+        ):
             row.verdict, row.reason = Verdict.WARNING, remark
         return None if is_unread else trace
 
@@ -198,7 +203,8 @@ class _Walk:
             row.verdict, row.reason = Verdict.WARNING, "not checked: its values were not recorded on both sides"
             return None
         differs = mismatch or (operand and operand.rms and not is_exactly_checked)
-        if differs and forms.are_masks_in_other_forms(row):
+        is_other_kernel = pair.bench is not None and pair.bench.operator != call.operator
+        if differs and (forms.are_masks_in_other_forms(row) or (is_other_kernel and is_mask(call, row.target))):
             self._doubt(row, f"not checked: a mask in two forms, {arguments.describe_contrast(pair, row)}")
             return None
         is_own = row.target.role is Role.OUTPUT and not call.is_module
@@ -353,9 +359,10 @@ def _is_meaningless(call: Call, row: Row) -> bool:
     return bool(meaningless) and call.phase is Phase.FORWARD and row.target.slot in {f"output.{n}" for n in meaningless}
 
 
-def _side_remark(target: Tensor, bench: Tensor) -> str:
+def _side_remark(target: Tensor, bench: Tensor, is_checkpointed: bool) -> str:
     """Say what is worth a warning although the values agree."""
-    if target.requires_grad != bench.requires_grad and None not in (target.requires_grad, bench.requires_grad):
+    # A reentrant checkpoint makes its first run without gradients.
+    if {target.requires_grad, bench.requires_grad} == {True, False} and not is_checkpointed:
         return f"requires_grad is {target.requires_grad} against {bench.requires_grad}"
     if target.dtype != bench.dtype and dtype_of(target).is_exact != dtype_of(bench).is_exact:
         return f"{target.dtype} against {bench.dtype}, with equal values"

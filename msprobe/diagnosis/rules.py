@@ -32,7 +32,9 @@ _RECORD_TENSORS = 'record with the task "tensor"'
 
 def uninitialized_memory(case: Case) -> Judgement | None:
     is_empty = case.link is Link.RESULT and family_of(case.pair.target.operator) is Family.UNINITIALIZED
-    if is_empty or case.row.target.source == UNINITIALIZED:
+    # A kernel that the recorder cannot see may have filled it, so it is leftovers only to a call that fills it.
+    is_filled = any(value.kept_source == UNINITIALIZED for value in case.pair.target.values)
+    if is_empty or (is_filled and case.row.target.source == UNINITIALIZED):
         return Judgement(Outcome.EXCUSED, "not checked: uninitialised memory")
     return None
 

@@ -51,7 +51,7 @@ class Sides:
         return {id(value): row for row in self.table.rows() if row.bench for value in (row.target, row.bench)}
 
     def is_enclosed(self, call: Call) -> bool:
-        """Say whether a module around the call has results that are compared, so that those of the call are not final."""
+        """Say whether a module around the call has results that are compared, so that the call's are not final."""
         around = self.by_name.get(call.parent) if call.parent else None
         return around is not None and any(
             row.bench and row.deviation for row in around.rows if row.target.role is Role.OUTPUT
@@ -59,7 +59,30 @@ class Sides:
 
     def forward_of(self, pair: CallPair) -> CallPair | None:
         forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)
-        return self.pairs[id(forward)] if forward else None
+        if forward is None:
+            return None
+        is_backward = pair.target.phase is not Phase.FORWARD
+        return (self._recomputations.get(forward.name) if is_backward else None) or self.pairs[id(forward)]
+
+    @cached_property
+    def _recomputations(self) -> dict[str, CallPair]:
+        """By the name of the first run. A backward call uses the tensors of the recomputation."""
+        return {pair.target.first_run: pair for pair in self.calls if pair.target.first_run}
+
+    def is_checkpointed(self, pair: CallPair) -> bool:
+        """Say whether either side runs this call again in its backward pass, or this is such a second run."""
+        return pair.target.name in self._checkpointed
+
+    @cached_property
+    def _checkpointed(self) -> set[str]:
+        names = {call.first_run for call in self.table.bench_only_calls}
+        return {
+            pair.target.name
+            for pair in self.calls
+            if pair.target.first_run
+            or pair.target.name in self._recomputations
+            or (pair.bench and pair.bench.name in names)
+        }
 
     def ancestries(self, row: Row) -> tuple[Ancestry, Ancestry]:
         """Return where the target's and the bench's tensor come from."""
