@@ -11,7 +11,7 @@ from msprobe.dump.model import UNINITIALIZED, Call, Constant, Content, Phase, Ro
 from msprobe.operators.arguments import is_mask
 from msprobe.operators.copies import only_copies
 from msprobe.operators.entry import Family
-from msprobe.operators.table import family_of, is_view
+from msprobe.operators.table import family_of, find_operator, is_view
 
 _FLOAT16_MAX = 65504.0
 
@@ -35,7 +35,9 @@ def may_be_another_form(case: Case) -> bool:
         return True
     if case.row.deviation is None or case.row.deviation.is_partial:
         return False  # statistics agree by chance too often for later rows to clear it
-    if case.row.target.source == UNINITIALIZED:
+    if case.row.target.source == UNINITIALIZED or (
+        case.link is Link.RESULT and find_operator(call.operator).leaves_rows
+    ):
         return True
     if case.link is Link.UNTRACED and family_of(call.operator) is Family.OPAQUE and not call.is_module:
         return _has_result_like(call, case.row.target.content)  # it may be a buffer that the call only fills

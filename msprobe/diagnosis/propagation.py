@@ -14,7 +14,7 @@ from msprobe.diagnosis.sides import Sides
 from msprobe.diagnosis.suspects import Suspects
 from msprobe.diagnosis.tolerances import CLEAR
 from msprobe.diagnosis.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
-from msprobe.diagnosis.updates import WeightHistory, as_weight, judge_updates
+from msprobe.diagnosis.updates import WeightHistory, as_weight, content_key, judge_updates
 from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
@@ -89,6 +89,8 @@ class _Walk:
             self._last_results[call.phase is not Phase.FORWARD] = results[0]
         if call.phase is not Phase.FORWARD and self._weights:
             self._note_gradients(pair, results)
+        elif self._weights:
+            self._note_written_weights(pair)
 
     def finish(self) -> CarriedError:
         table = self._table
@@ -165,7 +167,11 @@ class _Walk:
                 row.reason = "not compared: the call does not use these values"
             return None
         else:
-            trace = self._receive(pair, row) or self._judge_new_tensors(pair, row, target, bench, inputs)
+            trace = (
+                self._written_before(row)
+                or self._receive(pair, row)
+                or self._judge_new_tensors(pair, row, target, bench, inputs)
+            )
             if trace is None:
                 return None
             self._by_content[key] = row, trace
@@ -178,6 +184,12 @@ class _Walk:
         ):
             row.verdict, row.reason = Verdict.WARNING, remark
         return None if is_unread else trace
+
+    def _written_before(self, row: Row) -> Trace | None:
+        trace = self._earlier.history.written.get(content_key(row)) if id(row) in self._updates else None
+        if trace:
+            self._show_inherited(row, trace)
+        return trace
 
     def _receive(self, pair: CallPair, row: Row) -> Trace | None:
         is_collective = family_of(pair.target.operator) is Family.COLLECTIVE
@@ -343,6 +355,20 @@ class _Walk:
                 if row.bench and (name := self._origins.weight_name(pair.target, row)):
                     weights.setdefault(name, row)
         return weights
+
+    def _note_written_weights(self, pair: CallPair) -> None:
+        """Keep the results that the next step may show as weights: running statistics, and an optimizer's steps."""
+        shapes = {
+            row.target.content.shape
+            for row in pair.rows
+            if type(row.target.content) is Tensor and self._origins.weight_name(pair.target, row)
+        }
+        is_update = self._origins.has_begun_backward and pair.target.operator.endswith("_")
+        for row in pair.rows:
+            tensor, trace = row.target.content, self._traces.get(id(row))
+            if trace and trace.error and row.target.role is Role.OUTPUT and type(tensor) is Tensor:
+                if is_update or tensor.shape in shapes:
+                    self._history.written[content_key(row)] = trace
 
     def _note_gradients(self, pair: CallPair, gradients: list[Trace]) -> None:
         forward, errors = self._sides.forward_of(pair), self._history.gradient_errors

@@ -8,6 +8,7 @@ import gc
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from msprobe.comparison.results import Cause, Kind, Origin, Table, Verdict
 from msprobe.diagnosis.cross_rank import CrossRankErrors
@@ -20,7 +21,8 @@ from msprobe.operators.table import family_of
 
 class StepDiagnosis:
     def __init__(self, earlier_steps: CarriedError, rank_count: int) -> None:
-        self._earlier_steps, self.for_later_steps = earlier_steps, earlier_steps
+        self._earlier_steps = earlier_steps
+        self.for_later_steps = replace(earlier_steps, history=replace(earlier_steps.history, written={}))
         self._other_ranks = CrossRankErrors() if rank_count > 1 else None
 
     def judge(self, ranks: Iterable[Sides]) -> Iterator[Sides]:

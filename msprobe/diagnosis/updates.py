@@ -1,6 +1,7 @@
 """Judging weights that an optimizer has moved since the step before, by how each side's moved."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from msprobe.comparison.results import Evidence, Kind, Row
 from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.operands import Operand, operand_of
 from msprobe.diagnosis.tolerances import GROSS, MARGIN, MIN_UPDATE_ERROR, UNSEEN_STEPS, UPDATE_GAIN, rounding
+from msprobe.diagnosis.traces import Trace
 from msprobe.dump.model import Call, Phase, Tensor
 
 OPTIMIZER_STEP = Call("Optimizer.step", "Optimizer.step", 0, Phase.FORWARD, [])
@@ -26,12 +28,13 @@ class WeightHistory:
 
     weights: dict[tuple[int | None, str], Weight] = field(default_factory=dict)  # by rank and name
     gradient_errors: dict[str, float] = field(default_factory=dict)
+    written: dict[Hashable, Trace] = field(default_factory=dict)  # weights and buffers as recorded calls left them
 
     def joined(self, later: "WeightHistory") -> "WeightHistory":
         errors = dict(self.gradient_errors)
         for name, error in later.gradient_errors.items():
             errors[name] = max(error, errors.get(name, 0.0))
-        return WeightHistory(self.weights | later.weights, errors)
+        return WeightHistory(self.weights | later.weights, errors, self.written | later.written)
 
 
 class _Update(NamedTuple):
@@ -42,6 +45,11 @@ class _Update(NamedTuple):
 def as_weight(row: Row) -> Weight | None:
     target, bench = row.target.content, row.bench and row.bench.content
     return Weight(target, bench, row.deviation.rms) if type(target) is type(bench) is Tensor and row.deviation else None
+
+
+def content_key(row: Row) -> Hashable:
+    """Return what recognises a row's two tensors in a later step."""
+    return tuple(value.content[1:6] for value in (row.target, row.bench) if value and type(value.content) is Tensor)
 
 
 def judge_updates(rows: dict[str, Row], rank: int | None, history: WeightHistory, noise: float) -> dict[int, Judgement]:

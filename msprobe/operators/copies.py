@@ -11,6 +11,7 @@ from msprobe.operators.table import family_of, find_operator
 _COPIES = words("""
     bfloat16 bool byte cfloat char clone contiguous cpu cuda double flatten float half int long npu npu_dtype_cast
     npu_format_cast ravel reshape reshape_as short to type type_as view_as""")
+_REORDER = words("flip fliplr flipud roll rot90 getitem")  # their statistics stay the same too
 
 
 @cache
@@ -21,7 +22,7 @@ def is_copy(operator: str) -> bool:
 
 def only_copies(call: Call) -> bool:
     """Say whether a call moves or casts one tensor, and its statistics show that the values stayed the same."""
-    if family_of(call.operator) is not Family.MOVE:
+    if family_of(call.operator) is not Family.MOVE or find_operator(call.operator).name in _REORDER:
         return False
     tensors = [(value.role, value.content) for value in call.values if type(value.content) is Tensor]
     inputs = [tensor for role, tensor in tensors if role is not Role.OUTPUT]

@@ -46,6 +46,7 @@ class Operator:
     weights: tuple[str, ...] = ()  # arguments that are a model's weights, for dumps that do not say so
     masks: tuple[str, ...] = ()  # arguments that say what to attend to, in a form that differs between kernels
     meaningless: tuple[int, ...] = ()  # results that may hold anything
+    leaves_rows: bool = False  # it may write only the first rows of its result
     equals: str | None = None  # the operator that another device calls in its place
     is_view: bool = False  # it shows its input in another shape, and copies only where the strides force it to
     # Each infinity among its inputs gives one in the result, at the same place after broadcasting, and no others.

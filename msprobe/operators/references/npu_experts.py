@@ -97,7 +97,7 @@ def _grouped_matmul(
         row_scales = np.split(per_token_scale[0], ends)[:-1] if per_token_scale else row_scales
     groups = zip(inputs, by_group(weight), by_group(bias), by_group(scale), row_scales, strict=True)
     results = [_ACTIVATIONS[act_type](_scaled_product(*group)) for group in groups]
-    if split_item in (0, 1):
+    if split_item in (0, 1) and not (is_stacked and len(x) == 1):  # one tensor of each gives one result
         return tuple(results)
     return (np.concatenate([*results, np.full((leftovers, results[0].shape[-1]), np.nan)]),)
 
