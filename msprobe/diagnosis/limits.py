@@ -111,6 +111,11 @@ def describe_excess(operand: Operand, limit: Limit) -> str:
             f"an element is off by {deviation.spike:.1e} of the values around it, "
             f"where rounding explains {limit.spike:.1e}"
         )
+    if operand.rms <= limit.passing < operand.telling_rms:
+        return (
+            f"its typical part is off by {operand.error:.1e}, which a few large values hide, "
+            f"where rounding in {operand.dtype.name} explains {2 * limit.passing / operand.scale:.1e}"
+        )
     source = "sketches" if deviation.sketched else "statistics"
     size = f"{source} show a relative error of" if deviation.estimated else "relative error"
     allowed = min(limit.passing / operand.scale, tolerances.GROSS)

@@ -22,6 +22,12 @@ class Operand(NamedTuple):
     rms: float  # of the error
     error: float  # relative: that of the whole, or of its typical part where a few huge values shrink the first
     mean: float = 0.0  # the bench's
+    is_uneven: bool = False  # its error may lie in a few elements, as Adam leaves it where gradients are near zero
+
+    @property
+    def telling_rms(self) -> float:
+        """The error that limits are held against. Huge values elsewhere do not make that of the small ones pass."""
+        return self.rms if self.deviation.estimated else max(self.rms, min(self.error, 1) * self.scale / 2)
 
     @property
     def max_abs(self) -> float:
@@ -31,7 +37,7 @@ class Operand(NamedTuple):
         """Raise the error to `noise`, where statistics show only a random part of it."""
         if noise <= self.error or not self.deviation.is_partial:
             return self
-        return Operand(*self[:5], noise * self.scale, noise, self.mean)
+        return Operand(*self[:5], noise * self.scale, noise, *self[7:])
 
 
 class Mismatch(NamedTuple):

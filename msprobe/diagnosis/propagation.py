@@ -14,7 +14,8 @@ from msprobe.diagnosis.sides import Sides
 from msprobe.diagnosis.suspects import Suspects
 from msprobe.diagnosis.tolerances import CLEAR
 from msprobe.diagnosis.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
-from msprobe.diagnosis.updates import WeightHistory, as_weight, content_key, judge_updates
+from msprobe.diagnosis.updates import WeightHistory
+from msprobe.diagnosis.weights import Weights
 from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
@@ -58,10 +59,7 @@ class _Walk:
         self._position = 0
         self._doubts: list[str] = []  # how the arguments of the call in hand differ in form
         self._has_heard_peers = False
-        self._history = WeightHistory()
-        self._weights = self._find_weights() if sides.has_neighbouring_steps else {}
-        noise = earlier_steps.recent.noise()[0]
-        self._updates = judge_updates(self._weights, self._table.place.rank, earlier_steps.history, noise)
+        self._weights = Weights(sides, self._origins, earlier_steps.history, earlier_steps.recent.noise()[0])
         self._update_cause = earlier_steps.cause
 
     def judge_call(self, position: int, pair: CallPair) -> None:
@@ -87,10 +85,7 @@ class _Walk:
             origins.note_result(call, results)
         if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
             self._last_results[call.phase is not Phase.FORWARD] = results[0]
-        if call.phase is not Phase.FORWARD and self._weights:
-            self._note_gradients(pair, results)
-        elif self._weights:
-            self._note_written_weights(pair)
+        self._weights.note_call(pair, results)
 
     def finish(self) -> CarriedError:
         table = self._table
@@ -100,11 +95,8 @@ class _Walk:
         one_sided.judge_recomputations(self._sides)
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
-        for name, row in self._weights.items():
-            if weight := as_weight(row):
-                self._history.weights[table.place.rank, name] = weight
         first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
-        return CarriedError(self._origins.recent, self._history, self._earlier.cause or first)
+        return CarriedError(self._origins.recent, self._weights.history(), self._earlier.cause or first)
 
     def _earlier_tensors(self, pair: CallPair) -> list[Trace]:
         """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
@@ -186,7 +178,7 @@ class _Walk:
         return None if is_unread else trace
 
     def _written_before(self, row: Row) -> Trace | None:
-        trace = self._earlier.history.written.get(content_key(row)) if id(row) in self._updates else None
+        trace = self._weights.written_before(row)
         if trace:
             self._show_inherited(row, trace)
         return trace
@@ -235,7 +227,8 @@ class _Walk:
         build = origins.case_of_result if is_own else origins.case_of_earlier_tensor
         case = build(pair, row, operand, mismatch, inputs)
         case.carried, case.doubts = carried_from(case.parents), self._doubts if case.link is Link.RESULT else ()
-        if update := self._updates.get(id(row)):
+        if update := self._weights.update_of(row):
+            case.operand = operand and operand._replace(is_uneven=True)
             rule, judgement = "other_update", update
         else:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
@@ -346,38 +339,6 @@ class _Walk:
         self._suspects.add(cause, carried, is_provisional=judgement.outcome is Outcome.SUSPECT)
         own = Carried(cause, max([parent.error for parent in parents if parent.error < UNBOUNDED], default=0.0))
         return trimmed(sorted([own, *carried], key=lambda each: each.cause.verdict is not Verdict.ERROR))
-
-    def _find_weights(self) -> dict[str, Row]:
-        """Return the first row of each weight, by its name."""
-        weights: dict[str, Row] = {}
-        for pair in self._sides.calls:
-            for row in pair.rows:
-                if row.bench and (name := self._origins.weight_name(pair.target, row)):
-                    weights.setdefault(name, row)
-        return weights
-
-    def _note_written_weights(self, pair: CallPair) -> None:
-        """Keep the results that the next step may show as weights: running statistics, and an optimizer's steps."""
-        shapes = {
-            row.target.content.shape
-            for row in pair.rows
-            if type(row.target.content) is Tensor and self._origins.weight_name(pair.target, row)
-        }
-        is_update = self._origins.has_begun_backward and pair.target.operator.endswith("_")
-        for row in pair.rows:
-            tensor, trace = row.target.content, self._traces.get(id(row))
-            if trace and trace.error and row.target.role is Role.OUTPUT and type(tensor) is Tensor:
-                if is_update or tensor.shape in shapes:
-                    self._history.written[content_key(row)] = trace
-
-    def _note_gradients(self, pair: CallPair, gradients: list[Trace]) -> None:
-        forward, errors = self._sides.forward_of(pair), self._history.gradient_errors
-        for row in forward.rows if forward else ():
-            if forward and (name := self._origins.weight_name(forward.target, row)) and (weight := operand_of(row)):
-                for gradient in (
-                    trace.operand for trace in gradients if trace.operand and trace.operand.size == weight.size
-                ):
-                    errors[name] = max(gradient.error, errors.get(name, 0.0))
 
 
 def _is_meaningless(call: Call, row: Row) -> bool:

@@ -244,7 +244,7 @@ def within_limit(case: Case) -> Judgement | None:
     operand, limit = case.operand, case.limit
     assert operand and limit
     slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
-    error = operand.rms if operand.deviation.estimated else max(operand.rms, min(operand.error, 1) * operand.scale / 2)
+    error = operand.telling_rms
     explained = case.row.own_error.explained * operand.scale if case.row.own_error and _samples_agree(case) else 0.0
     spike = operand.deviation.spike
     if error <= slack * max(limit.passing, SKETCH_SPREAD * explained) and spike <= slack * limit.spike:

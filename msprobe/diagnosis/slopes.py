@@ -139,7 +139,14 @@ def _contraction(call: CallTensors, result: Operand) -> Response:
     factors, addends = _factors(call)
     length = _contraction_length(call, factors, result.size)
     terms = math.sqrt(length) * factors[0].scale * factors[1].scale if len(factors) == 2 else 0.0
-    return Response(largest_error(factors), sum(x.rms for x in addends), 0.0, terms, length)
+    typical = max(sum(x.rms for x in addends), _uneven_error(factors, length))
+    return Response(largest_error(factors), typical, 0.0, terms, length)
+
+
+def _uneven_error(factors: Sequence[Operand], length: float) -> float:
+    """An error that lies in a few elements of one factor may meet just the largest values of the other."""
+    pairs = (factors, factors[::-1]) if len(factors) == 2 else ()
+    return max((math.sqrt(length) * x.rms * y.scale * min(_crest(y), 8) for x, y in pairs if x.is_uneven), default=0.0)
 
 
 def _steepness(call: CallTensors) -> float:
@@ -246,6 +253,7 @@ def _bilinear_backward(call: CallTensors, gradient: Operand) -> Response:
     terms = math.sqrt(length) * arriving.scale * min(x.scale for x in others)
     worst = math.sqrt(length) * _product_worst(arriving, other) if is_elementwise else 0.0
     typical = relative * math.sqrt(length) * arriving.scale * other.scale / 2
+    typical = max(typical, _uneven_error([arriving, other], length))
     return Response(relative, typical, worst, terms, length, spikes=_crest(arriving, other))
 
 

@@ -16,6 +16,11 @@ OPTIMIZER_STEP = Call("Optimizer.step", "Optimizer.step", 0, Phase.FORWARD, [])
 _MIN_MOVED = 8
 
 
+class WeightKey(NamedTuple):
+    name: str
+    view: int  # a step may show a weight whole, transposed and in slices, and the next does so in the same order
+
+
 class Weight(NamedTuple):
     target: Tensor
     bench: Tensor
@@ -26,7 +31,7 @@ class Weight(NamedTuple):
 class WeightHistory:
     """Each weight as its rank last showed it, and the largest error that its gradient has had."""
 
-    weights: dict[tuple[int | None, str], Weight] = field(default_factory=dict)  # by rank and name
+    weights: dict[tuple[int | None, WeightKey], Weight] = field(default_factory=dict)  # by rank
     gradient_errors: dict[str, float] = field(default_factory=dict)
     written: dict[Hashable, Trace] = field(default_factory=dict)  # weights and buffers as recorded calls left them
 
@@ -52,27 +57,29 @@ def content_key(row: Row) -> Hashable:
     return tuple(value.content[1:6] for value in (row.target, row.bench) if value and type(value.content) is Tensor)
 
 
-def judge_updates(rows: dict[str, Row], rank: int | None, history: WeightHistory, noise: float) -> dict[int, Judgement]:
+def judge_updates(
+    rows: dict[WeightKey, Row], rank: int | None, history: WeightHistory, noise: float
+) -> dict[int, Judgement]:
     """Judge the weights that an earlier step showed too. Return the judgements by the `id` of their rows.
 
     `noise` is the typical error at the end of that step.
     """
     known = {
-        name: (before, now, operand)
-        for name, row in rows.items()
-        if (before := history.weights.get((rank, name))) and (now := as_weight(row)) and (operand := operand_of(row))
+        key: (before, now, operand)
+        for key, row in rows.items()
+        if (before := history.weights.get((rank, key))) and (now := as_weight(row)) and (operand := operand_of(row))
         if before.bench.shape == now.bench.shape and not operand.deviation.nonfinite_mismatches
     }
     if still := _side_that_stands_still([(before, now) for before, now, _ in known.values()]):
         reason = f"the {still}'s weights are those of the step before, bit for bit, and the other side's have changed"
-        return {id(rows[name]): _fault(reason, Evidence.RECORDS) for name, (_, _, x) in known.items() if x.rms}
-    updates = {name: _measure_update(*entry) for name, entry in known.items() if entry[2].rms}
+        return {id(rows[key]): _fault(reason, Evidence.RECORDS) for key, (_, _, x) in known.items() if x.rms}
+    updates = {key: _measure_update(*entry) for key, entry in known.items() if entry[2].rms}
     largest = max((update.size for update in updates.values() if update), default=0.0)
     return {
-        id(rows[name]): _judge(
-            known[name][0], known[name][2], update, largest, history.gradient_errors.get(name), noise
+        id(rows[key]): _judge(
+            known[key][0], known[key][2], update, largest, history.gradient_errors.get(key.name), noise
         )
-        for name, update in updates.items()
+        for key, update in updates.items()
     }
 
 

@@ -73,7 +73,7 @@ def is_in_doubt(sides: Sides, pair: CallPair, row: Row) -> bool:
     limit = limit_of_result(call_tensors(pair, forward, operand_of, sides.reduced_precision(pair.target)), operand)
     # A sample is too small to show a fault below the noise, so it is asked only where the call adds to the error.
     passing = 1.5 * limit.inherited + limit.rounding if operand.error > NEGLIGIBLE else limit.passing
-    return operand.rms > min(passing, operand.scale / 10) or deviation.spike > limit.spike
+    return operand.telling_rms > min(passing, operand.scale / 10) or deviation.spike > limit.spike
 
 
 def _checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:
