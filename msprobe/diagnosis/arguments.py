@@ -10,7 +10,7 @@ from msprobe.core.sums import MASK_CEILING
 from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.tolerances import MARGIN
 from msprobe.diagnosis.traces import Trace
-from msprobe.dump.model import Constant, Content, Role, Tensor
+from msprobe.dump.model import Constant, Content, Role, Tensor, Value
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -66,6 +66,10 @@ def describe_contrast(pair: CallPair, row: Row) -> str:
     name = argument_of(pair.target, row.target)
     lead = f"{name} is " if name and not row.target.slot.endswith(name) else ""
     return f"{lead}{_describe(row.target.content)} against {_describe(row.bench.content if row.bench else None)}"
+
+
+def describe_value(value: Value) -> str:
+    return f"{value.slot} ({_describe(value.content)})"
 
 
 def _describe(content: Content) -> str:

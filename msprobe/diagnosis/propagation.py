@@ -68,7 +68,11 @@ class _Walk:
         if pair.bench is None:
             self._judge_unmatched(pair)
             return
-        self._doubts = [f"only the bench has {value.slot}" for value in pair.bench_only if value.role is Role.INPUT]
+        self._doubts = [
+            f"only the bench has {arguments.describe_value(value)}"
+            for value in pair.bench_only
+            if value.role is Role.INPUT
+        ]
         inputs = self._earlier_tensors(pair)
         results: list[Trace] = []
         has_joined = not (self._peers and mixes_ranks(call.operator))
@@ -131,7 +135,7 @@ class _Walk:
             if judgement := one_sided.judge_unmatched_value(pair, row):
                 self._blame_new_nan(pair, judgement)
             elif row.target.role is Role.INPUT:
-                self._doubts.append(f"only the target has {row.target.slot}")
+                self._doubts.append(f"only the target has {arguments.describe_value(row.target)}")
             return None
         target, bench = row.target.content, row.bench.content
         if target is not bench and row.target.role is Role.OUTPUT and _is_meaningless(pair.target, row):

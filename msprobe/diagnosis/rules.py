@@ -12,6 +12,7 @@ from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.limits import describe_excess
 from msprobe.diagnosis.tolerances import (
     AFTER_A_FAULT,
+    CANCELLED,
     CLEAR,
     FORM_ERROR,
     GROSS,
@@ -231,8 +232,8 @@ def gross_error(case: Case) -> Judgement | None:
     if operand.deviation.relative_l2 < GROSS or _shows_a_cause(case):
         return None
     expected = limit.inherited + limit.rounding
-    if operand.rms <= limit.passing and operand.scale < 2 * limit.passing < 0.02 * limit.scale:
-        return EXPLAINED  # its terms cancelled, and it is zero up to rounding on both sides
+    if operand.rms <= limit.passing and _has_cancelled(case):
+        return EXPLAINED
     is_scaled = abs(operand.deviation.gain - 1) > GROSS_GAIN and expected < 0.4 * operand.scale and operand.size >= 16
     if not _samples_agree(case) and (is_scaled or operand.rms > 3 * expected) and operand.rms > limit.worst:
         return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
@@ -290,6 +291,16 @@ def judge(case: Case) -> tuple[str, Judgement]:
     raise AssertionError("the last rule always answers")
 
 
+def _has_cancelled(case: Case) -> bool:
+    """Say whether it is a sum, or a view of one, of which nothing but rounding is left on either side."""
+    assert case.operand and case.limit
+    operand, limit = case.operand, case.limit
+    if case.link is Link.VIEW:
+        sums = [parent for parent in case.parents if parent.operand and parent.error < CANCELLED * parent.operand.error]
+        return len(sums) == len(case.parents) > 0
+    return operand.scale < 2 * limit.passing and max(operand.scale, operand.rms) < CANCELLED * limit.scale
+
+
 def _is_verified(own: OwnError | None) -> bool:
     return bool(own and own.evidence is not Evidence.SAMPLES and _both_fit(own))
 
@@ -317,7 +328,8 @@ def _undecided(case: Case) -> Judgement:
     if case.operand.deviation.estimated:
         remedy = _RECORD_TENSORS
     else:
-        remedy = 'record at level "mix"' if case.link is Link.UNTRACED or case.pair.target.is_module else "add --replay"
+        is_unseen = case.link is Link.UNTRACED or (case.link is Link.RESULT and case.pair.target.is_module)
+        remedy = 'record at level "mix"' if is_unseen else "add --replay"
     return Judgement(Outcome.UNDECIDED, f"not decided: {_describe_size(case)}; to tell a fault from rounding, {remedy}")
 
 

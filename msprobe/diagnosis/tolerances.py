@@ -37,6 +37,7 @@ SKETCH_SPREAD = 1.75  # two sketches of one error, in other orders of its elemen
 AFTER_A_FAULT = 4.0  # the error that follows a fault is no noise, and calls amplify it in other ways
 SPIKE_HEIGHT = 2.0  # the worst of many noisy elements against its neighbours' peak, as a multiple of the L2 limit
 GROSS = 0.2  # from here on no limit gives a pass, and a margin excuses nothing
+CANCELLED = 0.02  # a sum that comes to less than this share of its terms may be nothing but their rounding
 GROSS_GAIN = 0.25  # noise is at right angles to a tensor, so it does not scale the tensor by this much
 LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up to pi
 
