@@ -1,1 +1,1 @@
-"""From two dumps to verdicts and causes: align, measure, judge."""
+"""Pairing the calls of two dumps, and measuring how far their tensors lie apart. It gives no verdict."""

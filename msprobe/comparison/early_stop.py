@@ -4,7 +4,7 @@ import math
 
 from msprobe.comparison.alignment.likeness import ALIKE, gap
 from msprobe.comparison.results import Table
-from msprobe.dump.model import Call, Dump, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import OPTIMIZER_OMISSION, Call, Dump, Phase, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
@@ -46,6 +46,10 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
         return []  # it made these calls too, in another order
     if any(call.phase is Phase.BACKWARD for call in missed) and all(c.phase is not Phase.BACKWARD for c in side.calls):
         return missed
+
+    is_update = all(call.phase is Phase.FORWARD and not call.is_module for call in missed)
+    if is_update and any(OPTIMIZER_OMISSION in text for text in side.skipped):
+        return []  # it has reached its optimizer, whose kernels leave no records
 
     # A fused call stands for many, which shows in its arriving at their results. Any other call stands for one at
     # most, and a check such as `isnan`, which gives no floats, for none.

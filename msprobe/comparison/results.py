@@ -161,7 +161,7 @@ class Cause:
     kind: Kind | None  # None until the error's pattern has been looked at
     reason: str
     verdict: Verdict = Verdict.ERROR  # a warning for what is nobody's fault, and yet spoils the rows after it
-    rule: str = ""  # the name of the function in `diagnosis.rules` that found it
+    rule: str = ""  # the name of the check that found it, mostly a function of `diagnosis.rules`
     evidence: Evidence = Evidence.RECORDS
     error_in: float | None = None  # the error that its inputs explain
     reach: int | None = None  # if it affects the run's last results, its place among their causes, from 0

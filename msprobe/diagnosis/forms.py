@@ -39,9 +39,17 @@ def may_be_another_form(case: Case) -> bool:
         case.link is Link.RESULT and find_operator(call.operator).leaves_rows
     ):
         return True
+    if case.link is Link.UNTRACED and is_partly_filled(call, case.row):
+        return True
     if case.link is Link.UNTRACED and family_of(call.operator) is Family.OPAQUE and not call.is_module:
         return _has_result_like(call, case.row.target.content)  # it may be a buffer that the call only fills
     return case.link is Link.VIEW
+
+
+def is_partly_filled(call: Call, row: Row) -> bool:
+    """Say whether the row is a tensor into a part of which the call writes, so that the rest may be leftovers."""
+    source = row.target.source
+    return source is not None and any(value.kept_source == source for value in call.values)
 
 
 def is_narrow_overflow(case: Case) -> bool:

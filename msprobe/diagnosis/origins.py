@@ -55,6 +55,8 @@ class Origins:
         """`inputs` are those of the call, and for a backward call also its forward's tensors."""
         sides, call = self._sides, pair.target
         case = Case(pair, row, operand, mismatch, Link.RESULT, inputs)
+        if not sides.has_inputs:
+            return self._untraced(case)
         if family_of(call.operator) is Family.OPAQUE or family_of(call.operator) is Family.COLLECTIVE:
             case.parents = [*inputs, *self._inner.get(_module_key(call), ()), *self._inner.get(call.name, ())]
         if operand is None:

@@ -16,7 +16,7 @@ from msprobe.diagnosis.tolerances import CLEAR
 from msprobe.diagnosis.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
 from msprobe.diagnosis.updates import WeightHistory
 from msprobe.diagnosis.weights import Weights
-from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
+from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, find_operator, mixes_ranks
@@ -277,6 +277,8 @@ class _Walk:
             )
             operand = operand.with_unseen(noise)
         trace = Trace(operand, error, noise, carried)
+        # A view of a result is as final as the result, which now counts as read.
+        trace.is_result = case.link is not Link.RESULT and any(parent.is_result for parent in case.parents)
         if outcome is Outcome.EXPLAINED:
             self._show_inherited(row, trace)
         self._suspects.watch(trace)
@@ -340,7 +342,9 @@ class _Walk:
             self._update_cause = cause
         self._table.causes.append(cause)
         row.verdict, row.reason, row.cause = verdict, judgement.reason, cause
-        self._suspects.add(cause, carried, is_provisional=judgement.outcome is Outcome.SUSPECT)
+        # In the other formats a graph or a name has said that two tensors are the same one, in the same form.
+        may_be_form = judgement.outcome is Outcome.SUSPECT and self._table.place.format is Format.RECORDS
+        self._suspects.add(cause, carried, is_provisional=may_be_form)
         own = Carried(cause, max([parent.error for parent in parents if parent.error < UNBOUNDED], default=0.0))
         return trimmed(sorted([own, *carried], key=lambda each: each.cause.verdict is not Verdict.ERROR))
 

@@ -240,6 +240,17 @@ def gross_error(case: Case) -> Judgement | None:
     return _undecided(case) if operand.rms <= limit.failing else None
 
 
+def more_than_a_cause_explains(case: Case) -> Judgement | None:
+    """A tie or an accepted difference widens the limits after it, but must not hide a gross error behind it."""
+    operand, limit, call = case.operand, case.limit, case.pair.target
+    assert operand and limit
+    if case.link is not Link.RESULT or call.phase is not Phase.FORWARD or call.is_module or not _shows_a_cause(case):
+        return None
+    if operand.deviation.relative_l2 < GROSS or operand.rms <= limit.failing or _samples_agree(case):
+        return None
+    return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
+
+
 def within_limit(case: Case) -> Judgement | None:
     """The errors of the tensors that it comes from, and its own rounding, account for it."""
     operand, limit = case.operand, case.limit
@@ -278,6 +289,7 @@ RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     right_for_own_inputs,
     reads_another_tensor,
     gross_error,
+    more_than_a_cause_explains,
     within_limit,
     beyond_limit,
 )

@@ -37,6 +37,11 @@ class Sides:
         )
 
     @cached_property
+    def has_inputs(self) -> bool:
+        """False for dumps of results alone, as an Ascend device writes by default and `data_mode` can ask for."""
+        return any(row.bench and row.target.role is Role.INPUT for row in self.table.rows())
+
+    @cached_property
     def pairs(self) -> dict[int, CallPair]:
         """By the `id` of the target's call."""
         return {id(pair.target): pair for pair in self.calls}

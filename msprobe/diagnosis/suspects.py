@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 from msprobe.comparison.results import Cause, Kind, Table, Verdict
 from msprobe.diagnosis.case import Case, Link
+from msprobe.diagnosis.forms import is_partly_filled
+from msprobe.diagnosis.operands import Operand
 from msprobe.diagnosis.tolerances import CLEAR, COLLAPSE, NEGLIGIBLE
 from msprobe.diagnosis.traces import UNBOUNDED, Carried, Trace, carried_from
 from msprobe.dump.model import Role
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 class Suspects:
@@ -14,6 +18,7 @@ class Suspects:
 
     def __init__(self) -> None:
         self._provisional: set[Cause] = set()
+        self._leftovers: set[Cause] = set()  # in a buffer that was only filled in part, and not yet computed with
         self._watched: list[Trace] = []
         self._roots: dict[Cause, Cause] = {}  # the earliest fault that each lies downstream of
 
@@ -25,6 +30,8 @@ class Suspects:
         self._roots[cause] = min(faults, key=lambda fault: fault.number, default=cause)
         if is_provisional:
             self._provisional.add(cause)
+            if is_partly_filled(cause.call, cause.row):
+                self._leftovers.add(cause)
 
     def watch(self, trace: Trace) -> None:
         if self._provisional and any(cause in self._provisional for cause, _ in trace.carried):
@@ -37,7 +44,7 @@ class Suspects:
         if operand and case.limit and not case.mismatch and operand.scale:
             error *= operand.scale / case.limit.scale
         # Equal indices or a close loss do not show that the tensors before them agree.
-        is_telling = case.mismatch or (operand and (operand.size > 1 or operand.dtype.epsilon < NEGLIGIBLE))
+        is_telling = case.mismatch or (operand and (operand.size > 1 or _is_free_of_noise(case, operand)))
         is_only_shown = call.is_module and case.row.target.role is Role.INPUT
         if is_telling and not is_only_shown and case.link is not Link.UNTRACED:
             for parent in case.parents:
@@ -55,6 +62,8 @@ class Suspects:
                     self._provisional.discard(each.cause)  # it has only faded, as a fault does
             if error and not (has_ended and (is_provisional or each.cause.verdict is Verdict.WARNING)):
                 kept.append(each)
+                if case.link is Link.RESULT and family_of(call.operator) is not Family.MOVE:
+                    self._leftovers.discard(each.cause)
         return tuple(kept)
 
     def settle(self, table: Table) -> None:
@@ -62,7 +71,7 @@ class Suspects:
         reached = {
             cause for trace in self._watched if trace.is_result and not trace.is_read for cause, _ in trace.carried
         }
-        harmless = self._provisional - reached
+        harmless = self._provisional - (reached - self._leftovers)
         self._provisional.clear()
         for cause in harmless:
             cause.verdict = Verdict.WARNING
@@ -82,3 +91,8 @@ class Suspects:
     def _root(self, cause: Cause) -> Cause:
         root = self._roots.get(cause, cause)
         return root if root.verdict is Verdict.ERROR else cause
+
+
+def _is_free_of_noise(case: Case, operand: Operand) -> bool:
+    """Say whether the tensor is precise enough to show any difference. A float32 loss of a bfloat16 model is not."""
+    return max([operand.dtype.epsilon, *(parent.noise for parent in case.parents)]) < NEGLIGIBLE

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2  # of the dumps that msprobe writes; the original's have none
 UNINITIALIZED = "uninitialized"  # the source of memory from `empty` that no call was seen to write
+OPTIMIZER_OMISSION = "an optimizer's foreach or fused kernels are not recorded"  # as `Dump.skipped` says it
 
 Statistic = float | int | bool | None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe.dump.model import UNINITIALIZED
+from msprobe.dump.model import OPTIMIZER_OMISSION, UNINITIALIZED
 from msprobe.operators.risk import Risk
 from msprobe.pytorch import api_names, compiled
 from msprobe.pytorch.api_names import Api, Handling
@@ -135,7 +135,7 @@ class ApiCalls(QuietMode):
         else:
             sources.end(write.tensor for write in effects_of(api, function, *arguments).writes)
         if api.handling is Handling.MULTI_TENSOR and _module_of(find_caller()).startswith("torch.optim."):
-            self._observer.step.omit("an optimizer's foreach or fused kernels are not recorded")
+            self._observer.step.omit(OPTIMIZER_OMISSION)
 
     def _record_if_new(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
         observer, operator = self._observer, f"{api.prefix}.{api.name}"

@@ -89,6 +89,7 @@ def stage(tmp_path_factory):
         Path("input.json").write_text(json.dumps({"npu_path": "npu_dump", "bench_path": "gpu_dump"}))
         Path("merge.yaml").write_text("api: [Functional.linear]\ncompare_index: [MaxAbsErr]\n")
         run("compare", "npu_ranks", "gpu_ranks", "-o", "results")
+        run("compare", "-tp", "npu_dump", "-gp", "gpu_dump", "-o", ".")
         run("run_ut", "-api_info", "npu_dump", "-d", "cpu", "-o", "npu")
         shutil.copytree("npu", "gpu")
         run("demo", "-o", "out")
@@ -108,7 +109,7 @@ def test_a_documented_command_runs(stage, tmp_path, monkeypatch, line):
     with nullcontext() if "--scheduler" not in words else cluster():
         ran = run(*words)
 
-    judges = re.search("--fail-on|gate|run_ut|api_precision|grad_compare", line)
+    judges = re.search("compare|gate|run_ut", line)
     assert ran.status in ((0, 1) if judges else (0,)) and ran.stdout, ran.stdout + ran.stderr
 
 

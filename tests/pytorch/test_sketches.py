@@ -177,7 +177,7 @@ def test_settings_that_differ_open_the_report(record, tmp_path, monkeypatch):
 
     ran = compare(tmp_path, target, bench)
 
-    assert (ran.stdout.splitlines()[1], ran.summary["settings"]) == (f"Settings   {setting}", [setting])
+    assert (ran.stdout.splitlines()[2], ran.summary["settings"]) == (f"Settings   {setting}", [setting])
     assert run("config", "diff", target, bench)[:2] == (1, f"environment.{setting}\n")
 
 
@@ -212,4 +212,4 @@ def test_adams_step_on_a_gradient_of_pure_rounding_is_no_fault(configure, tmp_pa
             optimizer.step(), optimizer.zero_grad(), debugger.step()
 
     summary = compare(tmp_path, tmp_path / "target", tmp_path / "bench").summary
-    assert (summary["findings"], summary["verdict"]) == ([], "warning")
+    assert (summary["findings"], summary["verdict"]) == ([], "pass")

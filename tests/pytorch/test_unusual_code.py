@@ -68,10 +68,21 @@ def test_backward_in_a_later_window_has_its_parameter_gradients(configure, tmp_p
     assert "Module.0.Linear.parameters_grad" in next(tmp_path.glob("dump/*/*/dump.json")).read_text()
 
 
+def fill_a_row(buffer):
+    buffer[0] = X[0, :2]
+
+
 @pytest.mark.parametrize(
-    "use", [lambda buffer: torch.addmm(buffer, X, X.T, beta=0), lambda buffer: buffer.__setitem__(0, X[0, :2])]
+    ("use", "verdict"),
+    [
+        (lambda buffer: torch.addmm(buffer, X, X.T, beta=0), "pass"),
+        (fill_a_row, "warning"),
+        (lambda buffer: (fill_a_row(buffer), buffer[0].sin()), "warning"),
+        (lambda buffer: (fill_a_row(buffer), buffer.sin()), "error"),
+    ],
+    ids=["not read", "filled in part", "the filled part is used", "the leftovers are used"],
 )
-def test_leftovers_in_a_buffer_are_no_fault(record, tmp_path, use):
+def test_leftovers_in_a_buffer_are_no_fault_until_they_are_used(record, tmp_path, use, verdict):
     runs = [record(functools.partial(use, X.new_full((2, 2), left)), name=f"{left}") for left in (1, 7)]
 
-    assert compare(tmp_path, *(run.root for run in runs)).summary["verdict"] == "warning"
+    assert compare(tmp_path, *(run.root for run in runs)).summary["verdict"] == verdict

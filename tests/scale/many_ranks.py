@@ -10,8 +10,8 @@ def write_ranks(folder, ranks=1, steps=1, calls=6, faults=(), mode="tensor"):
             values = np.linspace(0, 1 + rank, 500, dtype="f4")
             for number in range(calls):
                 is_wrong = side == "target" and number in dict(faults).get(rank, ())
-                result = np.sin(values + number) * np.float32(1 + is_wrong)
-                builder.forward(f"Torch.sin.{number}.forward", [values], [result])
+                result = np.cos(values) * np.float32(1 + is_wrong)
+                builder.forward(f"Torch.cos.{number}.forward", [values], [result])
                 values = result
             builder.save()
     return folder / "target", folder / "bench"

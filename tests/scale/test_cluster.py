@@ -20,7 +20,7 @@ DYING = """
 import os
 from msprobe.comparison import tensor_pairs
 def measure_or_die(target, bench, measure=tensor_pairs.measure_pair):
-    if target[1] == "Torch.sin.3.forward.output.0.npy" and "rank1" in target[0] and not os.path.exists("died"):
+    if target[1] == "Torch.cos.3.forward.output.0.npy" and "rank1" in target[0] and not os.path.exists("died"):
         open("died", "x").close()
         os.kill(os.getpid(), 9)
     return measure(target, bench)
@@ -69,9 +69,9 @@ def test_the_tables_are_those_of_a_local_run_also_when_a_worker_dies(cluster, wo
 
     ran = run(*words, "out", "--scheduler", client.scheduler.address)
 
-    assert ran.status == 0 and table_bytes(tmp_path / "out") == table_bytes(tmp_path / "local")
+    assert ran.status == 1 and table_bytes(tmp_path / "out") == table_bytes(tmp_path / "local")
     assert len(table_bytes(tmp_path / "out")) == 3 and len(client.nthreads()) == (1 if preload else 2)
-    assert msprobe.compare("target", "bench", scheduler=client).findings[0].call == "Torch.sin.20.forward"
+    assert msprobe.compare("target", "bench", scheduler=client).findings[0].call == "Torch.cos.20.forward"
     assert client.status == "running"
 
 
@@ -121,7 +121,7 @@ def test_a_port_that_never_answers_is_refused(words, monkeypatch):
 def test_a_frozen_worker_does_not_hang_the_start(cluster, words, monkeypatch):
     client, start = cluster
     start("")
-    assert run(*words, "out", "--scheduler", client.scheduler.address, "--timeout", "inf").status == 0
+    assert run(*words, "out", "--scheduler", client.scheduler.address, "--timeout", "inf").status == 1
     os.kill(*client.run(os.getpid).values(), signal.SIGSTOP)
     monkeypatch.setattr("msprobe.core.cluster._CONNECT_TIMEOUT", 3)
 

@@ -20,7 +20,7 @@ def test_the_odd_rank_comes_first_and_the_others_are_one_group(tmp_path):
         ([3], "error", True),
         ([0, 1, 2, 4, 5], "pass", False),
     ]
-    assert "rank 3 stands out: an error begins at Torch.sin.2.forward" in ran.stdout
+    assert "rank 3 stands out: an error begins at Torch.cos.2.forward" in ran.stdout
     assert "step 0, ranks 0-2, 4-5: pass" in ran.stdout
 
 
@@ -31,10 +31,10 @@ def test_a_fault_on_all_ranks_is_told_once_and_crowds_out_no_other(tmp_path, mon
     ran = compare(tmp_path, *write_ranks(tmp_path, ranks=6, faults=faults, mode="statistics"))
 
     assert [(found["call"], found["ranks"]) for found in ran.summary["findings"]][1:] == [
-        ("Torch.sin.1.forward", [0, 1, 2, 3, 4]),
-        ("Torch.sin.4.forward", [5]),
+        ("Torch.cos.1.forward", [0, 1, 2, 3, 4]),
+        ("Torch.cos.4.forward", [5]),
     ]
-    assert "Torch.sin.1.forward  (step 0, ranks 0-4)" in ran.stdout and "2 calls differ" in ran.stdout
+    assert "Torch.cos.1.forward  (step 0, ranks 0-4)" in ran.stdout and "2 calls differ" in ran.stdout
 
 
 def test_no_table_is_alive_while_the_next_is_measured(tmp_path):

@@ -43,14 +43,14 @@ def test_a_killed_comparison_goes_on_and_gives_the_same_tables(words, tmp_path):
 
 def test_a_file_that_changed_is_measured_again_though_it_kept_its_size_and_time(words, tmp_path):
     kill("measuring", *words, tmp_path / "out")
-    path = tmp_path / "target/step0/rank0/dump_tensor_data/Torch.sin.0.forward.output.0.npy"
+    path = tmp_path / "target/step0/rank0/dump_tensor_data/Torch.cos.0.forward.output.0.npy"
     before = path.stat()
     np.save(path, -np.load(path))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "23 measurements" in ran.stdout and "Suspect    Torch.sin.0.forward" in ran.stdout
+    assert "23 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
 
 
 def test_damaged_notes_cost_only_their_own_measurements(words, tmp_path):

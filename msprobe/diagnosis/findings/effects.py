@@ -1,9 +1,10 @@
-"""What the differences come to: the error of a run's loss or last result, and the first token that differs."""
+"""What the differences come to: the error of the last result and the gradients, and the first token that differs."""
 
 import math
 from collections.abc import Iterator
 
 from msprobe.comparison.results import CallPair, Row, Table
+from msprobe.diagnosis.operands import operand_of
 from msprobe.dump.model import Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_ignored
 from msprobe.operators.table import common_name
@@ -24,7 +25,7 @@ def describe_effects(table: Table) -> list[str]:
     has_backward = any(pair.target.phase is Phase.BACKWARD for pair in table.calls)
     picks = [pair for pair in forward if _picks_a_token(pair)]
     if not picks:
-        return list(_last_result(forward, has_backward))
+        return [*_last_result(forward, has_backward), *_parameter_gradients(table)]
     # The scores after a token that differs belong to another text.
     other = next((number for number, pair in enumerate(picks) if _differs(pair.rows[-1])), None)
     return [
@@ -48,6 +49,19 @@ def _last_result(forward: list[CallPair], has_backward: bool) -> Iterator[str]:
             is_loss = has_backward and type(row.target.content) is Tensor and math.prod(row.target.content.shape) == 1
             yield from _describe_result("the loss" if is_loss else "the last result", row)
             return
+
+
+def _parameter_gradients(table: Table) -> Iterator[str]:
+    """Give the error of all parameters' gradients as one vector, since a fault in backward leaves the loss alone."""
+    rows = (row for pair in table.calls if pair.target.phase is Phase.PARAMETER_GRADIENTS for row in pair.rows)
+    gradients = list(filter(None, map(operand_of, rows)))
+    what = "the parameters' gradients"
+    if any(each.deviation.nonfinite_mismatches for each in gradients):
+        yield f"{what}: NaN or infinities disagree"
+    elif norm := math.hypot(*(each.scale * math.sqrt(each.size) for each in gradients)):
+        error = math.hypot(*(each.rms * math.sqrt(each.size) for each in gradients)) / norm
+        at_least = "at least " if any(each.deviation.is_partial for each in gradients) else ""
+        yield f"{what}: relative error {at_least}{error:.1e}"
 
 
 def _describe_result(what: str, row: Row) -> Iterator[str]:

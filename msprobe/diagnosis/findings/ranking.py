@@ -4,8 +4,9 @@ import heapq
 import math
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 
 from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
@@ -14,6 +15,8 @@ from msprobe.operators.arguments import draws_random_numbers
 from msprobe.operators.table import bare_name
 
 MAX_REPEATS = 100  # findings that repeat another on a further rank
+# One line can run many layers. A far larger error there is another fault, and would be lost behind the first.
+_SAME_FAULT_RATIO = 16.0
 _Fault = tuple[int, str, Kind | None]
 _REPLAYED_PREFIXES = ("Functional.", "Tensor.", "Torch.", "VF.", "Aten.")
 
@@ -71,7 +74,7 @@ class Ranking:
             # Only the first few causes have their pattern looked at, and with it their kind.
             kind = cause.reason if cause.kind is Kind.ARGUMENT else cause.kind if cause.error_map else None
             first = firsts.setdefault((*line, kind), cause) if frame or cause.kind is Kind.ARGUMENT else cause
-            if first is cause:
+            if first is cause or _error_of(cause) > _SAME_FAULT_RATIO * _error_of(first):
                 firsts.setdefault((*line, None), cause)
                 yield cause
             else:
@@ -87,17 +90,24 @@ class Ranking:
         """One for each suspect. A call that fails in the same way on several ranks or steps has one number."""
         numbers: dict[tuple[str, Kind | None], int] = {}
         return [
-            self._finding(cause, cause.inherited_rows, numbers.setdefault(_fault(cause)[1:], len(numbers) + 1))
+            self._finding(cause, attrgetter("inherited_rows"), numbers.setdefault(_fault(cause)[1:], len(numbers) + 1))
             for cause in self.suspects()
         ]
 
     def table_findings(self, inherited_rows: Counter[Cause]) -> list[Finding]:
         """Without numbers, and with this table's inherited rows: later tables change both for the run."""
-        return [self._finding(cause, inherited_rows[cause], None) for cause in self.suspects()]
+        return [self._finding(cause, inherited_rows.__getitem__, None) for cause in self.suspects()]
 
-    def _finding(self, cause: Cause, inherited_rows: int, number: int | None) -> Finding:
+    def _finding(self, cause: Cause, count_inherited: Callable[[Cause], int], number: int | None) -> Finding:
+        repeats = self._same_line.get(cause, [])
+        inherited_rows = sum(map(count_inherited, [cause, *repeats]))
         finding = _finding(cause, tuple(sorted(self._ranks[_fault(cause)])), inherited_rows, number)
-        return replace(finding, repeats=tuple(other.call.name for other in self._same_line.get(cause, ())))
+        return replace(finding, repeats=tuple(other.call.name for other in repeats))
+
+
+def _error_of(cause: Cause) -> float:
+    deviation = cause.row.deviation
+    return deviation.relative_l2 if deviation and cause.kind is not Kind.ARGUMENT else math.inf
 
 
 def _fault(cause: Cause) -> _Fault:
