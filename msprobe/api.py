@@ -6,22 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msprobe.ascend.compare.operator_request import with_operator_options
+from msprobe.ascend.convert.batch import convert_dumps
+from msprobe.ascend.convert.conversion_options import Options
 from msprobe.comparison.kept_tables import KeptTables
-from msprobe.comparison.request import Request, network_options
+from msprobe.comparison.request import Request
 from msprobe.comparison.results import Coverage, Finding, Verdict
 from msprobe.config.mappings import MappingSource, load_matching
 from msprobe.config.policy import load_policy
-from msprobe.conversion.batch import convert_dumps
-from msprobe.conversion.options import Options
 from msprobe.core.errors import UserError
-from msprobe.core.files import PathLike, user_path
-from msprobe.core.pool import DEFAULT_TIMEOUT
+from msprobe.core.files.reading import PathLike, user_path
+from msprobe.core.pools.pool import DEFAULT_TIMEOUT
 from msprobe.gate.review import PolicyReview
-from msprobe.job import Outcome, run_job
-from msprobe.profiler.framework.description import Framework, read_description
-from msprobe.profiler.framework.files import choose_devices
-from msprobe.report.publish import Output
-from msprobe.report.story import as_text, screen
+from msprobe.pipeline.job import Outcome, run_job
+from msprobe.pipeline.publisher import sheet_for
+from msprobe.profiler.framework.sliced_files import choose_devices
+from msprobe.profiler.framework.task_descriptions import Framework, read_description
+from msprobe.report.result_names import Output
+from msprobe.report.sheets.columns import Dialect
+from msprobe.report.summary_text import as_text, screen
 
 if TYPE_CHECKING:
     import numpy
@@ -65,9 +68,9 @@ class Comparison:
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """The result table's rows and columns, for all ranks and steps, plus `Step` and `Rank`."""
-        from msprobe.report.dataframe import to_dataframe
+        from msprobe.report.sheets.dataframe import to_dataframe
 
-        return to_dataframe(self._tables)
+        return to_dataframe(sheet_for(table, Dialect.V26) for table in self._tables)
 
     def __repr__(self) -> str:
         summary, table_count, files = self._outcome
@@ -109,8 +112,8 @@ def compare(
     if bench is None and not replay:
         raise UserError("compare needs a bench", remedy="give one, or check the target by itself with replay=True")
     sides = user_path(target), user_path(target if bench is None else bench)
-    network = network_options(sides[0], (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
-    request = Request(*sides, ranks, steps, jobs=jobs, timeout=timeout, matching=matching, network=network)
+    request = Request(*sides, ranks, steps, jobs=jobs, timeout=timeout, matching=matching)
+    request = with_operator_options(request, (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
     request = replace(request, replays=replay, has_bench=bench is not None, scheduler=scheduler, resumes=resume)
     tables = KeptTables()
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))

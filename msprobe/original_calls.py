@@ -10,11 +10,11 @@ from msprobe.comparison.results import Table, Verdict
 from msprobe.config.compare_input import parse_compare_input
 from msprobe.config.mappings import load_matching
 from msprobe.core.errors import UserError
-from msprobe.core.files import PathLike, user_path
-from msprobe.job import run_job
-from msprobe.report.columns import Dialect
-from msprobe.report.publish import Output
-from msprobe.report.story import as_text, row_lines, screen
+from msprobe.core.files.reading import PathLike, user_path
+from msprobe.pipeline.job import run_job
+from msprobe.report.result_names import Output
+from msprobe.report.sheets.columns import Dialect
+from msprobe.report.summary_text import as_text, row_lines, screen
 
 _log = logging.getLogger("msprobe")
 _MATCHING_KEYWORDS = ("fuzzy_match", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping")

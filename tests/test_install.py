@@ -79,7 +79,7 @@ def test_the_sdist_holds_the_c_source_and_the_wheel_holds_every_module(dist):
     with tarfile.open(dist[".gz"]) as sdist, zipfile.ZipFile(dist[".whl"]) as wheel:
         in_sdist, in_wheel = {name.partition("/")[2] for name in sdist.getnames()}, set(wheel.namelist())
 
-    assert "msprobe/core/_kernel.c" in in_sdist
+    assert "msprobe/core/statistics/_kernel.c" in in_sdist
     assert {name for name in in_sdist if name.endswith(".py")} | {"msprobe/py.typed"} <= in_wheel
 
 

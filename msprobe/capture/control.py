@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from msprobe.capture.replacements import Replacements
 from msprobe.capture.session import Rank, Session
-from msprobe.config.schema import Config, Slice, Values
+from msprobe.config.config_json.schema import Config, Slice, Values
 from msprobe.core.errors import UserError
 
 

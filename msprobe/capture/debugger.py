@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import PathLike, user_path
+from msprobe.core.files.reading import PathLike, user_path
 
 if TYPE_CHECKING:
     from msprobe.capture.control import Control

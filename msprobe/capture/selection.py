@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from msprobe.config.schema import Filters
+from msprobe.config.config_json.schema import Filters
 from msprobe.dump.model import Phase
 
 _LISTED = 12

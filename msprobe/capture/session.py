@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.capture.messages import show_messages
+from msprobe.capture.log_setup import show_messages
 from msprobe.capture.online.sender import Sender
 from msprobe.capture.online.wire import LinkError
-from msprobe.capture.overflow import OverflowWatch
+from msprobe.capture.sinks.overflow_check import OverflowWatch
 from msprobe.capture.step import Describer, Step
+from msprobe.config.config_json.schema import Config, OnlineReplay
+from msprobe.config.config_json.validation import check_config, check_config_file
 from msprobe.config.remarks import Severity
-from msprobe.config.schema import Config, OnlineReplay
-from msprobe.config.validation import check_config, check_config_file
 from msprobe.core.errors import UserError
-from msprobe.core.files import user_path
+from msprobe.core.files.reading import user_path
 from msprobe.core.text import printable
-from msprobe.dump.journal import claim_folder
+from msprobe.dump.write.journal import claim_folder
 
 log = logging.getLogger("msprobe")
 

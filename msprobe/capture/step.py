@@ -11,13 +11,13 @@ from types import FrameType
 from typing import Any, Protocol
 
 from msprobe.capture.online.sender import Sender
-from msprobe.capture.overflow import Leftovers, OverflowWatch, Symptoms, overflows_behind_mask
 from msprobe.capture.selection import Identity, Selection
+from msprobe.capture.sinks.overflow_check import Leftovers, OverflowWatch, Symptoms, overflows_behind_mask
 from msprobe.capture.stacks import Stacks
 from msprobe.capture.tensor_files import Snapshot, TensorFiles
-from msprobe.config.schema import Config, Filters
-from msprobe.dump.journal import Journal
+from msprobe.config.config_json.schema import Config, Filters
 from msprobe.dump.model import Phase
+from msprobe.dump.write.journal import Journal
 
 log = logging.getLogger("msprobe")
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from msprobe.capture.step import Entry, Keep
-from msprobe.core import sketch
-from msprobe.core.sample import SIZE
-from msprobe.dump.journal import with_text
+from msprobe.core.statistics import sketch
+from msprobe.core.statistics.sample import SIZE
+from msprobe.dump.write.journal import with_text
 
 _MAX_DEPTH = 32
 _SEQUENCES = (list, tuple)

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 from msprobe.comparison.results import Table, Verdict
 from msprobe.core.errors import MsprobeError
 from msprobe.core.text import printable
-from msprobe.report.story import LABEL_WIDTH, Line, as_text, row_lines
+from msprobe.report.summary_text import LABEL_WIDTH, Line, as_text, row_lines
 
 _COLOURS = {Verdict.PASS: "bold green", Verdict.WARNING: "yellow", Verdict.ERROR: "bold red"}
 _MIN_LINE, _MAX_LINE = 60, 400  # columns

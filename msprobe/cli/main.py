@@ -48,7 +48,7 @@ class _Terminated(BaseException):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from msprobe.core.kernel import KERNEL
+        from msprobe.core.statistics.kernel import KERNEL
 
         print(f"msprobe {__version__} ({KERNEL} kernel)")
         parser.exit()
@@ -81,7 +81,7 @@ def main(words: Sequence[str]) -> int:
         return guarded(lambda: _dispatch(words))
     except SystemExit as usage:
         if usage.code:
-            from msprobe.cli.gate_options import fail_junit_of_refused_command
+            from msprobe.cli.options.gate_options import fail_junit_of_refused_command
 
             fail_junit_of_refused_command(words)
         raise
@@ -110,7 +110,7 @@ def _root_parser() -> Parser:
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"msprobe.cli.{name}")
+    return importlib.import_module(f"msprobe.cli.commands.{name}")
 
 
 def _dispatch(words: Sequence[str]) -> int:

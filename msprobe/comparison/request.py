@@ -1,16 +1,13 @@
 """What a user asks to have compared."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 
-from msprobe.comparison.network.options import NetworkOptions
 from msprobe.config.mappings import Matching
 from msprobe.core.errors import UserError
-from msprobe.core.files import PathLike, optional_path
-from msprobe.core.pool import DEFAULT_TIMEOUT, require_jobs
-from msprobe.dump.operator_files import holds_operator_dumps
+from msprobe.core.pools.pool import DEFAULT_TIMEOUT, require_jobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +22,6 @@ class Request:
     jobs: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     matching: Matching = field(default_factory=Matching)
-    network: NetworkOptions | None = None  # for Ascend operator dumps
     replays: bool = False  # the suspects are computed again in float64
     has_bench: bool = True  # or else all calls are, and `bench` is not used
     scheduler: object = None  # the address, the file or the client of a Dask cluster
@@ -38,12 +34,3 @@ class Request:
         for name, numbers in (("ranks", self.ranks), ("steps", self.steps)):
             if not isinstance(numbers, Collection) or not all(isinstance(number, Integral) for number in numbers):
                 raise UserError(f"{name} is {numbers!r}", remedy="make it a list of whole numbers, such as [0, 1]")
-
-
-def network_options(
-    target: Path, rules: Sequence[PathLike | None], is_asked_for: bool = False
-) -> NetworkOptions | None:
-    """None unless these are Ascend operator dumps. `rules`: the target's, the quantiser's and the bench's graph."""
-    fusion, quantization, bench_fusion = map(optional_path, rules)
-    is_network = is_asked_for or fusion or quantization or bench_fusion or holds_operator_dumps(target)
-    return NetworkOptions(fusion, quantization, bench_fusion) if is_network else None

@@ -9,9 +9,8 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.comparison.network.options import Metric, NetworkOptions
-from msprobe.comparison.plan import Place
-from msprobe.core.difference import Deviation, Difference
+from msprobe.comparison.plan.dump_pairs import Place
+from msprobe.core.statistics.difference import Deviation, Difference
 from msprobe.dump.model import Call, Mode, Value
 
 
@@ -96,6 +95,13 @@ class OwnError(NamedTuple):
     target: Residual
     bench: Residual | None  # None for a call that only the target makes
     explained: float = 0.0  # the relative L2 error that follows from the two sides' inputs
+
+
+class Metric(NamedTuple):
+    """A further measure of a row, for a table that has columns of its own."""
+
+    value: float | tuple[float, ...] | str | None  # text comes from a user's script; None: not computed
+    remark: str = ""
 
 
 class Pattern(NamedTuple):
@@ -273,9 +279,6 @@ class Table:
     first_generation: bool = False  # the original's 1.x wrote both dumps
     across_frameworks: bool = False
     can_be_replayed: bool = False  # the target is a PyTorch dump.json
-    network: NetworkOptions | None = None  # for Ascend operator dumps, as are the next two
-    target_is_device: bool = False
-    bench_is_device: bool = False
 
     def rows(self) -> Iterator[Row]:
         return (row for pair in self.calls for row in pair.rows)

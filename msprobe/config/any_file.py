@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.config import compare_input
-from msprobe.config.fields import closest
+from msprobe.config.config_json.fields import closest
+from msprobe.config.config_json.schema import Config
+from msprobe.config.config_json.validation import EXAMPLE, check_config
 from msprobe.config.json_file import load_json
 from msprobe.config.mappings import load_matching
 from msprobe.config.merge_choice import load_merge_choice
 from msprobe.config.policy import load_policy
 from msprobe.config.remarks import Remark, Severity
-from msprobe.config.schema import Config
-from msprobe.config.validation import EXAMPLE, check_config
 from msprobe.config.yaml_file import load_yaml
 from msprobe.core.errors import UserError
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msprobe.config.json_file import load_json
 from msprobe.core.errors import UserError
-from msprobe.core.files import user_path
+from msprobe.core.files.reading import user_path
 
 # Each key's spellings: the original's Python functions take the second.
 _TARGET = ("npu_path", "npu_json_path")

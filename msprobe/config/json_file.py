@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import read_bytes
+from msprobe.core.files.reading import read_bytes
 
 MAX_JSON_BYTES = 1 << 20
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import PathLike, user_path
+from msprobe.core.files.reading import PathLike, user_path
 
 MappingSource = PathLike | Mapping[str, Any] | list[Any] | bool | None  # a file, its content, or a bare flag
 

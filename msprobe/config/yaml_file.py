@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import read_bytes
+from msprobe.core.files.reading import read_bytes
 from msprobe.core.text import printable
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:

@@ -6,9 +6,9 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from msprobe.comparison.results import CallPair, Evidence, Kind, Row
-from msprobe.diagnosis.limits import Limit
-from msprobe.diagnosis.operands import Mismatch, Operand
-from msprobe.diagnosis.traces import Carried, Trace
+from msprobe.diagnosis.dataflow.traces import Carried, Trace
+from msprobe.diagnosis.noise.limits import Limit
+from msprobe.diagnosis.noise.operands import Mismatch, Operand
 from msprobe.dump.model import Call
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from msprobe.comparison.results import Cause, Row
-from msprobe.core.difference import Deviation
-from msprobe.diagnosis.traces import Recent, Trace
+from msprobe.core.statistics.difference import Deviation
+from msprobe.diagnosis.dataflow.traces import Recent, Trace
 from msprobe.dump.model import Call, Constant, Tensor
 
 _SAME_ERROR = 1.5

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Verdict
-from msprobe.diagnosis import arguments, forms, one_sided, rules
+from msprobe.diagnosis import rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
+from msprobe.diagnosis.checks import forms, one_sided, other_arguments
+from msprobe.diagnosis.checks.updates import WeightHistory
+from msprobe.diagnosis.checks.weights import Weights
 from msprobe.diagnosis.cross_rank import CrossRankErrors
-from msprobe.diagnosis.operands import evidence_of, find_mismatch, operand_of
-from msprobe.diagnosis.origins import Origins
-from msprobe.diagnosis.sides import Sides
+from msprobe.diagnosis.dataflow.origins import Origins
+from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
+from msprobe.diagnosis.noise.operands import evidence_of, find_mismatch, operand_of
 from msprobe.diagnosis.suspects import Suspects
 from msprobe.diagnosis.tolerances import CLEAR
-from msprobe.diagnosis.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
-from msprobe.diagnosis.updates import WeightHistory
-from msprobe.diagnosis.weights import Weights
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
@@ -69,7 +70,7 @@ class _Walk:
             self._judge_unmatched(pair)
             return
         self._doubts = [
-            f"only the bench has {arguments.describe_value(value)}"
+            f"only the bench has {other_arguments.describe_value(value)}"
             for value in pair.bench_only
             if value.role is Role.INPUT
         ]
@@ -135,7 +136,7 @@ class _Walk:
             if judgement := one_sided.judge_unmatched_value(pair, row):
                 self._blame_new_nan(pair, judgement)
             elif row.target.role is Role.INPUT:
-                self._doubts.append(f"only the target has {arguments.describe_value(row.target)}")
+                self._doubts.append(f"only the target has {other_arguments.describe_value(row.target)}")
             return None
         target, bench = row.target.content, row.bench.content
         if target is not bench and row.target.role is Role.OUTPUT and _is_meaningless(pair.target, row):
@@ -213,7 +214,7 @@ class _Walk:
         differs = mismatch or (operand and operand.rms and not is_exactly_checked)
         is_other_kernel = pair.bench is not None and pair.bench.operator != call.operator
         if differs and (forms.are_masks_in_other_forms(row) or (is_other_kernel and is_mask(call, row.target))):
-            self._doubt(row, f"not checked: a mask in two forms, {arguments.describe_contrast(pair, row)}")
+            self._doubt(row, f"not checked: a mask in two forms, {other_arguments.describe_contrast(pair, row)}")
             return None
         is_own = row.target.role is Role.OUTPUT and not call.is_module
         is_mixed = target.dtype != bench.dtype and operand is not None
@@ -290,17 +291,17 @@ class _Walk:
             trace.carried[0].cause.inherit(row, self._table.place)
 
     def _judge_other(self, pair: CallPair, row: Row, inputs: list[Trace]) -> Trace | None:
-        judgement = arguments.judge_argument(pair, row, self._table.across_frameworks)
+        judgement = other_arguments.judge_argument(pair, row, self._table.across_frameworks)
         if judgement is None:
             return None
         is_result, recent = row.target.role is Role.OUTPUT, self._origins.recent
-        if found := arguments.find_source_of_number(row, [*self._scalars, *(inputs if is_result else ())]):
+        if found := other_arguments.find_source_of_number(row, [*self._scalars, *(inputs if is_result else ())]):
             source, error = found
             trace = Trace(source.operand, error, source.noise, source.carried)
             self._show_inherited(row, trace)
             return trace
         # Sizes follow from shapes and from the counts of tipped ties. Any other argument was typed.
-        are_sizes = all(arguments.is_size(value.content) for value in (row.target, row.bench) if value)
+        are_sizes = all(other_arguments.is_size(value.content) for value in (row.target, row.bench) if value)
         earlier = [trace for trace in recent.traces if trace.error == UNBOUNDED] if are_sizes else []
         if carried := carried_from([*earlier, *(inputs if is_result else ())]):
             carried[0].cause.inherit(row, self._table.place)

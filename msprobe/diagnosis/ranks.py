@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from msprobe.comparison.results import Cause, Kind, Origin, Table, Verdict
 from msprobe.diagnosis.cross_rank import CrossRankErrors
+from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.propagation import CarriedError, diagnose_table
-from msprobe.diagnosis.sides import Sides
 from msprobe.dump.model import Role
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of

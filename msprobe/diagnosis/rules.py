@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 
 from msprobe.comparison.results import Evidence, Kind, OwnError, Residual, Verdict
-from msprobe.diagnosis import forms, ties
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
-from msprobe.diagnosis.limits import describe_excess
+from msprobe.diagnosis.checks import forms, ties
+from msprobe.diagnosis.dataflow.traces import UNBOUNDED
+from msprobe.diagnosis.noise.limits import describe_excess
 from msprobe.diagnosis.tolerances import (
     AFTER_A_FAULT,
     CANCELLED,
@@ -21,7 +22,6 @@ from msprobe.diagnosis.tolerances import (
     MARGIN,
     SKETCH_SPREAD,
 )
-from msprobe.diagnosis.traces import UNBOUNDED
 from msprobe.dump.model import UNINITIALIZED, Constant, Phase, Role
 from msprobe.operators.arguments import draws_random_numbers
 from msprobe.operators.entry import Family

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msprobe.comparison.results import Cause, Kind, Table, Verdict
 from msprobe.diagnosis.case import Case, Link
-from msprobe.diagnosis.forms import is_partly_filled
-from msprobe.diagnosis.operands import Operand
+from msprobe.diagnosis.checks.forms import is_partly_filled
+from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Trace, carried_from
+from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.tolerances import CLEAR, COLLAPSE, NEGLIGIBLE
-from msprobe.diagnosis.traces import UNBOUNDED, Carried, Trace, carried_from
 from msprobe.dump.model import Role
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of

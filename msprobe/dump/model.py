@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msprobe.core.dtypes import FLOAT32, Dtype, find_dtype
 
 if TYPE_CHECKING:
-    from msprobe.formats.ascend.tensor import DeviceTensor
     from msprobe.formats.lazy import Opener
 
 FORMAT_VERSION = 2  # of the dumps that msprobe writes; the original's have none
@@ -51,7 +50,7 @@ class Role(Enum):
 class Sketch(NamedTuple):
     """What msprobe's own recorder adds to the statistics. The counts are of the elements that the sketch leaves out."""
 
-    text: str  # as `core.sketch` encodes it
+    text: str  # as `core.statistics.sketch` encodes it
     nan: int
     positive_inf: int
     negative_inf: int
@@ -59,7 +58,9 @@ class Sketch(NamedTuple):
     # From format 2 on:
     lowest: int = 0  # of the `masked`, those that are a dtype's lowest value
     weighted: str | None = None
-    low_places: str | None = None  # this and the next two are `core.sketch.LowSketches`, and None where all zero
+    low_places: str | None = (
+        None  # this and the next two are `core.statistics.sketch.LowSketches`, and None where all zero
+    )
     low_values: str | None = None
     half_lowest: str | None = None
 
@@ -76,7 +77,9 @@ class Tensor(NamedTuple):
     requires_grad: bool | None = None
     checksum: str | int | None = None  # a CRC-32 in hex, or an XOR as an integer
     sketch: Sketch | None = None
-    sample: str | None = None  # the elements that `core.sample` names, as little-endian bytes of `dtype`, in hex
+    sample: str | None = (
+        None  # the elements that `core.statistics.sample` names, as little-endian bytes of `dtype`, in hex
+    )
 
 
 def dtype_of(tensor: Tensor) -> Dtype:
@@ -128,17 +131,8 @@ class BareValue(Value):
     """A value that no `dump.json` describes. Its `file` is a whole path."""
 
     key: str | None = None  # in a file of several tensors
-
-
-@dataclass(slots=True)
-class OperatorValue(BareValue):
-    """A tensor of an Ascend operator, or its ground truth."""
-
-    opener: "Opener | None" = None  # gives it in the layout in which it is compared
-    layout: str = "ND"  # that one
-    device: "DeviceTensor | None" = None
-    dtype: str | None = None  # as it is stored, where `content` has the one that it is judged by
-    remark: str = ""  # why it has no partner
+    opener: "Opener | None" = None  # for a tensor that must be unpacked into the layout in which it is compared
+    remark: str = ""  # why it has no partner, if its reader knows
 
 
 @dataclass(slots=True)
@@ -158,18 +152,6 @@ class Call:
     @property
     def is_module(self) -> bool:
         return self.operator.startswith(("Module.", "Cell."))
-
-
-@dataclass(slots=True)
-class OperatorCall(Call):
-    """An operator of an Ascend graph. One that left no dump has no values."""
-
-    type: str = ""
-    group: int = 0  # operators that stand for the same ones of the framework share it
-    sequence: int = 0
-    originals: tuple[str, ...] = ()
-    remark: str = ""  # why it was not compared
-    has_kernel: bool = True
 
 
 @dataclass(slots=True)

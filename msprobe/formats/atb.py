@@ -5,7 +5,7 @@ import re
 
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.ascend.codes import RUNTIME_DTYPES
+from msprobe.formats.cann_codes import RUNTIME_DTYPES
 from msprobe.formats.stored import StoredTensor, contiguous_strides
 
 _MAX_HEADER_BYTES = 1 << 16

@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from msprobe.core.dtypes import Dtype
-from msprobe.core.numpy_kernel import Array
-from msprobe.core.sums import BLOCK
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import BLOCK
 from msprobe.formats.stored import Box, StoredTensor, contiguous_strides, regroup
 
 _SLAB_BYTES = 16 << 20

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import regular_file_size
-from msprobe.formats.pickle_machine import Name
-from msprobe.formats.torch_pickle import MAX_PICKLE_BYTES, load_pickle
+from msprobe.core.files.reading import regular_file_size
+from msprobe.formats.pickles.pickle_machine import Name
+from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES, load_pickle
 
 _MAX_LINE_BYTES = 16 << 20
 

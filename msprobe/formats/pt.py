@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 from msprobe.core.dtypes import DTYPES, find_dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.pickle_machine import Name
+from msprobe.formats.pickles.pickle_machine import Name
+from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES, Storage, View, load_pickle
 from msprobe.formats.stored import Foreign, Members, StoredTensor
-from msprobe.formats.torch_pickle import MAX_PICKLE_BYTES, Storage, View, load_pickle
 from msprobe.formats.zip_members import member_span
 
 _PLAIN_MAGIC = 0x1950A86A20F9469CFC6C

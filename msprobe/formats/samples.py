@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from msprobe.core.dtypes import DTYPES, find_dtype
-from msprobe.core.sample import sample_bytes
+from msprobe.core.statistics.sample import sample_bytes
 
 
 class Sampled(Protocol):

@@ -13,8 +13,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from msprobe.core.dtypes import HIFLOAT8, UNSIGNED_E5M3, Dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.core.numpy_kernel import Array
-from msprobe.core.sums import BLOCK
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import BLOCK
 
 Box = tuple[range, ...]  # the indices to take along each axis
 

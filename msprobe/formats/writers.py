@@ -10,10 +10,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.formats.lazy import Readable, slabs
+from msprobe.formats.pickles.torch_pickle import STORAGE_DTYPES
 from msprobe.formats.stored import contiguous_strides, widened
-from msprobe.formats.torch_pickle import STORAGE_DTYPES
 
 _WRITE_BYTES = 256 << 10  # larger writes make the kernel look for huge pages, which can take thrice as long
 _STORAGES = {dtype: storage for storage, dtype in reversed(STORAGE_DTYPES.items())}

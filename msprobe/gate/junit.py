@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from msprobe.comparison.results import Verdict
 from msprobe.core.errors import MsprobeError, UserError
-from msprobe.core.output import replacing, write_error
+from msprobe.core.files.output import replacing, write_error
 from msprobe.core.text import printable
 from msprobe.gate.suites import Case, Suite, count_rows
 

@@ -4,10 +4,10 @@ import math
 
 from msprobe.comparison.results import Cause, Row, Table, Verdict
 from msprobe.config.policy import Defect, Policy
-from msprobe.diagnosis.shared_nan import is_shared_nan
+from msprobe.diagnosis.nonfinite.shared_nan import is_shared_nan
 from msprobe.dump.model import Mode, Tensor, dtype_of
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
-from msprobe.gate.referee import NOTHING_CHECKED, Referee, Ruling
+from msprobe.gate.policy_checker import NOTHING_CHECKED, Referee, Ruling
 
 
 class PolicyReview:

@@ -2,11 +2,11 @@
 
 import logging
 
-from msprobe.capture.messages import show_messages
-from msprobe.core.files import PathLike, user_path
+from msprobe.capture.log_setup import show_messages
+from msprobe.core.files.reading import PathLike, user_path
 from msprobe.core.text import printable
 from msprobe.gradients.comparison import Divergence, Limits, compare_runs
-from msprobe.gradients.files import NO_PLOTS, can_plot, write_comparisons
+from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
 
 log = logging.getLogger("msprobe")
 

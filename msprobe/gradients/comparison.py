@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.core.errors import TensorFileError, UserError
-from msprobe.dump.later_runs import describe_later_run
-from msprobe.formats.tables.columns import Columns
+from msprobe.dump.read.later_runs import describe_later_run
+from msprobe.formats.any_tensor_file import locate_tensor
+from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.lines import SUM_LABEL
-from msprobe.formats.tables.reader import read_whole_rows
-from msprobe.formats.tensors import locate_tensor
-from msprobe.gradients.layout import NAME, SUMMARY, directions_file, summary_file
+from msprobe.formats.tables.read_table import read_whole_rows
+from msprobe.gradients.gradient_folders import NAME, SUMMARY, directions_file, summary_file
 
 SUMMARY_ROW = "summary"
 # Rounding in bfloat16 turns about 1% of a clean model's directions, and moves its norms by less than that.

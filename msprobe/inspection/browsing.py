@@ -6,25 +6,27 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from msprobe.comparison.measure import source_of
-from msprobe.comparison.pairing import pairing_for
-from msprobe.comparison.request import Request, network_options
+from msprobe.ascend.compare.operator_records import OperatorTable, OperatorValue
+from msprobe.ascend.compare.operator_request import with_operator_options
+from msprobe.ascend.files.dump_names import in_file_names
+from msprobe.comparison.measure.rows import source_of
+from msprobe.comparison.measure.tensor_pairs import open_side
+from msprobe.comparison.request import Request
 from msprobe.comparison.results import CallPair, Row, Summary
-from msprobe.comparison.tensor_pairs import open_side
 from msprobe.core.errors import UserError
-from msprobe.core.pool import WorkerPool
-from msprobe.dump.description import statistics_of
+from msprobe.core.pools.pool import WorkerPool
 from msprobe.dump.frames import parse_frame
-from msprobe.dump.model import Content, Malformed, OperatorValue, Role, Tensor, Value
-from msprobe.formats.ascend.names import in_file_names
+from msprobe.dump.model import Content, Malformed, Role, Tensor, Value
+from msprobe.dump.read.description import statistics_of
 from msprobe.inspection.opening import Opened
+from msprobe.pipeline.stages import pairing_for
 
 
 class OpenDump:
     def __init__(
         self, target: Path, bench: Path | None, ranks: Collection[int], steps: Collection[int], fusion: Path | None
     ) -> None:
-        request = Request(target, bench or target, ranks, steps, network=network_options(target, (fusion, None, None)))
+        request = with_operator_options(Request(target, bench or target, ranks, steps), (fusion, None, None))
         pairing = pairing_for(request)
         pairs = pairing.plan.pairs
         first = next((pair for pair in pairs if pair.target and pair.bench), pairs[0])
@@ -78,7 +80,9 @@ class OpenDump:
 
     def _named(self, name: str) -> CallPair | None:
         """Without its graph, an Ascend operator goes by the name of its file."""
-        spellings = name, f"{name}.forward", *[in_file_names(name)] * bool(self.table.network)
+        spellings = [name, f"{name}.forward"]
+        if isinstance(self.table, OperatorTable):
+            spellings.append(in_file_names(name))
         return next(filter(None, map(self.calls.get, spellings)), None)
 
     def content(self, value: Value) -> Content:

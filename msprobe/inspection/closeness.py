@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msprobe.comparison.measure.tensor_pairs import Source
 from msprobe.comparison.results import Kind
-from msprobe.comparison.tensor_pairs import Source
-from msprobe.core.difference import Deviation, Difference
 from msprobe.core.dtypes import coarser
-from msprobe.core.elements import Element, Worst, compare_elements
-from msprobe.core.metrics import measure_blocks
-from msprobe.core.numpy_kernel import Array
-from msprobe.core.sums import BLOCK
-from msprobe.diagnosis.limits import describe_excess, limit_of_untraced
-from msprobe.diagnosis.operands import Operand
+from msprobe.core.statistics.difference import Deviation, Difference
+from msprobe.core.statistics.elements import Element, Worst, compare_elements
+from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import BLOCK
+from msprobe.diagnosis.noise.limits import describe_excess, limit_of_untraced
+from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.patterns.examine import can_be_examined
 from msprobe.diagnosis.patterns.fits import examine_pair
 from msprobe.formats.lazy import Readable

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msprobe.ascend.files.dump_names import parse_dump_name
 from msprobe.core.dtypes import FLOAT64
-from msprobe.core.elements import compare_elements
 from msprobe.core.errors import UserError
-from msprobe.dump.bare_files import walk
-from msprobe.formats.ascend.names import parse_dump_name
+from msprobe.core.statistics.elements import compare_elements
+from msprobe.dump.read.bare_files import walk
 from msprobe.formats.lazy import Readable
 from msprobe.inspection.distribution import describe
 from msprobe.inspection.opening import Reading, open_tensor

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.formats.lazy import Readable
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from msprobe.core.errors import UserError
-from msprobe.core.output import replacing
+from msprobe.core.files.output import replacing
 from msprobe.core.text import printable
 from msprobe.formats.lazy import Readable, sliced
 from msprobe.formats.stored import widened

@@ -5,20 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from msprobe.ascend.files.device_tensor import DeviceTensor
+from msprobe.ascend.files.dump_names import long_name, parse_dump_name
+from msprobe.ascend.files.layout_conversion import LayoutError, as_stored, default_layout, plan_conversion
+from msprobe.ascend.files.slices import read_operator
 from msprobe.core.dtypes import Dtype, find_dtype
 from msprobe.core.errors import TensorFileError, UserError
-from msprobe.core.files import regular_file_size
-from msprobe.dump.bare_files import KERNEL_FILE, LOOSE_SUFFIXES
-from msprobe.formats.ascend.codes import require_layout
-from msprobe.formats.ascend.conversion import LayoutError, as_stored, default_layout, plan_conversion
-from msprobe.formats.ascend.names import long_name, parse_dump_name
-from msprobe.formats.ascend.slices import read_operator
-from msprobe.formats.ascend.tensor import DeviceTensor
+from msprobe.core.files.reading import regular_file_size
+from msprobe.dump.read.bare_files import KERNEL_FILE, LOOSE_SUFFIXES
+from msprobe.formats.any_tensor_file import list_members, locate_tensor
+from msprobe.formats.cann_codes import require_layout
 from msprobe.formats.lazy import Readable
 from msprobe.formats.npz import list_npz
 from msprobe.formats.pt import list_pt
 from msprobe.formats.stored import Foreign, Members, StoredTensor
-from msprobe.formats.tensors import list_members, locate_tensor
 
 Member = TypeVar("Member")
 _LISTED = 12

@@ -20,7 +20,7 @@ class PrecisionDebugger(Debugger):
     _framework = "mindspore"
 
     def _new_control(self, session: "Session", model: Any) -> "Control":
-        from msprobe.mindspore.control import MindSporeControl
+        from msprobe.mindspore.record.control import MindSporeControl
 
         return MindSporeControl(session, model)
 

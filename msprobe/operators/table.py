@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
-from msprobe.operators.entries import kernels, npu, pytorch_elementwise, pytorch_layers, pytorch_memory
+from msprobe.operators.entries import kernels, npu_fused, pytorch_elementwise, pytorch_layers, pytorch_memory
 from msprobe.operators.entries.definition import Definition
 from msprobe.operators.entry import Family, Operator
 
@@ -14,7 +14,7 @@ DEFINITIONS = (
     *pytorch_elementwise.ENTRIES,
     *pytorch_layers.ENTRIES,
     *pytorch_memory.ENTRIES,
-    *npu.ENTRIES,
+    *npu_fused.ENTRIES,
     *kernels.ENTRIES,
 )
 

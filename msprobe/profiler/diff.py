@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.profiler.last_step import is_beginning_of
-from msprobe.profiler.model import Activity, Platform, Profile, Tally, Work
-from msprobe.profiler.naming import CAST, LAYOUT, OTHER, collective_of, family_of
+from msprobe.profiler.profile import Activity, Platform, Profile, Tally, Work
+from msprobe.profiler.readers.last_step import is_beginning_of
 from msprobe.profiler.summary import Budget, budget_of, grouped, mean_step, mean_step_interval, mean_step_length
+from msprobe.profiler.task_names import CAST, LAYOUT, OTHER, collective_of, family_of
 
 JOINS = ("operator", "type", "family")
 _ELAPSED = "elapsed"

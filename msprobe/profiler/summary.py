@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from msprobe.profiler.model import Activity, Occupancy, Profile, Step, Tally, Work
+from msprobe.profiler.profile import Activity, Occupancy, Profile, Step, Tally, Work
 
 Key = TypeVar("Key", bound=Hashable)
 STANDS_OUT = 0.05  # of the other ranks' median

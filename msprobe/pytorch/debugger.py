@@ -28,9 +28,9 @@ class PrecisionDebugger(Debugger):
     _framework = "pytorch"
 
     def _new_control(self, session: "Session", model: Any) -> "Control":
-        from msprobe.pytorch.control import TorchControl
-        from msprobe.pytorch.gradient_probe import GradientProbe
-        from msprobe.pytorch.perturbation.control import PerturbingControl
+        from msprobe.pytorch.free_benchmark.benchmark import PerturbingControl
+        from msprobe.pytorch.grad_probe import GradientProbe
+        from msprobe.pytorch.record.control import TorchControl
 
         kinds = {"free_benchmark": PerturbingControl, "grad_probe": GradientProbe}
         return kinds.get(session.config.task, TorchControl)(session, model)

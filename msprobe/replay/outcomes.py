@@ -5,7 +5,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from msprobe.comparison.results import ErrorMap, Pattern, Residual
-from msprobe.core.difference import Difference
+from msprobe.core.statistics.difference import Difference
 from msprobe.dump.model import Phase, Tensor
 
 

@@ -3,10 +3,10 @@
 import importlib.util
 from collections.abc import Iterator, Sequence
 
-from msprobe.core import pool
 from msprobe.core.errors import UserError
-from msprobe.replay.calls import RecordedCall
+from msprobe.core.pools import pool
 from msprobe.replay.outcomes import CallCheck, Status, Task, not_checked
+from msprobe.replay.recorded_calls import RecordedCall
 
 _MAX_LOST_WORKERS = 1000  # a broken kernel may crash at each of its calls
 TIMEOUT = 1800.0  # the reference of a large call is slow

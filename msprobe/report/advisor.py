@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.text import printable
-from msprobe.report.sheet import INCOMPLETE
-from msprobe.report.story import ADVICE, EVIDENCE, headline
+from msprobe.report.sheets.sheet import INCOMPLETE
+from msprobe.report.summary_text import ADVICE, EVIDENCE, headline
 
 _LISTED = 2
 

@@ -8,7 +8,7 @@ from ascend_builder import DTYPE_CODES, TIME, Stored, dump_name, on_device, writ
 from command import run
 
 import msprobe
-from msprobe.conversion import batch
+from msprobe.ascend.convert import batch
 
 X = np.arange(2 * 19 * 3 * 5, dtype=np.float16).reshape(2, 19, 3, 5)
 NAME = dump_name("Conv2D", "net_conv")

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import msprobe
+from msprobe.ascend.files import layouts
 from msprobe.formats import lazy
-from msprobe.formats.ascend import layouts
 from msprobe.inspection.opening import Reading, open_tensor
 from msprobe.inspection.subscripts import apply_subscript
 

@@ -11,7 +11,7 @@ from ascend_builder import TIME, Stored, dump_name, node, on_device, write_dump,
 from command import run
 
 import msprobe
-from msprobe.comparison.resume import RememberingPool
+from msprobe.comparison.measure.resume import RememberingPool
 
 RANDOM = np.random.default_rng(0)
 IMAGE, FILTERS, WEIGHTS = (RANDOM.normal(size=shape).astype("f4") for shape in ((2, 3, 4, 5), (20, 3, 1, 1), (20, 18)))

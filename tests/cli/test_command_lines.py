@@ -77,7 +77,9 @@ def test_rows_are_logged_only_on_request(tmp_path):
     assert [sum(line.startswith("pass ") for line in ran.stdout.splitlines()) for ran in runs] == [0, 7, 7]
 
 
-@pytest.mark.parametrize(("words", "unwanted"), [("--help", "msprobe.job"), ("compare target bench", "pandas")])
+@pytest.mark.parametrize(
+    ("words", "unwanted"), [("--help", "msprobe.pipeline.job"), ("compare target bench", "pandas")]
+)
 def test_the_command_imports_nothing_heavy(tmp_path, words, unwanted):
     two_sides(tmp_path, "tensor")
     command = [sys.executable, "-X", "importtime", "-m", "msprobe", *words.split()]

@@ -7,10 +7,10 @@ from command import run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from msprobe.config.config_json.schema import TASKS, Config
+from msprobe.config.config_json.starter import EVERYDAY_KEYS
+from msprobe.config.config_json.validation import check_config
 from msprobe.config.remarks import Severity
-from msprobe.config.schema import TASKS, Config
-from msprobe.config.starter import EVERYDAY_KEYS
-from msprobe.config.validation import check_config
 from msprobe.core.errors import UserError
 
 SAMPLES = Path(__file__).parents[2] / "configs"

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msprobe.core import kernel, numpy_kernel
-from msprobe.core.difference import Difference
 from msprobe.core.dtypes import DTYPES
-from msprobe.core.metrics import measure_blocks
-from msprobe.core.sums import BLOCK, SEGMENT, KernelOptions
+from msprobe.core.statistics import kernel, numpy_kernel
+from msprobe.core.statistics.difference import Difference
+from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.sums import BLOCK, SEGMENT, KernelOptions
 from msprobe.formats.stored import StoredTensor, numpy_dtype
 
 NAMES = [name for name in DTYPES if not name.endswith("complex32")]  # which the readers widen to complex64

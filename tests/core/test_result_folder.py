@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from msprobe.core.errors import ToolError, UserError
-from msprobe.core.output import ResultFolder
+from msprobe.core.files.output import ResultFolder
 
 
 def write(results, stem, text="new"):
@@ -55,7 +55,7 @@ def test_when_one_file_cannot_be_put_in_place_the_others_are_taken_back(tmp_path
 def test_a_killed_run_leaves_nothing_that_looks_like_a_result(tmp_path):
     script = """
 import os, pathlib, sys
-from msprobe.core.output import ResultFolder
+from msprobe.core.files.output import ResultFolder
 with ResultFolder(pathlib.Path(sys.argv[1])) as results:
     results.stage("result", "csv")[0].write_text("half")
     os._exit(0)

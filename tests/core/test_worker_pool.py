@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from msprobe.core.errors import ToolError
-from msprobe.core.pool import Failure, Task, WorkerPool, usable_cpus
+from msprobe.core.pools.pool import Failure, Task, WorkerPool, usable_cpus
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -19,7 +19,7 @@ LARGE = 1 << 30  # a batch of its own
 STUCK_PARENT = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
-from msprobe.core.pool import Task, WorkerPool
+from msprobe.core.pools.pool import Task, WorkerPool
 with WorkerPool(2) as pool:
     list(pool.run({ACT!r}, [Task(("stick", sys.argv[1]), {LARGE})] * 2))
 """

@@ -1,6 +1,6 @@
 import pytest
 
-from msprobe.core.pool import WorkerPool
+from msprobe.core.pools.pool import WorkerPool
 
 
 @pytest.fixture(scope="session")

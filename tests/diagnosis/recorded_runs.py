@@ -9,7 +9,7 @@ import pytest
 from msprobe.comparison.request import Request
 from msprobe.config.policy import load_policy
 from msprobe.gate.review import PolicyReview
-from msprobe.pipeline import Run
+from msprobe.pipeline.stages import Run
 
 torch = pytest.importorskip("torch")
 

@@ -10,7 +10,7 @@ from msprobe.core.errors import UserError
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Constant, Malformed, Mode, Phase, Role, Tensor
 from msprobe.dump.names import parse_call_name
-from msprobe.dump.reader import MAX_JSON_BYTES, attach_parents, attach_stacks, read_dump
+from msprobe.dump.read.dump_json import MAX_JSON_BYTES, attach_parents, attach_stacks, read_dump
 
 CALL = "Torch.add.0.forward"
 FRAME = "File /home/user/model.py, line 7, in forward, \n y = x + 1"

@@ -9,9 +9,9 @@ from command import compare, run
 from resaving import FORMS, as_bytes, load, save_again
 from small_runs import record_root, two_sides
 
-from msprobe.replay import standards
 from msprobe.replay.outcomes import Status
-from msprobe.replay.tables import CheckTables
+from msprobe.replay.run_ut import standards
+from msprobe.replay.run_ut.result_files import CheckTables
 
 each_form = pytest.mark.parametrize("form", FORMS)
 

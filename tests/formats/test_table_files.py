@@ -5,9 +5,9 @@ import pytest
 from resaving import FORMS
 
 from msprobe.core.errors import UserError
-from msprobe.formats.ascend.names import read_long_names
-from msprobe.formats.tables.columns import Columns
-from msprobe.formats.tables.reader import read_rows, read_whole_rows
+from msprobe.formats.long_names import read_long_names
+from msprobe.formats.tables.headers import Columns
+from msprobe.formats.tables.read_table import read_rows, read_whole_rows
 
 ROWS = [["Op Name", "Shape", "Norm", "Note"], ["Add", "(4,8)", "1.5", "a;b"], ["Mul", "(2)", "-2.25e-05", "x\ny"]]
 COLUMNS = Columns(ROWS[0], needed=[("Op Name", "Norm")], numbers=["Norm"], may_end_early=["Note"])

@@ -10,7 +10,7 @@ from dump_builder import DumpBuilder, record_pair
 from small_runs import record, record_root, two_sides
 
 from msprobe.gate.junit import write_failure
-from msprobe.report import xlsx
+from msprobe.report.sheets import xlsx
 
 X = np.linspace(-2, 3, 24, dtype=np.float32).reshape(4, 6)
 NAN = np.full_like(X, np.nan)

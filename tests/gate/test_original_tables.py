@@ -9,7 +9,7 @@ from command import compare, read_table, run
 from dump_builder import record_pair
 
 from msprobe.dump.model import Phase, Role
-from msprobe.gate.original.names import locate_table, parse_row_name
+from msprobe.gate.original.row_names import locate_table, parse_row_name
 
 X, W, NOISE = np.random.default_rng(0).standard_normal((3, 32, 32)).astype(np.float32)
 LEFT_OUT = ("Verdict", "Origin", "Reason", "RelativeL2", "Accuracy Reached or Not")

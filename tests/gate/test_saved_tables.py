@@ -11,7 +11,7 @@ from dump_builder import DumpBuilder
 from resaving import as_bytes, load
 from small_runs import CULPRIT, record, record_root, two_sides
 
-from msprobe.report import xlsx
+from msprobe.report.sheets import xlsx
 
 OURS = ["Verdict", "Origin", "Reason", "RelativeL2"]
 

@@ -23,7 +23,7 @@ from mutations import mutated
 from parsers import PARSERS
 
 from msprobe.core.errors import MsprobeError
-from msprobe.core.pool import Failure, WorkerPool
+from msprobe.core.pools.pool import Failure, WorkerPool
 
 SECONDS, SPARE_BYTES = 10, 1 << 30
 

@@ -17,8 +17,8 @@ from command import run
 from dump_builder import DumpBuilder
 
 from msprobe.capture.online.wire import Link, LinkError
-from msprobe.replay.receiver import DAMAGE
-from msprobe.replay.spool import Spool
+from msprobe.replay.online.receiver import DAMAGE
+from msprobe.replay.online.spool import Spool
 
 X = np.linspace(-1, 1, 120, dtype="f4").reshape(2, 3, 4, 5)
 

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from profiles import EPOCH, ascend_trace, gpu_trace, kernel_details, profile, save, span, totals
 
-from msprobe.profiler import events, host, timeline, trace
-from msprobe.profiler.naming import ascend_work, gpu_work
+from msprobe.profiler.readers import events, host, timeline, trace
+from msprobe.profiler.task_names import ascend_work, gpu_work
 
 ROWS = [
     (1, "MatMul1", "MatMul", "AI_CORE", 0, 1000.5),

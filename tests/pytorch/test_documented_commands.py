@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from msprobe.cli.parsers import EXAMPLES
-from msprobe.cli.shell.commands import COMMANDS
+from msprobe.cli.shell.command_table import COMMANDS
 from msprobe.pytorch import PrecisionDebugger
 
 CHECKOUT = Path(__file__).parents[2]

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from msprobe.dump.model import Phase, Role, Tensor
-from msprobe.dump.reader import attach_parents, read_dump
+from msprobe.dump.read.dump_json import attach_parents, read_dump
 
 X = torch.tensor([[1.0, -2.0, 3.0], [4.0, 5.0, -6.0]])
 INDEX = torch.tensor([1, 0])

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from msprobe.comparison.estimate import estimate_deviation
-from msprobe.core import numpy_kernel, sketch
-from msprobe.core.difference import Deviation
+from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.core.dtypes import find_dtype
-from msprobe.core.sample import sample_values, stored_places
-from msprobe.core.sums import KernelOptions
-from msprobe.dump.reader import read_dump
+from msprobe.core.statistics import numpy_kernel, sketch
+from msprobe.core.statistics.difference import Deviation
+from msprobe.core.statistics.sample import sample_values, stored_places
+from msprobe.core.statistics.sums import KernelOptions
+from msprobe.dump.read.dump_json import read_dump
 from msprobe.formats.samples import decode_sample
-from msprobe.pytorch import statistics
+from msprobe.pytorch.record import tensor_statistics
 
 GENERATOR = torch.Generator().manual_seed(0)
 SCORES, NOISE = torch.randn(2, 96, 96, generator=GENERATOR)
@@ -33,7 +33,7 @@ def describe(request, record, monkeypatch):
         model, found = torch.nn.Identity(), []
         for index, tensor in enumerate(tensors):
             if request.param == "by operators" and index == len(tensors) - 1:
-                monkeypatch.setattr(statistics, "_CODES", {})
+                monkeypatch.setattr(tensor_statistics, "_CODES", {})
             folder = record(lambda tensor=tensor: model(tensor), model, name=str(index)).folder
             found.append(read_dump(folder / "dump.json").calls[0].values[0].content)
         return found

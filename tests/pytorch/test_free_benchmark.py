@@ -10,7 +10,7 @@ from networks import ResNet, Stock, Transformer
 from torch import nn
 from torch.utils import checkpoint
 
-from msprobe.pytorch.perturbation.preheat import Preheat
+from msprobe.pytorch.free_benchmark.preheat import Preheat
 
 MODES = ["improve_precision", "add_noise", "bit_noise", "change_value", "no_change", "to_cpu"]
 

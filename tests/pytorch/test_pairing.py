@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import msprobe
-from msprobe.comparison.pairing import pairing_for
 from msprobe.comparison.request import Request
-from msprobe.core.pool import WorkerPool
+from msprobe.core.pools.pool import WorkerPool
+from msprobe.pipeline.stages import pairing_for
 
 
 class Block(nn.Module):

@@ -7,7 +7,7 @@ from dump_builder import record_pair
 
 import msprobe
 from msprobe.operators.table import find_operator
-from msprobe.replay import doubts
+from msprobe.replay.compare import doubts
 from msprobe.replay.workers import Replayer
 
 X, NOISE = np.random.default_rng(0).standard_normal((2, 16, 16))

@@ -8,7 +8,7 @@ from command import run, run_on_full_disk
 from faulty_kernels import Faulty, planted_in_every_process
 from networks import ResNet, Stock, Transformer
 
-from msprobe.pytorch.replay.operators import Unreplayable, resolve
+from msprobe.pytorch.replay.find_function import Unreplayable, resolve
 
 
 def table(folder, kind="result"):

@@ -11,7 +11,7 @@ from networks import Transformer
 from recordings import Recording, run_script
 from torch import nn
 
-from msprobe.dump.reader import read_dump
+from msprobe.dump.read.dump_json import read_dump
 
 X = torch.tensor([1.0, 0.0, 300.0])
 ENDS = """

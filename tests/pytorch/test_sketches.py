@@ -9,20 +9,20 @@ from command import compare, run
 from networks import ResNet, Transformer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from msprobe.core import sketch
-from msprobe.core.kernel import KERNEL
-from msprobe.core.numpy_sketch import profile_of_array
-from msprobe.pytorch import statistics
+from msprobe.core.statistics import sketch
+from msprobe.core.statistics.kernel import KERNEL
+from msprobe.core.statistics.numpy_sketch import profile_of_array
+from msprobe.pytorch.record import tensor_statistics
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.bool]
 
 
 def by_operators(tensor):
-    return next(statistics.fetch([statistics.profile_on_device(tensor)]))
+    return next(tensor_statistics.fetch([tensor_statistics.profile_on_device(tensor)]))
 
 
 def in_c(tensor):
-    return statistics.profile_of_scan(statistics.scan_on_host(tensor), tensor)
+    return tensor_statistics.profile_of_scan(tensor_statistics.scan_on_host(tensor), tensor)
 
 
 def in_numpy(tensor):
@@ -82,14 +82,16 @@ def test_the_signs_never_change():
 
 
 def test_a_tensor_larger_than_a_chunk():
-    tensor = torch.ones(statistics._CHUNK + 1000, dtype=torch.bfloat16)
+    tensor = torch.ones(tensor_statistics._CHUNK + 1000, dtype=torch.bfloat16)
 
     found, expected = by_operators(tensor), WAYS[-1](tensor)
     assert [*found.buckets, *found.weighted] == [*expected.buckets, *expected.weighted]
 
 
 def test_nothing_is_read_from_the_device_before_the_fetch():
-    pending = statistics.profile_on_device(torch.empty(100_000, device="meta"))  # any read of a meta tensor raises
+    pending = tensor_statistics.profile_on_device(
+        torch.empty(100_000, device="meta")
+    )  # any read of a meta tensor raises
 
     assert [row.device.type for row in pending.rows] == ["meta"]
 
@@ -136,7 +138,7 @@ def sides(request, record, monkeypatch):
             torch.manual_seed(0)
             model = build()
             if name == "target" and request.param == "by operators":  # as an accelerator's would be
-                monkeypatch.setattr(statistics, "_CODES", {})
+                monkeypatch.setattr(tensor_statistics, "_CODES", {})
 
             def work(model=model, mode=mode):
                 with mode:

@@ -7,7 +7,7 @@ from every_kind import MODULE, SCENES, SOURCE, G, X, one_wrong_epsilon, record_k
 from small_runs import CULPRIT, record
 
 from msprobe.comparison.results import Kind
-from msprobe.report.story import ADVICE, EVIDENCE
+from msprobe.report.summary_text import ADVICE, EVIDENCE
 
 
 def advice(ran, pattern="advisor_*"):

@@ -9,7 +9,7 @@ from command import compare, run
 from dump_builder import record_pair
 from every_kind import X, cancelling_layers, unchecked_rows
 
-from msprobe.report import table_files
+from msprobe.report.sheets import table_files
 
 COUNT = 120
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from msprobe.capture.online.wire import Link, LinkError, patience
-from msprobe.config.schema import Transport
+from msprobe.config.config_json.schema import Transport
 from msprobe.core.errors import UserError
-from msprobe.core.files import user_path
+from msprobe.core.files.reading import user_path
 
 _FILE_SIZE, _FILES_AHEAD = 4 << 20, 16
 _PREFIX = "msprobe-link-"

@@ -9,7 +9,7 @@ from typing import Any
 from msprobe.capture.online import folders, sockets
 from msprobe.capture.online.wire import MAX_PAYLOAD, Link, LinkError, patience
 from msprobe.capture.tensor_files import Snapshot
-from msprobe.config.schema import Config
+from msprobe.config.config_json.schema import Config
 from msprobe.core.text import printable
 
 log = logging.getLogger("msprobe")

@@ -10,9 +10,9 @@ from functools import partial
 from typing import BinaryIO, cast
 
 from msprobe.capture.online.wire import Link, LinkError, patience
-from msprobe.config.schema import Transport
+from msprobe.config.config_json.schema import Transport
 from msprobe.core.errors import UserError
-from msprobe.core.files import user_path
+from msprobe.core.files.reading import user_path
 
 log = logging.getLogger("msprobe")
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from msprobe.cli import console
-from msprobe.cli.shell.commands import Session
+from msprobe.cli.shell.command_table import Session
 from msprobe.cli.status import ExitStatus, guarded
 from msprobe.core.errors import UserError
 
@@ -60,7 +60,7 @@ def _typed_lines(session: Session) -> Iterator[str]:
     from prompt_toolkit.history import FileHistory, History, InMemoryHistory
     from prompt_toolkit.shortcuts import CompleteStyle
 
-    from msprobe.cli.shell.completion import ShellCompleter
+    from msprobe.cli.shell.tab_completion import ShellCompleter
 
     file = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "msprobe", "parse_history")
     history: History = FileHistory(str(file))

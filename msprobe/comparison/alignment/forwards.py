@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Iterator
 
 from msprobe.comparison.alignment import likeness
-from msprobe.comparison.alignment.copies import pair_copies
 from msprobe.comparison.alignment.likeness import ALIKE, Profile, inputs_gap, outputs_gap
-from msprobe.comparison.alignment.naming import Naming
+from msprobe.comparison.alignment.one_sided_copies import pair_copies
 from msprobe.comparison.alignment.renaming import module_path
 from msprobe.comparison.alignment.sequences import Clue, Match, equally_frequent, gaps, line_up
+from msprobe.comparison.alignment.shared_names import Naming
 from msprobe.comparison.alignment.wiring import without_other_parts
 from msprobe.dump.model import Call
 from msprobe.dump.names import parse_call_name

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from msprobe.core.sums import MASK_CEILING
+from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.dump.model import Call, Constant, Role, Tensor
 from msprobe.operators.arguments import argument_of, is_weight
 from msprobe.operators.entry import Family

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msprobe.comparison.alignment.likeness import Profile
 from msprobe.comparison.alignment.sequences import Match
-from msprobe.core.sums import MASK_CEILING
+from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.dump.model import Call, Constant, Role, Tensor, Value, dtype_of
 from msprobe.operators.copies import is_copy
 from msprobe.operators.entry import Family

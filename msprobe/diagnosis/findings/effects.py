@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from msprobe.comparison.results import CallPair, Row, Table
-from msprobe.diagnosis.operands import operand_of
+from msprobe.diagnosis.noise.operands import operand_of
 from msprobe.dump.model import Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_ignored
 from msprobe.operators.table import common_name

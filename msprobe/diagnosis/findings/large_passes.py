@@ -1,7 +1,7 @@
 """Says why a row passes although its relative error is large. No verdict changes here."""
 
 from msprobe.comparison.results import Table, Verdict
-from msprobe.core.difference import Deviation
+from msprobe.core.statistics.difference import Deviation
 
 _LARGE_ERROR = 0.01  # relative L2
 

@@ -9,7 +9,8 @@ from msprobe.diagnosis.findings.effects import describe_effects
 from msprobe.diagnosis.findings.large_passes import explain_large_passes
 from msprobe.diagnosis.findings.rank_groups import RankGroups
 from msprobe.diagnosis.findings.ranking import Ranking, describe_causes
-from msprobe.diagnosis.findings.remarks import Remarks
+from msprobe.diagnosis.findings.repeated_sentences import Remarks
+from msprobe.dump.model import Format
 
 Review = Callable[[Table], None]  # may change the verdicts of a table's rows and causes before they are counted
 
@@ -69,7 +70,7 @@ def summarize_table(table: Table) -> None:
 
 def _warnings(table: Table) -> list[str]:
     """A sentence for each row that warns on its own account, unless `summary.unmatched` names it or its call."""
-    names_lone_values = table.bench and not table.network
+    names_lone_values = table.bench and table.place.format is not Format.OPERATORS
     return [
         f"{row.target.name}: {row.reason}"
         for pair in table.calls

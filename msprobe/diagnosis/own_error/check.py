@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from msprobe.comparison.results import Evidence, OwnError, Residual
-from msprobe.core import sample
 from msprobe.core.dtypes import FLOAT32, Dtype, find_dtype
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics import sample
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.own_error import residual
-from msprobe.diagnosis.own_error.calls import Recorded, SideCall, tensors_of
+from msprobe.diagnosis.own_error.bound_calls import Recorded, SideCall, tensors_of
 from msprobe.diagnosis.own_error.parts import Chosen, Labels, choose_indices, read_arguments
 from msprobe.operators import references
 from msprobe.operators.entry import Family

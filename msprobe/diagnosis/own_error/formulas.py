@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
-from msprobe.diagnosis.own_error.calls import EarlierResult, FormulaStep
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.diagnosis.own_error.bound_calls import EarlierResult, FormulaStep
 from msprobe.diagnosis.own_error.check import CANNOT_COMPUTE
 from msprobe.diagnosis.own_error.parts import read_arguments
 from msprobe.operators import references

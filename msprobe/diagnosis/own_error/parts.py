@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.comparison.tensor_pairs import open_side
-from msprobe.core import sample
-from msprobe.core.numpy_kernel import Array
-from msprobe.core.sums import BLOCK
-from msprobe.diagnosis.own_error.calls import Recorded
+from msprobe.comparison.measure.tensor_pairs import open_side
+from msprobe.core.statistics import sample
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import BLOCK
+from msprobe.diagnosis.own_error.bound_calls import Recorded
 from msprobe.formats.samples import decode_sample
 from msprobe.operators.references.reference import NotComputable
 

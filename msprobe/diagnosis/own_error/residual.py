@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from msprobe.comparison.results import Residual
-from msprobe.core.numpy_kernel import Array
-from msprobe.core.sums import MASK_CEILING
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.diagnosis.tolerances import OWN_ELEMENT, OWN_ROW
 
 _CLIP = 4.0  # one element counts for at most this many allowances in a mean, since the worst has a test of its own

@@ -2,10 +2,10 @@
 
 import math
 
-from msprobe.comparison.measure import reading_task
+from msprobe.comparison.measure.rows import reading_task
 from msprobe.comparison.results import Cause, Verdict
 from msprobe.core.dtypes import Dtype, coarser
-from msprobe.core.pool import Failure, Pool, Task
+from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.dump.model import Dump, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of

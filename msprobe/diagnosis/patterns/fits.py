@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msprobe.comparison.measure.tensor_pairs import Side, Source, open_pair
 from msprobe.comparison.results import ErrorMap, Kind, Pattern
-from msprobe.comparison.tensor_pairs import Side, Source, open_pair
-from msprobe.core.difference import Deviation
 from msprobe.core.dtypes import DTYPES, coarser
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.difference import Deviation
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.diagnosis.patterns.survey import Margin, Survey, matrices
 from msprobe.formats.lazy import permuted
 

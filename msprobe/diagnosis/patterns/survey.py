@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msprobe.comparison.measure.tensor_pairs import Side
 from msprobe.comparison.results import ErrorMap
-from msprobe.comparison.tensor_pairs import Side
-from msprobe.core.difference import Deviation
-from msprobe.core.numpy_kernel import Array
-from msprobe.core.sums import BLOCK, MASK_CEILING
+from msprobe.core.statistics.difference import Deviation
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import BLOCK, MASK_CEILING
 
 _MAP_ROWS, _MAP_COLUMNS = 64, 96
 _KEPT = 17  # of the worst elements, and of each side's extremes

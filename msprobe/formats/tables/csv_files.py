@@ -9,8 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import regular_file_size
-from msprobe.formats.tables.columns import Columns
+from msprobe.core.files.reading import regular_file_size
+from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.lines import MAX_TITLE_LINES, Line
 
 SEPARATORS = ",;\t|"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import regular_file_size
+from msprobe.core.files.reading import regular_file_size
 from msprobe.formats.tables.lines import Line
 
 _MAX_BYTES = 16 << 30  # unpacked; a full sheet of a million rows takes about 1.5 GB

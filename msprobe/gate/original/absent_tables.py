@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from msprobe.comparison.results import Cause, Kind, Table, Verdict
-from msprobe.diagnosis.operands import operand_of
+from msprobe.diagnosis.noise.operands import operand_of
 from msprobe.diagnosis.tolerances import GROSS
 from msprobe.dump.model import Constant, Role
 from msprobe.operators.arguments import is_weight

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files import PathLike
+from msprobe.core.files.reading import PathLike
 
 
 def ms_compare_distributed(

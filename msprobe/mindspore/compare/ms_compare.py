@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msprobe.core.files import PathLike
+from msprobe.core.files.reading import PathLike
 
 
 def ms_compare(input_param: Mapping[str, Any], output_path: PathLike, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import pointwise, require
 from msprobe.operators.references.special import erfc, sigmoid
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.dtypes import find_dtype
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import broadcast_axes, is_tensor, pointwise, require
 from msprobe.operators.references.reference import Reference
 from msprobe.operators.references.special import erf, erfc, sigmoid

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import (
     Dims,
     Gradients,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import Gradients, call_with, sum_to_shape
 from msprobe.operators.references.reference import RESULT, Axes, Reference
 from msprobe.operators.references.softmax import log_softmax

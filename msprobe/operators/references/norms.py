@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import Dims, Gradients, along_axes, axes_of, call_with, require, sum_to_shape
 from msprobe.operators.references.reductions import norm_slope, vector_norm
 from msprobe.operators.references.reference import Axes, Reference

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.activations import silu, silu_slope
 from msprobe.operators.references.building import Gradients, along_axes, broadcast_axes, require, sum_to_shape
 from msprobe.operators.references.norms import plan_rms_norm

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.attention import Attention
 from msprobe.operators.references.building import Gradients, call_with, require
 from msprobe.operators.references.reference import RESULT, Axes, Reference

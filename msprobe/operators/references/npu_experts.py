@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.activations import gelu, quick_gelu, silu
 from msprobe.operators.references.building import Gradients, along_axes, call_with, require
 from msprobe.operators.references.reference import RESULT, Axes, Reference

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import Gradients, along_axes, call_with, require
 from msprobe.operators.references.reference import Axes, Reference
 from msprobe.operators.references.windows import Sizes, Windows, per_axis, slide

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import Gradients, broadcast_labels, require, sum_to_shape
 from msprobe.operators.references.reference import RESULT, Axes, Reference
 

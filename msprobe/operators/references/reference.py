@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 
 RESULT = "result"  # among `Axes`, the key of the first result
 Axes = Mapping[str, tuple[Hashable | None, ...]]

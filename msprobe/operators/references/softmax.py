@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.building import Dims, Gradients, along_axes, axes_of, reduction_axes, with_kept_axes
 from msprobe.operators.references.reference import Axes, Reference
 

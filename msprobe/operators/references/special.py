@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 
 _LARGEST = 26.0  # erfc is below 1e-295 from here on
 _SMALL = 0.03  # below this, 1 - erfc(x) cancels, and four terms of the series are enough

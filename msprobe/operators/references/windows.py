@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msprobe.core.numpy_kernel import Array
+from msprobe.core.statistics.numpy_kernel import Array
 
 Sizes = int | Sequence[int]
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from msprobe.profiler.framework.description import Framework, slice_contents, task_key
-from msprobe.profiler.framework.files import HWTS, DeviceFiles
+from msprobe.profiler.framework.sliced_files import HWTS, DeviceFiles
+from msprobe.profiler.framework.task_descriptions import Framework, slice_contents, task_key
 
 CYCLES_PER_MS = 1e5
 _RECORD = struct.Struct("<BBxxHHQI44x")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msprobe.core.files import PathLike
+from msprobe.core.files.reading import PathLike
 
 
 def compare_distributed(npu_dump_dir: PathLike, bench_dump_dir: PathLike, output_path: PathLike, **kwargs: Any) -> None:

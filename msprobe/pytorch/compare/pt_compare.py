@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msprobe.core.files import PathLike
+from msprobe.core.files.reading import PathLike
 
 
 def compare(

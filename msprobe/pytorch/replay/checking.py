@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 import torch
 
-from msprobe.core.output import replacing
+from msprobe.core.files.output import replacing
 from msprobe.dump.model import Phase
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
-from msprobe.pytorch.replay.arguments import Damaged, load_tensor
-from msprobe.pytorch.replay.columns import detail_columns
+from msprobe.pytorch.record.tensors import write_pt
+from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.replay.detail_columns import detail_columns
 from msprobe.pytorch.replay.devices import own_device
-from msprobe.pytorch.replay.errors import errors
-from msprobe.pytorch.replay.judging import evidence_of, judge, judge_dropout
-from msprobe.pytorch.replay.operators import Unreplayable
-from msprobe.pytorch.replay.reference import Reference, first_line
+from msprobe.pytorch.replay.element_errors import errors
+from msprobe.pytorch.replay.find_function import Unreplayable
+from msprobe.pytorch.replay.float64_reference import Reference, first_line
+from msprobe.pytorch.replay.judge_result import evidence_of, judge, judge_dropout
+from msprobe.pytorch.replay.rebuilt_arguments import Damaged, load_tensor
 from msprobe.pytorch.replay.running import Results, run_on
-from msprobe.pytorch.tensors import write_pt
-from msprobe.pytorch.values import tensors_in
-from msprobe.replay.calls import RecordedCall, tensor_leaves
 from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, Status, Task, not_checked
+from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 
 _AUTOCAST_ERROR = 0.02
 _RANDOM = "it draws random numbers"

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from msprobe.core.errors import UserError
-from msprobe.core.pool import WORKER_NUMBER
+from msprobe.core.pools.pool import WORKER_NUMBER
 
 _SHORTCUTS = (
     "backends.cudnn.allow_tf32",

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from msprobe.pytorch.replay.arguments import Rebuilt
-from msprobe.pytorch.replay.selections import is_exact, with_rounded_bounds
-from msprobe.pytorch.values import tensors_in
+from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.replay.exact_calls import is_exact, with_rounded_bounds
+from msprobe.pytorch.replay.rebuilt_arguments import Rebuilt
 
 CPU = torch.device("cpu")
 _BOUND_TO_THEIR_DTYPE = ("nantonum", "nextafter", "view", "frexp")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from msprobe.core.sums import MASK_CEILING
+from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.operators.table import bare_name
 
 _TAKES_CLASSES = ("crossentropy", "nllloss")

@@ -6,12 +6,12 @@ from pathlib import Path
 from string import Template
 
 from msprobe import __version__
-from msprobe.comparison.plan import Place
+from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table
-from msprobe.report.page import shelf
+from msprobe.report.page import embedded_tables
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
 from msprobe.report.page.packed_rows import Numbering, pack_rows
-from msprobe.report.story import as_text, screen
+from msprobe.report.summary_text import as_text, screen
 
 _ASSETS = Path(__file__).parent
 # They become one module, in this order.
@@ -21,7 +21,7 @@ _SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "t
 class Page:
     def __init__(self) -> None:
         self._tables: list[Facts] = []
-        self._shelf = shelf.Shelf()
+        self._shelf = embedded_tables.Shelf()
         self._numbers: dict[Place, int] = {}
 
     def add_table(self, table: Table, file: str) -> None:
@@ -35,8 +35,8 @@ class Page:
             "version": __version__,
             **self._findings(summary),
             "tables": self._tables,
-            "maxRows": shelf.MAX_ROWS,
-            "maxTables": shelf.MAX_TABLES,
+            "maxRows": embedded_tables.MAX_ROWS,
+            "maxTables": embedded_tables.MAX_TABLES,
         }
         page = Template(_read("page.html")).substitute(
             title=html.escape(f"{summary.verdict}: {run['headline']}"),

@@ -7,7 +7,7 @@ from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table,
 from msprobe.diagnosis.findings.rank_groups import describe_places
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.page.packed_rows import describe
-from msprobe.report.story import ADVICE, EVIDENCE, coverage_text, group_text, headline
+from msprobe.report.summary_text import ADVICE, EVIDENCE, coverage_text, group_text, headline
 
 Facts = dict[str, Any]
 

@@ -1,0 +1,38 @@
+"""Giving each row of an Ascend table its statistics and its measurements, from one task in a worker process."""
+
+import math
+from collections.abc import Callable
+
+from msprobe.ascend.compare.operator_records import OperatorTable
+from msprobe.comparison.measure.rows import files_of, source_of
+from msprobe.core.pools.pool import Failure, Pool, Task
+from msprobe.dump.model import Dump
+
+_SLOWER = 10  # than the kernel alone, for the time limit
+
+
+def measure_operators(
+    table: OperatorTable, target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
+) -> None:
+
+    rows, tasks = [], []
+    scripts = [metric.script for metric in table.network.custom_metrics.values()]
+    for row in table.rows():
+        sources = source_of(target, row.target), source_of(bench, row.bench)
+        if sources[0]:
+            size = sum(4 * math.prod(source[3]) for source in sources if source)
+            rows.append(row)
+            arguments = *sources, table.network.metrics, table.network.custom_metrics
+            tasks.append(Task(arguments, size * _SLOWER, (*files_of(sources), *scripts)))
+    done, total = 0, sum(task.size for task in tasks)
+    for index, result in pool.run("msprobe.ascend.compare.operator_metrics:measure_row", tasks):
+        row = rows[index]
+        if isinstance(result, Failure):
+            row.unreadable = f"{row.target.file} was not measured: " * result.worker_lost + result.reason
+        else:
+            row.target.content, partner, row.difference, row.metrics = result
+            row.deviation = row.difference and row.difference.deviation
+            if row.bench and partner:
+                row.bench.content = partner
+        done += tasks[index].size
+        progress(done // _SLOWER, total // _SLOWER)

@@ -1,0 +1,177 @@
+"""Converting many dumps: finding them, sharing them among workers, and going on past those that fail."""
+
+import csv
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msprobe.ascend.convert.conversion_options import Converted, Options
+from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
+from msprobe.core.errors import TensorFileError, UserError
+from msprobe.core.files.output import replacing, writing_into
+from msprobe.core.pools.pool import Failure, Task, WorkerPool, require_jobs
+from msprobe.dump.read.bare_files import walk
+from msprobe.formats.long_names import SHORT_NAMES_FILE
+
+FAILURES_FILE = "convert_failed_file_list.txt"
+# Less than this is done sooner than workers would start.
+_FEW_BYTES, _FEW_FILES = 64 << 20, 200
+_OUR_SUFFIXES = (".npy", ".pt", ".json", ".txt")
+
+Progress = Callable[[str, int, int], None]
+
+
+class Source(NamedTuple):
+    path: Path
+    name: str  # before it was shortened
+    folder: Path  # for its results
+
+
+def convert_dumps(
+    paths: Sequence[Path], output: Path, options: Options, jobs: int | None = None, progress: Progress | None = None
+) -> Converted:
+    """Files, and the dumps directly in folders. Raises if a single file was named, and failed."""
+    sources, skipped = [], []
+    is_single = len(paths) == 1 and not os.path.isdir(paths[0])
+    if (options.slot or options.shape) and not is_single:
+        raise UserError("a single tensor or a shape was given for several files", remedy="name one file")
+    for path in paths:
+        _require_present(path)
+        if not path.is_dir():
+            sources.append(Source(path, long_name(path), output))
+            continue
+        names = list_folder(path)
+        dumps = [Source(file, name, output) for file, name in names.items() if _is_dump(name)]
+        if not dumps:
+            raise _no_dump(path)
+        sources += dumps
+        skipped += [file for file, name in names.items() if not (_is_dump(name) or name.endswith(_OUR_SUFFIXES))]
+    result = _convert(sources, output, options, jobs, progress, is_single)
+    result.remarks += [f"{file} was skipped: its name is not that of a dump" for file in skipped]
+    result.remarks += [
+        f"{source.path} keeps its number, which no {SHORT_NAMES_FILE} beside it lists"
+        for source in sources
+        if source.name.isdecimal()
+    ]
+    return result
+
+
+def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> Converted:
+    """All dumps under `root`, in the device's layout, each into `OUTPUT/OPERATOR/TIME/`."""
+    _require_present(root)
+    if not root.is_dir():
+        raise UserError(f"{root} is a file", remedy="name a folder, or convert the file with dc")
+    try:
+        names = [item for folder, _ in walk(root) for item in list_folder(folder).items()]
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
+    sources = [
+        Source(file, name, output / parsed.operator.replace(".", "_")[:200] / str(parsed.time))
+        for file, name in names
+        if (parsed := parse_dump_name(name))
+    ]
+    if not sources:
+        raise _no_dump(root)
+    return _convert(sources, output, Options(), None, progress, is_single=False)
+
+
+def record_long_names(long_names: dict[Path, str]) -> None:
+    for path, name in sorted(long_names.items()):
+        with (path.parent / SHORT_NAMES_FILE).open("a+b") as file:  # it may be the device's own
+            file.seek(max(file.tell() - 1, 0))
+            line = io.StringIO(newline="")
+            line.write("" if file.read() in (b"", b"\n") else "\r\n")
+            csv.writer(line).writerow([path.name, name])
+            file.write(line.getvalue().encode(errors="replace"))
+
+
+def _convert(
+    sources: list[Source], output: Path, options: Options, jobs: int | None, progress: Progress | None, is_single: bool
+) -> Converted:
+    require_jobs(jobs)
+    if options.scripts:
+        from msprobe.ascend.files.layout_scripts import require_layout_scripts
+
+        require_layout_scripts(options.scripts)
+    sources = list(_distinct(sources))
+    tasks = [Task((*source, options), _size(source.path)) for source in sources]
+    result, done, total = Converted(), 0, sum(task.size for task in tasks)
+    with writing_into(output):
+        for folder in {source.folder for source in sources}:
+            folder.mkdir(parents=True, exist_ok=True)
+        finished = {}
+        for index, outcome in _run(tasks, jobs, total):
+            finished[index] = outcome
+            done += tasks[index].size
+            if progress:
+                progress("", done, total)
+        for index in sorted(finished):
+            result.add(finished[index])
+        record_long_names(result.long_names)
+        if is_single and result.failures:
+            errors = result.failures[sources[0].path]
+            raise type(errors[0])("; ".join(error.cause for error in errors[:3]), errors[0].remedy)
+        if result.failures:
+            with replacing(output / FAILURES_FILE) as file:
+                file.writelines(os.fsencode(path) + b"\n" for path in result.failures)
+        elif not is_single:
+            (output / FAILURES_FILE).unlink(missing_ok=True)
+    return result
+
+
+def _run(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int, Converted]]:
+    if len(tasks) == 1 or jobs == 1 or (total < _FEW_BYTES and len(tasks) < _FEW_FILES):
+        from msprobe.ascend.convert.one_file import convert_file
+
+        yield from enumerate(convert_file(*task.arguments) for task in tasks)
+        return
+    with WorkerPool(jobs) as pool:
+        for index, outcome in pool.run("msprobe.ascend.convert.one_file:convert_file", tasks):
+            if isinstance(outcome, Failure):
+                path = tasks[index].arguments[0]
+                outcome = Converted(failures={path: [TensorFileError(f"{path}: {outcome.reason}")]})
+            yield index, outcome
+
+
+def _distinct(sources: Iterable[Source]) -> Iterator[Source]:
+    taken: dict[tuple[Path, str], Source] = {}
+    for source in sources:
+        other = taken.setdefault((source.folder, source.name), source)
+        if other is source:
+            yield source
+        elif os.path.realpath(other.path) != os.path.realpath(source.path):
+            raise UserError(
+                f"{other.path} and {source.path} have one name, so the results of one would replace the other's",
+                remedy="convert them into different folders",
+            )
+
+
+def _is_dump(name: str) -> bool:
+    is_own_result = ".input." in name or ".output." in name or ".space." in name or ".l1buffer." in name
+    is_atb = name.endswith(".bin") and not is_own_result
+    return (
+        is_atb
+        or name.isdecimal()
+        or bool(parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
+    )
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _require_present(path: Path) -> None:
+    if not os.path.exists(path):
+        raise UserError(f"{path} does not exist", "check the path; a relative one starts at the working folder")
+
+
+def _no_dump(folder: Path) -> UserError:
+    return UserError(
+        f"{folder} holds no file named like TYPE.OPERATOR.TASK.STREAM.TIME",
+        remedy="name the folder that holds the dumps themselves, such as TIME/DEVICE/MODEL/ID/STEP",
+    )

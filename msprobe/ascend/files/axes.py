@@ -1,0 +1,57 @@
+"""Which letter each axis of a logical shape has. A header rarely says so, but few answers fit the device's shape."""
+
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+
+from msprobe.ascend.files.device_tensor import DeviceTensor
+from msprobe.ascend.files.layouts import MATRIX, PACKINGS, PLAIN, Shape, Sizes, device_shape
+
+MAX_AXES = 26  # each gets a letter
+
+
+def numbered_axes(shape: Shape) -> Sizes:
+    """For axes that mean nothing to a layout."""
+    return {chr(ord("a") + axis): size for axis, size in enumerate(shape)}
+
+
+def matrix_axes(shape: Shape) -> Sizes:
+    *batch, rows, columns = (1, 1, *shape)[-max(len(shape), 2) :]
+    return numbered_axes(tuple(batch)) | {"N": rows, "C": columns}
+
+
+def fitting_axes(tensor: DeviceTensor, shape: Shape, likely: Iterable[str | None] = ()) -> list[Sizes]:
+    """Each reading of `shape` that would be packed as `tensor` is, with the `likely` layouts first.
+
+    A shape with too few axes gets the others with size 1: a bias is the C of an NC1HWC0.
+    """
+    if not tensor.shape or not tensor.shape[-1] or len(shape) > MAX_AXES:
+        return []
+    if tensor.layout == MATRIX:
+        sizes = matrix_axes(shape)
+        packed = device_shape(MATRIX, sizes, tensor.shape[-1])
+        is_same = packed[-4:] == tensor.shape[-4:] and _squeezed(packed[:-4]) == _squeezed(tensor.shape[:-4])
+        return [sizes] if is_same else []
+    groups = groups_of(tensor)
+    return [
+        sizes
+        for sizes in _readings(shape, len(PACKINGS[tensor.layout].order), likely)
+        if sizes["N"] % groups == 0 and device_shape(tensor.layout, sizes, tensor.shape[-1], groups) == tensor.shape
+    ]
+
+
+def plain_layouts(rank: int, likely: Iterable[str | None]) -> list[str]:
+    return [name for name in dict.fromkeys((*likely, *PLAIN)) if name in PLAIN and name and len(name) == rank]
+
+
+def groups_of(tensor: DeviceTensor) -> int:
+    return tensor.groups if tensor.layout == "FRACTAL_Z" else 1
+
+
+def _readings(shape: Shape, rank: int, likely: Iterable[str | None]) -> Iterator[Sizes]:
+    for name in plain_layouts(rank, likely):
+        for letters in sorted(combinations(name, len(shape)), key=lambda letters: "C" not in letters):
+            yield dict.fromkeys(name, 1) | dict(zip(letters, shape, strict=True))
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]

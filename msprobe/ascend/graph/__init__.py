@@ -1,0 +1,1 @@
+"""Which operators a run has: its graph, and the dump files of each operator."""

@@ -1,0 +1,50 @@
+"""`msprobe grad_compare`."""
+
+import argparse
+
+from msprobe.cli import console
+from msprobe.cli.options.argument_types import tolerance
+from msprobe.cli.status import ExitStatus
+from msprobe.comparison.results import Verdict
+from msprobe.core.files.reading import user_path
+from msprobe.gradients.comparison import MIN_SIMILARITY, NORM_TOLERANCE, Limits, compare_runs
+from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
+from msprobe.report.summary_text import Line
+
+_LISTED = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 1 when a gradient diverges, or only one side has a step or rank; 2 for unusable input."
+    )
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="a run's dump_path, or one rank's folder")
+    add("bench", metavar="BENCH", help="the same, of the reference")
+    add("-o", "--output_path", default="output", metavar="OUT", help="default: ./output")
+    add("--min-similarity", type=tolerance, default=MIN_SIMILARITY, metavar="SHARE", help="default: %(default)s")
+    add("--norm-tolerance", type=tolerance, default=NORM_TOLERANCE, metavar="SHARE", help="default: %(default)s")
+    add("--no-plots", action="store_true", help="write only the tables")
+
+
+def run(arguments: argparse.Namespace) -> ExitStatus:
+    limits = Limits(arguments.min_similarity, arguments.norm_tolerance)
+    comparisons, unmatched = compare_runs(user_path(arguments.target), user_path(arguments.bench), limits)
+    files = write_comparisons(comparisons, user_path(arguments.output_path), can_plot() and not arguments.no_plots)
+    found = sorted((divergence for own in comparisons for divergence in own.divergences), key=lambda d: d.step)
+    if found:
+        verdict = f"error: the gradients diverge at step {found[0].step}"
+    else:
+        verdict = "error: the comparison is incomplete" if unmatched else "pass: no gradient diverges"
+    others = [str(divergence) for divergence in found[1:] if divergence.step == found[0].step]
+    console.show(
+        [
+            Line("Verdict", verdict, Verdict.ERROR if found or unmatched else Verdict.PASS),
+            *console.labelled("First", map(str, found[:1])),
+            *console.labelled("Then", console.abridged(others, _LISTED)),
+            *console.labelled("Incomplete", console.abridged(unmatched, _LISTED), Verdict.ERROR),
+            *console.labelled("Note", [] if can_plot() or arguments.no_plots else [NO_PLOTS]),
+            *console.file_lines(files),
+        ]
+    )
+    return ExitStatus.FAILED if found or unmatched else ExitStatus.OK

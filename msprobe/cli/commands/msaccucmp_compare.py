@@ -1,0 +1,176 @@
+"""`msaccucmp compare` and `msaccucmp file_compare`."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from msprobe.ascend.compare.network_options import METRICS, NetworkOptions
+from msprobe.ascend.compare.operator_request import OperatorRequest
+from msprobe.ascend.report.advice_and_mapping import advice, write_mapping
+from msprobe.ascend.report.operator_sheet import metric_cell
+from msprobe.cli import console
+from msprobe.cli.commands.convert import chosen_slot
+from msprobe.cli.options import metric_options
+from msprobe.cli.options.argument_types import index, positive
+from msprobe.cli.status import ExitStatus
+from msprobe.comparison.results import Table
+from msprobe.core.errors import TensorFileError, UserError
+from msprobe.core.files.output import ResultFolder, replacing, writing_into
+from msprobe.core.files.reading import optional_path, user_path
+from msprobe.core.text import printable
+from msprobe.pipeline.job import Outcome, run_job
+from msprobe.report.result_names import Output, file_stem
+from msprobe.report.summary_text import Line, screen
+
+_FILE_METRICS = (*METRICS[:4], *METRICS[6:])
+
+
+def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-m", "--my_dump_path", required=True, metavar="TARGET", help="the run under test")
+    add("-g", "--golden_dump_path", required=True, metavar="BENCH", help="the reference")
+    add("-out", "--output", default=".", metavar="FOLDER", help="default: the working folder")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file_arguments(parser)
+    add = parser.add_argument
+    add("-f", "--fusion_rule_file", metavar="JSON", help="the target's graph, or a folder of graphs")
+    add("-q", "--quant_fusion_rule_file", metavar="JSON", help="the quantiser's graph")
+    add("-cf", "--close_fusion_rule_file", metavar="JSON", help="the bench's graph, built with fusion off")
+    add("-alg", "--algorithm", nargs="+", default=["all"], metavar="METRIC", help="names or numbers; default: all")
+    add("-a", "--algorithm_options", metavar="Name:key=value", help="for the metrics of -c")
+    add("-c", "--custom_script_path", metavar="FOLDER", help="run its algorithm/ and format_convert/ scripts")
+    one = parser.add_mutually_exclusive_group().add_argument
+    one("-r", "--range", metavar="START,END,STEP", help="only these operators, by their ids")
+    one("-s", "--select", metavar="ID,ID", help="only these operators")
+    add("-map", "--mapping", action="store_true", help="only list which files pair")
+    add("-overflow_detection", action="store_true", help="add the column OverFlow")
+    add("-advisor", action="store_true", help="that, and advisor_summary.txt")
+    add("-max", "--max_cmp_size", type=index, default=0, metavar="N", help="only each tensor's first N elements")
+    add("-ffts", action="store_true", help="compare FFTS+ slices one by one")
+    add("-v", "--version", choices=("1", "2"), help="accepted; each file tells its version")
+    add("-p", "--post_process", choices=("0", "1"), help="accepted; it was for .h5 files")
+
+    group = parser.add_argument_group("every element of one tensor")
+    group.add_argument("-op", "--op_name", metavar="OPERATOR")
+    one = group.add_mutually_exclusive_group().add_argument
+    one("-o", "--output_tensor", type=index, metavar="N", help="default: output 0")
+    one("-i", "--input_tensor", type=index, metavar="N")
+    group.add_argument("-n", "--topn", type=positive, default=20, metavar="N", help="the worst to list (default: 20)")
+    group.add_argument("-ml", "--max_line", type=positive, default=1_000_000, metavar="N", help="rows in each file")
+    group.add_argument("--ignore_single_op_result", action="store_true", help="write only the worst and the summary")
+
+
+def run(arguments: argparse.Namespace) -> ExitStatus:
+    request, folder = _request(arguments, _options(arguments)), user_path(arguments.output)
+    if arguments.op_name is not None:
+        return _detail(request, arguments, folder)
+    if chosen_slot(arguments):
+        raise UserError("a tensor was chosen without its operator", remedy="add -op OPERATOR")
+    if arguments.mapping:
+        return _mapping(request, folder)
+    tables: list[Table] = []
+    outcome = compare_operators(request, folder, tables)
+    if request.target.is_file():
+        console.say("\n".join(_metric_lines(tables)))
+    if arguments.advisor:
+        text = "".join(map(advice, tables))
+        with writing_into(folder), replacing(folder / "advisor_summary.txt") as file:
+            file.write(text.encode())
+        console.say(text.rstrip())
+    return _status(outcome)
+
+
+def run_files(arguments: argparse.Namespace) -> ExitStatus:
+    request = _request(arguments, NetworkOptions(metrics=_FILE_METRICS))
+    if not all(path.suffix.lower() == ".npy" for path in (request.target, request.bench)):
+        raise UserError("file_compare takes two .npy files", remedy="for dumps and folders, use msaccucmp compare")
+    tables: list[Table] = []
+    outcome = run_job(request, None, tables.append)
+    if not (lines := list(_metric_lines(tables))):
+        causes = [*outcome.summary.incomplete, *(finding.message for finding in outcome.summary.findings)]
+        raise TensorFileError(causes[0], remedy="name two sound files with equally many elements")
+    with ResultFolder(user_path(arguments.output)) as results:
+        draft, final = results.stage("file_result", "txt")
+        draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    console.say("\n".join(lines))
+    console.show(screen(outcome.summary, [final], False))
+    return _status(outcome)
+
+
+def compare_operators(request: OperatorRequest, folder: Path, tables: list[Table]) -> Outcome:
+    with closing(console.ProgressMeter()) as meter:
+        outcome = run_job(request, Output(folder, excel=False), tables.append, meter)
+    console.show(screen(outcome.summary, outcome.files, outcome.table_count > 1))
+    return outcome
+
+
+def _request(arguments: argparse.Namespace, options: NetworkOptions) -> OperatorRequest:
+    return OperatorRequest(user_path(arguments.my_dump_path), user_path(arguments.golden_dump_path), network=options)
+
+
+def _options(arguments: argparse.Namespace) -> NetworkOptions:
+    scripts = optional_path(arguments.custom_script_path)
+    custom = metric_options.custom_metrics(scripts, arguments.algorithm_options)
+    selects = None if arguments.range is None else metric_options.operator_range(arguments.range)
+    return NetworkOptions(
+        fusion=optional_path(arguments.fusion_rule_file),
+        quantization=optional_path(arguments.quant_fusion_rule_file),
+        bench_fusion=optional_path(arguments.close_fusion_rule_file),
+        metrics=metric_options.chosen_metrics(arguments.algorithm, custom),
+        custom_metrics=custom,
+        layout_scripts=scripts,
+        selects=selects if arguments.select is None else metric_options.operator_list(arguments.select),
+        max_elements=arguments.max_cmp_size or None,
+        joins_slices=not arguments.ffts,
+        shows_overflow=arguments.overflow_detection or arguments.advisor,
+    )
+
+
+def _unmeasured(request: OperatorRequest) -> list[Table]:
+    from msprobe.ascend.compare.network_pairing import NetworkPairing
+
+    pairing = NetworkPairing(request)
+    return [pairing.pair_calls(pair).table for pair in pairing.plan.pairs]
+
+
+def _mapping(request: OperatorRequest, folder: Path) -> ExitStatus:
+    tables, lines = _unmeasured(request), []
+    with ResultFolder(folder) as results:
+        for table in tables:
+            draft, final = results.stage(file_stem(table.place, "mapping"), "csv")
+            write_mapping(draft, table)
+            lines.append(Line("Files", str(final), is_path=True))
+    console.show(lines)
+    return ExitStatus.OK
+
+
+def _detail(request: OperatorRequest, arguments: argparse.Namespace, folder: Path) -> ExitStatus:
+    from msprobe.ascend.report.operator_detail import DetailRequest, write_detail
+
+    table, *others = _unmeasured(request)
+    if others:
+        raise UserError(f"{request.target} holds several devices or models", remedy="with -op, name one step's folder")
+    rows_per_file = None if arguments.ignore_single_op_result else arguments.max_line
+    wanted = DetailRequest(arguments.op_name, chosen_slot(arguments) or "output.0", arguments.topn, rows_per_file)
+    files, tops = write_detail(table, wanted, folder)
+    for kind, lines in tops.items():
+        console.say(f"The largest {kind} errors")
+        console.say(console.as_columns([line.replace("\t", "").split(",") for line in lines]))
+    console.show(
+        [Line("Files", f"{len(files)} files in {folder}, and", is_path=True), Line("", str(files[-1]), is_path=True)]
+    )
+    return ExitStatus.OK
+
+
+def _metric_lines(tables: list[Table]) -> Iterator[str]:
+    rows = [row for table in tables for row in table.rows() if row.metrics]
+    for row in rows:
+        lead = f"{row.target.name} " if len(rows) > 1 else ""
+        yield from (printable(f"{lead}{name}: {metric_cell(metric)}") for name, metric in (row.metrics or {}).items())
+
+
+def _status(outcome: Outcome) -> ExitStatus:
+    return ExitStatus.FAILED if outcome.summary.incomplete else ExitStatus.OK

@@ -1,0 +1,157 @@
+"""`msprobe run_ut`, which 26.x calls `acc_check`, and `multi_run_ut`."""
+
+import argparse
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from msprobe.cli import console
+from msprobe.cli.options.argument_types import positive
+from msprobe.cli.status import ExitStatus
+from msprobe.comparison.results import Verdict
+from msprobe.config.config_json.run_ut_section import load_replay_settings
+from msprobe.core.errors import UserError
+from msprobe.core.files.reading import optional_path, user_path
+from msprobe.dump.read.layout import find_dumps
+from msprobe.replay.outcomes import Status, Task
+from msprobe.replay.recorded_calls import RecordedCall, one_dump_file, read_calls
+from msprobe.replay.run_ut.check_dump import Choice, Score, check_calls, without_repeats
+from msprobe.replay.run_ut.result_files import CheckTables
+from msprobe.replay.workers import TIMEOUT, Replayer
+from msprobe.report.summary_text import Line
+
+_LISTED = 5
+_MAX_WORKERS = 64
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-api_info", "--api_info_file", metavar="DUMP", help="a dump.json, or a folder that holds one")
+    add("-d", "--device", nargs="+", default=["0"], help="accelerators' numbers, or names such as cpu (default: 0)")
+    add("-j", "--jit_compile", action="store_true", help="on an NPU, compile operators just in time")
+    add("--timeout", type=positive, default=TIMEOUT, metavar="SECONDS", help="for one call (default: %(default)d)")
+
+
+def add_arguments(parser: argparse.ArgumentParser, workers: int | None = 1) -> None:
+    parser.epilog = (
+        "Exit status: 1 when a call fails, none was checked, or the input is incomplete; 2 for unusable input."
+    )
+    add_device_arguments(parser)
+    add = parser.add_argument
+    add("-o", "--out_path", "--output_path", default=".", metavar="OUT", help="default: the working folder")
+    add(
+        "-config",
+        "--config_path",
+        metavar="FILE",
+        help="a config.json with white and black lists, or for online checks",
+    )
+    add(
+        "-f", "--filter_api", action="store_true", help="leave out calls that differ from an earlier one only in values"
+    )
+    add("-save_error_data", action="store_true", help="save the tensors of calls that do not pass")
+    add("-csv_path", "--result_csv_path", metavar="FILE", help="resume this result file")
+    add(
+        "-n",
+        "--num_splits",
+        "--jobs",
+        type=positive,
+        default=workers,
+        metavar="N",
+        help=f"worker processes, up to {_MAX_WORKERS}",
+    )
+
+
+def run(arguments: argparse.Namespace) -> ExitStatus:
+    settings = load_replay_settings(optional_path(arguments.config_path))
+    if (arguments.num_splits or 1) > _MAX_WORKERS:
+        raise UserError(f"-n is {arguments.num_splits}", remedy=f"ask for up to {_MAX_WORKERS} workers")
+    errors = user_path(settings.error_data_path or ".") / f"ut_error_data{time.strftime('%Y%m%d%H%M%S')}"
+    task = Task(
+        uses_jit=arguments.jit_compile,
+        with_columns=True,
+        error_folder=str(errors) if arguments.save_error_data else None,
+    )
+    choice, score = Choice(settings.white_list, settings.black_list), Score()
+    jobs = arguments.num_splits and max(arguments.num_splits, len(arguments.device))
+    with Replayer(task, jobs, arguments.timeout) as replayer:
+        if settings.is_online:
+            from msprobe.capture.log_setup import show_messages
+            from msprobe.replay.online.receiver import Receiver
+
+            show_messages()
+            files = Receiver(settings, choice, replayer, user_path(arguments.out_path), score).run()
+            return show_score(score, files, [])
+        calls, notes = read_api_calls(arguments, score), []
+        used = {call.api for call in calls}
+        notes += [
+            f'the dump has no call of "{api}"' for api in (*choice.white_list, *choice.black_list) if api not in used
+        ]
+        if arguments.filter_api:
+            repeats, calls = len(calls), without_repeats(calls)
+            notes.append(f"{repeats - len(calls):,} calls repeat an earlier one, and were left out")
+        replayer.resolve_devices(distinct(arguments.device))
+        tables, calls = _tables(arguments, calls, score)
+        with tables.failing_until_done(), closing(console.ProgressMeter(verb="replaying", unit="calls")) as meter:
+            check_calls(calls, choice, replayer, tables, score, lambda done: meter("", done, len(calls)))
+            for reason in score.incomplete:
+                tables.add_gap(reason)
+    return show_score(score, [tables.result, tables.details, *[errors] * errors.exists()], notes)
+
+
+def read_api_calls(arguments: argparse.Namespace, score: Score) -> list[RecordedCall]:
+    if arguments.api_info_file is None:
+        raise UserError("there is no dump to replay", remedy="add -api_info dump.json")
+    dump, calls = read_calls(one_dump_file(user_path(arguments.api_info_file)))
+    if not calls and dump.damage:
+        raise UserError(dump.damage, remedy="copy the dump again, or record it again")
+    if not calls:
+        raise UserError(f"{dump.path} holds no API call", remedy="record at level L1 or mix")
+    score.incomplete += filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()])
+    return calls
+
+
+def distinct(devices: list[str]) -> list[str]:
+    if len(set(devices)) < len(devices):
+        raise UserError(f"the devices are {' '.join(devices)}", remedy="name each once")
+    return devices
+
+
+def show_score(score: Score, files: Sequence[Path], notes: list[str]) -> ExitStatus:
+    counts, failed = score.statuses, score.statuses[Status.ERROR]
+    if failed or score.incomplete or not score.has_checked:
+        wrong = f"{failed:,} call{'s are' if failed > 1 else ' is'} wrong"
+        tone, headline = (
+            Verdict.ERROR,
+            wrong if failed else "the check is incomplete" if score.incomplete else "nothing was checked",
+        )
+    else:
+        is_whole = not (score.skips or counts[Status.SKIP] or counts[Status.WARNING])
+        tone = Verdict.PASS if is_whole else Verdict.WARNING
+        headline = "every call is right" if is_whole else "no call is wrong, but some were skipped or overflow"
+    lines = [Line("Verdict", f"{tone}: {headline}", tone)]
+    lines.append(
+        Line("Calls", ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status]) or "none")
+    )
+    lines += console.labelled(
+        "Wrong", console.abridged([f"{name}: {why}" for name, why in score.failures], _LISTED), Verdict.ERROR
+    )
+    lines += console.labelled(
+        "Skipped", console.abridged([f"{n:,}: {why}" for why, n in score.skips.most_common()], _LISTED)
+    )
+    lines += [*console.labelled("Incomplete", score.incomplete, Verdict.ERROR), *console.labelled("Note", notes)]
+    console.show([*lines, *console.file_lines(files)])
+    return ExitStatus.FAILED if tone is Verdict.ERROR else ExitStatus.OK
+
+
+def _tables(
+    arguments: argparse.Namespace, calls: list[RecordedCall], score: Score
+) -> tuple[CheckTables, list[RecordedCall]]:
+    """With the calls that they still lack."""
+    if arguments.result_csv_path is None:
+        return CheckTables.create(user_path(arguments.out_path)), calls
+    tables, done = CheckTables.resume(user_path(arguments.result_csv_path))
+    for name, statuses in done.items():
+        score.count(statuses)
+        score.failures += [(name, "see the earlier rows")] * (Status.ERROR in statuses)
+    return tables, [call for call in calls if call.name not in done]

@@ -1,0 +1,1 @@
+"""Measuring how far paired tensors lie apart, from their files or from their statistics."""

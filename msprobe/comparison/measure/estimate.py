@@ -1,0 +1,120 @@
+"""What max, min, mean and norm reveal of the error between two tensors.
+
+They can only show part of it: values that were reordered, for one, leave all four as they were. Sketches and
+samples, which msprobe's own recorder adds, improve on them.
+"""
+
+import math
+
+from msprobe.comparison.measure.sampled import refine_by_samples
+from msprobe.comparison.measure.sketches import refine_by_sketches
+from msprobe.core.dtypes import FLOAT32, coarser, find_dtype
+from msprobe.core.statistics.difference import Deviation
+from msprobe.core.statistics.sums import MASK_CEILING, same_mask
+from msprobe.dump.model import Statistic, Tensor
+
+_EMPTY = Deviation(0.0, 0.0, 0.0, 0.0, 0.0, 0)
+
+
+def estimate_deviation(target: Tensor, bench: Tensor) -> Deviation | None:
+    """For tensors of one shape. None when a side has no statistics."""
+    count = math.prod(target.shape)
+    if not count:
+        return _EMPTY
+    bound = _from_statistics(target, bench, count)
+    if not (bound and target.sketch and bench.sketch):
+        return bound
+    estimate = refine_by_sketches(bound, target, bench, _extremes_gap(target, bench) if bound.differing else 0.0)
+    return refine_by_samples(estimate, target, bench) if target.sample and bench.sample else estimate
+
+
+def _extremes_gap(target: Tensor, bench: Tensor) -> float:
+    """Return how far the maxima or the minima lie apart, leaving out masks and what is not finite."""
+    gap = 0.0
+    for t, b in ((target.max or 0, bench.max or 0), (target.min or 0, bench.min or 0)):
+        if b <= MASK_CEILING:
+            dtypes = find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32
+            if same_mask(t, b, coarser(*dtypes).epsilon, dtypes[0] != dtypes[1]):
+                continue
+        if gap < abs(t - b) < math.inf:
+            gap = abs(t - b)
+    return gap
+
+
+def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | None:
+    t_max, t_min, t_mean, t_norm = target[2:6]
+    b_max, b_min, b_mean, b_norm = bench[2:6]
+    if t_max is None or t_min is None or b_max is None or b_min is None:
+        return None
+    dtype = coarser(find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32)
+
+    # A mask constant or an infinity swamps the mean and the norm, and is no measure of the other elements.
+    if b_min <= MASK_CEILING or not math.isfinite(t_max + t_min + b_max + b_min):
+        mixed = find_dtype(target.dtype) != find_dtype(bench.dtype)
+        masked = [same_mask(t, b, dtype.epsilon, mixed) for t, b in ((t_max, b_max), (t_min, b_min))]
+        extremes = [pair for pair, mask in zip(((t_max, b_max), (t_min, b_min)), masked, strict=True) if not mask]
+        finite = [(t, b) for t, b in extremes if math.isfinite(t) and math.isfinite(b)]
+        if len(finite) < 2:
+            return _from_extremes(extremes, finite)
+
+    max_abs = max(abs(t_max - b_max), abs(t_min - b_min))
+    if dtype.is_exact and type(t_max) is not type(b_max) and max_abs <= FLOAT32.epsilon * max(b_max, -b_min):
+        max_abs = 0  # some generations cast integers to float32 first
+    peak = max(b_max, -b_min)
+    root_count = math.sqrt(count)
+    has_norms = _usable(t_norm, t_max, t_min) and _usable(b_norm, b_max, b_min)
+    scale = abs(b_norm) / root_count if has_norms else peak  # type: ignore[arg-type]
+    rms = max_abs / peak * scale if peak else max_abs
+
+    # Mean and norm were summed on each device, in the tensor's own dtype: they differ even for equal tensors.
+    slack = scale * (dtype.epsilon + FLOAT32.epsilon * (2 + root_count + count / 1000))
+    gain, offset = 1.0, 0.0
+    if has_norms:
+        gain = abs(t_norm / b_norm) if b_norm else 1.0  # type: ignore[operator]
+        rms = max(rms, abs(abs(t_norm) / root_count - scale) - slack)  # type: ignore[arg-type]
+    if t_mean is not None and b_mean is not None and math.isfinite(t_mean + b_mean):
+        offset = t_mean - b_mean
+        rms = max(rms, abs(offset) - slack)
+    relative = rms / scale if scale else math.inf if rms else 0.0
+    # Some devices' max and min skip NaN. It still shows in the sums, where the values are too small to overflow them.
+    can_overflow = max(peak, t_max, -t_min) * root_count > (6e4 if dtype.size <= 2 else 1e18)
+    odd_sums = not can_overflow and _has_odd_sums(t_mean, t_norm) != _has_odd_sums(b_mean, b_norm)
+    return Deviation(
+        rms,
+        scale,
+        peak,
+        max(max_abs, rms),
+        relative,
+        int(rms > 0),
+        odd_sums,
+        gain=gain,
+        offset=offset,
+        estimated=True,
+        nearest_zero=max(b_min, -b_max, 0.0),
+    )
+
+
+def _usable(norm: Statistic, highest: float, lowest: float) -> bool:
+    """A norm can overflow or underflow where no element does."""
+    return norm is not None and math.isfinite(norm) and abs(norm) >= max(highest, -lowest) * 0.9
+
+
+def _has_odd_sums(mean: Statistic, norm: Statistic) -> bool:
+    return not math.isfinite((mean or 0) + (norm or 0))
+
+
+def _from_extremes(extremes: list[tuple[float, float]], finite: list[tuple[float, float]]) -> Deviation:
+    odd = [pair for pair in extremes if pair not in finite]
+    gap, size = max(((abs(t - b), abs(b)) for t, b in finite), default=(0.0, 0.0))
+    return Deviation(
+        rms=gap,
+        scale=size,
+        peak=size,
+        max_abs=gap,
+        max_relative=gap / size if size else 0.0,
+        differing=int(gap > 0),
+        nonfinite_mismatches=sum(t != b and not (math.isnan(t) and math.isnan(b)) for t, b in odd),
+        target_nonfinite=sum(not math.isfinite(t) for t, _ in odd),
+        bench_nonfinite=sum(not math.isfinite(b) for _, b in odd),
+        estimated=True,
+    )

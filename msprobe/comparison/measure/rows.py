@@ -1,0 +1,102 @@
+"""Giving each paired tensor its measurements: from its files in worker processes, or else from its statistics."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from msprobe.comparison.measure.estimate import estimate_deviation
+from msprobe.comparison.results import CallPair, Row
+from msprobe.core.dtypes import find_dtype
+from msprobe.core.pools.pool import Failure, Pool, Task
+from msprobe.core.statistics.difference import Deviation
+from msprobe.dump.model import BareValue, Dump, Malformed, Tensor, Value
+
+if TYPE_CHECKING:
+    from msprobe.comparison.measure.tensor_pairs import Source
+
+MEASURE_PAIR = "msprobe.comparison.measure.tensor_pairs:measure_pair"
+Progress = Callable[[str, int, int], None]  # the table, its bytes done, its bytes in all
+
+
+def measure_statistics(calls: list[CallPair]) -> None:
+    """Estimate the deviation of each pair that has no measured one."""
+    known: dict[tuple[int, int], Deviation | None] = {}
+    for pair in calls:
+        for row in pair.rows:
+            target = row.target.content
+            bench = row.bench.content if row.bench else None
+            if type(target) is Tensor and type(bench) is Tensor:
+                if row.deviation is None and target.shape == bench.shape:
+                    key = (id(target), id(bench))
+                    row.deviation = known.get(key) or known.setdefault(key, estimate_deviation(target, bench))
+            elif type(target) is Malformed:
+                row.unreadable = _complaint("target", row.target, target)
+            elif type(bench) is Malformed:
+                row.unreadable = _complaint("bench", row.bench or row.target, bench)
+
+
+def measure_tensors(
+    calls: list[CallPair], target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
+) -> None:
+    rows: list[Row] = []
+    tasks: list[Task] = []
+    for pair in calls:
+        for row in pair.rows:
+            if task := reading_task(row, target, bench):
+                rows.append(row)
+                tasks.append(task._replace(files=files_of(task.arguments)))
+            elif _has_elements_to_compare(row):
+                side = "bench" if row.target.file else "target"
+                row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
+
+    done, total = 0, sum(task.size for task in tasks)
+    for index, result in pool.run(MEASURE_PAIR, tasks):
+        row = rows[index]
+        if not isinstance(result, Failure):
+            row.difference, row.deviation = result, result.deviation
+        elif result.worker_lost:
+            row.unreadable = f"{row.target.file} was not measured: {result.reason}"
+        else:
+            row.unreadable = result.reason
+        done += tasks[index].size
+        progress(done, total)
+
+
+def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
+    """The task that reads both of a row's files, if it has files of the same shape."""
+    sources = source_of(target, row.target), source_of(bench, row.bench)
+    if sources[0] is None or sources[1] is None or sources[0][3] != sources[1][3] or 0 in sources[0][3]:
+        return None
+    element_sizes = [dtype.size if (dtype := find_dtype(source[2])) else 4 for source in (sources[0], sources[1])]
+    return Task(sources, math.prod(sources[0][3]) * sum(element_sizes))
+
+
+def files_of(sources: Iterable["Source | None"]) -> tuple[str, ...]:
+    return tuple(os.path.join(source[0] or "", source[1]) for source in sources if source)
+
+
+def _complaint(side: str, value: Value, malformed: Malformed) -> str:
+    if isinstance(value, BareValue):
+        return f"cannot read the {side}'s {value.file}{f' at {value.key}' if value.key else ''}: {malformed.reason}"
+    return f"the {side}'s record of {value.name} is malformed: {malformed.reason}"
+
+
+def source_of(dump: Dump, value: Value | None) -> "Source | None":
+    """With absolute paths, since a cluster's workers have other working folders."""
+    if value is None or value.file is None or type(value.content) is not Tensor:
+        return None
+    if isinstance(value, BareValue) and value.opener:
+        return None, value.file, value.content.dtype, value.content.shape, value.opener
+    if isinstance(value, BareValue):
+        return None, os.path.abspath(value.file), value.content.dtype, value.content.shape, value.key
+    return os.path.abspath(dump.tensor_folder), value.file, value.content.dtype, value.content.shape, None
+
+
+def _has_elements_to_compare(row: Row) -> bool:
+    """Tensors without storage, such as meta tensors, have neither a file nor statistics."""
+    values = (row.target, row.bench) if row.bench else ()
+    tensors = [value.content for value in values if type(value.content) is Tensor]
+    if len(tensors) < 2 or tensors[0].shape != tensors[1].shape or 0 in tensors[0].shape:
+        return False
+    return any(tensor.max is not None for tensor in tensors) or any(value.file for value in values)

@@ -1,0 +1,101 @@
+"""What two samples prove of the error between their tensors. A tensor that is kept whole is measured exactly."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import ne, sub
+
+from msprobe.comparison.measure.sketches import projection
+from msprobe.core.dtypes import find_dtype
+from msprobe.core.statistics.difference import Deviation
+from msprobe.core.statistics.sample import SIZE, sample_values, stored_places
+from msprobe.core.statistics.sums import MASK_CEILING, KernelOptions, same_mask
+from msprobe.dump.model import Tensor
+
+
+def refine_by_samples(estimate: Deviation, target: Tensor, bench: Tensor) -> Deviation:
+    """Raise `estimate` to what the sampled elements prove. It stands where they cannot be read."""
+    if target.sample == bench.sample and not estimate.differing:
+        return estimate
+    count, dtypes = math.prod(bench.shape), (find_dtype(target.dtype), find_dtype(bench.dtype))
+    if dtypes[0] is None or dtypes[1] is None:
+        return estimate
+    ours: Sequence[float] | None = sample_values(target.sample, dtypes[0], count)
+    theirs: Sequence[float] | None = sample_values(bench.sample, dtypes[1], count)
+    if ours is None or theirs is None:
+        return estimate
+
+    is_exact, distance = dtypes[0].is_exact and dtypes[1].is_exact, math.dist(ours, theirs)
+    if count > SIZE and not is_exact and distance <= estimate.max_abs:  # the usual case: they add nothing
+        return estimate
+    if count > SIZE and (distinct := _distinct(bench.shape)):
+        ours, theirs = [ours[index] for index in distinct], [theirs[index] for index in distinct]
+    options = KernelOptions.for_dtypes(dtypes[0], dtypes[1])
+    if not math.isfinite(distance) or min(theirs) <= MASK_CEILING:
+        ours, theirs, odd = _without_masks_and_nonfinite(ours, theirs, options)
+    else:
+        odd = 0, 0, 0
+    if count <= SIZE:
+        return _measured(ours, theirs, odd, options)._replace(nearest_zero=estimate.nearest_zero)
+
+    gaps = list(map(sub, ours, theirs))
+    rms = max(estimate.rms, math.hypot(*gaps) / math.sqrt(count))
+    differing = int(rms > 0)
+    if is_exact and differing:
+        differing = max(1, round(count * sum(map(bool, gaps)) / len(gaps)))
+    mismatches, target_nonfinite, bench_nonfinite = odd
+    if mismatches > estimate.nonfinite_mismatches:
+        estimate = estimate._replace(
+            nonfinite_mismatches=mismatches,
+            target_nonfinite=max(estimate.target_nonfinite, target_nonfinite),
+            bench_nonfinite=max(estimate.bench_nonfinite, bench_nonfinite),
+        )
+    max_abs = max(estimate.max_abs, float(max(map(abs, gaps), default=0)))
+    return estimate._replace(rms=rms, max_abs=max_abs, differing=differing)
+
+
+@lru_cache(maxsize=4096)
+def _distinct(shape: tuple[int, ...]) -> list[int] | None:
+    """Return one of a sample's elements for each of its places, or None if no place repeats."""
+    indices = {place: index for index, place in enumerate(stored_places(shape))}
+    return list(indices.values()) if len(indices) < SIZE else None
+
+
+def _without_masks_and_nonfinite(
+    target: Sequence[float], bench: Sequence[float], options: KernelOptions
+) -> tuple[list[float], list[float], tuple[int, int, int]]:
+    """Return the other elements, and the counts of non-finite mismatches and of each side's non-finite values."""
+    kept_target, kept_bench = [], []
+    mismatches = target_nonfinite = bench_nonfinite = 0
+    for t, b in zip(target, bench, strict=True):
+        if b <= MASK_CEILING and same_mask(t, b, options.mask_tolerance, options.infinity_is_mask):
+            continue
+        if math.isfinite(t) and math.isfinite(b):
+            kept_target.append(t)
+            kept_bench.append(b)
+        else:
+            mismatches += t != b and not (math.isnan(t) and math.isnan(b))
+            target_nonfinite += not math.isfinite(t)
+            bench_nonfinite += not math.isfinite(b)
+    return kept_target, kept_bench, (mismatches, target_nonfinite, bench_nonfinite)
+
+
+def _measured(
+    target: Sequence[float], bench: Sequence[float], odd: tuple[int, int, int], options: KernelOptions
+) -> Deviation:
+    gaps, count, norm = list(map(sub, target, bench)), max(len(bench), 1), math.hypot(*bench)
+    relative = (abs(gap) / (abs(b) or options.zero_guard) for gap, b in zip(gaps, bench, strict=True))
+    return Deviation(
+        math.hypot(*gaps) / math.sqrt(count),
+        norm / math.sqrt(count),
+        float(max(map(abs, bench), default=0)),
+        float(max(map(abs, gaps), default=0)),
+        max(relative, default=0.0),
+        sum(map(ne, target, bench)),
+        *odd,
+        gain=projection(target, bench, norm),
+        offset=sum(gaps) / count,
+        sign_flips=sum((t > 0) != (b > 0) for t, b in zip(target, bench, strict=True)),
+        estimated=True,  # there are no tensor files for a closer look, and `local` and `spike` are not measured
+        sketched=True,
+    )

@@ -1,0 +1,1 @@
+"""Deciding what is compared with what, and noting what only one side has."""

@@ -1,0 +1,101 @@
+"""What one side has and the other lacks, and whether that leaves the comparison incomplete."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+
+from msprobe.comparison.plan.early_stop import describe_calls, find_early_stop
+from msprobe.comparison.results import Table
+from msprobe.core.errors import UserError
+from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Tensor
+from msprobe.dump.read.dump_json import read_dump
+from msprobe.operators.copies import only_copies
+
+
+def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None:
+    """Fill the table's `absent`, `bench_only_*` and `summary.unmatched`. `lent`: as in `Alignment`."""
+    partnered = {id(pair.bench) for pair in table.calls}
+    partnered.update(id(pair.target) for pair in table.calls if pair.bench)
+    alone = table.bench_only_calls = [call for call in bench.calls if id(call) not in partnered]
+    table.bench_only_rows = sum(id(value) not in lent for call in alone for value in call.values)
+    partnered.update(id(call) for call in alone if call.values and all(id(value) in lent for value in call.values))
+    table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
+
+    partnered_names = {pair.bench.name for pair in table.calls if pair.bench} if alone else set()
+    # A copy is compared where it is used, and a recomputation of the bench has been compared as its first run.
+    harmless = {id(call) for call in alone if call.first_run in partnered_names or only_copies(call)}
+    harmless.update(id(pair.target) for pair in table.calls if not pair.bench and only_copies(pair.target))
+    if harmless:
+        target, bench = (
+            replace(dump, calls=[c for c in dump.calls if id(c) not in harmless]) for dump in (target, bench)
+        )
+
+    is_loose = target.format is Format.LOOSE  # these have no order, so no side can stop early
+    unmatched = [*target.skipped, *bench.skipped]
+    unmatched += [
+        f"only the {side} has {describe_calls(run, 'values' if is_loose else 'calls')}"
+        for side, dump in (("target", target), ("bench", bench))
+        for run in _runs(dump.calls, partnered)
+    ]
+    unmatched += [
+        f"only the bench has {value.name}" for pair in table.calls for value in pair.bench_only if value.content
+    ]
+    table.summary.unmatched += unmatched
+
+    table.absent += [dump.damage for dump in (target, bench) if dump.damage]
+    # A malformed record that has a partner gets its own complaint, which names the real cause.
+    has_partner = any(row.bench and _holds_data(row.target.content) for row in table.rows())
+    if not has_partner and _lacks_basis(table, bench):
+        counts = (
+            f"the target has {len(target.calls):,} {'values' if is_loose else 'calls'}, the bench {len(bench.calls):,}"
+        )
+        table.absent.append(f"nothing was compared: no tensor of the target has both values and a partner ({counts})")
+    elif not (target.damage or is_loose) and (stop := find_early_stop(table, target, bench, partnered)):
+        table.absent.append(stop)
+
+
+def in_the_mode_of_the_run(tables: Iterable[Table]) -> Iterator[Table]:
+    """The same tables in the same order, where one without calls has taken the mode of its neighbours.
+
+    Each mode has its own verdict column and failing word. A gate that looks for `Warning` in statistics tables
+    would pass a missing rank that was written as a tensor table.
+    """
+    mode: Mode | None = None
+    waiting: list[Table] = []
+    for table in tables:
+        waiting.append(table)
+        mode = table.mode if table.calls else mode
+        while mode and waiting:
+            waiting[0].mode = mode
+            yield waiting.pop(0)
+        del table  # before the next is made
+    mode = _recorded_mode(waiting)
+    for table in waiting:
+        table.mode = mode or table.mode
+        yield table
+
+
+def _recorded_mode(tables: list[Table]) -> Mode | None:
+    mode = None
+    for path in (path for table in tables for path in (table.target, table.bench) if path):
+        with suppress(UserError):
+            dump = read_dump(path)
+            mode = dump.mode
+            if dump.calls:  # only its tensors tell a checksum dump from a statistics dump
+                break
+    return mode
+
+
+def _holds_data(content: Content) -> bool:
+    return type(content) is Malformed or (type(content) is Tensor and 0 not in content.shape)
+
+
+def _lacks_basis(table: Table, bench: Dump) -> bool:
+    """Values saved by hand may be plain numbers only, and comparing those is a comparison."""
+    values = [value for call in (*bench.calls, *(pair.target for pair in table.calls)) for value in call.values]
+    return any(type(value.content) is Tensor for value in values) or not any(row.bench for row in table.rows())
+
+
+def _runs(calls: Iterable[Call], partnered: set[int]) -> list[list[Call]]:
+    return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in partnered) if not has_partner]

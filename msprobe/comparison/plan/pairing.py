@@ -1,0 +1,102 @@
+"""From two paths to tables whose calls are paired, and not yet measured."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from msprobe.comparison.alignment.pair_calls import align
+from msprobe.comparison.alignment.renaming import Usage, describe_unused
+from msprobe.comparison.plan.completeness import record_gaps
+from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
+from msprobe.comparison.plan.left_out import LeftOut
+from msprobe.comparison.plan.recorders import differing_settings, reconcile_gradients, reconcile_overwritten_inputs
+from msprobe.comparison.request import Request
+from msprobe.comparison.results import Summary, Table
+from msprobe.core.errors import UserError
+from msprobe.core.pools.pool import Pool
+from msprobe.dump.model import Dump, Format, Mode
+from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
+from msprobe.dump.read.layout import DumpFile, find_dumps
+
+_WEAKNESS = {
+    Mode.STATISTICS: "statistics are a weak check: max, min, mean and norm miss reordered values and small regions",
+    Mode.CHECKSUM: "checksums show any difference, and cannot tell rounding from a fault",
+}
+
+
+class Paired(NamedTuple):
+    table: Table
+    dumps: tuple[Dump, Dump] | None = None  # the target's and the bench's, if both could be read
+
+
+class Pairing:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        target, bench = find_dumps(request.target), find_dumps(request.bench)
+        self.plan = plan_comparison(target, bench, request.ranks, request.steps)
+        self._files = [{file.path: file for file in layout.files} for layout in (target, bench)]
+        self._usage: Usage = {}
+        self._unusable: list[UserError] = []
+
+    def pair_calls(self, pair: DumpPair, pool: Pool) -> Paired:
+        table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR, absent=list(self.plan.stale))
+        if pair.target is None or pair.bench is None:
+            table.absent.append(pair.missing or "")
+            return Paired(table)
+        try:
+            target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench], pool)
+        except UserError as error:  # one bad rank must not cost the others their comparison
+            self._unusable.append(error)
+            table.absent.append(error.cause)
+            return Paired(table)
+
+        left_out = LeftOut(target, bench)
+        left_out.remove_calls()
+        reconciled = reconcile_gradients(target, bench)
+        reconcile_overwritten_inputs(target, bench)
+        alignment = align(target, bench, self._request.matching, self._usage)
+        left_out.remove_values(alignment.pairs)
+        reconciled += left_out.describe()
+        table.calls = alignment.pairs
+        table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
+        table.first_generation = target.first_generation and bench.first_generation
+        table.across_frameworks = target.framework != bench.framework
+        table.can_be_replayed = target.format is Format.RECORDS and target.framework == "pytorch"
+        notes = (_mode_notes(target, bench, table.mode), reconciled, alignment.notes, target.notes, bench.notes)
+        table.summary.notes = list(chain(*notes))
+        table.summary.settings = differing_settings(target, bench)
+        record_gaps(table, target, bench, alignment.lent)
+        return Paired(table, (target, bench))
+
+    def finish(self, summary: Summary) -> None:
+        """What can be said only once every pair has been read."""
+        if self._unusable and len(self._unusable) == len(self.plan.pairs):
+            raise self._unusable[0]
+        summary.unmatched[:0] = self.plan.skipped
+        summary.notes[:0] = describe_unused(self._request.matching, self._usage)
+
+    def _read(self, target_file: DumpFile, bench_file: DumpFile, pool: Pool) -> tuple[Dump, Dump]:
+        if target_file.format is Format.RECORDS:
+            target, bench = read_dump(target_file.path), read_dump(bench_file.path)
+            attach_stacks(target, self._request.stack if len(self.plan.pairs) == 1 else None)
+            attach_parents(target)
+            return target, bench
+        from msprobe.dump.read.graph import read_graph
+        from msprobe.dump.read.loose import read_loose
+
+        read = read_graph if target_file.format is Format.GRAPH else read_loose
+        return read(target_file, pool), read(bench_file, pool)  # only the files can tell what they hold
+
+
+def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:
+    if target.path.samefile(bench.path):
+        yield f"target and bench are the same file, {target.path}"
+    if target.mode is not bench.mode:
+        yield (
+            f"the target is a {target.mode.value} dump and the bench a {bench.mode.value} dump, "
+            "so only their statistics were compared"
+        )
+    if mode is Mode.STATISTICS and target.environment and bench.environment:
+        yield "sketches show the size of an error, and can miss a few bad elements among rounding; tensors show more"
+    elif mode in _WEAKNESS:
+        yield _WEAKNESS[mode]

@@ -1,0 +1,195 @@
+"""From the content of a `config.json` to a `Config` and everything that is wrong with it, at once."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from msprobe.config.config_json.cross_checks import cross_check
+from msprobe.config.config_json.fields import closest, suggestion
+from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Load, Section, Slice
+from msprobe.config.json_file import load_json
+from msprobe.config.remarks import Remark, Severity, setting
+from msprobe.core.errors import UserError
+
+EXAMPLE = '{"task": "statistics", "dump_path": "./dump", "level": "L1"}'
+_ATB_KEYS = frozenset({"exec_range", "ids", "op_name", "save_child", "filter_level"})
+_DEEPEST = 4  # the keys of a slice
+_EXPECTED = {
+    "bool_type": "make it true or false, without quotes",
+    "int_type": "make it a whole number, without quotes",
+    "float_type": "make it a number, without quotes",
+    "string_type": "make it text, in quotes",
+    "list_type": "make it a list, in [ ]",
+    "model_type": "make it an object, in {{ }}",
+    "greater_than_equal": "make it {ge} or more",
+    "less_than_equal": "make it {le} or less",
+    "less_than": "make it less than {lt}",
+    "missing": "add it",
+    "too_short": "fill it in",
+    "string_too_short": "fill it in",
+}
+
+
+class Checked(NamedTuple):
+    config: Config  # where a key is at fault, it holds the default
+    remarks: list[Remark]
+
+    def require(self, source: str, *stoppers: Severity) -> Config:
+        """Raises one `UserError` that names every error, and every remark of the other given severities."""
+        remarks = [remark for remark in self.remarks if remark.severity in (Severity.ERROR, *stoppers)]
+        if not remarks:
+            return self.config
+        causes = [f"{source}: {explained(remark)}" for remark in remarks]
+        earlier = "".join(f"{c}\n  try: {r.remedy}\n" for c, r in zip(causes[:-1], remarks, strict=False))
+        raise UserError(earlier + causes[-1], remarks[-1].remedy)
+
+
+def explained(remark: Remark) -> str:
+    return (
+        f"{remark.cause}, which is valid, but msprobe cannot record with it"
+        if remark.severity is Severity.NOTE
+        else remark.cause
+    )
+
+
+def check_config_file(path: Path, overrides: Mapping[str, object] | None = None) -> Checked:
+    return check_config(load_json(path, EXAMPLE), str(path), overrides)
+
+
+def check_config(content: object, source: str, overrides: Mapping[str, object] | None = None) -> Checked:
+    """Raises `UserError` only when `content` is no such config at all."""
+    if not isinstance(content, dict):
+        raise UserError(f"{source} does not hold a JSON object", remedy=f"write {EXAMPLE}")
+    if not _ATB_KEYS.isdisjoint(content) and "dump_path" not in content:
+        raise UserError(
+            f"{source} configures an ATB inference dump, another tool's file of the same name",
+            remedy="write a config for this one with: msprobe config init",
+        )
+    if "data" in content and "task" in content:
+        raise UserError(f"{source} is a dump, not a config", remedy="name the config.json that it was recorded with")
+
+    given = _without_blanks({**content, **(overrides or {})}, 0)
+    try:  # pydantic cannot word an error about a lone surrogate. In a path, one stands for a byte that is not UTF-8
+        json.dumps({**given, "dump_path": None}, ensure_ascii=False, skipkeys=True, default=repr).encode()
+    except UnicodeEncodeError as refusal:
+        escape = ascii(refusal.object[refusal.start]).strip("'")
+        raise UserError(f"{source} holds {escape}, which is half of a character", remedy="type it again") from None
+    task = given.get("task", "statistics")
+    remarks: list[Remark] = []
+    faulty: set[str] = set()
+    while True:  # once more without the keys at fault, so that the rules can look at the others
+        try:
+            config = Config.model_validate(given)
+            break
+        except ValidationError as failure:
+            errors = failure.errors()
+        for error in errors:
+            place = error["loc"]
+            is_idle = place[0] in TASKS and place[0] != task and task in TASKS
+            if not (error["type"] == "missing" and _dotted(place) in faulty):  # it was there, and has been named
+                remarks.append(_worded(error, given, Severity.WARNING if is_idle else Severity.ERROR))
+        for error in errors:
+            faulty |= _remove(given, error)
+    if "task" not in faulty:
+        remarks += [*cross_check(config, faulty), *_overlooked_sections(config)]
+    return Checked(config, sorted(remarks, key=lambda remark: list(Severity).index(remark.severity)))
+
+
+def _without_blanks(node: Any, depth: int) -> Any:
+    """A copy without comments, and without the keys that the original takes for absent."""
+    if isinstance(node, list) and depth < _DEEPEST:
+        return [_without_blanks(item, depth + 1) for item in node]
+    if not isinstance(node, dict) or depth >= _DEEPEST:
+        return node
+    return {
+        key: _without_blanks(value, depth + 1)
+        for key, value in node.items()
+        if not re.match(COMMENT, key)
+        and (value is not None or key not in _known_keys(depth))
+        and not (value == "" and key in ("task", "level", "dump_path"))
+    }
+
+
+def _known_keys(depth: int) -> set[str]:
+    """Those that may be null. A null section is a slip, and a misspelt key is one whatever it holds."""
+    if depth == 0:
+        return set(_keys(Config)) - set(TASKS)
+    return {key for model in _SECTIONS.values() for key in _keys(model)} | set(_keys(Slice))
+
+
+def _keys(model: type[Section]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+_SECTIONS: dict[str, type[Section]] = {**{task: type(getattr(Config(), task)) for task in TASKS}, "load": Load}
+
+
+def _dotted(place: tuple[int | str, ...]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
+
+
+def _remove(given: dict[str, Any], error: ErrorDetails) -> set[str]:
+    """Takes the key at fault out of `given`, and returns the keys whose value is now unknown."""
+    first, *rest = map(str, error["loc"])
+    if first in _SECTIONS and rest and error["type"] != "missing":
+        given.get(first, {}).pop(rest[0], None)
+        model, prefix, key = _SECTIONS[first], f"{first}.", rest[0]
+    else:
+        given.pop(first, None)
+        model, prefix, key = Config, "", first
+    meant = closest(key, _keys(model)) if key not in _keys(model) else None
+    inner = _keys(_SECTIONS[key]) if not prefix and key in _SECTIONS else []
+    return {prefix + key, prefix + (meant or key), *(f"{key}.{name}" for name in inner)}
+
+
+def _worded(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> Remark:
+    place, kind, context = error["loc"], error["type"], error.get("ctx", {})
+    cause = f'"{_dotted(place)}" is not given' if kind == "missing" else setting(_dotted(place), error["input"])
+    if kind == "extra_forbidden":
+        cause, remedy = f"{cause}, but there is no such key", _right_key(place, given.get("task", "statistics"))
+    elif kind == "literal_error":
+        remedy = suggestion(error["input"], re.findall(r"'([^']*)'", context["expected"]))
+    elif kind == "value_error":
+        remedy = str(context["error"])
+    else:
+        remedy = _EXPECTED[kind].format(**context) if kind in _EXPECTED else error["msg"]
+    if severity is Severity.WARNING:
+        cause += " (this task does not read that section)"
+    return Remark(severity, cause, remedy)
+
+
+def _right_key(place: tuple[int | str, ...], task: object) -> str:
+    key = str(place[-1])
+    model = Config if len(place) == 1 else _SECTIONS[str(place[0])] if len(place) == 2 else Slice
+    owners = [name for name, section in _SECTIONS.items() if key in _keys(section)]
+    if model is not Config and key in _keys(Config):
+        return "move it to the top level"
+    if model is Config and task in owners:
+        return f'move it into the section "{task}"'
+    if owners and model is not Slice:
+        return f"remove it: it is a key of {', '.join(owners)}"
+    if close := closest(key, _keys(model)):
+        return f'did you mean "{close}"?'
+    if model is Config and task in TASKS and (close := closest(key, _keys(_SECTIONS[task]))):
+        return f'did you mean "{close}", in the section "{task}"?'
+    return f"use only these keys: {', '.join(_keys(model))}" if _keys(model) else "remove it: this section has no keys"
+
+
+def _overlooked_sections(config: Config) -> list[Remark]:
+    """Idle sections are normal. One that was edited while the task's own was not is a task that was not switched."""
+    given, stock = config.model_dump(warnings=False), Config().model_dump(warnings=False)
+    edited = [task for task in TASKS if given[task] != stock[task]]
+    return [
+        Remark(
+            Severity.WARNING,
+            f'the section "{task}" holds settings, and is not read, since {setting("task", config.task)}',
+            f'set "task" to "{task}", or move the settings',
+        )
+        for task in edited
+        if config.task not in edited
+    ]

@@ -1,0 +1,225 @@
+"""The pool's work on a Dask cluster. Workers read the files themselves, and return only small records."""
+
+import contextlib
+import logging
+import os
+import pkgutil
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msprobe import __version__
+from msprobe.core.errors import ToolError, UserError
+from msprobe.core.pools.pool import Failure, Task, take_batch
+from msprobe.core.pools.worker import outcome_of
+
+_CONNECT_TIMEOUT = 10.0
+_LONGEST_TIMEOUT = 1e7  # neither Dask nor a lock takes an infinite one
+_DISCONNECTED = "the connection to the Dask scheduler was lost"
+
+Answer = TypeVar("Answer")
+
+
+class ClusterPool:
+    def __init__(self, scheduler: Any, timeout: float, paths: Sequence[Path]) -> None:
+        """`scheduler` is an address, a scheduler file or a `Client`, which stays open. Each worker must see `paths`."""
+        self._scheduler, self._timeout = scheduler, min(timeout, _LONGEST_TIMEOUT)
+        self._has_gone_silent = False
+        self._paths = [os.path.abspath(path) for path in paths]
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> "ClusterPool":
+        try:
+            import distributed
+        except ImportError:
+            raise UserError("a cluster needs Dask", remedy='pip install "dask[distributed]"') from None
+        self._lost_with_its_worker = distributed.KilledWorker
+        with self._exits:
+            if isinstance(self._scheduler, distributed.Client):
+                self._client = self._scheduler
+            else:
+                self._exits.enter_context(_without_dask_tracebacks())
+                self._client = _connect(self._scheduler)
+                self._exits.callback(_try_briefly, self._client.close)
+            self._ask(self._check_workers)
+            self._exits = self._exits.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """The scheduler hands a lost worker's batch to another. One that is lost again and again is taken apart."""
+        waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].size))
+        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        pending: dict[Any, list[int]] = {}
+
+        def submit(batches: list[list[int]]) -> None:
+            work = [_Batch(function, [tasks[index].arguments for index in batch], self._paths) for batch in batches]
+            for future, batch in zip(self._client.map(_run_batch, work, pure=False), batches, strict=True):
+                pending[future] = batch
+                future.add_done_callback(finished.put)
+
+        try:
+            submit(list(iter(lambda: take_batch(waiting, tasks), [])))
+            while pending:
+                future = self._next(finished, lambda: max(tasks[batch[0]].size for batch in pending.values()))
+                if future is None:
+                    silent = Failure("no worker of the cluster finished it in time (see --timeout)", worker_lost=True)
+                    yield from ((index, silent) for batch in pending.values() for index in batch)
+                    return
+                batch, outcomes = pending.pop(future), self._result(future)
+                if outcomes is not None:
+                    yield from zip(batch, outcomes, strict=True)
+                elif len(batch) > 1:
+                    submit([[index] for index in batch])
+                else:
+                    yield batch[0], Failure("each worker that took it was lost", worker_lost=True)
+        finally:
+            if pending and self._client.status == "running":
+                _try_briefly(lambda: self._client.cancel(list(pending)))
+
+    def _next(self, finished: "queue.SimpleQueue[Any]", largest_size: Callable[[], int]) -> Any:
+        """None when nothing has finished for as long as the largest task may take."""
+        begun = time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                future = finished.get(timeout=1)
+                self._has_gone_silent = False
+                return future
+            if self._client.status != "running":
+                raise _lost(_DISCONNECTED)
+            if time.monotonic() - begun > self._timeout * (1 + largest_size() / 1e9):
+                if not self._ask(self._client.nthreads):
+                    raise _lost(f"the Dask cluster has had no worker for {self._timeout:.0f} s")
+                if self._has_gone_silent:  # each table to come would wait as long
+                    raise _lost("the Dask cluster's workers finish nothing any more (see --timeout)")
+                self._has_gone_silent = True
+                return None
+
+    def _ask(self, question: Callable[[], Answer]) -> Answer:
+        seconds = max(self._timeout, _CONNECT_TIMEOUT)
+        try:
+            return _within(seconds, question)
+        except futures.TimeoutError:
+            raise _lost(f"the Dask scheduler or one of its workers has not answered for {seconds:.0f} s") from None
+        except (OSError, futures.CancelledError):
+            raise _lost(_DISCONNECTED) from None
+
+    def _result(self, future: Any) -> list[Any] | None:
+        try:
+            outcomes: list[Any] | str = _within(self._timeout + _CONNECT_TIMEOUT, future.result)
+        except self._lost_with_its_worker:
+            return None
+        except Exception as error:
+            if self._client.status != "running":
+                raise _lost(_DISCONNECTED) from None
+            self._ask(self._check_workers)  # one that joined late may not even be able to load the task
+            raise _lost(f"the Dask cluster failed: {error!r:.300}") from None
+        if isinstance(outcomes, str):
+            raise _unfit([outcomes])
+        return outcomes
+
+    def _check_workers(self) -> None:
+        """By functions of the standard library, which a worker without msprobe can run too."""
+        versions = self._client.run(pkgutil.resolve_name, "msprobe:__version__", on_error="return")
+        sights = {path: self._client.run(os.access, path, os.R_OK, on_error="return") for path in self._paths}
+        workers = self._client.sync(self._client.scheduler.identity)["workers"]
+        complaints = [
+            f"the worker {_named(address, workers.get(address, {}).get('name'))} {complaint}"
+            for address, version in versions.items()
+            if not isinstance(version, OSError)  # it has just died
+            and (complaint := _complaint(version, __version__, [p for p in sights if sights[p].get(address) is False]))
+        ]
+        if complaints:
+            raise _unfit(complaints)
+        if not versions:
+            logging.getLogger("msprobe").warning("the Dask cluster has no worker yet; waiting %.0f s", self._timeout)
+
+
+class _Batch:
+    """No tuple, so that Dask does not look for its own keys and tasks among the arguments."""
+
+    def __init__(self, function: str, arguments: list[tuple[Any, ...]], paths: list[str]) -> None:
+        self.function, self.arguments, self.paths, self.version = function, arguments, paths, __version__
+
+
+def _run_batch(batch: _Batch) -> list[Any] | str:
+    """In a worker. Text says why this worker is unfit."""
+    from distributed import get_worker
+
+    unseen = [path for path in batch.paths if not os.access(path, os.R_OK)]
+    if complaint := _complaint(__version__, batch.version, unseen):
+        return f"the worker {_named(get_worker().address, get_worker().name)} {complaint}"
+    function = pkgutil.resolve_name(batch.function)
+    return [outcome_of(function, arguments) for arguments in batch.arguments]
+
+
+def _complaint(version: object, wanted: str, unseen: list[str]) -> str | None:
+    if version != wanted:
+        return f"runs msprobe {version}, and not {wanted}" if isinstance(version, str) else "cannot import msprobe"
+    return f"cannot see {unseen[0]}" if unseen else None
+
+
+def _named(address: str, name: object) -> str:
+    return address if name in (None, address) else f"{name} ({address})"
+
+
+def _connect(scheduler: object) -> Any:
+    from distributed import Client
+
+    if not isinstance(scheduler, str | os.PathLike) or not (address := os.fspath(scheduler)):
+        raise UserError(f"the scheduler is {scheduler!r}", "give an address such as tcp://10.0.0.7:8786, or a Client")
+    if address.endswith(".json") and not os.path.isfile(address):
+        raise UserError(f"{address} does not exist", remedy="start the scheduler with --scheduler-file first")
+    try:
+        where = {"scheduler_file" if address.endswith(".json") else "address": address}
+        return _within(2 * _CONNECT_TIMEOUT, lambda: Client(**where, timeout=_CONNECT_TIMEOUT, set_as_default=False))
+    except Exception as error:  # for a damaged scheduler file, Dask raises whatever comes
+        cause = str(error) or ("it names no address" if isinstance(error, AssertionError) else "there is no answer")
+        remedy = "check that it runs there, and that the port is not that of its dashboard"
+        raise UserError(f"cannot reach the Dask scheduler {address}: {cause}", remedy) from None
+
+
+def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
+    """Dask's calls wait for ever on a peer that is frozen. So would an executor's thread at exit."""
+    answer: futures.Future[Answer] = futures.Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(call())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return answer.result(seconds)
+
+
+def _try_briefly(cleanup: Callable[[], object]) -> None:
+    with contextlib.suppress(OSError, futures.TimeoutError):
+        _within(_CONNECT_TIMEOUT, cleanup)
+
+
+@contextlib.contextmanager
+def _without_dask_tracebacks() -> Iterator[None]:
+    logger = logging.getLogger("distributed.client")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _unfit(complaints: list[str]) -> UserError:
+    more = [f"and {len(complaints) - 5:,} more"] * (len(complaints) > 5)
+    remedy = "give each worker this version of msprobe, and the dumps under the same paths"
+    return UserError("; ".join([*complaints[:5], *more]), remedy)
+
+
+def _lost(cause: str) -> ToolError:
+    return ToolError(cause, remedy="start the cluster again, and repeat the command with --resume")

@@ -1,0 +1,253 @@
+"""A pool of worker processes that never hangs and leaves none behind.
+
+`multiprocessing` does not fit. Forking is unsafe in a process that runs PyTorch's threads, spawning runs a script with
+no `__main__` guard a second time, and neither of its pools can give up on one stuck task.
+"""
+
+import contextlib
+import math
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from msprobe.core.errors import ToolError, UserError
+
+DEFAULT_TIMEOUT = 300.0
+WORKER_NUMBER = "MSPROBE_WORKER"  # in the environment of each, counted from 0
+_MAX_JOBS = 1024
+_EARLY_WORKERS = 4
+_BATCH_BYTES = 32 << 20
+_BATCH_TASKS = 32
+_START_TIMEOUT = 120.0
+_PIPE_BYTES = 16 << 10  # what an empty pipe takes without waiting for its reader
+_MAX_LOST_WORKERS = 8  # then the storage or the machine is at fault, and waiting for every task would be a hang
+
+# `-c` puts the working folder on the path, where a dump's `numpy.py` would run: the parent's path replaces it first.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from msprobe.core.pools.worker import serve; serve()"
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+# By default glibc frees each block's temporaries, and faulting them in again costs more than the arithmetic.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
+_ENDED = object()
+
+
+class Task(NamedTuple):
+    arguments: tuple[Any, ...]
+    size: int  # bytes to read
+    files: tuple[str, ...] = ()  # all that its result depends on, if it is worth keeping for `--resume`
+
+
+class Failure(NamedTuple):
+    """Stands in for the result of a task that raised, or whose worker was lost."""
+
+    reason: str
+    worker_lost: bool = False
+
+
+class Pool(Protocol):
+    def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """Yield each task's index and result, or `Failure`, as they come. The largest tasks start first.
+
+        `function` is `module:name`, so that this process need not import what only the workers use.
+        """
+
+
+def require_jobs(jobs: object) -> None:
+    if jobs is not None and not (isinstance(jobs, int) and 0 < jobs <= _MAX_JOBS):
+        raise UserError(f"jobs is {jobs!r}", remedy=f"make it a whole number from 1 to {_MAX_JOBS}")
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use: in a container, often far fewer than the machine has."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for quota_files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or the quota is "max"
+            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in quota_files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                count = min(count, math.ceil(quota / period))
+    return count
+
+
+class WorkerPool:
+    """Workers start when there is work, and stay until the `with` block ends."""
+
+    def __init__(
+        self, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, max_lost: int = _MAX_LOST_WORKERS
+    ) -> None:
+        """`timeout` is the seconds that a task may take, and as many again for each gigabyte that it reads."""
+        self._jobs = jobs or usable_cpus()
+        self._timeout, self._max_lost = timeout, max_lost
+        self._workers: list[_Worker] = []
+        self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
+        self._lost = 0
+        self._retried: set[int | None] = set()  # of the tasks in hand
+
+    def __enter__(self) -> "WorkerPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._workers:
+            self._workers.pop().stop()
+
+    def start_early(self, function: str) -> None:
+        """A few workers import `function`, while this process still prepares their tasks."""
+        for number in range(len(self._workers), min(self._jobs, _EARLY_WORKERS)):
+            self._workers.append(_Worker(self._replies, number))
+            self._workers[-1].send(function, [], [])
+
+    def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        for abandoned in [worker for worker in self._workers if worker.owed]:  # its replies are an earlier run's
+            self._workers.remove(abandoned)
+            abandoned.stop()
+        self._retried.clear()
+        waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].size))
+        while True:
+            if self._lost >= self._max_lost:
+                while waiting:
+                    yield waiting.pop(), Failure(f"not tried, after {self._lost} workers were lost", worker_lost=True)
+            while waiting and (worker := self._idle_worker()):
+                batch = take_batch(waiting, tasks)
+                worker.send(function, batch, [tasks[index].arguments for index in batch])
+            busy = [worker for worker in self._workers if worker.owed]
+            if not busy:
+                return
+            slowest = min(busy, key=lambda worker: self._seconds_left(worker, tasks))
+            try:
+                worker, reply = self._replies.get(timeout=min(max(self._seconds_left(slowest, tasks), 0), 3600))
+            except queue.Empty:
+                if self._seconds_left(slowest, tasks) <= 0:
+                    seconds = time.monotonic() - slowest.last_heard
+                    yield from self._lose(slowest, waiting, f"timed out after {seconds:.0f} s (see --timeout)")
+                continue
+            if worker not in self._workers:
+                continue
+            worker.last_heard = time.monotonic()
+            if reply is _ENDED:
+                yield from self._lose(worker, waiting, None)
+            elif worker.started:
+                yield worker.owed.popleft(), reply
+            else:
+                worker.started = True
+
+    def _idle_worker(self) -> "_Worker | None":
+        idle = next((worker for worker in self._workers if not worker.owed), None)
+        if idle is None and len(self._workers) < self._jobs:
+            idle = _Worker(self._replies, min(set(range(self._jobs)) - {worker.number for worker in self._workers}))
+            self._workers.append(idle)
+        return idle
+
+    def _seconds_left(self, worker: "_Worker", tasks: Sequence[Task]) -> float:
+        allowed = self._timeout * (1 + tasks[worker.owed[0]].size / 1e9) if worker.started else _START_TIMEOUT
+        return worker.last_heard + allowed - time.monotonic()
+
+    def _lose(self, worker: "_Worker", waiting: deque[int], how: str | None) -> Iterator[tuple[int, Failure]]:
+        """Fail the task in hand, or try it once more, and give the rest of its batch to other workers."""
+        self._workers.remove(worker)
+        self._lost += 1
+        ending = worker.stop(grace=0 if how else 2)  # its pipe closes before it exits, and a kill would hide why
+        if (
+            how is None
+            and worker.was_killed
+            and (first := worker.owed[0] if worker.owed else None) not in self._retried
+        ):
+            self._retried.add(first)  # SIGKILL comes from outside, mostly for want of memory, and may not come again
+            waiting.extendleft(reversed(worker.owed))
+            return
+        if not worker.started:
+            raise ToolError(
+                f"a worker process {how or ending} while it was starting",
+                remedy=f"check that `{sys.executable} -m msprobe --version` runs, or lower --jobs if memory is short",
+            )
+        if worker.owed:
+            yield worker.owed.popleft(), Failure(f"its worker process {how or ending}", worker_lost=True)
+            waiting.extendleft(reversed(worker.owed))
+
+
+def take_batch(waiting: deque[int], tasks: Sequence[Task]) -> list[int]:
+    batch: list[int] = []
+    size = 0
+    while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_TASKS:
+        batch.append(waiting.popleft())
+        size += tasks[batch[-1]].size
+    return batch
+
+
+class _Worker:
+    """One process, and a thread that passes its replies on."""
+
+    def __init__(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]", number: int) -> None:
+        self.number = number
+        self.owed: deque[int] = deque()
+        self.started = False
+        self.last_heard = time.monotonic()
+        try:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | _ONE_THREAD | _KEEP_MEMORY | {WORKER_NUMBER: str(number)},
+            )
+        except OSError as error:
+            raise ToolError(f"cannot start a worker process: {error}", remedy="lower --jobs") from error
+        threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode == -9
+
+    def send(self, function: str, indices: list[int], arguments: list[tuple[Any, ...]]) -> None:
+        self.owed.extend(indices)
+        self.last_heard = time.monotonic()
+        message = pickle.dumps((function, arguments))
+        if len(message) <= _PIPE_BYTES:
+            self._write(message)
+        else:  # a frozen worker would block this thread, which is the one that keeps the time
+            threading.Thread(target=self._write, args=(message,), daemon=True).start()
+
+    def stop(self, grace: float = 0) -> str:
+        """Kill the process if it still runs after `grace` seconds, and say how it ended."""
+        assert self._process.stdin
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
+        finally:
+            self._process.kill()
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # on a dead network mount, not even SIGKILL ends it
+            self._process.wait(timeout=5)
+        with self._log:
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        status = self._process.returncode or 0
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"{ending} ({last_words})" if last_words else ending
+
+    def _write(self, message: bytes) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has died, which the listener reports, or was stopped
+            self._process.stdin.write(message)
+            self._process.stdin.flush()
+
+    def _listen(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]") -> None:
+        assert self._process.stdout
+        with self._process.stdout as stream:
+            try:
+                # Start-up hooks in the environment may have printed something before the worker's first word.
+                if any(line.endswith(b"msprobe worker\n") for line in stream):
+                    replies.put((self, None))
+                while True:
+                    replies.put((self, pickle.load(stream)))
+            except Exception:  # the end of the stream, or a reply that cannot be loaded, which can raise anything
+                replies.put((self, _ENDED))

@@ -1,0 +1,53 @@
+"""The other end of `WorkerPool`: batches of tasks come in on standard input, and results leave on standard output."""
+
+import os
+import pickle
+import pkgutil
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from msprobe.core.errors import MsprobeError
+from msprobe.core.pools.pool import Failure
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent decides what ends
+    sys.stdout.flush()
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land between two replies
+    batches: queue.SimpleQueue[tuple[str, list[tuple[Any, ...]]]] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(batches,), daemon=True).start()
+    greeting = b"msprobe worker\n"
+    while True:
+        name, batch = batches.get()
+        function = pkgutil.resolve_name(name)
+        replies.write(greeting)  # only now: a broken installation is a failure to start, and no task's fault
+        replies.flush()
+        greeting = b""
+        for arguments in batch:
+            reply = outcome_of(pickle.dumps, (outcome_of(function, arguments),))
+            replies.write(pickle.dumps(reply) if isinstance(reply, Failure) else reply)
+            replies.flush()
+
+
+def outcome_of(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return function(*arguments)
+    except MsprobeError as error:
+        return Failure(error.cause)
+    except Exception as error:
+        return Failure(f"{type(error).__name__}: {error}")
+
+
+def _receive(batches: "queue.SimpleQueue[Any]") -> None:
+    """Runs beside the work, so that the worker ends with its parent even in the middle of a task."""
+    try:
+        with open(0, "rb") as stream:
+            while True:
+                batches.put(pickle.load(stream))
+    finally:
+        os._exit(0)

@@ -1,0 +1,72 @@
+"""The errors of single elements, and keeping the few that matter while blocks go by."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe.core.statistics.numpy_kernel import Array
+
+
+class Element(NamedTuple):
+    place: int  # in C order
+    target: complex
+    bench: complex
+    gap: float
+
+
+class Compared(NamedTuple):
+    """A run of elements from both sides."""
+
+    places: Array
+    target: Array
+    bench: Array
+    gaps: Array  # 0 where both hold NaN or the same infinity, and NaN or infinite where only one does
+
+    def take(self, chosen: Array) -> "Compared":
+        return Compared(*(column[chosen] for column in self))
+
+    def elements(self) -> list[Element]:
+        return list(map(Element._make, zip(*(column.tolist() for column in self), strict=True)))
+
+
+def compare_elements(target_blocks: Iterable[Array], bench_blocks: Iterable[Array]) -> Iterator[Compared]:
+    start = 0
+    for blocks in zip(target_blocks, bench_blocks, strict=True):
+        target, bench = map(_wide, blocks)
+        with np.errstate(all="ignore"):
+            if target.dtype == bench.dtype and target.dtype.kind in "iu":  # float64 merges neighbours above 2**53
+                high, low = np.maximum(target, bench), np.minimum(target, bench)
+                gaps = (high.astype(np.uint64) - low.astype(np.uint64)).astype(np.float64)
+            else:
+                gaps = np.abs(target - bench).astype(np.float64, copy=False)
+                gaps[(target == bench) | ((target != target) & (bench != bench))] = 0
+        yield Compared(np.arange(start, start + len(gaps)), target, bench, gaps)
+        start += len(gaps)
+
+
+class Worst:
+    """The elements with the highest scores, the first of equals first. NaN is the highest of all."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._scores, self._kept = np.empty(0), Compared(*[np.empty(0, bool)] * 4)
+
+    def offer(self, compared: Compared, scores: Array) -> None:
+        scores = np.where(np.isnan(scores), np.inf, scores)
+        new = np.flatnonzero(scores > (self._scores[-1] if len(self._scores) == self._count else -np.inf))
+        if len(new):
+            scores = np.append(self._scores, scores[new])
+            order = np.argsort(-scores, kind="stable")[: self._count]
+            joined = Compared(*map(np.append, self._kept, compared.take(new)))
+            self._scores, self._kept = scores[order], joined.take(order)
+
+    def elements(self) -> list[Element]:
+        return self._kept.elements()
+
+
+def _wide(block: Array) -> Array:
+    kind = block.dtype.kind
+    return block.astype(
+        np.complex128 if kind == "c" else np.int64 if kind in "ib" else np.uint64 if kind == "u" else float
+    )

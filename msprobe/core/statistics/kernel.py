@@ -1,0 +1,47 @@
+"""Sums over one block of a tensor pair: in C where it was compiled and is exact, otherwise in NumPy."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from msprobe.core.statistics import numpy_kernel
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.sums import KernelOptions, Sums
+
+try:
+    from msprobe.core.statistics._kernel import block_sums as _compiled_sums
+except ImportError:
+    KERNEL = "NumPy"
+else:
+    KERNEL = "C"
+
+# The `struct` module's letters, and E for bfloat16.
+_CODES = {np.dtype(letter).name: letter for letter in "bBhHiIqQefd"} | {"bool": "B", "bfloat16": "E"}
+
+
+def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
+    """Both blocks are flat, contiguous, in native byte order and equally long."""
+    target, bench = _widen_float8(target), _widen_float8(bench)
+    if KERNEL == "C" and (target_code := _code(target.dtype)) and (bench_code := _code(bench.dtype)):
+        # The buffer protocol refuses ml_dtypes' types, so the bytes go in.
+        fields = _compiled_sums(target.view(np.uint8), target_code, bench.view(np.uint8), bench_code, *options)
+        if fields is not None:
+            return Sums._make(fields)
+    return numpy_kernel.block_sums(target, bench, options)
+
+
+@cache
+def _code(dtype: np.dtype[Any]) -> str | None:
+    return _CODES.get(dtype.name)
+
+
+def _widen_float8(block: Array) -> Array:
+    if block.itemsize > 1 or _code(block.dtype):
+        return block
+    return _every_value(block.dtype).take(block.view(np.uint8))
+
+
+@cache
+def _every_value(dtype: np.dtype[Any]) -> Array:
+    return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)

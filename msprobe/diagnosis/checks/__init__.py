@@ -1,0 +1,1 @@
+"""Checks for particular kinds of difference: arguments, forms, ties, one-sided calls and weights."""

@@ -1,0 +1,1 @@
+"""Which earlier tensors each row comes from, and the errors that these pass on."""

@@ -1,0 +1,211 @@
+"""Finding the tensors that a row comes from, and the limit that follows from their errors."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msprobe.comparison.results import CallPair, Row, Verdict
+from msprobe.core.dtypes import Dtype, coarser
+from msprobe.diagnosis.case import Case, Link
+from msprobe.diagnosis.checks import forms
+from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.dataflow.traces import Recent, Trace
+from msprobe.diagnosis.noise import limits
+from msprobe.diagnosis.noise.operands import Mismatch, Operand
+from msprobe.diagnosis.noise.slopes import call_tensors
+from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, MARGIN
+from msprobe.dump.model import UNINITIALIZED, Call, Format, Phase, Role, Tensor, dtype_of
+from msprobe.operators.arguments import is_weight
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
+
+_INNER_TRACES = 4
+
+
+class Origins:
+    def __init__(self, sides: Sides, recent: Recent) -> None:
+        self.traces: dict[int, Trace] = {}  # by the `id` of each row that has been judged
+        self.recent = recent
+        self.has_begun_backward = False
+        self.has_earlier_steps = bool(recent.traces)
+        self._sides = sides
+        self._is_loose = sides.table.place.format is Format.LOOSE  # nothing says that one tensor comes from another
+        self._inner: defaultdict[str, list[Trace]] = defaultdict(list)
+        self._parameters = {
+            id(row.target.content): f"{pair.target.operator}.{row.target.slot.partition('.')[2]}"
+            for pair in sides.calls
+            if pair.target.is_module
+            for row in pair.rows
+            if row.target.role is Role.PARAMETER
+        }
+
+    def weight_name(self, call: Call, row: Row) -> str | None:
+        """Return a name that this weight has in every step, or None if the row holds none."""
+        value = row.target
+        if value.role is Role.OUTPUT or call.phase is not Phase.FORWARD or type(value.content) is not Tensor:
+            return None
+        if value.source and value.source.startswith(("parameter:", "buffer:")):
+            return value.source
+        if name := self._parameters.get(id(value.content)):
+            return name
+        is_loaded = not self._parameters and is_weight(call, value) and not self._sides.target.earlier(value)
+        return f"{call.name}.{value.slot}" if is_loaded else None
+
+    def case_of_result(
+        self, pair: CallPair, row: Row, operand: Operand | None, mismatch: Mismatch | None, inputs: Sequence[Trace]
+    ) -> Case:
+        """`inputs` are those of the call, and for a backward call also its forward's tensors."""
+        sides, call = self._sides, pair.target
+        case = Case(pair, row, operand, mismatch, Link.RESULT, inputs)
+        if not sides.has_inputs:
+            return self._untraced(case)
+        if family_of(call.operator) is Family.OPAQUE or family_of(call.operator) is Family.COLLECTIVE:
+            case.parents = [*inputs, *self._inner.get(_module_key(call), ()), *self._inner.get(call.name, ())]
+        if operand is None:
+            return case
+        precision = sides.reduced_precision(call)
+        if len(case.parents) > len(inputs) or family_of(call.operator) is Family.COLLECTIVE:
+            case.limit = limits.limit_of_unseen_work(_operands(case.parents), operand, coarsest=precision)
+            if call.phase is not Phase.PARAMETER_GRADIENTS:
+                return case
+        tensors = call_tensors(pair, sides.forward_of(pair), self._operand, precision)
+        if call.phase is Phase.PARAMETER_GRADIENTS:  # the gradient that arrived is in the module's backward record
+            tensors = tensors._replace(gradients=_operands(self.arriving_gradients(pair)))
+        case.limit = limits.limit_of_result(tensors, operand)
+        return case
+
+    def arriving_gradients(self, pair: CallPair) -> list[Trace]:
+        """Return what a module's backward call was given, for the record of its parameters' gradients."""
+        backward = self._sides.target.calls.get((pair.target.operator, pair.target.number, Phase.BACKWARD))
+        rows = self._sides.pairs[id(backward)].rows if backward else ()
+        return [self.traces[id(row)] for row in rows if row.target.role is Role.INPUT and id(row) in self.traces]
+
+    def case_of_earlier_tensor(
+        self, pair: CallPair, row: Row, operand: Operand | None, mismatch: Mismatch | None, inputs: Sequence[Trace]
+    ) -> Case:
+        """For an input, or a module's result: an earlier row may have shown it."""
+        case = Case(pair, row, operand, mismatch, Link.VIEW, ())
+        if not self._is_loose and self._follow(case):
+            return case
+        if row.target.role is Role.OUTPUT:
+            result = self.case_of_result(pair, row, operand, mismatch, [*inputs, *case.parents])
+            result.target_calls, result.bench_calls = case.target_calls, case.bench_calls
+            return result
+        is_updated = self.has_begun_backward and self._sides.target.overwriter_of(row.target) is None
+        if not is_updated and not case.parents and self.weight_name(pair.target, row):
+            case.link = Link.WEIGHT
+            case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+            return case
+        return self._untraced(case)
+
+    def note_result(self, call: Call, traces: list[Trace]) -> None:
+        """Keep a call's noisiest results for the module around it, whose own work on them may not be recorded."""
+        inner = self._inner.pop(call.name, []) + self._inner.pop(_module_key(call), []) if call.is_module else []
+        if call.parent is not None:
+            keys = [call.parent]
+        else:  # without `construct.json`, a module's path still tells which ones enclose it
+            path = _module_key(call).split(".") if call.is_module else []
+            keys = [".".join(path[:length]) for length in range(max(len(path) - 2, 1), len(path))]
+        for key in keys:
+            kept = self._inner[key]
+            kept += traces + inner
+            if len(kept) > 2 * _INNER_TRACES:
+                kept.sort(key=lambda trace: (not trace.carried, -trace.error))
+                del kept[_INNER_TRACES:]
+
+    def _follow(self, case: Case) -> bool:
+        """Fill in the parents that the dataflow gives. Return whether they settle where the tensor comes from."""
+        sides, operand = self._sides, case.operand
+        target, bench = sides.ancestries(case.row)
+        found = (self.traces.get(id(sides.rows[id(value)])) for value in (*target.values, *bench.values))
+        case.parents = list(dict.fromkeys(filter(None, found)))
+        case.target_calls = [pair for call in target.calls if (pair := sides.pairs[id(call)]).bench is None]
+        case.bench_calls = bench.calls
+        calls, operands = [*target.calls, *bench.calls], _operands(case.parents)
+        if forms.first_computing(calls):
+            case.link = Link.OTHER_CALLS
+            if not (sides.is_fully_recorded and case.pair.target.phase is Phase.FORWARD):
+                typical, largest = self.recent.noise()
+                case.limit = operand and limits.limit_of_untraced(operand, typical, largest)
+            own = operand and limits.limit_of_other_calls(operands, operand, _coarsest(calls), calls)
+            case.limit = max(filter(None, (own, case.limit)), key=lambda limit: limit.passing, default=None)
+            return True
+        if not case.parents:
+            return False
+        if operand and (target.is_sum or bench.is_sum):
+            case.limit = limits.limit_of_sum(operands, operand)
+        elif operand:
+            case.limit = limits.limit_of_view(operands, operand, _coarsest(calls))
+        if target.is_certain and sides.is_fully_recorded:
+            rows = [{id(sides.rows[id(value)]) for value in side.values} for side in (target, bench)]
+            if all(rows) and rows[0].isdisjoint(rows[1]):
+                case.other_sources = target.values[0].name, bench.values[0].name
+            return True
+        if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
+            return True
+        return any(
+            parent.carried and parent.error * AFTER_A_FAULT >= (operand.error if operand else 1)
+            for parent in case.parents
+        )
+
+    def _untraced(self, case: Case) -> Case:
+        sides, operand, call = self._sides, case.operand, case.pair.target
+        case.link, case.maker = Link.UNTRACED, sides.target.overwriter_of(case.row.target) or self._maker(case)
+        if self._is_loose:
+            case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+            return case
+        forward = sides.forward_of(case.pair) if call.phase is not Phase.FORWARD else None
+        saved = [self.traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self.traces]
+        typical, largest = self.recent.noise()
+        largest = max([largest, *(parent.error for parent in case.parents if not parent.carried)])
+        if operand:
+            case.limit = limits.limit_of_untraced(operand, typical, largest, _operands(saved))
+            if noisy := self.recent.noisy_gradient(operand.shape):
+                case.limit = case.limit._replace(worst=max(case.limit.worst, operand.rms))
+                case.parents = [*case.parents, noisy]
+        # Only a cause that is large enough can have reached it unseen.
+        needed = operand.error / (AFTER_A_FAULT * MARGIN * CLEAR) if operand and not case.mismatch else 0.0
+        candidates = (*saved, *self.recent.traces, *filter(None, [self.recent.worst_fault]))
+        if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
+            candidates = ()
+        is_first_pass = call.phase is Phase.FORWARD and not (self.has_begun_backward or self.has_earlier_steps)
+        is_written = case.maker or case.row.target.source == UNINITIALIZED
+        if sides.is_fully_recorded and is_first_pass and operand and not (case.mismatch or is_written):
+            # Ties pass through recorded indexing, so none of them excuses floats that came from outside.
+            candidates = tuple(
+                trace for trace in candidates if trace.carried and trace.carried[0].cause.verdict is Verdict.ERROR
+            )
+        case.parents = [*case.parents, *(trace for trace in candidates if trace.carried and trace.error >= needed)]
+        if operand is None:  # an integer may have been picked by the latest floats, as the next token is
+            case.parents += [trace for trace in self.recent.traces if trace.operand][-2:]
+            case.parents += [trace for trace in self.recent.traces if not (trace.operand or trace.carried)]
+        return case
+
+    def _maker(self, case: Case) -> Call | None:
+        """Without API calls, a module's input that the module around it was not given is that one's own work."""
+        call, tensor = case.pair.target, case.row.target.content
+        if self._sides.has_api_calls or call.parent is None or type(tensor) is not Tensor or dtype_of(tensor).is_exact:
+            return None
+        around = self._sides.by_name.get(call.parent)
+        given = (row.target.content for row in (around.rows if around else ()) if row.target.role is Role.INPUT)
+        is_given = any(type(other) is Tensor and other[2:4] == tensor[2:4] for other in given)
+        return around.target if around and not is_given and self.recent.traces else None
+
+    def _operand(self, row: Row) -> Operand | None:
+        trace = self.traces.get(id(row))
+        return trace.operand if trace else None
+
+
+def _operands(traces: Sequence[Trace]) -> list[Operand]:
+    return [trace.operand for trace in traces if trace.operand]
+
+
+def _module_key(call: Call) -> str:
+    return f"{call.phase is Phase.FORWARD}.{call.operator.partition('.')[2].rpartition('.')[0]}"
+
+
+def _coarsest(calls: Sequence[Call]) -> Dtype | None:
+    found = None
+    for value in (value for call in calls for value in call.values):
+        if type(value.content) is Tensor:
+            found = coarser(dtype_of(value.content), found or dtype_of(value.content))
+    return found

@@ -1,0 +1,135 @@
+"""A table together with the dataflow of its two dumps."""
+
+from functools import cached_property
+
+from msprobe.comparison.order import causal_order
+from msprobe.comparison.results import CallPair, Row, Table
+from msprobe.core.dtypes import Dtype
+from msprobe.diagnosis.dataflow.edges import Ancestry, Dataflow
+from msprobe.diagnosis.tolerances import TF32_EPSILON
+from msprobe.dump.model import Call, Dump, Format, Phase, Role, Value
+from msprobe.operators.entry import Family
+from msprobe.operators.table import find_operator
+
+_TF32 = Dtype("TF32 or HF32", "float", 4, TF32_EPSILON, 2.0**-136)
+_NO_ANCESTRY = Ancestry([], [])
+
+
+class Sides:
+    def __init__(self, table: Table, dumps: tuple[Dump, Dump] | None, has_neighbouring_steps: bool = False) -> None:
+        self.has_neighbouring_steps = has_neighbouring_steps
+        self.table, self.dumps = table, dumps
+        self.calls = causal_order(table.calls)
+        # Edges of one side alone would link tensors that the other side's dump cannot.
+        self.has_edges = bool(dumps and all(dump.has_edges for dump in dumps))
+        self.has_api_calls = any(not pair.target.is_module for pair in self.calls)
+        self.is_fully_recorded = self.has_edges and self.has_api_calls and not any(map(_leaves_calls_out, dumps or ()))
+
+    @cached_property
+    def target(self) -> Dataflow:
+        return Dataflow((pair.target for pair in self.calls), self.has_edges)
+
+    @cached_property
+    def bench(self) -> Dataflow:
+        calls = self.dumps[1].calls if self.dumps and self.table.place.format is Format.RECORDS else []
+        return Dataflow(
+            (pair.target for pair in causal_order([CallPair(call, None, [], []) for call in calls])), self.has_edges
+        )
+
+    @cached_property
+    def has_inputs(self) -> bool:
+        """False for dumps of results alone, as an Ascend device writes by default and `data_mode` can ask for."""
+        return any(row.bench and row.target.role is Role.INPUT for row in self.table.rows())
+
+    @cached_property
+    def pairs(self) -> dict[int, CallPair]:
+        """By the `id` of the target's call."""
+        return {id(pair.target): pair for pair in self.calls}
+
+    @cached_property
+    def by_name(self) -> dict[str, CallPair]:
+        return {pair.target.name: pair for pair in self.calls}
+
+    @cached_property
+    def rows(self) -> dict[int, Row]:
+        """The rows that have two values, by the `id` of either."""
+        return {id(value): row for row in self.table.rows() if row.bench for value in (row.target, row.bench)}
+
+    def is_enclosed(self, call: Call) -> bool:
+        """Say whether a module around the call has results that are compared, so that the call's are not final."""
+        around = self.by_name.get(call.parent) if call.parent else None
+        return around is not None and any(
+            row.bench and row.deviation for row in around.rows if row.target.role is Role.OUTPUT
+        )
+
+    def forward_of(self, pair: CallPair) -> CallPair | None:
+        forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)
+        if forward is None:
+            return None
+        is_backward = pair.target.phase is not Phase.FORWARD
+        return (self._recomputations.get(forward.name) if is_backward else None) or self.pairs[id(forward)]
+
+    @cached_property
+    def _recomputations(self) -> dict[str, CallPair]:
+        """By the name of the first run. A backward call uses the tensors of the recomputation."""
+        return {pair.target.first_run: pair for pair in self.calls if pair.target.first_run}
+
+    def is_checkpointed(self, pair: CallPair) -> bool:
+        """Say whether either side runs this call again in its backward pass, or this is such a second run."""
+        return pair.target.name in self._checkpointed
+
+    @cached_property
+    def _checkpointed(self) -> set[str]:
+        names = {call.first_run for call in self.table.bench_only_calls}
+        return {
+            pair.target.name
+            for pair in self.calls
+            if pair.target.first_run
+            or pair.target.name in self._recomputations
+            or (pair.bench and pair.bench.name in names)
+        }
+
+    def ancestries(self, row: Row) -> tuple[Ancestry, Ancestry]:
+        """Return where the target's and the bench's tensor come from."""
+        target = self.target.ancestry(row.target, self._is_compared)
+        if not (row.bench and (self.has_edges or self.table.bench_only_calls)):
+            return target, _NO_ANCESTRY
+        return target, self.bench.ancestry(row.bench, self._is_compared)
+
+    def reduced_precision(self, call: Call) -> Dtype | None:
+        """Return the precision in which either side computes this call, if its header says that TF32 or HF32 is on."""
+        operator = find_operator(call.operator)
+        if operator.family not in (Family.CONTRACTION, Family.ATTENTION, Family.OPAQUE):
+            return None
+        products, convolutions = self._reduced_switches
+        is_convolution = operator.name.startswith("conv")
+        is_on = convolutions if is_convolution else products or (convolutions and _has_filters(call))
+        return _TF32 if is_on else None
+
+    @cached_property
+    def _reduced_switches(self) -> tuple[bool, bool]:
+        products = convolutions = False
+        for settings in (dump.environment or {} for dump in self.dumps or ()):
+            is_cpu = str(settings.get("device")).startswith("cpu")  # cuDNN's switch is on by default, also without it
+            products |= True in (settings.get("cuda.matmul.allow_tf32"), settings.get("npu.matmul.allow_hf32"))
+            products |= settings.get("cuda.matmul.fp32_precision") == "tf32"
+            convolutions |= settings.get("npu.conv.allow_hf32") is True
+            convolutions |= settings.get("cudnn.allow_tf32") is True and not is_cpu
+        return products, convolutions
+
+    def _is_compared(self, value: Value) -> bool:
+        return id(value) in self.rows
+
+
+def _has_filters(call: Call) -> bool:
+    """Say whether a module has the weight of a convolution."""
+    return any(
+        value.slot == "parameters.weight" and len(getattr(value.content, "shape", ())) > 2 for value in call.values
+    )
+
+
+def _leaves_calls_out(dump: Dump) -> bool:
+    config = dump.config or {}
+    sections = [section for section in config.values() if isinstance(section, dict)]
+    is_filtered = any(s.get("list") or s.get("scope") or s.get("data_mode", ["all"]) != ["all"] for s in sections)
+    return bool(dump.skipped) or is_filtered or config.get("risk_level", "ALL") != "ALL"

@@ -1,0 +1,1 @@
+"""How much error a call's inputs and its own rounding explain."""

@@ -1,0 +1,160 @@
+"""How large a tensor's error may be, given the measured errors of the tensors that it comes from."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msprobe.core.dtypes import Dtype
+from msprobe.diagnosis import tolerances
+from msprobe.diagnosis.noise.operands import Operand
+from msprobe.diagnosis.noise.slopes import BACKWARD, FORWARD, CallTensors, Response, largest_error
+from msprobe.diagnosis.tolerances import CLEAR, MARGIN, OPAQUE_GAIN, SKETCH_SPREAD, SPIKE_HEIGHT, UNSEEN_STEPS
+from msprobe.dump.model import Call, Phase, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
+
+
+class Limit(NamedTuple):
+    """The error that a tensor may have. All but `spike` are absolute, as RMS."""
+
+    inherited: float  # what the errors of its ancestors typically come to
+    rounding: float
+    worst: float  # what they come to if they meet the largest values or the steepest slopes
+    scale: float  # the tensor's size, or that of the terms that cancelled in it
+    spike: float = math.inf  # for its worst element, against the values around it
+
+    @property
+    def passing(self) -> float:
+        return MARGIN * (self.inherited + self.rounding)
+
+    @property
+    def failing(self) -> float:
+        """Between `passing` and this, the error neither passes nor fails."""
+        return max(MARGIN * CLEAR * self.inherited, SKETCH_SPREAD * self.worst) + MARGIN * self.rounding
+
+
+def limit_of_result(call: CallTensors, result: Operand) -> Limit:
+    """Return the limit for a result of a call, by the slope of its operator's family."""
+    is_forward = call.phase is Phase.FORWARD
+    slope = (FORWARD if is_forward else BACKWARD).get(call.operator.family)
+    ancestors = [*call.inputs, *call.gradients, *call.results]
+    if slope is None or not (call.inputs if is_forward else call.gradients):
+        return limit_of_unseen_work(ancestors, result, _gradient_terms(call, result), call.coarsest)
+    return _limit(slope(call, result), ancestors, result, call.coarsest)
+
+
+def limit_of_unseen_work(
+    ancestors: Sequence[Operand], tensor: Operand, terms: float = 0.0, coarsest: Dtype | None = None
+) -> Limit:
+    """Return the limit for the result of a module, of an unknown operator, or of calls that only one side makes."""
+    longest = max((max(operand.shape, default=1) for operand in (tensor, *ancestors)), default=1)
+    response = Response(
+        OPAQUE_GAIN * largest_error(ancestors), terms=terms, length=longest, steps=_unseen_steps(tensor)
+    )
+    return _limit(response._replace(spikes=2 * MARGIN), ancestors, tensor, coarsest)
+
+
+def limit_of_other_calls(
+    ancestors: Sequence[Operand], tensor: Operand, coarsest: Dtype | None, calls: Sequence[Call]
+) -> Limit:
+    """Return the limit for a tensor that the two sides compute by different calls, each of which rounds."""
+    limit = limit_of_unseen_work(ancestors, tensor, coarsest=coarsest)
+    gain = 1.0
+    for call in calls:
+        if family_of(call.operator) is Family.ATTENTION and call.phase is Phase.FORWARD:
+            query, key, *_ = [_rms(value.content) for value in call.values if type(value.content) is Tensor] + [
+                1.0,
+                1.0,
+            ]
+            gain = max(gain, min(query * key, 100))
+    return limit._replace(inherited=gain * limit.inherited, rounding=gain * limit.rounding, spike=math.inf)
+
+
+def limit_of_view(parents: Sequence[Operand], tensor: Operand, coarsest: Dtype | None = None) -> Limit:
+    """Return the limit for a view or a copy of its parents, which may hold just the elements with the most error."""
+    typical = max((parent.rms for parent in parents if parent.size > tensor.size), default=0.0)
+    worst = max((parent.rms * math.sqrt(max(parent.size / tensor.size, 1)) for parent in parents), default=0.0)
+    relative = largest_error(parents) / 2  # with the margin, that covers the spread of two sketches
+    return _limit(Response(relative, typical, worst, spikes=math.inf), parents, tensor, coarsest)
+
+
+def limit_of_sum(shares: Sequence[Operand], gradient: Operand) -> Limit:
+    """Return the limit for a gradient that autograd summed from the shares of the calls that read its tensor."""
+    # A share may be that of a slice, or of a tensor that was expanded, and is then summed over its copies.
+    weights = [math.sqrt(share.size / gradient.size) for share in shares]
+    typical = sum(weight * share.rms for weight, share in zip(weights, shares, strict=True))
+    terms = math.hypot(*(weight * share.scale for weight, share in zip(weights, shares, strict=True)))
+    response = Response(
+        largest_error(shares) / 2, typical, typical * max([1, *weights]), terms, len(shares), spikes=math.inf
+    )
+    return _limit(response, shares, gradient, None)
+
+
+def limit_of_untraced(tensor: Operand, typical: float, largest: float, saved: Sequence[Operand] = ()) -> Limit:
+    """Return the limit for a tensor that no recorded call gave, from the errors of the tensors shortly before it.
+
+    A gradient may also have passed a kink, at which the error of its forward's `saved` tensors tipped some elements.
+    """
+    largest = max(largest, math.sqrt(largest_error(saved)) / 2)
+    worst = min(MARGIN * largest * tensor.scale, tolerances.GROSS * tensor.scale / SKETCH_SPREAD)
+    response = Response(OPAQUE_GAIN * typical, worst=worst, steps=_unseen_steps(tensor))
+    return _limit(response._replace(spikes=math.inf if largest else 1.0), (), tensor, None)
+
+
+def describe_excess(operand: Operand, limit: Limit) -> str:
+    """Say how large a tensor's error is, and how much of that rounding explains."""
+    deviation = operand.deviation
+    if not operand.scale:
+        return f"the bench is all zeros, and the target reaches {deviation.max_abs:.1e}"
+    if operand.rms <= limit.passing and deviation.spike > limit.spike:
+        return (
+            f"an element is off by {deviation.spike:.1e} of the values around it, "
+            f"where rounding explains {limit.spike:.1e}"
+        )
+    if operand.rms <= limit.passing < operand.telling_rms:
+        return (
+            f"its typical part is off by {operand.error:.1e}, which a few large values hide, "
+            f"where rounding in {operand.dtype.name} explains {2 * limit.passing / operand.scale:.1e}"
+        )
+    source = "sketches" if deviation.sketched else "statistics"
+    size = f"{source} show a relative error of" if deviation.estimated else "relative error"
+    allowed = min(limit.passing / operand.scale, tolerances.GROSS)
+    return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"
+
+
+def _limit(response: Response, ancestors: Sequence[Operand], tensor: Operand, coarsest: Dtype | None) -> Limit:
+    dtype = tensor.dtype if coarsest is None or coarsest.epsilon < tensor.dtype.epsilon else coarsest
+    spike = 0.0
+    for ancestor in ancestors:
+        dtype = ancestor.dtype if ancestor.dtype.epsilon > dtype.epsilon else dtype
+        spike = max(spike, ancestor.deviation.spike)
+    scale = max(tensor.scale, response.terms)
+    inherited = max(response.relative * scale, response.absolute)
+    steps = response.steps + tolerances.summation_steps(response.length)
+    # Below its normal range a dtype keeps a fixed absolute step, so small float16 gradients lose most of their bits.
+    rounding = tolerances.rounding(dtype, steps) * scale * response.roundings + dtype.smallest / 2
+    if response.spikes == math.inf or not tensor.scale:
+        return Limit(inherited, rounding, response.worst, scale)
+    height = SPIKE_HEIGHT * max(MARGIN * (inherited + rounding), response.worst) / tensor.scale
+    return Limit(inherited, rounding, response.worst, scale, height + MARGIN * response.spikes * spike)
+
+
+def _rms(tensor: Tensor) -> float:
+    return tensor.norm / math.sqrt(math.prod(tensor.shape)) if tensor.norm and math.isfinite(tensor.norm) else 1.0
+
+
+def _unseen_steps(tensor: Operand) -> float:
+    may_be_sines = 0.99 < tensor.deviation.peak <= 1 and tensor.scale > 0.5
+    return tolerances.SINE_STEPS if may_be_sines else UNSEEN_STEPS
+
+
+def _gradient_terms(call: CallTensors, gradient: Operand) -> float:
+    """A parameter's gradient is a sum over the batch. It can cancel to nothing, as for a bias ahead of a softmax."""
+    if call.phase is not Phase.PARAMETER_GRADIENTS or not call.gradients:
+        return 0.0
+    arriving = call.gradients[0]
+    if len(gradient.shape) < 2:
+        return math.sqrt(max(arriving.size / gradient.size, 1)) * arriving.scale
+    width = gradient.shape[0] if len(gradient.shape) > 2 or not arriving.shape else arriving.shape[-1]
+    inputs = [operand for operand in call.inputs if operand.shape != gradient.shape]
+    return math.sqrt(max(arriving.size / max(width, 1), 1)) * arriving.scale * inputs[0].scale if inputs else 0.0

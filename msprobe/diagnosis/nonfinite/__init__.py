@@ -1,0 +1,1 @@
+"""Where NaN or infinity first appears."""

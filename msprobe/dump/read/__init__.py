@@ -1,0 +1,1 @@
+"""Finding dumps on disk, and reading each kind into a `Dump`."""

@@ -1,0 +1,55 @@
+"""Tensor files that no `dump.json` describes: MindSpore's graph kernels, or whatever the user saved."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from msprobe.formats.long_names import SHORT_NAMES_FILE
+
+STATISTICS_FILE = "statistic.csv"
+KERNEL_FILE = re.compile(
+    r"(?P<type>[^.]+)\.(?P<name>.+)\.(?P<task>[0-9]+)\.[0-9]+\.(?P<time>[0-9]{1,24})"
+    r"\.(?P<side>input|output)\.(?P<slot>[0-9]{1,9})\.[^.]+(\.(?P<dtype>[^.]+))?\.npy"
+)
+LOOSE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
+_NUMBER = re.compile("[0-9]{1,18}")
+_RANK = re.compile("rank_([0-9]{1,18})")
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files' names. Links are followed, since leaving one out could hide a difference."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    seen = set()
+    for folder, inner, names in os.walk(root, onerror=fail, followlinks=True):
+        status = os.stat(folder)
+        if (status.st_dev, status.st_ino) in seen:
+            inner.clear()
+            continue
+        seen.add((status.st_dev, status.st_ino))
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        yield Path(folder), sorted(name for name in names if not name.startswith("."))  # macOS adds `._x.npy`
+
+
+def holds_kernels(folder: Path, names: list[str]) -> bool:
+    if STATISTICS_FILE in names or any(map(KERNEL_FILE.fullmatch, names)):
+        return True
+    return SHORT_NAMES_FILE in names and graph_place(folder)[1] is not None
+
+
+def graph_place(folder: Path) -> tuple[int | None, int | None]:
+    """Step and rank, from `rank_R/NET/GRAPH/STEP`, `R/NET/GRAPH/STEP` or `R/GRAPH/STEP`."""
+    *above, last = Path(os.path.abspath(folder)).parts
+    if not _NUMBER.fullmatch(last):
+        return None, None
+    near = above[-3:-1]
+    ranks = [match[1] for part in near if (match := _RANK.fullmatch(part))] or list(filter(_NUMBER.fullmatch, near))
+    return int(last), int(ranks[-1]) if ranks else None
+
+
+def is_loose_file(name: str) -> bool:
+    """`.bin` may be anything, unless it has the name under which Hugging Face saves weights."""
+    return name.lower().endswith(LOOSE_SUFFIXES) or (name.startswith("pytorch_model") and name.endswith(".bin"))

@@ -1,0 +1,171 @@
+"""`dump.json` and `debug.json`, with the `stack.json` and `construct.json` beside them."""
+
+import json
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from msprobe.core.errors import UserError
+from msprobe.core.files.reading import read_bytes
+from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode, Phase
+from msprobe.dump.read.json_stream import JsonStream
+from msprobe.dump.read.records import MAX_NESTING, RecordReader
+
+MAX_JSON_BYTES = 4 << 30
+_MAX_HEADER_BYTES = 1 << 16
+_SETTINGS = ("task", "level", "framework", "environment", "config")
+_NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
+
+
+def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None) -> Dump:
+    """A file that was cut off gives its whole calls, and says so in `damage`."""
+    text = _read_text(path)
+    if not text:
+        raise UserError(f"{path} is empty", remedy="copy it again, or record again and let the run finish its step")
+    stream = JsonStream(text)
+    records = RecordReader()
+    header: dict[str, Any] = {}
+    calls: dict[str, Call] = {}
+    has_data, damage = False, None
+    try:
+        for key in stream.keys():  # noqa: SIM118 (not a dict)
+            if key != "data":
+                header[key] = stream.value()
+                continue
+            for name in stream.keys():  # noqa: SIM118
+                has_data = True
+                call = records.read(name, record := stream.value())
+                if keep_record:
+                    keep_record(name, record)
+                if calls.setdefault(name, call) is not call:
+                    raise UserError(f"{path} records {name} twice", remedy="record the dump again")
+            has_data = True
+        stream.expect_end()
+    except RecursionError:
+        raise UserError(f"{path} nests values more than {MAX_NESTING} deep", remedy=_NAME_A_DUMP) from None
+    except ValueError as error:
+        if not has_data:
+            raise UserError(
+                f"{path} is not a dump, or is cut off before its first call: {error}", _NAME_A_DUMP
+            ) from None
+        damage = f"{path} is cut off or damaged after {len(calls):,} calls ({error})"
+    if not has_data:
+        raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
+
+    version = header.get("format_version", FORMAT_VERSION)
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has format version {version!r:.40}, and this msprobe reads up to version {FORMAT_VERSION}",
+            remedy="upgrade msprobe",
+        )
+    if not damage and header.get("incomplete"):
+        damage = f"{path} ends after {len(calls):,} calls: {header['incomplete']!s:.300}"
+    omitted, environment, config = header.get("omitted"), header.get("environment"), header.get("config")
+
+    _number_parameter_gradients(calls.values())
+    is_mindspore = any(kind.startswith("mindspore") for kind in records.tensor_types)
+    return Dump(
+        path,
+        _mode(header.get("task"), records),
+        list(calls.values()),
+        tensor_folder=path.parent / "dump_tensor_data",  # `dump_data_dir` is stale once the dump has moved
+        framework=str(header.get("framework") or ("mindspore" if is_mindspore else "pytorch")),
+        level=str(header["level"]) if "level" in header else None,
+        first_generation="framework" not in header,
+        damage=damage,
+        skipped=[f"in {path}, {what!s:.300}" for what in omitted] if isinstance(omitted, list) else [],
+        environment=environment if isinstance(environment, dict) else None,
+        config=config if isinstance(config, dict) else None,
+        format_version=header.get("format_version"),
+        has_edges=header.get("has_edges") is True,
+    )
+
+
+def is_idle(path: Path) -> bool:
+    """Say whether this is the whole dump of a step in which nothing ran."""
+    try:
+        if path.stat().st_size > _MAX_HEADER_BYTES:
+            return False
+        dump = read_dump(path)
+    except (OSError, UserError):
+        return False
+    return not (dump.calls or dump.damage or dump.skipped)
+
+
+def _number_parameter_gradients(calls: Collection[Call]) -> None:
+    """Count each module's `parameters_grad` from 0. Some versions of the original go on counting across steps."""
+    firsts: dict[str, int] = {}
+    for call in calls:
+        if call.phase is Phase.PARAMETER_GRADIENTS:
+            call.number -= firsts.setdefault(call.operator, call.number)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """What the header says of how the dump was recorded."""
+    stream = JsonStream(_read_text(path))
+    header: dict[str, Any] = {}
+    try:
+        for key in stream.keys():  # noqa: SIM118
+            if key == "data" and header:
+                return {key: header[key] for key in _SETTINGS if key in header}
+            header[key] = stream.value()
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a dump: {error}", _NAME_A_DUMP) from None
+    if "data" not in header:
+        raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
+    return {key: header[key] for key in _SETTINGS if key in header}
+
+
+def attach_stacks(dump: Dump, path: Path | None = None) -> None:
+    """Give each call its stack, from `path` or from the `stack.json` beside the dump."""
+    if path is not None and not os.path.exists(path):
+        dump.notes.append(f"{path} does not exist, so the stack.json beside the dump stands in, if there is one")
+        path = None
+    stacks: dict[str, tuple[str, ...]] = {}
+    for key, entry in _read_companion(dump, path or dump.path.with_name("stack.json")).items():
+        match entry:
+            case [list(names), list(frames)]:  # from 8.x on, calls with the same stack share an entry
+                stacks.update(dict.fromkeys(map(str, names), tuple(map(str, frames))))
+            case list(frames):
+                stacks[key] = tuple(map(str, frames))
+    for call in dump.calls:
+        call.stack = stacks.get(call.name, ())
+
+
+def attach_parents(dump: Dump) -> None:
+    """Give each call the module that encloses it, from the `construct.json` beside the dump."""
+    parents = _read_companion(dump, dump.path.with_name("construct.json"))
+    for call in dump.calls:
+        parent = parents.get(call.name)
+        if type(parent) is list and parent:  # under Megatron, with the micro-step
+            parent = parent[0]
+        call.parent = parent if type(parent) is str else None
+
+
+def _read_companion(dump: Dump, path: Path) -> dict[str, Any]:
+    """The comparison stands without these files, so a bad one costs only a note."""
+    if not os.path.exists(path):
+        return {}
+    try:
+        content = json.loads(_read_text(path))
+    except UserError as error:
+        dump.notes.append(error.cause)
+    except (ValueError, RecursionError) as error:
+        dump.notes.append(f"{path} is cut off or damaged, and was left out ({error})")
+    else:
+        if isinstance(content, dict):
+            return content
+        dump.notes.append(f"{path} holds no JSON object, and was left out")
+    return {}
+
+
+def _read_text(path: Path) -> str:
+    # Bytes that are not UTF-8 stay as they are, so that names still find their files.
+    return read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig", "surrogateescape")
+
+
+def _mode(task: object, records: RecordReader) -> Mode:
+    if task == "tensor" or (task != "statistics" and records.has_files):
+        return Mode.TENSOR
+    return Mode.CHECKSUM if records.has_checksums else Mode.STATISTICS

@@ -1,0 +1,1 @@
+"""Writing `dump.json` and the files beside it."""

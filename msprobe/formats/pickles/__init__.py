@@ -1,0 +1,1 @@
+"""Reading pickles as plain data, without running anything that they name."""

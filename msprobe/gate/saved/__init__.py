@@ -1,0 +1,1 @@
+"""`msprobe gate`: finding, reading and checking result tables that were saved earlier."""

@@ -1,0 +1,1 @@
+"""The MindSpore recorder: wrappers for functions, cells and gradients."""

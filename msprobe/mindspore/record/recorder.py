@@ -1,0 +1,207 @@
+"""All wrappers of one step. MindSpore has no hook for its functions, so they are replaced from start() to stop()."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import mindspore
+from mindspore.nn import Cell
+
+from msprobe.capture.replacements import Replacements
+from msprobe.capture.selection import Identity
+from msprobe.capture.session import Session
+from msprobe.capture.step import Entry, Step
+from msprobe.dump.model import Phase
+from msprobe.mindspore.record import api_names
+from msprobe.mindspore.record.gradients import Gradients, Inputs
+from msprobe.mindspore.record.values import tensors_in
+from msprobe.operators.risk import VIEWS, Risk
+
+Function = Callable[..., Any]
+_COMPILER: Any = sys.modules[mindspore.jit.__module__]
+
+
+class _Position(threading.local):
+    cell: Identity | None = None
+    hidden = 0  # above 0 inside a call that is recorded as a whole, and in the recorder's own work
+
+
+class Recorder:
+    def __init__(self, session: Session, step: Step) -> None:
+        self._session, self._step, self._risk = session, step, Risk[session.config.risk_level]
+        self.gradients = Gradients(step, self._run)
+        self._has_apis = session.config.level in ("L1", "mix")
+        self._position, self._replaced = _Position(), Replacements()
+        self._names: dict[int, str] = {}  # of cells and primitives, which the roots keep alive
+        self._roots: list[Any] = []
+        self._token_range: range | None = None
+        self._tokens, self._is_in_range = 0, True
+
+    def attach(self, models: Any, token_range: range | None) -> None:
+        self._step.resume()
+        if self._session.config.level == "debug":
+            return
+        self._roots = [models] if isinstance(models, Cell) else list(models or ())
+        self._token_range, self._tokens, self._is_in_range = token_range, 0, token_range is None
+        for index, root in enumerate(self._roots):
+            cells = list(root.cells_and_names())
+            for _, cell in cells:
+                primitives = {**vars(cell), **getattr(cell, "_primitives", {})}.items()
+                self._names |= {id(own): name for name, own in primitives if isinstance(own, mindspore.ops.Primitive)}
+            # The root has no record of its own, unless it is all there is.
+            for path, cell in cells[1:] or [("root", root)] if self._session.config.level != "L1" else ():
+                self._names[id(cell)] = f"Cell.{path if root is models else f'{index}.{path}'}.{type(cell).__name__}"
+        self._wrap_all()
+
+    def detach(self) -> None:
+        self._replaced.restore_all()
+        self._is_in_range = True
+        self._run(self.gradients.close_all)
+        self._names, self._roots = {}, []
+
+    def call_api(self, operator: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._position.hidden or not (self._has_apis and self._step.is_on and self._is_in_range):
+            return function(*args, **kwargs)
+        self._position.hidden += 1
+        try:
+            return self._record(operator, function, (args, kwargs), None)
+        finally:
+            self._position.hidden -= 1
+
+    def save(self, value: object, name: str, with_gradients: bool) -> None:
+        call = self._step.identify(name)
+        self._save_any_time(call, value)
+        for tensor in tensors_in(value) if with_gradients else ():
+            if (node := tensor._grad_node) is not None:
+                node.register_prehook(functools.partial(self._save_gradient, f"{name}_grad", tensor._output_index))
+
+    def _save_gradient(self, name: str, index: int, gradients: Any) -> None:
+        self._save_any_time(self._step.identify(name), gradients[index])
+
+    def _save_any_time(self, call: Identity, value: object) -> None:
+        """`save` needs no start(). Without one no stop() will come either, so the files are made whole at once."""
+        if self._session.step is not self._step or self._step.has_failed:
+            return
+        try:
+            if entry := self._step.open(call, Phase.SAVED):
+                entry.record = self._step.describe(entry, "", value)
+            self._step.close(call, Phase.SAVED, entry)
+        except Exception as error:
+            self._session.fail(error)
+        if not self._step.is_on:
+            self._session.seal()
+
+    def _wrap_all(self) -> None:
+        self._replaced.wrap(Cell, "__call__", self._cell_wrapper)
+        self._replaced.wrap(_COMPILER._JitExecutor, "__call__", self._jit_wrapper)
+        if self._has_apis:
+            for api in api_names.functions():
+                operator = f"{api.prefix}.{api.name}" if self._wants(api.name, api.risk) else None
+                if api.risk is not None:
+                    self._replaced.wrap(api.owner, api.attribute, functools.partial(self._api_wrapper, operator))
+            for kind in api_names.primitive_classes():
+                self._replaced.wrap(kind, "__call__", self._primitive_wrapper)
+
+    def _wants(self, name: str, risk: Risk | None) -> bool:
+        if self._risk is Risk.ALL and (name in VIEWS or name == "reshape"):
+            return False
+        return risk is not None and risk >= self._risk
+
+    def _api_wrapper(self, operator: str | None, function: Function) -> Function:
+        """With None, it only hides the primitives that the function calls."""
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if operator and not self._position.hidden and tensors_in([args, kwargs]):
+                return self.call_api(operator, function, args, kwargs)
+            self._position.hidden += 1
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._position.hidden -= 1
+
+        return wrapper
+
+    def _primitive_wrapper(self, function: Function) -> Function:
+        def wrapper(primitive: Any, *args: Any, **kwargs: Any) -> Any:
+            name, risk = api_names.primitive_name(type(primitive).__name__)
+            if not self._wants(name, risk) or self._position.hidden or not tensors_in(args):
+                return function(primitive, *args, **kwargs)
+            operator = f"Primitive.{self._names.get(id(primitive), name)}.{type(primitive).__name__}"
+            return self.call_api(operator, functools.partial(function, primitive), args, kwargs)
+
+        return wrapper
+
+    def _cell_wrapper(self, function: Function) -> Function:
+        def wrapper(cell: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._token_range is not None and any(cell is root for root in self._roots):
+                self._is_in_range, self._tokens = self._tokens in self._token_range, self._tokens + 1
+            if id(cell) not in self._names or not (self._step.is_on and self._is_in_range):
+                return function(cell, *args, **kwargs)
+            parameters = {name: parameter for name, parameter in cell._params.items() if parameter is not None}
+            return self._record(self._names[id(cell)], functools.partial(function, cell), (args, kwargs), parameters)
+
+        return wrapper
+
+    def _jit_wrapper(self, function: Function) -> Function:
+        def unwrapped(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            self._replaced.restore_all()  # the compiler reads the source of all that is called
+            try:
+                return function(executor, *args, **kwargs)
+            finally:
+                self._wrap_all()
+
+        def wrapper(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            self._run(self._step.omit, "the calls inside code that mindspore.jit compiles are not recorded")
+            operator = f"Jit.{getattr(executor.fn, '__name__', 'function')}"
+            return self.call_api(operator, functools.partial(unwrapped, executor), args, kwargs)
+
+        return wrapper
+
+    def _record(self, operator: str, function: Function, arguments: Any, parameters: Mapping[str, Any] | None) -> Any:
+        """`parameters` are given for a cell."""
+        position, (args, kwargs) = self._position, arguments
+        enclosing, call = position.cell, self._step.identify(operator, position.cell)
+        begun: list[tuple[Entry | None, Inputs | None]] = []
+        self._run(lambda: begun.append(self._begin(call, args, kwargs)))
+        position.cell = enclosing if parameters is None else call
+        try:
+            result = function(*args, **kwargs)
+        except BaseException:
+            for entry, _ in begun:  # it keeps its inputs
+                self._run(self._step.close, call, Phase.FORWARD, entry)
+            raise
+        finally:
+            position.cell = enclosing
+        for entry, inputs in begun:
+            self._run(self._end, call, entry, inputs, result, parameters)
+        return result
+
+    def _begin(self, call: Identity, args: Any, kwargs: Any) -> tuple[Entry | None, Inputs | None]:
+        if entry := self._step.open(call, Phase.FORWARD, sys._getframe(1)):
+            self._step.describe_inputs(entry, args, kwargs)
+        if not (self._step.wants_backward and _COMPILER._pynative_executor.requires_grad()):
+            return entry, None
+        floats = [tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point() or tensor.is_complex()]
+        return entry, Inputs([tensor for tensor in floats if not call.is_module or tensor._grad_node is not None])
+
+    def _end(self, call: Identity, entry: Entry | None, inputs: Inputs | None, result: Any, parameters: Any) -> None:
+        if entry:
+            self._step.describe_results(entry, result, parameters)
+        self._step.close(call, Phase.FORWARD, entry)
+        if inputs:
+            self.gradients.watch(call, inputs, tensors_in(result))
+            self.gradients.watch_parameters(call, parameters or {})
+
+    def _run(self, work: Function, *args: Any) -> None:
+        """It never breaks the training."""
+        if self._step.is_on and self._is_in_range:
+            self._position.hidden += 1
+            try:
+                work(*args)
+            except Exception as error:
+                self._session.fail(error)
+            finally:
+                self._position.hidden -= 1

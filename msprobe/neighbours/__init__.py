@@ -1,1 +1,0 @@
-"""The commands that the original has beside `compare`, with its file formats."""

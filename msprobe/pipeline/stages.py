@@ -1,0 +1,100 @@
+"""One comparison from two paths to judged tables, in order: pair, measure, compute again, judge."""
+
+import gc
+from collections.abc import Callable, Generator
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msprobe.ascend.compare.operator_records import OperatorTable
+from msprobe.ascend.compare.operator_request import OperatorRequest
+from msprobe.comparison.measure.rows import Progress, measure_statistics, measure_tensors
+from msprobe.comparison.plan.dump_pairs import DumpPair
+from msprobe.comparison.plan.pairing import Paired, Pairing
+from msprobe.comparison.request import Request
+from msprobe.comparison.results import Table
+from msprobe.core.pools.pool import Pool
+from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.findings.summarize import Review, Tally
+from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
+from msprobe.diagnosis.own_error.doubtful_rows import measure_own_errors
+from msprobe.diagnosis.patterns.examine import examine_causes
+from msprobe.diagnosis.propagation import CarriedError
+from msprobe.diagnosis.ranks import StepDiagnosis
+from msprobe.dump.model import Mode
+
+if TYPE_CHECKING:
+    from msprobe.ascend.compare.network_pairing import NetworkPairing
+
+
+class Run:
+    """One comparison. Tables come one at a time, and none is held while the next is made."""
+
+    def __init__(
+        self,
+        request: Request,
+        review: Review = lambda table: None,
+        check_further: Callable[[Sides], None] = lambda sides: None,
+    ) -> None:
+        """`check_further` may give rows an `own_error` by other means than the NumPy references."""
+        self._check_further = check_further
+        self._pairing, self._tally = pairing_for(request), Tally(review)
+        self.summary = self._tally.summary  # whole once `tables` has ended
+
+    @property
+    def first_paths(self) -> list[Path]:
+        """One on each side that must be there. A folder proves less: it may be a mount point with nothing mounted."""
+        return next(([pair.target, pair.bench] for pair in self._pairing.plan.pairs if pair.target and pair.bench), [])
+
+    def tables(self, pool: Pool, progress: Progress) -> Generator[Table, None, None]:
+        places = [(pair.place.section, pair.place.step) for pair in self._pairing.plan.pairs]
+        has_several_steps = len(set(places)) > 1
+
+        def measured(pair: DumpPair) -> Sides:
+            # Rows and their causes refer to each other. With the collector off, the young are the last table's remains.
+            gc.collect(1)
+            sides = Sides(*_measure(self._pairing.pair_calls(pair, pool), pool, progress), has_several_steps)
+            measure_own_errors(sides, pool)
+            self._check_further(sides)
+            return sides
+
+        def finished(sides: Sides) -> Table:
+            judge_shared_nan(sides.table)
+            sides.table.forget_settled_calls()
+            if sides.dumps:
+                examine_causes(sides.table.causes, *sides.dumps, pool)
+            self._tally.add(sides.table)
+            return sides.table
+
+        earlier_steps = CarriedError()
+        for _, step in groupby(self._pairing.plan.pairs, lambda pair: (pair.place.section, pair.place.step)):
+            pairs = list(step)
+            diagnosis = StepDiagnosis(earlier_steps, len(pairs))
+            yield from map(finished, diagnosis.judge(map(measured, pairs)))
+            earlier_steps = diagnosis.for_later_steps
+        self._pairing.finish(self.summary)
+        self._tally.finish()
+
+
+def pairing_for(request: Request) -> "Pairing | NetworkPairing":
+    """Choose the reader for the request's kind of dump."""
+    if not isinstance(request, OperatorRequest):
+        return Pairing(request)
+    from msprobe.ascend.compare.network_pairing import NetworkPairing
+
+    return NetworkPairing(request)
+
+
+def _measure(paired: Paired, pool: Pool, progress: Progress) -> Paired:
+    table, dumps = paired
+    if dumps and table.mode is Mode.TENSOR:
+        label = "/".join(table.place.label)
+        if isinstance(table, OperatorTable):
+            from msprobe.ascend.compare.measure_operators import measure_operators
+
+            measure_operators(table, *dumps, pool, partial(progress, label))
+        else:
+            measure_tensors(table.calls, *dumps, pool, partial(progress, label))
+    measure_statistics(table.calls)
+    return paired

@@ -1,0 +1,1 @@
+"""Reading the traces and tables of the PyTorch and Ascend profilers."""

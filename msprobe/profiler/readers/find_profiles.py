@@ -1,0 +1,222 @@
+"""Finding the profiles under a path. A run that was exported in several forms counts once."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from msprobe.core.errors import UserError
+from msprobe.core.files.reading import regular_file_size
+from msprobe.dump.read.bare_files import walk
+from msprobe.profiler.framework.job_folder import read_job
+from msprobe.profiler.framework.sliced_files import HWTS, is_framework_file
+from msprobe.profiler.profile import Profile
+from msprobe.profiler.readers.events import EventStream
+from msprobe.profiler.readers.exported_files import (
+    RUN_OF_A_FRAMEWORK,
+    Export,
+    as_export,
+    exports_beside,
+    find_missing_slices,
+    find_step_totals,
+    latest_by_form,
+    run_folder,
+)
+from msprobe.profiler.readers.missing_tasks import check_against_export, check_last_step
+from msprobe.profiler.readers.task_tables import read_tables, table_kind
+from msprobe.profiler.readers.trace import read_trace
+
+_CYCLE = re.compile(r"\.[0-9]{13,}(?=\.pt\.trace\.json)")
+_OUR_OWN = re.compile(r"profile_(summary|diff)")
+_RANK = re.compile(r"(?:rank[-_]?|profiler_info_)([0-9]{1,9})", re.IGNORECASE)
+_TRACE_SUFFIXES = (".json", ".gz")
+
+
+class Source(NamedTuple):
+    """One process's run."""
+
+    path: Path
+    read: Callable[[], list[Profile]]
+    trace: Callable[[], list[Profile]] | None = None  # the same run, with the operators that launched its tasks
+
+
+def find_sources(root: Path) -> list[Source]:
+    try:
+        if not root.is_dir():
+            if not regular_file_size(root):
+                raise UserError(f"{root} is empty", remedy="copy it again, or let the profiler finish its file")
+            return [_single_file(root)]
+        sources = list(_sources_under(root))
+    except OSError as error:
+        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
+        raise UserError(f"{error.filename or root} {cause}", remedy="check the path and its permissions") from None
+    if not sources:
+        raise UserError(
+            f"{root} holds no kernel_details, op_summary or op_statistic CSV, no Chrome trace and no Framework.* file",
+            remedy="name the profiler's output folder; raw PROF_* data must first be exported with msprof",
+        )
+    return sources
+
+
+def read_profiles(root: Path, sources: Sequence[Source], prefers_traces: bool = False) -> list[Profile]:
+    def read(source: Source) -> list[Profile]:
+        found = (source.trace if prefers_traces and source.trace else source.read)()
+        for profile in found:
+            profile.rank = _rank_by_names(source.path, root) if profile.rank is None else profile.rank
+            check_last_step(profile)
+            if (share := profile.last_step_share) < 1:
+                profile.notes = [*profile.notes, f"the last step of {profile.path} counts as {share:.2f} of one"]
+        return found
+
+    profiles = _read_all(partial(read, source) for source in sources)
+    profiles.sort(key=lambda profile: (profile.rank or 0, len(profile.device or ""), profile.device or ""))
+    _label(profiles, root)
+    ranks = {profile.rank for profile in profiles if profile.rank is not None}
+    if len(ranks) > 1 and (absent := max(ranks) - min(ranks) + 1 - len(ranks)):
+        profiles[0].notes.append(f"{absent:,} of the ranks from {min(ranks)} to {max(ranks)} have no profile in {root}")
+    return profiles
+
+
+def _single_file(path: Path) -> Source:
+    if is_framework_file(path.name) or path.name.startswith(f"{HWTS}.log"):
+        return Source(path.parent, partial(read_job, path.parent))
+    if path.suffix.lower() in (".xlsx", ".xls", ".db"):
+        raise UserError(f"{path} is a {path.suffix} file", remedy="name the profiler's CSV file or its trace")
+    is_trace = path.suffix.lower() in _TRACE_SUFFIXES or EventStream(path).is_trace()
+    if (export := as_export(path)) and is_trace == (path.suffix != ".csv"):
+        read = partial(_read_export, [path], list(latest_by_form(exports_beside(export)).values()))
+    else:
+        read = partial(read_trace if is_trace else read_tables, [path])
+    return Source(path, read, read if is_trace else None)
+
+
+def _sources_under(root: Path) -> Iterator[Source]:
+    runs: defaultdict[tuple[Path, str], list[Export]] = defaultdict(list)
+    workers: defaultdict[Path, list[Path]] = defaultdict(list)
+    jobs: dict[Path, None] = {}
+    expected = []
+    for folder, names in walk(root):
+        if any(map(is_framework_file, names)):
+            jobs.update(dict.fromkeys(_jobs_of(folder, names)))
+        expected += [folder] * bool(RUN_OF_A_FRAMEWORK.fullmatch(folder.name))
+        exports = list(filter(None, (as_export(folder / name) for name in names)))
+        for export in exports:
+            runs[export.run].append(export)
+        others = [folder / name for name in names if not as_export(folder / name)]
+        for path in _profiles_among(others, is_beside_exports=bool(exports)):
+            workers[folder / _CYCLE.sub("", path.name)].append(path)
+    if not (jobs or runs) and any(Path(os.path.abspath(root)).parent.glob("container/*/data/Framework.*")):
+        jobs[root] = None
+    for paths in workers.values():
+        yield _single_file(paths[0]) if len(paths) == 1 else Source(paths[0], *[partial(_read_cycles, paths)] * 2)
+    yield from (Source(job, partial(read_job, job)) for job in jobs)
+    for forms in map(latest_by_form, runs.values()):
+        trace = partial(_read_export, forms["trace_view"], list(forms.values())) if "trace_view" in forms else None
+        yield Source(next(iter(forms.values()))[0], partial(_read_first_usable, list(forms.values())), trace)
+    found = [Path(os.path.abspath(path)) for path in (*workers, *jobs, *(folder for folder, _ in runs))]
+    for folder in expected if found else ():
+        if not any(path.is_relative_to(os.path.abspath(folder)) for path in found):
+            yield Source(folder, partial(_refuse_raw_run, folder))
+
+
+def _profiles_among(paths: list[Path], is_beside_exports: bool) -> list[Path]:
+    """A file that is named like a profile beside it counts too, so that a rank's damaged file does not go unnoticed."""
+
+    def is_profile(path: Path) -> bool:
+        suffix = path.suffix.lower()
+        if suffix == ".csv":  # the other tables of an export list the host's operators, or the same tasks again
+            return not is_beside_exports and table_kind(path) is not None
+        is_loose = suffix in _TRACE_SUFFIXES and run_folder(path) == path.parent
+        return is_loose and (".trace.json" in path.name or EventStream(path).is_trace())
+
+    paths = [p for p in paths if p.is_file() and not _OUR_OWN.match(p.name) and not Path(f"{p}.gz").exists()]
+    stems = {re.sub("[0-9]+", "0", path.name) for path in paths if is_profile(path)}
+    return [path for path in paths if re.sub("[0-9]+", "0", path.name) in stems]
+
+
+def _read_cycles(paths: list[Path]) -> list[Profile]:
+    """`tensorboard_trace_handler` writes a file for each cycle of a schedule."""
+    profiles: list[Profile] = []
+    for later in _read_all([partial(read_trace, [path]) for path in paths]):
+        same = (p for p in profiles if (p.rank, p.device, p.platform) == (later.rank, later.device, later.platform))
+        if earlier := next((p for p in same if p.steps and later.steps and p.steps[-1] < later.steps[0]), None):
+            earlier.absorb(later)
+        else:
+            profiles.append(later)
+    return profiles
+
+
+def _read_all(readers: Iterable[Callable[[], list[Profile]]]) -> list[Profile]:
+    """One that cannot be read makes the others incomplete."""
+    profiles, failures = [], []
+    for read in readers:
+        try:
+            profiles += read()
+        except UserError as error:
+            failures.append(error)
+    if not profiles:
+        raise failures[0]
+    profiles[0].problems = [*profiles[0].problems, *(error.cause for error in failures)]
+    return profiles
+
+
+def _read_first_usable(forms: list[list[Path]]) -> list[Profile]:
+    failures = []
+    for paths in forms:
+        try:
+            profiles = _read_export(paths, forms)
+        except UserError as error:
+            failures.append(error)
+        else:
+            profiles[0].notes += [f"{error.cause}, so {paths[0].name} was read" for error in failures]
+            return profiles
+    raise failures[0]
+
+
+def _read_export(paths: list[Path], forms: list[list[Path]]) -> list[Profile]:
+    """Read one form of an export, and check it against the others."""
+    profiles = _read_form(paths)
+    if missing := find_missing_slices(paths):
+        problem = f"{paths[0].parent} lacks slice {', '.join(map(str, missing))} of {paths[0].name}"
+        profiles[0].problems = [*profiles[0].problems, problem]
+    others = [partial(_read_form, form) for form in forms if form != paths]
+    check_against_export(profiles, find_step_totals(paths[0]), others)
+    return profiles
+
+
+def _read_form(paths: list[Path]) -> list[Profile]:
+    return (read_tables if paths[0].suffix == ".csv" else read_trace)(paths)
+
+
+def _refuse_raw_run(folder: Path) -> NoReturn:
+    raise UserError(f"{folder} holds no exported profile", remedy="analyse it with the profiler, or move it away")
+
+
+def _jobs_of(folder: Path, names: list[str]) -> list[Path]:
+    if folder.name == "data" and folder.parent.parent.name == "container":
+        jobs = (name.rpartition(".slice_")[0].rpartition(".")[2] for name in names if is_framework_file(name))
+        return [job for name in jobs if (job := folder.parents[2] / name).is_dir()]
+    return [folder.parent if folder.name == "data" else folder]
+
+
+def _rank_by_names(path: Path, root: Path) -> int | None:
+    """Ascend's profiler leaves a `profiler_info_RANK.json` beside its output folder."""
+    notes = [file.name for file in run_folder(path).glob("profiler_info_*.json")]
+    parts = path.relative_to(root).parts if path != root and path.is_relative_to(root) else (path.name,)
+    return next((int(match[1]) for name in (*notes, *reversed(parts)) if (match := _RANK.search(name))), None)
+
+
+def _label(profiles: list[Profile], root: Path) -> None:
+    def short(profile: Profile) -> str:
+        is_shared = profile.rank is None or sum(other.path == profile.path for other in profiles) > 1
+        device = profile.device if is_shared else None
+        return ", ".join(f"{word} {n}" for word, n in (("rank", profile.rank), ("device", device)) if n is not None)
+
+    labels = list(map(short, profiles))
+    counts = Counter(labels)
+    for profile, label in zip(profiles, labels, strict=True):
+        where = os.path.relpath(profile.path, root) if profile.path != root else root.name
+        profile.label = label if label and counts[label] == 1 else f"{label} ({where})" if label else where

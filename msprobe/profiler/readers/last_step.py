@@ -1,0 +1,41 @@
+"""Whether a profile's last step stops early, going by the order of the tasks in another step."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msprobe.profiler.profile import Activity, Profile, Work
+
+_STRAY_SHARE = 0.1
+
+
+def is_beginning_of(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
+    """Tell whether one list of tasks is the other without its end, and not one with fewer or other operators.
+
+    Collectives wait for their peers, so their places among the kernels differ from run to run.
+    """
+    kernels = ([work for work in works if work.activity is Activity.COMPUTE] for works in (shorter, longer))
+    return len(shorter) < len(longer) and (_begins(shorter, longer) or _begins(*kernels))
+
+
+def _begins(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
+    # Streams interleave differently each time, so a few tasks near the end may be others.
+    strays = (Counter(shorter) - Counter(longer[: len(shorter)])).total()
+    return 0 < len(shorter) < len(longer) and strays <= _STRAY_SHARE * min(len(shorter), len(longer) - len(shorter))
+
+
+def describe_short_last_step(profile: Profile) -> str | None:
+    """Say how the last step falls short, if it only begins as the one before it, and no earlier step is as short."""
+    if len(profile.steps) < 2 or len(profile.last_orders) < 2 or not is_beginning_of(*profile.last_orders[::-1]):
+        return None
+    *earlier, last = (_count_tasks(profile, step) for step in profile.steps)
+    earlier = earlier[1:] or earlier  # the first step may warm up, or have begun ahead of the profiler
+    fewest = min(earlier)
+    usual_spread = 0 if earlier.count(fewest) > 1 else max(earlier) - fewest
+    if fewest - last <= usual_spread:
+        return None
+    return f"step {profile.steps[-1]} stops after {last:,} of the {earlier[-1]:,} tasks of the step before it"
+
+
+def _count_tasks(profile: Profile, step: int) -> int:
+    ordered = (Activity.COMPUTE, Activity.COMMUNICATION)
+    return int(sum(tally.tasks for work, tally in profile.by_step[step].items() if work.activity in ordered))

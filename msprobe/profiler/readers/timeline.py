@@ -1,0 +1,178 @@
+"""Tasks as columns of numbers, and their reduction to a `Profile`. Millions of them take a few bytes each."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.profiler.profile import Activity, Occupancy, Platform, Profile, Step, Tally, Work
+from msprobe.profiler.task_names import without_numbers
+
+CHUNK = 1 << 18
+NO_STEP = -1
+LONGEST = 1e12  # microseconds; a longer time is damage
+
+
+class Track:
+    """Events of one stream or thread, as they are read."""
+
+    def __init__(self) -> None:
+        self.starts = array("q")  # in nanoseconds: a double keeps only a quarter of a microsecond of the epoch
+        self.lengths = array("d")
+        self.names = array("i")  # into a table that the reader keeps
+
+    def add(self, start: int, length: float, name: int) -> None:
+        self.starts.append(start)
+        self.lengths.append(length)
+        self.names.append(name)
+
+    def columns(self) -> tuple[Array, Array, Array]:
+        """Views: nothing can be added afterwards."""
+        return np.asarray(self.starts), np.asarray(self.lengths), np.asarray(self.names)
+
+
+class Stream(NamedTuple):
+    """The tasks of one of a device's streams in a trace."""
+
+    device: str
+    starts: Array
+    lengths: Array
+    names: Array
+    links: Array  # the number of each task's launch
+    describe: Callable[[int], Work | None]  # by the number of a name
+    is_serial: Array | None = None  # which tasks run one at a time, if not all do
+
+
+class Tasks(NamedTuple):
+    starts: Array
+    lengths: Array
+    works: Array  # into a table of `Work`
+    steps: Array
+    own_times: Array | None = None  # where tasks nest: their lengths, less those of the tasks inside them
+
+    def chunk(self, start: int) -> "Tasks":
+        return Tasks._make(None if column is None else column[start : start + CHUNK] for column in self)
+
+
+class Reduction:
+    """Adds tasks up as they come. Of their places in time, only the stretches that they cover are kept."""
+
+    def __init__(self, profile: Profile, works: Sequence[Work | None]) -> None:
+        """Tasks whose `Work` is None are left out. The table may change between calls."""
+        self._profile, self._works = profile, works
+        self._kinds: dict[Work, Work] = {}  # so that all steps share one object for each
+        self._stretches: dict[Step, dict[bool, list[tuple[Array, Array]]]] = {}  # by whether they communicate
+        self._unnumbered: dict[Work, int] = {}
+        self._orders: dict[int, list[tuple[Array, Array]]] = {}  # of the last two steps: starts, and into `_unnumbered`
+
+    def add(self, tasks: Tasks) -> None:
+        for start in range(0, len(tasks.starts), CHUNK):
+            self._add_chunk(tasks.chunk(start))
+
+    def finish(self, has_starts: bool = True) -> Profile:
+        spans = {}
+        while self._stretches and has_starts:
+            step, by_kind = self._stretches.popitem()
+            computing, talking = (_covered(*_joined(own)) if own else 0.0 for own in (by_kind[False], by_kind[True]))
+            starts, ends = _joined([*by_kind[False], *by_kind[True]])
+            busy = _covered(starts, ends) if by_kind[True] else computing
+            spans[step] = first, last = int(starts.min()), int(ends.max())
+            self._profile.occupancy[step] = Occupancy((last - first) / 1000, busy, computing, talking, 0.0)
+        for step, (_, last) in spans.items():
+            if step is not None and step + 1 in spans:
+                pause = max(spans[step + 1][0] - last, 0) / 1000
+                self._profile.occupancy[step] = self._profile.occupancy[step]._replace(pause=pause)
+        works = list(self._unnumbered)
+        for _, parts in sorted(self._orders.items()):
+            starts, numbers = _joined(parts)
+            if has_starts:
+                numbers = numbers[np.argsort(starts, kind="stable")]
+                self._profile.last_start = int(starts.max())
+            self._profile.last_orders.append(list(map(works.__getitem__, numbers.tolist())))
+        return self._profile
+
+    def _add_chunk(self, tasks: Tasks) -> None:
+        numbers, places = np.unique(tasks.works, return_inverse=True)
+        works = [self._works[number] for number in numbers.tolist()]
+        kinds = [work and self._kinds.setdefault(kind := work.whole_type(), kind) for work in works]
+        spent = tasks.lengths if tasks.own_times is None else tasks.own_times
+        for place, is_in_step, tally in _sums(places, tasks.steps != NO_STEP, spent):
+            if work := works[place]:
+                self._profile.count(work, tally, bool(is_in_step))
+        one_of_kind = {kind: place for place, kind in enumerate(kinds)}
+        for place, step, tally in _sums(
+            np.array([one_of_kind[kind] for kind in kinds])[places], tasks.steps + 1, spent
+        ):
+            if own := kinds[place]:
+                self._profile.count_in_step(own, tally, _step(step - 1))
+
+        if self._profile.platform is not Platform.HOST:
+            self._keep_order(tasks, works, places)
+        # The Ascend profiler counts the time of a copy as free, and its tables list none.
+        idle = (Activity.WAIT, Activity.COPY) if self._profile.platform is Platform.ASCEND else (Activity.WAIT,)
+        is_work = np.array([work is not None and work.activity not in idle for work in works])[places]
+        talks = np.array([work is not None and work.activity is Activity.COMMUNICATION for work in works])[places]
+        groups = (tasks.steps.astype(np.int64) * 2 + talks)[is_work]
+        starts = tasks.starts[is_work]
+        ends = ends_of(starts, tasks.lengths[is_work])
+        order = np.argsort(groups, kind="stable")
+        for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
+            step, is_communication = divmod(int(groups[members[0]]), 2)
+            by_kind = self._stretches.setdefault(_step(step), {False: [], True: []})
+            by_kind[bool(is_communication)].append(merged(starts[members], ends[members]))
+
+    def _keep_order(self, tasks: Tasks, works: list[Work | None], places: Array) -> None:
+        """Keep the kernels and collectives of the two latest steps so far."""
+        known, ordered = self._unnumbered, (Activity.COMPUTE, Activity.COMMUNICATION)
+        numbers = np.array(
+            [known.setdefault(without_numbers(w), len(known)) if w and w.activity in ordered else -1 for w in works],
+            np.int32,
+        )[places]
+        for step in np.unique(tasks.steps[numbers >= 0])[-2:].tolist():
+            members = (tasks.steps == step) & (numbers >= 0)
+            self._orders.setdefault(step, []).append((tasks.starts[members], numbers[members]))
+        latest = sorted(self._orders.keys() - {NO_STEP})[-2:] or list(self._orders)
+        self._orders = {step: self._orders[step] for step in latest}
+
+
+def ends_of(starts: Array, lengths: Array) -> Array:
+    ends: Array = starts + np.rint(lengths * 1000).astype(np.int64)
+    return ends
+
+
+def look_up(ordered: Array, wanted: Array) -> tuple[Array, Array]:
+    """Return the place of each wanted number, and whether it is there."""
+    places = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return places, ordered[places] == wanted if len(ordered) else np.zeros(len(wanted), bool)
+
+
+def _sums(first: Array, second: Array, spent: Array) -> Iterator[tuple[int, int, Tally]]:
+    """For each pair of numbers that occurs."""
+    keys, places = np.unique((first.astype(np.int64) << 32) + second, return_inverse=True)
+    tallies = map(Tally, np.bincount(places).tolist(), np.bincount(places, spent).tolist())
+    return zip((keys >> 32).tolist(), (keys & 0xFFFFFFFF).tolist(), tallies, strict=True)
+
+
+def _step(number: int) -> Step:
+    return None if number == NO_STEP else number
+
+
+def _joined(stretches: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    return np.concatenate([starts for starts, _ in stretches]), np.concatenate([ends for _, ends in stretches])
+
+
+def merged(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """The same cover by stretches that are in order and apart."""
+    starts, ends = np.sort(starts), np.sort(ends)  # which start an end belongs to does not change the cover
+    gaps = starts[1:] > ends[:-1]
+    return starts[np.append(True, gaps)], ends[np.append(gaps, True)]
+
+
+def _covered(starts: Array, ends: Array) -> float:
+    """It sorts its arguments in place, as they may take much of the memory."""
+    starts.sort()
+    ends.sort()
+    gaps = starts[1:] - ends[:-1]
+    return int(ends[-1] - starts[0] - gaps.sum(where=gaps > 0)) / 1000

@@ -1,0 +1,64 @@
+"""A profile report as Excel, CSV, JSON and HTML."""
+
+import json
+from pathlib import Path
+
+from msprobe.core.files.output import ResultFolder
+from msprobe.profiler.report.profile_document import Document, Section, Unit, Value
+from msprobe.profiler.report.profile_page import page_of
+from msprobe.report.sheets.cells import Cell
+from msprobe.report.sheets.table_files import csv_text
+from msprobe.report.sheets.xlsx import Look, Workbook
+
+SCHEMA = 1
+_DIGITS = 4  # the finest that a profiler writes
+
+
+def write_files(document: Document, output: Path) -> list[Path]:
+    with ResultFolder(output) as folder:
+        staged = {kind: folder.stage(document.stem, kind) for kind in ("xlsx", "csv", "json", "html")}
+        _write_workbook(staged["xlsx"][0], document)
+        first = document.data[0]
+        gaps = [["(incomplete)", text, *[""] * (len(first.columns) - 2)] for text in document.incomplete]
+        texts = {
+            "csv": csv_text([column.heading for column in first.columns], [*_cells(first), *gaps]),
+            "json": json.dumps(_as_json(document), indent=1, allow_nan=False) + "\n",
+            "html": page_of(document),
+        }
+        for kind, text in texts.items():
+            staged[kind][0].write_bytes(text.encode(errors="backslashreplace"))
+    return [final for _, final in staged.values()]
+
+
+def _write_workbook(path: Path, document: Document) -> None:
+    with Workbook(path) as workbook:
+        for section in document.data:
+            header = tuple(column.heading for column in section.columns)
+            widths = [
+                48 if column.unit is Unit.TEXT and not n else len(header[n]) + 8
+                for n, column in enumerate(section.columns)
+            ]
+            rows = [(Look.PLAIN, row) for row in _cells(section)]
+            workbook.add_table(header, rows, len(rows), widths, section.key.replace("_", " ").capitalize())
+        lines = [("Result", document.headline), *document.facts]
+        lines += [*(("Incomplete", text) for text in document.incomplete), *(("Note", text) for text in document.notes)]
+        workbook.add_text([(Look.PLAIN, line) for line in lines], (16, 140), "Summary")
+
+
+def _as_json(document: Document) -> dict[str, object]:
+    tables = {
+        section.key: [
+            {column.key: _rounded(value) for column, value in zip(section.columns, row, strict=True)}
+            for row in section.rows
+        ]
+        for section in document.data
+    }
+    return {"schema": SCHEMA, "incomplete": document.incomplete, "notes": document.notes, **document.extra, **tables}
+
+
+def _cells(section: Section) -> list[tuple[Cell, ...]]:
+    return [tuple("" if (cell := _rounded(value)) is None else cell for value in row) for row in section.rows]
+
+
+def _rounded(value: Value) -> Value:
+    return round(value, _DIGITS) if isinstance(value, float) else value

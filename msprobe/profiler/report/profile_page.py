@@ -1,0 +1,63 @@
+"""A profile report as one HTML file, in the style of the comparison's. Its charts need no scripts."""
+
+from html import escape
+from pathlib import Path
+from string import Template
+
+from msprobe import __version__
+from msprobe.profiler.report.profile_document import Document, Section, Unit, Value
+
+_HERE = Path(__file__).parent
+_OPEN_ROWS, _MAX_ROWS = 20, 2000
+
+
+def page_of(document: Document) -> str:
+    styles = (_HERE.parents[1] / "report" / "page" / "page.css", _HERE / "profile.css")
+    remarks = [*(("Incomplete", text) for text in document.incomplete), *(("Note", text) for text in document.notes)]
+    return Template((_HERE / "profile.html").read_text(encoding="utf-8")).substitute(
+        style="".join(path.read_text(encoding="utf-8") for path in styles),
+        tone=document.tone,
+        badge="incomplete" if document.incomplete else document.stem.removeprefix("profile_"),
+        headline=escape(document.headline),
+        facts="".join(
+            f"<dt>{escape(label)}</dt><dd>{escape(text)}</dd>" for label, text in (*document.facts, *remarks)
+        ),
+        sections="\n".join(map(_section, document.shown)),
+        version=__version__,
+    )
+
+
+def _section(section: Section) -> str:
+    drawn = [index for index, column in enumerate(section.columns) if column.key in section.bars]
+    lengths = [[_length(row[index]) for index in drawn] for row in section.rows[:_MAX_ROWS]]
+    longest = max((sum(parts) if section.is_stacked else max(parts, default=0) for parts in lengths), default=0)
+    keys = (
+        f'<span class="key"><i class="series{n}"></i>{section.columns[i].title}</span>' for n, i in enumerate(drawn)
+    )
+    kinds = ["text" if column.unit is Unit.TEXT else "amount" for column in section.columns]
+    head = "".join(
+        f'<th class="{kind}">{column.title}</th>' for kind, column in zip(kinds, section.columns, strict=True)
+    )
+    head += f"<th>{''.join(keys) if len(drawn) > 1 else ''}</th>" if longest else ""
+
+    def line(texts: list[str], parts: list[float]) -> str:
+        cells = "".join(f'<td class="{kind}">{escape(text)}</td>' for kind, text in zip(kinds, texts, strict=True))
+        bars = "".join(
+            f'<i class="series{n}" style="width:{100 * part / (longest or 1):.2f}%"></i>'
+            for n, part in enumerate(parts)
+        )
+        chart = f'<td class="drawing"><div class="{"stacked" if section.is_stacked else "paired"}">{bars}</div></td>'
+        return f"<tr>{cells}{chart if longest else ''}</tr>"
+
+    lines = list(map(line, section.spell_rows(_MAX_ROWS), lengths))
+    rest, more = lines[_OPEN_ROWS:], ""
+    if rest:
+        left_out = f"; the workbook has all {len(section.rows):,}" if len(section.rows) > _MAX_ROWS else ""
+        more = f'<label class="more"><input type="checkbox"> show {len(rest):,} more{left_out}</label>'
+    bodies = f'<tbody>{"".join(lines[:_OPEN_ROWS])}</tbody><tbody class="rest">{"".join(rest)}</tbody>'
+    table = f"<div><table><thead><tr>{head}</tr></thead>{bodies}</table></div>"
+    return f'<section class="card profile" id="{section.key}"><h2>{section.title}</h2>{table}{more}</section>'
+
+
+def _length(value: Value) -> float:
+    return max(value, 0) if isinstance(value, int | float) else 0

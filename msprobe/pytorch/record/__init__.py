@@ -1,0 +1,1 @@
+"""The PyTorch recorder: hooks for API calls, modules and gradients."""

@@ -1,0 +1,107 @@
+"""The record of one forward call, of an API or a module alike."""
+
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from msprobe.capture.selection import Identity
+from msprobe.capture.step import Entry, Trace
+from msprobe.dump.model import Phase
+from msprobe.pytorch.record.gradients import Inputs, watch_backward
+from msprobe.pytorch.record.observer import Observer
+from msprobe.pytorch.record.recomputation import is_recomputing
+from msprobe.pytorch.record.sources import Sources
+from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.record.writes import Write
+
+
+class Forward(NamedTuple):
+    """A call that has begun."""
+
+    observer: Observer
+    call: Identity
+    entry: Entry | None
+    inputs: Inputs | None  # None where no backward can follow
+
+    @classmethod
+    def begin(
+        cls,
+        observer: Observer,
+        operator: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        caller: FrameType,
+        differentiable: Sequence[torch.Tensor] | None,
+        argument_names: Sequence[str] = (),
+    ) -> "Forward":
+        """`differentiable` are the inputs whose gradients the backward record lists."""
+        step = observer.step
+        call = step.identify(operator, observer.position.module)
+        entry = step.open(call, Phase.FORWARD, caller)
+        if entry:
+            entry.trace = lambda tensor, row: (observer.sources.read(tensor, row), None)
+            step.describe_inputs(entry, args, kwargs)
+            if argument_names and step.wants("input"):
+                entry.record["argument_names"] = argument_names
+            if is_recomputing():
+                entry.record["is_recompute"] = True
+        may_have_backward = differentiable is not None and step.wants_backward and torch.is_grad_enabled()
+        return cls(observer, call, entry, Inputs(differentiable or ()) if may_have_backward else None)
+
+    def describe_buffers(self, buffers: Mapping[str, torch.Tensor]) -> None:
+        """Add a module's buffers as they are before its call."""
+        if self.entry and buffers and self.observer.step.wants("input"):
+            self.entry.record["buffers"] = self.observer.step.describe(self.entry, "buffers", buffers)
+
+    def end(
+        self,
+        result: Any,
+        parameters: Mapping[str, Any] | None = None,
+        writes: Sequence[Write] = (),
+        changed_buffers: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """End the record. `writes` are those of the results that were arguments, and have been written."""
+        observer, call, entry, inputs = self
+        step = observer.step
+        if entry and step.wants("output"):
+            if not call.is_module:
+                entry.trace = _result_trace(observer.sources, f"{entry.name}.output.", writes)
+        else:
+            observer.sources.end(write.tensor for write in writes)
+        if entry:
+            step.describe_results(entry, result, parameters)
+            if changed_buffers and step.wants("output"):
+                entry.record["changed_buffers"] = step.describe(entry, "output.buffers", changed_buffers)
+        step.close(call, Phase.FORWARD, entry)
+        if inputs:
+            watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(result) if tensor.requires_grad])
+
+    def abort(self, error: BaseException | None) -> None:
+        """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""
+        is_event = type(error).__name__ != "_StopRecomputationError"
+        self.observer.step.close(self.call, Phase.FORWARD, self.entry if is_event else None)
+
+
+def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> Trace:
+    """Return the function that gives an API call's results their sources."""
+    unwritten = {id(write.tensor): write for write in writes}
+
+    def trace(tensor: torch.Tensor, row: str) -> tuple[str, str | None]:
+        if write := unwritten.pop(id(tensor), None):
+            return row, sources.write(tensor, row, write.is_scattered)
+        source = sources.read(tensor, row)
+        if source != row and source.startswith(own_rows):  # two new results in one storage
+            return row, sources.write(tensor, row)
+        return source, None
+
+    return trace
+
+
+def differentiable_inputs(operator: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """In the order of the gradients that a single autograd node would give, so that devices agree on the slots."""
+    if operator in ("Functional.batch_norm", "Functional.instance_norm"):  # the running statistics have none
+        args = [*args[:1], *args[3:]]
+        kwargs = {key: value for key, value in kwargs.items() if not key.startswith("running_")}
+    return [t for t in tensors_in([*args, *kwargs.values()]) if t.dtype.is_floating_point or t.dtype.is_complex]

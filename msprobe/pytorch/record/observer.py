@@ -1,0 +1,76 @@
+"""What all hooks of one step share. Through it, they can neither be seen by other tools nor break the training."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from msprobe.capture.selection import Identity
+from msprobe.capture.step import Step
+from msprobe.pytorch.record.sources import Sources
+
+Result = TypeVar("Result")
+
+
+class _Position(threading.local):
+    """Where one thread is."""
+
+    module: Identity | None = None
+    hidden = 0  # above 0 inside a call that is recorded as a whole
+
+
+class Observer:
+    def __init__(self, step: Step, fail: Callable[[Exception], None]) -> None:
+        self.step = step
+        self.sources = Sources()
+        self.position = _Position()
+        self.in_token_range = True
+        self._fail = fail
+        self._lock = threading.Lock()
+        self._postponed: list[tuple[Identity, Callable[[], None]]] = []
+
+    @property
+    def is_on(self) -> bool:
+        return self.step.is_on and self.in_token_range
+
+    def run(self, work: Callable[..., Result], *args: Any) -> Result | None:
+        """None when the recording is off, or when this work has ended it."""
+        if not (self.step.is_on and self.in_token_range):
+            return None
+        try:
+            with torch._C.DisableTorchFunction():
+                if not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()):
+                    return work(*args)
+                with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+                    return work(*args)
+        except Exception as error:
+            self._fail(error)
+            return None
+
+    def postpone(self, module: Identity, close: Callable[[], None], goes_first: bool = False) -> None:
+        """A module's records may be whole before those of the calls inside it, and are to follow them."""
+        with self._lock:
+            self._postponed.insert(0 if goes_first else len(self._postponed), (module, close))
+
+    def catch_up(self, call: Identity | None) -> None:
+        """Closes the postponed modules that do not enclose `call`, innermost first."""
+        with self._lock:
+            postponed, self._postponed = self._postponed, []
+            for module, close in postponed:
+                if call and call.is_inside(module):
+                    self._postponed.append((module, close))
+                else:
+                    close()
+
+    def after_backward(self, close: Callable[[], None]) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self.run(self._end_of_pass, close))
+
+    def _end_of_pass(self, close: Callable[[], None]) -> None:
+        if self._postponed:
+            self.catch_up(None)
+        close()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

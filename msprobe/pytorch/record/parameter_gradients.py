@@ -1,0 +1,83 @@
+"""The `parameters_grad` records: what each backward pass gives a module's own parameters, before it is accumulated."""
+
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from msprobe.capture.selection import Identity
+from msprobe.capture.step import Entry
+from msprobe.dump.model import Phase
+from msprobe.pytorch.record.observer import Observer
+
+
+class ParameterGradients:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._modules: dict[str, _OfModule] = {}
+
+    def watch(self, call: Identity, parameters: Mapping[str, torch.Tensor]) -> None:
+        trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        if trained:
+            if call.operator not in self._modules:
+                self._modules[call.operator] = _OfModule(self._observer)
+            self._modules[call.operator].watch(call, trained)
+
+    def attach(self) -> None:
+        """The backward pass may come in a later window of the step than its forward."""
+        for module in self._modules.values():
+            module.hook()
+
+    def detach(self) -> None:
+        for module in self._modules.values():
+            module.unhook()
+
+
+class _OfModule:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._handles: dict[str, Any] = {}
+        self._parameters: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
+        self._latest_forward = Identity("", 0)
+        self._open: tuple[Identity, Entry | None] | None = None
+        self._missing: set[str] = set()
+
+    def watch(self, call: Identity, parameters: Mapping[str, torch.Tensor]) -> None:
+        """Anew for each forward: FSDP puts other tensors in the parameters' places."""
+        self._latest_forward, self._parameters = call, weakref.WeakValueDictionary(parameters)
+        self.hook()
+
+    def hook(self) -> None:
+        self.unhook()
+        for name, parameter in [item for item in self._parameters.items() if item[1].requires_grad]:
+            hook = unserializable_hook(partial(self._observer.run, self._arrive, name))  # type: ignore[no-untyped-call]
+            self._handles[name] = parameter.register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def _arrive(self, name: str, gradient: torch.Tensor | None) -> None:
+        step, forward = self._observer.step, self._latest_forward
+        if name not in self._missing:  # a backward pass within another, as checkpointing runs them
+            self._close()
+        if self._open is None:
+            call = Identity(forward.operator, step.identify(f"{forward.operator}.parameters_grad").number, forward)
+            self._observer.catch_up(call)
+            self._open, self._missing = (call, step.open(call, Phase.PARAMETER_GRADIENTS)), set(self._handles)
+            self._observer.after_backward(self._close)
+        if (entry := self._open[1]) and step.wants("output"):
+            entry.record[name] = [step.describe(entry, name, gradient)]
+        self._missing.discard(name)
+        if not self._missing:
+            self._observer.postpone(self._open[0], self._close, goes_first=True)
+
+    def _close(self) -> None:
+        if self._open:
+            (call, entry), self._open = self._open, None
+            if entry:
+                entry.record = {name: entry.record[name] for name in self._handles if name in entry.record}
+            self._observer.step.close(call, Phase.PARAMETER_GRADIENTS, entry)

@@ -1,0 +1,122 @@
+"""All hooks of one step: putting them in place at start(), and taking them out at stop()."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from msprobe.capture.replacements import Replacements
+from msprobe.capture.session import Session
+from msprobe.capture.step import Step
+from msprobe.operators.risk import Risk
+from msprobe.pytorch.record import api_names, compiled
+from msprobe.pytorch.record.api_calls import ApiCalls
+from msprobe.pytorch.record.api_names import Api, Handling
+from msprobe.pytorch.record.function_mode import sees_assignments
+from msprobe.pytorch.record.modules import ModuleCalls
+from msprobe.pytorch.record.observer import Observer
+from msprobe.pytorch.record.saved_values import SavedValues
+
+Models = nn.Module | Sequence[nn.Module]
+
+
+class Recorder:
+    def __init__(self, session: Session, step: Step) -> None:
+        config = session.config
+        self.step, self._session, self._level = step, session, config.level
+        self.saved_values = SavedValues(step, self.run_any_time)
+        self._observer = Observer(step, session.fail)
+        risk, has_apis = Risk[config.risk_level], config.level in ("L1", "mix")
+        self._apis = ApiCalls(self._observer, risk, tuple(config.custom_op_namespaces)) if has_apis else None
+        self._modules = ModuleCalls(self._observer, self._apis)
+        self._replaced = Replacements()
+        self._is_in_module_dump = False
+
+    def attach(self, models: Models | None, token_range: range | None) -> None:
+        self.step.resume()
+        if self._level == "debug":
+            return
+        roots = [models] if isinstance(models, nn.Module) else list(models or ())
+        self._modules.attach(roots, token_range)
+        for index, root in enumerate(roots):
+            prefix = "" if root is models else f"{index}."
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self._observer.sources.name_weights(root, prefix)
+            if self._level != "L1":
+                modules = list(root.named_modules())[1:]
+                # At level mix, the API calls show what the root computes by itself.
+                if self._level == "L0" or not modules:
+                    modules.append(("root", root))
+                for path, module in modules:
+                    self._modules.include(module, prefix + path)
+        if self._apis:
+            self._apis.join()
+            if not sees_assignments():
+                self._wrap_assignments(self._apis)
+            if dist.is_available():
+                self._wrap_collectives(self._apis)
+
+    def detach(self) -> None:
+        self.end_module_dump()
+        if self._apis:
+            self._apis.leave()
+            self._observer.run(self._apis.collectives.land)
+        self._modules.detach()
+        self._replaced.restore_all()
+
+    def call_wrapped(self, api: Api, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._apis.call_wrapped(api, function, (args, kwargs)) if self._apis else function(*args, **kwargs)
+
+    def begin_module_dump(self, module: nn.Module, name: str) -> None:
+        self._modules.include(module, name)
+        if not self._is_in_module_dump:
+            self._is_in_module_dump = True
+            self._observer.position.hidden += 1
+
+    def end_module_dump(self) -> None:
+        if self._is_in_module_dump:
+            self._is_in_module_dump = False
+            self._observer.position.hidden -= 1
+
+    def run_any_time(self, work: Callable[..., None], *args: Any) -> None:
+        """`save` needs no start(). Without one no stop() will come either, so the files are made whole at once."""
+        if self._session.step is not self.step or self.step.has_failed:
+            return
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                work(*args)
+        except Exception as error:
+            self._session.fail(error)
+        if not self.step.is_on:
+            self._session.seal()
+
+    def _wrap_assignments(self, apis: ApiCalls) -> None:
+        def recorder() -> Recorder | None:
+            return self if torch._C._is_torch_function_enabled() else None  # which it is not in our own work
+
+        api = apis.wanted(torch.Tensor.__setitem__)
+        if api and api.handling is Handling.RECORD:
+            self._replaced.wrap(torch.Tensor, "__setitem__", functools.partial(recorded, api, recorder))
+
+    def _wrap_collectives(self, apis: ApiCalls) -> None:
+        """No mode sees the end of an asynchronous call, or a collective that does not dispatch."""
+        self._replaced.wrap(dist.distributed_c10d.Work, "wait", apis.collectives.waiting_wrapper)
+        for name in api_names.COLLECTIVES - {"isend", "irecv"}:  # `P2POp` knows these two by their identity
+            function = getattr(dist, name, None)
+            if function and "handle_torch_function" not in inspect.unwrap(function).__code__.co_names:
+                self._replaced.wrap(dist, name, functools.partial(recorded, api_names.collective(name), lambda: self))
+
+
+def recorded(api: Api, recorder: Callable[[], Recorder | None], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, recorded as one call by whichever recorder is at work when it runs."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        current = None if compiled.is_tracing() else recorder()
+        return current.call_wrapped(api, function, args, kwargs) if current else function(*args, **kwargs)
+
+    return wrapper

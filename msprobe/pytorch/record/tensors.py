@@ -1,0 +1,211 @@
+"""The JSON for one tensor, and the copy of it that goes into a file."""
+
+import ctypes
+import re
+from collections.abc import Hashable, Sequence
+from functools import cache, lru_cache, partial
+from typing import Any, BinaryIO
+
+import torch
+from torch._C import _functorch
+
+from msprobe.capture.step import Keep
+from msprobe.capture.tensor_files import Snapshot
+from msprobe.capture.values import checksum, fill_in
+from msprobe.config.config_json.schema import Slice
+from msprobe.core.statistics import sketch
+from msprobe.dump.write.journal import Encoded, encode_ahead
+from msprobe.pytorch.record import tensor_statistics
+
+_MAX_KNOWN = 20_000  # about 40 MB
+_MAX_DENSIFIED = 1 << 26  # elements of a sparse tensor, zeros included
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NARROW_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
+    dtype
+    for name, dtype in vars(torch).items()
+    if isinstance(dtype, torch.dtype) and re.fullmatch(r"bits.*|float4.*|u?int[1-7]", name)
+)
+
+
+class TensorDescriber:
+    """Its caller switches torch function and dispatch modes off: no other tool is to see this work."""
+
+    def __init__(self, summary_mode: str, defers_saving: bool) -> None:
+        """With `defers_saving`, few of the kept tensors will be saved."""
+        self.slices: Sequence[Slice] = ()
+        self._checksum, self._defers_saving = summary_mode, defers_saving
+        self._known: dict[Hashable, Encoded] = {}
+        self._waiting: list[tuple[dict[str, Any], torch.dtype, tensor_statistics.Pending]] = []
+
+    def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any] | Encoded:
+        if keep is None and self._checksum == "statistics" and not self.slices and (plain := self._plain(tensor)):
+            return plain
+        dense = _dense(tensor)
+        if dense is None:
+            shape = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
+            return _blank_leaf(tensor, shape)
+        for cut in self.slices:
+            if -dense.dim() <= cut.dim < dense.dim() and cut.size in (None, dense.shape[cut.dim]):
+                dense = dense.detach()[(slice(None),) * (cut.dim % dense.dim()) + (slice(cut.begin, cut.end),)]
+
+        needs_copy = keep is not None or self._checksum != "statistics"
+        if needs_copy:
+            device = dense.device if self._defers_saving else "cpu"
+            dense = torch.empty(dense.shape, dtype=dense.dtype, device=device).copy_(dense.detach())
+        elif not dense.is_contiguous() or dense.is_neg():
+            dense = dense.detach().resolve_neg().contiguous()
+        # As pairs of reals, so that the sketch sees the phase.
+        reals = torch.view_as_real(dense.detach().resolve_conj()) if dense.is_complex() else dense
+        scan = tensor_statistics.scan_on_host(reals) if reals.numel() else None
+
+        leaf = _blank_leaf(tensor, dense.shape)
+        if scan and (profile := tensor_statistics.profile_of_scan(scan, reals)):
+            _fill(leaf, reals.dtype, profile)
+        elif reals.numel():
+            self._waiting.append((leaf, reals.dtype, tensor_statistics.profile_on_device(reals)))
+            if reals.is_cpu:
+                self.fetch()
+        if self._checksum != "statistics":
+            leaf["md5"] = checksum(self._checksum, _bytes_of(dense))
+        if keep:
+            keep(leaf, row, partial(_snapshot, dense))
+        return leaf
+
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def fetch(self) -> None:
+        if not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, []
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            profiles = list(tensor_statistics.fetch([pending for _, _, pending in waiting]))
+        for (leaf, dtype, _), profile in zip(waiting, profiles, strict=True):
+            _fill(leaf, dtype, profile)
+
+    def _plain(self, tensor: torch.Tensor) -> Encoded | None:
+        """Describe an ordinary tensor in host memory, and return None for any other."""
+        try:
+            if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+                return None
+            if _functorch.is_functorch_wrapped_tensor(tensor) or not tensor.untyped_storage().nbytes():
+                return None
+            dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+            scan = tensor_statistics.scan_on_host(dense)
+        except (RuntimeError, ValueError):  # it has no storage, or no elements
+            return None
+        if scan is None:
+            return None
+        # Most tensors come several times, and writing their numbers out costs more than the scan. Only the scan can
+        # tell that one is unchanged: fused optimizers and `.data` leave its version counter alone.
+        kind = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
+        if known := self._known.get((scan, kind)):
+            return known
+        if tensor.dtype in _NARROW_FLOATS and (numbers := tensor_statistics.usual_json(scan, tensor.numel())):
+            encoded = Encoded(f"{_opening(*kind)},{numbers}}}")
+        elif profile := tensor_statistics.profile_of_scan(scan, dense):
+            leaf = _blank_leaf(tensor, kind[0])
+            _fill(leaf, tensor.dtype, profile)
+            encoded = encode_ahead(leaf)
+        else:
+            return None
+        if len(self._known) >= _MAX_KNOWN:
+            self._known.clear()
+        self._known[scan, kind] = encoded
+        return encoded
+
+
+@lru_cache(maxsize=4096)
+def _opening(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> str:
+    """Return the JSON of a leaf without its numbers and its closing bracket."""
+    return encode_ahead({"type": "torch.Tensor", "dtype": str(dtype), "shape": shape, "requires_grad": requires_grad})[
+        :-1
+    ]
+
+
+def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
+    kind = "torch.Tensor" if local_part(tensor) is tensor else "torch.distributed.tensor.DTensor"
+    return {
+        "type": kind,
+        "dtype": _dtype_name(tensor.dtype),
+        "shape": shape,
+        "Max": None,
+        "Min": None,
+        "Mean": None,
+        "Norm": None,
+        "requires_grad": tensor.requires_grad,
+    }
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype)
+
+
+def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
+    element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+    # A complex tensor was read as pairs of reals, and a quantized one as floats.
+    if leaf["dtype"] != _dtype_name(dtype):
+        profile = profile._replace(sample=None)
+    fill_in(leaf, profile, element, is_wide=dtype is torch.float64)
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's share of a `DTensor`, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Inside `vmap` and its like, where a tensor has no values of its own, and not every operator works."""
+    return _functorch.is_functorch_wrapped_tensor(tensor) or (
+        # The older vmap, which vectorized Jacobians use. PyTorch 2.1 has no function that tells.
+        not torch._C._has_storage(tensor) and "Batched" in torch._C._dispatch_key_set(tensor)
+    )
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
+    """An ordinary tensor with the same values, or None if there are none to be read."""
+    if is_batched(tensor):
+        return None
+    if type(tensor) not in _PLAIN_TYPES:
+        if hasattr(tensor, "_local_tensor"):
+            return _dense(local_part(tensor))
+        if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
+            return None if not getattr(tensor, "completed", False) else _dense(tensor.elem)  # type: ignore[attr-defined]
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
+    try:
+        if tensor.is_nested:
+            return torch.nested.to_padded_tensor(tensor.detach(), 0.0)  # type: ignore[no-any-return]
+        if tensor.layout is not torch.strided:
+            return tensor.detach().to_dense() if tensor.numel() <= _MAX_DENSIFIED else None
+        if tensor.is_quantized:
+            return tensor.dequantize()
+        if tensor.is_meta or tensor.dtype in _PACKED_DTYPES:
+            return None
+        # FSDP frees a parameter's memory, and leaves its shape.
+        return tensor if not tensor.numel() or (tensor.untyped_storage().nbytes() and tensor.data_ptr()) else None
+    except (RuntimeError, NotImplementedError):  # it has no storage
+        return None
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Valid while the tensor lives, which must be a contiguous one in host memory."""
+    size = tensor.numel() * tensor.element_size()
+    return memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else b"")
+
+
+def _snapshot(copy: torch.Tensor) -> Snapshot:
+    copy = copy.cpu()
+    return Snapshot((copy.dtype, copy.shape), _bytes_of(copy), ".pt", partial(write_pt, copy))
+
+
+def write_pt(content: object, file: BinaryIO) -> None:
+    """Save as `torch.save` does, but raise `OSError` on a full disk."""
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:  # raised while closing the archive, on top of the full disk
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None

@@ -1,0 +1,124 @@
+"""A script that shows one call's fault with nothing but PyTorch."""
+
+import inspect
+import keyword
+import math
+import warnings
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import torch
+
+from msprobe.core.errors import UserError
+from msprobe.core.files.output import replacing, writing_into
+from msprobe.dump.model import Phase
+from msprobe.pytorch.record.tensors import write_pt
+from msprobe.pytorch.replay.checking import run_as_recorded
+from msprobe.pytorch.replay.element_errors import errors
+from msprobe.pytorch.replay.find_function import Unreplayable
+from msprobe.pytorch.replay.float64_reference import Reference, first_line
+from msprobe.pytorch.replay.rebuilt_arguments import Damaged
+from msprobe.pytorch.replay.running import CPU, Results
+from msprobe.replay.recorded_calls import RecordedCall
+
+SCRIPT, TENSORS = "repro.py", "tensors.pt"
+
+
+def write_repro(call: RecordedCall, phase: Phase, device: str, folder: Path) -> bool:
+    """Whether its inputs are the recorded ones. `device` is the script's default."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            reference = Reference(call)
+            if reference.is_random:
+                raise Unreplayable("it draws random numbers")
+            text, saved = _script(reference, phase, device)
+    except (Unreplayable, Damaged) as reason:
+        raise UserError(f"{call.name} cannot be run again: {reason}", remedy="choose another call") from None
+    with writing_into(folder):
+        if taken := [name for name in (SCRIPT, TENSORS) if (folder / name).exists()]:
+            raise UserError(f"{folder / taken[0]} exists already", remedy="name another folder with -o")
+        with replacing(folder / SCRIPT) as script, replacing(folder / TENSORS) as tensors:
+            script.write(text.encode())
+            script.flush()  # before the tensors appear, so that a full disk leaves neither file
+            write_pt(saved, tensors)
+    return reference.call.is_real
+
+
+def _script(reference: Reference, phase: Phase, device: str) -> tuple[str, dict[str, Any]]:
+    call, results, is_forward = reference.call, reference.results, phase is Phase.FORWARD
+    try:
+        usual, autocast = run_as_recorded(reference, CPU)
+    except Exception as error:  # only the dtypes of its results are wanted of it
+        if not reference.dtypes:
+            raise Unreplayable(first_line(error)) from None
+        usual, autocast = results, None
+    inputs: list[torch.Tensor] = []
+    arguments = [_source(value, inputs) for value in call.args]
+    arguments += [f"{_keyword(key)}={_source(value, inputs)}" for key, value in call.kwargs.items()]
+    expression = f"{call.operator.source}({', '.join(arguments)})"
+    lines = [f"result = {expression}"] if call.name != "setitem" else [expression, "result = x[0]"]
+    if autocast:
+        lines = [f"with torch.autocast(device.type, {autocast}):", *(f"    {line}" for line in lines)]
+    lines += [
+        "results = result if isinstance(result, (list, tuple)) else [result]",
+        "results = [torch.as_tensor(each) for each in results if each is not None]",
+    ]
+    if call.written:
+        lines.append(f"results += [{', '.join(f'x[{place}]' for place in call.written)}]")
+    places = [n for n, tensor in enumerate(results.outputs if is_forward else results.gradients) if tensor is not None]
+    if not places:
+        raise Unreplayable("it has no result" if is_forward else "the dump holds no gradient that fits its results")
+    if not is_forward:
+        trained = [index for index, tensor in enumerate(inputs) if tensor.requires_grad]
+        lines += [
+            f"roots = [{', '.join(f'results[{place}]' for place in results.arrivals)}]",
+            'arriving = [g.to(root).reshape(root.shape) for g, root in zip(saved["gradients"], roots)]',
+            f"results = torch.autograd.grad(roots, [{', '.join(f'inputs[{trained[n]}]' for n in places)}], arriving)",
+        ]
+    limits = [
+        reference.limits(phase, (n,), _dtype_of(usual, reference, phase, n), None, is_recorded=False) for n in places
+    ]
+    text = Template(Path(__file__).with_name("repro.py.txt").read_text(encoding="utf-8")).substitute(
+        name=f"{call.operator.source}, {phase.value}",
+        origin="those that the model gave it" if call.is_real else "made up, within the recorded ranges",
+        device=repr(device),
+        errors=inspect.getsource(errors).rstrip(),
+        lines="\n".join(lines),
+        limits=", ".join(
+            f"({_source(float(f'{own.norm:.3g}'), [])}, {_source(float(f'{own.element:.3g}'), [])})" for own in limits
+        ),
+        what="result" if is_forward else "gradient",
+    )
+    return text, {
+        "inputs": [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs],
+        "gradients": [] if is_forward else [call.gradients[index].clone() for index in results.arrivals.values()],
+        "expected": [reference.expected(phase, (n,)).clone() for n in places],
+    }
+
+
+def _dtype_of(usual: Results, reference: Reference, phase: Phase, place: int) -> torch.dtype:
+    has_it = phase is Phase.FORWARD or (place < len(usual.gradients) and usual.gradients[place] is not None)
+    return reference.expected(phase, (place,), usual if has_it else None).dtype
+
+
+def _keyword(key: str) -> str:
+    if not key.isidentifier() or keyword.iskeyword(key):
+        raise Unreplayable(f"{key!r:.60} is not the name of an argument")
+    return key
+
+
+def _source(value: Any, inputs: list[torch.Tensor]) -> str:
+    """Python for a value. Text from the dump becomes a literal, and tensors go into `inputs`."""
+    if isinstance(value, torch.Tensor):
+        inputs.append(value)
+        return f"x[{len(inputs) - 1}]"
+    if isinstance(value, list | tuple):
+        items = ", ".join(_source(item, inputs) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f'float("{value}")'
+    if isinstance(value, complex):
+        return f"complex({_source(value.real, inputs)}, {_source(value.imag, inputs)})"
+    return "device" if isinstance(value, torch.device) else ascii(value)

@@ -1,0 +1,1 @@
+"""`compare --replay`: computing the calls of a comparison again in PyTorch."""

@@ -1,0 +1,28 @@
+"""The options and the names of the files that a comparison writes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msprobe.comparison.plan.dump_pairs import Place
+from msprobe.dump.model import Format
+from msprobe.report.sheets.columns import Dialect
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    folder: Path
+    dialect: Dialect = Dialect.V26
+    excel: bool = True  # or else CSV
+    highlight: bool = True
+    advisor: bool = False
+    suffix: str = ""  # goes into each table's name, ahead of the time stamp
+
+
+def file_stem(place: Place, kind: str) -> str:
+    """A result file's path inside the output folder, up to its time stamp."""
+    if place.format is Format.OPERATORS:
+        return "_".join((*place.label, kind.removeprefix("compare_")))
+    if place.format is Format.GRAPH and place.label:
+        return f"{kind}_{place.rank or 0}_{place.step or 0}"
+    subfolder, label = (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)
+    return subfolder + "debug_" * place.is_debug + "_".join((kind, *label))

@@ -1,0 +1,181 @@
+"""Values and metrics as the original spells them in its cells."""
+
+import math
+import zlib
+from enum import Enum
+from typing import NamedTuple
+
+from msprobe.comparison.results import Row
+from msprobe.dump.model import Constant, Content, Malformed, Tensor
+from msprobe.report.sheets.columns import Dialect
+
+
+class Flag(Enum):
+    """A boolean cell. `True` itself equals 1, and would share its entry in the writers' caches."""
+
+    TRUE = True
+    FALSE = False
+
+    __hash__ = object.__hash__
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+Cell = str | int | float | Flag  # numbers are finite; the empty string is an empty cell
+
+
+class Span:
+    """Neighbouring cells that many rows share. It hashes by identity, so a writer formats it only once."""
+
+    __slots__ = ("cells",)
+
+    def __init__(self, *cells: Cell) -> None:
+        self.cells = cells
+
+
+Cells = tuple[Cell | Span, ...]
+
+ABSENT = "N/A"
+UNSUPPORTED = "unsupported"
+_PYTHON_SCALARS = ("int", "float", "bool", "str")
+
+
+class Spelling(NamedTuple):
+    """One side's cells."""
+
+    dtype: str
+    shape: str
+    requires_grad: str
+    statistics: tuple[Cell, ...]
+
+
+UNMATCHED = Spelling(ABSENT, ABSENT, ABSENT, (ABSENT,) * 4)
+_NONE = Spelling("None", "None", ABSENT, ("None",) * 4)
+
+
+def flatten(row: Cells) -> list[Cell]:
+    return [cell for part in row for cell in (part.cells if type(part) is Span else (part,))]  # type: ignore[misc]
+
+
+def flag(truth: bool) -> Flag:
+    return Flag.TRUE if truth else Flag.FALSE
+
+
+def number(value: float) -> Cell:
+    if type(value) is int and abs(value) > 2**53:
+        return str(value)  # a number cell is a double, and would show two different integers as one
+    return value if math.isfinite(value) else "Nan" if math.isnan(value) else str(value)
+
+
+def spell(content: Content) -> Spelling:
+    if type(content) is Tensor:
+        statistics = content[2:6]
+        if not (type(content.max) is type(content.min) is type(content.mean) is type(content.norm) is float):
+            statistics = tuple(map(_statistic, statistics))  # type: ignore[assignment]
+        elif not math.isfinite(sum(statistics)):  # type: ignore[arg-type]
+            statistics = tuple(map(number, statistics))  # type: ignore[assignment, arg-type]
+        requires_grad = ABSENT if content.requires_grad is None else str(content.requires_grad)
+        return Spelling(content.dtype, str(list(content.shape)), requires_grad, statistics)  # type: ignore[arg-type]
+    if isinstance(content, Constant):
+        return _spell_constant(content)
+    return UNMATCHED if isinstance(content, Malformed) else _NONE
+
+
+def is_scalar(content: Content) -> bool:
+    return isinstance(content, Constant) and _spell_constant(content).dtype.startswith("<class")
+
+
+def checksum(content: Content) -> str:
+    if isinstance(content, Tensor):
+        return ABSENT if content.checksum is None else str(content.checksum)
+    if not isinstance(content, Constant):
+        return ABSENT
+    text = _as_text(content.value)
+    return text if "ProcessGroup" in content.type else f"{zlib.crc32(text.encode(errors='backslashreplace')):08x}"
+
+
+def metrics(row: Row) -> tuple[Cell, ...]:
+    """The six metrics of a tensor table."""
+    difference, tensor = row.difference, row.target.content
+    if difference is None or not isinstance(tensor, Tensor):
+        return ("shape unmatched" if shapes_differ(row) else UNSUPPORTED,) * 6
+    cosine: Cell = "Nan" if difference.cosine is None else difference.cosine
+    errors = number(difference.max_abs), number(difference.max_relative)
+    if not tensor.shape:
+        return UNSUPPORTED, UNSUPPORTED, *errors, UNSUPPORTED, UNSUPPORTED
+    if math.prod(tensor.shape) == 1:
+        cosine = UNSUPPORTED
+    return (
+        cosine,
+        number(difference.distance),
+        *errors,
+        difference.within_thousandth,
+        difference.within_five_thousandths,
+    )
+
+
+def shapes_differ(row: Row) -> bool:
+    target, bench = row.target.content, row.bench.content if row.bench else None
+    return type(target) is Tensor and type(bench) is Tensor and target.shape != bench.shape
+
+
+def four_statistics(content: Content) -> tuple[object, ...]:
+    if isinstance(content, Tensor):
+        return content[2:6]
+    return (content.value if isinstance(content, Constant) else None,) * 4
+
+
+def diffs(target: Content, bench: Content, dialect: Dialect) -> tuple[Cell, ...]:
+    """The four differences of a statistics table, and then the four relative errors."""
+    absolute: list[Cell] = []
+    relative: list[Cell] = []
+    for t, b in zip(four_statistics(target), four_statistics(bench), strict=True):
+        cells: tuple[Cell, Cell]
+        if type(t) is float and type(b) is float and b and t != b and -1e300 < (gap := t - b) < 1e300:
+            cells = gap, f"{abs(gap / b * 100)}%"
+        else:
+            cells = _rare_diff(t, b, dialect)
+        absolute.append(cells[0])
+        relative.append(cells[1])
+    return (*absolute, *relative)
+
+
+def _rare_diff(target: object, bench: object, dialect: Dialect) -> tuple[Cell, Cell]:
+    is_v26 = dialect is Dialect.V26
+    if is_v26 and (target == bench or (target != target and bench != bench)):
+        return 0, 0
+    if not (_is_number(target) and _is_number(bench)):
+        return ("Diff", "Diff") if is_v26 else (ABSENT, ABSENT)
+    assert isinstance(target, int | float) and isinstance(bench, int | float)
+    gap = target - bench
+    if math.isnan(gap):
+        return "Nan", "Nan"
+    if math.isinf(gap):
+        return str(gap), str(gap) if is_v26 else "inf%"
+    if not bench:
+        return number(gap), "inf" if is_v26 else ABSENT
+    return number(gap), f"{abs(gap / bench * 100)}%"
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < 2**1000)
+
+
+def _statistic(value: object) -> Cell:
+    return number(value) if type(value) in (int, float) else str(value)  # type: ignore[arg-type]
+
+
+def _spell_constant(constant: Constant) -> Spelling:
+    kind, value = constant
+    if kind == "torch.Size":
+        return _NONE._replace(dtype=kind, shape=_as_text(value))
+    if kind == "slice":
+        return _NONE._replace(dtype=kind, shape="(3,)")
+    keeps_its_name = kind == "ellipsis" or "ProcessGroup" in kind or type(value).__name__ not in _PYTHON_SCALARS
+    cell = flag(value) if isinstance(value, bool) else _statistic(value) if _is_number(value) else _as_text(value)
+    return Spelling(kind if keeps_its_name else str(type(value)), "[]", ABSENT, (cell,) * 4)
+
+
+def _as_text(value: object) -> str:
+    return str(list(value) if isinstance(value, tuple) else value)

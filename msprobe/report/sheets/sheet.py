@@ -1,0 +1,149 @@
+"""A judged table as rows of cells, the same for every file format."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from msprobe.comparison.results import CallPair, Row, Table, Verdict
+from msprobe.dump.model import Content, Mode, Tensor, Value
+from msprobe.report.sheets import cells, original_verdicts
+from msprobe.report.sheets.cells import ABSENT, Cell, Cells, Span
+from msprobe.report.sheets.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word
+
+INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
+CONTINUED = "(continued)"  # the name of a row that stands for those past Excel's row limit
+
+
+class _Shared(NamedTuple):
+    """What follows from a pair of records alone. Most pairs appear in several rows."""
+
+    head: Span
+    tail: tuple[Cell, ...]
+    complaints: list[str]
+    warns: bool
+
+
+class Sheet:
+    def __init__(self, table: Table, dialect: Dialect) -> None:
+        self.table, self.dialect = table, dialect
+        self.columns: tuple[str, ...] = COLUMNS[table.mode]
+        self._failing_word = failing_word(table.mode, dialect)
+        self._has_v26_result = dialect is Dialect.V26 or table.mode is Mode.TENSOR
+        self._shared: dict[tuple[int, int], _Shared] = {}
+        self._stacks: dict[int, str] = {}
+
+    def count_rows(self) -> int:
+        return sum(len(pair.rows) for pair in self.table.calls) + len(self.table.absent)
+
+    def rows(self) -> Iterator[Cells]:
+        """Each ends with the cells of our four columns."""
+        for pair in self.table.calls:
+            yield from self._call_rows(pair)
+        for reason in self.table.absent:
+            yield self._incomplete_row(reason)
+
+    def worst_row_from(self, start: int) -> Cells | None:
+        """Return a copy of the worst row from number `start` on, named `CONTINUED`, or None if they all pass."""
+        rows = (dict(zip(self.columns, cells.flatten(row), strict=True)) for row in islice(self.rows(), start, None))
+        worst = max(rows, key=self._failures)
+        if not any(self._failures(worst)):
+            return None
+        name = NAME if NAME in worst else "NPUDump"
+        reason = f"{worst[name]} is the worst row of the later sheets. {worst['Reason']}".rstrip()
+        worst |= {name: CONTINUED, "Origin": "", "Reason": reason}
+        return tuple(worst[column] for column in self.columns)
+
+    def _failures(self, row: dict[str, Cell]) -> tuple[bool, ...]:
+        """Say which of a row's verdicts fail, the gravest first."""
+        return (
+            row["Verdict"] == Verdict.ERROR,
+            self._failing_word in (row.get(ACCURACY), row.get(RESULT)),
+            row.get(ACCURACY) == "No" or row.get(RESULT) == "error",
+            row["Verdict"] == Verdict.WARNING,
+        )
+
+    def _call_rows(self, pair: CallPair) -> list[Cells]:
+        mode, is_v26, known = self.table.mode, self.dialect is Dialect.V26, self._shared
+        shared = [
+            known.get((id(row.target.content), id(row.bench.content) if row.bench else 0)) or self._share(row)
+            for row in pair.rows
+        ]
+        complaints: dict[int, list[str]] = {}
+        if self._has_v26_result:
+            for index, level, text in original_verdicts.call_complaints(pair, [s.complaints for s in shared], mode):
+                complaints.setdefault(index, []).append(f"{level}: {text}")
+        stack = self._stack_text(pair.target.stack)
+        rows: list[Cells] = []
+        for row, (head, tail, _, warns) in zip(pair.rows, shared, strict=True):
+            result, message = "pass", "[]" if is_v26 else row.reason
+            if complaints and (own := complaints.get(len(rows))):
+                result = "error" if any(text.startswith("error") for text in own) else "warning"
+                message = json.dumps(own, ensure_ascii=False) if is_v26 else message
+            middle: Cells
+            if mode is Mode.STATISTICS:
+                if not is_v26:
+                    is_bad = warns or row.verdict is Verdict.ERROR
+                    result = "Warning" if is_bad else "" if row.bench else ABSENT
+                middle = (result, message, stack)
+            elif mode is Mode.TENSOR:
+                metrics = cells.metrics(row)
+                accuracy = original_verdicts.accuracy(row, metrics)
+                files = str([_file(row.target), _file(row.bench)])
+                middle = (*metrics, *tail, accuracy, message, stack, files, result)
+            else:
+                result = result if is_v26 else original_verdicts.checksum_result(row)
+                middle = (result, stack, message)
+            partner = row.bench.name if row.bench else ABSENT
+            rows.append((row.target.name, partner, head, *middle, *our_cells(row)))
+            stack = ABSENT
+        return rows
+
+    def _share(self, row: Row) -> _Shared:
+        table, target = self.table, row.target.content
+        bench: Content = row.bench.content if row.bench else None
+        t, b = cells.spell(target), cells.spell(bench) if row.bench else cells.UNMATCHED
+        head: tuple[Cell, ...] = (t.dtype, b.dtype, t.shape, b.shape, t.requires_grad, b.requires_grad)
+        same_grad = cells.flag(t.requires_grad == b.requires_grad)
+        tail = (*t.statistics, *b.statistics, same_grad)
+        if table.mode is Mode.CHECKSUM:
+            head += (cells.checksum(target), cells.checksum(bench) if row.bench else ABSENT, same_grad)
+        elif table.mode is Mode.STATISTICS:
+            head += (cells.diffs(target, bench, self.dialect) if row.bench else (ABSENT,) * 8) + tail
+        warns, complaints = False, []
+        if row.bench and self._has_v26_result:
+            complaints = original_verdicts.own_complaints(target, bench, table.across_frameworks)
+        elif row.bench and table.mode is Mode.STATISTICS:
+            warns = original_verdicts.statistics_warning(target, bench, table.first_generation)
+        shared = self._shared[id(target), id(bench) if row.bench else 0] = _Shared(Span(*head), tail, complaints, warns)
+        return shared
+
+    def _stack_text(self, stack: tuple[str, ...]) -> str:
+        if not stack:
+            return ABSENT
+        return self._stacks.get(id(stack)) or self._stacks.setdefault(id(stack), str(list(stack)))
+
+    def _incomplete_row(self, reason: str) -> Cells:
+        mode = self.table.mode
+        row: dict[str, Cell] = {
+            NAME: INCOMPLETE,
+            ACCURACY: "No",
+            RESULT: "error" if mode is Mode.TENSOR else self._failing_word,
+            MESSAGE: json.dumps([f"error: {reason}"], ensure_ascii=False) if self.dialect is Dialect.V26 else reason,
+            "Verdict": Verdict.ERROR,
+            "Origin": "",
+            "Reason": reason,
+            "RelativeL2": "",
+        }
+        return tuple(row.get(column, ABSENT) for column in self.columns)
+
+
+def our_cells(row: Row) -> tuple[Cell, ...]:
+    error = cells.number(row.deviation.relative_l2) if row.deviation else ""
+    return row.verdict, (row.cause and row.origin) or "", row.reason, error
+
+
+def _file(value: Value | None) -> str:
+    if value is None:
+        return ABSENT
+    return value.file if value.file and isinstance(value.content, Tensor) else "-1"

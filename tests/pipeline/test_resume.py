@@ -1,0 +1,80 @@
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from command import run
+from many_ranks import table_bytes, write_ranks
+
+# The command, which kills itself when it comes to write its second table, or to move its second file into place.
+DOOMED = """
+import os, pathlib, sys
+from msprobe.cli.main import main
+from msprobe.pipeline.publisher import Publisher
+owner, name = (Publisher, "add_table") if sys.argv[1] == "measuring" else (pathlib.Path, "rename")
+methods = [lambda *_: os.kill(os.getpid(), 9), getattr(owner, name)]
+setattr(owner, name, lambda *arguments: methods.pop()(*arguments))
+main(sys.argv[2:])
+"""
+
+
+@pytest.fixture
+def words(tmp_path):
+    target, bench = write_ranks(tmp_path, ranks=3, faults={1: [2]})
+    return ["compare", "-tp", target, "-gp", bench, "-o"]
+
+
+def kill(moment, *words):
+    assert subprocess.run([sys.executable, "-c", DOOMED, moment, *words]).returncode == -signal.SIGKILL
+
+
+def test_a_killed_comparison_goes_on_and_gives_the_same_tables(words, tmp_path):
+    run(*words, tmp_path / "whole")
+    kill("measuring", *words, tmp_path / "out")
+
+    ran = run(*words, tmp_path / "out", "--resume")
+
+    assert "24 measurements were taken over" in ran.stdout
+    assert table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
+    assert not list(tmp_path.glob("out/.*"))
+
+
+def test_a_file_that_changed_is_measured_again_though_it_kept_its_size_and_time(words, tmp_path):
+    kill("measuring", *words, tmp_path / "out")
+    path = tmp_path / "target/step0/rank0/dump_tensor_data/Torch.cos.0.forward.output.0.npy"
+    before = path.stat()
+    np.save(path, -np.load(path))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    ran = run(*words, tmp_path / "out", "--resume")
+
+    assert "23 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
+
+
+def test_damaged_notes_cost_only_their_own_measurements(words, tmp_path):
+    run(*words, tmp_path / "whole")
+    kill("measuring", *words, tmp_path / "out")
+    for path in tmp_path.glob("out/.resume-*/*"):
+        path.write_bytes(path.read_bytes().replace(b'"Difference", 1.0', b'"Difference", 0.5', 1)[:-9])
+
+    ran = run(*words, tmp_path / "out", "--resume")
+
+    assert "20 measurements" in ran.stdout and table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
+
+
+def test_the_gate_does_not_pass_a_run_that_was_killed_between_two_of_its_files(words, tmp_path):
+    kill("publishing", *words, tmp_path / "out")
+
+    ran = run("gate", tmp_path / "out")
+
+    assert len(table_bytes(tmp_path / "out")) == 1
+    assert ran.status == 1 and "has not put all its files in place" in ran.stdout
+
+
+def test_a_look_at_one_rank_keeps_the_measurements_of_the_others(words, tmp_path):
+    kill("measuring", *words, tmp_path / "out")
+    run(*words, tmp_path / "out", "--rank", 0)
+
+    assert "12 measurements were taken over" in run(*words, tmp_path / "out", "--resume").stdout
