@@ -58,9 +58,7 @@ class Sketch(NamedTuple):
     # From format 2 on:
     lowest: int = 0  # of the `masked`, those that are a dtype's lowest value
     weighted: str | None = None
-    low_places: str | None = (
-        None  # this and the next two are `core.statistics.sketch.LowSketches`, and None where all zero
-    )
+    low_places: str | None = None  # this and the next two are the fields of `LowSketches`, and None where all zero
     low_values: str | None = None
     half_lowest: str | None = None
 
@@ -77,9 +75,7 @@ class Tensor(NamedTuple):
     requires_grad: bool | None = None
     checksum: str | int | None = None  # a CRC-32 in hex, or an XOR as an integer
     sketch: Sketch | None = None
-    sample: str | None = (
-        None  # the elements that `core.statistics.sample` names, as little-endian bytes of `dtype`, in hex
-    )
+    sample: str | None = None  # the elements at the sampled places, as little-endian bytes of `dtype`, in hex
 
 
 def dtype_of(tensor: Tensor) -> Dtype:

@@ -18,7 +18,6 @@ from pathlib import Path
 from random import Random
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-sys.path.insert(0, str(Path(__file__).parents[1] / "scale"))
 from command import MSPROBE, run
 from many_ranks import table_bytes, write_ranks
 

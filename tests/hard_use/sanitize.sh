@@ -5,12 +5,12 @@ copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r "$(dirname "$0")"/../../{msprobe,tests,configs,pyproject.toml} "$copy"
 cd "$copy"
-rm -f msprobe/core/*.so
+rm -f msprobe/core/statistics/*.so
 for name in _kernel _sketch; do
     gcc -shared -fPIC -O2 -g -fopenmp-simd -fno-trapping-math -fno-math-errno \
         -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
         -I "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-        "msprobe/core/$name.c" -o "msprobe/core/$name.so"
+        "msprobe/core/statistics/$name.c" -o "msprobe/core/statistics/$name.so"
 done
 # Python's own allocator would hide small overruns, and Python leaks at exit by design.
 export PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 CI=true
