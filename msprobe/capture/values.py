@@ -100,7 +100,7 @@ def python_constant(value: Any) -> dict[str, Any] | None:
     return {"type": "ellipsis", "value": "..."} if value is Ellipsis else None
 
 
-def fill_in(leaf: dict[str, Any], profile: sketch.Profile, element: type, is_wide: bool) -> None:
+def fill_in(leaf: dict[str, Any], profile: sketch.TensorStatistics, element: type, is_wide: bool) -> None:
     """`element` is `float`, `int` or `bool`. Floats are wide from 8 bytes up."""
     high, low, mean, norm, nan, positive_inf, negative_inf, masked, lowest, buckets, weighted, lows, sample = profile
     elements, is_wide = math.prod(leaf["shape"]), is_wide or element is not float

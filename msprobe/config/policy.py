@@ -28,7 +28,7 @@ class Defect(Enum):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Entry:
+class PolicyRule:
     match: str
     pattern: re.Pattern[str]  # fits a row's name, or any part of it that ends before a dot
     limits: dict[str, float]
@@ -39,8 +39,8 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    tolerances: tuple[Entry, ...] = ()
-    accept: tuple[Entry, ...] = ()
+    tolerances: tuple[PolicyRule, ...] = ()
+    accept: tuple[PolicyRule, ...] = ()
 
 
 def load_policy(path: Path) -> Policy:
@@ -58,14 +58,14 @@ def load_policy(path: Path) -> Policy:
     return Policy(_entries(content, "tolerances", path), _entries(content, "accept", path))
 
 
-def _entries(content: dict[str, Any], section: str, path: Path) -> tuple[Entry, ...]:
+def _entries(content: dict[str, Any], section: str, path: Path) -> tuple[PolicyRule, ...]:
     items = [] if content.get(section) is None else content[section]
     if not isinstance(items, list):
         raise UserError(f'{path}: "{section}" is not a list', remedy='start each entry with "- match:"')
     return tuple(_entry(item, section, f'{path}: entry {n} of "{section}"') for n, item in enumerate(items, 1))
 
 
-def _entry(item: object, section: str, where: str) -> Entry:
+def _entry(item: object, section: str, where: str) -> PolicyRule:
     fields = _mapping(item, _KEYS[section], where)
     match, reason = fields.get("match"), fields.get("reason")
     if not isinstance(match, str) or not (match := match.strip()):
@@ -76,7 +76,7 @@ def _entry(item: object, section: str, where: str) -> Entry:
     reason = " ".join(reason.split()) if isinstance(reason, str) else ""
     if section == "accept" and not reason:
         raise UserError(f'{where} has no text under "reason"', remedy="say why this difference is acceptable")
-    return Entry(
+    return PolicyRule(
         match,
         re.compile(f"{fnmatch.translate(match)}|{fnmatch.translate(f'{match}[.:]*')}"),
         limits,

@@ -1,6 +1,23 @@
-"""Showing text that came from a user's file."""
+"""Small text helpers: escaping control characters, plurals and natural sort order."""
+
+import re
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out: they could steer a terminal, or forge a line in a log."""
+    """Escape control characters, which could steer a terminal or forge a line in a log."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def plural(count: int, singular: str, several: str | None = None) -> str:
+    """Return the form of a word that goes with `count`: `singular`, or else `several`, which by default adds an s."""
+    return singular if count == 1 else several or f"{singular}s"
+
+
+def counted(count: int, singular: str, several: str | None = None) -> str:
+    """Return a number with its noun, such as `1 row` or `1,200 rows`."""
+    return f"{count:,} {plural(count, singular, several)}"
+
+
+def natural_order(name: object) -> list[str | int]:
+    """Return a sort key for a name or path that puts `x_2` before `x_10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(name)))]

@@ -150,6 +150,16 @@ class Call:
         return self.operator.startswith(("Module.", "Cell."))
 
 
+def enclosing_modules(call: Call, calls_by_name: dict[str, Call]) -> tuple[str, ...]:
+    """Return the names of the module calls that a call runs inside, outermost first."""
+    chain: dict[str, None] = {}
+    parent = call.parent
+    while parent is not None and parent not in chain:  # a damaged file may hold a cycle
+        chain[parent] = None
+        parent = calls_by_name[parent].parent if parent in calls_by_name else None
+    return tuple(reversed(chain))
+
+
 @dataclass(slots=True)
 class Dump:
     """One rank's record of one step."""

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from msprobe.comparison.results import Verdict
-from msprobe.config.policy import Defect, Entry, Policy
+from msprobe.config.policy import Defect, Policy, PolicyRule
+from msprobe.core.text import counted
 from msprobe.gate.evidence import Evidence, Sizes
 
 INHERITED_GAIN = 32.0  # how far a waived error may grow on its way through a model, unless its entry says otherwise
@@ -21,7 +22,7 @@ _DEFECTS = {Defect.NONFINITE: "NaN or infinities disagree", Defect.SHAPE: "the s
 class Ruling(NamedTuple):
     verdict: Verdict
     reason: str
-    entry: Entry | None = None  # the one that decided
+    entry: PolicyRule | None = None  # the one that decided
 
 
 class Referee:
@@ -31,7 +32,7 @@ class Referee:
         self._policy = policy
         self._blanket = [entry for entry in policy.accept if not entry.limits]
         self._unused = dict.fromkeys((*policy.tolerances, *policy.accept))
-        self._waived: Counter[Entry | None] = Counter()
+        self._waived: Counter[PolicyRule | None] = Counter()
         self._first_heirs: dict[str, Evidence] = {}
         self._covered = 0
         self._broken = 0
@@ -67,12 +68,14 @@ class Referee:
     def notes(self) -> Iterator[str]:
         """What the policy did, once all rows have been ruled on."""
         if self._broken:
-            yield f"the policy fails {_rows(self._broken)}, first {self._first_broken}"
+            yield f"the policy fails {counted(self._broken, 'row')}, first {self._first_broken}"
         if self._covered:
-            yield f"the policy leaves {_rows(self._covered)} unchecked, where a waived difference would hide a fault"
+            rows = counted(self._covered, "row")
+            yield f"the policy leaves {rows} unchecked, where a waived difference would hide a fault"
         for entry, count in self._waived.items():
             if entry:
-                yield f'the policy waives {_rows(count)} under "{entry.match}": {entry.reason or "within tolerance"}'
+                reason = entry.reason or "within tolerance"
+                yield f'the policy waives {counted(count, "row")} under "{entry.match}": {reason}'
         if self._unused:
             yield "no row fits the policy's " + ", ".join(f'"{entry.match}"' for entry in self._unused)
 
@@ -105,7 +108,7 @@ class Referee:
         return ruling
 
 
-def _by_tolerance(row: Evidence, sizes: Sizes, entry: Entry) -> Ruling | None:
+def _by_tolerance(row: Evidence, sizes: Sizes, entry: PolicyRule) -> Ruling | None:
     """None where the row keeps its verdict."""
     if excess := _excess(sizes, entry):
         return Ruling(Verdict.ERROR, excess, entry)
@@ -117,18 +120,18 @@ def _by_tolerance(row: Evidence, sizes: Sizes, entry: Entry) -> Ruling | None:
     return None
 
 
-def _accepts(entry: Entry, row: Evidence) -> bool:
+def _accepts(entry: PolicyRule, row: Evidence) -> bool:
     if row.defect:
         return row.defect in entry.also
     sizes = row.sizes or Sizes()
     return not _unknown_limits(sizes, entry) and not _excess(sizes, entry)
 
 
-def _unknown_limits(sizes: Sizes, entry: Entry) -> list[str]:
+def _unknown_limits(sizes: Sizes, entry: PolicyRule) -> list[str]:
     return [name for name in entry.limits if getattr(sizes, name) is None]
 
 
-def _excess(sizes: Sizes, entry: Entry) -> str | None:
+def _excess(sizes: Sizes, entry: PolicyRule) -> str | None:
     for name, limit in entry.limits.items():
         size = getattr(sizes, name)
         if size is not None and not (size >= limit if name == "cosine" else size <= limit):
@@ -136,7 +139,7 @@ def _excess(sizes: Sizes, entry: Entry) -> str | None:
     return None
 
 
-def _beyond_inheritance(row: Evidence, source: Evidence, entry: Entry | None) -> str | None:
+def _beyond_inheritance(row: Evidence, source: Evidence, entry: PolicyRule | None) -> str | None:
     if row.defect:
         return None if row.defect is source.defect else _DEFECTS[row.defect]
     limit = entry.inherited_l2 if entry else None
@@ -146,7 +149,3 @@ def _beyond_inheritance(row: Evidence, source: Evidence, entry: Entry | None) ->
     if row.sizes and row.sizes.relative_l2 is not None and not row.sizes.relative_l2 <= limit:
         return f"relative_l2 is {row.sizes.relative_l2:.1e}, above {limit:.1e}"
     return None
-
-
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"

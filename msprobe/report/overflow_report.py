@@ -12,7 +12,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
 from msprobe.core.files.reading import read_bytes
 from msprobe.diagnosis.nonfinite.first_calls import Meeting, Odd, Onset, search_calls
-from msprobe.dump.model import Call, Dump, Format, Malformed, Tensor, Value
+from msprobe.dump.model import Dump, Format, Malformed, Tensor, Value, enclosing_modules
 from msprobe.dump.read.dump_json import MAX_JSON_BYTES, attach_parents, attach_stacks, is_idle, read_dump
 from msprobe.dump.read.json_stream import JsonStream
 from msprobe.dump.read.layout import DumpFile, find_dumps
@@ -68,7 +68,8 @@ def find_anomalies(path: Path) -> OverflowReport:
             if search.onsets:
                 attach_stacks(dump)
                 attach_parents(dump)
-                found += [Anomaly(file, onset, _enclosing(onset.call, dump)) for onset in search.onsets]
+                calls = {call.name: call for call in dump.calls}
+                found += [Anomaly(file, onset, [*enclosing_modules(onset.call, calls)]) for onset in search.onsets]
         # A collective that hands on another rank's NaN is not where it began.
         own = [anomaly for anomaly in found if anomaly.onset.meeting not in sent] or found
         report.anomalies += sorted(own, key=lambda anomaly: anomaly.onset.collectives_before)
@@ -127,16 +128,6 @@ def _count_infinities(dump: Dump, value: Value) -> int | None:
         return measure_pair(source, source).deviation.bench_nonfinite
     except UserError:
         return None
-
-
-def _enclosing(call: Call, dump: Dump) -> list[str]:
-    parents = {other.name: other.parent for other in dump.calls}
-    chain: list[str] = []
-    parent = call.parent
-    while parent is not None and parent not in chain:
-        chain.append(parent)
-        parent = parents.get(parent)
-    return chain[::-1]
 
 
 def _record(path: Path, name: str) -> Any:

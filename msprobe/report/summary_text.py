@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.comparison.results import Evidence, Finding, Kind, RankGroup, Summary, Table, Verdict
-from msprobe.core.text import printable
+from msprobe.core.text import counted, plural, printable
 from msprobe.diagnosis.findings.rank_groups import as_ranges
 
 ADVICE = {
@@ -51,8 +51,7 @@ def headline(summary: Summary) -> str:
     if summary.findings and all(finding.rule == "judge_shared_nan" for finding in summary.findings):
         return "both runs end in NaN or infinities, which cannot be compared"
     if summary.findings:
-        count = len(_distinct(summary.findings))
-        calls = "1 call differs" if count == 1 else f"{count:,} calls differ"
+        calls = counted(len(_distinct(summary.findings)), "call differs", "calls differ")
         return f"{calls} by more than rounding explains" + (
             ", and the comparison is incomplete" if summary.incomplete else ""
         )
@@ -84,7 +83,7 @@ def place_text(finding: Finding) -> str:
 
 
 def group_text(group: RankGroup) -> str:
-    odd = f" stand{'s' * (len(group.ranks) == 1)} out" if group.is_odd else ""
+    odd = f" {plural(len(group.ranks), 'stands', 'stand')} out" if group.is_odd else ""
     return f"{as_ranges('step', group.steps)}, {as_ranges('rank', group.ranks)}{odd}: {group.story}"
 
 
@@ -98,8 +97,7 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
     if finding.modules:
         yield Line("", f"in {finding.modules[-1]}")
     if finding.inherited_rows:
-        rows = "row" if finding.inherited_rows == 1 else "rows"
-        yield Line("", f"{finding.inherited_rows:,} later {rows}{rows_of} inherited it")
+        yield Line("", f"{counted(finding.inherited_rows, 'later row')}{rows_of} inherited it")
     if finding.repeats:
         more = (
             f"and {len(finding.repeats):,} later calls from this line"

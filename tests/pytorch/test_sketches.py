@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.kernel import KERNEL
-from msprobe.core.statistics.numpy_sketch import profile_of_array
+from msprobe.core.statistics.numpy_sketch import statistics_of_array
 from msprobe.pytorch.record import tensor_statistics
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.bool]
@@ -22,11 +22,11 @@ def by_operators(tensor):
 
 
 def in_c(tensor):
-    return tensor_statistics.profile_of_scan(tensor_statistics.scan_on_host(tensor), tensor)
+    return tensor_statistics.statistics_of_scan(tensor_statistics.scan_on_host(tensor), tensor)
 
 
 def in_numpy(tensor):
-    return profile_of_array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), None)
+    return statistics_of_array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), None)
 
 
 WAYS = [by_operators, in_numpy, *([in_c] if KERNEL == "C" else [])]

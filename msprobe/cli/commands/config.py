@@ -18,7 +18,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing, write_error
 from msprobe.core.files.reading import user_path
 from msprobe.core.settings import disagreements
-from msprobe.core.text import printable
+from msprobe.core.text import counted, printable
 from msprobe.dump.model import Format
 from msprobe.dump.read.dump_json import read_settings
 from msprobe.dump.read.layout import DUMP_FILES, find_dumps
@@ -50,7 +50,7 @@ def _validate(paths: list[Path], _task: str) -> ExitStatus:
     for path in paths:
         kind, remarks = review_file(path)
         errors = sum(remark.severity is Severity.ERROR for remark in remarks)
-        outcome = f"{errors} error{'s' * (errors > 1)}" if errors else f"valid, as {kind}"
+        outcome = counted(errors, "error") if errors else f"valid, as {kind}"
         console.say(printable(f"{path}: {outcome}"))
         for remark in remarks:
             console.say(

@@ -14,6 +14,7 @@ from msprobe.cli.options.argument_types import index
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import optional_path, user_path
+from msprobe.core.text import counted
 from msprobe.report.summary_text import Line
 
 _LISTED = 10
@@ -48,7 +49,7 @@ def convert(paths: Sequence[Path], output: Path, options: Options, jobs: int | N
 
 def show_converted(converted: Converted, output: Path, lists_files: bool = True) -> ExitStatus:
     files = converted.files
-    lines = [Line("Wrote", f"{len(files):,} file{'s' * (len(files) != 1)} into {output}", is_path=True)]
+    lines = [Line("Wrote", f"{counted(len(files), 'file')} into {output}", is_path=True)]
     lines += [
         Line("", str(file.relative_to(output)), is_path=True) for file in files if lists_files and len(files) <= _LISTED
     ]

@@ -13,6 +13,7 @@ from msprobe.comparison.results import Verdict
 from msprobe.config.config_json.run_ut_section import load_replay_settings
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import optional_path, user_path
+from msprobe.core.text import counted
 from msprobe.dump.read.layout import find_dumps
 from msprobe.replay.outcomes import Status, Task
 from msprobe.replay.recorded_calls import RecordedCall, one_dump_file, read_calls
@@ -120,7 +121,7 @@ def distinct(devices: list[str]) -> list[str]:
 def show_score(score: Score, files: Sequence[Path], notes: list[str]) -> ExitStatus:
     counts, failed = score.statuses, score.statuses[Status.ERROR]
     if failed or score.incomplete or not score.has_checked:
-        wrong = f"{failed:,} call{'s are' if failed > 1 else ' is'} wrong"
+        wrong = f"{counted(failed, 'call is', 'calls are')} wrong"
         tone, headline = (
             Verdict.ERROR,
             wrong if failed else "the check is incomplete" if score.incomplete else "nothing was checked",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msprobe.comparison.plan.recorded import Recorded, filters_of, is_format_2, leaves_out
 from msprobe.comparison.results import CallPair
+from msprobe.core.text import counted
 from msprobe.dump.model import Call, Constant, Dump, Format, Phase, Role, Tensor, Value
 from msprobe.dump.read.dump_json import attach_parents
 
@@ -125,4 +126,4 @@ def _count(kinds: Counter[str], noun: str) -> str:
     names = ", ".join(name for name, _ in kinds.most_common(_EXAMPLES))
     if len(kinds) > _EXAMPLES:
         names += " and others"
-    return f"1 {noun} ({names})" if kinds.total() == 1 else f"{kinds.total():,} {noun}s ({names})"
+    return f"{counted(kinds.total(), noun)} ({names})"

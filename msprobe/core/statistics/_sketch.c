@@ -9,10 +9,10 @@ typedef struct {
     double max, min, sum, squares;
     int64_t nan, positive_inf, negative_inf, masked, lowest;
     double buckets[BUCKETS], weighted[WEIGHTED_SUMS];
-} Profile;
+} Scan;
 
 /* Moves the elements that the sketch leaves out from `x` into the counts and the columns of the low sketches. */
-INLINE void leave_out(double *restrict x, int count, const float *restrict signs, Profile *restrict found,
+INLINE void leave_out(double *restrict x, int count, const float *restrict signs, Scan *restrict found,
                       double low[restrict LOW_SKETCHES][STRETCH]) {
     for (int i = 0; i < count; i++) {
         double value = x[i];
@@ -49,7 +49,7 @@ INLINE void add_to_lane(Lanes *restrict lanes, int lane, double x) {
 }
 
 /* Whether the stretch holds an element that the sketch leaves out. */
-INLINE int add_stretch(const double *restrict x, int count, double floor, Profile *found) {
+INLINE int add_stretch(const double *restrict x, int count, double floor, Scan *found) {
     Lanes lanes = {0};
     for (int lane = 0; lane < LANES; lane++) lanes.high[lane] = lanes.low[lane] = x[0];
     int whole = count / LANES * LANES;
@@ -70,7 +70,7 @@ INLINE int add_stretch(const double *restrict x, int count, double floor, Profil
 }
 
 FOR_EACH_CPU static void scan(const void *data, int code, Py_ssize_t count, const float *signs, const float *weights,
-                              Profile *found, double low[LOW_SKETCHES][BUCKETS]) {
+                              Scan *found, double low[LOW_SKETCHES][BUCKETS]) {
     const double floor = strchr("eEfd", code) ? MASK_CEILING : -INFINITY;
     double x[SEGMENT], low_columns[LOW_SKETCHES][STRETCH], weighted[WEIGHTED_SUMS][BUCKETS] = {0};
     for (Py_ssize_t block = 0; block * PERIOD < count; block++) {
@@ -115,7 +115,7 @@ static PyObject *profile(PyObject *module, PyObject *args) {
                    weights.len == WEIGHTED_SUMS * WEIGHTS * sizeof(float);
     for (Py_ssize_t i = 0; is_valid && i < sampled; i++) is_valid = place[i] >= 0 && place[i] < count;
 
-    Profile found = {.max = -INFINITY, .min = INFINITY};
+    Scan found = {.max = -INFINITY, .min = INFINITY};
     double low[LOW_SKETCHES][BUCKETS] = {0};
     char result[sizeof found + sizeof low + SAMPLE * sizeof(double)], *end = result;
     if (is_valid) {
@@ -135,7 +135,7 @@ static PyObject *profile(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"profile", profile, METH_VARARGS,
-     "For `count` contiguous elements, the bytes of a Profile, of the low sketches if any, and of the sample."},
+     "For `count` contiguous elements, the bytes of a Scan, of the low sketches if any, and of the sample."},
     {NULL},
 };
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.core.statistics.sketch import BUCKETS, PERIOD, ROWS, WEIGHTED_SUMS, Profile
+from msprobe.core.statistics.sketch import BUCKETS, PERIOD, ROWS, WEIGHTED_SUMS, TensorStatistics
 from msprobe.core.statistics.sums import MASK_CEILING
 
 
-def profile_of_array(flat: Array, sample: bytes | None) -> Profile:
-    """Profile a flat array of real numbers that has elements."""
+def statistics_of_array(flat: Array, sample: bytes | None) -> TensorStatistics:
+    """TensorStatistics a flat array of real numbers that has elements."""
     inner, outer = np.asarray(sketch.signs()).reshape(2, ROWS, BUCKETS)
     weights = np.asarray(sketch.weights()).reshape(WEIGHTED_SUMS, -1)
     buckets, weighted, low = np.zeros(BUCKETS), np.zeros(WEIGHTED_SUMS), np.zeros((3, BUCKETS))
@@ -29,7 +29,7 @@ def profile_of_array(flat: Array, sample: bytes | None) -> Profile:
             weighted += (weights[:, shift : shift + rows.size] * (rows * outer[shift]).reshape(-1)).sum(1)
         statistics = flat.max().item(), flat.min().item(), float(totals[0]), float(np.sqrt(totals[1]))
     sums = np.concatenate([buckets, weighted, *low]).tolist()
-    return sketch.make_profile(statistics, counts.tolist(), sums, flat.size, sample)
+    return sketch.make_statistics(statistics, counts.tolist(), sums, flat.size, sample)
 
 
 def _leave_out(values: Array) -> tuple[Array, list[int], Array]:

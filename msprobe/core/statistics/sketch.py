@@ -37,7 +37,7 @@ class LowSketches(NamedTuple):
     half_lowest: Sequence[float]  # of those near -65504, which may be a float16 mask or ordinary data
 
 
-class Profile(NamedTuple):
+class TensorStatistics(NamedTuple):
     """What one pass over a tensor finds."""
 
     max: float
@@ -68,9 +68,9 @@ def weights() -> "array[float]":
     return array("f", [2 * byte - 255 for byte in noise])
 
 
-def make_profile(
+def make_statistics(
     statistics: Sequence[float], counts: Sequence[int], sums: Sequence[float], elements: int, sample: bytes | None
-) -> Profile:
+) -> TensorStatistics:
     """Build a profile from max, min, sum and norm, the five counts, and all sums in the order of its fields."""
     high, low, total, norm = statistics
     _, _, negative_inf, masked, _ = counts
@@ -78,7 +78,9 @@ def make_profile(
     lows = None
     if masked or negative_inf:
         lows = LowSketches(*(sums[start : start + size] for start in range(after, after + 3 * BUCKETS, BUCKETS)))
-    return Profile._make((high, low, total / elements, norm, *counts, sums[:size], sums[BUCKETS:after], lows, sample))
+    return TensorStatistics._make(
+        (high, low, total / elements, norm, *counts, sums[:size], sums[BUCKETS:after], lows, sample)
+    )
 
 
 def encode(buckets: Sequence[float], wide: bool) -> str:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from msprobe.comparison.results import RankGroup, Table, Verdict
+from msprobe.core.text import plural
 
 Story = tuple[int, str, Verdict]  # how near it is to the fault, from 0; its words; its verdict
 
@@ -47,7 +48,7 @@ def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
             spans.append([number, number])
     words = [f"{first}-{last}" if last > first else str(first) for first, last in spans[:most]]
     words += [f"and {sum(last - first + 1 for first, last in spans[most:]):,} more"] * (len(spans) > most)
-    return f"{noun}{'s' * (spans[0][0] != spans[-1][1])} {', '.join(words)}"
+    return f"{plural(spans[-1][1] - spans[0][0] + 1, noun)} {', '.join(words)}"
 
 
 def describe_places(places: Iterable[tuple[int, int]]) -> str:

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
-from msprobe.dump.model import Call, Phase, Role
+from msprobe.dump.model import Phase, Role, enclosing_modules
 from msprobe.operators.arguments import draws_random_numbers
 from msprobe.operators.table import bare_name
 
@@ -35,7 +35,7 @@ def describe_causes(table: Table) -> None:
             cause.reason = f"{cause.reason}; {cause.pattern.text}"
         forward = forwards.get((cause.call.operator, cause.call.number), cause.call)
         cause.stack = cause.call.stack or forward.stack
-        cause.modules = _enclosing(forward, calls)
+        cause.modules = enclosing_modules(forward, calls)
         if table.can_be_replayed and cause.call.operator.startswith(_REPLAYED_PREFIXES):
             cause.repro = shlex.join(["msprobe", "repro", dump, cause.call.name, "-o", "repro"])
 
@@ -163,12 +163,3 @@ def _kind(cause: Cause) -> Kind:
     if cause.row.target.role is not Role.OUTPUT or cause.call.operator == "Ascend.Data":
         return Kind.DATA
     return Kind.RANDOM_STATE if seen is not Kind.SCALE and draws_random_numbers(cause.call) else seen
-
-
-def _enclosing(call: Call, calls: dict[str, Call]) -> tuple[str, ...]:
-    chain: dict[str, None] = {}
-    parent = call.parent
-    while parent is not None and parent not in chain:
-        chain[parent] = None
-        parent = calls[parent].parent if parent in calls else None
-    return tuple(reversed(chain))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msprobe.comparison.results import Evidence, Kind, Row
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.core.statistics.difference import Deviation
+from msprobe.core.text import counted
 from msprobe.dump.model import Tensor, checksums_compare, dtype_of
 
 _MAX_ERROR = 1e3
@@ -98,6 +99,6 @@ def _describe_nonfinite(deviation: Deviation) -> str:
         return "NaN or infinities disagree, as the statistics show"
     count = deviation.nonfinite_mismatches
     return (
-        f"NaN or infinities disagree at {'1 element' if count == 1 else f'{count:,} elements'} "
+        f"NaN or infinities disagree at {counted(count, 'element')} "
         f"(the target has {deviation.target_nonfinite:,}, the bench {deviation.bench_nonfinite:,})"
     )

@@ -1,17 +1,17 @@
 """Loose tensor files as a dump: one saved value for each tensor, under its file's name and its key."""
 
 import os
-import re
 from collections.abc import Sequence
 
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import Failure, Pool, Task
+from msprobe.core.text import natural_order
 from msprobe.dump.model import BareValue, Call, Constant, Dump, Format, Malformed, Mode, Phase, Role
 from msprobe.dump.read.layout import DumpFile
 
 
 def read_loose(file: DumpFile, pool: Pool) -> Dump:
-    paths = sorted(file.parts, key=lambda path: _natural(str(path)))
+    paths = sorted(file.parts, key=natural_order)
     listings = dict(
         pool.run("msprobe.dump.read.description:list_file", [Task((os.path.abspath(path),), 0) for path in paths])
     )
@@ -56,8 +56,3 @@ def describe_values(tensors: Sequence[tuple[BareValue, str | None, int]], pool: 
     ]
     for index, result in pool.run("msprobe.dump.read.description:describe_tensor", tasks):
         tensors[index][0].content = Malformed(result.reason) if isinstance(result, Failure) else result
-
-
-def _natural(text: str) -> list[str | int]:
-    """`x_2` before `x_10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", text))]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msprobe.core.errors import UserError
+from msprobe.core.text import natural_order
 from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.read_table import OtherSheet, read_whole_rows
 from msprobe.report.sheets.columns import ACCURACY, COLUMNS, DIFFS, METRICS, NAME, RESULT, STATISTICS
@@ -25,7 +26,7 @@ def find_tables(paths: Iterable[Path]) -> list[Path]:
     """Each file that is named, and the tables anywhere under each folder, with `rank2` ahead of `rank10`."""
     found: dict[str, Path] = {}
     for path in paths:
-        tables = sorted(_tables_under(path), key=_natural_order) if os.path.isdir(path) else [path]
+        tables = sorted(_tables_under(path), key=natural_order) if os.path.isdir(path) else [path]
         if not tables:
             raise UserError(
                 f"{path} holds no compare_result_*.xlsx or .csv", remedy="name the folder that compare wrote into"
@@ -56,7 +57,3 @@ def _tables_under(folder: Path) -> Iterator[Path]:
 
     for parent, _, names in os.walk(folder, onerror=refuse):
         yield from (Path(parent, name) for name in names if _TABLE_NAME.fullmatch(name))
-
-
-def _natural_order(path: Path) -> str:
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(path))

@@ -12,7 +12,7 @@ from msprobe.capture.tensor_files import Snapshot
 from msprobe.capture.values import ValueTree, checksum, fill_in, instances_in, python_constant
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.core.statistics.numpy_sketch import profile_of_array
+from msprobe.core.statistics.numpy_sketch import statistics_of_array
 from msprobe.core.statistics.sample import stored_places
 
 _ELEMENTS = {"b": bool, "i": int, "u": int}
@@ -40,7 +40,7 @@ class ValueDescriber(ValueTree):
         content = flat.view(np.uint8).data
         if flat.size:
             reals = flat.view(flat.real.dtype)
-            profile = profile_of_array(reals, _sample(array, tensor.dtype == mindspore.bfloat16))
+            profile = statistics_of_array(reals, _sample(array, tensor.dtype == mindspore.bfloat16))
             fill_in(leaf, profile, _ELEMENTS.get(reals.dtype.kind, float), is_wide=reals.itemsize > 4)
         if self._summary_mode in ("md5", "xor"):
             leaf["md5"] = checksum(self._summary_mode, content)

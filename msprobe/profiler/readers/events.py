@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
+from msprobe.core.text import counted
 
 MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
 _WINDOW = 256 << 10
@@ -76,7 +77,7 @@ class EventStream:
     @property
     def problems(self) -> list[str]:
         count, more = self._bad_count, "; ..." * (self._bad_count > _LISTED)
-        bad = f"{count:,} bad event{'s' * (count > 1)} left out, at {'; '.join(self._bad_places)}{more}"
+        bad = f"{counted(count, 'bad event')} left out, at {'; '.join(self._bad_places)}{more}"
         return [f"{self.path}: {text}" for text in (bad if count else None, self._cut) if text]
 
     def _open(self) -> None:

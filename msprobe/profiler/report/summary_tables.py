@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from msprobe.comparison.results import Verdict
+from msprobe.core.text import plural
 from msprobe.profiler.profile import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.report.profile_document import Column, Document, Section, TimeFormat, Unit, Value
 from msprobe.profiler.summary import STANDS_OUT, Budget, budget_of, by_step, find_straggler, grouped, mean_step
@@ -153,7 +154,8 @@ def _headline(profiles: Sequence[Profile], grouping: str) -> str:
 def _facts(profiles: Sequence[Profile]) -> Iterator[tuple[str, str]]:
     first, (_, budget) = profiles[0], mean_step(profiles)
     counts = sorted({len(profile.steps) for profile in profiles})
-    steps = "no steps marked" if counts == [0] else f"{' or '.join(map(str, counts))} step{'s' * (counts != [1])}"
+    numbers = " or ".join(map(str, counts))
+    steps = "no steps marked" if counts == [0] else f"{numbers} {plural(max(counts), 'step')}"
     platforms = ", ".join(sorted({profile.platform.value for profile in profiles}))
     source = str(first.path) if len(profiles) == 1 else f"{len(profiles):,} profiles"
     yield "Source", f"{source}: {platforms}, {steps}"

@@ -10,7 +10,16 @@ import torch
 
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.sample import SIZE, stored_places
-from msprobe.core.statistics.sketch import BUCKETS, PERIOD, ROWS, WEIGHTED_SUMS, Profile, make_profile, signs, weights
+from msprobe.core.statistics.sketch import (
+    BUCKETS,
+    PERIOD,
+    ROWS,
+    WEIGHTED_SUMS,
+    TensorStatistics,
+    make_statistics,
+    signs,
+    weights,
+)
 from msprobe.core.statistics.sums import MASK_CEILING
 
 try:
@@ -33,7 +42,7 @@ _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Pending(NamedTuple):
     """A profile that is still on its device: a row for each chunk."""
 
-    rows: list[torch.Tensor]  # max, min, sum, norm, the counts in two halves each, and the sums of `Profile`
+    rows: list[torch.Tensor]  # max, min, sum, norm, the counts in two halves each, and the sums of `TensorStatistics`
     elements: int
     sample: torch.Tensor  # its bits, as integers
 
@@ -46,7 +55,7 @@ def scan_on_host(tensor: torch.Tensor) -> bytes | None:
     return _compiled_profile(tensor.data_ptr(), code, tensor.numel(), signs(), weights(), stored_places(tensor.shape))
 
 
-def profile_of_scan(scan: bytes, tensor: torch.Tensor) -> Profile | None:
+def statistics_of_scan(scan: bytes, tensor: torch.Tensor) -> TensorStatistics | None:
     """None for integers that are too large for the loop to sum exactly."""
     found = _SCAN.unpack_from(scan)
     high, low, total, squares = found[:4]
@@ -57,7 +66,7 @@ def profile_of_scan(scan: bytes, tensor: torch.Tensor) -> Profile | None:
     if negative_inf or masked:
         sums += _LOW_SCAN.unpack_from(scan, end)
         end += _LOW_SCAN.size
-    return make_profile((high, low, total, math.sqrt(squares)), counts, sums, tensor.numel(), scan[end:])
+    return make_statistics((high, low, total, math.sqrt(squares)), counts, sums, tensor.numel(), scan[end:])
 
 
 def usual_json(scan: bytes, elements: int) -> str | None:
@@ -89,7 +98,7 @@ def profile_on_device(tensor: torch.Tensor) -> Pending:
     return Pending([_row(chunk) for chunk in torch.split(flat, _CHUNK)], flat.numel(), sample)
 
 
-def fetch(pending: Sequence[Pending]) -> Iterator[Profile]:
+def fetch(pending: Sequence[Pending]) -> Iterator[TensorStatistics]:
     """One transfer for each device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for part in (part for one in pending for part in (*one.rows, one.sample)):
@@ -105,7 +114,7 @@ def fetch(pending: Sequence[Pending]) -> Iterator[Profile]:
         high, low = (math.nan, math.nan) if counts[0] else (max(highs), min(lows))
         sums = [sum(parts) for parts in rest[2 * _COUNTS :]]
         bits = next(fetched[sample.device, sample.dtype]).numpy().tobytes()
-        yield make_profile((high, low, sum(totals), math.hypot(*norms)), counts, sums, elements, bits)
+        yield make_statistics((high, low, sum(totals), math.hypot(*norms)), counts, sums, elements, bits)
 
 
 def _to_host(parts: list[torch.Tensor]) -> Sequence[torch.Tensor]:

@@ -60,7 +60,7 @@ class TensorDescriber:
         scan = tensor_statistics.scan_on_host(reals) if reals.numel() else None
 
         leaf = _blank_leaf(tensor, dense.shape)
-        if scan and (profile := tensor_statistics.profile_of_scan(scan, reals)):
+        if scan and (profile := tensor_statistics.statistics_of_scan(scan, reals)):
             _fill(leaf, reals.dtype, profile)
         elif reals.numel():
             self._waiting.append((leaf, reals.dtype, tensor_statistics.profile_on_device(reals)))
@@ -104,7 +104,7 @@ class TensorDescriber:
             return known
         if tensor.dtype in _NARROW_FLOATS and (numbers := tensor_statistics.usual_json(scan, tensor.numel())):
             encoded = Encoded(f"{_opening(*kind)},{numbers}}}")
-        elif profile := tensor_statistics.profile_of_scan(scan, dense):
+        elif profile := tensor_statistics.statistics_of_scan(scan, dense):
             leaf = _blank_leaf(tensor, kind[0])
             _fill(leaf, tensor.dtype, profile)
             encoded = encode_ahead(leaf)
@@ -143,7 +143,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)
 
 
-def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.Profile) -> None:
+def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.TensorStatistics) -> None:
     element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
     # A complex tensor was read as pairs of reals, and a quantized one as floats.
     if leaf["dtype"] != _dtype_name(dtype):
