@@ -1,11 +1,43 @@
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 
 import pytest
 
+# A test file in another folder that needs PyTorch calls `pytest.importorskip("torch")` before its imports.
 collect_ignore = [] if importlib.util.find_spec("torch") else ["pytorch"]
+
+
+@pytest.fixture
+def configure(tmp_path):
+    """Makes the process's PyTorch debugger, in place of any earlier one. Keywords go into the task's section."""
+    from msprobe.pytorch import PrecisionDebugger
+
+    def configure(task="statistics", level="mix", name="dump", common=(), **section):
+        PrecisionDebugger.close()
+        content = {"task": task, "level": level, "dump_path": str(tmp_path / name), task: section, **dict(common)}
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+        return PrecisionDebugger(tmp_path / f"{name}.json")
+
+    yield configure
+    PrecisionDebugger.close()
+
+
+@pytest.fixture
+def record(configure, tmp_path):
+    """Records `work()` as one step."""
+    from recordings import Recording
+
+    def record(work, model=None, name="dump", level=None, **settings):
+        debugger = configure(name=name, level=level or ("L1" if model is None else "mix"), **settings)
+        with debugger.start(model):
+            result = work()
+        debugger.step()
+        return Recording(tmp_path / name, result=result)
+
+    return record
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "pytorch"))
+sys.path.append(str(Path(__file__).parents[1]))
 ROUNDS, STEPS = 3, 8
 
 

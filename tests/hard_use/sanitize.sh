@@ -17,5 +17,5 @@ export PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 CI=tru
 LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
 export LD_PRELOAD
 python -c 'import msprobe.core.statistics._kernel as kernel; print(kernel.__file__)'
-python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/test_sketches.py
+python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/record/test_sketches.py
 python tests/hard_use/fuzz.py 500 array_files tensor_dumps

@@ -4,6 +4,9 @@ import math
 
 import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 
 from msprobe.comparison.measure.estimate import estimate_deviation

@@ -9,6 +9,9 @@ import struct
 import subprocess
 
 import pytest
+
+pytest.importorskip("torch")
+
 from command import MSPROBE, run
 from recordings import run_script
 

@@ -7,6 +7,9 @@ import logging
 import random
 
 import pytest
+
+pytest.importorskip("torch")
+
 from benchmarks.verdicts.operators.cases import list_pairs
 from benchmarks.verdicts.operators.faults import SUBTLE_FAULTS
 from benchmarks.verdicts.operators.table import OPERATORS

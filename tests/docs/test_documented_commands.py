@@ -11,6 +11,9 @@ from pathlib import Path
 import ascend_builder as ascend
 import numpy as np
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from command import run
 from faulty_kernels import Faulty
