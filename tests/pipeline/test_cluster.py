@@ -18,7 +18,7 @@ distributed = pytest.importorskip("distributed")
 # Run in a worker ahead of its work. The first worker to reach the call dies.
 DYING = """
 import os
-from msprobe.comparison import tensor_pairs
+from msprobe.comparison.measure import tensor_pairs
 def measure_or_die(target, bench, measure=tensor_pairs.measure_pair):
     if target[1] == "Torch.cos.3.forward.output.0.npy" and "rank1" in target[0] and not os.path.exists("died"):
         open("died", "x").close()
