@@ -24,7 +24,7 @@ from msprobe.report.result_names import Output
 
 if TYPE_CHECKING:
     from msprobe.gate.review import PolicyReview
-    from msprobe.replay.compare.alone import RunAlone
+    from msprobe.replay.compare.single_dump import SingleDumpRun
 
 
 class ResultWriter(Protocol):
@@ -91,23 +91,23 @@ def _pool_for(request: Request, paths: list[Path]) -> AbstractContextManager[Poo
     return ClusterPool(request.scheduler, request.timeout, paths)
 
 
-def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | RunAlone":
+def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | SingleDumpRun":
     if (
         isinstance(request, OperatorRequest) and request.scheduler is not None
     ):  # their paths go into the plans that the workers get
         request = replace(request, target=request.target.absolute(), bench=request.bench.absolute())
     if not request.replays:
         return Run(request, review)
-    from msprobe.replay.compare.alone import RunAlone
-    from msprobe.replay.compare.doubts import replay_doubtful_calls
+    from msprobe.replay.compare.doubtful_calls import replay_doubtful_calls
     from msprobe.replay.compare.explain_findings import replay_suspects
-    from msprobe.replay.compare.pairs import PairReplayer
-    from msprobe.replay.outcomes import Task
+    from msprobe.replay.compare.pair_replayer import PairReplayer
+    from msprobe.replay.compare.single_dump import SingleDumpRun
+    from msprobe.replay.outcomes import ReplayOptions
     from msprobe.replay.workers import Replayer
 
     if not request.has_bench:
-        return RunAlone(request, review)
-    replayer = PairReplayer(stack.enter_context(Replayer(Task(), jobs=1)))
+        return SingleDumpRun(request, review)
+    replayer = PairReplayer(stack.enter_context(Replayer(ReplayOptions(), jobs=1)))
 
     def replay_and_review(table: Table) -> None:
         replay_suspects(table, replayer)

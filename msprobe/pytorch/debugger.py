@@ -28,7 +28,7 @@ class PrecisionDebugger(Debugger):
     _framework = "pytorch"
 
     def _new_control(self, session: "Session", model: Any) -> "Control":
-        from msprobe.pytorch.free_benchmark.benchmark import PerturbingControl
+        from msprobe.pytorch.free_benchmark.perturbed_calls import PerturbingControl
         from msprobe.pytorch.grad_probe import GradientProbe
         from msprobe.pytorch.record.control import TorchControl
 

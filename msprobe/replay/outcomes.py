@@ -24,7 +24,7 @@ def worst_status(statuses: list[Status]) -> Status:
     return max(statuses, key=list(Status).index)
 
 
-class Task(NamedTuple):
+class ReplayOptions(NamedTuple):
     devices: tuple[str, ...] = ()  # the workers share these; with none, only what the dump recorded is judged
     threads: int = 1
     uses_jit: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msprobe.core.errors import UserError
 from msprobe.core.pools import pool
-from msprobe.replay.outcomes import CallCheck, Status, Task, not_checked
+from msprobe.replay.outcomes import CallCheck, ReplayOptions, Status, not_checked
 from msprobe.replay.recorded_calls import RecordedCall
 
 _MAX_LOST_WORKERS = 1000  # a broken kernel may crash at each of its calls
@@ -18,7 +18,7 @@ def require_pytorch(what: str) -> None:
 
 
 class Replayer:
-    def __init__(self, task: Task, jobs: int | None, timeout: float = TIMEOUT) -> None:
+    def __init__(self, task: ReplayOptions, jobs: int | None, timeout: float = TIMEOUT) -> None:
         require_pytorch("a replay")
         jobs = jobs or min(pool.usable_cpus(), 8)  # each holds PyTorch in memory
         self._task = task._replace(threads=max(pool.usable_cpus() // jobs, 1))
@@ -42,7 +42,7 @@ class Replayer:
         tasks = [pool.Task((call, self._task), 0) for call in calls]
         early: dict[int, CallCheck] = {}
         due = 0
-        for index, outcome in self._pool.run("msprobe.pytorch.replay.checking:check_call", tasks):
+        for index, outcome in self._pool.run("msprobe.pytorch.replay.check_call:check_call", tasks):
             if isinstance(outcome, pool.Failure):
                 status = Status.ERROR if outcome.worker_lost else Status.SKIP
                 outcome = not_checked(calls[index].backward is not None, status, outcome.reason)

@@ -17,8 +17,8 @@ from command import run
 from dump_builder import DumpBuilder
 
 from msprobe.capture.online.wire import Link, LinkError
-from msprobe.replay.online.receiver import DAMAGE
-from msprobe.replay.online.spool import Spool
+from msprobe.replay.online.received_step import ReceivedStep
+from msprobe.replay.online.receiver import DAMAGED_MESSAGE_ERRORS
 
 X = np.linspace(-1, 1, 120, dtype="f4").reshape(2, 3, 4, 5)
 
@@ -192,13 +192,13 @@ def online_messages():
 
     def receive():
         Path("../out").mkdir()
-        link, spool = Link(io.BytesIO(Path("stream").read_bytes()), "a peer"), None
+        link, step = Link(io.BytesIO(Path("stream").read_bytes()), "a peer"), None
         try:
-            (spool := Spool(link.receive()[0], Path("../out"))).fill(link)
-        except (LinkError, OSError, *DAMAGE):  # as the receiver does
+            (step := ReceivedStep(link.receive()[0], Path("../out"))).fill(link)
+        except (LinkError, OSError, *DAMAGED_MESSAGE_ERRORS):  # as the receiver does
             pass
-        if spool:
-            spool.calls()
+        if step:
+            step.calls()
         return []
 
     return receive

@@ -10,7 +10,7 @@ from dump_builder import record_pair
 
 import msprobe
 from msprobe.operators.table import find_operator
-from msprobe.replay.compare import doubts
+from msprobe.replay.compare import doubtful_calls
 from msprobe.replay.workers import Replayer
 
 X, NOISE = np.random.default_rng(0).standard_normal((2, 16, 16))
@@ -74,7 +74,7 @@ def test_the_most_doubtful_calls_go_first_and_the_report_says_that_others_were_l
         dump.forward("Torch.i0.0.forward", [x], [computed("i0", x)])
         amplifier(dump, is_target)
 
-    monkeypatch.setattr(doubts, "MAX_CALLS", 1)
+    monkeypatch.setattr(doubtful_calls, "MAX_CALLS", 1)
 
     comparison = msprobe.compare(*record_pair(tmp_path, record), replay=True)
 

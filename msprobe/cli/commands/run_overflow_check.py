@@ -7,7 +7,7 @@ from msprobe.cli import console
 from msprobe.cli.commands.run_ut import add_device_arguments, distinct, read_api_calls
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
-from msprobe.replay.outcomes import CallCheck, Status, Task
+from msprobe.replay.outcomes import CallCheck, ReplayOptions, Status
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 from msprobe.replay.run_ut.check_dump import Score
 from msprobe.replay.workers import Replayer
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> ExitStatus:
     score = Score()
     calls = read_api_calls(arguments, score)
-    with Replayer(Task(uses_jit=arguments.jit_compile), len(arguments.device), arguments.timeout) as replayer:
+    with Replayer(ReplayOptions(uses_jit=arguments.jit_compile), len(arguments.device), arguments.timeout) as replayer:
         replayer.resolve_devices(distinct(arguments.device))
         lines = list(filter(None, map(_line, calls, replayer.check(calls))))
     lines += console.labelled("Incomplete", score.incomplete, Verdict.ERROR)

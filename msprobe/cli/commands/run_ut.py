@@ -15,7 +15,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.reading import optional_path, user_path
 from msprobe.core.text import counted
 from msprobe.dump.read.layout import find_dumps
-from msprobe.replay.outcomes import Status, Task
+from msprobe.replay.outcomes import ReplayOptions, Status
 from msprobe.replay.recorded_calls import RecordedCall, one_dump_file, read_calls
 from msprobe.replay.run_ut.check_dump import Choice, Score, check_calls, without_repeats
 from msprobe.replay.run_ut.result_files import CheckTables
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     if (arguments.num_splits or 1) > _MAX_WORKERS:
         raise UserError(f"-n is {arguments.num_splits}", remedy=f"ask for up to {_MAX_WORKERS} workers")
     errors = user_path(settings.error_data_path or ".") / f"ut_error_data{time.strftime('%Y%m%d%H%M%S')}"
-    task = Task(
+    task = ReplayOptions(
         uses_jit=arguments.jit_compile,
         with_columns=True,
         error_folder=str(errors) if arguments.save_error_data else None,

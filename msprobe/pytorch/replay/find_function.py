@@ -41,7 +41,7 @@ _NOT_ARITHMETIC = re.compile(
 )
 
 
-def resolve(operator: str) -> Operator:
+def find_function(operator: str) -> Operator:
     prefix, _, name = operator.partition(".")
     if prefix not in _NAMESPACES:
         raise Unreplayable(_ELSEWHERE.get(prefix, f"{prefix:.40} operators have no reference on the CPU"))

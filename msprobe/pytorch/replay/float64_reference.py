@@ -16,7 +16,7 @@ from msprobe.pytorch.replay.element_errors import errors
 from msprobe.pytorch.replay.exact_calls import as_the_reference_chooses, with_ties_broken
 from msprobe.pytorch.replay.find_function import Unreplayable
 from msprobe.pytorch.replay.rebuilt_arguments import Rebuilt, dtype_named, rebuild
-from msprobe.pytorch.replay.running import Results, Rounding, run_in_float64
+from msprobe.pytorch.replay.run_call import Results, Rounding, run_in_float64
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 
 _NOISY_RUNS = 6

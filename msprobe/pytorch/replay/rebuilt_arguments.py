@@ -15,8 +15,8 @@ from msprobe.formats.any_tensor_file import locate_tensor
 from msprobe.operators.table import bare_name
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import updated_statistics
-from msprobe.pytorch.replay.find_function import Operator, Unreplayable, resolve
-from msprobe.pytorch.replay.synthesis import synthesize
+from msprobe.pytorch.replay.find_function import Operator, Unreplayable, find_function
+from msprobe.pytorch.replay.synthetic_tensors import synthesize
 from msprobe.replay.recorded_calls import Record, RecordedCall, tensor_leaves
 
 MAX_ELEMENTS = 2**30  # of one tensor: the reference takes 8 bytes for each, several times over
@@ -44,7 +44,7 @@ class Rebuilt:
 
 def rebuild(call: RecordedCall) -> Rebuilt:
     # `type` is `to` for a dtype. It also takes the name of a class, which a dump is not to choose.
-    operator, record = resolve("Tensor.to" if call.operator == "Tensor.type" else call.operator), call.forward
+    operator, record = find_function("Tensor.to" if call.operator == "Tensor.type" else call.operator), call.forward
     if not isinstance(record.get("input_args"), list) or not isinstance(record.get("input_kwargs", {}), dict):
         raise Unreplayable("the dump does not hold its inputs")
     builder, name = _Builder(call), bare_name(call.operator)

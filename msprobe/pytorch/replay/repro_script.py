@@ -14,12 +14,12 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing, writing_into
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.tensors import write_pt
-from msprobe.pytorch.replay.checking import run_as_recorded
+from msprobe.pytorch.replay.check_call import run_as_recorded
 from msprobe.pytorch.replay.element_errors import errors
 from msprobe.pytorch.replay.find_function import Unreplayable
 from msprobe.pytorch.replay.float64_reference import Reference, first_line
 from msprobe.pytorch.replay.rebuilt_arguments import Damaged
-from msprobe.pytorch.replay.running import CPU, Results
+from msprobe.pytorch.replay.run_call import CPU, Results
 from msprobe.replay.recorded_calls import RecordedCall
 
 SCRIPT, TENSORS = "repro.py", "tensors.pt"

@@ -1,7 +1,7 @@
 """`compare --replay`, after judging: each finding says what a replay makes of its call, and which side is wrong."""
 
 from msprobe.comparison.results import Cause, Evidence, Kind, Table, Verdict
-from msprobe.replay.compare.pairs import PairReplayer
+from msprobe.replay.compare.pair_replayer import PairReplayer
 from msprobe.replay.outcomes import PhaseCheck, Status
 
 _REPLAYED = 20  # of each table's causes, beside those that a replay has found

@@ -16,7 +16,7 @@ from msprobe.capture.online.wire import Link, LinkError, patience
 from msprobe.config.config_json.schema import OnlineReplay
 from msprobe.core.files.output import writing_into
 from msprobe.core.text import printable
-from msprobe.replay.online.spool import Spool
+from msprobe.replay.online.received_step import ReceivedStep
 from msprobe.replay.run_ut.check_dump import Choice, Score, check_calls
 from msprobe.replay.run_ut.result_files import CheckTables
 from msprobe.replay.workers import Replayer
@@ -24,7 +24,7 @@ from msprobe.replay.workers import Replayer
 log = logging.getLogger("msprobe")
 
 Result = TypeVar("Result")
-DAMAGE = (KeyError, TypeError, ValueError, OverflowError, RecursionError)
+DAMAGED_MESSAGE_ERRORS = (KeyError, TypeError, ValueError, OverflowError, RecursionError)
 
 
 class Receiver:
@@ -70,7 +70,7 @@ class Receiver:
                 link.expect("ready")  # a shared folder may hold the hello of a run that is long dead
                 if self._in_main_thread(partial(self._admit, rank, peers), link):
                     self._follow(link, rank, scratch)
-        except (LinkError, *DAMAGE) as error:
+        except (LinkError, *DAMAGED_MESSAGE_ERRORS) as error:
             log.warning("%s", printable(f"a connection was refused: {error}"))
 
     def _refusal(self, rank: int) -> str | None:
@@ -84,14 +84,14 @@ class Receiver:
             header, _ = link.receive()
             while header["kind"] == "step":
                 with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                    spool = Spool(header, Path(folder))
+                    step = ReceivedStep(header, Path(folder))
                     try:
-                        header = spool.fill(link)
+                        header = step.fill(link)
                     finally:  # what did arrive may show why the sender died
-                        answer = self._in_main_thread(partial(self._check, rank, spool), link)
+                        answer = self._in_main_thread(partial(self._check, rank, step), link)
                 if header["kind"] == "end":
                     if header.get("incomplete"):
-                        gap = f"step {spool.number}: {header['incomplete']!s:.300}"
+                        gap = f"step {step.number}: {header['incomplete']!s:.300}"
                         self._in_main_thread(partial(self._note_gap, rank, gap), link)
                     link.send({"kind": "checked", **answer}, flush=True)
                     header, _ = link.receive()
@@ -101,7 +101,7 @@ class Receiver:
                 link.receive()  # the sender leaves first
         except (LinkError, OSError) as error:
             gap = str(error)
-        except DAMAGE as error:
+        except DAMAGED_MESSAGE_ERRORS as error:
             gap = f"{link.peer} sent a damaged message ({error!r:.100})"
         self._in_main_thread(partial(self._dismiss, rank, gap and f"{gap!s:.300}"), link)
 
@@ -120,15 +120,15 @@ class Receiver:
         self._awaited.update(self._settings.rank_list or [rank, *peers])
         return True
 
-    def _check(self, rank: int, spool: Spool) -> dict[str, object]:
-        calls, earlier = spool.calls(), len(self._score.failures)
-        check_calls(calls, self._choice, self._replayer, self._tables[rank], self._score, lead=f"step {spool.number}: ")
+    def _check(self, rank: int, step: ReceivedStep) -> dict[str, object]:
+        calls, earlier = step.calls(), len(self._score.failures)
+        check_calls(calls, self._choice, self._replayer, self._tables[rank], self._score, lead=f"step {step.number}: ")
         wrong = [name for name, _ in self._score.failures[earlier:]]
         self._score.failures[earlier:] = [
-            (f"rank {rank}, step {spool.number}: {name}", why) for name, why in self._score.failures[earlier:]
+            (f"rank {rank}, step {step.number}: {name}", why) for name, why in self._score.failures[earlier:]
         ]
         summary = f"{len(wrong):,} wrong in {len(calls):,} calls" + "".join(f", first {name}" for name in wrong[:1])
-        log.info("%s", printable(f"rank {rank}, step {spool.number}: {summary}"))
+        log.info("%s", printable(f"rank {rank}, step {step.number}: {summary}"))
         return {"summary": summary, "wrong": len(wrong)}
 
     def _note_gap(self, rank: int, reason: str) -> None:

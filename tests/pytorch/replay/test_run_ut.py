@@ -8,7 +8,7 @@ from command import run, run_on_full_disk
 from faulty_kernels import Faulty, planted_in_every_process
 from networks import ResNet, Stock, Transformer
 
-from msprobe.pytorch.replay.find_function import Unreplayable, resolve
+from msprobe.pytorch.replay.find_function import Unreplayable, find_function
 
 
 def table(folder, kind="result"):
@@ -105,7 +105,7 @@ def test_lists_skip_with_a_reason_and_a_stopped_run_is_resumed(record, tmp_path)
 )
 def test_a_dump_cannot_name_anything_but_an_operator(name):
     with pytest.raises(Unreplayable):
-        resolve(name)
+        find_function(name)
 
 
 def test_the_five_standards_pass_a_device_against_itself_and_fail_a_faulty_one(record, tmp_path, monkeypatch):

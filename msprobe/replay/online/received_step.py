@@ -14,7 +14,7 @@ MAX_TENSOR_BYTES = 16 << 30
 MAX_RECORDS = 2_000_000
 
 
-class Spool:
+class ReceivedStep:
     def __init__(self, opening: Header, folder: Path) -> None:
         self.number, self._folder = int(opening["number"]), folder
         self._environment = dict(opening["environment"])

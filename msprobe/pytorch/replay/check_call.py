@@ -22,8 +22,8 @@ from msprobe.pytorch.replay.find_function import Unreplayable
 from msprobe.pytorch.replay.float64_reference import Reference, first_line
 from msprobe.pytorch.replay.judge_result import evidence_of, judge, judge_dropout
 from msprobe.pytorch.replay.rebuilt_arguments import Damaged, load_tensor
-from msprobe.pytorch.replay.running import Results, run_on
-from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, Status, Task, not_checked
+from msprobe.pytorch.replay.run_call import Results, run_on
+from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, ReplayOptions, Status, not_checked
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 
 _AUTOCAST_ERROR = 0.02
@@ -36,7 +36,7 @@ class _Candidate(NamedTuple):
     places: tuple[int, ...]  # among the reference's results
 
 
-def check_call(call: RecordedCall, task: Task) -> CallCheck:
+def check_call(call: RecordedCall, task: ReplayOptions) -> CallCheck:
     torch.set_num_threads(task.threads)
     warnings.simplefilter("ignore")
     has_backward = call.backward is not None
@@ -49,7 +49,7 @@ def check_call(call: RecordedCall, task: Task) -> CallCheck:
         check = _check_device(reference, task)
         # A kernel may go wrong in the model and not alone: on stale memory, or with other strides.
         with suppress(Unreplayable):
-            for phase, recorded in _check_recorded(reference, Task()).items():
+            for phase, recorded in _check_recorded(reference, ReplayOptions()).items():
                 if recorded.status is Status.ERROR and check[phase].status is not Status.ERROR:
                     check[phase].remark = Status.ERROR, f"it was wrong when recorded, though not now: {recorded.reason}"
         return check
@@ -72,7 +72,7 @@ def run_as_recorded(reference: Reference, device: torch.device) -> tuple[Results
     return run_on(reference.call, device, reference.half), reference.half
 
 
-def _check_device(reference: Reference, task: Task) -> CallCheck:
+def _check_device(reference: Reference, task: ReplayOptions) -> CallCheck:
     device, has_backward = own_device(task.devices, task.uses_jit), reference.recorded.backward is not None
     try:
         results, _ = run_as_recorded(reference, device)
@@ -106,7 +106,7 @@ def _failure(error: Exception, device: torch.device) -> tuple[Status, str]:
     return Status.SKIP if is_absent else Status.ERROR, f"it raised on {device}: {first_line(error)}"
 
 
-def _check_recorded(reference: Reference, task: Task) -> CallCheck:
+def _check_recorded(reference: Reference, task: ReplayOptions) -> CallCheck:
     call = reference.recorded
     leaves = list(tensor_leaves(call.forward.get("output"), "output"))
     if not (reference.call.is_real and all(leaf.get("data_name") for _, leaf in leaves)):
@@ -170,7 +170,7 @@ def _recorded_gradients(reference: Reference) -> Iterator[_Candidate]:
 
 
 def _judged(
-    reference: Reference, phase: Phase, candidates: list[_Candidate], task: Task, is_recorded: bool = False
+    reference: Reference, phase: Phase, candidates: list[_Candidate], task: ReplayOptions, is_recorded: bool = False
 ) -> PhaseCheck:
     operator, outputs = reference.recorded.operator, []
     for slot, tensor, places in candidates:

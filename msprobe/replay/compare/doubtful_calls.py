@@ -12,7 +12,7 @@ from msprobe.dump.model import Mode, Phase, Role
 from msprobe.operators.arguments import draws_random_numbers
 from msprobe.operators.entry import Family
 from msprobe.operators.table import common_name, family_of, is_view
-from msprobe.replay.compare.pairs import PairReplayer
+from msprobe.replay.compare.pair_replayer import PairReplayer
 from msprobe.replay.outcomes import CallCheck, Status
 
 MAX_CALLS = 200  # of each table: one takes up to seven runs in float64 on each side

@@ -11,7 +11,7 @@ from msprobe.capture.session import Session
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.text import printable
 from msprobe.operators.risk import Risk
-from msprobe.pytorch.free_benchmark.check_call import Checks, Inconsistency
+from msprobe.pytorch.free_benchmark.checker import Checks, Inconsistency
 from msprobe.pytorch.free_benchmark.preheat import Preheat
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_names import Api, Handling

@@ -11,14 +11,14 @@ from msprobe.core.errors import UserError
 from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, Value
 from msprobe.dump.read.layout import find_dumps
-from msprobe.replay.outcomes import OutputCheck, PhaseCheck, Status, Task
+from msprobe.replay.outcomes import OutputCheck, PhaseCheck, ReplayOptions, Status
 from msprobe.replay.recorded_calls import read_calls
 from msprobe.replay.workers import Replayer
 
 _VERDICTS = {Status.PASS: Verdict.PASS, Status.ERROR: Verdict.ERROR}
 
 
-class RunAlone:
+class SingleDumpRun:
     """It stands in for a `Run`."""
 
     def __init__(self, request: Request, review: Review = lambda table: None) -> None:
@@ -28,7 +28,7 @@ class RunAlone:
                 f"{request.target} holds {layout.files[0].format.value}", "only a dump.json can be replayed"
             )
         self._plan = plan_comparison(layout, layout, request.ranks, request.steps)
-        self._replayer, self._tally = Replayer(Task(with_evidence=True), request.jobs), Tally(review)
+        self._replayer, self._tally = Replayer(ReplayOptions(with_evidence=True), request.jobs), Tally(review)
         self.summary = self._tally.summary
         self.summary.notes.append("there is no bench: each call was held against itself, in float64 on the CPU")
 
