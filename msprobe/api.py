@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from msprobe.ascend.compare.operator_request import with_operator_options
 from msprobe.ascend.convert.batch import convert_dumps
-from msprobe.ascend.convert.conversion_options import Options
+from msprobe.ascend.convert.conversion_options import ConversionOptions
 from msprobe.comparison.kept_tables import KeptTables
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Coverage, Finding, Verdict
@@ -152,7 +152,7 @@ def convert(
     Without `layout`, tensors stay as the device stored them. If any fails, the others are still written, and then
     `UserError` is raised.
     """
-    converted = convert_dumps([user_path(source)], user_path(output), Options(file_type, layout), jobs)
+    converted = convert_dumps([user_path(source)], user_path(output), ConversionOptions(file_type, layout), jobs)
     for remark in converted.remarks:
         logging.getLogger("msprobe").warning("%s", remark)
     for first, *_ in converted.failures.values():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msprobe.ascend.compare.network_options import COSINE, METRICS, CustomMetric
+from msprobe.ascend.compare.operator_request import COSINE, METRICS, CustomMetric
 from msprobe.comparison.measure.tensor_pairs import Side, Source, open_side
 from msprobe.comparison.results import Metric
 from msprobe.core.errors import UserError

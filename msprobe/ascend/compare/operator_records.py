@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from msprobe.ascend.compare.network_options import NetworkOptions
+from msprobe.ascend.compare.operator_request import NetworkOptions
 from msprobe.comparison.results import Table
 from msprobe.dump.model import BareValue, Call
 
@@ -30,6 +30,10 @@ class OperatorCall(Call):
     originals: tuple[str, ...] = ()
     remark: str = ""  # why it was not compared
     has_kernel: bool = True
+
+    @property
+    def originals_cell(self) -> str:
+        return ",".join(self.originals) or "*"
 
 
 @dataclass(slots=True, kw_only=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.ascend.compare.fitting import Fitted, by_default, ground_truth, like_ground_truth
-from msprobe.ascend.compare.network_options import NetworkOptions
 from msprobe.ascend.compare.operator_records import OperatorValue
+from msprobe.ascend.compare.operator_request import NetworkOptions
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.layout_scripts import LayoutScripts
 from msprobe.ascend.files.slices import join_slices, read_operator

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.ascend.convert.conversion_options import Converted, Options
+from msprobe.ascend.convert.conversion_options import ConversionOptions, ConversionResult
 from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import replacing, writing_into
@@ -31,8 +31,12 @@ class Source(NamedTuple):
 
 
 def convert_dumps(
-    paths: Sequence[Path], output: Path, options: Options, jobs: int | None = None, progress: Progress | None = None
-) -> Converted:
+    paths: Sequence[Path],
+    output: Path,
+    options: ConversionOptions,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+) -> ConversionResult:
     """Files, and the dumps directly in folders. Raises if a single file was named, and failed."""
     sources, skipped = [], []
     is_single = len(paths) == 1 and not os.path.isdir(paths[0])
@@ -59,7 +63,7 @@ def convert_dumps(
     return result
 
 
-def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> Converted:
+def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> ConversionResult:
     """All dumps under `root`, in the device's layout, each into `OUTPUT/OPERATOR/TIME/`."""
     _require_present(root)
     if not root.is_dir():
@@ -75,7 +79,7 @@ def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> 
     ]
     if not sources:
         raise _no_dump(root)
-    return _convert(sources, output, Options(), None, progress, is_single=False)
+    return _convert(sources, output, ConversionOptions(), None, progress, is_single=False)
 
 
 def record_long_names(long_names: dict[Path, str]) -> None:
@@ -89,8 +93,13 @@ def record_long_names(long_names: dict[Path, str]) -> None:
 
 
 def _convert(
-    sources: list[Source], output: Path, options: Options, jobs: int | None, progress: Progress | None, is_single: bool
-) -> Converted:
+    sources: list[Source],
+    output: Path,
+    options: ConversionOptions,
+    jobs: int | None,
+    progress: Progress | None,
+    is_single: bool,
+) -> ConversionResult:
     require_jobs(jobs)
     if options.scripts:
         from msprobe.ascend.files.layout_scripts import require_layout_scripts
@@ -98,7 +107,7 @@ def _convert(
         require_layout_scripts(options.scripts)
     sources = list(_distinct(sources))
     tasks = [Task((*source, options), _size(source.path)) for source in sources]
-    result, done, total = Converted(), 0, sum(task.size for task in tasks)
+    result, done, total = ConversionResult(), 0, sum(task.size for task in tasks)
     with writing_into(output):
         for folder in {source.folder for source in sources}:
             folder.mkdir(parents=True, exist_ok=True)
@@ -122,7 +131,7 @@ def _convert(
     return result
 
 
-def _run(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int, Converted]]:
+def _run(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int, ConversionResult]]:
     if len(tasks) == 1 or jobs == 1 or (total < _FEW_BYTES and len(tasks) < _FEW_FILES):
         from msprobe.ascend.convert.one_file import convert_file
 
@@ -132,7 +141,7 @@ def _run(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int,
         for index, outcome in pool.run("msprobe.ascend.convert.one_file:convert_file", tasks):
             if isinstance(outcome, Failure):
                 path = tasks[index].arguments[0]
-                outcome = Converted(failures={path: [TensorFileError(f"{path}: {outcome.reason}")]})
+                outcome = ConversionResult(failures={path: [TensorFileError(f"{path}: {outcome.reason}")]})
             yield index, outcome
 
 

@@ -10,7 +10,7 @@ FILE_TYPES = ("npy", "bin", "msnpy", "pt")
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ConversionOptions:
     file_type: str = "npy"
     layout: str | None = None  # None keeps the device's
     slot: str | None = None  # only this tensor, such as `output.0`
@@ -27,13 +27,13 @@ class Options:
 
 
 @dataclass(slots=True)
-class Converted:
+class ConversionResult:
     files: list[Path] = field(default_factory=list)
     failures: dict[Path, list[UserError]] = field(default_factory=dict)  # by dump; its other tensors were written
     remarks: list[str] = field(default_factory=list)
     long_names: dict[Path, str] = field(default_factory=dict)  # of the files whose names had to be shortened
 
-    def add(self, other: "Converted") -> None:
+    def add(self, other: "ConversionResult") -> None:
         self.files += other.files
         self.failures |= other.failures
         self.remarks += other.remarks

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from msprobe.ascend.convert.batch import record_long_names
-from msprobe.ascend.convert.conversion_options import Converted
+from msprobe.ascend.convert.conversion_options import ConversionResult
 from msprobe.ascend.convert.one_file import FileJob
 from msprobe.ascend.files.device_tensor import Payload
 from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
@@ -32,7 +32,7 @@ _DTYPE_CODES = {name: code for code, name in reversed(DUMP_DTYPES.items())}
 _RESERVED = next(code for code, name in LAYOUTS.items() if name == "RESERVED")
 
 
-def convert_legacy(source: Path, output: Path, kind: str, to_numpy: bool) -> Converted:
+def convert_dump_data(source: Path, output: Path, kind: str, to_numpy: bool) -> ConversionResult:
     """`kind` is `caffe`, `tf`, `quant` or `offline`."""
     if not source.exists():
         raise UserError(f"{source} does not exist", "check the path; a relative one starts at the working folder")
@@ -42,7 +42,7 @@ def convert_legacy(source: Path, output: Path, kind: str, to_numpy: bool) -> Con
         raise UserError(
             f"{source} holds no file named like {_example(kind, to_numpy)}", remedy="check -type and -target"
         )
-    converted = Converted()
+    converted = ConversionResult()
     with writing_into(output):
         for stem, paths in results.items():
             job = FileJob(paths[0], output)

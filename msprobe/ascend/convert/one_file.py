@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from msprobe.ascend.convert.conversion_options import Converted, Options
+from msprobe.ascend.convert.conversion_options import ConversionOptions, ConversionResult
 from msprobe.ascend.files.container import OperatorDump
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.dump_names import parse_dump_name
@@ -27,7 +27,7 @@ from msprobe.formats.writers import write_bytes, write_npy, write_pt
 _MAX_NAME_BYTES = 254
 
 
-def convert_file(path: Path, name: str, folder: Path, options: Options) -> Converted:
+def convert_file(path: Path, name: str, folder: Path, options: ConversionOptions) -> ConversionResult:
     """`name` is the file's before it was shortened."""
     job = FileJob(path, folder)
     with job.attempt(""):
@@ -41,7 +41,7 @@ def convert_file(path: Path, name: str, folder: Path, options: Options) -> Conve
 class FileJob:
     def __init__(self, source: Path, folder: Path) -> None:
         self.source, self._folder = source, folder
-        self.result = Converted()
+        self.result = ConversionResult()
 
     @contextmanager
     def attempt(self, part: str) -> Iterator[None]:
@@ -76,7 +76,7 @@ class FileJob:
         self.result.failures.setdefault(self.source, []).append(kind(f"{where}: {cause}", remedy))
 
 
-def _convert_atb(job: FileJob, stem: str, options: Options) -> None:
+def _convert_atb(job: FileJob, stem: str, options: ConversionOptions) -> None:
     tensor = locate_atb(str(job.source))
     if options.file_type == "pt":
         job.write(f"{stem}.pt", partial(write_pt, tensor=tensor, keep_bfloat16=True))
@@ -86,7 +86,7 @@ def _convert_atb(job: FileJob, stem: str, options: Options) -> None:
         job.write(f"{stem}.npy", partial(write_npy, tensor=tensor))
 
 
-def _convert_operator(job: FileJob, name: str, options: Options) -> None:
+def _convert_operator(job: FileJob, name: str, options: ConversionOptions) -> None:
     parsed = parse_dump_name(name)
     dump = read_operator(str(job.source), parsed)
     if parsed and parsed.is_overflow_record:
@@ -110,7 +110,7 @@ def _convert_operator(job: FileJob, name: str, options: Options) -> None:
                     job.write(f"{name}.{kind}.{index}.bin", partial(write_bytes, tensor=payload.as_bytes()))
 
 
-def _convert_tensor(job: FileJob, stem: str, slot: str, tensor: DeviceTensor, options: Options) -> None:
+def _convert_tensor(job: FileJob, stem: str, slot: str, tensor: DeviceTensor, options: ConversionOptions) -> None:
     conversion = _plan(tensor, options)
     if conversion.remark:
         job.remark(slot, conversion.remark)
@@ -134,7 +134,7 @@ def _convert_tensor(job: FileJob, stem: str, slot: str, tensor: DeviceTensor, op
             job.write(f"{stem}.{size}.{dtype or result.dtype.name}.{layout}.bin", partial(write_bytes, tensor=result))
 
 
-def _plan(tensor: DeviceTensor, options: Options) -> Conversion:
+def _plan(tensor: DeviceTensor, options: ConversionOptions) -> Conversion:
     if options.layout is None:
         return as_stored(tensor)
     try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.ascend.convert.batch import record_long_names
-from msprobe.ascend.convert.conversion_options import Converted, Options
+from msprobe.ascend.convert.conversion_options import ConversionOptions, ConversionResult
 from msprobe.ascend.convert.one_file import convert_file
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.dump_names import DumpName, list_folder, parse_dump_name
@@ -29,7 +29,7 @@ class _File(NamedTuple):
 class OverflowSummary(NamedTuple):
     lines: list[str]
     file: Path
-    converted: Converted
+    converted: ConversionResult
     problems: list[str]
     unseen: int  # later records
 
@@ -48,11 +48,11 @@ def summarize_overflows(folder: Path, output: Path, count: int) -> OverflowSumma
         )
     lines: list[str] = []
     problems: list[str] = []
-    converted = Converted()
+    converted = ConversionResult()
     with ResultFolder(output) as results:
         for number, record in enumerate(records[:count], 1):
             lines.append(f"{'=' * 49}[{number}]{'=' * 50}")
-            converted.add(convert_file(record.path, record.name, output, Options()))
+            converted.add(convert_file(record.path, record.name, output, ConversionOptions()))
             try:
                 lines += _describe(record, files, output, converted, problems)
             except (TensorFileError, OSError) as error:
@@ -66,7 +66,7 @@ def summarize_overflows(folder: Path, output: Path, count: int) -> OverflowSumma
 
 
 def _describe(
-    record: _File, files: list[_File], output: Path, converted: Converted, problems: list[str]
+    record: _File, files: list[_File], output: Path, converted: ConversionResult, problems: list[str]
 ) -> Iterator[str]:
     outputs = read_operator(str(record.path), record.parsed).outputs
     overflows = [overflow for tensor in outputs for overflow in overflows_in(read_record(tensor))]
@@ -78,7 +78,7 @@ def _describe(
     if culprit is None:
         problems.append(f"{record.path}: no dump has its task and stream")
         return
-    converted.add(convert_file(culprit.path, culprit.name, output, Options()))
+    converted.add(convert_file(culprit.path, culprit.name, output, ConversionOptions()))
     for slot, tensor in read_operator(str(culprit.path), culprit.parsed).tensors().items():
         yield f" {culprit.name}.{slot}.npy"
         yield f" -{_tensor_line(tensor)}"

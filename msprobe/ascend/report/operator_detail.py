@@ -71,7 +71,7 @@ def write_detail(table: Table, request: DetailRequest, folder: Path) -> tuple[li
         tops = {kind: [header, *_lines(kept.elements(), target.shape)] for kind, kept in worst.items()}
         for kind, lines_of_top in tops.items():
             write(f"{stem}_{kind}_error_topn.csv", lines_of_top)
-        facts = {"TotalCount": target.count, "NPUDump": call.name, "GroundTruth": ",".join(call.originals) or "*"}
+        facts = {"TotalCount": target.count, "NPUDump": call.name, "GroundTruth": call.originals_cell}
         facts["Format"] = letters
         for kind, (low, high) in extremes.items():
             facts |= {f"Min{kind}Error": f"{low:.6f}", f"Max{kind}Error": f"{high:.6f}"}

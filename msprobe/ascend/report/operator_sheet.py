@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from msprobe.ascend.compare.operator_records import OperatorCall, OperatorTable, OperatorValue
+from msprobe.ascend.report.msaccucmp_thresholds import FLOAT16_MAX, PRINTED_AS_ZERO
 from msprobe.comparison.results import CallPair, Metric, Row, Table, Verdict
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.sheets.cells import Cell, Cells
@@ -10,7 +11,6 @@ from msprobe.report.sheets.columns import OURS, Dialect
 from msprobe.report.sheets.sheet import INCOMPLETE, Sheet, our_cells
 
 NOT_COMPUTED = "NaN"  # where `nan` says that the data holds one
-_FLOAT16_MAX = 65504
 
 
 class OperatorSheet(Sheet):
@@ -66,7 +66,7 @@ class OperatorSheet(Sheet):
         kind = call.type if row or self._options.fusion else ""  # the original's rows of one side only have none
         cells: list[Cell] = [call.group, *[call.sequence] * bool(self._options.selects), kind or NOT_COMPUTED]
         values = (row.target, row.bench) if row else (None, None)
-        names = call.name, ",".join(call.originals) or "*"
+        names = call.name, call.originals_cell
         for name, value, has_address in zip(names, values, self._has_addresses, strict=True):
             own = value if isinstance(value, OperatorValue) else None
             cells += name, (own and row and row.bench and own.dtype) or NOT_COMPUTED
@@ -99,7 +99,7 @@ def metric_cell(metric: Metric) -> str:
         case str(text):
             return text
         case tuple(numbers):
-            return "({};{}),({};{})".format(*(f"{0 if abs(x) < 0.001 else x:.3f}" for x in numbers))
+            return "({};{}),({};{})".format(*(f"{0 if abs(x) < PRINTED_AS_ZERO else x:.3f}" for x in numbers))
         case number:
             return f"{number:.6f}"
 
@@ -108,7 +108,7 @@ def overflow_cell(value: Value) -> str:
     tensor = value.content
     if not (isinstance(value, OperatorValue) and value.dtype == "float16" and type(tensor) is Tensor):
         return NOT_COMPUTED
-    return "NO" if all(abs(extreme or 0) < _FLOAT16_MAX for extreme in (tensor.max, tensor.min)) else "YES"
+    return "NO" if all(abs(extreme or 0) < FLOAT16_MAX for extreme in (tensor.max, tensor.min)) else "YES"
 
 
 def _listed(shape: tuple[int, ...]) -> str:

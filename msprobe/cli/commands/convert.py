@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from msprobe.ascend.convert.batch import FAILURES_FILE, convert_dumps
-from msprobe.ascend.convert.conversion_options import FILE_TYPES, Converted, Options
+from msprobe.ascend.convert.conversion_options import FILE_TYPES, ConversionOptions, ConversionResult
 from msprobe.cli import console
 from msprobe.cli.options.argument_types import index
 from msprobe.cli.status import ExitStatus
@@ -38,16 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
     scripts = optional_path(arguments.custom_script_path)
-    options = Options(arguments.type, arguments.format, chosen_slot(arguments), arguments.shape, scripts)
+    options = ConversionOptions(arguments.type, arguments.format, chosen_slot(arguments), arguments.shape, scripts)
     return convert(dump_paths(arguments.dump_file), user_path(arguments.output), options, arguments.jobs)
 
 
-def convert(paths: Sequence[Path], output: Path, options: Options, jobs: int | None = None) -> ExitStatus:
+def convert(paths: Sequence[Path], output: Path, options: ConversionOptions, jobs: int | None = None) -> ExitStatus:
     with closing(console.ProgressMeter(verb="converting")) as meter:
         return show_converted(convert_dumps(paths, output, options, jobs, meter), output)
 
 
-def show_converted(converted: Converted, output: Path, lists_files: bool = True) -> ExitStatus:
+def show_converted(converted: ConversionResult, output: Path, lists_files: bool = True) -> ExitStatus:
     files = converted.files
     lines = [Line("Wrote", f"{counted(len(files), 'file')} into {output}", is_path=True)]
     lines += [

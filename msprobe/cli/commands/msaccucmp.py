@@ -62,11 +62,11 @@ def _add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _convert_data(arguments: argparse.Namespace) -> ExitStatus:
-    from msprobe.ascend.convert.dump_data_conversion import convert_legacy
+    from msprobe.ascend.convert.dump_data_conversion import convert_dump_data
 
     console.say("dump_data_conversion is deprecated: msprobe convert reads dumps, and compare takes .npy files")
     start, output = time.monotonic(), user_path(arguments.output)
-    converted = convert_legacy(user_path(arguments.input), output, arguments.type, arguments.target == "numpy")
+    converted = convert_dump_data(user_path(arguments.input), output, arguments.type, arguments.target == "numpy")
     status = convert.show_converted(converted, output)
     console.say(f"it took {time.monotonic() - start:.2f} seconds")
     return status

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from msprobe.ascend.compare.network_options import METRICS, NetworkOptions
-from msprobe.ascend.compare.operator_request import OperatorRequest
-from msprobe.ascend.report.advice_and_mapping import advice, write_mapping
+from msprobe.ascend.compare.operator_request import METRICS, NetworkOptions, OperatorRequest
+from msprobe.ascend.report.file_mapping import write_mapping
+from msprobe.ascend.report.operator_advice import advice_text
 from msprobe.ascend.report.operator_sheet import metric_cell
 from msprobe.cli import console
 from msprobe.cli.commands.convert import chosen_slot
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     if request.target.is_file():
         console.say("\n".join(_metric_lines(tables)))
     if arguments.advisor:
-        text = "".join(map(advice, tables))
+        text = "".join(map(advice_text, tables))
         with writing_into(folder), replacing(folder / "advisor_summary.txt") as file:
             file.write(text.encode())
         console.say(text.rstrip())

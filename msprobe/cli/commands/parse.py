@@ -42,7 +42,9 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     if rest:
         remedy = f"put {rest[0]} first" if rest[0] in COMMANDS else "see msprobe parse --help"
         raise UserError(f"parse -d does not take {' '.join(rest)}", remedy)
-    from msprobe.ascend.convert.conversion_options import Options
+    from msprobe.ascend.convert.conversion_options import ConversionOptions
     from msprobe.cli.commands.convert import convert
 
-    return convert([user_path(arguments.dump_path)], user_path(arguments.output_path), Options(arguments.type))
+    return convert(
+        [user_path(arguments.dump_path)], user_path(arguments.output_path), ConversionOptions(arguments.type)
+    )

@@ -4,7 +4,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from msprobe.ascend.compare.network_options import METRICS, CustomMetric
+from msprobe.ascend.compare.operator_request import METRICS, CustomMetric
 from msprobe.core.errors import UserError
 from msprobe.core.files.user_code import find_scripts
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msprobe.ascend.compare.operator_request import OperatorRequest
 from msprobe.ascend.convert.batch import convert_dumps, convert_tree
-from msprobe.ascend.convert.conversion_options import Options
+from msprobe.ascend.convert.conversion_options import ConversionOptions
 from msprobe.cli import console
 from msprobe.cli.commands.convert import dump_paths, show_converted
 from msprobe.cli.commands.msaccucmp_compare import compare_operators
@@ -43,7 +43,9 @@ def add_dc_arguments(parser: argparse.ArgumentParser) -> None:
 def run_dc(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
     output = _output(arguments, "dump_convert")
     with closing(console.ProgressMeter(verb="converting")) as meter:
-        converted = convert_dumps(dump_paths(arguments.name), output, Options(layout=arguments.format), progress=meter)
+        converted = convert_dumps(
+            dump_paths(arguments.name), output, ConversionOptions(layout=arguments.format), progress=meter
+        )
     console.say_all([f"SrcFile: {arguments.name}", *(f" - {file.name}" for file in converted.files)])
     return show_converted(converted, output, lists_files=False)
 

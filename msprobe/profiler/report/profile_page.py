@@ -6,16 +6,16 @@ from string import Template
 
 from msprobe import __version__
 from msprobe.profiler.report.profile_document import Document, Section, Unit, Value
+from msprobe.report.page.assets import read_asset
 
 _HERE = Path(__file__).parent
 _OPEN_ROWS, _MAX_ROWS = 20, 2000
 
 
 def page_of(document: Document) -> str:
-    styles = (_HERE.parents[1] / "report" / "page" / "page.css", _HERE / "profile.css")
     remarks = [*(("Incomplete", text) for text in document.incomplete), *(("Note", text) for text in document.notes)]
     return Template((_HERE / "profile.html").read_text(encoding="utf-8")).substitute(
-        style="".join(path.read_text(encoding="utf-8") for path in styles),
+        style=read_asset("page.css") + (_HERE / "profile.css").read_text(encoding="utf-8"),
         tone=document.tone,
         badge="incomplete" if document.incomplete else document.stem.removeprefix("profile_"),
         headline=escape(document.headline),

@@ -9,11 +9,11 @@ from msprobe import __version__
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table
 from msprobe.report.page import embedded_tables
+from msprobe.report.page.assets import read_asset
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
 from msprobe.report.page.packed_rows import Numbering, pack_rows
 from msprobe.report.summary_text import as_text, screen
 
-_ASSETS = Path(__file__).parent
 # They become one module, in this order.
 _SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "tree", "search", "table", "main")
 
@@ -38,12 +38,12 @@ class Page:
             "maxRows": embedded_tables.MAX_ROWS,
             "maxTables": embedded_tables.MAX_TABLES,
         }
-        page = Template(_read("page.html")).substitute(
+        page = Template(read_asset("page.html")).substitute(
             title=html.escape(f"{summary.verdict}: {run['headline']}"),
-            style=_read("page.css"),
+            style=read_asset("page.css"),
             plain=html.escape(as_text(screen(summary, [], len(self._tables) > 1))),
             run=json.dumps(run, allow_nan=False).replace("<", "\\u003c"),  # a name must not close the script
-            script="\n".join(_read(f"{name}.js") for name in _SCRIPTS),
+            script="\n".join(read_asset(f"{name}.js") for name in _SCRIPTS),
         )
         with path.open("w", encoding="utf-8") as file:
             file.write(page)
@@ -63,7 +63,3 @@ class Page:
             for cause, alike in by_number.values()
         ]
         return {"findings": findings, "stacks": [[" ".join(frame.split()) for frame in stack] for stack in stacks]}
-
-
-def _read(name: str) -> str:
-    return (_ASSETS / name).read_text(encoding="utf-8")
