@@ -15,7 +15,7 @@ from msprobe.dump.model import Call, Mode, Value
 
 
 class _Word(str, Enum):
-    """Equal to its word, and printed as it."""
+    """An enum whose members equal their text, and print as it."""
 
     __str__ = str.__str__
     __hash__ = str.__hash__
@@ -80,7 +80,7 @@ class Evidence(_Word):
 
 
 class Residual(NamedTuple):
-    """How far one side's result lies from what a reference makes of that side's own inputs."""
+    """How far one side's result lies from what a reference computes from that side's own inputs."""
 
     excess: float  # above 1 where rounding does not explain it, as a whole or in its worst row, column or element
     error: float  # relative L2, or for integers the share that is wrong
@@ -89,7 +89,7 @@ class Residual(NamedTuple):
 
 
 class OwnError(NamedTuple):
-    """A call's own error, free of what its inputs brought along."""
+    """The error that a call adds itself, apart from the error in its inputs."""
 
     evidence: Evidence
     target: Residual
@@ -117,14 +117,12 @@ class ErrorMap(NamedTuple):
     shape: tuple[int, ...]
     row_step: int  # the rows that one cell covers
     column_step: int
-    cells: tuple[
-        tuple[float, ...], ...
-    ]  # the largest error against the bench's RMS; 1 where NaN or infinities disagree
+    cells: tuple[tuple[float, ...], ...]  # the largest error over the bench's RMS; 1 where NaN or infinities disagree
 
 
 @dataclass(slots=True)
 class Row:
-    """A value of the target with its partner. Measuring fills the middle fields, and judging the last."""
+    """A value of the target with its partner. Measuring fills the middle fields, and diagnosis the last."""
 
     target: Value
     bench: Value | None
@@ -150,6 +148,8 @@ class Row:
 
 @dataclass(slots=True)
 class CallPair:
+    """A call of the target with its partner on the bench, and a row for each of its values."""
+
     target: Call
     bench: Call | None
     rows: list[Row]
@@ -158,7 +158,7 @@ class CallPair:
 
 @dataclass(slots=True, eq=False)
 class Cause:
-    """Where an error entered the run. Tracing creates it, and later steps add what they learn."""
+    """Where an error entered the run. Diagnosis creates it, and later stages add what they learn."""
 
     place: Place
     position: int  # among its table's calls, in the order in which they ran
@@ -166,7 +166,7 @@ class Cause:
     row: Row
     kind: Kind | None  # None until the error's pattern has been looked at
     reason: str
-    verdict: Verdict = Verdict.ERROR  # a warning for what is nobody's fault, and yet spoils the rows after it
+    verdict: Verdict = Verdict.ERROR  # a warning for a difference that correct runs have too
     rule: str = ""  # the name of the check that found it, mostly a function of `diagnosis.rules`
     evidence: Evidence = Evidence.RECORDS
     error_in: float | None = None  # the error that its inputs explain
@@ -179,11 +179,12 @@ class Cause:
     replay: str | None = None
     wrong_side: str | None = None
     repro: str | None = None
-    number: int = field(default_factory=itertools.count(1).__next__)  # it stands for the cause where that is not kept
+    number: int = field(default_factory=itertools.count(1).__next__)  # identifies it where the object is not kept
 
     def inherit(self, row: Row, place: Place) -> None:
+        """Mark a later row as having inherited its error from this cause."""
         elsewhere = "" if place.label == self.place.label else f" in {'/'.join(self.place.label)}"
-        # A saved table is gated by this sentence, and has the cause in that row.
+        # `gate` parses this sentence in saved tables, to find the row of the cause.
         seen = "" if self.row.target.name.startswith(self.call.name) else f" (see {self.row.target.name})"
         row.verdict, row.cause, row.reason = self.verdict, self, f"inherited from {self.call.name}{seen}{elsewhere}"
         self.inherited_rows += 1
@@ -191,7 +192,7 @@ class Cause:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A cause: a call whose error did not come from an earlier call. Errors are relative L2."""
+    """A cause as it is reported: a call whose error did not come from an earlier call. Errors are relative L2."""
 
     call: str  # by the target's name for it
     row: str
@@ -217,18 +218,18 @@ class Finding:
 
 
 class RankGroup(NamedTuple):
-    """Ranks whose tables tell one story."""
+    """Ranks that have the same outcome."""
 
     steps: tuple[int, ...]
     ranks: tuple[int, ...]
     verdict: Verdict
-    story: str
-    is_odd: bool  # more ranks of these steps tell another
+    story: str  # the outcome, as a sentence
+    is_odd: bool  # more ranks of these steps have another outcome
 
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
-    """Rows. Each row of the target is in one of the fields other than `bench_only`."""
+    """How many rows were compared. Each row of the target counts in one of the fields other than `bench_only`."""
 
     compared: int = 0
     target_only: int = 0
@@ -264,7 +265,7 @@ class Summary:
 
 @dataclass(slots=True)
 class Table:
-    """One rank's step on both sides."""
+    """The comparison of one step of one rank."""
 
     place: Place
     target: Path | None
@@ -273,10 +274,10 @@ class Table:
     calls: list[CallPair] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)  # those that entered in this table
     summary: Summary = field(default_factory=Summary)
-    absent: list[str] = field(default_factory=list)  # the incompleteness that no row of the target can show
+    absent: list[str] = field(default_factory=list)  # what could not be compared, where no row can say so
     bench_only_calls: list[Call] = field(default_factory=list)
     bench_only_rows: int = 0
-    first_generation: bool = False  # the original's 1.x wrote both dumps
+    first_generation: bool = False  # mindstudio-probe 1.x wrote both dumps
     across_frameworks: bool = False
     can_be_replayed: bool = False  # the target is a PyTorch dump.json
 
@@ -284,7 +285,7 @@ class Table:
         return (row for pair in self.calls for row in pair.rows)
 
     def forget_settled_calls(self) -> None:
-        """Stop naming the target's own calls as unmatched if all their rows pass, as those of mere copies do."""
+        """Stop listing the calls that only the target makes if all their rows pass, as those of mere copies do."""
         if all(row.bench or row.verdict is Verdict.PASS for row in self.rows()):
             unmatched = self.summary.unmatched
             self.summary.unmatched = [text for text in unmatched if not text.startswith("only the target has")]

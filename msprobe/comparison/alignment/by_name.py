@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from msprobe.comparison.alignment.renaming import Entry, Usage
-from msprobe.comparison.alignment.sequences import equally_frequent
+from msprobe.comparison.alignment.renaming import MappingEntry, Usage
+from msprobe.comparison.alignment.sequences import pair_by_key
 from msprobe.config.mappings import Matching
 from msprobe.dump.model import BareValue, Call
 
@@ -13,8 +13,10 @@ _Names = Sequence[str | None]  # of one call, the most exact first
 
 
 def pair_kernels(target: list[Call], bench: list[Call]) -> dict[str, Call]:
-    """By `OpName.TaskId`, and then by `OpName`: one more kernel on a side shifts every later task."""
-    return _pair(target, bench, *([(c.name, c.name.rpartition(".")[0]) for c in calls] for calls in (target, bench)))
+    """Pair by `OpName.TaskId`, and then by `OpName`: one more kernel on a side shifts every later task."""
+    return _pair_by_names(
+        target, bench, *([(c.name, c.name.rpartition(".")[0]) for c in calls] for calls in (target, bench))
+    )
 
 
 def pair_loose_tensors(target: list[Call], bench: list[Call], matching: Matching, usage: Usage) -> dict[str, Call]:
@@ -26,12 +28,15 @@ def pair_loose_tensors(target: list[Call], bench: list[Call], matching: Matching
             folder, stem = os.path.split(names[1] or "")
             if renamed := matching.files.get(stem):
                 target_names[index] = (None, f"{folder}/{renamed}" if folder else renamed, None)
-                usage[Entry("map_dict", stem)] = renamed in bench_stems
-    return _pair(target, bench, target_names, bench_names)
+                usage[MappingEntry("map_dict", stem)] = renamed in bench_stems
+    return _pair_by_names(target, bench, target_names, bench_names)
 
 
 def _loose_names(calls: list[Call], stamped: bool) -> list[_Names]:
-    """The whole name; that without the file's suffix; and the key alone, since checkpoints are sharded in many ways."""
+    """Return each tensor's whole name, that without the file's suffix, and its key alone.
+
+    The key alone finds a tensor in a checkpoint that is sharded in another way.
+    """
     names = []
     for call in calls:
         key = _key(call)
@@ -51,14 +56,14 @@ def _key(call: Call) -> str | None:
     return value.key
 
 
-def _pair(
+def _pair_by_names(
     target: list[Call], bench: list[Call], target_names: Sequence[_Names], bench_names: Sequence[_Names]
 ) -> dict[str, Call]:
-    """By each kind of name in turn. Namesakes pair in order, if both sides have as many of them."""
+    """Try each kind of name in turn. Calls of one name pair in order, if both sides have as many of them."""
     partners: dict[int, int] = {}
     for kind in range(len(target_names[0]) if target else 0):
         taken = set(partners.values())
         own = [None if index in partners else names[kind] for index, names in enumerate(target_names)]
         others = [None if index in taken else names[kind] for index, names in enumerate(bench_names)]
-        partners.update(equally_frequent(own, others, lambda name: name))
+        partners.update(pair_by_key(own, others, lambda name: name))
     return {target[i].name: bench[j] for i, j in partners.items()}

@@ -1,4 +1,4 @@
-"""Which value belongs with which, where one side calls a fused operator in place of the other side's."""
+"""Pairing the values of two calls, where one side calls a fused operator in place of the other side's."""
 
 from msprobe.comparison.alignment.slots import Slots
 from msprobe.dump.model import Call, Phase, Role, Tensor, Value, dtype_of
@@ -9,19 +9,23 @@ _SYNONYMS = {"gamma": "weight", "epsilon": "eps", "scale_value": "scale"}
 
 
 def are_equivalents(target: Call, bench: Call) -> bool:
-    """Say whether the operator table has two entries for these calls, with arguments, of which one equals the other."""
-    ours, theirs = find_operator(target.operator), find_operator(bench.operator)
-    is_fused = ours.name.startswith("npu_") or theirs.name.startswith("npu_")
-    return is_fused and ours.name != theirs.name and common_name(target.operator) == common_name(bench.operator)
+    """Say whether one call is to a fused NPU operator, and the other to a different operator that does the same."""
+    target_entry, bench_entry = find_operator(target.operator), find_operator(bench.operator)
+    is_fused = target_entry.name.startswith("npu_") or bench_entry.name.startswith("npu_")
+    return (
+        is_fused
+        and target_entry.name != bench_entry.name
+        and common_name(target.operator) == common_name(bench.operator)
+    )
 
 
-class Equivalents:
-    """Pairs values by what they mean. It is to be shown a forward call before its backward."""
+class FusedSlots:
+    """Pairs values by what they mean. It must see a forward call before its backward call."""
 
     def __init__(self) -> None:
         self._forwards: dict[tuple[str, int], tuple[Call, Call]] = {}
 
-    def slots(self, target: Call, bench: Call) -> Slots:
+    def pair(self, target: Call, bench: Call) -> Slots:
         forwards: tuple[Call | None, Call | None] = target, bench
         if target.phase is Phase.FORWARD:
             self._forwards[target.operator, target.number] = target, bench
@@ -39,25 +43,25 @@ class Equivalents:
 def _meanings(call: Call, forward: Call | None) -> list[str | None]:
     """Name what each value stands for. Of the results only the first has a counterpart."""
     if call.phase is Phase.FORWARD:
-        return ["result" if value.slot == "output.0" else _argument(call, value) for value in call.values]
-    gradients = {f"output.{place}": name for place, name in enumerate(_differentiated(call, forward))}
+        return ["result" if value.slot == "output.0" else _argument_meaning(call, value) for value in call.values]
+    gradients = {f"output.{place}": name for place, name in enumerate(_differentiated_arguments(call, forward))}
     return [{"input.0": "result", **gradients}.get(value.slot) for value in call.values]
 
 
-def _argument(forward: Call, value: Value) -> str | None:
+def _argument_meaning(forward: Call, value: Value) -> str | None:
     if is_mask(forward, value):
         return "mask" if type(value.content) is Tensor else None
     name = argument_of(forward, value)
     return name and _SYNONYMS.get(name, name)
 
 
-def _differentiated(backward: Call, forward: Call | None) -> list[str | None]:
+def _differentiated_arguments(backward: Call, forward: Call | None) -> list[str | None]:
     """Name the arguments that a backward call's results are the gradients of."""
     order = [_SYNONYMS.get(name, name) for name in find_operator(backward.operator).arguments]
     if forward is None:
         return [name for name in order if name in ("input", "weight", "bias", "query", "key", "value")]
     names = [
-        _argument(forward, value)
+        _argument_meaning(forward, value)
         for value in forward.values
         if value.role is Role.INPUT and type(value.content) is Tensor and not dtype_of(value.content).is_exact
     ]
@@ -67,7 +71,7 @@ def _differentiated(backward: Call, forward: Call | None) -> list[str | None]:
 
 
 def _may_be_compared(target: Value, bench: Value) -> bool:
-    """Another shape is a fault in the main result. Elsewhere it is another form, such as repeated heads of keys."""
+    """Say whether two values pair. Outside the main result, another shape is another form, such as repeated heads."""
     if type(target.content) is not Tensor or type(bench.content) is not Tensor:
         return True
     return target.content.shape == bench.content.shape or target.name.endswith("forward.output.0")

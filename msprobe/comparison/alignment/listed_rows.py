@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msprobe.comparison.alignment.renaming import Entry, Usage
+from msprobe.comparison.alignment.renaming import MappingEntry, Usage
 from msprobe.comparison.results import CallPair
 from msprobe.dump.model import Call, Role, Value
 
@@ -19,14 +19,14 @@ class ListedRows:
                 continue
             call, value = targets[name]
             partner_call, partner = benches.get(partner_name or "", (None, None))
-            entry = Entry("data_mapping", name)
+            entry = MappingEntry("data_mapping", name)
             usage[entry] = usage.get(entry, False) or partner is not None or partner_name is None
             self._listed[id(value)] = partner
             if partner_call and (value.role is Role.OUTPUT or call.name not in self.partners):
                 self.partners[call.name] = partner_call
 
-    def enforce(self, pairs: list[CallPair]) -> set[int]:
-        """Returns the `id` of each value of the bench that a listed row took."""
+    def apply(self, pairs: list[CallPair]) -> set[int]:
+        """Give each listed row its partner, and return the `id` of each value of the bench that was taken."""
         taken = {id(value) for value in self._listed.values() if value}
         if not self._listed:
             return taken
@@ -41,7 +41,7 @@ class ListedRows:
 
 
 def _by_row_name(calls: list[Call]) -> dict[str, tuple[Call, Value]]:
-    """A keyword argument's row has one name in tensor dumps and another in the rest. Either will do."""
+    """Index the values by both their names: a keyword argument has one in tensor dumps, and another in the rest."""
     return {
         name: (call, value)
         for call in calls

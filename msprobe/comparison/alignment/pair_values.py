@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from msprobe.comparison.alignment.likeness import ALIKE, gap
+from msprobe.comparison.alignment.similarity import ALIKE, statistics_gap
 from msprobe.comparison.results import CallPair, Row
 from msprobe.dump.model import Call, Content, Tensor, Value
 from msprobe.operators.table import common_name
@@ -13,7 +13,7 @@ SWAPPED_GRADIENTS = {"output.0": "output.1", "output.1": "output.0"}
 
 
 def pair_values(target: Call, bench: Call | None, slots: Mapping[str, str | None] | None = None) -> CallPair:
-    """By their place in the call, since a value's name depends on whether it has a file.
+    """Pair values by their place in the call, since a value's name depends on whether it has a file.
 
     `slots` gives the bench's slot for those of the target that differ, or None for one that has no partner.
     """
@@ -27,13 +27,13 @@ def pair_values(target: Call, bench: Call | None, slots: Mapping[str, str | None
     unused: dict[str | None, Value] = {value.slot: value for value in bench.values}
     rows = [Row(value, unused.pop(slots.get(value.slot, value.slot), None)) for value in target.values]
     for row in rows:
-        if row.bench is None and row.target.slot not in slots and (partner := _renamed(row.target, unused)):
+        if row.bench is None and row.target.slot not in slots and (partner := _find_renamed(row.target, unused)):
             row.bench = unused.pop(partner.slot)
     return CallPair(target, bench, rows, list(unused.values()))
 
 
 def has_swapped_operands(target: Call, bench: Call) -> bool:
-    """`weight * x` on one side and `x * weight` on the other."""
+    """Say whether one side computes `weight * x`, and the other `x * weight`."""
     if len(target.values) != 3 or len(bench.values) != 3 or common_name(target.operator) not in _COMMUTATIVE:
         return False
     (t0, t1, _), (b0, b1, _) = ([value.content for value in call.values] for call in (target, bench))
@@ -43,8 +43,8 @@ def has_swapped_operands(target: Call, bench: Call) -> bool:
     return crossed < min(ALIKE, straight / 10) or (straight == 1 > crossed and _shape(t0) != _shape(b0))
 
 
-def _renamed(value: Value, unused: Mapping[str | None, Value]) -> Value | None:
-    """The same tensor under another name: passed by keyword, or a parameter called `gamma` and not `weight`."""
+def _find_renamed(value: Value, unused: Mapping[str | None, Value]) -> Value | None:
+    """Find the same tensor under another name: passed by keyword, or a parameter called `gamma` and not `weight`."""
     if type(value.content) is not Tensor:
         return None
     candidates = [
@@ -59,7 +59,7 @@ def _are_close(target: float | None, bench: float | None) -> bool:
 
 
 def _distance(target: Content, bench: Content) -> float:
-    return gap(target, bench) if type(target) is Tensor and type(bench) is Tensor else float(target != bench)
+    return statistics_gap(target, bench) if type(target) is Tensor and type(bench) is Tensor else float(target != bench)
 
 
 def _shape(content: Content) -> tuple[int, ...] | None:

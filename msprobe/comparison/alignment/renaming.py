@@ -9,24 +9,24 @@ from msprobe.dump.model import Call
 _ROOT_CLASSES = ("TopLayer", "Cell")
 
 
-class Entry(NamedTuple):
-    """One entry of a mapping."""
-
-    keyword: str
+class MappingEntry(NamedTuple):
+    keyword: str  # the mapping that it is in, such as `api_mapping`
     key: str
 
 
-Usage = dict[Entry, bool]  # the entries whose left side the target has, and whether the bench has their right side
+Usage = dict[
+    MappingEntry, bool
+]  # the entries whose left side the target has, and whether the bench has their right side
 
 
 def module_path(operator: str) -> str | None:
-    """Without the class, which differs where one side swapped a layer for its own version."""
+    """Return a module's path without its class, which differs where one side uses its own version of a layer."""
     kind, _, rest = operator.partition(".")
     return rest.rpartition(".")[0] if kind in ("Module", "Cell") else None
 
 
 def find_renamings(target: list[Call], bench: list[Call], matching: Matching, usage: Usage) -> dict[str, str]:
-    """Only those that lead to something on the bench. `usage` learns which entries were of use."""
+    """Map the target's operators to those that the bench has, and note in `usage` which entries were used."""
     if not (matching.apis or matching.cells or matching.layers):
         return {}
     operators, bench_operators = ({call.operator for call in calls} for calls in (target, bench))
@@ -36,9 +36,9 @@ def find_renamings(target: list[Call], bench: list[Call], matching: Matching, us
     by_path = {module_path(operator): operator for operator in sorted(modules.values())}
     classes = {path: name.rpartition(".")[2] for name in operators if (path := module_path(name)) is not None}
 
-    def candidates(operator: str) -> Iterator[tuple[str | None, list[Entry]]]:
+    def candidates(operator: str) -> Iterator[tuple[str | None, list[MappingEntry]]]:
         if rule := matching.apis.get(operator):
-            yield rule.bench if rule.bench in bench_operators else None, [Entry("api_mapping", operator)]
+            yield rule.bench if rule.bench in bench_operators else None, [MappingEntry("api_mapping", operator)]
         if (path := module_path(operator)) is not None:
             name, entries = _by_cell_mapping(operator.partition(".")[2], matching.cells)
             yield modules.get(name) or by_path.get(name.rpartition(".")[0]), entries
@@ -55,7 +55,7 @@ def find_renamings(target: list[Call], bench: list[Call], matching: Matching, us
 
 
 def describe_unused(matching: Matching, usage: Usage) -> Iterator[str]:
-    """A sentence for each mapping, and each side, that has entries which match nothing."""
+    """Yield a sentence for each mapping, and each side, that has entries which match nothing."""
     keys = {
         "api_mapping": list(matching.apis),
         "cell_mapping": list(matching.cells),
@@ -65,27 +65,30 @@ def describe_unused(matching: Matching, usage: Usage) -> Iterator[str]:
     }
     for keyword, source in matching.sources.items():
         for state, why in ((None, "the target has no such name"), (False, "the bench lacks the name that it maps to")):
-            if unused := [key for key in keys[keyword] if usage.get(Entry(keyword, key)) is state]:
+            if unused := [key for key in keys[keyword] if usage.get(MappingEntry(keyword, key)) is state]:
                 count = f"{len(unused):,} entries, " if len(unused) > 3 else ""  # a terminal shortens a long line
                 listed = ", ".join(f'"{key}"' for key in unused)
                 yield f"{source}: nothing matches {count}{listed}: {why}"
 
 
-def _by_cell_mapping(name: str, cells: Mapping[str, str]) -> tuple[str, list[Entry]]:
+def _by_cell_mapping(name: str, cells: Mapping[str, str]) -> tuple[str, list[MappingEntry]]:
     if name in cells:
-        return cells[name], [Entry("cell_mapping", name)]
+        return cells[name], [MappingEntry("cell_mapping", name)]
     entries = []
     for key, replacement in cells.items():
         if key in name:
             name = name.replace(key, replacement, 1)
-            entries.append(Entry("cell_mapping", key))
+            entries.append(MappingEntry("cell_mapping", key))
     return name, entries
 
 
 def _by_layer_mapping(
     path: str, classes: Mapping[str, str], layers: Mapping[str, Mapping[str, str]]
-) -> tuple[str, list[Entry]]:
-    """From the root down, each attribute by the class that owns it. A list of layers is never called, and has none."""
+) -> tuple[str, list[MappingEntry]]:
+    """Translate a module's path from the root down, each attribute by the class that owns it.
+
+    A list of layers is never called, so its class is not known.
+    """
     fields = path.split(".")
     translated: list[str] = []
     entries = []
@@ -98,7 +101,7 @@ def _by_layer_mapping(
         if hit:
             start, key, owner = hit
             translated.append(layers[owner][key])
-            entries.append(Entry("layer_mapping", f"{owner}: {key}"))
+            entries.append(MappingEntry("layer_mapping", f"{owner}: {key}"))
         else:
             translated.append(_stage_number(fields, start, classes))
             start += 1
@@ -106,7 +109,10 @@ def _by_layer_mapping(
 
 
 def _stage_number(fields: list[str], index: int, classes: Mapping[str, str]) -> str:
-    """ParallelTransformer numbers its layers through the whole pipeline, and Megatron each stage's from 0."""
+    """Return a field of a path, with a layer's number counted from the start of its pipeline stage.
+
+    ParallelTransformer numbers its layers through the whole pipeline, and Megatron each stage's from 0.
+    """
     is_layer = index and fields[index - 1] == "layers" and fields[index].isdecimal()
     if not is_layer or classes.get(".".join(fields[: index - 1])) != "ParallelTransformer":
         return fields[index]

@@ -15,7 +15,7 @@ _WINDOW = 64
 _MAX_DEPTH = 16  # one anchor at a time would take quadratic time
 
 
-class Clue(NamedTuple):
+class AnchorKey(NamedTuple):
     """A property by which items can be anchored. Where a key is as frequent on both sides, its k-th uses pair."""
 
     key: Callable[..., Hashable]  # None for an item that it says nothing about
@@ -26,10 +26,10 @@ def line_up(
     left: Sequence[Item],
     right: Sequence[Item],
     form: Callable[[Item], Hashable],
-    clues: Sequence[Clue],
+    anchor_keys: Sequence[AnchorKey],
     score: Callable[[Item, Item], float],
 ) -> list[Match]:
-    """Index pairs that never cross, in order.
+    """Return the indices of the items that pair, in order. No two pairs cross.
 
     Stretches whose items have the same `form` pair as they stand. `score` is 0 for items that must not pair.
     """
@@ -46,21 +46,20 @@ def line_up(
         lefts, rights = left[i:i_end], right[j:j_end]
         if len(lefts) * len(rights) <= _EXACT_CELLS:
             found = _best_pairs(lefts, rights, score)
-        elif depth < _MAX_DEPTH and (found := _anchors(lefts, rights, clues)):
-            edges = [(-1, -1), *found, (len(lefts), len(rights))]
+        elif depth < _MAX_DEPTH and (found := _find_anchors(lefts, rights, anchor_keys)):
             stretches += [
-                (i + a + 1, i + c, j + b + 1, j + d, depth + 1)
-                for (a, b), (c, d) in zip(edges, edges[1:], strict=False)  # noqa: RUF007
-                if c - a > 1 and d - b > 1
+                (i + own.start, i + own.stop, j + others.start, j + others.stop, depth + 1)
+                for own, others in unmatched_ranges(found, len(lefts), len(rights))
+                if own and others
             ]
         else:
-            found = list(_walk(lefts, rights, left_forms[i:i_end], right_forms[j:j_end], score))
+            found = list(_pair_by_windows(lefts, rights, left_forms[i:i_end], right_forms[j:j_end], score))
         matches += [(i + a, j + b) for a, b in found]
     return sorted(matches)
 
 
-def equally_frequent(left: Sequence[Item], right: Sequence[Item], key: Callable[[Item], Hashable]) -> list[Match]:
-    """The k-th with the k-th, for each key that both sides use equally often. These pairs may cross."""
+def pair_by_key(left: Sequence[Item], right: Sequence[Item], key: Callable[[Item], Hashable]) -> list[Match]:
+    """Pair the k-th item with the k-th, for each key that both sides use equally often. These pairs may cross."""
     places: dict[Hashable, tuple[list[int], list[int]]] = {}
     for side, items in enumerate((left, right)):
         for index, item in enumerate(items):
@@ -69,22 +68,22 @@ def equally_frequent(left: Sequence[Item], right: Sequence[Item], key: Callable[
     return sorted(pair for a, b in places.values() if len(a) == len(b) for pair in zip(a, b, strict=True))
 
 
-def gaps(matches: list[Match], left_size: int, right_size: int) -> Iterator[tuple[range, range]]:
-    """Give the stretches of both sides before, between and after some pairs that do not cross."""
+def unmatched_ranges(matches: list[Match], left_size: int, right_size: int) -> Iterator[tuple[range, range]]:
+    """Yield the stretches of both sides before, between and after some pairs that do not cross."""
     for (a, b), (c, d) in zip([(-1, -1), *matches], [*matches, (left_size, right_size)], strict=True):
         yield range(a + 1, c), range(b + 1, d)
 
 
-def _anchors(left: Sequence[Item], right: Sequence[Item], clues: Sequence[Clue]) -> list[Match]:
-    for clue in clues:
-        chain = longest_chain(equally_frequent(left, right, clue.key))
-        if len(chain) > clue.min_share * min(len(left), len(right)):
+def _find_anchors(left: Sequence[Item], right: Sequence[Item], anchor_keys: Sequence[AnchorKey]) -> list[Match]:
+    for anchor in anchor_keys:
+        chain = longest_chain(pair_by_key(left, right, anchor.key))
+        if len(chain) > anchor.min_share * min(len(left), len(right)):
             return chain
     return []
 
 
 def longest_chain(pairs: list[Match]) -> list[Match]:
-    """The most pairs that do not cross: a longest increasing subsequence, by patience sorting."""
+    """Return the most pairs that do not cross: a longest increasing subsequence, found by patience sorting."""
     tails: list[int] = []
     lengths = []
     for _, j in pairs:
@@ -98,14 +97,14 @@ def longest_chain(pairs: list[Match]) -> list[Match]:
     return chain[::-1]
 
 
-def _walk(
+def _pair_by_windows(
     left: Sequence[Item],
     right: Sequence[Item],
     left_forms: Sequence[Hashable],
     right_forms: Sequence[Hashable],
     score: Callable[[Item, Item], float],
 ) -> Iterator[Match]:
-    """Without anchors: from the front, a window at a time, keeping the half that the window's edge did not sway."""
+    """Pair without anchors, a window at a time. The later half of a window is done again, as its edge may mislead."""
     i = j = 0
     while i < len(left) and j < len(right):
         if left_forms[i : i + _WINDOW] == right_forms[j : j + _WINDOW]:
@@ -121,7 +120,7 @@ def _walk(
 
 
 def _best_pairs(left: Sequence[Item], right: Sequence[Item], score: Callable[[Item, Item], float]) -> list[Match]:
-    """The pairs with the highest total score; among equals, the earliest."""
+    """Return the pairs with the highest total score; among equals, the earliest."""
     best = [[0.0] * (len(right) + 1) for _ in range(len(left) + 1)]
     taken: set[Match] = set()
     for i in reversed(range(len(left))):

@@ -1,9 +1,9 @@
-"""Which value belongs with which, where two calls do one thing through different signatures."""
+"""Pairing the values of two calls that do one thing through different signatures."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import product
 
-from msprobe.comparison.alignment.likeness import ALIKE, gap
+from msprobe.comparison.alignment.similarity import ALIKE, statistics_gap
 from msprobe.comparison.results import CallPair
 from msprobe.config.mappings import ApiRule, Matching
 from msprobe.dump.model import Call, Phase, Tensor, Value
@@ -13,11 +13,11 @@ Slots = dict[str, str | None]  # the bench's slot for one of the target, or None
 _MINDSPORE_PARAMETERS = {"gamma": "weight", "beta": "bias", "embedding_table": "weight", "w": "weight"}
 _MAIN_SLOTS = ("input.0", "output.0")
 _MOVE_COST = 0.01  # more than rounding, so that only clear evidence pairs a tensor with another position
-_MAX_CONTENDERS = 8  # more tensors of one shape are a list, whose order holds
+_MAX_CANDIDATES = 8  # more tensors of one shape are a list, whose order holds
 
 
 def slots_by_rule(target: Call, bench: Call, rule: ApiRule) -> Slots:
-    """In a section that the rule lists, only the listed values pair."""
+    """Pair values as an API mapping says. In a section that the rule lists, only the listed values pair."""
     slots: Slots = {}
     for value in target.values:
         if target.phase is Phase.PARAMETER_GRADIENTS:
@@ -28,12 +28,12 @@ def slots_by_rule(target: Call, bench: Call, rule: ApiRule) -> Slots:
             section = word if target.phase is Phase.FORWARD else "output" if word == "input" else ""
             prefix, indices = f"{word}.", rule.slots.get(section)
         if indices:
-            slots[value.slot] = _listed(prefix, place, indices)
+            slots[value.slot] = _mapped_slot(prefix, place, indices)
     return slots_by_content(target, bench, slots)
 
 
 def describe_absent_slots(pairs: list[CallPair], matching: Matching) -> Iterator[str]:
-    """A sentence for each API mapping that lists an argument or a result which no call has."""
+    """Yield a sentence for each API mapping that lists an argument or a result which no call has."""
     for operator, rule in matching.apis.items():
         forwards = [p for p in pairs if p.target.operator == operator and p.target.phase is Phase.FORWARD and p.bench]
         paired = {f"{row.target.slot}." for pair in forwards for row in pair.rows if row.bench}
@@ -44,7 +44,7 @@ def describe_absent_slots(pairs: list[CallPair], matching: Matching) -> Iterator
 
 
 def slots_by_content(target: Call, bench: Call, settled: Mapping[str, str | None] | None = None) -> Slots:
-    """Tensors by their name, or else among those of their shape by their statistics, or else in order."""
+    """Pair tensors by their name, or else among those of their shape by their statistics, or else in order."""
     slots: Slots = dict(settled or {})
     taken = set(slots.values())
     free = {value.slot: value for value in bench.values if value.slot not in taken}
@@ -56,8 +56,8 @@ def slots_by_content(target: Call, bench: Call, settled: Mapping[str, str | None
 
     named = {_torch_name(slot): value for slot, value in free.items() if not slot.rpartition(".")[2].isdecimal()}
     for value in target.values:
-        if namesake := named.get(_torch_name(value.slot)):
-            take(value, namesake)
+        if same_name := named.get(_torch_name(value.slot)):
+            take(value, same_name)
 
     groups: dict[Hashable, tuple[list[Value], list[Value]]] = {}
     for side, values in enumerate(([v for v in target.values if v.slot not in slots], free.values())):
@@ -65,7 +65,7 @@ def slots_by_content(target: Call, bench: Call, settled: Mapping[str, str | None
             if type(value.content) is Tensor:
                 groups.setdefault((value.role, value.content.shape), ([], []))[side].append(value)
     for own, others in groups.values():
-        if max(len(own), len(others)) <= _MAX_CONTENDERS:
+        if max(len(own), len(others)) <= _MAX_CANDIDATES:
             for value, partner in sorted(product(own, others), key=lambda pair: _distance(*pair)):
                 if _distance(value, partner) < (ALIKE if value.slot == partner.slot else 3 * _MOVE_COST):
                     take(value, partner)
@@ -81,7 +81,7 @@ def slots_by_content(target: Call, bench: Call, settled: Mapping[str, str | None
     return slots
 
 
-def _listed(prefix: str, place: str, indices: Mapping[str, str]) -> str | None:
+def _mapped_slot(prefix: str, place: str, indices: Mapping[str, str]) -> str | None:
     index = next((index for index in indices if f"{place}.".startswith(f"{index}.")), None)
     return None if index is None else prefix + indices[index] + place.removeprefix(index)
 
@@ -93,11 +93,11 @@ def _torch_name(slot: str) -> str:
 
 def _distance(target: Value, bench: Value) -> float:
     assert type(target.content) is type(bench.content) is Tensor
-    return gap(target.content, bench.content) + (target.slot != bench.slot) * _MOVE_COST
+    return statistics_gap(target.content, bench.content) + (target.slot != bench.slot) * _MOVE_COST
 
 
 def _may_share_a_slot(target: Value, bench: Value, phase: Phase) -> bool:
-    """Another shape is a fault in the main operand or result. Elsewhere it is another argument altogether."""
+    """Say whether two values in one slot pair. Another shape means another argument, except in the main slots."""
     if type(target.content) is not Tensor or type(bench.content) is not Tensor:
         return True
     return target.content.shape == bench.content.shape or (phase is Phase.FORWARD and target.slot in _MAIN_SLOTS)

@@ -13,13 +13,15 @@ from msprobe.dump.read.dump_json import read_dump
 from msprobe.operators.copies import only_copies
 
 
-def record_gaps(table: Table, target: Dump, bench: Dump, lent: set[int]) -> None:
-    """Fill the table's `absent`, `bench_only_*` and `summary.unmatched`. `lent`: as in `Alignment`."""
+def record_gaps(table: Table, target: Dump, bench: Dump, mapped_bench_ids: set[int]) -> None:
+    """Fill the table's `absent`, `bench_only_*` and `summary.unmatched`."""
     partnered = {id(pair.bench) for pair in table.calls}
     partnered.update(id(pair.target) for pair in table.calls if pair.bench)
     alone = table.bench_only_calls = [call for call in bench.calls if id(call) not in partnered]
-    table.bench_only_rows = sum(id(value) not in lent for call in alone for value in call.values)
-    partnered.update(id(call) for call in alone if call.values and all(id(value) in lent for value in call.values))
+    table.bench_only_rows = sum(id(value) not in mapped_bench_ids for call in alone for value in call.values)
+    partnered.update(
+        id(call) for call in alone if call.values and all(id(value) in mapped_bench_ids for value in call.values)
+    )
     table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
 
     partnered_names = {pair.bench.name for pair in table.calls if pair.bench} if alone else set()

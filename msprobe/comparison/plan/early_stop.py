@@ -2,7 +2,7 @@
 
 import math
 
-from msprobe.comparison.alignment.likeness import ALIKE, gap
+from msprobe.comparison.alignment.similarity import ALIKE, statistics_gap
 from msprobe.comparison.results import Table
 from msprobe.dump.model import OPTIMIZER_OMISSION, Call, Dump, Phase, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
@@ -63,7 +63,11 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
     ends_alike = not last_results or any(math.prod(tensor.shape) in sizes for tensor in last_results)
     replaced = len(own_results) if ends_alike else min(len(own_results), 1)
     for call in missed[-replaced - 1 :]:
-        if any(gap(own, tensor) <= ALIKE for tensor in _float_results(call) for own in by_shape.get(tensor.shape, ())):
+        if any(
+            statistics_gap(own, tensor) <= ALIKE
+            for tensor in _float_results(call)
+            for own in by_shape.get(tensor.shape, ())
+        ):
             return []
     return [] if ends_alike and len(missed) <= replaced else missed
 

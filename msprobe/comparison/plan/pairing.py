@@ -65,7 +65,7 @@ class Pairing:
         notes = (_mode_notes(target, bench, table.mode), reconciled, alignment.notes, target.notes, bench.notes)
         table.summary.notes = list(chain(*notes))
         table.summary.settings = differing_settings(target, bench)
-        record_gaps(table, target, bench, alignment.lent)
+        record_gaps(table, target, bench, alignment.mapped_bench_ids)
         return Paired(table, (target, bench))
 
     def finish(self, summary: Summary) -> None:

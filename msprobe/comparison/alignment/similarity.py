@@ -10,11 +10,11 @@ from msprobe.operators.arguments import argument_of, is_weight
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, find_operator
 
-ALIKE = 0.1  # statistics further apart than this, against the peak, belong to other values
+ALIKE = 0.1  # statistics further apart than this share of the largest magnitude belong to different tensors
 
 
-class Profile(NamedTuple):
-    """A call as alignment sees it."""
+class CallFeatures(NamedTuple):
+    """What alignment compares of a call."""
 
     call: Call
     operator: Hashable  # the same for every spelling of one operator
@@ -24,21 +24,21 @@ class Profile(NamedTuple):
     outputs: tuple[Tensor, ...]
 
 
-def profile(call: Call, operator: Hashable, scope: Hashable) -> Profile:
+def extract_features(call: Call, operator: Hashable, scope: Hashable) -> CallFeatures:
     given = [value for value in call.values if value.role is Role.INPUT]
     is_attention = family_of(call.operator) is Family.ATTENTION
     if is_attention:  # one kernel takes a mask, and another a flag
         given = [value for value in given if argument_of(call, value) in ("query", "key", "value")]
-        operator = operator, attention_layout(call)
+        operator = operator, _attention_layout(call)
     inputs = tuple(value.content for value in given if type(value.content) is Tensor)
     outputs = tuple(v.content for v in call.values if v.role is Role.OUTPUT and type(v.content) is Tensor)
     # Operands may come in either order, and only one side may return extras such as a saved mean.
     # Attention may be given fewer heads of keys than of queries, or copies of them.
     shapes = sorted(tensor.shape[-2:] if is_attention else tensor.shape for tensor in inputs)
-    return Profile(call, operator, scope, (tuple(shapes), outputs[0].shape if outputs else None), inputs, outputs)
+    return CallFeatures(call, operator, scope, (tuple(shapes), outputs[0].shape if outputs else None), inputs, outputs)
 
 
-def attention_layout(call: Call) -> object:
+def _attention_layout(call: Call) -> object:
     """Return the order of an attention call's axes. That of PyTorch is batch, heads, sequence and head size."""
     for value in call.values:
         if type(value.content) is Constant and argument_of(call, value) == "input_layout":
@@ -47,26 +47,30 @@ def attention_layout(call: Call) -> object:
     return "BSH" if call.operator.startswith("NPU.") and type(first) is Tensor and len(first.shape) == 3 else "BNSD"
 
 
-def form(call: Profile) -> Hashable:
+def form_key(call: CallFeatures) -> Hashable:
+    """Return the call's operator, enclosing module and shapes."""
     return call.operator, call.scope, call.shapes
 
 
-def place_in_model(call: Profile) -> Hashable:
-    """None for a call that neither a module nor its weights tie to one place."""
+def place_key(call: CallFeatures) -> Hashable:
+    """Return a key for the call's place in the model, or None if neither a module nor its weights fix that."""
     if call.call.is_module or call.scope:
-        return form(call)
+        return form_key(call)
     if not find_operator(call.call.operator).weights:
         return None
     weights = [v.content for v in call.call.values if type(v.content) is Tensor and is_weight(call.call, v)]
-    return (form(call), _rounded(weights)) if weights else None
+    return (form_key(call), _rounded_extremes(weights)) if weights else None
 
 
-def rounded_values(call: Profile) -> Hashable:
-    return call.operator, call.shapes, _rounded((*call.inputs, *call.outputs[:1]))
+def values_key(call: CallFeatures) -> Hashable:
+    """Return the call's operator and shapes, with its tensors' maxima and minima to two digits."""
+    return call.operator, call.shapes, _rounded_extremes((*call.inputs, *call.outputs[:1]))
 
 
-def scorer(by_name: bool) -> Callable[[Profile, Profile], float]:
-    def score(target: Profile, bench: Profile) -> float:
+def make_scorer(by_name: bool) -> Callable[[CallFeatures, CallFeatures], float]:
+    """Return a function that scores how well two calls match, and gives 0 if they must not pair."""
+
+    def score(target: CallFeatures, bench: CallFeatures) -> float:
         if target.operator != bench.operator or (target.scope and bench.scope and target.scope != bench.scope):
             return 0.0
         if target.shapes != bench.shapes:
@@ -81,19 +85,19 @@ def scorer(by_name: bool) -> Callable[[Profile, Profile], float]:
     return score
 
 
-def inputs_gap(target: Profile, bench: Profile) -> float:
-    """Each input against the bench's closest, so that the order of operands does not matter."""
+def inputs_gap(target: CallFeatures, bench: CallFeatures) -> float:
+    """Return the largest gap from an input to the closest of the bench's, so that their order does not matter."""
     if len(target.inputs) > 8 or not bench.inputs:
-        return max(map(gap, target.inputs, bench.inputs), default=0.0)
-    return max((min(gap(t, b) for b in bench.inputs[:8]) for t in target.inputs), default=0.0)
+        return max(map(statistics_gap, target.inputs, bench.inputs), default=0.0)
+    return max((min(statistics_gap(t, b) for b in bench.inputs[:8]) for t in target.inputs), default=0.0)
 
 
-def outputs_gap(target: Profile, bench: Profile) -> float:
-    return gap(target.outputs[0], bench.outputs[0]) if target.outputs and bench.outputs else 0.0
+def outputs_gap(target: CallFeatures, bench: CallFeatures) -> float:
+    return statistics_gap(target.outputs[0], bench.outputs[0]) if target.outputs and bench.outputs else 0.0
 
 
-def gap(target: Tensor, bench: Tensor) -> float:
-    """From 0 to 1: how far apart the statistics lie. Masks, NaN and what was not recorded count as agreeing."""
+def statistics_gap(target: Tensor, bench: Tensor) -> float:
+    """Return how far the extremes lie apart, from 0 to 1. Masks, NaN and missing statistics count as agreeing."""
     if target.shape != bench.shape:
         return 1.0
     extremes = [
@@ -105,5 +109,5 @@ def gap(target: Tensor, bench: Tensor) -> float:
     return min(max(abs(t - b) for t, b in extremes) / peak, 1.0) if peak else 0.0
 
 
-def _rounded(tensors: Sequence[Tensor]) -> Hashable:
+def _rounded_extremes(tensors: Sequence[Tensor]) -> Hashable:
     return tuple(f"{tensor.max or 0:.1e}{tensor.min or 0:.1e}" for tensor in tensors)
