@@ -17,7 +17,10 @@ import pytest
 CHECKOUT = Path(__file__).parents[1]
 HAS_COMPILER = bool(shutil.which((sysconfig.get_config_var("CC") or "cc").split()[0]))
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses the POSIX layout of an environment")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.name != "posix", reason="uses the POSIX layout of an environment"),
+]
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER and not os.environ.get("CI"), reason="no C compiler")
 
 

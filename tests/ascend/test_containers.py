@@ -92,6 +92,7 @@ def test_damage_is_named_and_allocates_nothing(tmp_path, tensor, damage, message
     assert message in ran.stderr and peak < 5e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["binary", "protobuf", "nano"])
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(changes=st.lists(st.tuples(st.integers(0, 130), st.integers(0, 255)), min_size=1, max_size=3))

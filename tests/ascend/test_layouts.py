@@ -26,6 +26,7 @@ def tensors(draw, layout):
     return values.astype(draw(st.sampled_from(WIDTHS))), draw(st.sampled_from([4, 8, 16, 32])), groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LETTERS)
 @quick
 @given(data=st.data())
@@ -53,6 +54,7 @@ def test_unpacking_undoes_packing_in_any_axis_order_whatever_the_padding_holds(l
     np.testing.assert_array_equal(restored, logical, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LETTERS)
 @quick
 @given(data=st.data())

@@ -91,6 +91,7 @@ def table(home, pattern="result_*.csv"):
     return header, [dict(zip(header, row, strict=True)) for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_inputs", [True, False])
 @pytest.mark.parametrize("fault", [None, *OPERATORS])
 def test_the_faulty_operator_is_the_only_finding(home, fault, with_inputs):
@@ -160,6 +161,7 @@ def damage(path):
     path.write_bytes(path.read_bytes()[:-9])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "verdict", "text"),
     [
@@ -240,6 +242,7 @@ def test_quantisation_is_no_fault_and_a_wrong_scale_is(home, factor, findings):
     assert ([finding.call for finding in result.findings], result.coverage.compared) == (findings, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_automatic", [True, False])
 def test_slices_are_joined_and_a_missing_one_is_an_error(home, is_automatic):
     whole = forward("f2")["pool"]
@@ -270,6 +273,7 @@ def test_a_whole_recording_gives_a_table_for_the_last_step_of_each_device(home):
     assert sorted(path.name[:17] for path in home.glob("out/*.csv")) == ["0_model_10_result", "1_model_10_result"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "chosen"), [("-r 2,-1,4", "2 6 8"), ("-r ,3,", "1 2 3"), ("-s 5,7", "5 7")])
 def test_operators_are_chosen_by_id(home, flags, chosen):
     write_device(home / "device")
@@ -321,6 +325,7 @@ def test_detail_lists_every_element_and_ranks_nan_first(home):
     np.testing.assert_array_equal(np.load(home / "out/conv_relu_output_0.npy"), broken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "bench", "expected"),
     [
@@ -378,6 +383,7 @@ def test_a_policy_names_an_operator(home):
     assert not compare(policy="policy.yaml").findings
 
 
+@pytest.mark.slow
 def test_a_comparison_that_was_stopped_is_resumed_with_its_metrics(home, monkeypatch):
     write_device(home / "device", "pool")
     words = ["compare", "-m", "offline_data", "-tp", "device", "-gp", "truth", "-fr", "graph.json", "-o"]

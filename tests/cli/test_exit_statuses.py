@@ -40,6 +40,7 @@ def test_a_whole_comparison_exits_with_0_unless_it_reaches_fail_on(tmp_path, ver
     assert {ran.summary["verdict"] for ran in runs} == {verdict}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_an_incomplete_run_exits_with_1_and_fails_every_verdict_column(tmp_path, cause):
     target, bench = two_sides(tmp_path, "tensor")

@@ -43,6 +43,7 @@ def halfway(folder, number, handling):
         yield process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "send", "status", "message"),
     [

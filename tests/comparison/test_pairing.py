@@ -98,6 +98,7 @@ NARROWER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", NARROWER.values(), ids=NARROWER)
 def test_what_the_settings_of_one_side_leave_out_is_one_note(train, settings):
     whole, part, faulty = train("whole"), train("part", **settings), train("faulty", scale=2.0)
@@ -145,6 +146,7 @@ def checkpointed(reentrant, **options):
     return lambda block, x: block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["L1", "mix"])
 @pytest.mark.parametrize("on_the_bench", [None, False, True])
 @pytest.mark.parametrize("on_the_target", [False, True])
@@ -162,6 +164,7 @@ def test_a_recomputation_with_other_values_finds_its_first_run(train, on_the_tar
         assert pair.bench.number == (first if on_the_bench is None else again)
 
 
+@pytest.mark.slow
 def test_the_recomputation_of_the_bench_alone_is_not_unmatched(train):
     assert msprobe.compare(train("target"), train("bench", call=checkpointed(False)), jobs=1).verdict == "pass"
 
@@ -174,6 +177,7 @@ def gelu_by_sigmoid(x):
     return x * torch.sigmoid(x * 1.5957691216 * (1.0 + x * x * 0.044715))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["L1", "mix"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_calls_of_two_formulas_that_play_other_parts_do_not_pair(train, level, order):
@@ -184,6 +188,7 @@ def test_calls_of_two_formulas_that_play_other_parts_do_not_pair(train, level, o
     assert all(partner for name, partner in partners(paired(*sides)).items() if "linear" in name)
 
 
+@pytest.mark.slow
 def test_a_wrong_number_beside_another_formula_keeps_its_pair(train):
     target = train("target", block=lambda: Block(lambda x: functional.gelu(x * 3.0, approximate="tanh")))
     bench = train("bench", block=lambda: Block(lambda x: gelu_by_tanh(x * 2.0)))

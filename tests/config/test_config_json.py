@@ -161,6 +161,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.dictionaries(st.sampled_from(list(Config.model_fields)), VALUES, max_size=4))
 def test_any_content_is_refused_with_words_or_gives_settings_that_are_valid_themselves(content):

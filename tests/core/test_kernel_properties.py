@@ -141,6 +141,7 @@ def test_ordinary_values_are_summed_in_c(name):
     assert kernel._compiled_sums(*side, *side, *KernelOptions.for_dtypes(DTYPES[name], DTYPES[name])) is not None
 
 
+@pytest.mark.slow
 @needs_c
 @pytest.mark.parametrize("name", REAL)
 @settings(seeded, max_examples=80)
@@ -171,6 +172,7 @@ def test_the_c_kernel_refuses_blocks_that_it_would_read_past():
             kernel.block_sums(*(np.zeros(length, np.float32) for length in lengths), options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @seeded
 @given(data=st.data(), block_length=st.sampled_from([BLOCK, 100]))

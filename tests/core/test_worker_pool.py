@@ -79,6 +79,7 @@ def test_a_task_that_raises_spoils_only_its_own_result():
     assert found[3] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "reason"),
     [(("die",), "was killed by signal 9"), (("exit", 7), "exited with status 7"), (("unloadable",), "its worker")],
@@ -98,6 +99,7 @@ def test_a_task_whose_worker_is_killed_gets_a_second_try(tmp_path):
         assert results(pool, ("echo", 1), ("die once", str(tmp_path / "died")), ("echo", 2)) == [1, "alive", 2]
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_times_out_and_is_ended(tmp_path):
     with WorkerPool(1, timeout=2) as pool:
         failure, after = results(pool, ("stick", tmp_path), ("echo", 2))
@@ -109,6 +111,7 @@ def test_a_stuck_worker_times_out_and_is_ended(tmp_path):
     assert after == 2
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_times_out_even_when_its_task_does_not_fit_the_pipe():
     with WorkerPool(1, timeout=2) as pool:
         (pid,) = results(pool, ("pid",))

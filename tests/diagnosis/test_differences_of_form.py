@@ -67,6 +67,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_another_form_is_no_finding_and_hides_no_later_fault(runs, block, form):
     bench = block()

@@ -81,6 +81,7 @@ HONEST = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator", HONEST)
 def test_an_honest_amplifier_raises_no_alarm(tmp_path, operator):
     prepare, apply = HONEST[operator]

@@ -36,6 +36,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_named_with_its_place_or_size(tmp_path, fault):
     target, kind, words = FAULTS[fault]

@@ -45,6 +45,7 @@ def tensor_parallel(bad_kernel=None, bad_data=None, bad_sum=False):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", range(3))
 @pytest.mark.parametrize("fault", ["kernel", "data"])
 def test_the_other_ranks_inherit_through_a_collective(tmp_path, rank, fault):
@@ -81,11 +82,13 @@ def pipeline(flow, fault=None, depth=40):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
 def test_rounding_that_another_stage_sends_is_no_fault(tmp_path, flow):
     assert compare_ranks(tmp_path, pipeline(flow), 3).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
 @pytest.mark.parametrize("rank", range(3))
 def test_a_late_call_of_an_early_stage_is_blamed(tmp_path, flow, rank):

@@ -16,6 +16,8 @@ from benchmarks.verdicts.operators.table import OPERATORS
 from benchmarks.verdicts.pairs import Selection
 from benchmarks.verdicts.scoring import Outcome, score_pair
 
+pytestmark = pytest.mark.slow
+
 OPERATOR_COUNTS = {"tensor": 6, "statistics": 24}  # each comparison of tensors starts a worker process
 LEAST_NAMED_FIRST = {"tensor": 0.9, "statistics": 0.9}  # as a share of the gross faults
 

@@ -21,6 +21,7 @@ def assert_still_fails(compared, call, task):
 
 
 # The other place lies downstream of the fault for seeds 0 and 14, beside it for 1 and 3, and upstream for the rest.
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("task", ["tensor", "statistics"])
 @pytest.mark.parametrize("seed", [0, 1, 3, 7, 12, 13, 14, 22])

@@ -9,6 +9,7 @@ FLOATS = [ml_dtypes.bfloat16, np.float16, np.float32, np.float64]
 CALL = "Torch.tanh.0.forward"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_one_unit_in_the_last_place_passes(tmp_path, dtype):
     bench = normal(32, 64, dtype=dtype)
@@ -24,6 +25,7 @@ def test_the_tolerance_follows_the_dtype(tmp_path, dtype, verdict):
     assert compare_outputs(tmp_path, target, bench).verdict == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tensor", "statistics", "md5"])
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e15])
 def test_zeros_fail_against_values_of_any_size(tmp_path, mode, scale):
@@ -32,6 +34,7 @@ def test_zeros_fail_against_values_of_any_size(tmp_path, mode, scale):
     assert compare_outputs(tmp_path, np.zeros_like(bench), bench, mode=mode).verdict == "error"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "bench", "verdict"),
     [
@@ -77,6 +80,7 @@ def test_another_shape_is_an_error(tmp_path):
     assert blamed(compare_outputs(tmp_path, bench.reshape(6, 4), bench)) == [(CALL, "another shape")]
 
 
+@pytest.mark.slow
 def test_one_bad_element_shows_through_half_precision_noise(tmp_path):
     bench = normal(256, 256, dtype=ml_dtypes.bfloat16)
     target = rounded(bench)
@@ -88,6 +92,7 @@ def test_one_bad_element_shows_through_half_precision_noise(tmp_path):
     assert rows(result).loc[f"{CALL}.output.0", "RelativeL2"] < 4 * 2.0**-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "target", "bench", "verdict"),
     [

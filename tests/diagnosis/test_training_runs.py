@@ -46,6 +46,7 @@ def other_rounding():
     return Kernel(lambda y: torch.nextafter(y, normal(*y.shape) * torch.inf), "mm", "addmm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [

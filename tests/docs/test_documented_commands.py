@@ -99,6 +99,7 @@ def stage(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", documented())
 def test_a_documented_command_runs(stage, tmp_path, monkeypatch, line):
     monkeypatch.chdir(shutil.copytree(stage, tmp_path / "stage"))
@@ -124,6 +125,7 @@ def cluster():
     )
 
 
+@pytest.mark.slow
 def test_the_tutorial_shows_what_the_commands_say(stage, tmp_path):
     ran = run("compare", stage / "npu_dump", stage / "gpu_dump", "-o", tmp_path, "--replay")
 

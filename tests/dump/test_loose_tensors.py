@@ -25,6 +25,7 @@ def verdicts(ran):
     return {name.removesuffix(".npy"): row["Verdict"] for name, row in ran.rows.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"), [(".npz", ".npz"), (".pt", ".pt"), (".safetensors", ".pt"), (".npz", ".safetensors"), ("", "")]
 )

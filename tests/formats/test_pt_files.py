@@ -168,6 +168,7 @@ def test_a_file_cut_at_any_byte_is_refused(reread, tmp_path):
             locate_tensor(str(tmp_path / "x.pt"))
 
 
+@pytest.mark.slow
 def test_damage_to_any_byte_raises_nothing_but_a_tensor_file_error(reread, tmp_path):
     reread(torch.arange(6.0).reshape(2, 3).T)
     whole = (tmp_path / "x.pt").read_bytes()

@@ -44,6 +44,7 @@ def details(path, balance=-0.00001):
     return path
 
 
+@pytest.mark.slow
 @each_form
 @pytest.mark.parametrize("columns", [None, -4], ids=["ours", "without our columns"])
 def test_a_result_table(tmp_path, form, columns):
@@ -54,6 +55,7 @@ def test_a_result_table(tmp_path, form, columns):
     assert before.status == 1 and run("gate", save_again(copy, form)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [*FORMS, "LibreOffice"])
 def test_the_tables_of_merge_result(tmp_path, form, request):
     sides = [record_root(tmp_path / side, "step0/rank0 step0/rank1", faulty=side) for side in ("step0/rank1", "b")]

@@ -20,6 +20,7 @@ print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) /
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("transposed", [False, True])
 def test_memory_does_not_grow_with_the_tensor(tmp_path, transposed):

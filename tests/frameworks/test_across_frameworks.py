@@ -8,7 +8,7 @@ import twin_models
 
 import msprobe
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("mindspore"), reason="needs MindSpore")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("mindspore"), reason="needs MindSpore")]
 SETTINGS = [(task, level) for task in ("tensor", "statistics") for level in ("L0", "mix")]
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 from command import compare, read_table, run
 from dump_builder import DumpBuilder
 from hypothesis import given, settings
@@ -41,6 +42,7 @@ def record(folder, mode, operators, change=lambda y: y, place=None, event="none"
             file.unlink()
 
 
+@pytest.mark.slow
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
     mode=st.sampled_from(["statistics", "md5", "tensor"]),

@@ -37,6 +37,7 @@ def test_an_incomplete_run_fails_even_under_never(tmp_path):
     assert ran.status == run("gate", ran.folder, "--fail-on", "never").status == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["target", "bench"])
 @pytest.mark.parametrize("inner", ["", "step0", "step0/rank0/dump.json"])
 @pytest.mark.parametrize("later_step", ["step0", "step5"])
@@ -99,6 +100,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("both_end_in_a_barrier", [False, True])
 def test_a_target_that_stops_after_a_call_of_its_own_is_incomplete(tmp_path, ending, both_end_in_a_barrier):
@@ -195,6 +197,7 @@ def test_the_first_sheet_fails_for_a_fault_on_a_later_one(tmp_path, monkeypatch,
     assert run("gate", ran.folder).status == bool(word)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tensor", "statistics"])
 @pytest.mark.parametrize(("ending", "verdict"), [("cleared", "warning"), ("NaN", "error"), ("a check", "error")])
 def test_nan_on_both_sides_is_unchecked_and_an_error_at_the_end(tmp_path, mode, ending, verdict):

@@ -45,6 +45,7 @@ def layers(change):
     return record
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "without"), [("tensor", []), ("tensor", ["EucDist"]), ("statistics", [])])
 @pytest.mark.parametrize("order", ["as run", "reversed", "by name"])
 @pytest.mark.parametrize(("factor", "verdict"), [(1 + 2e-7, "pass"), (1.001, "error")])

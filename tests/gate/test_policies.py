@@ -32,6 +32,7 @@ def one_call(folder, output, name="Functional.gelu.0.forward"):
     return record_pair(folder, lambda dump, is_target: dump.forward(name, [X], [output if is_target else X]))
 
 
+@pytest.mark.slow
 def test_an_accepted_cause_passes_and_its_heirs_stay_unchecked(ruled, tmp_path):
     status, verdict, screen = ruled(
         two_sides(tmp_path, "tensor", 2.01), "accept: [{match: Torch.mul.*, reason: known to the vendor}]"
@@ -42,11 +43,13 @@ def test_an_accepted_cause_passes_and_its_heirs_stay_unchecked(ruled, tmp_path):
     assert "2 rows unchecked" in screen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "expected"), [(1.0005, (0, "pass")), (1.002, (1, "error"))])
 def test_the_sample_accepts_a_difference_up_to_its_limit(ruled, tmp_path, factor, expected):
     assert ruled(one_call(tmp_path, X * np.float32(factor)), SAMPLE.read_text())[:2] == expected
 
 
+@pytest.mark.slow
 def test_a_tolerance_can_be_stricter_than_rounding(ruled, tmp_path):
     sides = one_call(tmp_path, np.nextafter(X, np.float32(9)))
 
@@ -54,6 +57,7 @@ def test_a_tolerance_can_be_stricter_than_rounding(ruled, tmp_path):
     assert ruled(sides, "tolerances: [{match: '*.output.*', max_abs: 0}]")[:2] == (1, "error")
 
 
+@pytest.mark.slow
 def test_a_second_fault_behind_an_accepted_one_still_fails(ruled, tmp_path):
     def record(dump, is_target):
         y = X * np.float32(1 + 1e-4 * is_target)
@@ -66,6 +70,7 @@ def test_a_second_fault_behind_an_accepted_one_still_fails(ruled, tmp_path):
     assert "Custom.kernel.0.forward" in screen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("also", "status"), [("", 1), (", also: [nonfinite]", 0)])
 def test_nan_is_accepted_only_by_name(ruled, tmp_path, also, status):
     sides = one_call(tmp_path, X * np.float32("nan"))
@@ -73,6 +78,7 @@ def test_nan_is_accepted_only_by_name(ruled, tmp_path, also, status):
     assert ruled(sides, f"accept: [{{match: '*.output.*', reason: known{also}}}]")[0] == status
 
 
+@pytest.mark.slow
 def test_a_policy_that_accepts_everything_never_passes(ruled, tmp_path):
     status, _, screen = ruled(two_sides(tmp_path, "tensor"), "accept: [{match: '*', reason: all is well}]")
 
@@ -80,6 +86,7 @@ def test_a_policy_that_accepts_everything_never_passes(ruled, tmp_path):
     assert "nothing was checked" in screen
 
 
+@pytest.mark.slow
 def test_no_policy_waives_a_missing_file(ruled, tmp_path):
     sides = two_sides(tmp_path, "tensor")
     (sides[0] / "dump_tensor_data" / f"{CULPRIT}.output.0.npy").unlink()
@@ -109,6 +116,7 @@ def test_a_faulty_policy_is_refused(ruled, tmp_path, policy, message):
     assert message in screen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["compare", "gate"])
 @pytest.mark.parametrize("factor", [2, 20])
 def test_junit_fails_the_cause_and_not_its_heirs(tmp_path, command, factor):
@@ -132,6 +140,7 @@ def test_junit_of_an_earlier_run_does_not_survive_a_refusal(tmp_path):
     assert ElementTree.parse(junit).findall(".//testcase/failure")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 1)])
 def test_a_waived_argument_covers_no_more_than_it_changed(ruled, tmp_path, factor, status):
     def record(dump, is_target):
@@ -146,6 +155,7 @@ def ruling(ruled, sides, match, limit=""):
     return ruled(sides, f"accept: [{{match: '{match}', reason: known{limit}}}]")[:2]
 
 
+@pytest.mark.slow
 def test_a_fault_of_a_call_without_a_partner_is_accepted_at_the_row_that_shows_it(ruled, tmp_path):
     def record(dump, is_target):
         x = X * np.float32(1.01) if is_target else X
@@ -161,6 +171,7 @@ def test_a_fault_of_a_call_without_a_partner_is_accepted_at_the_row_that_shows_i
     assert ruling(ruled, sides, "Torch.mul.0.forward") == (1, "error")
 
 
+@pytest.mark.slow
 def test_an_update_is_accepted_at_its_first_weight_for_later_steps_too(ruled, tmp_path):
     for step in range(3):
 
@@ -184,6 +195,7 @@ def test_a_copy_that_only_the_target_makes_passes(ruled, tmp_path):
     assert ruled(record_pair(tmp_path, record), "tolerances: [{match: '*', max_abs: 0}]")[:2] == (0, "pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("also", "status"), [("", 1), (", also: [nonfinite]", 0)])
 def test_nan_from_a_call_without_a_partner_is_accepted_only_by_name(ruled, tmp_path, also, status):
     def record(dump, is_target):
@@ -195,6 +207,7 @@ def test_nan_from_a_call_without_a_partner_is_accepted_only_by_name(ruled, tmp_p
     assert ruling(ruled, record_pair(tmp_path, record), "Torch.log.0.forward", also)[0] == status
 
 
+@pytest.mark.slow
 def test_no_tolerance_applies_to_values_that_a_call_does_not_read(ruled, tmp_path):
     def record(dump, is_target):
         dump.forward("Tensor.copy_.0.forward", [X * np.float32(7 + is_target), X], [X])

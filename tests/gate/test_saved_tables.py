@@ -28,6 +28,7 @@ def as_the_originals(table):
     return [{key: cell for key, cell in row.items() if key not in OURS} for row in read_table(table)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["paths", "-i", "-tp"])
 @pytest.mark.parametrize("mode", ["tensor", "statistics", "md5"])
 @pytest.mark.parametrize(("factor", "status"), [(2, 0), (20, 1)])
@@ -46,6 +47,7 @@ def test_an_error_of_a_tenth_fails_although_the_original_passed_it(tmp_path):
     assert run("gate", save_csv(tmp_path / "original.csv", rows)).status == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "status"), [(2, 0), (2.01, 1)])
 def test_a_table_that_was_saved_again_gets_the_same_verdict(tmp_path, resave, factor, status):
     (table,) = compare(tmp_path, *two_sides(tmp_path, "tensor", factor)).tables
@@ -109,6 +111,7 @@ def waiver(tmp_path, match):
     return "--policy", tmp_path / "policy.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["xlsx", "csv", "csv:Text - txt - csv (StarCalc):59,34,65535"])
 def test_a_table_that_libreoffice_saved_again_gets_the_same_report(tmp_path, resave, kind):
     table = failing_table(tmp_path)
@@ -129,6 +132,7 @@ def delete_one_passing_row(sheet):
     sheet.delete_rows(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [(delete_failing_rows, "were lost"), (delete_one_passing_row, "were lost"), (pass_all_rows, "were changed")],
@@ -197,6 +201,7 @@ def test_a_folder_is_stale_when_a_later_run_did_not_finish(tmp_path, stamp, stat
     assert run("gate", folder).status == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept", "status"), [(None, 0), (3, 1)])
 def test_a_marker_for_later_sheets_fails_only_without_them(tmp_path, monkeypatch, kept, status):
     rows = read_table(failing_table(tmp_path))
@@ -207,6 +212,7 @@ def test_a_marker_for_later_sheets_fails_only_without_them(tmp_path, monkeypatch
     assert run("gate", table, *waiver(tmp_path, CULPRIT)).status == status
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, -1])
 def test_sorting_does_not_hide_a_second_fault_behind_a_waived_argument(tmp_path, order):
     x = np.arange(1, 9, dtype=np.float32)
@@ -236,6 +242,7 @@ def gate_gradient(tmp_path, mode, target, bench, names=("Torch.tanh.0.forward", 
     return run("gate", save_csv(tmp_path / "original.csv", rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["tensor", "statistics"])
 @pytest.mark.parametrize(
     ("target", "bench", "verdict"),

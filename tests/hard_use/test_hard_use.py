@@ -34,6 +34,7 @@ def add_bomb(archive, name, head=b"", filling=b"\0"):
             member.write(filling * (1 << 20))
 
 
+@pytest.mark.slow
 def test_a_few_damaged_files_for_each_parser():
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
@@ -42,6 +43,7 @@ def test_a_few_damaged_files_for_each_parser():
     assert done.returncode == 0 and done.stdout.count("40 inputs, 0 faults") > 10, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "status"),
     [
@@ -68,6 +70,7 @@ def test_loops_of_links_end(tmp_path, line, status):
     assert capped(tmp_path, line).returncode == status
 
 
+@pytest.mark.slow
 def test_an_archive_that_unpacks_to_more_than_the_memory_is_streamed_or_refused(tmp_path):
     np.lib.format.write_array_header_1_0(
         head := io.BytesIO(), {"descr": "|u1", "fortran_order": False, "shape": (BOMB,)}
@@ -81,6 +84,7 @@ def test_an_archive_that_unpacks_to_more_than_the_memory_is_streamed_or_refused(
     assert [capped(tmp_path, line).returncode for line in lines] == [0, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["xl/sharedStrings.xml", "xl/worksheets/sheet1.xml", "xl/styles.xml"])
 def test_a_workbook_that_is_a_bomb_is_refused(tmp_path, part):
     capped(tmp_path, f"compare {record_root(tmp_path / 'dump', 'step0/rank0')} dump -o out")

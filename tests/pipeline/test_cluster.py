@@ -13,6 +13,8 @@ from many_ranks import table_bytes, write_ranks
 
 import msprobe
 
+pytestmark = pytest.mark.slow
+
 distributed = pytest.importorskip("distributed")
 
 # Run in a worker ahead of its work. The first worker to reach the call dies.

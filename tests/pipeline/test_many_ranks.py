@@ -1,6 +1,7 @@
 import gc
 import shutil
 
+import pytest
 from command import compare
 from many_ranks import write_ranks
 
@@ -37,6 +38,7 @@ def test_a_fault_on_all_ranks_is_told_once_and_crowds_out_no_other(tmp_path, mon
     assert "Torch.cos.1.forward  (step 0, ranks 0-4)" in ran.stdout and "2 calls differ" in ran.stdout
 
 
+@pytest.mark.slow
 def test_no_table_is_alive_while_the_next_is_measured(tmp_path):
     sides, alive = write_ranks(tmp_path, ranks=3, steps=2, faults={1: [2]}), set()
 

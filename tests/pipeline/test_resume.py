@@ -30,6 +30,7 @@ def kill(moment, *words):
     assert subprocess.run([sys.executable, "-c", DOOMED, moment, *words]).returncode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_killed_comparison_goes_on_and_gives_the_same_tables(words, tmp_path):
     run(*words, tmp_path / "whole")
     kill("measuring", *words, tmp_path / "out")
@@ -73,6 +74,7 @@ def test_the_gate_does_not_pass_a_run_that_was_killed_between_two_of_its_files(w
     assert ran.status == 1 and "has not put all its files in place" in ran.stdout
 
 
+@pytest.mark.slow
 def test_a_look_at_one_rank_keeps_the_measurements_of_the_others(words, tmp_path):
     kill("measuring", *words, tmp_path / "out")
     run(*words, tmp_path / "out", "--rank", 0)

@@ -97,6 +97,7 @@ def test_a_side_without_step_marks_can_be_told_its_steps(tmp_path):
     assert lost(profile("diff", target, bench, "--target-steps", 4)[1]) == [("Add", 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("slowed", ["gelu", "layer_norm", "softmax"])
 def test_in_real_profiles_the_operator_that_was_made_slow_comes_first(tmp_path, slowed):

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from command import run
 from profiles import save, task_table
 
@@ -12,6 +13,7 @@ def table(path, spacing=20_000_000):
     return save(path, task_table([(1, name, 2, spacing * n, LENGTHS[name]) for n, name in enumerate(LENGTHS)]))
 
 
+@pytest.mark.slow
 def test_a_column_has_one_unit_in_which_its_shortest_time_still_shows(browser, tmp_path):
     ran = run("profile", "summary", table(tmp_path / "a.csv"), "-o", tmp_path)
 

@@ -91,6 +91,7 @@ def test_a_table_that_was_saved_again_gives_the_same(tmp_path, change):
     assert (ran.status, totals(result), result["steps"][0]["busy_us"]) == (0, TOTALS, 4000)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
 def test_a_table_that_libreoffice_saved_again_gives_the_same(tmp_path):
     source = save(tmp_path / "in/kernel_details.csv", kernel_details(ROWS))
@@ -203,6 +204,7 @@ def call_trees(draw, start=0, depth=0):
     return draw(st.permutations(listed)), own, clock
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(tree=call_trees())
 def test_on_the_host_each_moment_counts_for_the_innermost_operator_alone(tmp_path_factory, tree):

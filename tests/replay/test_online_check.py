@@ -80,6 +80,7 @@ def train(folder, transport, *words):
     return run_script(folder, TRAINING, *words, wait=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tcp", "tls", "folder"], indirect=True)
 def test_the_checker_finds_the_senders_faulty_kernel(checker, transport, tmp_path):
     _, messages = train(tmp_path, transport, "faulty").communicate(timeout=60)
@@ -94,6 +95,7 @@ def test_the_checker_finds_the_senders_faulty_kernel(checker, transport, tmp_pat
     assert not [*tmp_path.glob("shared/*"), *tmp_path.glob("dump/**/*.pt")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tls"], indirect=True)
 def test_a_wrong_certificate_is_refused_and_the_right_one_still_gets_in(checker, transport, tmp_path):
     stranger = certificates(tmp_path / "stranger")
@@ -106,6 +108,7 @@ def test_a_wrong_certificate_is_refused_and_the_right_one_still_gets_in(checker,
     assert "CERTIFICATE_VERIFY_FAILED" in checker.communicate(timeout=60)[1] and checker.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tls", "folder"], indirect=True)
 def test_a_killed_sender_makes_the_check_incomplete(checker, transport, tmp_path):
     with train(tmp_path, transport, "pausing") as training:
@@ -115,6 +118,7 @@ def test_a_killed_sender_makes_the_check_incomplete(checker, transport, tmp_path
     assert "Incomplete rank 0" in checker.communicate(timeout=60)[0] and checker.returncode == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transport", "blow"),
     [("tls", signal.SIGKILL), ("tcp", signal.SIGSTOP), ("folder", signal.SIGKILL)],

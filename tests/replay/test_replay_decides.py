@@ -51,6 +51,7 @@ def replayed(monkeypatch):
     return names
 
 
+@pytest.mark.slow
 def test_a_replay_clears_an_honest_amplifier(tmp_path):
     sides = record_pair(tmp_path, amplifier)
 
@@ -58,6 +59,7 @@ def test_a_replay_clears_an_honest_amplifier(tmp_path):
     assert msprobe.compare(*sides, replay=True).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_a_replay_fails_a_fault_below_the_noise_and_runs_once_for_each_side(tmp_path, replayed):
     sides = record_pair(tmp_path, fault_below_the_noise)
     assert msprobe.compare(*sides).verdict == "pass"
@@ -82,6 +84,7 @@ def test_the_most_doubtful_calls_go_first_and_the_report_says_that_others_were_l
     assert "only the 1 most doubtful" in repr(comparison)
 
 
+@pytest.mark.slow
 def test_calls_that_cannot_be_repeated_keep_their_verdicts(tmp_path):
     def record(dump, is_target):
         x = X.astype(np.float32)

@@ -15,6 +15,7 @@ def advice(ran, pattern="advisor_*"):
     return dict(line.split(": ", 1) for line in path.read_text().splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCENES)
 def test_both_name_the_same_call_cause_line_module_and_next_step(tmp_path, kind):
     ran = compare(tmp_path, *record_kind(tmp_path, kind), form="-i")

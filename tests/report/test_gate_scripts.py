@@ -33,6 +33,7 @@ def openpyxl_gate(folder, column, word):
     return "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gate", "form", "mode", "column", "word"),
     [
@@ -68,6 +69,7 @@ def test_the_originals_columns_fail_a_fault_that_its_rules_pass(tmp_path, form):
     assert pandas_gate(ran.folder, "Result", "error") == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "status", "printed"),
     [("clean", 0, ""), ("small fault", 1, "Torch.mul.0.forward.output.0"), ("no result", 1, "")],

@@ -32,6 +32,8 @@ if not os.environ.get("CI"):
 
 from selenium.webdriver import Keys
 
+pytestmark = pytest.mark.slow
+
 NAMES = ".lines .name"
 CHART = ".plot canvas"
 

@@ -36,6 +36,7 @@ def output_row(folder, target, bench, mode="tensor", form="-i"):
     return compare(folder, *sides, "--xlsx", form=form).rows[f"{CALL}.output.0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["-i", "-tp"])
 @pytest.mark.parametrize("mode", MIDDLE)
 def test_the_originals_columns_come_first_in_the_order_of_8x(tmp_path, mode, form):
@@ -53,6 +54,7 @@ def test_metrics_are_unrounded_number_cells(tmp_path):
     assert row["Data_name"] == f"['{CALL}.output.0.npy', '{CALL}.output.0.npy']"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "bench", "accuracy", "result", "verdict"),
     [
@@ -77,6 +79,7 @@ def test_the_originals_tensor_rules_stand_beside_ours(tmp_path, target, bench, a
     assert cells(row, f"{ACCURACY},Result,Verdict") == [accuracy, result, verdict]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "target", "in_8x", "in_26x"),
     [

@@ -68,6 +68,7 @@ def test_only_the_row_that_introduced_the_error_is_red(tmp_path, form, options, 
     assert colours == [plain] * 4 + ([red, yellow, yellow] if is_coloured else [plain] * 3)
 
 
+@pytest.mark.slow
 def test_libreoffice_opens_the_workbook_with_every_cell_the_filter_and_no_formula(tmp_path, resave):
     texts = [*AWKWARD, *(text for text in FORMULAS if "\r" not in text)]
     (ours,) = with_texts(tmp_path, [*texts, *UNSTORABLE]).tables
@@ -124,6 +125,7 @@ def test_text_is_cut_to_what_a_cell_holds(tmp_path):
     assert rows[1]["NPU max"] == "😀" * 16_382 + "..."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("extra", "sheets"), [(0, {"Sheet1": 1_048_576}), (2, {"part_0": 1_048_576, "part_1": 3})])
 def test_a_table_past_excels_row_limit_goes_on_in_further_sheets(tmp_path, extra, sheets):
     count = MAX_ROWS + extra

@@ -117,6 +117,7 @@ def test_a_text_file_that_cannot_be_written_is_no_failure(home):
     assert ran.status == 0 and "TextFile: not written: cannot write" in ran.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values", [np.eye(3), np.zeros(4), [np.nan], [], np.eye(2, dtype=bool), [[1j, 2], [3, np.inf]]]
 )
@@ -127,6 +128,7 @@ def test_plot_saves_a_picture_of_anything(home, values):
     assert (home / "new/x.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_memory_does_not_grow_with_the_file():
     np.lib.format.open_memmap("big.npy", "w+", np.float64, (1 << 12, 1 << 14), fortran_order=True)  # 512 MB, of holes

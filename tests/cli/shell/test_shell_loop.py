@@ -76,6 +76,7 @@ def complete(child, keys, rest):
     child.expect_exact(rest)
 
 
+@pytest.mark.slow
 def test_tab_completes_commands_flags_paths_and_calls(terminal, home):
     run("demo", "-o", home)
     (home / "a.npy").rename(home / "my file.npy")

@@ -44,6 +44,7 @@ def train():
     return [*losses, *states, torch.get_rng_state()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["forward", "backward"])
 @pytest.mark.parametrize("mode", MODES)
 def test_checking_changes_no_bit_of_the_training(perturb, caplog, mode, stage):

@@ -47,6 +47,7 @@ def train(build, debugger=None, autocast=False):
     return tensors, random.random(), np.random.random()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["L0", "L1", "mix", "debug"])
 @pytest.mark.parametrize("model", MODELS)
 def test_training_is_bit_identical_at_every_level(configure, tmp_path, model, level):
@@ -56,6 +57,7 @@ def test_training_is_bit_identical_at_every_level(configure, tmp_path, model, le
     assert {"incomplete", "omitted"}.isdisjoint(recording.header)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["tensor", "overflow_check", "structure"])
 @pytest.mark.parametrize("model", ["transformer", "resnet"])
 def test_training_is_bit_identical_under_every_task_with_autocast_and_all_apis(configure, tmp_path, model, task):
@@ -96,6 +98,7 @@ def test_nothing_is_patched_and_nothing_stays_behind(configure):
     assert not any(parameter._backward_hooks for parameter in model.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["statistics", "tensor", "overflow_check"])
 def test_no_tensor_and_no_model_is_kept_alive(configure, task):
     model, made = Transformer(), []
@@ -146,6 +149,7 @@ def test_other_modes_may_begin_and_end_across_the_recording(configure, tmp_path)
     assert torch._C._len_torch_function_stack() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 @pytest.mark.parametrize("what", ["module", "function", "graph break"])
 def test_compiled_code_runs_as_it_would_and_the_dump_says_what_it_lacks(record, monkeypatch, what):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from recordings import Recording, run_script, since
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import contextlib, os, sys
 import torch, torch.distributed as dist

@@ -77,6 +77,7 @@ def test_a_view_uses_up_its_number_and_a_copy_has_a_backward(record):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["L0", "L1", "mix"])
 @pytest.mark.parametrize(("build", "task"), [(Transformer, "tensor"), (ResNet, "statistics")])
 def test_each_forward_tensor_has_a_source_whose_values_it_shares(record, level, build, task):

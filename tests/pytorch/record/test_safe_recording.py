@@ -27,6 +27,7 @@ debugger.stop()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("end", "reason"),
     [
@@ -55,6 +56,7 @@ def test_a_call_that_raises_keeps_its_inputs(configure, tmp_path):
     assert "RuntimeError" in recording.header["incomplete"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 def test_a_full_disk_stops_the_recording_and_not_the_training(tmp_path, task):
     script = """

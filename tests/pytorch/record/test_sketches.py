@@ -81,6 +81,7 @@ def test_the_signs_never_change():
     )
 
 
+@pytest.mark.slow
 def test_a_tensor_larger_than_a_chunk():
     tensor = torch.ones(tensor_statistics._CHUNK + 1000, dtype=torch.bfloat16)
 
@@ -96,6 +97,7 @@ def test_nothing_is_read_from_the_device_before_the_fetch():
     assert [row.device.type for row in pending.rows] == ["meta"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", ["noise", "offset", "one column", "swap"])
 def test_the_distance_of_sketches_estimates_that_of_tensors(error):
     ratios = []
@@ -150,6 +152,7 @@ def sides(request, record, monkeypatch):
     return record_both
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [Transformer, ResNet])
 def test_rounding_raises_no_alarm(sides, tmp_path, build):
     ran = compare(tmp_path, *sides(build, Rounding()))
@@ -157,6 +160,7 @@ def test_rounding_raises_no_alarm(sides, tmp_path, build):
     assert ran.summary["verdict"] == "pass", ran.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 @pytest.mark.parametrize(("at", "culprit"), [(2, "Functional.linear.2.forward"), (12, "Functional.linear.7.backward")])
 def test_a_fault_that_changes_no_statistic_is_named(sides, tmp_path, task, at, culprit):
@@ -202,6 +206,7 @@ def test_the_originals_gradient_of_a_last_node_is_not_held_against_ours(record, 
         assert summary["verdict"] == "pass" and "recorded by the original" in " ".join(summary["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 def test_adams_step_on_a_gradient_of_pure_rounding_is_no_fault(configure, tmp_path, task):
     for name, device in (("bench", torch.device("cpu")), ("target", Rounding())):

@@ -34,6 +34,7 @@ def side(record):
     return side
 
 
+@pytest.mark.slow
 def test_a_replay_says_which_side_is_wrong(side):
     clean, faulty = side("clean"), side("faulty", "native_layer_norm")
 
@@ -45,6 +46,7 @@ def test_a_replay_says_which_side_is_wrong(side):
     ]
 
 
+@pytest.mark.slow
 def test_other_weights_are_no_kernels_fault(side):
     other = side("other", change=lambda model: model.blocks[0].attention.out.weight.data.mul_(2))
 
@@ -52,6 +54,7 @@ def test_other_weights_are_no_kernels_fault(side):
     assert msprobe.compare(other, replay=True).verdict == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("operator", "call"), FAULTS)
 def test_one_dump_leads_to_a_script_that_fails_while_the_fault_is_there(side, tmp_path, monkeypatch, operator, call):
     monkeypatch.chdir(tmp_path)
@@ -84,6 +87,7 @@ def test_an_unknown_call_gets_suggestions(side):
     assert ran.status == 2 and "Functional.layer_norm.0.forward" in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [64, 20_000])
 def test_repro_on_a_full_disk_leaves_no_file_in_the_way(record, tmp_path, room):
     dump = record(torch.ones(100, 100).tanh, task="tensor").root
@@ -95,6 +99,7 @@ def test_repro_on_a_full_disk_leaves_no_file_in_the_way(record, tmp_path, room):
     assert run(*words).status == 0
 
 
+@pytest.mark.slow
 def test_copies_constructors_and_running_statistics_are_replayed(record, tmp_path):
     norm = torch.nn.BatchNorm1d(4)
 

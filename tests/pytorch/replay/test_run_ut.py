@@ -31,6 +31,7 @@ def small():
     F.gelu(torch.tanh(F.layer_norm(x, [8])) * 2).sum().backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 def test_clean_models_have_no_error_and_few_skips(record, tmp_path, task):
     torch.manual_seed(0)
@@ -49,6 +50,7 @@ def test_clean_models_have_no_error_and_few_skips(record, tmp_path, task):
     assert len(forwards) > 100 and forwards.count("SKIP") < len(forwards) / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "wrong"),
     [("gelu", {"Functional.gelu.0": ("error", "pass")}), ("tanh_backward", {"Torch.tanh.0": ("pass", "error")})],
@@ -66,6 +68,7 @@ def test_a_faulty_kernel_fails_its_operator_and_no_other(record, tmp_path, monke
     assert not torch.load(saved)[:, -1].any()
 
 
+@pytest.mark.slow
 def test_a_call_that_crashes_its_worker_spoils_one_row(record, tmp_path, monkeypatch):
     recording = record(small)
     crash = "import os; Faulty('tanh', lambda _: os.abort()).__enter__()"
@@ -77,6 +80,7 @@ def test_a_call_that_crashes_its_worker_spoils_one_row(record, tmp_path, monkeyp
     assert len(statuses(tmp_path / "out")) == 5
 
 
+@pytest.mark.slow
 def test_lists_skip_with_a_reason_and_a_stopped_run_is_resumed(record, tmp_path):
     recording, out, config = record(small), tmp_path / "out", tmp_path / "config.json"
     config.write_text(json.dumps({"task": "run_ut", "run_ut": {"black_list": ["tanh"]}}))
@@ -108,6 +112,7 @@ def test_a_dump_cannot_name_anything_but_an_operator(name):
         find_function(name)
 
 
+@pytest.mark.slow
 def test_the_five_standards_pass_a_device_against_itself_and_fail_a_faulty_one(record, tmp_path, monkeypatch):
     def work():
         x = torch.randn(2, 3, 8, 8)
@@ -147,6 +152,7 @@ def take_the_last_of_equals(result):
 TIED = torch.arange(640).view(10, 64).remainder(7).bfloat16()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "spoil", "work", "status"),
     [
@@ -173,6 +179,7 @@ def test_rounding_excuses_nothing_in_a_choice_and_a_tie_any(record, operator, sp
     )
 
 
+@pytest.mark.slow
 def test_honest_kernels_that_amplify_rounding_pass(record, tmp_path):
     def work():
         F.interpolate(torch.randn(1, 1, 300, 300), size=457, mode="bilinear")
@@ -193,6 +200,7 @@ def compare_details_with_themselves(folder):
     return run("api_precision_compare", "-npu", details, "-gpu", details, "-o", folder / "judged")
 
 
+@pytest.mark.slow
 def test_a_run_that_fills_the_disk_leaves_failing_tables_until_it_is_resumed(record, tmp_path):
     recording, out = record(small), tmp_path / "out"
 
@@ -205,6 +213,7 @@ def test_a_run_that_fills_the_disk_leaves_failing_tables_until_it_is_resumed(rec
     assert compare_details_with_themselves(out).status == 0
 
 
+@pytest.mark.slow
 def test_the_details_of_a_dump_that_is_cut_off_do_not_pass_the_precision_comparison(record, tmp_path):
     recording, out = record(small), tmp_path / "out"
     dump = recording.folder / "dump.json"
