@@ -78,6 +78,11 @@ def coverage_text(summary: Summary) -> str:
     return f"{text} ({verdicts})" if verdicts else text
 
 
+def evidence_text(finding: Finding) -> str:
+    """Say what a finding rests on, and which rule of the diagnosis found it."""
+    return EVIDENCE[finding.evidence] + (f" (rule {finding.rule})" if finding.rule else "")
+
+
 def place_text(finding: Finding) -> str:
     return f"step {finding.step}, {as_ranges('rank', finding.ranks or [finding.rank or 0])}"
 
@@ -105,7 +110,7 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
             else f"and {finding.repeats[0]}"
         )
         yield Line("", f"{more}, in the same way")
-    yield Line("", f"evidence: {EVIDENCE[finding.evidence]}")
+    yield Line("", f"evidence: {evidence_text(finding)}")
     if finding.replay:
         yield Line("", f"replay: {finding.replay}")
     yield Line("", f"try: {ADVICE[finding.kind]}")

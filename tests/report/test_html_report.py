@@ -437,7 +437,9 @@ def test_the_page_opens_with_the_effect_and_gives_each_findings_evidence(browser
 
     (effect,), (finding,) = blocks.summary["effects"], blocks.summary["findings"]
     assert page.texts("h1 + .effect") == [f"T{effect[1:]}"] and page.is_in_view(".effect")
-    assert page.texts(".finding .basis")[0].lower() == f"{EVIDENCE[finding['evidence']]}.".lower()
+    assert (
+        page.texts(".finding .basis")[0].lower() == f"{EVIDENCE[finding['evidence']]} (rule {finding['rule']}).".lower()
+    )
 
 
 def test_repeats_are_listed_and_their_rows_belong_to_the_one_finding(browser, tmp_path):

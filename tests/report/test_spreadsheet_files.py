@@ -12,6 +12,7 @@ from dump_builder import record_pair
 from small_runs import CULPRIT, X, record, two_sides
 
 from msprobe.report.sheets.xlsx import MAX_ROWS, MAX_TEXT, Look, Workbook
+from msprobe.report.summary_text import EVIDENCE
 
 FORMULAS = [
     "=1+1",
@@ -52,6 +53,15 @@ def test_the_table_comes_first_with_a_frozen_header_and_a_filter_and_then_the_su
     assert table["A1"].font.bold
     assert table.column_dimensions["A"].width > len(f"{CULPRIT}.output.0")
     assert (summary.title, dict(summary.values)["Suspect"]) == ("Summary", CULPRIT)
+
+
+def test_the_terminal_and_the_summary_sheet_name_the_rule_after_the_evidence(tmp_path):
+    ran = compare(tmp_path, *two_sides(tmp_path, "tensor", factor=20))
+
+    (finding,) = ran.summary["findings"]
+    line = f"evidence: {EVIDENCE[finding['evidence']]} (rule {finding['rule']})"
+    assert finding["rule"] and line in ran.stdout
+    assert line in [text for _, text in openpyxl.load_workbook(ran.tables[0])["Summary"].values]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table,
 from msprobe.diagnosis.findings.rank_groups import describe_places
 from msprobe.dump.model import Tensor, Value
 from msprobe.report.page.packed_rows import describe
-from msprobe.report.summary_text import ADVICE, EVIDENCE, coverage_text, group_text, headline
+from msprobe.report.summary_text import ADVICE, coverage_text, evidence_text, group_text, headline
 
 Facts = dict[str, Any]
 
@@ -58,7 +58,7 @@ def finding_facts(findings: Sequence[Finding]) -> Facts:
         "isRepeated": len(places) > 1,
         "kind": finding.kind,
         "message": finding.message,
-        "evidence": EVIDENCE[finding.evidence],
+        "evidence": evidence_text(finding),
         "repeats": list(dict.fromkeys(call for each in findings for call in each.repeats)),
         "replay": finding.replay,
         "repro": finding.repro,
