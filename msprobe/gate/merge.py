@@ -9,11 +9,12 @@ from typing import NamedTuple
 from msprobe.config.merge_choice import MergeChoice
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
+from msprobe.formats.tables.cell_types import Cell, Flag
 from msprobe.formats.tables.headers import Cells
+from msprobe.formats.tables.xlsx_writer import Look, Workbook
 from msprobe.gate.saved.saved_tables import find_tables, number, read_result_rows
-from msprobe.report.sheets.cells import ABSENT, UNSUPPORTED, Cell, flag
+from msprobe.report.sheets.cells import ABSENT, UNSUPPORTED
 from msprobe.report.sheets.columns import CHECKSUMS, DIFFS, METRICS, NAME, SAME_GRAD
-from msprobe.report.sheets.xlsx import Look, Workbook
 
 _RANK = re.compile(r"compare_result_(?:step[0-9]+_)?(?:rank|proc)([0-9]+)")
 _OFFERED = tuple(dict.fromkeys((*METRICS, *DIFFS, *CHECKSUMS, SAME_GRAD, "RelativeL2", "Verdict")))
@@ -82,6 +83,6 @@ def _cell(cells: Cells | None, metric: str) -> Cell:
     if text in _NO_METRIC and "NPU max" in cells:
         return f"NPU:{cells['NPU max']}  Bench:{cells.get('Bench max', ABSENT)}"
     if text.lower() in ("true", "false"):
-        return flag(text.lower() == "true")
+        return Flag(text.lower() == "true")
     value = None if metric in CHECKSUMS or text.endswith("%") else number(text)
     return value if value is not None and math.isfinite(value) else text

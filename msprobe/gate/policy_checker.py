@@ -25,7 +25,7 @@ class Ruling(NamedTuple):
     entry: PolicyRule | None = None  # the one that decided
 
 
-class Referee:
+class PolicyChecker:
     """Rules on the rows of one run, and keeps count of what the policy changed."""
 
     def __init__(self, policy: Policy) -> None:

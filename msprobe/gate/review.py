@@ -7,12 +7,12 @@ from msprobe.config.policy import Defect, Policy
 from msprobe.diagnosis.nonfinite.shared_nan import is_shared_nan
 from msprobe.dump.model import Mode, Tensor, dtype_of
 from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
-from msprobe.gate.policy_checker import NOTHING_CHECKED, Referee, Ruling
+from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker, Ruling
 
 
 class PolicyReview:
     def __init__(self, policy: Policy) -> None:
-        self.referee = Referee(policy)
+        self.checker = PolicyChecker(policy)
         self._sources: dict[Cause, Evidence] = {}  # later ranks and steps inherit from rows that were ruled on before
 
     def __call__(self, table: Table) -> None:
@@ -25,7 +25,7 @@ class PolicyReview:
         for row in rows:
             evidence = evidence_of_row(row, table.mode)
             has_tensors |= type(row.target.content) is Tensor
-            is_checked = is_checked or self.referee.could_fail(evidence)
+            is_checked = is_checked or self.checker.could_fail(evidence)
             ruling = self._rule(row, evidence)
             if row.cause and row.cause.row is row:
                 _settle(row.cause, ruling)
@@ -39,9 +39,9 @@ class PolicyReview:
 
     def _rule(self, row: Row, evidence: Evidence) -> Ruling:
         if row.cause is None or row.cause.row is row or row.cause not in self._sources:
-            return self.referee.rule(evidence)
+            return self.checker.rule(evidence)
         # A cause that was waived in an earlier step has handed on a warning, which must not spare the row its ruling.
-        return self.referee.rule_on_heir(evidence._replace(verdict=Verdict.ERROR), self._sources[row.cause])
+        return self.checker.rule_on_heir(evidence._replace(verdict=Verdict.ERROR), self._sources[row.cause])
 
 
 def _settle(cause: Cause, ruling: Ruling) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from msprobe.core.files.output import replacing, writing_into
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.gradients.comparison import RankComparison
 from msprobe.gradients.gradient_folders import file_stem
-from msprobe.report.sheets.table_files import csv_text
 
 NO_PLOTS = "there are no plots, as they need matplotlib: pip install matplotlib"
 

@@ -73,7 +73,7 @@ def run_job(
                 publisher.add_table(table)
             del table  # before the next is made
         if review:
-            run.summary.notes += review.referee.notes()
+            run.summary.notes += review.checker.notes()
         if publisher is None or memory is None:
             return Outcome(run.summary, count, [])
         memory.has_gaps = bool(run.summary.incomplete)

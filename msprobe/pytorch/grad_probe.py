@@ -16,10 +16,10 @@ from msprobe.capture.session import Session
 from msprobe.config.config_json.schema import GradProbe
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.gradients.gradient_folders import NAME, directions_file, summary_file
 from msprobe.pytorch.record.control import TorchControl
 from msprobe.pytorch.record.tensors import local_part
-from msprobe.report.sheets.table_files import csv_text
 
 log = logging.getLogger("msprobe")
 

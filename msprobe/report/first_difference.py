@@ -8,8 +8,8 @@ from typing import Any
 from msprobe.comparison.results import CallPair, Cause, Summary, Table, Verdict
 from msprobe.core.files.output import ResultFolder
 from msprobe.dump.model import Mode, Role
+from msprobe.formats.tables.cell_types import Flag, flatten
 from msprobe.report.result_names import Output, file_stem
-from msprobe.report.sheets.cells import Flag, flatten
 from msprobe.report.sheets.columns import MESSAGE, NAME, STACK, Dialect
 from msprobe.report.sheets.sheet import INCOMPLETE, Sheet
 from msprobe.report.summary_json import write_summary

@@ -9,8 +9,8 @@ from command import compare, run
 from dump_builder import DumpBuilder, record_pair
 from small_runs import record, record_root, two_sides
 
+from msprobe.formats.tables import xlsx_writer
 from msprobe.gate.junit import write_failure
-from msprobe.report.sheets import xlsx
 
 X = np.linspace(-2, 3, 24, dtype=np.float32).reshape(4, 6)
 NAN = np.full_like(X, np.nan)
@@ -185,7 +185,7 @@ def test_parameter_gradients_pair_where_one_side_counts_them_across_steps(tmp_pa
 
 @pytest.mark.parametrize(("factor", "word"), [(2, None), (3, "No")])
 def test_the_first_sheet_fails_for_a_fault_on_a_later_one(tmp_path, monkeypatch, factor, word):
-    monkeypatch.setattr(xlsx, "MAX_ROWS", 3)
+    monkeypatch.setattr(xlsx_writer, "MAX_ROWS", 3)
 
     ran = compare(tmp_path, *two_sides(tmp_path, "tensor", factor), form="-i")
 

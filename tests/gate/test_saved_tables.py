@@ -11,7 +11,7 @@ from dump_builder import DumpBuilder
 from resaving import as_bytes, load
 from small_runs import CULPRIT, record, record_root, two_sides
 
-from msprobe.report.sheets import xlsx
+from msprobe.formats.tables import xlsx_writer
 
 OURS = ["Verdict", "Origin", "Reason", "RelativeL2"]
 
@@ -206,7 +206,7 @@ def test_a_folder_is_stale_when_a_later_run_did_not_finish(tmp_path, stamp, stat
 def test_a_marker_for_later_sheets_fails_only_without_them(tmp_path, monkeypatch, kept, status):
     rows = read_table(failing_table(tmp_path))
     marker = rows[-1] | {"NPU Name": "(continued)", "Origin": ""}
-    monkeypatch.setattr(xlsx, "MAX_ROWS", 3)
+    monkeypatch.setattr(xlsx_writer, "MAX_ROWS", 3)
     table = save_csv(tmp_path / "long.csv", [*rows[:2], marker, *rows[2:]][:kept])
 
     assert run("gate", table, *waiver(tmp_path, CULPRIT)).status == status

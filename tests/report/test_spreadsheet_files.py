@@ -11,7 +11,7 @@ from command import compare, read_table
 from dump_builder import record_pair
 from small_runs import CULPRIT, X, record, two_sides
 
-from msprobe.report.sheets.xlsx import MAX_ROWS, MAX_TEXT, Look, Workbook
+from msprobe.formats.tables.xlsx_writer import MAX_ROWS, MAX_TEXT, Look, Workbook
 from msprobe.report.summary_text import EVIDENCE
 
 FORMULAS = [

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msprobe.ascend.report.operator_sheet import NOT_COMPUTED, operator_pairs
 from msprobe.comparison.results import Table
-from msprobe.report.sheets.table_files import csv_text
+from msprobe.formats.tables.csv_writer import csv_text
 
 _COLUMNS = ("Index", "OpType", "NPUDump", "GroundTruth", "TensorIndex", "NPUDumpPath", "GroundTruthPath")
 

@@ -6,7 +6,7 @@ from msprobe.ascend.compare.operator_records import OperatorCall, OperatorTable,
 from msprobe.ascend.report.msaccucmp_thresholds import FLOAT16_MAX, PRINTED_AS_ZERO
 from msprobe.comparison.results import CallPair, Metric, Row, Table, Verdict
 from msprobe.dump.model import Tensor, Value
-from msprobe.report.sheets.cells import Cell, Cells
+from msprobe.formats.tables.cell_types import Cell, CellRow
 from msprobe.report.sheets.columns import OURS, Dialect
 from msprobe.report.sheets.sheet import INCOMPLETE, Sheet, our_cells
 
@@ -32,7 +32,7 @@ class OperatorSheet(Sheet):
             self.table.absent
         )
 
-    def rows(self) -> Iterator[Cells]:
+    def rows(self) -> Iterator[CellRow]:
         for call, pair in operator_pairs(self.table):
             if pair.bench:
                 yield from (self._row(call, row) for row in pair.rows)
@@ -45,7 +45,7 @@ class OperatorSheet(Sheet):
             lead = [NOT_COMPUTED] * self.columns.index("NPUDump")
             yield self._padded([*lead, INCOMPLETE], reason, Verdict.ERROR, reason)
 
-    def _row(self, call: OperatorCall, row: Row) -> Cells:
+    def _row(self, call: OperatorCall, row: Row) -> CellRow:
         metrics = [(row.metrics or {}).get(name, Metric(None)) for name in self._options.metrics]
         complaints = [metric.remark for metric in metrics if metric.remark]
         if row.metrics is None:
@@ -81,7 +81,7 @@ class OperatorSheet(Sheet):
             return _listed(device.shape)
         return _listed(target.content.shape) if type(target.content) is Tensor else NOT_COMPUTED
 
-    def _padded(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> Cells:
+    def _padded(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> CellRow:
         gap = [NOT_COMPUTED] * (len(self.columns) - len(lead) - 1 - len(OURS))
         return *lead, *gap, complaint, verdict, "", reason, ""
 

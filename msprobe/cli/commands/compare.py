@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         review = _policy_review(arguments.policy)
         outcome = (_compare if arguments.junit is None else _compare_for_junit)(arguments, review)
     summary = outcome.summary
-    policy_notes = list(review.referee.notes()) if review else []
+    policy_notes = list(review.checker.notes()) if review else []
     told = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
     lines = screen(told, outcome.files, outcome.table_count > 1)
     console.show([*lines, *console.labelled("Policy", policy_notes)])

@@ -17,8 +17,8 @@ from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.output import replacing, writing_into
 from msprobe.core.files.reading import user_path
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.inspection.converted_trees import COLUMNS, compare_trees, holds_dumps
-from msprobe.report.sheets.table_files import csv_text
 from msprobe.report.summary_text import Line
 
 _HOME = Path("parse_data")

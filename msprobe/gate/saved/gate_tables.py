@@ -14,18 +14,18 @@ from msprobe.comparison.results import Origin, Table, Verdict, worst
 from msprobe.config.policy import Policy
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Tensor
+from msprobe.formats.tables import xlsx_writer
 from msprobe.formats.tables.headers import Cells
 from msprobe.formats.tables.lines import Line
 from msprobe.gate.evidence import Evidence
 from msprobe.gate.original.judge_tables import add_stated, diagnose_tables
 from msprobe.gate.original.parse_cells import Stated, read_stated
 from msprobe.gate.original.rebuild_table import TableBuilder
-from msprobe.gate.policy_checker import NOTHING_CHECKED, Referee
+from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker
 from msprobe.gate.saved.saved_rows import holds_tensor, our_evidence
 from msprobe.gate.saved.saved_summaries import Contents, SavedSummary, check_runs, check_summary, read_summary_sheet
 from msprobe.gate.saved.saved_tables import find_tables, read_result_rows
 from msprobe.gate.suites import Case, Suite
-from msprobe.report.sheets import xlsx
 from msprobe.report.sheets.columns import NAME
 from msprobe.report.sheets.sheet import INCOMPLETE
 
@@ -74,10 +74,10 @@ class _Saved:
 
 
 def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
-    referee = Referee(policy)
-    tables = _read(find_tables(paths), referee)
+    checker = PolicyChecker(policy)
+    tables = _read(find_tables(paths), checker)
     for table in tables:  # only now, since a rank can inherit from a later one
-        _rule_on_heirs(table, tables, referee)
+        _rule_on_heirs(table, tables, checker)
     contents = {table.path: table.contents() for table in tables}
     run = check_runs([path for path in paths if path.is_dir()], contents, _read_contents)
     for table in tables:
@@ -86,7 +86,7 @@ def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
             unchecked = [text for text in summary.unchecked if not any(own.endswith(text) for own in said)]
             check_summary(summary._replace(unchecked=unchecked), contents[table.path], table.suite)
     notes = [] if all(table.is_ours for table in tables) else [_LAX]
-    return Gated([*(table.suite for table in tables), run], notes, list(referee.notes()))
+    return Gated([*(table.suite for table in tables), run], notes, list(checker.notes()))
 
 
 def _suite_names(files: Sequence[Path]) -> list[str]:
@@ -96,21 +96,21 @@ def _suite_names(files: Sequence[Path]) -> list[str]:
 
 
 def _read_contents(path: Path) -> Contents:
-    return _read([path], Referee(Policy()))[0].contents()
+    return _read([path], PolicyChecker(Policy()))[0].contents()
 
 
-def _read(files: Sequence[Path], referee: Referee) -> list[_Saved]:
+def _read(files: Sequence[Path], checker: PolicyChecker) -> list[_Saved]:
     """Read the tables, and rule on all rows but those that inherited an error."""
     tables = {path: _Saved(path, Suite(name)) for path, name in zip(files, _suite_names(files), strict=True)}
-    for rebuilt in diagnose_tables(files, lambda path, place: _read_rows(tables[path], place, referee)):
+    for rebuilt in diagnose_tables(files, lambda path, place: _read_rows(tables[path], place, checker)):
         assert rebuilt.target
         table = tables[rebuilt.target]
-        _rule_on_rows(table, chain(_diagnosed_rows(rebuilt, table.stated), table.lone_rows), referee)
+        _rule_on_rows(table, chain(_diagnosed_rows(rebuilt, table.stated), table.lone_rows), checker)
         table.stated = []
     return list(tables.values())
 
 
-def _read_rows(table: _Saved, place: Place, referee: Referee) -> Table | None:
+def _read_rows(table: _Saved, place: Place, checker: PolicyChecker) -> Table | None:
     """Rule on a table of ours at once. Return one of the original's rebuilt, for it needs a diagnosis first."""
     ours, builder, stated = [], TableBuilder(), {}
     for cells in read_result_rows(table.path, table.add_other_sheet):
@@ -128,7 +128,7 @@ def _read_rows(table: _Saved, place: Place, referee: Referee) -> Table | None:
                 table.lone_rows.append(_lone_row(cells))
     table.is_ours = not (builder.rows or table.lone_rows)
     if table.is_ours:
-        _rule_on_rows(table, ours, referee)
+        _rule_on_rows(table, ours, checker)
         return None
     table.lone_rows += ours
     rebuilt = builder.finish(table.path, place)
@@ -150,20 +150,20 @@ def _diagnosed_rows(table: Table, stated: Sequence[Stated]) -> Iterator[_Judged]
         yield _Judged(evidence, origin or "", type(row.target.content) is Tensor)
 
 
-def _rule_on_rows(table: _Saved, rows: Iterable[_Judged], referee: Referee) -> None:
+def _rule_on_rows(table: _Saved, rows: Iterable[_Judged], checker: PolicyChecker) -> None:
     has_tensors = has_partner = is_checked = False
     for row, origin, is_tensor in rows:
         table.found[row.verdict] += 1
         has_tensors |= is_tensor
         has_partner |= row.verdict is not Verdict.WARNING
-        is_checked = is_checked or referee.could_fail(row)
+        is_checked = is_checked or checker.could_fail(row)
         if origin and row.verdict is Verdict.ERROR and not row.is_incomplete:
             table.places[row.name] = table.found.total()
             if origin == Origin.INHERITED:
                 table.heirs.append(row)
                 continue
             table.sources.append(row)
-        verdict, reason, entry = referee.rule(row)
+        verdict, reason, entry = checker.rule(row)
         table.suite.add_row(Case(row.name, verdict, reason), origin == Origin.INHERITED and not entry)
         table.suite.is_incomplete |= row.is_incomplete
     _add_markers(table)
@@ -175,7 +175,7 @@ def _rule_on_rows(table: _Saved, rows: Iterable[_Judged], referee: Referee) -> N
 
 def _add_markers(table: _Saved) -> None:
     """A row whose name is in parentheses stands for what is missing, or repeats the worst row of the later sheets."""
-    has_later_sheets = table.found.total() >= xlsx.MAX_ROWS
+    has_later_sheets = table.found.total() >= xlsx_writer.MAX_ROWS
     for marker in table.markers:
         if marker.name == INCOMPLETE:
             table.suite.add_gap(marker.reason)
@@ -194,11 +194,11 @@ def _naming_the_row(path: Path, cells: Cells) -> Iterator[None]:
         ) from None
 
 
-def _rule_on_heirs(table: _Saved, tables: Sequence[_Saved], referee: Referee) -> None:
-    sources = {reason: _source(reason, table, tables, referee) for reason in {row.reason: 0 for row in table.heirs}}
+def _rule_on_heirs(table: _Saved, tables: Sequence[_Saved], checker: PolicyChecker) -> None:
+    sources = {reason: _source(reason, table, tables, checker) for reason in {row.reason: 0 for row in table.heirs}}
     for row in _in_running_order(table, sources):
         source = sources[row.reason]
-        verdict, reason, entry = referee.rule_on_heir(row, source)
+        verdict, reason, entry = checker.rule_on_heir(row, source)
         table.suite.add_row(Case(row.name, verdict, reason), is_inherited=source is not None and not entry)
 
 
@@ -233,7 +233,7 @@ def _source_place(row: Evidence) -> str:
     return (match[2] or "") if match else ""
 
 
-def _source(reason: str, table: _Saved, tables: Sequence[_Saved], referee: Referee) -> Evidence | None:
+def _source(reason: str, table: _Saved, tables: Sequence[_Saved], checker: PolicyChecker) -> Evidence | None:
     """A reason names a call and not its row. Of several rows, one that still fails stands for them all."""
     match = _INHERITED.fullmatch(reason)
     if match is None:
@@ -243,7 +243,7 @@ def _source(reason: str, table: _Saved, tables: Sequence[_Saved], referee: Refer
     rows = [row for home in homes for row in home.sources if f"{row.name}.".startswith(f"{call}.")]
     return max(
         rows,
-        key=lambda row: (not referee.waives(row), (row.sizes.relative_l2 or 0.0) if row.sizes else float("inf")),
+        key=lambda row: (not checker.waives(row), (row.sizes.relative_l2 or 0.0) if row.sizes else float("inf")),
         default=None,
     )
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.profiler.framework.hwts import Mark, OperatorTime, executions, operator_times
 from msprobe.profiler.framework.task_descriptions import DeviceTask, Framework
-from msprobe.report.sheets.table_files import csv_text
 
 _COLUMNS = ("task_id", "stream_id", "block_dim", "full_op_name", "op_name", "op_type", "subgraph", "op_info")
 _RULE = "=" * 20

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from msprobe.core.files.output import ResultFolder
+from msprobe.formats.tables.cell_types import Cell
+from msprobe.formats.tables.csv_writer import csv_text
+from msprobe.formats.tables.xlsx_writer import Look, Workbook
 from msprobe.profiler.report.profile_document import Document, Section, Unit, Value
 from msprobe.profiler.report.profile_page import page_of
-from msprobe.report.sheets.cells import Cell
-from msprobe.report.sheets.table_files import csv_text
-from msprobe.report.sheets.xlsx import Look, Workbook
 
 SCHEMA = 1
 _DIGITS = 4  # the finest that a profiler writes

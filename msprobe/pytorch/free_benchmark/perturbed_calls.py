@@ -10,6 +10,7 @@ import torch
 from msprobe.capture.session import Session
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.text import printable
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.free_benchmark.checker import Checks, Inconsistency
 from msprobe.pytorch.free_benchmark.preheat import Preheat
@@ -21,7 +22,6 @@ from msprobe.pytorch.record.observer import is_in_backward
 from msprobe.pytorch.record.spelling import NEGATION, find_caller, typed_operator
 from msprobe.pytorch.record.tensors import is_batched
 from msprobe.pytorch.record.values import tensors_in
-from msprobe.report.sheets.table_files import csv_text
 
 log = logging.getLogger("msprobe")
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.read_table import read_whole_rows
 from msprobe.replay.outcomes import Status, worst_status
@@ -16,7 +17,6 @@ from msprobe.replay.run_ut.check_dump import Score
 from msprobe.replay.run_ut.result_files import BLANK, call_of, spelled
 from msprobe.replay.run_ut.standards import Standard, standard_of
 from msprobe.report.sheets.sheet import INCOMPLETE
-from msprobe.report.sheets.table_files import csv_text
 
 Row = dict[str, str]
 _RESULT, _ALGORITHM = "比对结果", "比对算法"

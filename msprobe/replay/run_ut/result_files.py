@@ -9,12 +9,12 @@ from pathlib import Path
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing, writing_into
 from msprobe.dump.model import Phase
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.read_table import read_rows
 from msprobe.replay.outcomes import CallCheck, Status
 from msprobe.replay.run_ut.standards import DETAIL_COLUMNS, MEASURES, MESSAGE, NAME, RESULT_COLUMNS, STATUS
 from msprobe.report.sheets.sheet import INCOMPLETE
-from msprobe.report.sheets.table_files import csv_text
 
 BLANK = " "
 _UNFINISHED = "run_ut has not finished: resume it with -csv_path"

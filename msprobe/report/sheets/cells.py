@@ -2,39 +2,12 @@
 
 import math
 import zlib
-from enum import Enum
 from typing import NamedTuple
 
 from msprobe.comparison.results import Row
 from msprobe.dump.model import Constant, Content, Malformed, Tensor
+from msprobe.formats.tables.cell_types import Cell, Flag
 from msprobe.report.sheets.columns import Dialect
-
-
-class Flag(Enum):
-    """A boolean cell. `True` itself equals 1, and would share its entry in the writers' caches."""
-
-    TRUE = True
-    FALSE = False
-
-    __hash__ = object.__hash__
-
-    def __str__(self) -> str:
-        return str(self.value)
-
-
-Cell = str | int | float | Flag  # numbers are finite; the empty string is an empty cell
-
-
-class Span:
-    """Neighbouring cells that many rows share. It hashes by identity, so a writer formats it only once."""
-
-    __slots__ = ("cells",)
-
-    def __init__(self, *cells: Cell) -> None:
-        self.cells = cells
-
-
-Cells = tuple[Cell | Span, ...]
 
 ABSENT = "N/A"
 UNSUPPORTED = "unsupported"
@@ -52,14 +25,6 @@ class Spelling(NamedTuple):
 
 UNMATCHED = Spelling(ABSENT, ABSENT, ABSENT, (ABSENT,) * 4)
 _NONE = Spelling("None", "None", ABSENT, ("None",) * 4)
-
-
-def flatten(row: Cells) -> list[Cell]:
-    return [cell for part in row for cell in (part.cells if type(part) is Span else (part,))]  # type: ignore[misc]
-
-
-def flag(truth: bool) -> Flag:
-    return Flag.TRUE if truth else Flag.FALSE
 
 
 def number(value: float) -> Cell:
@@ -173,7 +138,7 @@ def _spell_constant(constant: Constant) -> Spelling:
     if kind == "slice":
         return _NONE._replace(dtype=kind, shape="(3,)")
     keeps_its_name = kind == "ellipsis" or "ProcessGroup" in kind or type(value).__name__ not in _PYTHON_SCALARS
-    cell = flag(value) if isinstance(value, bool) else _statistic(value) if _is_number(value) else _as_text(value)
+    cell = Flag(value) if isinstance(value, bool) else _statistic(value) if _is_number(value) else _as_text(value)
     return Spelling(kind if keeps_its_name else str(type(value)), "[]", ABSENT, (cell,) * 4)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import pandas
 
-from msprobe.report.sheets.cells import Cell, Flag, flatten
+from msprobe.formats.tables.cell_types import Cell, Flag, flatten
 from msprobe.report.sheets.columns import DIFFS, METRICS
 from msprobe.report.sheets.sheet import Sheet
 

@@ -2,8 +2,8 @@
 
 from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Mode, Tensor, Value
+from msprobe.formats.tables.cell_types import Cell, CellRow
 from msprobe.report.sheets import cells, original_verdicts
-from msprobe.report.sheets.cells import Cell, Cells
 from msprobe.report.sheets.columns import GRAPH_COLUMNS, Dialect
 from msprobe.report.sheets.sheet import Sheet, our_cells
 
@@ -13,10 +13,10 @@ class GraphSheet(Sheet):
         super().__init__(table, dialect)
         self.columns = GRAPH_COLUMNS[table.mode]
 
-    def _call_rows(self, pair: CallPair) -> list[Cells]:
+    def _call_rows(self, pair: CallPair) -> list[CellRow]:
         return [self._row(row) for row in pair.rows]
 
-    def _row(self, row: Row) -> Cells:
+    def _row(self, row: Row) -> CellRow:
         target, bench = self._side(row.target), self._side(row.bench)
         identity = (cell for both in zip(target[:3], bench[:3], strict=True) for cell in both)
         accuracy, measures = _by_tensors(row) if self.table.mode is Mode.TENSOR else _by_statistics(row)

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from msprobe.comparison.results import CallPair, Row, Verdict
 from msprobe.dump.model import Content, Mode, Role, Tensor, dtype_of
+from msprobe.formats.tables.cell_types import Cell
 from msprobe.report.sheets import cells
-from msprobe.report.sheets.cells import ABSENT, Cell
+from msprobe.report.sheets.cells import ABSENT
 
 Complaint = tuple[int, str, str]  # the row's index in its call, `error` or `warning`, and why
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Content, Mode, Tensor, Value
+from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span, flatten
 from msprobe.report.sheets import cells, original_verdicts
-from msprobe.report.sheets.cells import ABSENT, Cell, Cells, Span
+from msprobe.report.sheets.cells import ABSENT
 from msprobe.report.sheets.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
@@ -36,16 +37,16 @@ class Sheet:
     def count_rows(self) -> int:
         return sum(len(pair.rows) for pair in self.table.calls) + len(self.table.absent)
 
-    def rows(self) -> Iterator[Cells]:
+    def rows(self) -> Iterator[CellRow]:
         """Each ends with the cells of our four columns."""
         for pair in self.table.calls:
             yield from self._call_rows(pair)
         for reason in self.table.absent:
             yield self._incomplete_row(reason)
 
-    def worst_row_from(self, start: int) -> Cells | None:
+    def worst_row_from(self, start: int) -> CellRow | None:
         """Return a copy of the worst row from number `start` on, named `CONTINUED`, or None if they all pass."""
-        rows = (dict(zip(self.columns, cells.flatten(row), strict=True)) for row in islice(self.rows(), start, None))
+        rows = (dict(zip(self.columns, flatten(row), strict=True)) for row in islice(self.rows(), start, None))
         worst = max(rows, key=self._failures)
         if not any(self._failures(worst)):
             return None
@@ -63,7 +64,7 @@ class Sheet:
             row["Verdict"] == Verdict.WARNING,
         )
 
-    def _call_rows(self, pair: CallPair) -> list[Cells]:
+    def _call_rows(self, pair: CallPair) -> list[CellRow]:
         mode, is_v26, known = self.table.mode, self.dialect is Dialect.V26, self._shared
         shared = [
             known.get((id(row.target.content), id(row.bench.content) if row.bench else 0)) or self._share(row)
@@ -74,13 +75,13 @@ class Sheet:
             for index, level, text in original_verdicts.call_complaints(pair, [s.complaints for s in shared], mode):
                 complaints.setdefault(index, []).append(f"{level}: {text}")
         stack = self._stack_text(pair.target.stack)
-        rows: list[Cells] = []
+        rows: list[CellRow] = []
         for row, (head, tail, _, warns) in zip(pair.rows, shared, strict=True):
             result, message = "pass", "[]" if is_v26 else row.reason
             if complaints and (own := complaints.get(len(rows))):
                 result = "error" if any(text.startswith("error") for text in own) else "warning"
                 message = json.dumps(own, ensure_ascii=False) if is_v26 else message
-            middle: Cells
+            middle: CellRow
             if mode is Mode.STATISTICS:
                 if not is_v26:
                     is_bad = warns or row.verdict is Verdict.ERROR
@@ -104,7 +105,7 @@ class Sheet:
         bench: Content = row.bench.content if row.bench else None
         t, b = cells.spell(target), cells.spell(bench) if row.bench else cells.UNMATCHED
         head: tuple[Cell, ...] = (t.dtype, b.dtype, t.shape, b.shape, t.requires_grad, b.requires_grad)
-        same_grad = cells.flag(t.requires_grad == b.requires_grad)
+        same_grad = Flag.TRUE if t.requires_grad == b.requires_grad else Flag.FALSE
         tail = (*t.statistics, *b.statistics, same_grad)
         if table.mode is Mode.CHECKSUM:
             head += (cells.checksum(target), cells.checksum(bench) if row.bench else ABSENT, same_grad)
@@ -123,7 +124,7 @@ class Sheet:
             return ABSENT
         return self._stacks.get(id(stack)) or self._stacks.setdefault(id(stack), str(list(stack)))
 
-    def _incomplete_row(self, reason: str) -> Cells:
+    def _incomplete_row(self, reason: str) -> CellRow:
         mode = self.table.mode
         row: dict[str, Cell] = {
             NAME: INCOMPLETE,

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from types import TracebackType
 
-from msprobe.report.sheets.cells import Cell, Cells, Flag, Span
+from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span
 
 MAX_ROWS = 1_048_575  # Excel's limit, less the header
 MAX_TEXT = 32_767  # UTF-16 units in a cell
@@ -54,7 +54,7 @@ _STYLES = (
     + '</cellXfs><cellStyles count="1"><cellStyle name="Normal" xfId="0" builtinId="0"/></cellStyles></styleSheet>'
 )
 
-StyledRow = tuple[Look, Cells]
+StyledRow = tuple[Look, CellRow]
 
 
 class Workbook:
