@@ -12,7 +12,7 @@ import numpy as np
 from msprobe.core.files.output import write_error
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.dump.frames import Frame
-from msprobe.dump.write.writer import DumpWriter
+from msprobe.dump.write.numpy_dump import DumpWriter
 
 _TOKENS, _WIDTH, _HIDDEN, _LAYERS = 24, 64, 176, 3
 _FAULTY_MATMUL = 12  # the second layer's first feed-forward product

@@ -210,9 +210,9 @@ class Step:
             if self._task != "structure":
                 self._journal.add(entry.name, entry.record)
             if entry.stack:
-                self._journal.locate(entry.name, entry.stack)
+                self._journal.set_stack(entry.name, entry.stack)
             if self._has_modules and entry.phase is not Phase.PARAMETER_GRADIENTS:
-                self._journal.place(entry.name, next(entry.call.enclosing_names(entry.phase), None))
+                self._journal.set_parent(entry.name, next(entry.call.enclosing_names(entry.phase), None))
         if self._sender and not self.has_failed:
             self._sender.send_records({entry.name: entry.record for entry in entries if not entry.call.is_module})
 

@@ -277,7 +277,7 @@ class Table:
     absent: list[str] = field(default_factory=list)  # what could not be compared, where no row can say so
     bench_only_calls: list[Call] = field(default_factory=list)
     bench_only_rows: int = 0
-    first_generation: bool = False  # mindstudio-probe 1.x wrote both dumps
+    is_original_v1: bool = False  # mindstudio-probe 1.x wrote both dumps
     across_frameworks: bool = False
     can_be_replayed: bool = False  # the target is a PyTorch dump.json
 

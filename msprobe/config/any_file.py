@@ -17,53 +17,55 @@ from msprobe.config.yaml_file import load_yaml
 from msprobe.core.errors import UserError
 
 
-class Review(NamedTuple):
+class CheckedFile(NamedTuple):
     kind: str  # with its article
     remarks: list[Remark]
 
 
-def review_file(path: Path) -> Review:
+def check_file(path: Path) -> CheckedFile:
     try:
         return _review_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else _review_json(path)
     except UserError as error:
-        return Review("a file", [Remark(Severity.ERROR, error.cause.removeprefix(f"{path}: "), error.remedy)])
+        return CheckedFile("a file", [Remark(Severity.ERROR, error.cause.removeprefix(f"{path}: "), error.remedy)])
 
 
-def _review_json(path: Path) -> Review:
+def _review_json(path: Path) -> CheckedFile:
     content = load_json(path, EXAMPLE)
     keys = set(content) if isinstance(content, dict) else set()
     if len(keys.intersection(compare_input.KEYS)) <= len(keys.intersection(Config.model_fields)):
         config, remarks = check_config(content, str(path))
-        return Review(f"a config for the task {config.task}", remarks)
+        return CheckedFile(f"a config for the task {config.task}", remarks)
     given = compare_input.parse_compare_input(content, str(path))
     absent = [side for side in (given.target, given.bench, given.stack) if side and not os.path.exists(side)]
     remedy = "check the path; a relative one starts at the working folder"
-    return Review("an input.json", [Remark(Severity.WARNING, f"{side} does not exist here", remedy) for side in absent])
+    return CheckedFile(
+        "an input.json", [Remark(Severity.WARNING, f"{side} does not exist here", remedy) for side in absent]
+    )
 
 
-def _review_yaml(path: Path) -> Review:
+def _review_yaml(path: Path) -> CheckedFile:
     content = load_yaml(path, as_text=True)
     if not content:
         raise UserError(f"{path} is empty", remedy="check that this is the file you meant")
     if not isinstance(content, dict):
         load_matching(api_mapping=path)
-        return Review("an API mapping", [])
+        return CheckedFile("an API mapping", [])
     if "dump_path" in content or "npu_path" in content:
         raise UserError(
             f"{path} holds the keys of a JSON file", remedy="write it as JSON, under a name ending in .json"
         )
     if "compare_index" in content or isinstance(content.get("api"), list):
         load_merge_choice(path)
-        return Review("a choice of rows for merge_result", [])
+        return CheckedFile("a choice of rows for merge_result", [])
     lists = [key for key, value in content.items() if isinstance(value, list)]
     if {"version", "tolerances", "accept"} & content.keys() or any(closest(k, ("tolerances", "accept")) for k in lists):
         load_policy(path)
-        return Review("a policy", [])
+        return CheckedFile("a policy", [])
     if any(isinstance(value, dict) for value in content.values()):
         load_matching(layer_mapping=path)
-        return Review("a layer mapping", [])
+        return CheckedFile("a layer mapping", [])
     if any(word in str(key).split(".") for key in content for word in ("forward", "backward", "parameters_grad")):
         load_matching(data_mapping=path)
-        return Review("a data mapping", [])
+        return CheckedFile("a data mapping", [])
     load_matching(cell_mapping=path)
-    return Review("a cell mapping", [])
+    return CheckedFile("a cell mapping", [])

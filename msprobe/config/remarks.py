@@ -18,7 +18,7 @@ class Remark(NamedTuple):
     remedy: str
 
 
-def setting(key: str, value: object) -> str:
+def describe_setting(key: str, value: object) -> str:
     pieces = json.JSONEncoder(ensure_ascii=False, default=str).iterencode(value)
     text = "".join(islice(pieces, 200))  # never all of it, which may be nested up to the limit of recursion
     return f'"{key:.100}" is {text if len(text) <= 160 else text[:157] + "..."}'

@@ -7,7 +7,7 @@ from typing import NamedTuple
 _MAX_DEPTH = 4
 
 
-class Disagreement(NamedTuple):
+class SettingDifference(NamedTuple):
     key: str
     target: str
     bench: str
@@ -16,10 +16,10 @@ class Disagreement(NamedTuple):
         return f"{self.key} is {self.target} against {self.bench}"
 
 
-def disagreements(target: Mapping[str, object], bench: Mapping[str, object]) -> list[Disagreement]:
+def compare_settings(target: Mapping[str, object], bench: Mapping[str, object]) -> list[SettingDifference]:
     ours, theirs = _flat(target, "", 0), _flat(bench, "", 0)
     sides = ((key, ours.get(key, "not set"), theirs.get(key, "not set")) for key in ours | theirs)
-    return [Disagreement(key, f"{a:.200}", f"{b:.200}") for key, a, b in sides if a != b]
+    return [SettingDifference(key, f"{a:.200}", f"{b:.200}") for key, a, b in sides if a != b]
 
 
 def _flat(settings: Mapping[str, object], prefix: str, depth: int) -> dict[str, str]:

@@ -170,7 +170,7 @@ class Dump:
     tensor_folder: Path
     framework: str = "pytorch"
     level: str | None = None
-    first_generation: bool = False  # written by the original's 1.x
+    is_original_v1: bool = False  # written by the original's 1.x
     damage: str | None = None  # why calls are missing from the end
     notes: list[str] = field(default_factory=list)
     format: Format = Format.RECORDS

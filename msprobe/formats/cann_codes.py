@@ -45,5 +45,5 @@ def require_layout(name: object) -> None:
         raise UserError(f"there is no layout {name!r}", remedy="name one such as NCHW, NHWC, HWCN, NCDHW or ND")
 
 
-def groups_in(code: int) -> int:
+def group_count(code: int) -> int:
     return code >> 8 & 0xFFFF if code > 0 else 0

@@ -67,7 +67,7 @@ def slabs(tensor: Readable, spread: int = 1) -> Iterator[Array]:
         pending += [(*box[:axis], part, *box[axis + 1 :]) for part in (box[axis][cut:], box[axis][:cut])]
 
 
-def held(array: Array, dtype: Dtype) -> LazyTensor:
+def from_array(array: Array, dtype: Dtype) -> LazyTensor:
     return LazyTensor(dtype, array.shape, lambda box: np.asarray(array[tuple(map(as_slice, box))]))
 
 
@@ -94,7 +94,7 @@ def reshaped(tensor: Readable, shape: tuple[int, ...]) -> Readable:
         return tensor
     if isinstance(tensor, StoredTensor) and tensor.strides == contiguous_strides(tensor.shape):
         return replace(tensor, shape=shape, strides=contiguous_strides(shape))
-    return held(tensor.read().reshape(shape), tensor.dtype)
+    return from_array(tensor.read().reshape(shape), tensor.dtype)
 
 
 def with_unit_axes(tensor: Readable, shape: tuple[int, ...]) -> Readable:

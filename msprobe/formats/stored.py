@@ -189,14 +189,14 @@ class StoredTensor:
         return -block if self.negated else block
 
 
-class Foreign(NamedTuple):
+class NotLoaded(NamedTuple):
     """Something in a file that is neither a tensor nor a plain value, and was not loaded."""
 
     reason: str
 
 
 # What a file holds, by key. The key is None where the whole file is one tensor.
-Members = dict[str | None, StoredTensor | Foreign | bool | int | float | str]
+Members = dict[str | None, StoredTensor | NotLoaded | bool | int | float | str]
 
 
 @cache

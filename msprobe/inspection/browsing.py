@@ -17,7 +17,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import WorkerPool
 from msprobe.dump.frames import parse_frame
 from msprobe.dump.model import Content, Malformed, Role, Tensor, Value
-from msprobe.dump.read.description import statistics_of
+from msprobe.dump.read.describe_files import statistics_of
 from msprobe.inspection.opening import Opened
 from msprobe.pipeline.stages import pairing_for
 

@@ -10,7 +10,7 @@ from msprobe.comparison.measure.tensor_pairs import Source
 from msprobe.comparison.results import Kind
 from msprobe.core.dtypes import coarser
 from msprobe.core.statistics.difference import Deviation, Difference
-from msprobe.core.statistics.elements import Element, Worst, compare_elements
+from msprobe.core.statistics.elements import Element, WorstElements, compare_elements
 from msprobe.core.statistics.metrics import measure_blocks
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import BLOCK
@@ -33,7 +33,7 @@ class Closeness(NamedTuple):
 
 def measure_closeness(target: Readable, bench: Readable, absolute: float, relative: float, listed: int) -> Closeness:
     """An element fails if it is NaN, or off by more than `absolute + relative * |bench|`."""
-    count, failing, worst = max(target.count, bench.count), 0, Worst(listed)
+    count, failing, worst = max(target.count, bench.count), 0, WorstElements(listed)
     first: list[Element] = []
     first_failing: list[Element] = []
     for compared in compare_elements(_padded(target, count), _padded(bench, count)):

@@ -12,13 +12,13 @@ from msprobe.ascend.files.slices import read_operator
 from msprobe.core.dtypes import Dtype, find_dtype
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.reading import regular_file_size
-from msprobe.dump.read.bare_files import KERNEL_FILE, LOOSE_SUFFIXES
-from msprobe.formats.any_tensor_file import list_members, locate_tensor
+from msprobe.dump.read.bare_files import KERNEL_FILE
 from msprobe.formats.cann_codes import require_layout
 from msprobe.formats.lazy import Readable
-from msprobe.formats.npz import list_npz
-from msprobe.formats.pt import list_pt
-from msprobe.formats.stored import Foreign, Members, StoredTensor
+from msprobe.formats.stored import Members, NotLoaded, StoredTensor
+from msprobe.formats.tensor_files.npz import list_npz
+from msprobe.formats.tensor_files.pt import list_pt
+from msprobe.formats.tensor_files.registry import READERS, list_members, locate_tensor
 
 Member = TypeVar("Member")
 _LISTED = 12
@@ -44,7 +44,7 @@ def open_tensor(path: Path, reading: Reading) -> Opened:
     try:
         if not regular_file_size(path):
             raise TensorFileError("it is empty")
-        if suffix in (*LOOSE_SUFFIXES, ".bin", ".pkl"):
+        if suffix in (*READERS, ".bin", ".pkl"):
             return _from_plain_file(path, suffix, reading)
         if suffix[1:].isalpha() and suffix not in (".pb", ".quant"):
             remedy = "name a .npy, .npz, .pt, .safetensors or ATB .bin file, or an Ascend dump"
@@ -72,7 +72,7 @@ def _from_plain_file(path: Path, suffix: str, reading: Reading) -> Opened:
     usable = {key: member for key, member in members.items() if key == reading.key or type(member) is StoredTensor}
     key, member = _choose(usable or members, reading.key)
     if not isinstance(member, StoredTensor):
-        cause = member.reason if isinstance(member, Foreign) else f"it holds {member!r:.80}, and not a tensor"
+        cause = member.reason if isinstance(member, NotLoaded) else f"it holds {member!r:.80}, and not a tensor"
         raise TensorFileError(cause, remedy="name a tensor; --dtype settles one of raw bytes")
     if declared and declared.size != member.dtype.size:
         cause = f"its elements are {member.dtype.name}, which is not as wide as {declared.name}"

@@ -62,7 +62,7 @@ def run_job(
         notes = output and notes_folder(output.folder, request.target, request.bench)
         # Around the result folder, so that the notes go only once the results are in place.
         memory = stack.enter_context(RememberingPool(pool, notes, request.resumes)) if notes else None
-        folder = stack.enter_context(ResultFolder(output.folder, sweeps=request.resumes)) if output else None
+        folder = stack.enter_context(ResultFolder(output.folder, cleans_up=request.resumes)) if output else None
         publisher = writer(folder, output) if folder and output else None
         tables = run.tables(memory or pool, progress) if isinstance(run, Run) else run.tables()
         count = 0

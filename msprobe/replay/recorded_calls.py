@@ -9,7 +9,7 @@ from msprobe.core.errors import UserError
 from msprobe.dump.model import Dump, Format, Phase
 from msprobe.dump.names import parse_call_name
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
-from msprobe.dump.read.layout import find_dumps
+from msprobe.dump.read.find_dumps import find_dumps
 
 Record = dict[str, Any]
 # They bring values into a run, or onto a device, and compute nothing that a reference could.

@@ -14,8 +14,8 @@ from msprobe.core.files.reading import read_bytes
 from msprobe.diagnosis.nonfinite.first_calls import Meeting, Odd, Onset, search_calls
 from msprobe.dump.model import Dump, Format, Malformed, Tensor, Value, enclosing_modules
 from msprobe.dump.read.dump_json import MAX_JSON_BYTES, attach_parents, attach_stacks, is_idle, read_dump
+from msprobe.dump.read.find_dumps import DumpFile, find_dumps
 from msprobe.dump.read.json_stream import JsonStream
-from msprobe.dump.read.layout import DumpFile, find_dumps
 
 
 class Anomaly(NamedTuple):

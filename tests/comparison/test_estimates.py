@@ -16,7 +16,7 @@ from msprobe.core.statistics.difference import Deviation
 from msprobe.core.statistics.sample import sample_values, stored_places
 from msprobe.core.statistics.sums import KernelOptions
 from msprobe.dump.read.dump_json import read_dump
-from msprobe.formats.samples import decode_sample
+from msprobe.dump.samples import decode_sample
 from msprobe.pytorch.record import tensor_statistics
 
 GENERATOR = torch.Generator().manual_seed(0)

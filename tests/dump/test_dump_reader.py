@@ -58,7 +58,7 @@ def test_call_names_of_every_generation_are_parsed_from_the_right(name, parts):
 def test_framework_and_generation_are_told_from_the_dump(tmp_path, header, leaf, expected):
     dump = read_dump(write(tmp_path, {CALL: {"output": [leaf]}}, **header))
 
-    assert (dump.framework, dump.first_generation) == expected
+    assert (dump.framework, dump.is_original_v1) == expected
 
 
 @pytest.mark.parametrize(

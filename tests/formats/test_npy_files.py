@@ -7,8 +7,8 @@ from numpy.lib import format as npy_format
 
 from msprobe.core.dtypes import DTYPES
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.any_tensor_file import locate_tensor
 from msprobe.formats.stored import numpy_dtype
+from msprobe.formats.tensor_files.registry import locate_tensor
 
 NAMES = [name for name in DTYPES if not name.endswith("complex32")]
 

@@ -9,7 +9,7 @@ import pytest
 
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.any_tensor_file import locate_tensor
+from msprobe.formats.tensor_files.registry import locate_tensor
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PyTorch calls some of its dtypes experimental

@@ -8,8 +8,8 @@ import zipfile
 import pytest
 
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.any_tensor_file import locate_tensor
 from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES
+from msprobe.formats.tensor_files.registry import locate_tensor
 
 STORAGE = b"(Vstorage\nctorch\nFloatStorage\nV0\nVnpu:0\nI4\ntQ"
 

@@ -7,13 +7,13 @@ import pytest
 
 from msprobe.core.errors import TensorFileError
 from msprobe.core.statistics.sums import BLOCK
-from msprobe.formats.any_tensor_file import locate_tensor
+from msprobe.formats.tensor_files.registry import locate_tensor
 
 # VmHWM, because `ru_maxrss` starts from the parent's peak.
 MEASURE_AND_PRINT_PEAK = """
 import re, sys
 from msprobe.core.statistics.metrics import measure_blocks
-from msprobe.formats.any_tensor_file import locate_tensor
+from msprobe.formats.tensor_files.registry import locate_tensor
 stored = locate_tensor(sys.argv[1])
 measure_blocks(stored.blocks(), stored.blocks(), stored.dtype, stored.dtype)
 print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024)

@@ -9,7 +9,7 @@ from command import compare, run
 from dump_builder import DumpBuilder
 from small_runs import X, two_sides
 
-from msprobe.config.remarks import setting
+from msprobe.config.remarks import describe_setting
 
 
 def test_a_comparison_with_a_threshold_that_is_no_number_is_still_judged(tmp_path):
@@ -60,4 +60,4 @@ def test_an_endless_total_time_is_a_bad_row(tmp_path):
 def test_a_value_nested_as_deep_as_json_allows_is_shown_in_part():
     value = functools.reduce(lambda inner, _: [inner], range(100_000), [])
 
-    assert setting("x", value) == f'"x" is {"[" * 157}...'
+    assert describe_setting("x", value) == f'"x" is {"[" * 157}...'

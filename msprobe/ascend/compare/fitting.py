@@ -22,8 +22,8 @@ from msprobe.ascend.graph.fusion import Output
 from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.formats.cann_codes import LAYOUTS
-from msprobe.formats.lazy import Opener, Readable, held, reshaped
-from msprobe.formats.npy import locate_npy
+from msprobe.formats.lazy import Opener, Readable, from_array, reshaped
+from msprobe.formats.tensor_files.npy import locate_npy
 
 _OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 
@@ -116,4 +116,4 @@ def _with_shape(opener: Opener, shape: Shape) -> Readable:
 
 def _first(opener: Opener, count: int) -> Readable:
     tensor = opener()
-    return held(next(tensor.blocks(count)), tensor.dtype)
+    return from_array(next(tensor.blocks(count)), tensor.dtype)

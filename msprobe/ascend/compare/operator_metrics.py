@@ -16,8 +16,8 @@ from msprobe.core.statistics.difference import Difference
 from msprobe.core.statistics.metrics import measure_blocks
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.dump.model import Tensor
-from msprobe.dump.read.description import statistics_of
-from msprobe.formats.lazy import held
+from msprobe.dump.read.describe_files import statistics_of
+from msprobe.formats.lazy import from_array
 from msprobe.formats.stored import widened
 
 _HELD_BYTES = 64 << 20  # up to this a tensor is unpacked once, and not for each of the three passes
@@ -55,7 +55,7 @@ def _described(label: str, source: Source) -> tuple[Side, Tensor]:
     if not stored.count:
         return side, Tensor(dtype, shape)
     if stored.count * stored.dtype.size <= _HELD_BYTES:
-        side = side._replace(stored=held(next(side.blocks(stored.count)).reshape(shape), stored.dtype))
+        side = side._replace(stored=from_array(next(side.blocks(stored.count)).reshape(shape), stored.dtype))
     return side, Tensor(dtype, shape, *statistics_of(side.stored))
 
 

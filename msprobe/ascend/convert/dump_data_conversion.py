@@ -22,9 +22,9 @@ from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import writing_into
 from msprobe.core.files.reading import regular_file_size
 from msprobe.formats.cann_codes import DUMP_DTYPES, LAYOUTS
-from msprobe.formats.lazy import Readable, held
-from msprobe.formats.npy import locate_npy
-from msprobe.formats.writers import write_bytes, write_npy
+from msprobe.formats.lazy import Readable, from_array
+from msprobe.formats.tensor_files.npy import locate_npy
+from msprobe.formats.tensor_files.writers import write_bytes, write_npy
 
 _SUFFIXES = {"caffe": ".pb", "tf": ".pb", "quant": ".quant"}
 _OFFLINE_OUTPUT = re.compile(r"(.+)\.([0-9]{1,4})\.(npy|data|bin|txt)")
@@ -114,7 +114,7 @@ def _read_output(path: Path) -> Readable:
     if path.suffix != ".txt":
         return Payload(str(path), 0, size, size).as_bytes()
     try:
-        return held(np.loadtxt(path, np.float32, encoding="utf-8-sig"), DTYPES["float32"])
+        return from_array(np.loadtxt(path, np.float32, encoding="utf-8-sig"), DTYPES["float32"])
     except ValueError as error:
         raise TensorFileError(f"it is not a table of numbers: {error!s:.200}", "save it with numpy.savetxt") from None
 

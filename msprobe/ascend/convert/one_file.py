@@ -20,9 +20,9 @@ from msprobe.ascend.files.overflow_records import read_record
 from msprobe.ascend.files.slices import on_its_own, read_operator
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing
-from msprobe.formats.atb import locate_atb
 from msprobe.formats.lazy import Readable
-from msprobe.formats.writers import write_bytes, write_npy, write_pt
+from msprobe.formats.tensor_files.atb import locate_atb
+from msprobe.formats.tensor_files.writers import write_bytes, write_npy, write_pt
 
 _MAX_NAME_BYTES = 254
 

@@ -17,7 +17,7 @@ from msprobe.ascend.files.overflow_records import Overflow, overflows_in, read_r
 from msprobe.ascend.files.slices import read_operator
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import ResultFolder
-from msprobe.dump.read.description import statistics_of
+from msprobe.dump.read.describe_files import statistics_of
 
 
 class _File(NamedTuple):

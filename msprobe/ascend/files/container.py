@@ -8,7 +8,7 @@ from msprobe.ascend.files.device_tensor import DeviceTensor, Payload
 from msprobe.ascend.files.header_messages import decode_header
 from msprobe.core.errors import TensorFileError
 from msprobe.core.files.reading import regular_file_size
-from msprobe.formats.cann_codes import DUMP_DTYPES, UNDEFINED, dtype_name, groups_in, layout_name
+from msprobe.formats.cann_codes import DUMP_DTYPES, UNDEFINED, dtype_name, group_count, layout_name
 
 MAX_HEADER_BYTES = 64 << 20
 _MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's own limit
@@ -86,7 +86,7 @@ class _Header:
             tuple(record.shape.dim),
             tuple(record.original_shape.dim) if record.HasField("original_shape") else None,
             None if origin is None else layout_name(origin.format),
-            max(record.sub_format or groups_in(record.format), 1),
+            max(record.sub_format or group_count(record.format), 1),
             record.address,
             (origin.name.decode(errors="replace"), origin.output_index) if origin is not None and origin.name else None,
         )

@@ -9,7 +9,7 @@ import numpy as np
 from msprobe.core.dtypes import DTYPES, Dtype, find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.formats.cann_codes import UINT1, UNDEFINED
-from msprobe.formats.lazy import Readable, held
+from msprobe.formats.lazy import Readable, from_array
 from msprobe.formats.stored import StoredTensor, contiguous_strides
 
 Shape = tuple[int, ...]
@@ -72,10 +72,12 @@ class DeviceTensor:
             parts = [part.open().read() for part in self.slices]
             if self.sliced_axis is None and len({part.tobytes() for part in parts}) > 1:
                 raise TensorFileError("it is not cut along any axis, and its FFTS+ slices differ", "compare with -ffts")
-            return held(parts[0] if self.sliced_axis is None else np.concatenate(parts, self.sliced_axis), self.dtype)
+            return from_array(
+                parts[0] if self.sliced_axis is None else np.concatenate(parts, self.sliced_axis), self.dtype
+            )
         if self.dtype_name == UINT1:
             bits = np.unpackbits(self._stored().read(), count=math.prod(self.shape))
-            return held(bits.reshape(self.shape), self.dtype)
+            return from_array(bits.reshape(self.shape), self.dtype)
         return self._stored()
 
     def _stored(self) -> StoredTensor:

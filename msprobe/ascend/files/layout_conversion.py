@@ -13,7 +13,7 @@ from msprobe.ascend.files.layout_scripts import LayoutScripts, run_script
 from msprobe.ascend.files.layouts import MATRIX, PACKINGS, PLAIN, Shape, Sizes
 from msprobe.core.errors import TensorFileError
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.formats.lazy import LazyTensor, Readable, as_slice, held, permuted, reshaped, sliced, with_unit_axes
+from msprobe.formats.lazy import LazyTensor, Readable, as_slice, from_array, permuted, reshaped, sliced, with_unit_axes
 from msprobe.formats.stored import Box
 
 ND = "ND"
@@ -47,7 +47,7 @@ class Conversion:
         letters = "".join(matrix_axes(logical.shape) if self.layout == MATRIX else sizes)
         array = logical.read().reshape((1,) * (len(letters) - len(sizes)) + logical.shape)
         groups = groups_of(replace(tensor, layout=self.layout))
-        return held(layouts.pack(array, letters, self.layout, self.shape[-1], groups), tensor.dtype)
+        return from_array(layouts.pack(array, letters, self.layout, self.shape[-1], groups), tensor.dtype)
 
 
 class _Logical(NamedTuple):
@@ -176,7 +176,7 @@ def _reordered(tensor: DeviceTensor, sizes: Sizes) -> Readable:
 
 def _unpacked(tensor: DeviceTensor, sizes: Sizes) -> Readable:
     if groups_of(tensor) > 1 or 0 in sizes.values():
-        return held(layouts.unpack(tensor.open().read(), tensor.layout, sizes, groups_of(tensor)), tensor.dtype)
+        return from_array(layouts.unpack(tensor.open().read(), tensor.layout, sizes, groups_of(tensor)), tensor.dtype)
     tiled = reshaped(tensor.open(), layouts.tiled_shape(tensor.layout, sizes, tensor.shape[-1]))
     read_box = partial(_read_tiles, tiled, layouts.axis_order(tensor.layout, sizes), "".join(sizes))
     return LazyTensor(tensor.dtype, tuple(sizes.values()), read_box)

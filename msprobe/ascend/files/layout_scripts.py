@@ -10,7 +10,7 @@ from msprobe.ascend.files.device_tensor import DeviceTensor, Shape
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.user_code import find_scripts, load_function
-from msprobe.formats.lazy import Readable, held
+from msprobe.formats.lazy import Readable, from_array
 from msprobe.formats.stored import widened
 
 _SIGNATURE = "define convert(shape_from, shape_to, array), with a fourth parameter for the groups of FRACTAL_Z"
@@ -54,4 +54,4 @@ def run_script(path: str, tensor: DeviceTensor, shape: Shape, cut: bool) -> Read
             cause = f"{path} returned shape {list(array.shape)}, which does not hold {list(shape)}"
             raise TensorFileError(cause, remedy="correct the script, or the shape")
         array = array[tuple(map(slice, shape))]
-    return held(array.astype(array.dtype.newbyteorder("="), copy=False), dtype)
+    return from_array(array.astype(array.dtype.newbyteorder("="), copy=False), dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from msprobe.ascend.files.device_tensor import DeviceTensor, Payload, Shape
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.cann_codes import RUNTIME_DTYPES, dtype_name, groups_in, layout_name
+from msprobe.formats.cann_codes import RUNTIME_DTYPES, dtype_name, group_count, layout_name
 
 MAGIC = b"\x5a" * 4
 _INPUTS, _OUTPUTS = 4, 5
@@ -37,7 +37,7 @@ def _tensors(section: bytes, tag: int, next_payload: Callable[[int], Payload]) -
             _sizes(nested.get(_SHAPE, b"")),
             _sizes(nested[_LOGICAL_SHAPE]) if _LOGICAL_SHAPE in nested else None,
             layout_name(origin[2]) if origin else None,
-            max(groups_in(layout), 1),
+            max(group_count(layout), 1),
             address,
             (name, origin[0]) if name and origin else None,
         )

@@ -15,12 +15,12 @@ from msprobe.ascend.report.operator_sheet import operator_pairs
 from msprobe.comparison.results import Row, Table
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import replacing, writing_into
-from msprobe.core.statistics.elements import Compared, Element, Worst, compare_elements
+from msprobe.core.statistics.elements import ComparedBlock, Element, WorstElements, compare_elements
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.text import printable
 from msprobe.dump.model import Malformed
 from msprobe.formats.lazy import Readable, permuted
-from msprobe.formats.writers import write_npy
+from msprobe.formats.tensor_files.writers import write_npy
 
 
 class DetailRequest(NamedTuple):
@@ -36,7 +36,7 @@ def write_detail(table: Table, request: DetailRequest, folder: Path) -> tuple[li
     target, bench, letters = _open(row)
     stem = re.sub(r"[/\\\0]", "_", f"{call.name[-200:]}_{request.slot.replace('.', '_')}")
     header = f"Index,{letters},NPUDump,GroundTruth,AbsoluteError,RelativeError"
-    worst = {"absolute": Worst(request.top), "relative": Worst(request.top)}
+    worst = {"absolute": WorstElements(request.top), "relative": WorstElements(request.top)}
     extremes = {"Absolute": [math.inf, -math.inf], "Relative": [math.inf, -math.inf]}
     files = [folder / f"{stem}.npy"]
 
@@ -118,7 +118,7 @@ def _open(row: Row) -> tuple[Readable, Readable, str]:
     return permuted(ours, axes), permuted(theirs, axes), " ".join(usual)
 
 
-def _ratios(compared: Compared) -> Array:
+def _ratios(compared: ComparedBlock) -> Array:
     """0 where the ground truth is 0, since there is no relative error; NaN where only one side is finite."""
     with np.errstate(all="ignore"):
         is_exempt = (compared.gaps == 0) | ((compared.bench == 0) & np.isfinite(compared.gaps))

@@ -9,19 +9,19 @@ from typing import Any
 
 from msprobe.cli import console
 from msprobe.cli.status import ExitStatus
-from msprobe.config.any_file import review_file
+from msprobe.config.any_file import check_file
 from msprobe.config.config_json.schema import Config
 from msprobe.config.config_json.starter import EVERYDAY_KEYS, as_json, starter_config
-from msprobe.config.config_json.validation import check_config_file, explained
+from msprobe.config.config_json.validation import check_config_file, describe_remark
 from msprobe.config.remarks import Severity
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing, write_error
 from msprobe.core.files.reading import user_path
-from msprobe.core.settings import disagreements
+from msprobe.core.settings import compare_settings
 from msprobe.core.text import counted, printable
 from msprobe.dump.model import Format
 from msprobe.dump.read.dump_json import read_settings
-from msprobe.dump.read.layout import DUMP_FILES, find_dumps
+from msprobe.dump.read.find_dumps import DUMP_FILES, find_dumps
 
 _ACTIONS = """actions:
   validate FILE...  check config.json, input.json, mapping and policy files; exit with 2 if one is at fault
@@ -48,13 +48,13 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
 def _validate(paths: list[Path], _task: str) -> ExitStatus:
     status = ExitStatus.OK
     for path in paths:
-        kind, remarks = review_file(path)
+        kind, remarks = check_file(path)
         errors = sum(remark.severity is Severity.ERROR for remark in remarks)
         outcome = counted(errors, "error") if errors else f"valid, as {kind}"
         console.say(printable(f"{path}: {outcome}"))
         for remark in remarks:
             console.say(
-                f"  {remark.severity.value}: {printable(explained(remark))}\n    try: {printable(remark.remedy)}"
+                f"  {remark.severity.value}: {printable(describe_remark(remark))}\n    try: {printable(remark.remedy)}"
             )
         status = ExitStatus.UNUSABLE if errors else status
     return status
@@ -91,7 +91,7 @@ def _diff(paths: list[Path], _task: str) -> ExitStatus:
         dump, other = (a, b) if _is_dump(a) else (b, a)
         reason = "is not a dump" if os.path.exists(other) else "does not exist"
         raise UserError(f"{dump} is a dump, and {other} {reason}", remedy="name two configs, or two dumps")
-    found = _dump_differences(a, b) if _is_dump(a) else list(map(str, disagreements(_effective(a), _effective(b))))
+    found = _dump_differences(a, b) if _is_dump(a) else list(map(str, compare_settings(_effective(a), _effective(b))))
     console.say("\n".join(map(printable, found)) or "no setting differs")
     return ExitStatus.FAILED if found else ExitStatus.OK
 
@@ -114,7 +114,7 @@ def _dump_differences(a: Path, b: Path) -> list[str]:
     found: dict[str, None] = {}
     for pair in pairs or [(next(iter(ours.values())), next(iter(theirs.values())))]:
         shared = [key for key in pair[0] if key in pair[1]]
-        found |= dict.fromkeys(map(str, disagreements(*({key: side[key] for key in shared} for side in pair))))
+        found |= dict.fromkeys(map(str, compare_settings(*({key: side[key] for key in shared} for side in pair))))
     return list(found)
 
 

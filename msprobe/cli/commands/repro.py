@@ -9,7 +9,7 @@ from msprobe.cli.status import ExitStatus
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 from msprobe.dump.model import Phase
-from msprobe.dump.read.layout import find_dumps
+from msprobe.dump.read.find_dumps import find_dumps
 from msprobe.replay.recorded_calls import one_dump_file, read_calls
 from msprobe.replay.workers import require_pytorch
 from msprobe.report.summary_text import Line

@@ -14,7 +14,7 @@ from msprobe.config.config_json.run_ut_section import load_replay_settings
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import optional_path, user_path
 from msprobe.core.text import counted
-from msprobe.dump.read.layout import find_dumps
+from msprobe.dump.read.find_dumps import find_dumps
 from msprobe.replay.outcomes import ReplayOptions, Status
 from msprobe.replay.recorded_calls import RecordedCall, one_dump_file, read_calls
 from msprobe.replay.run_ut.check_dump import Choice, Score, check_calls, without_repeats

@@ -11,7 +11,7 @@ from msprobe.config.mappings import load_matching
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 from msprobe.core.pools.pool import DEFAULT_TIMEOUT
-from msprobe.dump.read.layout import DUMP_FILES
+from msprobe.dump.read.find_dumps import DUMP_FILES
 
 FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH", "TARGET --replay")
 

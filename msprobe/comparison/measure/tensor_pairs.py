@@ -11,8 +11,8 @@ from msprobe.core.statistics.metrics import measure_blocks
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import BLOCK
 from msprobe.dump.names import tensor_path
-from msprobe.formats.any_tensor_file import locate_tensor
 from msprobe.formats.lazy import Opener, Readable
+from msprobe.formats.tensor_files.registry import locate_tensor
 
 # Folder, file name, the dtype and shape that the dump records, and the key in the file or what opens it.
 # Without a folder, the name is a path that the user gave, and not one that a dump claims.

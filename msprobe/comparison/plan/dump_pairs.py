@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Format
 from msprobe.dump.read.dump_json import is_idle
-from msprobe.dump.read.layout import DumpFile, Layout
+from msprobe.dump.read.find_dumps import DumpFile, FoundDumps
 
 
 class Place(NamedTuple):
@@ -39,7 +39,9 @@ class Plan:
 _Steps = dict[tuple[str, int | None], list[DumpFile]]
 
 
-def plan_comparison(target: Layout, bench: Layout, ranks: Collection[int] = (), steps: Collection[int] = ()) -> Plan:
+def plan_comparison(
+    target: FoundDumps, bench: FoundDumps, ranks: Collection[int] = (), steps: Collection[int] = ()
+) -> Plan:
     """Empty `ranks` or `steps` mean all."""
     ranks, steps = set(ranks), set(steps)
     formats = target.files[0].format, bench.files[0].format
@@ -73,7 +75,7 @@ def plan_comparison(target: Layout, bench: Layout, ranks: Collection[int] = (), 
         f"{stray} has no {'rank' if file.format is Format.RECORDS else 'step'} number, and was not compared"
         for file in target.files + bench.files
         if file.path in compared and not ranks
-        for stray in file.strays
+        for stray in file.unpaired_folders
     ]
     _leave_out_idle_steps(plan)
     stale = target.describe_staleness(bench.path), bench.describe_staleness(target.path)
@@ -96,7 +98,7 @@ def _leave_out_idle_steps(plan: Plan) -> None:
     plan.pairs = [pair for pair in plan.pairs if pair not in idle]
 
 
-def _by_step(layout: Layout, steps: Collection[int]) -> _Steps:
+def _by_step(layout: FoundDumps, steps: Collection[int]) -> _Steps:
     """Ranks are chosen later: a step that lacks the chosen rank is incomplete, and must not look unrecorded."""
     grouped: _Steps = {}
     for file in layout.files:
@@ -125,7 +127,7 @@ def _pair_steps(target: _Steps, bench: _Steps, ranks: Collection[int], steps: Co
     return plan
 
 
-def _one_step(layout: Layout, steps: _Steps, other: Layout, is_chosen: bool) -> list[DumpFile]:
+def _one_step(layout: FoundDumps, steps: _Steps, other: FoundDumps, is_chosen: bool) -> list[DumpFile]:
     """Where the other side names one step, a dump root follows it, unless `--step` chooses."""
     wanted = other.files[0].step
     groups = list(steps.values())
@@ -140,7 +142,7 @@ def _one_step(layout: Layout, steps: _Steps, other: Layout, is_chosen: bool) -> 
     return groups[0]
 
 
-def _one_rank(layout: Layout, files: list[DumpFile], other: Layout, ranks: Collection[int]) -> list[DumpFile]:
+def _one_rank(layout: FoundDumps, files: list[DumpFile], other: FoundDumps, ranks: Collection[int]) -> list[DumpFile]:
     """Where the other side names one rank or one file, a folder follows it, unless `--rank` chooses."""
     if layout.depth:
         wanted = ranks if len(ranks) == 1 else {other.files[0].rank}

@@ -40,7 +40,7 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
         for call in _unmatched_end(other.calls, partnered)
         if call.is_module in kinds
         and (call.is_module or family_of(call.operator) is not Family.MOVE)
-        and not (side.first_generation and call.phase is Phase.PARAMETER_GRADIENTS)
+        and not (side.is_original_v1 and call.phase is Phase.PARAMETER_GRADIENTS)
     ]
     if {call.name for call in missed} <= {call.name for call in side.calls if id(call) not in partnered}:
         return []  # it made these calls too, in another order

@@ -80,7 +80,7 @@ def _what_values(dump: Dump) -> tuple[object, ...]:
     return (
         is_format_2(dump),
         dump.environment is None,
-        dump.first_generation,
+        dump.is_original_v1,
         filters_of(dump).get("data_mode", ["all"]),
     )
 
@@ -95,7 +95,7 @@ def _explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | None],
             return None
         if partner is None and leaves_out(data_mode, "output" if value.role is Role.OUTPUT else "input"):
             return '"data_mode"'
-        if partner is None and value.role is Role.PARAMETER and dump.first_generation:
+        if partner is None and value.role is Role.PARAMETER and dump.is_original_v1:
             return "recorder"
         is_placement = type(value.content) is Constant and value.content.type in ("torch.dtype", "torch.device")
         if partner is None and is_placement and dump.environment is None:  # the original has them only as keywords

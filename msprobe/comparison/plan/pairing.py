@@ -16,7 +16,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import Pool
 from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
-from msprobe.dump.read.layout import DumpFile, find_dumps
+from msprobe.dump.read.find_dumps import DumpFile, find_dumps
 
 _WEAKNESS = {
     Mode.STATISTICS: "statistics are a weak check: max, min, mean and norm miss reordered values and small regions",
@@ -59,7 +59,7 @@ class Pairing:
         reconciled += left_out.describe()
         table.calls = alignment.pairs
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
-        table.first_generation = target.first_generation and bench.first_generation
+        table.is_original_v1 = target.is_original_v1 and bench.is_original_v1
         table.across_frameworks = target.framework != bench.framework
         table.can_be_replayed = target.format is Format.RECORDS and target.framework == "pytorch"
         notes = (_mode_notes(target, bench, table.mode), reconciled, alignment.notes, target.notes, bench.notes)

@@ -55,7 +55,7 @@ class Recorded:
         return self._why_not_module(call) if call.is_module else self._why_not_api(call)
 
     def _why_not_module(self, call: Call) -> str | None:
-        if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.first_generation:
+        if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.is_original_v1:
             return _RECORDER
         # The original loses the backward of a module whose input or result is changed in place.
         if call.operator in self._operators:
@@ -103,7 +103,7 @@ class Recorded:
     def _guess_risk(self) -> Risk | None:
         """Return `CORE` or `FOCUS` for a dump of the original that lacks all that this level leaves out."""
         own = {_risk_of_operator(operator) for operator in self._operators}
-        if self._dump.first_generation or Risk.ALL in own:
+        if self._dump.is_original_v1 or Risk.ALL in own:
             return None
         others = Counter(map(_risk_of_operator, {call.operator for call in self._other.calls[: self._end]}))
         if Risk.FOCUS not in own and _LINEAR not in self._operators and others[Risk.FOCUS] >= _TELLING_OPERATORS:
@@ -160,7 +160,7 @@ def _has_no_result(call: Call) -> bool:
 
 
 def _recorder_of(dump: Dump) -> tuple[int | None, bool]:
-    return dump.format_version, dump.first_generation
+    return dump.format_version, dump.is_original_v1
 
 
 @cache

@@ -1,6 +1,6 @@
 """Differences between two dumps that come from how they were recorded, and not from what was computed."""
 
-from msprobe.core.settings import disagreements
+from msprobe.core.settings import compare_settings
 from msprobe.dump.model import Call, Constant, Dump, Phase, Tensor
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.copies import is_copy
@@ -12,10 +12,10 @@ def differing_settings(target: Dump, bench: Dump) -> list[str]:
     """The original's dumps say nothing of their runs."""
     found = []
     if target.environment and bench.environment:
-        found += disagreements(target.environment, bench.environment)
+        found += compare_settings(target.environment, bench.environment)
     if target.config and bench.config:
         shared = [key for key in target.config if key in bench.config]  # another task has another section
-        found += disagreements(*({key: side[key] for key in shared} for side in (target.config, bench.config)))
+        found += compare_settings(*({key: side[key] for key in shared} for side in (target.config, bench.config)))
     return list(map(str, found))
 
 

@@ -15,7 +15,7 @@ from msprobe.config.config_json.schema import (
     Tensors,
     Values,
 )
-from msprobe.config.remarks import Remark, Severity, setting
+from msprobe.config.remarks import Remark, Severity, describe_setting
 
 _API_CALL = re.compile(r"(?!Module\.|Cell\.)[^.]+\..+\.[0-9]+\.(forward|backward)")
 _MODULE_CALL = re.compile(r"(Module|Cell)\..+\.(forward|backward|parameters_grad)\.[0-9]+")
@@ -53,7 +53,7 @@ def cross_check(config: Config, faulty: Collection[str]) -> Iterator[Remark]:
 def _described(settings: dict[str, Any], key: str) -> str:
     section, _, name = key.rpartition(".")
     value = (settings[section] if section else settings).get(name)
-    return f'"{key}" is not given' if value in (None, "") else setting(key, value)
+    return f'"{key}" is not given' if value in (None, "") else describe_setting(key, value)
 
 
 def _destination(config: Config) -> Iterator[_Objection]:
@@ -191,5 +191,7 @@ def _absent_paths(config: Config, settings: dict[str, Any]) -> Iterator[Remark]:
     for key, path in paths.items():
         if path and not os.path.exists(os.path.expanduser(path)):
             yield Remark(
-                Severity.WARNING, f"{setting(key, path)}, which does not exist here", "create it before the run"
+                Severity.WARNING,
+                f"{describe_setting(key, path)}, which does not exist here",
+                "create it before the run",
             )

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from msprobe.config.config_json.number_ranges import MAX_NUMBER, RANGE, Numbers
+from msprobe.config.config_json.number_ranges import MAX_NUMBER, RANGE, NumberRanges
 
 Summary = Literal["statistics", "md5", "xor"]
 _GRAPH_SUMMARIES = (
@@ -31,10 +31,10 @@ def suggestion(word: object, choices: Collection[str]) -> str:
     return f'did you mean "{close}"? The choices are {listed}' if close else f"use one of {listed}"
 
 
-def _numbers(value: object) -> Numbers:
+def _numbers(value: object) -> NumberRanges:
     if not isinstance(value, list | tuple | range):
         raise ValueError('make it a list, such as [3] or [0, "2-5"], or [] for all')
-    return Numbers.parse(value)
+    return NumberRanges.parse(value)
 
 
 def _names(names: list[str]) -> list[str]:
@@ -92,9 +92,9 @@ def _array(*kinds: dict[str, Any]) -> dict[str, Any]:
 
 
 NumberList = Annotated[
-    Numbers,
+    NumberRanges,
     PlainValidator(_numbers),
-    PlainSerializer(Numbers.items),
+    PlainSerializer(NumberRanges.items),
     WithJsonSchema(
         _array({"type": "integer", "minimum": 0, "maximum": MAX_NUMBER}, {"type": "string", "pattern": RANGE})
     ),

@@ -10,13 +10,13 @@ RANGE = r"^\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?$"
 
 
 @dataclass(frozen=True, slots=True)
-class Numbers:
+class NumberRanges:
     """No ranges means every number."""
 
     ranges: tuple[range, ...] = ()  # ascending, and apart
 
     @classmethod
-    def parse(cls, items: Iterable[object]) -> "Numbers":
+    def parse(cls, items: Iterable[object]) -> "NumberRanges":
         """Raises `ValueError` with the remedy."""
         merged: list[range] = []
         for span in sorted(map(_span, items), key=lambda span: span.start):

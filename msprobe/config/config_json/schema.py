@@ -17,7 +17,7 @@ from msprobe.config.config_json.fields import (
     Port,
     SummaryMode,
 )
-from msprobe.config.config_json.number_ranges import Numbers
+from msprobe.config.config_json.number_ranges import NumberRanges
 
 Task = Literal[
     "statistics",
@@ -136,8 +136,8 @@ class GradProbe(Section):
 class Load(Section):
     path: Place = Field(min_length=1, description="The dump to take inputs from.")
     modules: Names = Field(min_length=1, description="The module calls whose inputs are replaced.")
-    step: NumberList = _key(Numbers(), "The steps to take them from. Empty for the current one.")
-    rank: NumberList = _key(Numbers(), "The ranks to take them from. Empty for the current one.")
+    step: NumberList = _key(NumberRanges(), "The steps to take them from. Empty for the current one.")
+    rank: NumberList = _key(NumberRanges(), "The ranks to take them from. Empty for the current one.")
     dump_after_load: bool = _key(False, "Record as well.")
 
 
@@ -146,8 +146,8 @@ class Config(Section):
 
     task: Task = _key("statistics", "What to do with each call.")
     dump_path: Place = _key("", "The folder to write into. A relative path starts at the working folder.")
-    rank: NumberList = _key(Numbers(), 'The ranks that record, such as [0, "2-5"]. Empty for all.')
-    step: NumberList = _key(Numbers(), "The steps that record, counted from 0 by step(). Empty for all.")
+    rank: NumberList = _key(NumberRanges(), 'The ranks that record, such as [0, "2-5"]. Empty for all.')
+    step: NumberList = _key(NumberRanges(), "The steps that record, counted from 0 by step(). Empty for all.")
     level: Literal["L0", "L1", "L2", "mix", "debug"] = _key(
         "L1", "L0: modules. L1: API calls. mix: both. debug: only save(). L2: NPU kernels."
     )

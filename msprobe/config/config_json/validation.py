@@ -13,7 +13,7 @@ from msprobe.config.config_json.cross_checks import cross_check
 from msprobe.config.config_json.fields import closest, suggestion
 from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Load, Section, Slice
 from msprobe.config.json_file import load_json
-from msprobe.config.remarks import Remark, Severity, setting
+from msprobe.config.remarks import Remark, Severity, describe_setting
 from msprobe.core.errors import UserError
 
 EXAMPLE = '{"task": "statistics", "dump_path": "./dump", "level": "L1"}'
@@ -35,7 +35,7 @@ _EXPECTED = {
 }
 
 
-class Checked(NamedTuple):
+class CheckedConfig(NamedTuple):
     config: Config  # where a key is at fault, it holds the default
     remarks: list[Remark]
 
@@ -44,12 +44,12 @@ class Checked(NamedTuple):
         remarks = [remark for remark in self.remarks if remark.severity in (Severity.ERROR, *stoppers)]
         if not remarks:
             return self.config
-        causes = [f"{source}: {explained(remark)}" for remark in remarks]
+        causes = [f"{source}: {describe_remark(remark)}" for remark in remarks]
         earlier = "".join(f"{c}\n  try: {r.remedy}\n" for c, r in zip(causes[:-1], remarks, strict=False))
         raise UserError(earlier + causes[-1], remarks[-1].remedy)
 
 
-def explained(remark: Remark) -> str:
+def describe_remark(remark: Remark) -> str:
     return (
         f"{remark.cause}, which is valid, but msprobe cannot record with it"
         if remark.severity is Severity.NOTE
@@ -57,11 +57,11 @@ def explained(remark: Remark) -> str:
     )
 
 
-def check_config_file(path: Path, overrides: Mapping[str, object] | None = None) -> Checked:
+def check_config_file(path: Path, overrides: Mapping[str, object] | None = None) -> CheckedConfig:
     return check_config(load_json(path, EXAMPLE), str(path), overrides)
 
 
-def check_config(content: object, source: str, overrides: Mapping[str, object] | None = None) -> Checked:
+def check_config(content: object, source: str, overrides: Mapping[str, object] | None = None) -> CheckedConfig:
     """Raises `UserError` only when `content` is no such config at all."""
     if not isinstance(content, dict):
         raise UserError(f"{source} does not hold a JSON object", remedy=f"write {EXAMPLE}")
@@ -97,7 +97,7 @@ def check_config(content: object, source: str, overrides: Mapping[str, object] |
             faulty |= _remove(given, error)
     if "task" not in faulty:
         remarks += [*cross_check(config, faulty), *_overlooked_sections(config)]
-    return Checked(config, sorted(remarks, key=lambda remark: list(Severity).index(remark.severity)))
+    return CheckedConfig(config, sorted(remarks, key=lambda remark: list(Severity).index(remark.severity)))
 
 
 def _without_blanks(node: Any, depth: int) -> Any:
@@ -149,7 +149,9 @@ def _remove(given: dict[str, Any], error: ErrorDetails) -> set[str]:
 
 def _worded(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> Remark:
     place, kind, context = error["loc"], error["type"], error.get("ctx", {})
-    cause = f'"{_dotted(place)}" is not given' if kind == "missing" else setting(_dotted(place), error["input"])
+    cause = (
+        f'"{_dotted(place)}" is not given' if kind == "missing" else describe_setting(_dotted(place), error["input"])
+    )
     if kind == "extra_forbidden":
         cause, remedy = f"{cause}, but there is no such key", _right_key(place, given.get("task", "statistics"))
     elif kind == "literal_error":
@@ -187,7 +189,7 @@ def _overlooked_sections(config: Config) -> list[Remark]:
     return [
         Remark(
             Severity.WARNING,
-            f'the section "{task}" holds settings, and is not read, since {setting("task", config.task)}',
+            f'the section "{task}" holds settings, and is not read, since {describe_setting("task", config.task)}',
             f'set "task" to "{task}", or move the settings',
         )
         for task in edited

@@ -57,14 +57,14 @@ class ResultFolder:
     A gate that found the tables of only some ranks would pass wrongly, so nothing appears early.
     """
 
-    def __init__(self, folder: Path, sweeps: bool = False) -> None:
-        """With `sweeps`, it removes the drafts of runs that were killed."""
-        self.folder, self._sweeps = folder, sweeps
+    def __init__(self, folder: Path, cleans_up: bool = False) -> None:
+        """With `cleans_up`, it removes the drafts of runs that were killed."""
+        self.folder, self._cleans_up = folder, cleans_up
         self._staged: dict[Path, Path] = {}
 
     def __enter__(self) -> "ResultFolder":
         with writing_into(self.folder):
-            for stamp in unfinished_stamps(self.folder) if self._sweeps else ():
+            for stamp in unfinished_stamps(self.folder) if self._cleans_up else ():
                 _sweep(self.folder / f"{_DRAFTS}{stamp}")
             self._claim_stamp()
             self._lock = (self._drafts / _LOCK).open("wb")

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from msprobe import __version__
 from msprobe.core.errors import ToolError, UserError
 from msprobe.core.pools.pool import Failure, Task, take_batch
-from msprobe.core.pools.worker import outcome_of
+from msprobe.core.pools.worker import result_or_failure
 
 _CONNECT_TIMEOUT = 10.0
 _LONGEST_TIMEOUT = 1e7  # neither Dask nor a lock takes an infinite one
@@ -157,7 +157,7 @@ def _run_batch(batch: _Batch) -> list[Any] | str:
     if complaint := _complaint(__version__, batch.version, unseen):
         return f"the worker {_named(get_worker().address, get_worker().name)} {complaint}"
     function = pkgutil.resolve_name(batch.function)
-    return [outcome_of(function, arguments) for arguments in batch.arguments]
+    return [result_or_failure(function, arguments) for arguments in batch.arguments]
 
 
 def _complaint(version: object, wanted: str, unseen: list[str]) -> str | None:

@@ -29,12 +29,12 @@ def serve() -> None:
         replies.flush()
         greeting = b""
         for arguments in batch:
-            reply = outcome_of(pickle.dumps, (outcome_of(function, arguments),))
+            reply = result_or_failure(pickle.dumps, (result_or_failure(function, arguments),))
             replies.write(pickle.dumps(reply) if isinstance(reply, Failure) else reply)
             replies.flush()
 
 
-def outcome_of(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def result_or_failure(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
         return function(*arguments)
     except MsprobeError as error:

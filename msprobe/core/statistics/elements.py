@@ -15,7 +15,7 @@ class Element(NamedTuple):
     gap: float
 
 
-class Compared(NamedTuple):
+class ComparedBlock(NamedTuple):
     """A run of elements from both sides."""
 
     places: Array
@@ -23,14 +23,14 @@ class Compared(NamedTuple):
     bench: Array
     gaps: Array  # 0 where both hold NaN or the same infinity, and NaN or infinite where only one does
 
-    def take(self, chosen: Array) -> "Compared":
-        return Compared(*(column[chosen] for column in self))
+    def take(self, chosen: Array) -> "ComparedBlock":
+        return ComparedBlock(*(column[chosen] for column in self))
 
     def elements(self) -> list[Element]:
         return list(map(Element._make, zip(*(column.tolist() for column in self), strict=True)))
 
 
-def compare_elements(target_blocks: Iterable[Array], bench_blocks: Iterable[Array]) -> Iterator[Compared]:
+def compare_elements(target_blocks: Iterable[Array], bench_blocks: Iterable[Array]) -> Iterator[ComparedBlock]:
     start = 0
     for blocks in zip(target_blocks, bench_blocks, strict=True):
         target, bench = map(_wide, blocks)
@@ -41,24 +41,24 @@ def compare_elements(target_blocks: Iterable[Array], bench_blocks: Iterable[Arra
             else:
                 gaps = np.abs(target - bench).astype(np.float64, copy=False)
                 gaps[(target == bench) | ((target != target) & (bench != bench))] = 0
-        yield Compared(np.arange(start, start + len(gaps)), target, bench, gaps)
+        yield ComparedBlock(np.arange(start, start + len(gaps)), target, bench, gaps)
         start += len(gaps)
 
 
-class Worst:
+class WorstElements:
     """The elements with the highest scores, the first of equals first. NaN is the highest of all."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._scores, self._kept = np.empty(0), Compared(*[np.empty(0, bool)] * 4)
+        self._scores, self._kept = np.empty(0), ComparedBlock(*[np.empty(0, bool)] * 4)
 
-    def offer(self, compared: Compared, scores: Array) -> None:
+    def offer(self, compared: ComparedBlock, scores: Array) -> None:
         scores = np.where(np.isnan(scores), np.inf, scores)
         new = np.flatnonzero(scores > (self._scores[-1] if len(self._scores) == self._count else -np.inf))
         if len(new):
             scores = np.append(self._scores, scores[new])
             order = np.argsort(-scores, kind="stable")[: self._count]
-            joined = Compared(*map(np.append, self._kept, compared.take(new)))
+            joined = ComparedBlock(*map(np.append, self._kept, compared.take(new)))
             self._scores, self._kept = scores[order], joined.take(order)
 
     def elements(self) -> list[Element]:

@@ -75,7 +75,7 @@ def differs_only_in_padding(case: Case) -> bool:
     target, bench = case.row.target.content, case.row.bench and case.row.bench.content
     if type(target) is not Tensor or type(bench) is not Tensor or not (case.operand and case.limit):
         return False
-    from msprobe.formats.samples import decode_sample
+    from msprobe.dump.samples import decode_sample
 
     ours, theirs = decode_sample(target), decode_sample(bench)
     if ours is None or theirs is None:

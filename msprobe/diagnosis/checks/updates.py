@@ -142,7 +142,7 @@ def _measure_update(before: Weight, now: Weight, operand: Operand) -> _Update | 
         return None
     import numpy as np
 
-    from msprobe.formats.samples import decode_sample
+    from msprobe.dump.samples import decode_sample
 
     samples = [values for values in map(decode_sample, tensors) if values is not None]
     if len(samples) < len(tensors) or not np.isfinite(samples).all():

@@ -11,7 +11,7 @@ from msprobe.core.statistics import sample
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import BLOCK
 from msprobe.diagnosis.own_error.bound_calls import Recorded
-from msprobe.formats.samples import decode_sample
+from msprobe.dump.samples import decode_sample
 from msprobe.operators.references.reference import NotComputable
 
 Labels = Sequence[Hashable | None]  # one for each axis of a tensor

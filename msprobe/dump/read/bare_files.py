@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from msprobe.formats.long_names import SHORT_NAMES_FILE
+from msprobe.formats.tensor_files.registry import READERS
 
 STATISTICS_FILE = "statistic.csv"
 KERNEL_FILE = re.compile(
     r"(?P<type>[^.]+)\.(?P<name>.+)\.(?P<task>[0-9]+)\.[0-9]+\.(?P<time>[0-9]{1,24})"
     r"\.(?P<side>input|output)\.(?P<slot>[0-9]{1,9})\.[^.]+(\.(?P<dtype>[^.]+))?\.npy"
 )
-LOOSE_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 _NUMBER = re.compile("[0-9]{1,18}")
 _RANK = re.compile("rank_([0-9]{1,18})")
 
@@ -37,10 +37,10 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 def holds_kernels(folder: Path, names: list[str]) -> bool:
     if STATISTICS_FILE in names or any(map(KERNEL_FILE.fullmatch, names)):
         return True
-    return SHORT_NAMES_FILE in names and graph_place(folder)[1] is not None
+    return SHORT_NAMES_FILE in names and graph_step_and_rank(folder)[1] is not None
 
 
-def graph_place(folder: Path) -> tuple[int | None, int | None]:
+def graph_step_and_rank(folder: Path) -> tuple[int | None, int | None]:
     """Step and rank, from `rank_R/NET/GRAPH/STEP`, `R/NET/GRAPH/STEP` or `R/GRAPH/STEP`."""
     *above, last = Path(os.path.abspath(folder)).parts
     if not _NUMBER.fullmatch(last):
@@ -52,4 +52,4 @@ def graph_place(folder: Path) -> tuple[int | None, int | None]:
 
 def is_loose_file(name: str) -> bool:
     """`.bin` may be anything, unless it has the name under which Hugging Face saves weights."""
-    return name.lower().endswith(LOOSE_SUFFIXES) or (name.startswith("pytorch_model") and name.endswith(".bin"))
+    return name.lower().endswith(tuple(READERS)) or (name.startswith("pytorch_model") and name.endswith(".bin"))

@@ -11,7 +11,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import Pool
 from msprobe.dump.model import BareValue, Call, Dump, Format, Malformed, Mode, Phase, Role, Statistic, Tensor
 from msprobe.dump.read.bare_files import KERNEL_FILE, STATISTICS_FILE
-from msprobe.dump.read.layout import DumpFile
+from msprobe.dump.read.find_dumps import DumpFile
 from msprobe.dump.read.loose import describe_values
 from msprobe.formats.long_names import read_long_names
 from msprobe.formats.tables.headers import Cells, Columns

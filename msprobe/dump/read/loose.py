@@ -7,13 +7,13 @@ from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.core.text import natural_order
 from msprobe.dump.model import BareValue, Call, Constant, Dump, Format, Malformed, Mode, Phase, Role
-from msprobe.dump.read.layout import DumpFile
+from msprobe.dump.read.find_dumps import DumpFile
 
 
 def read_loose(file: DumpFile, pool: Pool) -> Dump:
     paths = sorted(file.parts, key=natural_order)
     listings = dict(
-        pool.run("msprobe.dump.read.description:list_file", [Task((os.path.abspath(path),), 0) for path in paths])
+        pool.run("msprobe.dump.read.describe_files:list_file", [Task((os.path.abspath(path),), 0) for path in paths])
     )
     dump = Dump(file.path, Mode.TENSOR, [], file.path, framework="", format=Format.LOOSE)
     tensors: list[tuple[BareValue, str | None, int]] = []
@@ -54,5 +54,5 @@ def describe_values(tensors: Sequence[tuple[BareValue, str | None, int]], pool: 
     tasks = [
         Task((path, value.key, dtype), size, (path,)) for path, (value, dtype, size) in zip(paths, tensors, strict=True)
     ]
-    for index, result in pool.run("msprobe.dump.read.description:describe_tensor", tasks):
+    for index, result in pool.run("msprobe.dump.read.describe_files:describe_tensor", tasks):
         tensors[index][0].content = Malformed(result.reason) if isinstance(result, Failure) else result

@@ -88,10 +88,10 @@ class Journal:
         self._append(f"{self._separator}\n{_quoted(name)}: {_text(record)}")
         self._separator = ","
 
-    def place(self, name: str, parent: str | None) -> None:
+    def set_parent(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
 
-    def locate(self, name: str, stack: tuple[str, ...]) -> None:
+    def set_stack(self, name: str, stack: tuple[str, ...]) -> None:
         self._stacks.setdefault(stack, []).append(name)
 
     def seal(self, incomplete: str | None, omitted: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from msprobe.core.errors import UserError
 from msprobe.formats.tables.csv_files import SEPARATORS, split_csv
 from msprobe.formats.tables.headers import Cells, Columns, Header, simplified
 from msprobe.formats.tables.lines import MAX_TITLE_LINES, Line
-from msprobe.formats.tables.spelled_numbers import Numbers, is_number
+from msprobe.formats.tables.spelled_numbers import NumberReader, is_number
 from msprobe.formats.tables.workbooks import split_workbook
 
 _SAMPLED_ROWS = 2000
@@ -19,7 +19,7 @@ _TITLES_OF_A_TABLE = 3  # a sheet with this many known titles is a table, even i
 OtherSheet = Callable[[Iterator[Line]], None]
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: Cells | None  # None for a row that is cut off or does not fit the header
     fault: str = ""  # which of the two, and where
@@ -29,7 +29,7 @@ class NoHeaderError(UserError):
     """A file is not the kind of table that was asked for, or has lost a column."""
 
 
-def read_rows(path: Path, columns: Columns, other_sheet: OtherSheet | None = None) -> Iterator[Row]:
+def read_rows(path: Path, columns: Columns, other_sheet: OtherSheet | None = None) -> Iterator[TableRow]:
     """The rows under the header, on every sheet that has one, without empty rows and repeats of the header.
 
     `other_sheet` is called with the lines of each sheet that holds no such table.
@@ -104,7 +104,7 @@ def _no_header(path: Path, lines: Sequence[Line], columns: Columns) -> NoHeaderE
     return NoHeaderError(f"{path} holds no rows under a header with {titles}{where}", remedy)
 
 
-def _rows(lines: Iterator[Line], header: Header, place: str) -> Iterator[Row]:
+def _rows(lines: Iterator[Line], header: Header, place: str) -> Iterator[TableRow]:
     places, width = header.places.items(), header.width
     first = min(header.places.values())
     first_title, first_letter = simplified(header.titles[first]), header.titles[first][:1].lower()
@@ -115,7 +115,7 @@ def _rows(lines: Iterator[Line], header: Header, place: str) -> Iterator[Row]:
             fault = _misfit(cells, has_end, header)
             cells += [""] * (width - len(cells))
         if fault:
-            yield Row(number, None, f"{place} {number}: {fault}")
+            yield TableRow(number, None, f"{place} {number}: {fault}")
             continue
         if cells[first].lstrip()[:1].lower() == first_letter and simplified(cells[first]) == first_title:
             continue
@@ -125,7 +125,7 @@ def _rows(lines: Iterator[Line], header: Header, place: str) -> Iterator[Row]:
                     f'{place} {number}: the column "{header.titles[one]}" stands twice, with different values',
                     remedy="remove or rename the copy",
                 )
-        yield Row(number, {name: cells[index].strip() for name, index in places})
+        yield TableRow(number, {name: cells[index].strip() for name, index in places})
 
 
 def _misfit(cells: list[str], has_end: bool, header: Header) -> str:
@@ -136,10 +136,10 @@ def _misfit(cells: list[str], has_end: bool, header: Header) -> str:
     return ""
 
 
-def _with_plain_numbers(rows: Iterator[Row], header: Header, columns: Columns, path: Path) -> Iterator[Row]:
+def _with_plain_numbers(rows: Iterator[TableRow], header: Header, columns: Columns, path: Path) -> Iterator[TableRow]:
     names = [name for name in columns.numbers if name in header.places]
     head = list(islice(rows, _SAMPLED_ROWS))
-    numbers = Numbers((row.cells[name] for row in head if row.cells for name in names), path)
+    numbers = NumberReader((row.cells[name] for row in head if row.cells for name in names), path)
     for row in chain(head, rows):
         if (cells := row.cells) and not numbers.are_plain(map(cells.__getitem__, names)):
             cells.update({name: numbers.plain(cells[name], row.line) for name in names})

@@ -19,7 +19,7 @@ _TYPOGRAPHIC = str.maketrans("\u2212\u2019", "-'")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-class Numbers:
+class NumberReader:
     """Reads the numbers of one file. Its `samples` settle what `1,234` and `1.234` mean.
 
     A file may have both decimal marks: a cell that a spreadsheet program took for text keeps its point.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.formats.tables.headers import Columns
-from msprobe.formats.tables.spelled_numbers import Numbers
+from msprobe.formats.tables.spelled_numbers import NumberReader
 from msprobe.profiler.profile import Step
 from msprobe.profiler.readers.task_tables import filled_cells
 
@@ -32,7 +32,7 @@ def read_step_totals(path: Path) -> list[StepTotals]:
     """Return the rows that can be read. The file only serves to check others, so its own damage is no error."""
     try:
         rows = [cells for _, cells in filled_cells(path, _COLUMNS) if cells]
-        numbers = Numbers([cells[key] for cells in rows for key in _TIMES if key in cells], path)
+        numbers = NumberReader([cells[key] for cells in rows for key in _TIMES if key in cells], path)
     except UserError:
         return []
     totals = []

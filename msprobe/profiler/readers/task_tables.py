@@ -15,7 +15,7 @@ from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.lines import SUM_LABEL
 from msprobe.formats.tables.read_table import NoHeaderError, read_rows
-from msprobe.formats.tables.spelled_numbers import Numbers
+from msprobe.formats.tables.spelled_numbers import NumberReader
 from msprobe.profiler.profile import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.readers.overruns import Overruns
 from msprobe.profiler.readers.timeline import LONGEST, NO_STEP, Reduction, Tasks, Track, ends_of
@@ -93,8 +93,8 @@ class _TableReader:
         head = list(islice(rows, _SAMPLED_ROWS))
         lengths, totals, starts = ([c[key] for _, c in head if c and key in c] for key in ("length", "total", "start"))
         # Start times that end in a tab are text to a spreadsheet, and keep their point where all else gets a comma.
-        numbers = Numbers([*lengths, *totals, *(text for text in starts if "," in text)], path)
-        moments, bad = Numbers(starts, path), []
+        numbers = NumberReader([*lengths, *totals, *(text for text in starts if "," in text)], path)
+        moments, bad = NumberReader(starts, path), []
         for line, cells in chain(head, rows):
             try:
                 if cells is None:
@@ -145,7 +145,7 @@ class _TableReader:
             reduction.add(tasks)
             yield reduction.finish(has_clock)
 
-    def _add(self, cells: Cells, numbers: Numbers, moments: Numbers) -> None:
+    def _add(self, cells: Cells, numbers: NumberReader, moments: NumberReader) -> None:
         whole = partial(_whole_number, numbers)
         device = str(whole(cells["device"])) if "device" in cells else None
         key = cells.get("name") or cells["type"], cells.get("type", ""), cells.get("core", "")
@@ -174,7 +174,7 @@ class _TableReader:
         is_serial = "stream" in cells and cells.get("subtask", "0") in ("0", "4294967295")
         streams.append(self._streams.setdefault(cells["stream"], len(self._streams)) if is_serial else _NO_STREAM)
 
-    def _is_sum(self, cells: Cells, numbers: Numbers) -> bool:
+    def _is_sum(self, cells: Cells, numbers: NumberReader) -> bool:
         """A row that somebody added below the table, in any language. An operator called Sum runs on a core."""
         if "core" in cells:
             return False
@@ -199,13 +199,13 @@ def _without_overruns(tasks: Tasks, streams: Array, overruns: Overruns) -> Tasks
     return tasks._replace(lengths=lengths)
 
 
-def _whole_number(numbers: Numbers, text: str) -> int:
+def _whole_number(numbers: NumberReader, text: str) -> int:
     if (number := numbers.read(text)) % 1:
         raise ValueError(text)
     return int(number)
 
 
-def _microseconds(numbers: Numbers, text: str) -> float:
+def _microseconds(numbers: NumberReader, text: str) -> float:
     if (length := float(numbers.read(text))) >= LONGEST:
         raise ValueError(text)
     return length

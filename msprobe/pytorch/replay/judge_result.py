@@ -10,8 +10,8 @@ from msprobe.core.statistics.metrics import measure_blocks
 from msprobe.diagnosis.patterns.examine import can_be_examined
 from msprobe.diagnosis.patterns.fits import examine_pair
 from msprobe.dump.model import Phase, Tensor
-from msprobe.dump.read.description import statistics_of
-from msprobe.formats.lazy import held
+from msprobe.dump.read.describe_files import statistics_of
+from msprobe.formats.lazy import from_array
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 from msprobe.pytorch.record.values import tensors_in
@@ -116,7 +116,7 @@ def evidence_of(actual: torch.Tensor, expected: torch.Tensor, check: OutputCheck
         return None
     dtype, shape = find_dtype(str(actual.dtype)) or FLOAT32, tuple(actual.shape)
     wide = torch.complex128 if dtype.kind == "complex" else torch.int64 if dtype.is_exact else torch.float64
-    ours, theirs = (held(side.to(wide).resolve_conj().numpy(), dtype) for side in (actual, expected))
+    ours, theirs = (from_array(side.to(wide).resolve_conj().numpy(), dtype) for side in (actual, expected))
     difference = measure_blocks(ours.blocks(), theirs.blocks(), dtype, dtype)
     evidence = Evidence(Tensor(str(expected.dtype), shape, *statistics_of(theirs)), difference)
     if check.status is not Status.ERROR or not can_be_examined(dtype, shape):

@@ -11,7 +11,7 @@ import torch
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.names import tensor_path
-from msprobe.formats.any_tensor_file import locate_tensor
+from msprobe.formats.tensor_files.registry import locate_tensor
 from msprobe.operators.table import bare_name
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import updated_statistics

@@ -10,7 +10,7 @@ from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Tab
 from msprobe.core.errors import UserError
 from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, Value
-from msprobe.dump.read.layout import find_dumps
+from msprobe.dump.read.find_dumps import find_dumps
 from msprobe.replay.outcomes import OutputCheck, PhaseCheck, ReplayOptions, Status
 from msprobe.replay.recorded_calls import read_calls
 from msprobe.replay.workers import Replayer

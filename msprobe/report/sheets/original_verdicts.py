@@ -31,12 +31,12 @@ def accuracy(row: Row, metrics: Sequence[Cell]) -> str:
     return "No" if is_askew or max_abs > 1 else "Yes"
 
 
-def statistics_warning(target: Content, bench: Content, first_generation: bool) -> bool:
+def statistics_warning(target: Content, bench: Content, is_original_v1: bool) -> bool:
     """The test behind `Warning` in the statistics tables of 1.x and 8.x."""
     for t, b in zip(cells.four_statistics(target), cells.four_statistics(bench), strict=True):
         if t != b and type(t) in (int, float) and type(b) in (int, float):
             assert isinstance(t, int | float) and isinstance(b, int | float)
-            size = max(abs(t), abs(b)) if first_generation else abs(max(t, b))
+            size = max(abs(t), abs(b)) if is_original_v1 else abs(max(t, b))
             if size < 1e300 and abs(t - b) > 0.5 * (size + 1e-10):
                 return True
     return False

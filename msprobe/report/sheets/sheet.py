@@ -115,7 +115,7 @@ class Sheet:
         if row.bench and self._has_v26_result:
             complaints = original_verdicts.own_complaints(target, bench, table.across_frameworks)
         elif row.bench and table.mode is Mode.STATISTICS:
-            warns = original_verdicts.statistics_warning(target, bench, table.first_generation)
+            warns = original_verdicts.statistics_warning(target, bench, table.is_original_v1)
         shared = self._shared[id(target), id(bench) if row.bench else 0] = _Shared(Span(*head), tail, complaints, warns)
         return shared
 

@@ -18,7 +18,7 @@ def is_atb_file(path: str) -> bool:
         return bool(_HEADER.match(file.read(_MAX_HEADER_BYTES)))
 
 
-def locate_atb(path: str) -> StoredTensor:
+def locate_atb(path: str, _declared: object = None) -> StoredTensor:
     with open(path, "rb", buffering=0) as file:
         header, end = _HEADER.match(file.read(_MAX_HEADER_BYTES)), os.fstat(file.fileno()).st_size
     if header is None:

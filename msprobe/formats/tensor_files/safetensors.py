@@ -7,7 +7,7 @@ from typing import Any
 
 from msprobe.core.dtypes import DTYPES
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.stored import MAX_DIMENSIONS, Foreign, Members, StoredTensor, contiguous_strides
+from msprobe.formats.stored import MAX_DIMENSIONS, Members, NotLoaded, StoredTensor, contiguous_strides
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -39,9 +39,9 @@ def list_safetensors(path: str) -> Members:
             raise TensorFileError(f"it is cut short, damaged, or not a .safetensors file ({error!s:.200})") from None
 
 
-def _member(path: str, entry: dict[str, Any], origin: int, size: int) -> StoredTensor | Foreign:
+def _member(path: str, entry: dict[str, Any], origin: int, size: int) -> StoredTensor | NotLoaded:
     if entry["dtype"] not in _DTYPES:
-        return Foreign(f"it holds elements of type {entry['dtype']!s:.40}")
+        return NotLoaded(f"it holds elements of type {entry['dtype']!s:.40}")
     dtype, shape, (start, end) = DTYPES[_DTYPES[entry["dtype"]]], tuple(entry["shape"]), entry["data_offsets"]
     if start < 0 or len(shape) > MAX_DIMENSIONS or not all(type(extent) is int for extent in shape):
         raise ValueError("bad offset or shape")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Format
-from msprobe.dump.read.bare_files import STATISTICS_FILE, graph_place, holds_kernels, is_loose_file, walk
+from msprobe.dump.read.bare_files import STATISTICS_FILE, graph_step_and_rank, holds_kernels, is_loose_file, walk
 from msprobe.dump.read.later_runs import describe_later_run
 
 DUMP_FILES = ("dump.json", "debug.json")
@@ -24,12 +24,12 @@ class DumpFile(NamedTuple):
     step: int | None
     rank: int | None  # None for a single process
     section: str = ""  # `pynative` or `graph`
-    strays: tuple[Path, ...] = ()  # folders beside the numbered ranks that hold a dump, and pair with nothing
+    unpaired_folders: tuple[Path, ...] = ()  # they hold a dump too, but have no rank or step number
     format: Format = Format.RECORDS
     parts: tuple[Path, ...] = ()  # the folders of a step's graphs, or the files of loose tensors
 
 
-class Layout(NamedTuple):
+class FoundDumps(NamedTuple):
     path: Path
     depth: int  # 0: a file or a rank folder; 1: a step folder; 2: a dump root
     files: list[DumpFile]
@@ -51,7 +51,7 @@ class Layout(NamedTuple):
         return describe_later_run(self.root, other) if self.root else None
 
 
-def find_dumps(path: Path) -> Layout:
+def find_dumps(path: Path) -> FoundDumps:
     try:
         layout = _find(path)
         layout = layout if layout.files else _find_bare_files(path)
@@ -68,18 +68,18 @@ def find_dumps(path: Path) -> Layout:
     return layout
 
 
-def _find(path: Path) -> Layout:
+def _find(path: Path) -> FoundDumps:
     whole = Path(os.path.abspath(path))  # `..` hides the folder's name
     if not path.is_dir():
         path.stat()
         if path.name == STATISTICS_FILE:
-            return Layout(path, 0, [_graph([path.parent])])
+            return FoundDumps(path, 0, [_graph([path.parent])])
         if is_loose_file(path.name) or path.suffix == ".bin":
-            return Layout(path, 0, [DumpFile(path, None, None, format=Format.LOOSE, parts=(path,))])
+            return FoundDumps(path, 0, [DumpFile(path, None, None, format=Format.LOOSE, parts=(path,))])
         step, rank = _number(_STEP, whole.parent.parent), _number(_RANK, whole.parent)
-        return Layout(path, 0, [DumpFile(path, step, rank)])
+        return FoundDumps(path, 0, [DumpFile(path, step, rank)])
     if files := _files_in(path):
-        return Layout(path, 0, [DumpFile(f, _number(_STEP, whole.parent), _number(_RANK, whole)) for f in files])
+        return FoundDumps(path, 0, [DumpFile(f, _number(_STEP, whole.parent), _number(_RANK, whole)) for f in files])
     steps = _steps_in(path) or [
         file._replace(section=mode)
         for mode in _EXECUTION_MODES
@@ -87,10 +87,10 @@ def _find(path: Path) -> Layout:
         for file in _steps_in(path / mode)
     ]
     # Steps first: MindSpore can leave a stray rank folder beside them.
-    return Layout(path, 2, steps) if steps else Layout(path, 1, _ranks_in(path, _number(_STEP, whole)))
+    return FoundDumps(path, 2, steps) if steps else FoundDumps(path, 1, _ranks_in(path, _number(_STEP, whole)))
 
 
-def _find_bare_files(root: Path) -> Layout:
+def _find_bare_files(root: Path) -> FoundDumps:
     graphs: dict[tuple[int | None, int | None], list[Path]] = {}
     loose: list[Path] = []
     for folder, names in walk(root):
@@ -100,19 +100,19 @@ def _find_bare_files(root: Path) -> Layout:
                 remedy="name the dump_path of a recording, or a step folder, rank folder or dump.json inside it",
             )
         if holds_kernels(folder, names):
-            graphs.setdefault(graph_place(folder), []).append(folder)
+            graphs.setdefault(graph_step_and_rank(folder), []).append(folder)
         else:
             loose += [folder / name for name in names if is_loose_file(name)]
     if graphs:
         stepless = graphs.pop((None, None), []) if len(graphs) > 1 else []  # such as a graph's `constants`
-        strays = tuple(dict.fromkeys([*stepless, *(path.parent for path in loose)]))
-        files = [_graph(folders)._replace(strays=strays) for folders in graphs.values()]
-        return Layout(root, 2 if len(files) > 1 or files[0].path != root else 0, files)
-    return Layout(root, 0, [DumpFile(root, None, None, format=Format.LOOSE, parts=tuple(loose))] if loose else [])
+        unpaired_folders = tuple(dict.fromkeys([*stepless, *(path.parent for path in loose)]))
+        files = [_graph(folders)._replace(unpaired_folders=unpaired_folders) for folders in graphs.values()]
+        return FoundDumps(root, 2 if len(files) > 1 or files[0].path != root else 0, files)
+    return FoundDumps(root, 0, [DumpFile(root, None, None, format=Format.LOOSE, parts=tuple(loose))] if loose else [])
 
 
 def _graph(folders: list[Path]) -> DumpFile:
-    return DumpFile(folders[0], *graph_place(folders[0]), format=Format.GRAPH, parts=tuple(folders))
+    return DumpFile(folders[0], *graph_step_and_rank(folders[0]), format=Format.GRAPH, parts=tuple(folders))
 
 
 def _steps_in(root: Path) -> list[DumpFile]:
@@ -127,7 +127,7 @@ def _ranks_in(folder: Path, step: int | None) -> list[DumpFile]:
     ranks: list[tuple[int | None, Path]] = list(_numbered(folder, _RANK))
     singles = sorted(entry for entry in folder.iterdir() if _SINGLE_PROCESS.fullmatch(entry.name) and entry.is_dir())
     filled = [single for single in singles if _files_in(single)]
-    strays = tuple(filled) if ranks else ()
+    unpaired_folders = tuple(filled) if ranks else ()
     if not ranks:
         if len(filled) > 1:
             raise UserError(
@@ -136,7 +136,7 @@ def _ranks_in(folder: Path, step: int | None) -> list[DumpFile]:
             )
         ranks = [(None, single) for single in filled or singles[:1]]
     return [
-        DumpFile(file, step, rank, strays=strays)
+        DumpFile(file, step, rank, unpaired_folders=unpaired_folders)
         for rank, own in ranks
         for file in _files_in(own) or [own / DUMP_FILES[0]]
     ]

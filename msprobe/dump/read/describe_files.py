@@ -7,11 +7,11 @@ import numpy as np
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.model import Constant, Malformed, Tensor
-from msprobe.formats.any_tensor_file import list_members, locate_tensor
 from msprobe.formats.lazy import Readable
-from msprobe.formats.stored import Foreign, StoredTensor
+from msprobe.formats.stored import NotLoaded, StoredTensor
+from msprobe.formats.tensor_files.registry import list_members, locate_tensor
 
-Listing = list[tuple[str | None, int | Constant | Foreign]]  # by key; for a tensor, its bytes
+Listing = list[tuple[str | None, int | Constant | NotLoaded]]  # by key; for a tensor, its bytes
 
 
 def list_file(path: str) -> Listing | Malformed:
@@ -24,7 +24,7 @@ def list_file(path: str) -> Listing | Malformed:
         if isinstance(member, StoredTensor):
             listing.append((key, member.count * member.dtype.size))
         else:
-            listing.append((key, member if isinstance(member, Foreign) else Constant(type(member).__name__, member)))
+            listing.append((key, member if isinstance(member, NotLoaded) else Constant(type(member).__name__, member)))
     return listing
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.npy import MAX_HEADER_BYTES, NotNumeric, parse_npy
-from msprobe.formats.stored import Foreign, Members
-from msprobe.formats.zip_members import member_span
+from msprobe.formats.stored import Members, NotLoaded
+from msprobe.formats.tensor_files.npy import MAX_HEADER_BYTES, NotNumeric, parse_npy
+from msprobe.formats.tensor_files.zip_members import member_span
 
 
 def list_npz(path: str, declared: Dtype | None = None) -> Members:
@@ -30,7 +30,7 @@ def list_npz(path: str, declared: Dtype | None = None) -> Members:
                             parse_npy(path, head, 0, member.file_size, declared), compressed=(member, start)
                         )
                 except NotNumeric as error:
-                    members[key] = Foreign(error.cause)
+                    members[key] = NotLoaded(error.cause)
         except TensorFileError as error:
             raise TensorFileError(f"in its member {key:.200}, {error.cause}", error.remedy) from None
         except Exception as error:  # a damaged zip can raise nearly anything

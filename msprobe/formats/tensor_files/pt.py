@@ -14,8 +14,8 @@ from msprobe.core.dtypes import DTYPES, find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.formats.pickles.pickle_machine import Name
 from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES, Storage, View, load_pickle
-from msprobe.formats.stored import Foreign, Members, StoredTensor
-from msprobe.formats.zip_members import member_span
+from msprobe.formats.stored import Members, NotLoaded, StoredTensor
+from msprobe.formats.tensor_files.zip_members import member_span
 
 _PLAIN_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_KEY_CHARACTERS = 32 << 20  # of all a file's keys together
@@ -27,7 +27,7 @@ class _Archive(NamedTuple):
     swapped: bool
 
 
-def locate_pt(path: str) -> StoredTensor:
+def locate_pt(path: str, _declared: object = None) -> StoredTensor:
     with _reading(path) as archive:
         if type(archive.content) is Name:
             raise TensorFileError(_foreign(archive.content).reason, remedy="save plain tensors")
@@ -80,9 +80,9 @@ def _leaves(content: Any) -> Iterator[tuple[str | None, Any]]:
             yield key, node
 
 
-def _foreign(leaf: Any) -> Foreign:
+def _foreign(leaf: Any) -> NotLoaded:
     name = leaf.text if type(leaf) is Name else type(leaf).__name__
-    return Foreign(f"its pickle names {name}, which is no part of a dense tensor and was not loaded")
+    return NotLoaded(f"its pickle names {name}, which is no part of a dense tensor and was not loaded")
 
 
 def _locate(path: str, archive: _Archive, view: View) -> StoredTensor:
