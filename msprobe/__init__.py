@@ -21,12 +21,7 @@ if TYPE_CHECKING:
     from msprobe.core.errors import MsprobeError, UserError
 
 # Imported on first use: `msprobe --help` and every worker process pass through this file.
-_HOMES = {
-    "Comparison": "msprobe.api",
-    "compare": "msprobe.api",
-    "convert": "msprobe.api",
-    "load": "msprobe.api",
-    "read_framework": "msprobe.api",
+_OUTSIDE_THE_API_MODULE = {
     "Finding": "msprobe.comparison.results",
     "Verdict": "msprobe.comparison.results",
     "MsprobeError": "msprobe.core.errors",
@@ -37,9 +32,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     import importlib
 
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'msprobe' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_OUTSIDE_THE_API_MODULE.get(name, "msprobe.api")), name)
 
 
 def __dir__() -> list[str]:

@@ -19,7 +19,7 @@ from msprobe.core.files.reading import PathLike, user_path
 from msprobe.core.pools.pool import DEFAULT_TIMEOUT
 from msprobe.gate.review import PolicyReview
 from msprobe.pipeline.job import Outcome, run_job
-from msprobe.pipeline.publisher import sheet_for
+from msprobe.pipeline.write_results import sheet_for
 from msprobe.profiler.framework.sliced_files import choose_devices
 from msprobe.profiler.framework.task_descriptions import Framework, read_description
 from msprobe.report.result_names import Output
@@ -40,12 +40,12 @@ class Comparison:
 
     @property
     def verdict(self) -> Verdict:
-        """The worst of the run. It equals its word: `"pass"`, `"warning"` or `"error"`."""
+        """The worst verdict of the run. It equals its text: `"pass"`, `"warning"` or `"error"`."""
         return self._outcome.summary.verdict
 
     @property
     def effects(self) -> list[str]:
-        """What the differences come to: the error of the loss or last result, and the first token that differs."""
+        """How the differences affect the results: the error of the loss, and the first token that differs."""
         return list(self._outcome.summary.effects)
 
     @property
@@ -67,7 +67,7 @@ class Comparison:
         return list(self._outcome.files)
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """The result table's rows and columns, for all ranks and steps, plus `Step` and `Rank`."""
+        """Return the result table's rows and columns, for all ranks and steps, plus `Step` and `Rank`."""
         from msprobe.report.sheets.dataframe import to_dataframe
 
         return to_dataframe(sheet_for(table, Dialect.V26) for table in self._tables)
@@ -129,7 +129,7 @@ def load(
     layout: str | None = None,
     default_layouts: Mapping[int, str] | None = None,
 ) -> "numpy.ndarray[Any, Any]":
-    """One tensor of any file that msprobe reads. bfloat16 and 8-bit floats come as float32.
+    """Load one tensor from any file that msprobe reads. bfloat16 and 8-bit floats come as float32.
 
     `key` chooses in a file of several: `output.0` in an Ascend dump. `dtype` settles a `.npy` file of raw bytes.
     An Ascend tensor comes without padding in `layout`, or else in the layout for its rank: NCHW for 4, NCDHW for 5 and
@@ -161,7 +161,7 @@ def convert(
 
 
 def read_framework(job: PathLike, device: int | str | None = None, *, type_codes: str | None = None) -> Framework:
-    """The `Framework.*` profiler files of MindSpore 0.5 to 1.1. `device` may be left out if the job has only one.
+    """Read the `Framework.*` profiler files of MindSpore 0.5 to 1.1. `device` is needed only if the job has several.
 
     The result has `task_map`, `points`, `has_operator(name)`, and `problems` for the lines that could not be read.
     """

@@ -75,16 +75,16 @@ def _record_model(folder: Path, is_target: bool) -> None:
 
 def write_demo(folder: Path) -> Path:
     """Write both dumps and an `input.json` into `folder/demo`, and return the path of that file."""
-    home = folder.absolute() / "demo"
+    root = folder.absolute() / "demo"
     try:
-        if (home / _MARKER).exists():
-            shutil.rmtree(home)
-        home.mkdir(parents=True)
-        (home / _MARKER).touch()
+        if (root / _MARKER).exists():
+            shutil.rmtree(root)
+        root.mkdir(parents=True)
+        (root / _MARKER).touch()
         for side in ("target", "bench"):
-            _record_model(home / side, side == "target")
-        paths = {"npu_path": str(home / "target" / "step0"), "bench_path": str(home / "bench" / "step0")}
-        (home / "input.json").write_text(json.dumps(paths, indent=1), encoding="utf-8")
+            _record_model(root / side, side == "target")
+        paths = {"npu_path": str(root / "target" / "step0"), "bench_path": str(root / "bench" / "step0")}
+        (root / "input.json").write_text(json.dumps(paths, indent=1), encoding="utf-8")
     except OSError as error:
-        raise write_error(f"cannot create {home}", error, remedy="name another folder with -o") from None
-    return home / "input.json"
+        raise write_error(f"cannot create {root}", error, remedy="name another folder with -o") from None
+    return root / "input.json"

@@ -1,4 +1,4 @@
-"""The keywords of the original's Python functions, turned into a job. Like those functions, these return nothing."""
+"""mindstudio-probe's Python functions for comparing, as versions 8.x and 26.x take them. They return nothing."""
 
 import logging
 import re

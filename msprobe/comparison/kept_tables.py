@@ -1,4 +1,4 @@
-"""A run's tables for later, in the memory of one of them."""
+"""Keeping a run's tables for later: in memory up to a limit, and then in a temporary file."""
 
 import pickle
 import tempfile
@@ -30,7 +30,7 @@ class KeptTables:
         pickle.dump(table, self._file, pickle.HIGHEST_PROTOCOL)
 
     def __iter__(self) -> Iterator[Table]:
-        """By step and rank. They came in the order in which their errors were traced."""
+        """Yield the tables by step and rank, which need not be the order in which they were added."""
         for _, kept in sorted(self._kept, key=lambda entry: entry[0]):
             if isinstance(kept, Table):
                 yield kept

@@ -23,7 +23,7 @@ class Request:
     timeout: float = DEFAULT_TIMEOUT
     matching: Matching = field(default_factory=Matching)
     replays: bool = False  # the suspects are computed again in float64
-    has_bench: bool = True  # or else all calls are, and `bench` is not used
+    has_bench: bool = True  # without one, all calls are replayed, and `bench` is not used
     scheduler: object = None  # the address, the file or the client of a Dask cluster
     resumes: bool = False
 

@@ -1,1 +1,1 @@
-"""One comparison from its request to its files. `stages.py` has the order of the work."""
+"""Running a comparison: `job` sets up its workers and files, and `stages` has the order of the work."""

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msprobe.ascend.compare.operator_request import OperatorRequest
-from msprobe.comparison.measure.resume import RememberingPool, notes_folder
+from msprobe.comparison.measure.resume import ResumablePool, resume_folder
 from msprobe.comparison.measure.rows import MEASURE_PAIR, Progress
-from msprobe.comparison.plan.completeness import in_the_mode_of_the_run
+from msprobe.comparison.plan.completeness import give_empty_tables_a_mode
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
 from msprobe.core.pools.pool import Pool, WorkerPool
 from msprobe.diagnosis.findings.summarize import Review
-from msprobe.pipeline.publisher import Publisher
 from msprobe.pipeline.stages import Run
+from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
 
 if TYPE_CHECKING:
@@ -47,43 +47,45 @@ def run_job(
     on_table: Callable[[Table], None] = lambda table: None,
     progress: Progress = lambda label, done, total: None,
     review: "PolicyReview | None" = None,
-    writer: Callable[[ResultFolder, Output], ResultWriter] = Publisher,
+    writer: Callable[[ResultFolder, Output], ResultWriter] = ResultFilesWriter,
 ) -> Outcome:
+    """Run a comparison, pass each table to `on_table`, and write the result files if there is an `output`."""
     if request.resumes and output is None:
         raise UserError("there is nothing to resume from", remedy="give the output folder of the run that was stopped")
     with ExitStack() as stack:
         # Before the output folder is made: a wrong path or address should leave nothing behind.
-        run = _run_for(request, review or (lambda table: None), stack)
+        run = _make_run(request, review or (lambda table: None), stack)
         paths = run.first_paths if isinstance(run, Run) else []
-        pool = stack.enter_context(_pool_for(request, paths))
+        pool = stack.enter_context(_make_pool(request, paths))
         if isinstance(pool, WorkerPool) and paths and os.path.exists(paths[0].parent / "dump_tensor_data"):
             pool.start_early(MEASURE_PAIR)
         stack.enter_context(_without_cycle_collection())
-        notes = output and notes_folder(output.folder, request.target, request.bench)
-        # Around the result folder, so that the notes go only once the results are in place.
-        memory = stack.enter_context(RememberingPool(pool, notes, request.resumes)) if notes else None
-        folder = stack.enter_context(ResultFolder(output.folder, cleans_up=request.resumes)) if output else None
-        publisher = writer(folder, output) if folder and output else None
-        tables = run.tables(memory or pool, progress) if isinstance(run, Run) else run.tables()
+        resumable = results = None
+        if output:
+            # Entered before the result folder, so that the saved measurements go only once the results are in place.
+            saved = resume_folder(output.folder, request.target, request.bench)
+            pool = resumable = stack.enter_context(ResumablePool(pool, saved, request.resumes))
+            results = writer(stack.enter_context(ResultFolder(output.folder, cleans_up=request.resumes)), output)
+        tables = run.tables(pool, progress) if isinstance(run, Run) else run.tables()
         count = 0
-        for table in in_the_mode_of_the_run(stack.enter_context(closing(tables))):
+        for table in give_empty_tables_a_mode(stack.enter_context(closing(tables))):
             count += 1
             on_table(table)
-            if publisher:
-                publisher.add_table(table)
+            if results:
+                results.add_table(table)
             del table  # before the next is made
         if review:
             run.summary.notes += review.checker.notes()
-        if publisher is None or memory is None:
+        if results is None or resumable is None:
             return Outcome(run.summary, count, [])
-        memory.has_gaps = bool(run.summary.incomplete)
+        resumable.is_incomplete = bool(run.summary.incomplete)
         if request.resumes:
-            run.summary.notes.append(f"{memory.reused:,} measurements were taken over from an earlier run")
-        publisher.finish(run.summary)
-        return Outcome(run.summary, count, publisher.files)
+            run.summary.notes.append(f"{resumable.reused:,} measurements were taken over from an earlier run")
+        results.finish(run.summary)
+        return Outcome(run.summary, count, results.files)
 
 
-def _pool_for(request: Request, paths: list[Path]) -> AbstractContextManager[Pool]:
+def _make_pool(request: Request, paths: list[Path]) -> AbstractContextManager[Pool]:
     if request.scheduler is None:
         return WorkerPool(request.jobs, request.timeout)
     from msprobe.core.pools.cluster import ClusterPool
@@ -91,10 +93,8 @@ def _pool_for(request: Request, paths: list[Path]) -> AbstractContextManager[Poo
     return ClusterPool(request.scheduler, request.timeout, paths)
 
 
-def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | SingleDumpRun":
-    if (
-        isinstance(request, OperatorRequest) and request.scheduler is not None
-    ):  # their paths go into the plans that the workers get
+def _make_run(request: Request, review: Review, stack: ExitStack) -> "Run | SingleDumpRun":
+    if isinstance(request, OperatorRequest) and request.scheduler is not None:  # these paths reach the workers
         request = replace(request, target=request.target.absolute(), bench=request.bench.absolute())
     if not request.replays:
         return Run(request, review)
@@ -118,7 +118,7 @@ def _run_for(request: Request, review: Review, stack: ExitStack) -> "Run | Singl
 
 @contextmanager
 def _without_cycle_collection() -> Iterator[None]:
-    """A dump is millions of small objects that all stay alive, and the collector would walk them again and again."""
+    """Pause the garbage collector, which would walk a dump's millions of live objects again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -40,19 +40,20 @@ class Run:
         """`check_further` may give rows an `own_error` by other means than the NumPy references."""
         self._check_further = check_further
         self._pairing, self._tally = pairing_for(request), Tally(review)
-        self.summary = self._tally.summary  # whole once `tables` has ended
+        self.summary = self._tally.summary  # complete once `tables` has ended
 
     @property
     def first_paths(self) -> list[Path]:
-        """One on each side that must be there. A folder proves less: it may be a mount point with nothing mounted."""
+        """Return a dump file of each side, for a cluster's workers to look for. A folder may be an empty mount."""
         return next(([pair.target, pair.bench] for pair in self._pairing.plan.pairs if pair.target and pair.bench), [])
 
     def tables(self, pool: Pool, progress: Progress) -> Generator[Table, None, None]:
+        """Yield each table once it is measured and judged, step by step."""
         places = [(pair.place.section, pair.place.step) for pair in self._pairing.plan.pairs]
         has_several_steps = len(set(places)) > 1
 
         def measured(pair: DumpPair) -> Sides:
-            # Rows and their causes refer to each other. With the collector off, the young are the last table's remains.
+            # Free the last table, whose rows and causes refer to each other. The collector is off, so they are young.
             gc.collect(1)
             sides = Sides(*_measure(self._pairing.pair_calls(pair, pool), pool, progress), has_several_steps)
             measure_own_errors(sides, pool)

@@ -12,8 +12,8 @@ from many_ranks import table_bytes, write_ranks
 DOOMED = """
 import os, pathlib, sys
 from msprobe.cli.main import main
-from msprobe.pipeline.publisher import Publisher
-owner, name = (Publisher, "add_table") if sys.argv[1] == "measuring" else (pathlib.Path, "rename")
+from msprobe.pipeline.write_results import ResultFilesWriter
+owner, name = (ResultFilesWriter, "add_table") if sys.argv[1] == "measuring" else (pathlib.Path, "rename")
 methods = [lambda *_: os.kill(os.getpid(), 9), getattr(owner, name)]
 setattr(owner, name, lambda *arguments: methods.pop()(*arguments))
 main(sys.argv[2:])

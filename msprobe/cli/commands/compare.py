@@ -16,7 +16,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
 from msprobe.core.files.reading import user_path
 from msprobe.pipeline.job import Outcome, ResultWriter, run_job
-from msprobe.pipeline.publisher import Publisher
+from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
 from msprobe.report.sheets.columns import Dialect
 from msprobe.report.summary_text import screen
@@ -96,7 +96,7 @@ def _output(arguments: argparse.Namespace) -> Output:
 
 def _writer(arguments: argparse.Namespace) -> Callable[[ResultFolder, Output], ResultWriter]:
     if not arguments.diff_analyze:
-        return Publisher
+        return ResultFilesWriter
     from msprobe.report.first_difference import DiffAnalysis
 
     return DiffAnalysis

@@ -11,13 +11,13 @@ from msprobe.comparison.measure.sketches import refine_by_sketches
 from msprobe.core.dtypes import FLOAT32, coarser, find_dtype
 from msprobe.core.statistics.difference import Deviation
 from msprobe.core.statistics.sums import MASK_CEILING, same_mask
-from msprobe.dump.model import Statistic, Tensor
+from msprobe.dump.model import Statistic, Tensor, dtype_of
 
 _EMPTY = Deviation(0.0, 0.0, 0.0, 0.0, 0.0, 0)
 
 
 def estimate_deviation(target: Tensor, bench: Tensor) -> Deviation | None:
-    """For tensors of one shape. None when a side has no statistics."""
+    """Estimate the error between two tensors of one shape, or return None if a side has no statistics."""
     count = math.prod(target.shape)
     if not count:
         return _EMPTY
@@ -33,7 +33,7 @@ def _extremes_gap(target: Tensor, bench: Tensor) -> float:
     gap = 0.0
     for t, b in ((target.max or 0, bench.max or 0), (target.min or 0, bench.min or 0)):
         if b <= MASK_CEILING:
-            dtypes = find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32
+            dtypes = dtype_of(target), dtype_of(bench)
             if same_mask(t, b, coarser(*dtypes).epsilon, dtypes[0] != dtypes[1]):
                 continue
         if gap < abs(t - b) < math.inf:
@@ -42,11 +42,12 @@ def _extremes_gap(target: Tensor, bench: Tensor) -> float:
 
 
 def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | None:
+    """Return the error that max, min, mean and norm alone show."""
     t_max, t_min, t_mean, t_norm = target[2:6]
     b_max, b_min, b_mean, b_norm = bench[2:6]
     if t_max is None or t_min is None or b_max is None or b_min is None:
         return None
-    dtype = coarser(find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32)
+    dtype = coarser(dtype_of(target), dtype_of(bench))
 
     # A mask constant or an infinity swamps the mean and the norm, and is no measure of the other elements.
     if b_min <= MASK_CEILING or not math.isfinite(t_max + t_min + b_max + b_min):
@@ -59,10 +60,10 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
 
     max_abs = max(abs(t_max - b_max), abs(t_min - b_min))
     if dtype.is_exact and type(t_max) is not type(b_max) and max_abs <= FLOAT32.epsilon * max(b_max, -b_min):
-        max_abs = 0  # some generations cast integers to float32 first
+        max_abs = 0  # some versions of the original cast integers to float32 first
     peak = max(b_max, -b_min)
     root_count = math.sqrt(count)
-    has_norms = _usable(t_norm, t_max, t_min) and _usable(b_norm, b_max, b_min)
+    has_norms = _is_norm_usable(t_norm, t_max, t_min) and _is_norm_usable(b_norm, b_max, b_min)
     scale = abs(b_norm) / root_count if has_norms else peak  # type: ignore[arg-type]
     rms = max_abs / peak * scale if peak else max_abs
 
@@ -78,7 +79,7 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
     relative = rms / scale if scale else math.inf if rms else 0.0
     # Some devices' max and min skip NaN. It still shows in the sums, where the values are too small to overflow them.
     can_overflow = max(peak, t_max, -t_min) * root_count > (6e4 if dtype.size <= 2 else 1e18)
-    odd_sums = not can_overflow and _has_odd_sums(t_mean, t_norm) != _has_odd_sums(b_mean, b_norm)
+    sums_mismatch = not can_overflow and _has_nonfinite_sums(t_mean, t_norm) != _has_nonfinite_sums(b_mean, b_norm)
     return Deviation(
         rms,
         scale,
@@ -86,7 +87,7 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
         max(max_abs, rms),
         relative,
         int(rms > 0),
-        odd_sums,
+        sums_mismatch,
         gain=gain,
         offset=offset,
         estimated=True,
@@ -94,17 +95,17 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
     )
 
 
-def _usable(norm: Statistic, highest: float, lowest: float) -> bool:
-    """A norm can overflow or underflow where no element does."""
+def _is_norm_usable(norm: Statistic, highest: float, lowest: float) -> bool:
+    """Say whether a norm fits the extremes. It can overflow or underflow where no element does."""
     return norm is not None and math.isfinite(norm) and abs(norm) >= max(highest, -lowest) * 0.9
 
 
-def _has_odd_sums(mean: Statistic, norm: Statistic) -> bool:
+def _has_nonfinite_sums(mean: Statistic, norm: Statistic) -> bool:
     return not math.isfinite((mean or 0) + (norm or 0))
 
 
 def _from_extremes(extremes: list[tuple[float, float]], finite: list[tuple[float, float]]) -> Deviation:
-    odd = [pair for pair in extremes if pair not in finite]
+    nonfinite = [pair for pair in extremes if pair not in finite]
     gap, size = max(((abs(t - b), abs(b)) for t, b in finite), default=(0.0, 0.0))
     return Deviation(
         rms=gap,
@@ -113,8 +114,8 @@ def _from_extremes(extremes: list[tuple[float, float]], finite: list[tuple[float
         max_abs=gap,
         max_relative=gap / size if size else 0.0,
         differing=int(gap > 0),
-        nonfinite_mismatches=sum(t != b and not (math.isnan(t) and math.isnan(b)) for t, b in odd),
-        target_nonfinite=sum(not math.isfinite(t) for t, _ in odd),
-        bench_nonfinite=sum(not math.isfinite(b) for _, b in odd),
+        nonfinite_mismatches=sum(t != b and not (math.isnan(t) and math.isnan(b)) for t, b in nonfinite),
+        target_nonfinite=sum(not math.isfinite(t) for t, _ in nonfinite),
+        bench_nonfinite=sum(not math.isfinite(b) for _, b in nonfinite),
         estimated=True,
     )

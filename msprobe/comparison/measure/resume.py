@@ -1,4 +1,4 @@
-"""Keeping each measurement as it is made, so that a comparison that was killed need not read those tensors again.
+"""Saving each measurement as it is made, so that a comparison that was killed need not read those tensors again.
 
 All else is quick beside the reading, and is done anew. So options may change between the two runs.
 """
@@ -30,27 +30,27 @@ _RECORDS = {
 }
 
 
-def notes_folder(output: Path, target: Path, bench: Path) -> Path:
+def resume_folder(output: Path, target: Path, bench: Path) -> Path:
     return output / f".resume-{_digest((os.path.abspath(target), os.path.abspath(bench)))[:12]}"
 
 
-class RememberingPool:
-    """It keeps the results of the tasks that name their files, as JSON lines, until a run has ended without gaps."""
+class ResumablePool:
+    """A pool that saves the results of tasks that name their files, as JSON lines, until a run has been complete."""
 
     def __init__(self, pool: Pool, folder: Path, resumes: bool) -> None:
         self._pool, self._folder, self._resumes = pool, folder, resumes
         self.reused = 0
-        self.has_gaps = False  # another run may find what this one lacked
+        self.is_incomplete = False  # another run may find what this one lacked
         self._used: set[Path] = set()
         self._is_new, self._begun = not os.path.exists(folder), time.monotonic()
 
-    def __enter__(self) -> "RememberingPool":
+    def __enter__(self) -> "ResumablePool":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         is_short = self._is_new and time.monotonic() - self._begun < _SECONDS_WORTH_KEEPING
-        if is_short or (kind is None and not self.has_gaps):
-            with suppress(OSError):  # the notes on other ranks and steps stay, and the folder with them
+        if is_short or (kind is None and not self.is_incomplete):
+            with suppress(OSError):  # the files of other ranks and steps stay, and the folder with them
                 for path in self._used:
                     path.unlink(missing_ok=True)
                 self._folder.rmdir()
@@ -59,11 +59,11 @@ class RememberingPool:
         if not (tasks and all(task.files for task in tasks)):
             yield from self._pool.run(function, tasks)
             return
-        # A file for each table, so that only one table's notes are in memory.
+        # A file for each table, so that only one table's results are in memory.
         path = self._folder / _digest((FORMAT_VERSION, __version__, function, os.path.dirname(tasks[0].files[0])))
         self._used.add(path)
         keys = [_digest(task.arguments) for task in tasks]
-        known = dict(_read(path)) if self._resumes else {}
+        known = dict(_read_saved(path)) if self._resumes else {}
         checks = [
             Task((function, task.arguments, task.files, known[key][0] if key in known else None), task.size)
             for task, key in zip(tasks, keys, strict=True)
@@ -83,7 +83,7 @@ class RememberingPool:
                 else:
                     with suppress(OSError, TypeError):
                         if file and outcome[0]:
-                            line = json.dumps([keys[index], _plain(outcome)]).encode()
+                            line = json.dumps([keys[index], _to_json(outcome)]).encode()
                             file.write(b"%08x%s\n" % (zlib.crc32(line), line))
                     yield index, outcome[1]
 
@@ -92,30 +92,30 @@ def _digest(value: object) -> str:
     return hashlib.sha256(pickle.dumps(value, 4)).hexdigest()[:32]
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_json(item) for key, item in value.items()}
     if isinstance(value, tuple):
         if type(value) is not tuple and type(value).__name__ not in _RECORDS:
-            raise TypeError(value)  # a complaint about a file, which is not kept
-        return [type(value).__name__, *(_plain(item) if isinstance(item, tuple | dict) else item for item in value)]
+            raise TypeError(value)  # a report of a bad file, which is not saved
+        return [type(value).__name__, *(_to_json(item) if isinstance(item, tuple | dict) else item for item in value)]
     return value
 
 
-def _typed(value: Any) -> Any:
+def _from_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: _from_json(item) for key, item in value.items()}
     if not isinstance(value, list):
         return value
-    items = tuple(map(_typed, value[1:]))
+    items = tuple(map(_from_json, value[1:]))
     return items if value[0] == "tuple" else pkgutil.resolve_name(_RECORDS[value[0]])(*items)
 
 
-def _read(path: Path) -> Iterator[tuple[str, tuple[Stamp, Any]]]:
+def _read_saved(path: Path) -> Iterator[tuple[str, tuple[Stamp, Any]]]:
     with suppress(OSError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError, TypeError, LookupError, RecursionError):
                 if int(line[:8], 16) == zlib.crc32(line[8:-1]):
                     key, outcome = json.loads(line[8:])
-                    stamp, result = _typed(outcome)
+                    stamp, result = _from_json(outcome)
                     yield str(key), (stamp, result)

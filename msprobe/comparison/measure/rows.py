@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Row
-from msprobe.core.dtypes import find_dtype
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.core.statistics.difference import Deviation
-from msprobe.dump.model import BareValue, Dump, Malformed, Tensor, Value
+from msprobe.dump.model import BareValue, Dump, Malformed, Tensor, Value, dtype_of
 
 if TYPE_CHECKING:
     from msprobe.comparison.measure.tensor_pairs import Source
@@ -31,14 +30,15 @@ def measure_statistics(calls: list[CallPair]) -> None:
                     key = (id(target), id(bench))
                     row.deviation = known.get(key) or known.setdefault(key, estimate_deviation(target, bench))
             elif type(target) is Malformed:
-                row.unreadable = _complaint("target", row.target, target)
+                row.unreadable = _describe_malformed("target", row.target, target)
             elif type(bench) is Malformed:
-                row.unreadable = _complaint("bench", row.bench or row.target, bench)
+                row.unreadable = _describe_malformed("bench", row.bench or row.target, bench)
 
 
 def measure_tensors(
     calls: list[CallPair], target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
 ) -> None:
+    """Measure each row from its two files in worker processes, or note why it is unreadable."""
     rows: list[Row] = []
     tasks: list[Task] = []
     for pair in calls:
@@ -46,7 +46,7 @@ def measure_tensors(
             if task := reading_task(row, target, bench):
                 rows.append(row)
                 tasks.append(task._replace(files=files_of(task.arguments)))
-            elif _has_elements_to_compare(row):
+            elif _lacks_a_file(row):
                 side = "bench" if row.target.file else "target"
                 row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
 
@@ -64,39 +64,43 @@ def measure_tensors(
 
 
 def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
-    """The task that reads both of a row's files, if it has files of the same shape."""
+    """Return the task that reads both of a row's files, if it has two files of the same shape."""
     sources = source_of(target, row.target), source_of(bench, row.bench)
-    if sources[0] is None or sources[1] is None or sources[0][3] != sources[1][3] or 0 in sources[0][3]:
+    tensors = _tensors_to_compare(row)
+    if not (all(sources) and tensors):
         return None
-    element_sizes = [dtype.size if (dtype := find_dtype(source[2])) else 4 for source in (sources[0], sources[1])]
-    return Task(sources, math.prod(sources[0][3]) * sum(element_sizes))
+    return Task(sources, sum(math.prod(tensor.shape) * dtype_of(tensor).size for tensor in tensors))
 
 
 def files_of(sources: Iterable["Source | None"]) -> tuple[str, ...]:
     return tuple(os.path.join(source[0] or "", source[1]) for source in sources if source)
 
 
-def _complaint(side: str, value: Value, malformed: Malformed) -> str:
+def _describe_malformed(side: str, value: Value, malformed: Malformed) -> str:
     if isinstance(value, BareValue):
         return f"cannot read the {side}'s {value.file}{f' at {value.key}' if value.key else ''}: {malformed.reason}"
     return f"the {side}'s record of {value.name} is malformed: {malformed.reason}"
 
 
 def source_of(dump: Dump, value: Value | None) -> "Source | None":
-    """With absolute paths, since a cluster's workers have other working folders."""
+    """Return how a worker opens a value's file. Paths are absolute: a cluster's workers have other working folders."""
     if value is None or value.file is None or type(value.content) is not Tensor:
         return None
-    if isinstance(value, BareValue) and value.opener:
-        return None, value.file, value.content.dtype, value.content.shape, value.opener
     if isinstance(value, BareValue):
-        return None, os.path.abspath(value.file), value.content.dtype, value.content.shape, value.key
+        path = value.file if value.opener else os.path.abspath(value.file)
+        return None, path, value.content.dtype, value.content.shape, value.opener or value.key
     return os.path.abspath(dump.tensor_folder), value.file, value.content.dtype, value.content.shape, None
 
 
-def _has_elements_to_compare(row: Row) -> bool:
-    """Tensors without storage, such as meta tensors, have neither a file nor statistics."""
-    values = (row.target, row.bench) if row.bench else ()
-    tensors = [value.content for value in values if type(value.content) is Tensor]
-    if len(tensors) < 2 or tensors[0].shape != tensors[1].shape or 0 in tensors[0].shape:
-        return False
-    return any(tensor.max is not None for tensor in tensors) or any(value.file for value in values)
+def _lacks_a_file(row: Row) -> bool:
+    """Say whether a row without a task should have one. A meta tensor has neither a file nor statistics."""
+    tensors, has_file = _tensors_to_compare(row), row.target.file or (row.bench and row.bench.file)
+    return bool(tensors and (has_file or any(tensor.max is not None for tensor in tensors)))
+
+
+def _tensors_to_compare(row: Row) -> tuple[Tensor, Tensor] | None:
+    """Return a row's two tensors, if they have one shape and are not empty."""
+    target, bench = row.target.content, row.bench.content if row.bench else None
+    if type(target) is Tensor and type(bench) is Tensor and target.shape == bench.shape and 0 not in target.shape:
+        return target, bench
+    return None

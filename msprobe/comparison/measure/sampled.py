@@ -17,33 +17,33 @@ def refine_by_samples(estimate: Deviation, target: Tensor, bench: Tensor) -> Dev
     """Raise `estimate` to what the sampled elements prove. It stands where they cannot be read."""
     if target.sample == bench.sample and not estimate.differing:
         return estimate
-    count, dtypes = math.prod(bench.shape), (find_dtype(target.dtype), find_dtype(bench.dtype))
-    if dtypes[0] is None or dtypes[1] is None:
+    count, target_dtype, bench_dtype = math.prod(bench.shape), find_dtype(target.dtype), find_dtype(bench.dtype)
+    if target_dtype is None or bench_dtype is None:
         return estimate
-    ours: Sequence[float] | None = sample_values(target.sample, dtypes[0], count)
-    theirs: Sequence[float] | None = sample_values(bench.sample, dtypes[1], count)
-    if ours is None or theirs is None:
+    target_values: Sequence[float] | None = sample_values(target.sample, target_dtype, count)
+    bench_values: Sequence[float] | None = sample_values(bench.sample, bench_dtype, count)
+    if target_values is None or bench_values is None:
         return estimate
 
-    is_exact, distance = dtypes[0].is_exact and dtypes[1].is_exact, math.dist(ours, theirs)
+    is_exact, distance = target_dtype.is_exact and bench_dtype.is_exact, math.dist(target_values, bench_values)
     if count > SIZE and not is_exact and distance <= estimate.max_abs:  # the usual case: they add nothing
         return estimate
-    if count > SIZE and (distinct := _distinct(bench.shape)):
-        ours, theirs = [ours[index] for index in distinct], [theirs[index] for index in distinct]
-    options = KernelOptions.for_dtypes(dtypes[0], dtypes[1])
-    if not math.isfinite(distance) or min(theirs) <= MASK_CEILING:
-        ours, theirs, odd = _without_masks_and_nonfinite(ours, theirs, options)
-    else:
-        odd = 0, 0, 0
+    if count > SIZE and (distinct := _distinct_indices(bench.shape)):
+        target_values, bench_values = [target_values[i] for i in distinct], [bench_values[i] for i in distinct]
+    options = KernelOptions.for_dtypes(target_dtype, bench_dtype)
+    nonfinite = 0, 0, 0
+    if not math.isfinite(distance) or min(bench_values) <= MASK_CEILING:
+        target_values, bench_values, nonfinite = _without_masks_and_nonfinite(target_values, bench_values, options)
     if count <= SIZE:
-        return _measured(ours, theirs, odd, options)._replace(nearest_zero=estimate.nearest_zero)
+        whole = _measure_whole(target_values, bench_values, nonfinite, options)
+        return whole._replace(nearest_zero=estimate.nearest_zero)
 
-    gaps = list(map(sub, ours, theirs))
+    gaps = list(map(sub, target_values, bench_values))
     rms = max(estimate.rms, math.hypot(*gaps) / math.sqrt(count))
     differing = int(rms > 0)
     if is_exact and differing:
         differing = max(1, round(count * sum(map(bool, gaps)) / len(gaps)))
-    mismatches, target_nonfinite, bench_nonfinite = odd
+    mismatches, target_nonfinite, bench_nonfinite = nonfinite
     if mismatches > estimate.nonfinite_mismatches:
         estimate = estimate._replace(
             nonfinite_mismatches=mismatches,
@@ -55,7 +55,7 @@ def refine_by_samples(estimate: Deviation, target: Tensor, bench: Tensor) -> Dev
 
 
 @lru_cache(maxsize=4096)
-def _distinct(shape: tuple[int, ...]) -> list[int] | None:
+def _distinct_indices(shape: tuple[int, ...]) -> list[int] | None:
     """Return one of a sample's elements for each of its places, or None if no place repeats."""
     indices = {place: index for index, place in enumerate(stored_places(shape))}
     return list(indices.values()) if len(indices) < SIZE else None
@@ -80,8 +80,8 @@ def _without_masks_and_nonfinite(
     return kept_target, kept_bench, (mismatches, target_nonfinite, bench_nonfinite)
 
 
-def _measured(
-    target: Sequence[float], bench: Sequence[float], odd: tuple[int, int, int], options: KernelOptions
+def _measure_whole(
+    target: Sequence[float], bench: Sequence[float], nonfinite: tuple[int, int, int], options: KernelOptions
 ) -> Deviation:
     gaps, count, norm = list(map(sub, target, bench)), max(len(bench), 1), math.hypot(*bench)
     relative = (abs(gap) / (abs(b) or options.zero_guard) for gap, b in zip(gaps, bench, strict=True))
@@ -92,7 +92,7 @@ def _measured(
         float(max(map(abs, gaps), default=0)),
         max(relative, default=0.0),
         sum(map(ne, target, bench)),
-        *odd,
+        *nonfinite,
         gain=projection(target, bench, norm),
         offset=sum(gaps) / count,
         sign_flips=sum((t > 0) != (b > 0) for t, b in zip(target, bench, strict=True)),

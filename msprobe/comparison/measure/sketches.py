@@ -9,19 +9,20 @@ from collections.abc import Sequence
 from operator import add, mul
 from typing import NamedTuple
 
-from msprobe.core.dtypes import FLOAT32, coarser, find_dtype
+from msprobe.core.dtypes import coarser, find_dtype
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.difference import Deviation
 from msprobe.core.statistics.sums import MASK_CEILING
-from msprobe.dump.model import Sketch, Tensor
+from msprobe.dump.model import Sketch, Tensor, dtype_of
 
 # The weighted sums estimate the L2 distance too, but roughly: noise makes them 3.5 times too large once in 200,000.
 _WEIGHTED_DIVISOR = 3.5 * sketch.WEIGHT_RMS * math.sqrt(sketch.WEIGHTED_SUMS)
 _SUMMING_ERROR = 1e-6  # of a sketch that a device summed in float32
+_Tensors = tuple[Tensor, Tensor]  # those that two sketches belong to
 
 
 class _Estimate(NamedTuple):
-    """An L2 distance, and the buckets of the elements that it is to be held against."""
+    """An L2 distance, with each side's buckets for the elements that it covers."""
 
     distance: float
     target: Sequence[float]
@@ -39,18 +40,17 @@ def refine_by_sketches(bound: Deviation, target: Tensor, bench: Tensor, extremes
 
     `extremes_gap` is how far the maxima or the minima lie apart, unless they are masks.
     """
-    ours, theirs = target.sketch, bench.sketch
-    assert ours and theirs
+    target_sketch, bench_sketch = target.sketch, bench.sketch
+    assert target_sketch and bench_sketch
     dtype = find_dtype(bench.dtype)
     count = math.prod(bench.shape) * (2 if dtype and dtype.kind == "complex" else 1)
-    if ours == theirs and not bound.differing:
-        return bound._replace(sketched=_is_format_2(bench) or _left_out(theirs) < count)
+    if target_sketch == bench_sketch and not bound.differing:
+        return bound._replace(sketched=_is_format_2(bench) or _count_left_out(bench_sketch) < count)
     try:
-        if mismatches := _nonfinite_mismatches(target, bench, count):
-            return bound._replace(
-                nonfinite_mismatches=mismatches, target_nonfinite=sum(ours[1:4]), bench_nonfinite=sum(theirs[1:4])
-            )
-        estimate = _estimate(target, bench, count)
+        if mismatches := _nonfinite_mismatches(target_sketch, bench_sketch, (target, bench), count):
+            bound = bound._replace(target_nonfinite=sum(target_sketch[1:4]), bench_nonfinite=sum(bench_sketch[1:4]))
+            return bound._replace(nonfinite_mismatches=mismatches)
+        estimate = _estimate_distance(target_sketch, bench_sketch, (target, bench), count)
     except ValueError:  # a damaged sketch
         return bound
     if estimate is None:
@@ -60,7 +60,7 @@ def refine_by_sketches(bound: Deviation, target: Tensor, bench: Tensor, extremes
         return bound
 
     # Statistics cannot leave masks out, and a sketch's own length estimates the norm of the rest.
-    is_whole = not (_left_out(ours) or _left_out(theirs))
+    is_whole = not (_count_left_out(target_sketch) or _count_left_out(bench_sketch))
     root_count = math.sqrt(max(estimate.elements, 1))
     if is_whole:  # integers have no norm on record
         scale = bound.scale if bench.norm is not None else max(size, bound.peak) / root_count
@@ -95,7 +95,7 @@ def _is_format_2(tensor: Tensor) -> bool:
     return tensor.sample is not None or (tensor.sketch is not None and tensor.sketch.weighted is not None)
 
 
-def _left_out(counts: Sketch) -> int:
+def _count_left_out(counts: Sketch) -> int:
     return counts.nan + counts.positive_inf + counts.negative_inf + counts.masked
 
 
@@ -103,95 +103,89 @@ def _decoded(text: str | None, count: int) -> Sequence[float]:
     return (0.0,) * min(count, sketch.BUCKETS) if text is None else sketch.decode(text, count)
 
 
-def _moved(ours: Sketch, theirs: Sketch, count: int) -> float:
+def _count_moved(target: Sketch, bench: Sketch, count: int) -> float:
     """Estimate how many elements are -9000 or below on one side only."""
-    if ours.low_places == theirs.low_places:
+    if target.low_places == bench.low_places:
         gap = 0.0
     else:
-        gap = math.dist(_decoded(ours.low_places, count), _decoded(theirs.low_places, count))
+        gap = math.dist(_decoded(target.low_places, count), _decoded(bench.low_places, count))
     if not gap <= count:
         raise ValueError("no sketch of places")
-    return min(count, max(gap * gap, abs(ours.negative_inf + ours.masked - theirs.negative_inf - theirs.masked)))
+    return min(count, max(gap * gap, abs(target.negative_inf + target.masked - bench.negative_inf - bench.masked)))
 
 
-def _nonfinite_mismatches(target: Tensor, bench: Tensor, count: int) -> int:
-    ours, theirs = target.sketch, bench.sketch
-    assert ours and theirs
-    mismatches = abs(ours.nan - theirs.nan) + abs(ours.positive_inf - theirs.positive_inf)
-    if not (ours.negative_inf or theirs.negative_inf):
+def _nonfinite_mismatches(target: Sketch, bench: Sketch, tensors: _Tensors, count: int) -> int:
+    mismatches = abs(target.nan - bench.nan) + abs(target.positive_inf - bench.positive_inf)
+    if not (target.negative_inf or bench.negative_inf):
         return mismatches
-    lost = abs(ours.negative_inf - theirs.negative_inf)
-    if not (_is_format_2(target) and _is_format_2(bench)):  # any masked element may stand for -inf
-        return mismatches + (lost if ours.negative_inf + ours.masked != theirs.negative_inf + theirs.masked else 0)
+    lost = abs(target.negative_inf - bench.negative_inf)
+    if not all(map(_is_format_2, tensors)):  # any masked element may stand for -inf
+        return mismatches + (lost if target.negative_inf + target.masked != bench.negative_inf + bench.masked else 0)
     # The lowest value of one dtype may be -inf in another.
-    is_mixed = find_dtype(target.dtype) != find_dtype(bench.dtype)
-    if lost and not (is_mixed and ours.negative_inf + ours.lowest == theirs.negative_inf + theirs.lowest):
+    is_mixed = find_dtype(tensors[0].dtype) != find_dtype(tensors[1].dtype)
+    if lost and not (is_mixed and target.negative_inf + target.lowest == bench.negative_inf + bench.lowest):
         return mismatches + lost
-    if ours.masked == ours.lowest and theirs.masked == theirs.lowest:  # as many, but perhaps in other places
-        mismatches += round(_moved(ours, theirs, count))
+    if target.masked == target.lowest and bench.masked == bench.lowest:  # as many, but perhaps in other places
+        mismatches += round(_count_moved(target, bench, count))
     return mismatches
 
 
-def _estimate(target: Tensor, bench: Tensor, count: int) -> _Estimate | None:
-    """Return None where a sketch of format 1 leaves out elements that are not known to match."""
-    ours, theirs = target.sketch, bench.sketch
-    assert ours and theirs
-    buckets = sketch.decode(ours.text, count), sketch.decode(theirs.text, count)
-    main = _Estimate(math.dist(*buckets), *buckets, count - _left_out(theirs))
-    if not (_is_format_2(target) and _is_format_2(bench)):
-        return main if main.elements > 0 and _left_out(ours) == _left_out(theirs) else None
-    if not (ours.masked or theirs.masked):
-        return _with_weighted_sums(main, ours, theirs)
-    if moved := _moved(ours, theirs, count):
-        return _with_moved_lows(main, target, bench, count, moved)
+def _estimate_distance(target: Sketch, bench: Sketch, tensors: _Tensors, count: int) -> _Estimate | None:
+    """Estimate the distance, or return None where format 1 leaves out elements that are not known to match."""
+    buckets = sketch.decode(target.text, count), sketch.decode(bench.text, count)
+    main = _Estimate(math.dist(*buckets), *buckets, count - _count_left_out(bench))
+    if not all(map(_is_format_2, tensors)):
+        return main if main.elements > 0 and _count_left_out(target) == _count_left_out(bench) else None
+    if not (target.masked or bench.masked):
+        return _with_weighted_sums(main, target, bench)
+    if moved := _count_moved(target, bench, count):
+        return _with_moved_lows(main, target, bench, tensors, count, moved)
 
-    main = _with_weighted_sums(main, ours, theirs)
+    main = _with_weighted_sums(main, target, bench)
     # Values near -65504 are a mask that another dtype spells otherwise, or data that rounding moves across that band.
-    without, with_half = (_low_values(ours, theirs, count, has_half) for has_half in (False, True))
+    without, with_half = (_estimate_low_values(target, bench, count, has_half) for has_half in (False, True))
     low = with_half if with_half.distance < without.distance / 2 else without
-    epsilon = coarser(find_dtype(target.dtype) or FLOAT32, find_dtype(bench.dtype) or FLOAT32).epsilon
-    if low.relative <= max(epsilon, _SUMMING_ERROR):  # the same mask
+    if low.relative <= max(coarser(*map(dtype_of, tensors)).epsilon, _SUMMING_ERROR):  # the same mask
         return main
     whole = _joined(main, low)._replace(distance=math.hypot(main.distance, low.distance))
     return whole if whole.relative >= main.relative else main  # the size of low values is not to hide other errors
 
 
-def _with_weighted_sums(main: _Estimate, ours: Sketch, theirs: Sketch) -> _Estimate:
-    if ours.weighted is None or theirs.weighted is None or ours.weighted == theirs.weighted:
+def _with_weighted_sums(main: _Estimate, target: Sketch, bench: Sketch) -> _Estimate:
+    if target.weighted is None or bench.weighted is None or target.weighted == bench.weighted:
         return main
-    sums = sketch.decode(ours.weighted, sketch.WEIGHTED_SUMS), sketch.decode(theirs.weighted, sketch.WEIGHTED_SUMS)
+    sums = sketch.decode(target.weighted, sketch.WEIGHTED_SUMS), sketch.decode(bench.weighted, sketch.WEIGHTED_SUMS)
     proven = math.dist(*sums) / _WEIGHTED_DIVISOR
     return main._replace(distance=proven) if main.distance < proven < math.inf else main
 
 
-def _with_moved_lows(main: _Estimate, target: Tensor, bench: Tensor, count: int, moved: float) -> _Estimate:
+def _with_moved_lows(
+    main: _Estimate, target: Sketch, bench: Sketch, tensors: _Tensors, count: int, moved: float
+) -> _Estimate:
     """Estimate the distance where some elements are -9000 or below on one side only."""
-    ours, theirs = target.sketch, bench.sketch
-    assert ours and theirs
-    minima = [low for low in (target.min, bench.min) if low is not None and low <= MASK_CEILING]
+    minima = [tensor.min for tensor in tensors if tensor.min is not None and tensor.min <= MASK_CEILING]
     has_huge = any(low <= sketch.SINGLE_LOWEST[1] for low in minima)
-    has_only_constants = ours.masked == ours.lowest and theirs.masked == theirs.lowest
-    lost = abs(ours.negative_inf + ours.lowest - theirs.negative_inf - theirs.lowest)
+    has_only_constants = target.masked == target.lowest and bench.masked == bench.lowest
+    lost = abs(target.negative_inf + target.lowest - bench.negative_inf - bench.lowest)
     if has_only_constants or (has_huge and lost):  # a dtype's lowest value stands against an ordinary one
         constant = min(-min(minima, default=sketch.HALF_LOWEST[1]), -sketch.SINGLE_LOWEST[1])
         return main._replace(distance=constant * math.sqrt(moved if has_only_constants else lost))
-    whole = _joined(main, _low_values(ours, theirs, count, has_half=not has_huge))
+    whole = _joined(main, _estimate_low_values(target, bench, count, has_half=not has_huge))
     # Data that rounding takes across -9000 moves by little. A mask in another place moves by its whole size, and is
-    # then held against the elements that are no mask.
+    # then measured against the elements that are no mask.
     is_rounding = whole.distance < -MASK_CEILING / 2 * math.sqrt(moved)
     return whole if is_rounding or main.elements <= 0 else main._replace(distance=whole.distance)
 
 
-def _low_values(ours: Sketch, theirs: Sketch, count: int, has_half: bool) -> _Estimate:
-    target, bench = (_decoded(side.low_values, count) for side in (ours, theirs))
+def _estimate_low_values(target: Sketch, bench: Sketch, count: int, has_half: bool) -> _Estimate:
+    t, b = _decoded(target.low_values, count), _decoded(bench.low_values, count)
     if has_half:
-        target = _sum(target, _decoded(ours.half_lowest, count))
-        bench = _sum(bench, _decoded(theirs.half_lowest, count))
-    return _Estimate(math.dist(target, bench), target, bench, theirs.masked - (0 if has_half else theirs.lowest))
+        t, b = _sum(t, _decoded(target.half_lowest, count)), _sum(b, _decoded(bench.half_lowest, count))
+    return _Estimate(math.dist(t, b), t, b, bench.masked - (0 if has_half else bench.lowest))
 
 
 def _joined(main: _Estimate, low: _Estimate) -> _Estimate:
-    """Sketches are linear, so the sum of two is the sketch of both sets of elements."""
+    """Estimate the distance over two sets of elements. Sketches are linear, so they can be added."""
     target, bench = _sum(main.target, low.target), _sum(main.bench, low.bench)
     return _Estimate(math.dist(target, bench), target, bench, main.elements + low.elements)
 

@@ -27,7 +27,7 @@ class Side(NamedTuple):
     dtype: Dtype  # the one it was computed in: MindSpore stores bfloat16 as float32
 
     def blocks(self, length: int = BLOCK) -> Iterator[Array]:
-        with _naming(self.label):
+        with _errors_naming(self.label):
             yield from self.stored.blocks(length)
 
 
@@ -43,9 +43,10 @@ def measure_pair(target_source: Source, bench_source: Source) -> Difference:
 def open_side(
     side: str, folder: str | None, name: str, dtype: str, shape: tuple[int, ...], key: str | Opener | None
 ) -> Side:
+    """Open a tensor from the fields of its `Source`, and check its shape. `side` names it in errors."""
     label = f"the {side}'s {name}"
     declared = find_dtype(dtype)
-    with _naming(label):
+    with _errors_naming(label):
         path = name if folder is None else tensor_path(folder, name)
         stored = key() if callable(key) else locate_tensor(path, declared, key)
         if _squeezed(stored.shape) != _squeezed(shape):
@@ -58,7 +59,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 @contextmanager
-def _naming(label: str) -> Iterator[None]:
+def _errors_naming(label: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:

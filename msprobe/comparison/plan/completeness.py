@@ -13,20 +13,18 @@ from msprobe.dump.read.dump_json import read_dump
 from msprobe.operators.copies import only_copies
 
 
-def record_gaps(table: Table, target: Dump, bench: Dump, mapped_bench_ids: set[int]) -> None:
-    """Fill the table's `absent`, `bench_only_*` and `summary.unmatched`."""
-    partnered = {id(pair.bench) for pair in table.calls}
-    partnered.update(id(pair.target) for pair in table.calls if pair.bench)
-    alone = table.bench_only_calls = [call for call in bench.calls if id(call) not in partnered]
-    table.bench_only_rows = sum(id(value) not in mapped_bench_ids for call in alone for value in call.values)
-    partnered.update(
-        id(call) for call in alone if call.values and all(id(value) in mapped_bench_ids for value in call.values)
-    )
-    table.bench_only_rows += sum(len(pair.bench_only) for pair in table.calls)
+def record_unmatched(table: Table, target: Dump, bench: Dump, mapped_bench_ids: set[int]) -> None:
+    """Note what only one side has, in the table's `absent`, `bench_only_*` and `summary.unmatched`."""
+    paired_ids = {id(pair.bench) for pair in table.calls}
+    paired_ids.update(id(pair.target) for pair in table.calls if pair.bench)
+    alone = table.bench_only_calls = [call for call in bench.calls if id(call) not in paired_ids]
+    unmapped = [sum(id(value) not in mapped_bench_ids for value in call.values) for call in alone]
+    table.bench_only_rows = sum(unmapped) + sum(len(pair.bench_only) for pair in table.calls)
+    paired_ids.update(id(call) for call, count in zip(alone, unmapped, strict=True) if call.values and not count)
 
-    partnered_names = {pair.bench.name for pair in table.calls if pair.bench} if alone else set()
+    paired_names = {pair.bench.name for pair in table.calls if pair.bench} if alone else set()
     # A copy is compared where it is used, and a recomputation of the bench has been compared as its first run.
-    harmless = {id(call) for call in alone if call.first_run in partnered_names or only_copies(call)}
+    harmless = {id(call) for call in alone if call.first_run in paired_names or only_copies(call)}
     harmless.update(id(pair.target) for pair in table.calls if not pair.bench and only_copies(pair.target))
     if harmless:
         target, bench = (
@@ -38,7 +36,7 @@ def record_gaps(table: Table, target: Dump, bench: Dump, mapped_bench_ids: set[i
     unmatched += [
         f"only the {side} has {describe_calls(run, 'values' if is_loose else 'calls')}"
         for side, dump in (("target", target), ("bench", bench))
-        for run in _runs(dump.calls, partnered)
+        for run in _unmatched_runs(dump.calls, paired_ids)
     ]
     unmatched += [
         f"only the bench has {value.name}" for pair in table.calls for value in pair.bench_only if value.content
@@ -46,19 +44,19 @@ def record_gaps(table: Table, target: Dump, bench: Dump, mapped_bench_ids: set[i
     table.summary.unmatched += unmatched
 
     table.absent += [dump.damage for dump in (target, bench) if dump.damage]
-    # A malformed record that has a partner gets its own complaint, which names the real cause.
+    # A malformed record that has a partner gets its own message, which names the real cause.
     has_partner = any(row.bench and _holds_data(row.target.content) for row in table.rows())
-    if not has_partner and _lacks_basis(table, bench):
+    if not has_partner and _needs_tensors(table, bench):
         counts = (
             f"the target has {len(target.calls):,} {'values' if is_loose else 'calls'}, the bench {len(bench.calls):,}"
         )
         table.absent.append(f"nothing was compared: no tensor of the target has both values and a partner ({counts})")
-    elif not (target.damage or is_loose) and (stop := find_early_stop(table, target, bench, partnered)):
+    elif not (target.damage or is_loose) and (stop := find_early_stop(table, target, bench, paired_ids)):
         table.absent.append(stop)
 
 
-def in_the_mode_of_the_run(tables: Iterable[Table]) -> Iterator[Table]:
-    """The same tables in the same order, where one without calls has taken the mode of its neighbours.
+def give_empty_tables_a_mode(tables: Iterable[Table]) -> Iterator[Table]:
+    """Yield the tables in their order, and give one without calls the mode of its neighbours.
 
     Each mode has its own verdict column and failing word. A gate that looks for `Warning` in statistics tables
     would pass a missing rank that was written as a tensor table.
@@ -93,11 +91,11 @@ def _holds_data(content: Content) -> bool:
     return type(content) is Malformed or (type(content) is Tensor and 0 not in content.shape)
 
 
-def _lacks_basis(table: Table, bench: Dump) -> bool:
-    """Values saved by hand may be plain numbers only, and comparing those is a comparison."""
+def _needs_tensors(table: Table, bench: Dump) -> bool:
+    """Say whether the table is empty without a pair of tensors. Values saved by hand may all be plain numbers."""
     values = [value for call in (*bench.calls, *(pair.target for pair in table.calls)) for value in call.values]
     return any(type(value.content) is Tensor for value in values) or not any(row.bench for row in table.rows())
 
 
-def _runs(calls: Iterable[Call], partnered: set[int]) -> list[list[Call]]:
-    return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in partnered) if not has_partner]
+def _unmatched_runs(calls: Iterable[Call], paired_ids: set[int]) -> list[list[Call]]:
+    return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in paired_ids) if not has_partner]

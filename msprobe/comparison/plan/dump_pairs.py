@@ -23,6 +23,8 @@ class Place(NamedTuple):
 
 
 class DumpPair(NamedTuple):
+    """The two dumps of one table."""
+
     place: Place
     target: Path | None
     bench: Path | None
@@ -42,7 +44,7 @@ _Steps = dict[tuple[str, int | None], list[DumpFile]]
 def plan_comparison(
     target: FoundDumps, bench: FoundDumps, ranks: Collection[int] = (), steps: Collection[int] = ()
 ) -> Plan:
-    """Empty `ranks` or `steps` mean all."""
+    """Pair the target's dump files with the bench's. Empty `ranks` or `steps` mean all."""
     ranks, steps = set(ranks), set(steps)
     formats = target.files[0].format, bench.files[0].format
     if formats[0] is not formats[1]:
@@ -52,7 +54,7 @@ def plan_comparison(
         )
     _require_present("rank", ranks, {_rank(file) for file in target.files + bench.files})
     _require_present("step", steps, {file.step or 0 for file in target.files + bench.files})
-    target_steps, bench_steps = _by_step(target, steps), _by_step(bench, steps)
+    target_steps, bench_steps = _group_by_step(target, steps), _group_by_step(bench, steps)
     if target.depth == bench.depth == 2:
         plan = _pair_steps(target_steps, bench_steps, ranks, steps)
         if not steps and not target_steps.keys() & bench_steps.keys():
@@ -62,13 +64,13 @@ def plan_comparison(
                 remedy="record the same steps, or name one step folder of each side",
             )
     else:
-        target_files = _one_step(target, target_steps, bench, is_chosen=bool(steps))
-        bench_files = _one_step(bench, bench_steps, target, is_chosen=bool(steps))
+        target_files = _choose_step(target, target_steps, bench, is_chosen=bool(steps))
+        bench_files = _choose_step(bench, bench_steps, target, is_chosen=bool(steps))
         if target.depth and bench.depth:
             plan = Plan(_pair_ranks(target_files, bench_files, ranks, depth=1))
         else:
-            target_files = _one_rank(target, target_files, bench, ranks)
-            plan = Plan(_pair_files(target_files, _one_rank(bench, bench_files, target, ranks)))
+            target_files = _choose_rank(target, target_files, bench, ranks)
+            plan = Plan(_pair_files(target_files, _choose_rank(bench, bench_files, target, ranks)))
 
     compared = {path for pair in plan.pairs for path in (pair.target, pair.bench)}
     plan.skipped += [
@@ -98,11 +100,11 @@ def _leave_out_idle_steps(plan: Plan) -> None:
     plan.pairs = [pair for pair in plan.pairs if pair not in idle]
 
 
-def _by_step(layout: FoundDumps, steps: Collection[int]) -> _Steps:
-    """Ranks are chosen later: a step that lacks the chosen rank is incomplete, and must not look unrecorded."""
+def _group_by_step(found: FoundDumps, steps: Collection[int]) -> _Steps:
+    """Group the chosen steps' files of all ranks: a step that lacks a chosen rank must not look unrecorded."""
     grouped: _Steps = {}
-    for file in layout.files:
-        if not steps or layout.depth < 2 or file.step in steps:
+    for file in found.files:
+        if not steps or found.depth < 2 or file.step in steps:
             grouped.setdefault((file.section, file.step), []).append(file)
     return grouped
 
@@ -118,40 +120,38 @@ def _pair_steps(target: _Steps, bench: _Steps, ranks: Collection[int], steps: Co
         elif step in steps or (absent_from == "target" and (step or 0) > last_target_step):
             target_path, bench_path = (side[key][0].path if key in side else None for side in (target, bench))
             why = "" if step in steps else ": it stops early (choose steps with --step)"
-            place = Place(
-                step, None, (f"step{step}",), section, format=next(iter({**target, **bench}.values()))[0].format
-            )
+            place = Place(step, None, (f"step{step}",), section, format=(target.get(key) or bench[key])[0].format)
             plan.pairs.append(DumpPair(place, target_path, bench_path, f"the {absent_from} has no step{step}{why}"))
         else:
             plan.skipped.append(f"the {absent_from} has no {Path(section, f'step{step}')}, so it was not compared")
     return plan
 
 
-def _one_step(layout: FoundDumps, steps: _Steps, other: FoundDumps, is_chosen: bool) -> list[DumpFile]:
-    """Where the other side names one step, a dump root follows it, unless `--step` chooses."""
+def _choose_step(found: FoundDumps, steps: _Steps, other: FoundDumps, is_chosen: bool) -> list[DumpFile]:
+    """Return one step's files. In a dump root, it is the step that the other side names, unless `--step` chooses."""
     wanted = other.files[0].step
     groups = list(steps.values())
-    if layout.depth == 2 and wanted is not None and not (is_chosen and len(groups) == 1):
+    if found.depth == 2 and wanted is not None and not (is_chosen and len(groups) == 1):
         groups = [files for files in groups if files[0].step == wanted]
     if len(groups) != 1:
         raise UserError(
-            f"{layout.path} holds {_list_steps(steps)}, but {other.path} is "
+            f"{found.path} holds {_list_steps(steps)}, but {other.path} is "
             + ("a single step" if wanted is None else f"step{wanted}"),
             remedy="name a step folder on both sides",
         )
     return groups[0]
 
 
-def _one_rank(layout: FoundDumps, files: list[DumpFile], other: FoundDumps, ranks: Collection[int]) -> list[DumpFile]:
-    """Where the other side names one rank or one file, a folder follows it, unless `--rank` chooses."""
-    if layout.depth:
+def _choose_rank(found: FoundDumps, files: list[DumpFile], other: FoundDumps, ranks: Collection[int]) -> list[DumpFile]:
+    """Return one rank's files. In a folder, it is the rank that the other side names, unless `--rank` chooses."""
+    if found.depth:
         wanted = ranks if len(ranks) == 1 else {other.files[0].rank}
         present = sorted({_rank(file) for file in files})
         if None not in wanted:
             files = [file for file in files if _rank(file) in wanted]
         if len({_rank(file) for file in files}) != 1:
             raise UserError(
-                f"{layout.path} holds rank {_abridge(present)}, but {other.path} is "
+                f"{found.path} holds rank {_abridge(present)}, but {other.path} is "
                 + ("a single rank" if None in wanted else f"compared with rank {_abridge(wanted)}"),
                 remedy="name a rank folder on both sides, or a step folder on both sides",
             )
@@ -177,7 +177,7 @@ def _pair_ranks(target: list[DumpFile], bench: list[DumpFile], ranks: Collection
 
 
 def _pair_files(target_files: list[DumpFile], bench_files: list[DumpFile], depth: int = 0) -> list[DumpPair]:
-    """One rank's `dump.json` and `debug.json`."""
+    """Pair one rank's `dump.json` and `debug.json`."""
     if depth == 0 and len(target_files) == len(bench_files) == 1:  # named outright, so they pair whatever they are
         return [DumpPair(_place(target_files[0], 0), target_files[0].path, bench_files[0].path)]
     target, bench = ({_is_debug(file): file for file in files} for files in (target_files, bench_files))
@@ -200,7 +200,7 @@ def _place(file: DumpFile, depth: int) -> Place:
 
 
 def _rank(file: DumpFile) -> int:
-    """A single process, whether its folder is `rank` or `proc123`, is rank 0."""
+    """Return a file's rank. A single process, whether its folder is `rank` or `proc123`, is rank 0."""
     return file.rank or 0
 
 

@@ -9,18 +9,18 @@ from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 
-def find_early_stop(table: Table, target: Dump, bench: Dump, partnered: set[int]) -> str | None:
-    """Say which side stops early, or return None. `partnered` holds the `id` of each call that has a partner."""
+def find_early_stop(table: Table, target: Dump, bench: Dump, paired_ids: set[int]) -> str | None:
+    """Say which side stops early, or return None. `paired_ids` holds the `id` of each call that has a partner."""
     last = table.calls[-1]
     is_cut_off = last.bench and _has_outputs(last.bench) and not _has_outputs(last.target)
     if is_cut_off and any(map(_has_outputs, target.calls)):
         return f"the target stops early: its last call, {last.target.name}, has no output"
-    if missed := _missed_calls(target, bench, partnered):
+    if missed := _missed_calls(target, bench, paired_ids):
         return f"the target stops early: after {last.target.name}, the bench goes on with {describe_calls(missed)}"
     # A target often ends in calls of its own, such as checks and an optimizer. So the bench has stopped only if it
     # misses most of the run, and that goes on with the operators that both sides have been running.
     shared = [pair.target.operator for pair in table.calls if pair.bench]
-    operators, missed = set(shared), _missed_calls(bench, target, partnered)
+    operators, missed = set(shared), _missed_calls(bench, target, paired_ids)
     repeated = sum(call.operator in operators and call.phase is Phase.FORWARD for call in missed)
     if repeated > len(shared) and not bench.skipped:
         return f"the bench stops early: after {bench.calls[-1].name}, the target goes on with {describe_calls(missed)}"
@@ -31,18 +31,18 @@ def describe_calls(calls: list[Call], noun: str = "calls") -> str:
     return calls[0].name if len(calls) == 1 else f"{len(calls):,} {noun}, from {calls[0].name} to {calls[-1].name}"
 
 
-def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
+def _missed_calls(side: Dump, other: Dump, paired_ids: set[int]) -> list[Call]:
     """Return the last calls of `other` that `side` neither made nor replaced with calls of its own."""
-    # What a side's level or generation does not record is no sign that it stopped.
+    # What a side's level or version does not record is no sign that it stopped.
     kinds = {call.is_module for call in side.calls}
     missed = [
         call
-        for call in _unmatched_end(other.calls, partnered)
+        for call in _unmatched_end(other.calls, paired_ids)
         if call.is_module in kinds
         and (call.is_module or family_of(call.operator) is not Family.MOVE)
         and not (side.is_original_v1 and call.phase is Phase.PARAMETER_GRADIENTS)
     ]
-    if {call.name for call in missed} <= {call.name for call in side.calls if id(call) not in partnered}:
+    if {call.name for call in missed} <= {call.name for call in side.calls if id(call) not in paired_ids}:
         return []  # it made these calls too, in another order
     if any(call.phase is Phase.BACKWARD for call in missed) and all(c.phase is not Phase.BACKWARD for c in side.calls):
         return missed
@@ -53,7 +53,7 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
 
     # A fused call stands for many, which shows in its arriving at their results. Any other call stands for one at
     # most, and a check such as `isnan`, which gives no floats, for none.
-    own_results = [results for call in _unmatched_end(side.calls, partnered) if (results := _float_results(call))]
+    own_results = [results for call in _unmatched_end(side.calls, paired_ids) if (results := _float_results(call))]
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for tensor in (tensor for results in own_results for tensor in results):
         by_shape.setdefault(tensor.shape, []).append(tensor)
@@ -62,21 +62,17 @@ def _missed_calls(side: Dump, other: Dump, partnered: set[int]) -> list[Call]:
     last_results = next(filter(None, map(_float_results, reversed(missed))), [])
     ends_alike = not last_results or any(math.prod(tensor.shape) in sizes for tensor in last_results)
     replaced = len(own_results) if ends_alike else min(len(own_results), 1)
-    for call in missed[-replaced - 1 :]:
-        if any(
-            statistics_gap(own, tensor) <= ALIKE
-            for tensor in _float_results(call)
-            for own in by_shape.get(tensor.shape, ())
-        ):
-            return []
+    final_tensors = (tensor for call in missed[-replaced - 1 :] for tensor in _float_results(call))
+    if any(statistics_gap(own, tensor) <= ALIKE for tensor in final_tensors for own in by_shape.get(tensor.shape, ())):
+        return []
     return [] if ends_alike and len(missed) <= replaced else missed
 
 
-def _unmatched_end(calls: list[Call], partnered: set[int]) -> list[Call]:
+def _unmatched_end(calls: list[Call], paired_ids: set[int]) -> list[Call]:
     """Return the calls after the last matched one with a tensor. A run that gives up may still end in a `barrier`."""
     end = []
     for call in reversed(calls):
-        if id(call) not in partnered:
+        if id(call) not in paired_ids:
             end.append(call)
         elif any(type(value.content) is Tensor for value in call.values):
             break

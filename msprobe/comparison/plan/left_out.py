@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from msprobe.comparison.plan.recorded import Recorded, filters_of, is_format_2, leaves_out
+from msprobe.comparison.plan.unrecorded_calls import RECORDER, UnrecordedCalls, filters_of, is_format_2, leaves_out
 from msprobe.comparison.results import CallPair
 from msprobe.core.text import counted
 from msprobe.dump.model import Call, Constant, Dump, Format, Phase, Role, Tensor, Value
@@ -28,8 +28,10 @@ class LeftOut:
             return
         if filters_of(target) != filters_of(bench) or "L0" in (target.level, bench.level):
             attach_parents(bench)
-        recorded = Recorded(bench, target), Recorded(target, bench)
-        reasons = [list(map(other.why_not, dump.calls)) for dump, other in zip(self._dumps, recorded, strict=True)]
+        explainers = UnrecordedCalls(bench, target), UnrecordedCalls(target, bench)
+        reasons = [
+            list(map(other.why_missing, dump.calls)) for dump, other in zip(self._dumps, explainers, strict=True)
+        ]
         if any(map(all, reasons)):
             return
         for dump, lacking_side, whys in zip(self._dumps, reversed(_SIDES), reasons, strict=True):
@@ -43,9 +45,9 @@ class LeftOut:
     def remove_values(self, pairs: list[CallPair]) -> None:
         """Remove from paired calls the values that only one side could have recorded."""
         target, bench = self._dumps
-        if not self._is_needed or _what_values(target) == _what_values(bench):
+        if not self._is_needed or _value_settings(target) == _value_settings(bench):
             return
-        why_bench_lacks, why_target_lacks = _explainer(bench, target), _explainer(target, bench)
+        why_bench_lacks, why_target_lacks = _make_explainer(bench, target), _make_explainer(target, bench)
         for pair in pairs:
             if pair.bench is None:
                 continue
@@ -69,46 +71,41 @@ class LeftOut:
     def describe(self) -> list[str]:
         """Return one note of all that was removed, or none."""
         parts = [
-            f"the {side}'s {why} leaves out {_count(kinds, noun)}"
+            f"the {side}'s {why} leaves out {_describe_counts(kinds, noun)}"
             for noun, counts in (("call", self._calls), ("value", self._values))
             for (side, why), kinds in counts.items()
         ]
         return [f"only what both sides record was compared: {'; '.join(parts)}"] if parts else []
 
 
-def _what_values(dump: Dump) -> tuple[object, ...]:
-    return (
-        is_format_2(dump),
-        dump.environment is None,
-        dump.is_original_v1,
-        filters_of(dump).get("data_mode", ["all"]),
-    )
+def _value_settings(dump: Dump) -> tuple[object, ...]:
+    data_mode = filters_of(dump).get("data_mode", ["all"])
+    return is_format_2(dump), dump.environment is None, dump.is_original_v1, data_mode
 
 
-def _explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | None], str | None]:
+def _make_explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | None], str | None]:
     """Return a function that says why `dump` has nothing, or only `partner`, for a value of a call of `other`."""
     data_mode = filters_of(dump).get("data_mode", [])
     is_older = is_format_2(other) and not is_format_2(dump)
 
-    def why_not(call: Call, value: Value, partner: Value | None) -> str | None:
+    def why_missing(call: Call, value: Value, partner: Value | None) -> str | None:
         if call.phase not in (Phase.FORWARD, Phase.BACKWARD):
             return None
-        if partner is None and leaves_out(data_mode, "output" if value.role is Role.OUTPUT else "input"):
-            return '"data_mode"'
-        if partner is None and value.role is Role.PARAMETER and dump.is_original_v1:
-            return "recorder"
-        is_placement = type(value.content) is Constant and value.content.type in ("torch.dtype", "torch.device")
-        if partner is None and is_placement and dump.environment is None:  # the original has them only as keywords
-            return "recorder"
-        if call.phase is not Phase.FORWARD or not is_older:
-            return None
-        if partner is None and value.slot.startswith(("buffers.", "output.buffers.")):
-            return "recorder"
-        return (
-            "recorder" if (partner is None or partner.content is None) and _is_written_argument(call, value) else None
-        )
+        is_older_forward = is_older and call.phase is Phase.FORWARD
+        if partner is None:
+            if leaves_out(data_mode, "output" if value.role is Role.OUTPUT else "input"):
+                return '"data_mode"'
+            if value.role is Role.PARAMETER and dump.is_original_v1:
+                return RECORDER
+            is_placement = type(value.content) is Constant and value.content.type in ("torch.dtype", "torch.device")
+            if is_placement and dump.environment is None:  # the original has them only as keywords
+                return RECORDER
+            if is_older_forward and value.slot.startswith(("buffers.", "output.buffers.")):
+                return RECORDER
+        is_empty = partner is None or partner.content is None
+        return RECORDER if is_older_forward and is_empty and _is_written_argument(call, value) else None
 
-    return why_not
+    return why_missing
 
 
 def _is_written_argument(call: Call, value: Value) -> bool:
@@ -122,7 +119,7 @@ def _kind_of(value: Value) -> str:
     return "buffers" if "buffers." in value.slot else f"{value.role.value}s"
 
 
-def _count(kinds: Counter[str], noun: str) -> str:
+def _describe_counts(kinds: Counter[str], noun: str) -> str:
     names = ", ".join(name for name, _ in kinds.most_common(_EXAMPLES))
     if len(kinds) > _EXAMPLES:
         names += " and others"

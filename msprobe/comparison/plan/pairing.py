@@ -1,15 +1,14 @@
 """From two paths to tables whose calls are paired, and not yet measured."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import NamedTuple
 
 from msprobe.comparison.alignment.pair_calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
-from msprobe.comparison.plan.completeness import record_gaps
+from msprobe.comparison.plan.completeness import record_unmatched
 from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
-from msprobe.comparison.plan.recorders import differing_settings, reconcile_gradients, reconcile_overwritten_inputs
+from msprobe.comparison.plan.recorder_differences import differing_settings, reconcile_recorders
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.errors import UserError
@@ -18,7 +17,7 @@ from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
 from msprobe.dump.read.find_dumps import DumpFile, find_dumps
 
-_WEAKNESS = {
+_LIMITS_OF_MODE = {
     Mode.STATISTICS: "statistics are a weak check: max, min, mean and norm miss reordered values and small regions",
     Mode.CHECKSUM: "checksums show any difference, and cannot tell rounding from a fault",
 }
@@ -39,6 +38,7 @@ class Pairing:
         self._unusable: list[UserError] = []
 
     def pair_calls(self, pair: DumpPair, pool: Pool) -> Paired:
+        """Read two dumps and pair their calls. Where one is missing or unreadable, the table's `absent` says so."""
         table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR, absent=list(self.plan.stale))
         if pair.target is None or pair.bench is None:
             table.absent.append(pair.missing or "")
@@ -52,8 +52,7 @@ class Pairing:
 
         left_out = LeftOut(target, bench)
         left_out.remove_calls()
-        reconciled = reconcile_gradients(target, bench)
-        reconcile_overwritten_inputs(target, bench)
+        reconciled = reconcile_recorders(target, bench)
         alignment = align(target, bench, self._request.matching, self._usage)
         left_out.remove_values(alignment.pairs)
         reconciled += left_out.describe()
@@ -62,14 +61,14 @@ class Pairing:
         table.is_original_v1 = target.is_original_v1 and bench.is_original_v1
         table.across_frameworks = target.framework != bench.framework
         table.can_be_replayed = target.format is Format.RECORDS and target.framework == "pytorch"
-        notes = (_mode_notes(target, bench, table.mode), reconciled, alignment.notes, target.notes, bench.notes)
-        table.summary.notes = list(chain(*notes))
+        mode_notes = _mode_notes(target, bench, table.mode)
+        table.summary.notes = [*mode_notes, *reconciled, *alignment.notes, *target.notes, *bench.notes]
         table.summary.settings = differing_settings(target, bench)
-        record_gaps(table, target, bench, alignment.mapped_bench_ids)
+        record_unmatched(table, target, bench, alignment.mapped_bench_ids)
         return Paired(table, (target, bench))
 
     def finish(self, summary: Summary) -> None:
-        """What can be said only once every pair has been read."""
+        """Add the notes on the whole run to `summary`, or raise if no pair of dumps could be read."""
         if self._unusable and len(self._unusable) == len(self.plan.pairs):
             raise self._unusable[0]
         summary.unmatched[:0] = self.plan.skipped
@@ -98,5 +97,5 @@ def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:
         )
     if mode is Mode.STATISTICS and target.environment and bench.environment:
         yield "sketches show the size of an error, and can miss a few bad elements among rounding; tensors show more"
-    elif mode in _WEAKNESS:
-        yield _WEAKNESS[mode]
+    elif mode in _LIMITS_OF_MODE:
+        yield _LIMITS_OF_MODE[mode]

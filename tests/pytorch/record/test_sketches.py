@@ -203,7 +203,7 @@ def test_the_originals_gradient_of_a_last_node_is_not_held_against_ours(record, 
 
     for pair in ((ours.folder / "dump.json", tmp_path / "theirs.json"), (tmp_path / "theirs.json", ours.folder)):
         summary = compare(tmp_path, *pair).summary
-        assert summary["verdict"] == "pass" and "recorded by the original" in " ".join(summary["notes"])
+        assert summary["verdict"] == "pass" and "recorded by mindstudio-probe" in " ".join(summary["notes"])
 
 
 @pytest.mark.slow

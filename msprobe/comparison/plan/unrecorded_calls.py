@@ -1,4 +1,4 @@
-"""Which calls one side's recorder and settings would have recorded."""
+"""Which calls one side's settings leave out, or its recorder: msprobe, or a version of mindstudio-probe."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from msprobe.operators.table import family_of, is_view
 
 _FILTERED_NAMESPACES = ("Tensor", "Torch", "Functional", "VF")
 _NAMESPACES_OF_THE_ORIGINAL = (*_FILTERED_NAMESPACES, "Aten", "NPU", "MindSpeed", "Distributed")
-_BEYOND_THE_ORIGINAL = ("Functional.rms_norm", "Torch.rms_norm", "Torch.fft_", "Torch.special_")
+_UNKNOWN_TO_THE_ORIGINAL = ("Functional.rms_norm", "Torch.rms_norm", "Torch.fft_", "Torch.special_")
 _NEVER_BEFORE_FORMAT_2 = ("__neg__", "__invert__", "__getitem__", "__rmatmul__", "__rand__", "__rfloordiv__")
-_IDLE_IN_THE_ORIGINAL = ("Tensor.__getitem__", "Torch.ones_like")  # a slice in 1.x, and the seed of a backward pass
+_NO_OPS_IN_THE_ORIGINAL = ("Tensor.__getitem__", "Torch.ones_like")  # a slice in 1.x, and the seed of a backward pass
 _LINEAR = "Functional.linear"  # the original's level CORE lacks it
-_RECORDER = "recorder"
-_TELLING_OPERATORS = 3  # so many kinds of call that a dump lacks altogether are no accident of the run
+RECORDER = "recorder"
+_MIN_ABSENT_OPERATORS = 3  # so many kinds of call that a dump lacks altogether are no accident of the run
 
 
-class Recorded:
+class UnrecordedCalls:
     """Explains why calls of the dump `other` are not in `dump`."""
 
     def __init__(self, dump: Dump, other: Dump) -> None:
@@ -30,66 +30,66 @@ class Recorded:
         self._positions = {call.name: index for index, call in enumerate(other.calls)}
         self._end = max((self._positions.get(name, 0) for name in self._names), default=0)
         self._has_other_recorder = _recorder_of(dump) != _recorder_of(other)
-        self._is_original_against_ours = dump.environment is None and other.environment is not None
+        self._only_dump_is_original = dump.environment is None and other.environment is not None
         self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
         own, others = filters_of(dump), filters_of(other)
         differing = {key: value for key, value in own.items() if value != others.get(key)}
-        self._modes, self._pieces = differing.get("data_mode", []), differing.get("list", [])
+        self._modes, self._listed = differing.get("data_mode", []), differing.get("list", [])
         self._in_scope = self._names_in_scope(differing["scope"]) if "scope" in differing else None
 
-    def why_not(self, call: Call) -> str | None:
+    def why_missing(self, call: Call) -> str | None:
         """Name the setting or the recorder that leaves a call out, or return None if it should be there."""
         dump = self._dump
         if call.name in self._names or call.phase is Phase.SAVED:
             return None
         if call.recomputed and self._other.environment is None and _has_no_result(call):
-            return _RECORDER  # 8.x keeps the calls in which checkpointing broke off its recomputation
+            return RECORDER  # 8.x keeps the calls in which checkpointing broke off its recomputation
         if dump.level == ("L1" if call.is_module else "L0"):
             return f'level "{dump.level}"'
         if leaves_out(self._modes, "forward" if call.phase is Phase.FORWARD else "backward"):
             return '"data_mode"'
         if self._in_scope is not None and call.name not in self._in_scope:
             return '"scope"'
-        if self._pieces and not self._is_listed(call):
+        if self._listed and not self._is_listed(call):
             return '"list"'
-        return self._why_not_module(call) if call.is_module else self._why_not_api(call)
+        return self._why_module_is_missing(call) if call.is_module else self._why_api_is_missing(call)
 
-    def _why_not_module(self, call: Call) -> str | None:
+    def _why_module_is_missing(self, call: Call) -> str | None:
         if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.is_original_v1:
-            return _RECORDER
+            return RECORDER
         # The original loses the backward of a module whose input or result is changed in place.
         if call.operator in self._operators:
-            is_lost = call.phase is Phase.BACKWARD and self._is_original_against_ours and self._was_passed_over(call)
-            return _RECORDER if is_lost else None
+            is_lost = call.phase is Phase.BACKWARD and self._only_dump_is_original and self._has_later_call(call)
+            return RECORDER if is_lost else None
         if call.operator.split(".")[-2] != "root" or call.parent:
             return None
         if not is_format_2(self._dump) and is_format_2(self._other):
-            return _RECORDER
+            return RECORDER
         return 'level "mix"' if (self._dump.level, self._other.level) == ("mix", "L0") else None
 
-    def _why_not_api(self, call: Call) -> str | None:
+    def _why_api_is_missing(self, call: Call) -> str | None:
         operator = call.operator
         if self._risk is None or operator in self._operators:
             return None
         if is_format_2(self._dump) and self._risk is Risk.ALL:  # it has all that writes values
-            is_idle = is_view(operator) or operator in _IDLE_IN_THE_ORIGINAL
-            return _RECORDER if is_idle and self._has_other_recorder else None
+            is_no_op = is_view(operator) or operator in _NO_OPS_IN_THE_ORIGINAL
+            return RECORDER if is_no_op and self._has_other_recorder else None
         risk = _risk_of_operator(operator)
         if risk is None and self._has_other_recorder:
-            return _RECORDER
+            return RECORDER
         is_original = self._dump.environment is None
         if risk is None or risk < self._risk or (is_original and self._risk is Risk.CORE and operator == _LINEAR):
             return f'risk_level "{self._risk.name}"'
-        return _RECORDER if self._is_original_against_ours and self._is_unknown_to_the_original(call) else None
+        return RECORDER if self._only_dump_is_original and self._is_unknown_to_the_original(call) else None
 
     def _is_unknown_to_the_original(self, call: Call) -> bool:
         namespace = call.operator.partition(".")[0]
-        if call.operator.startswith(_BEYOND_THE_ORIGINAL) or namespace not in _NAMESPACES_OF_THE_ORIGINAL:
+        if call.operator.startswith(_UNKNOWN_TO_THE_ORIGINAL) or namespace not in _NAMESPACES_OF_THE_ORIGINAL:
             return True
         # It replaces functions when it starts, and so misses an activation that a module has kept as an attribute.
-        return namespace != "Tensor" and family_of(call.operator) is Family.SMOOTH and self._was_passed_over(call)
+        return namespace != "Tensor" and family_of(call.operator) is Family.SMOOTH and self._has_later_call(call)
 
-    def _was_passed_over(self, call: Call) -> bool:
+    def _has_later_call(self, call: Call) -> bool:
         """Say whether the dump has a later call, so that it did not just stop before this one."""
         return self._positions[call.name] < self._end
 
@@ -106,13 +106,13 @@ class Recorded:
         if self._dump.is_original_v1 or Risk.ALL in own:
             return None
         others = Counter(map(_risk_of_operator, {call.operator for call in self._other.calls[: self._end]}))
-        if Risk.FOCUS not in own and _LINEAR not in self._operators and others[Risk.FOCUS] >= _TELLING_OPERATORS:
+        if Risk.FOCUS not in own and _LINEAR not in self._operators and others[Risk.FOCUS] >= _MIN_ABSENT_OPERATORS:
             return Risk.CORE
-        return Risk.FOCUS if self._has_other_recorder or others[Risk.ALL] >= _TELLING_OPERATORS else None
+        return Risk.FOCUS if self._has_other_recorder or others[Risk.ALL] >= _MIN_ABSENT_OPERATORS else None
 
     def _is_listed(self, call: Call) -> bool:
         names = [call.name, *self._enclosing_names(call)] if self._dump.level == "mix" else [call.name]
-        return any(piece in name for piece in self._pieces for name in names)
+        return any(part in name for part in self._listed for name in names)
 
     def _names_in_scope(self, scope: list[str]) -> set[str] | None:
         """Return the calls of `other` from the start of the scope's first call to the end of its last."""

@@ -7,9 +7,14 @@ from msprobe.operators.copies import is_copy
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
+_GRADIENTS_NOTE = (
+    "one side was recorded by mindstudio-probe, whose gradients of calls such as linear are not those of the inputs: "
+    "these are compared only where they enter the next call"
+)
+
 
 def differing_settings(target: Dump, bench: Dump) -> list[str]:
-    """The original's dumps say nothing of their runs."""
+    """Describe each setting in which the two runs differ. The original's dumps record none."""
     found = []
     if target.environment and bench.environment:
         found += compare_settings(target.environment, bench.environment)
@@ -19,48 +24,45 @@ def differing_settings(target: Dump, bench: Dump) -> list[str]:
     return list(map(str, found))
 
 
-def reconcile_gradients(target: Dump, bench: Dump) -> list[str]:
-    """Where just one side is the original's, drops the gradients that mean something else there. Returns a note.
+def reconcile_recorders(target: Dump, bench: Dump) -> list[str]:
+    """Where just one dump is the original's, drop the values that mean something else there. Return a note or none."""
+    if (target.environment is None) == (bench.environment is None) or target.framework != bench.framework:
+        return []
+    own, original = (target, bench) if bench.environment is None else (bench, target)
+    has_dropped = _drop_unlike_gradients(own, original)
+    _drop_overwritten_inputs(own, original)
+    return [_GRADIENTS_NOTE] if has_dropped else []
+
+
+def _drop_unlike_gradients(own: Dump, original: Dump) -> bool:
+    """Drop the gradients that the two recorders take at different places, and say whether there were any.
 
     For a call that is several autograd nodes, as `linear` is, the original records the gradients of the last node
     and msprobe those of the call's inputs.
     """
-    if (target.environment is None) == (bench.environment is None):
-        return []
-    ours, theirs = (target, bench) if bench.environment is None else (bench, target)
-    if ours.framework != theirs.framework:
-        return []
-    unlike = {call.name: call.unlike_original for call in ours.calls if call.unlike_original}
-    # The two runs may number their calls differently, so a call without a namesake goes by its operator.
-    by_operator = {call.operator: call.unlike_original for call in ours.calls if call.unlike_original}
-    names = {call.name for call in ours.calls}
-    is_renumbered = any(call.name not in names for call in theirs.calls if call.operator in by_operator)
-    misplaced = _misplaced_gradients(theirs)
-    theirs.calls = [call for call in theirs.calls if not (call.name in misplaced and _may_do_nothing(call))]
-    dropped = 0
-    for call in (*ours.calls, *theirs.calls):
+    unlike = {call.name: call.unlike_original for call in own.calls if call.unlike_original}
+    # The two runs may number their calls differently, so a call whose name is new goes by its operator.
+    by_operator = {call.operator: call.unlike_original for call in own.calls if call.unlike_original}
+    names = {call.name for call in own.calls}
+    is_renumbered = any(call.name not in names for call in original.calls if call.operator in by_operator)
+    misplaced = _misplaced_gradients(original)
+    original.calls = [call for call in original.calls if not (call.name in misplaced and _may_do_nothing(call))]
+    has_dropped = False
+    for call in (*own.calls, *original.calls):
         sections = by_operator.get(call.operator) if is_renumbered else unlike.get(call.name)
         if call.name in misplaced and not _may_do_nothing(call):
             sections = (*(sections or ()), "output")
         if sections and call.phase is Phase.BACKWARD:
             call.values = [value for value in call.values if value.slot.partition(".")[0] not in sections]
-            dropped += 1
-    if not dropped:
-        return []
-    return [
-        "one side was recorded by the original, whose gradients of calls such as linear are not those of the inputs: "
-        "these are compared only where they enter the next call"
-    ]
+            has_dropped = True
+    return has_dropped
 
 
-def reconcile_overwritten_inputs(target: Dump, bench: Dump) -> None:
-    """Where just one side is the original's, drop the input of a module that works in place: 8.x reads it too late."""
-    if (target.environment is None) == (bench.environment is None) or target.framework != bench.framework:
-        return
-    ours, theirs = (target, bench) if bench.environment is None else (bench, target)
-    late = {c.name: c for c in theirs.calls if c.is_module and c.phase is Phase.FORWARD and _gives_its_input(c)}
-    for call in ours.calls:
-        if call.name in late and not _gives_its_input(call):
+def _drop_overwritten_inputs(own: Dump, original: Dump) -> None:
+    """Drop the input of each module that works in place, which the original's 8.x reads too late."""
+    late = {c.name: c for c in original.calls if c.is_module and c.phase is Phase.FORWARD and _returns_its_input(c)}
+    for call in own.calls:
+        if call.name in late and not _returns_its_input(call):
             for side in (call, late[call.name]):
                 side.values = [value for value in side.values if value.slot != "input.0"]
 
@@ -78,9 +80,9 @@ def _misplaced_gradients(original: Dump) -> set[str]:
         if call.phase is not Phase.BACKWARD or forward is None or call.is_module:
             continue
         if _may_do_nothing(call):
-            is_misplaced = _gives_its_input(forward)
+            is_misplaced = _returns_its_input(forward)
         else:
-            is_misplaced = original.level == "mix" and _works_in_place(forward) and _gives_its_input(call)
+            is_misplaced = original.level == "mix" and _works_in_place(forward) and _returns_its_input(call)
         if is_misplaced:
             names.add(call.name)
     return names
@@ -90,7 +92,7 @@ def _may_do_nothing(call: Call) -> bool:
     return is_copy(call.operator) or family_of(call.operator) is Family.RANDOM
 
 
-def _gives_its_input(call: Call) -> bool:
+def _returns_its_input(call: Call) -> bool:
     contents = {value.slot: value.content for value in call.values}
     return type(contents.get("input.0")) is Tensor and contents["input.0"] == contents.get("output.0")
 

@@ -18,13 +18,13 @@ from msprobe.report.summary_json import write_summary
 
 
 def sheet_for(table: Table, dialect: Dialect) -> Sheet:
-    """Choose the columns for the table's kind of dump."""
+    """Return the sheet whose columns fit the table's kind of dump."""
     if isinstance(table, OperatorTable):
         return OperatorSheet(table, dialect)
     return GraphSheet(table, dialect) if table.place.format is Format.GRAPH else Sheet(table, dialect)
 
 
-class Publisher:
+class ResultFilesWriter:
     def __init__(self, folder: ResultFolder, output: Output) -> None:
         self._folder, self._output = folder, output
         self.files: list[Path] = []
