@@ -126,13 +126,14 @@ def cluster():
 
 
 @pytest.mark.slow
+def without_figures(text):
+    return re.sub(r"[0-9.]+e-[0-9]+", "", text)
+
+
 def test_the_tutorial_shows_what_the_commands_say(stage, tmp_path):
     ran = run("compare", stage / "npu_dump", stage / "gpu_dump", "-o", tmp_path, "--replay")
 
-    page, without_figures = (
-        (CHECKOUT / "docs/tutorial.md").read_text(),
-        lambda text: re.sub(r"[0-9.]+e-[0-9]+", "", text),
-    )
+    page = (CHECKOUT / "docs/tutorial.md").read_text()
     said = [line for line in ran.stdout.splitlines() if re.match(r"Verdict|Rows|Suspect| +(bad|replay)", line)]
     assert len(said) == 5 and all(without_figures(line)[:100] in without_figures(page) for line in said)
 
