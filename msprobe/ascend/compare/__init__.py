@@ -1,1 +1,1 @@
-"""Ascend operator dumps as a reader for the comparer: against ground truth, or against another run of a device."""
+"""Pairing and measuring Ascend operator dumps: against a framework's ground truth, or against another device run."""

@@ -1,4 +1,4 @@
-"""Bringing a device's tensor and its partner into one layout."""
+"""Bringing a device's tensor and the bench's into the same layout and shape."""
 
 import math
 from dataclasses import replace
@@ -8,16 +8,9 @@ from typing import NamedTuple
 
 from msprobe.ascend.files.container import read_container
 from msprobe.ascend.files.device_tensor import DeviceTensor
-from msprobe.ascend.files.layout_conversion import (
-    ND,
-    Conversion,
-    LayoutError,
-    as_stored,
-    default_layout,
-    plan_conversion,
-)
+from msprobe.ascend.files.layout_conversion import Conversion, LayoutError, as_stored, default_layout, plan_conversion
 from msprobe.ascend.files.layout_scripts import LayoutScripts
-from msprobe.ascend.files.layouts import PACKINGS, PLAIN, Shape
+from msprobe.ascend.files.layouts import ND, PACKINGS, PLAIN, Shape
 from msprobe.ascend.graph.fusion import Output
 from msprobe.core.dtypes import Dtype
 from msprobe.core.errors import TensorFileError
@@ -29,7 +22,7 @@ _OTHER_ORDER = {"NCHW": "NHWC", "NHWC": "NCHW"}
 
 
 class Fitted(NamedTuple):
-    """A tensor as it will be compared."""
+    """A tensor in the layout and shape in which it will be compared. It has not been read yet."""
 
     opener: Opener
     dtype: Dtype
@@ -39,42 +32,38 @@ class Fitted(NamedTuple):
 
     @classmethod
     def of(cls, conversion: Conversion) -> "Fitted":
-        opener = partial(_with_shape, conversion.open, conversion.shape) if conversion.script else conversion.open
+        opener = partial(_open_with_shape, conversion.open, conversion.shape) if conversion.script else conversion.open
         return cls(opener, conversion.tensor.dtype, conversion.shape, conversion.layout, conversion.remark)
 
-    def flattened_like(self, other: "Fitted") -> "Fitted":
-        """Compilers drop and insert reshapes, so equally many elements are compared in their order."""
+    def reshaped_like(self, other: "Fitted") -> "Fitted":
+        """Take the other's shape if it has as many elements, since compilers drop and insert reshapes."""
         if self.shape == other.shape or math.prod(self.shape) != math.prod(other.shape):
             return self
-        return self._replace(opener=partial(_with_shape, self.opener, other.shape), shape=other.shape)
+        return self._replace(opener=partial(_open_with_shape, self.opener, other.shape), shape=other.shape)
 
-    def first(self, count: int) -> "Fitted":
-        return self._replace(opener=partial(_first, self.opener, count), shape=(count,), layout=ND)
+    def first_elements(self, count: int) -> "Fitted":
+        return self._replace(opener=partial(_open_first, self.opener, count), shape=(count,), layout=ND)
 
 
-def ground_truth(path: Path, likely: Dtype | None) -> Fitted:
-    """`likely` settles the dtype of a file of raw bytes, as NumPy saves bfloat16."""
+def locate_ground_truth(path: Path, likely: Dtype | None) -> Fitted:
+    """Describe a framework's tensor file. `likely` is the dtype of raw bytes, which is how NumPy saves bfloat16."""
     if path.suffix.lower() == ".npy":
         stored = locate_npy(str(path), likely)
         return Fitted(partial(locate_npy, str(path), likely), stored.dtype, stored.shape)
-    outputs = read_container(str(path)).outputs
-    if len(outputs) != 1:
-        raise TensorFileError(f"it holds {len(outputs)} outputs, where ground truth has one")
-    return Fitted.of(as_stored(outputs[0]))._replace(layout=ND)
+    return Fitted.of(as_stored(read_container(str(path)).only_output()))._replace(layout=ND)
 
 
-def by_default(tensor: DeviceTensor, other: DeviceTensor | None, scripts: LayoutScripts | None) -> Fitted:
-    """Two runs of one device can be compared in a layout that nobody knows."""
-    is_beside_nd = (
-        other is not None and other.layout == ND and tensor.layout in PACKINGS
-    )  # it has the framework's order
+def in_default_layout(tensor: DeviceTensor, other: DeviceTensor | None, scripts: LayoutScripts) -> Fitted:
+    """Convert to the usual layout, or keep the padding if that fails: two device runs can be compared even so."""
+    is_beside_nd = other and other.layout == ND and tensor.layout in PACKINGS  # ND has the framework's axis order
     try:
         return Fitted.of(plan_conversion(tensor, ND if is_beside_nd else default_layout(tensor), scripts=scripts))
     except LayoutError as error:
         return Fitted.of(as_stored(tensor))._replace(remark=f"it was compared with its padding, since {error.cause}")
 
 
-def like_ground_truth(tensor: DeviceTensor, declared: Output, truth: Shape, scripts: LayoutScripts | None) -> Fitted:
+def like_ground_truth(tensor: DeviceTensor, declared: Output, truth: Shape, scripts: LayoutScripts) -> Fitted:
+    """Convert a device's tensor to the layout of its ground truth, which has the shape `truth`."""
     if declared.layout and declared.layout not in LAYOUTS.values():
         raise LayoutError(f"the graph gives it the unknown layout {declared.layout:.40}", "correct the graph's file")
     layout = declared.layout or tensor.logical_layout or (tensor.layout if tensor.layout in PLAIN else ND)
@@ -87,7 +76,7 @@ def like_ground_truth(tensor: DeviceTensor, declared: Output, truth: Shape, scri
     # Only a packed tensor cannot be read without a shape. Any other would lose real elements to the ground truth's.
     for shape in dict.fromkeys([*known, (truth or (1,)) if tensor.layout in PACKINGS else tensor.shape]):
         try:
-            fitted = _in_the_order_of(replace(tensor, logical_shape=shape), layout, truth, scripts)
+            fitted = _in_order_of_truth(replace(tensor, logical_shape=shape), layout, truth, scripts)
         except LayoutError as error:
             errors.append(error)
             continue
@@ -97,7 +86,7 @@ def like_ground_truth(tensor: DeviceTensor, declared: Output, truth: Shape, scri
     raise errors[0]
 
 
-def _in_the_order_of(tensor: DeviceTensor, layout: str, truth: Shape, scripts: LayoutScripts | None) -> Fitted:
+def _in_order_of_truth(tensor: DeviceTensor, layout: str, truth: Shape, scripts: LayoutScripts) -> Fitted:
     conversion = plan_conversion(tensor, layout, scripts=scripts)
     if conversion.shape != truth and (other := _OTHER_ORDER.get(conversion.layout)):
         guess = plan_conversion(tensor, other, scripts=scripts)
@@ -107,13 +96,13 @@ def _in_the_order_of(tensor: DeviceTensor, layout: str, truth: Shape, scripts: L
     return Fitted.of(conversion)
 
 
-def _with_shape(opener: Opener, shape: Shape) -> Readable:
+def _open_with_shape(opener: Opener, shape: Shape) -> Readable:
     tensor = opener()
     if tensor.count != math.prod(shape):
         raise TensorFileError(f"it came out with shape {list(tensor.shape)}, and not {list(shape)}")
     return reshaped(tensor, shape)
 
 
-def _first(opener: Opener, count: int) -> Readable:
+def _open_first(opener: Opener, count: int) -> Readable:
     tensor = opener()
     return from_array(next(tensor.blocks(count)), tensor.dtype)

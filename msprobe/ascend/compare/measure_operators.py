@@ -1,4 +1,4 @@
-"""Giving each row of an Ascend table its statistics and its measurements, from one task in a worker process."""
+"""Measuring the statistics and metrics of each row of an operator table, in worker processes."""
 
 import math
 from collections.abc import Callable
@@ -8,13 +8,12 @@ from msprobe.comparison.measure.rows import files_of, source_of
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.dump.model import Dump
 
-_SLOWER = 10  # than the kernel alone, for the time limit
+_SLOWER = 10  # a task's time limit follows its size, and these metrics take this much longer than the usual ones
 
 
 def measure_operators(
     table: OperatorTable, target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
 ) -> None:
-
     rows, tasks = [], []
     scripts = [metric.script for metric in table.network.custom_metrics.values()]
     for row in table.rows():
@@ -28,7 +27,8 @@ def measure_operators(
     for index, result in pool.run("msprobe.ascend.compare.operator_metrics:measure_row", tasks):
         row = rows[index]
         if isinstance(result, Failure):
-            row.unreadable = f"{row.target.file} was not measured: " * result.worker_lost + result.reason
+            lost = f"{row.target.file} was not measured: " if result.worker_lost else ""
+            row.unreadable = lost + result.reason
         else:
             row.target.content, partner, row.difference, row.metrics = result
             row.deviation = row.difference and row.difference.deviation

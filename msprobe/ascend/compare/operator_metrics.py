@@ -36,20 +36,20 @@ class Measured(NamedTuple):
 def measure_row(
     target_source: Source, bench_source: Source | None, names: tuple[str, ...], custom: Mapping[str, CustomMetric]
 ) -> Measured:
-    target, ours = _described("target", target_source)
+    target, target_info = _open_with_statistics("target", target_source)
     if bench_source is None:
-        return Measured(ours)
-    bench, theirs = _described("bench", bench_source)
-    if ours.shape != theirs.shape or not target.stored.count:
-        return Measured(ours, theirs)
+        return Measured(target_info)
+    bench, bench_info = _open_with_statistics("bench", bench_source)
+    if target_info.shape != bench_info.shape or not target.stored.count:
+        return Measured(target_info, bench_info)
     difference = measure_blocks(target.blocks(), bench.blocks(), target.dtype, bench.dtype)
-    metrics = _built_in(target, bench, ours, theirs, difference) if set(names) & set(METRICS) else {}
+    metrics = _ten_metrics((target, bench), target_info, bench_info, difference) if set(names) & set(METRICS) else {}
     for name in custom.keys() & names:
-        metrics[name] = _custom(custom[name], target, bench, (target_source[1], bench_source[1]))
-    return Measured(ours, theirs, difference, {name: metrics[name] for name in names})
+        metrics[name] = _run_custom_metric(custom[name], target, bench, (target_source[1], bench_source[1]))
+    return Measured(target_info, bench_info, difference, {name: metrics[name] for name in names})
 
 
-def _described(label: str, source: Source) -> tuple[Side, Tensor]:
+def _open_with_statistics(label: str, source: Source) -> tuple[Side, Tensor]:
     side = open_side(label, *source)
     stored, (_, _, dtype, shape, _) = side.stored, source
     if not stored.count:
@@ -59,27 +59,27 @@ def _described(label: str, source: Source) -> tuple[Side, Tensor]:
     return side, Tensor(dtype, shape, *statistics_of(side.stored))
 
 
-def _built_in(target: Side, bench: Side, ours: Tensor, theirs: Tensor, difference: Difference) -> dict[str, Metric]:
+def _ten_metrics(sides: tuple[Side, Side], target: Tensor, bench: Tensor, difference: Difference) -> dict[str, Metric]:
     deviation = difference.deviation
     if deviation.target_nonfinite or deviation.bench_nonfinite:
         return dict.fromkeys(METRICS, Metric(math.nan)) | {COSINE: Metric(math.nan, "it holds NaN or infinities")}
     count, totals, max_ratio = 0, np.zeros(7), 0.0
     with np.errstate(all="ignore"):
-        for a, g in _real_blocks(target, bench):
+        for a, g in _float64_blocks(*sides):
             gaps, magnitudes = np.abs(a - g), np.abs(g)
             ratios = np.divide(gaps, magnitudes, out=np.zeros_like(gaps), where=magnitudes > _ZERO)
-            p, q = _weights(a, ours), _weights(g, theirs)
-            a, g = a - (ours.mean or 0), g - (theirs.mean or 0)
+            p, q = _as_distribution(a, target), _as_distribution(g, bench)
+            a, g = a - (target.mean or 0), g - (bench.mean or 0)
             totals += gaps.sum(), ratios.sum(), a @ a, g @ g, p.sum(), q.sum(), p @ np.log(p / q)
             count, max_ratio = count + a.size, max(max_ratio, float(ratios.max()))
-    gap_sum, ratio_sum, our_spread, their_spread, p_sum, q_sum, surprise = map(float, totals)
-    distance, norm = difference.distance, theirs.norm or 0.0
+    gap_sum, ratio_sum, target_spread, bench_spread, p_sum, q_sum, log_ratio_sum = map(float, totals)
+    distance, norm = difference.distance, bench.norm or 0.0
     values: tuple[float | tuple[float, ...], ...] = (
         difference.max_abs,
         ratio_sum,
         distance / norm if norm else math.inf if distance else 0.0,
-        max(surprise / p_sum + math.log(q_sum / p_sum), 0.0),
-        (ours.mean or 0.0, math.sqrt(our_spread / count), theirs.mean or 0.0, math.sqrt(their_spread / count)),
+        max(log_ratio_sum / p_sum + math.log(q_sum / p_sum), 0.0),
+        (target.mean or 0.0, math.sqrt(target_spread / count), bench.mean or 0.0, math.sqrt(bench_spread / count)),
         gap_sum / count,
         distance / math.sqrt(count),
         max_ratio,
@@ -94,19 +94,19 @@ def _cosine(difference: Difference, count: int) -> Metric:
     return Metric(difference.cosine, "one side is all zeros" if difference.cosine is None else "")
 
 
-def _real_blocks(target: Side, bench: Side) -> Iterator[tuple[Array, Array]]:
+def _float64_blocks(target: Side, bench: Side) -> Iterator[tuple[Array, Array]]:
     wide = np.complex128 if "complex" in (target.dtype.kind, bench.dtype.kind) else np.float64
     for a, g in zip(target.blocks(), bench.blocks(), strict=True):
         yield a.astype(wide).view(np.float64), g.astype(wide).view(np.float64)
 
 
-def _weights(values: Array, tensor: Tensor) -> Array:
-    """The values as a distribution, before it is divided by its sum."""
+def _as_distribution(values: Array, tensor: Tensor) -> Array:
+    """Scale the values into (0, 1], as weights for the KL divergence. They do not add up to 1 yet."""
     low, span = tensor.min or 0.0, (tensor.max or 0.0) - (tensor.min or 0.0)
     return np.maximum((values - low) / span, _LEAST_WEIGHT) if span else np.ones_like(values)
 
 
-def _custom(metric: CustomMetric, target: Side, bench: Side, files: tuple[str, str]) -> Metric:
+def _run_custom_metric(metric: CustomMetric, target: Side, bench: Side, files: tuple[str, str]) -> Metric:
     shape = target.stored.shape
     given = SimpleNamespace(**metric.settings)
     given.my_output_dump_file, given.ground_truth_dump_file = files

@@ -22,12 +22,11 @@ class OperatorValue(BareValue):
 
 @dataclass(slots=True)
 class OperatorCall(Call):
-    """An operator of an Ascend graph. One that left no dump has no values."""
+    """An operator of an Ascend graph, whose `number` is its id there. One that left no dump has no values."""
 
     type: str = ""
     group: int = 0  # operators that stand for the same ones of the framework share it
-    sequence: int = 0
-    originals: tuple[str, ...] = ()
+    originals: tuple[str, ...] = ()  # the framework's operators that were fused into it
     remark: str = ""  # why it was not compared
     has_kernel: bool = True
 

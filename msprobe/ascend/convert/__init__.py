@@ -1,1 +1,1 @@
-"""Ascend dumps as files that NumPy and PyTorch open, and back."""
+"""Converting Ascend dumps to files that NumPy and PyTorch open, and back."""

@@ -3,13 +3,14 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.ascend.convert.conversion_options import ConversionOptions, ConversionResult
-from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
+from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name, require_existing
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import replacing, writing_into
 from msprobe.core.pools.pool import Failure, Task, WorkerPool, require_jobs
@@ -19,12 +20,12 @@ from msprobe.formats.long_names import SHORT_NAMES_FILE
 FAILURES_FILE = "convert_failed_file_list.txt"
 # Less than this is done sooner than workers would start.
 _FEW_BYTES, _FEW_FILES = 64 << 20, 200
-_OUR_SUFFIXES = (".npy", ".pt", ".json", ".txt")
+_RESULT_SUFFIXES = (".npy", ".pt", ".json", ".txt")
 
 Progress = Callable[[str, int, int], None]
 
 
-class Source(NamedTuple):
+class _DumpFile(NamedTuple):
     path: Path
     name: str  # before it was shortened
     folder: Path  # for its results
@@ -37,22 +38,22 @@ def convert_dumps(
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> ConversionResult:
-    """Files, and the dumps directly in folders. Raises if a single file was named, and failed."""
+    """Convert files, and the dumps directly in folders. A failure raises only if a single file was named."""
     sources, skipped = [], []
     is_single = len(paths) == 1 and not os.path.isdir(paths[0])
     if (options.slot or options.shape) and not is_single:
         raise UserError("a single tensor or a shape was given for several files", remedy="name one file")
     for path in paths:
-        _require_present(path)
+        require_existing(path)
         if not path.is_dir():
-            sources.append(Source(path, long_name(path), output))
+            sources.append(_DumpFile(path, long_name(path), output))
             continue
         names = list_folder(path)
-        dumps = [Source(file, name, output) for file, name in names.items() if _is_dump(name)]
+        dumps = [_DumpFile(file, name, output) for file, name in names.items() if _is_dump(name)]
         if not dumps:
-            raise _no_dump(path)
+            raise _no_dump_error(path)
         sources += dumps
-        skipped += [file for file, name in names.items() if not (_is_dump(name) or name.endswith(_OUR_SUFFIXES))]
+        skipped += [file for file, name in names.items() if not (_is_dump(name) or name.endswith(_RESULT_SUFFIXES))]
     result = _convert(sources, output, options, jobs, progress, is_single)
     result.remarks += [f"{file} was skipped: its name is not that of a dump" for file in skipped]
     result.remarks += [
@@ -64,8 +65,8 @@ def convert_dumps(
 
 
 def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> ConversionResult:
-    """All dumps under `root`, in the device's layout, each into `OUTPUT/OPERATOR/TIME/`."""
-    _require_present(root)
+    """Convert all dumps under `root` into `OUTPUT/OPERATOR/TIME/`, keeping the device's layout."""
+    require_existing(root)
     if not root.is_dir():
         raise UserError(f"{root} is a file", remedy="name a folder, or convert the file with dc")
     try:
@@ -73,12 +74,12 @@ def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> 
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
     sources = [
-        Source(file, name, output / parsed.operator.replace(".", "_")[:200] / str(parsed.time))
+        _DumpFile(file, name, output / parsed.operator.replace(".", "_")[:200] / str(parsed.time))
         for file, name in names
         if (parsed := parse_dump_name(name))
     ]
     if not sources:
-        raise _no_dump(root)
+        raise _no_dump_error(root)
     return _convert(sources, output, ConversionOptions(), None, progress, is_single=False)
 
 
@@ -93,7 +94,7 @@ def record_long_names(long_names: dict[Path, str]) -> None:
 
 
 def _convert(
-    sources: list[Source],
+    sources: list[_DumpFile],
     output: Path,
     options: ConversionOptions,
     jobs: int | None,
@@ -102,17 +103,19 @@ def _convert(
 ) -> ConversionResult:
     require_jobs(jobs)
     if options.scripts:
-        from msprobe.ascend.files.layout_scripts import require_layout_scripts
+        from msprobe.ascend.files.layout_scripts import find_layout_scripts
 
-        require_layout_scripts(options.scripts)
-    sources = list(_distinct(sources))
-    tasks = [Task((*source, options), _size(source.path)) for source in sources]
+        if not find_layout_scripts(options.scripts):
+            cause = f"{options.scripts} holds no format_convert/convert_SOURCE_to_TARGET.py"
+            raise UserError(cause, "name the folder that holds format_convert")
+    sources = list(_without_duplicates(sources))
+    tasks = [Task((*source, options), _size_or_zero(source.path)) for source in sources]
     result, done, total = ConversionResult(), 0, sum(task.size for task in tasks)
     with writing_into(output):
         for folder in {source.folder for source in sources}:
             folder.mkdir(parents=True, exist_ok=True)
         finished = {}
-        for index, outcome in _run(tasks, jobs, total):
+        for index, outcome in _run_tasks(tasks, jobs, total):
             finished[index] = outcome
             done += tasks[index].size
             if progress:
@@ -131,7 +134,7 @@ def _convert(
     return result
 
 
-def _run(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int, ConversionResult]]:
+def _run_tasks(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int, ConversionResult]]:
     if len(tasks) == 1 or jobs == 1 or (total < _FEW_BYTES and len(tasks) < _FEW_FILES):
         from msprobe.ascend.convert.one_file import convert_file
 
@@ -145,8 +148,8 @@ def _run(tasks: list[Task], jobs: int | None, total: int) -> Iterator[tuple[int,
             yield index, outcome
 
 
-def _distinct(sources: Iterable[Source]) -> Iterator[Source]:
-    taken: dict[tuple[Path, str], Source] = {}
+def _without_duplicates(sources: Iterable[_DumpFile]) -> Iterator[_DumpFile]:
+    taken: dict[tuple[Path, str], _DumpFile] = {}
     for source in sources:
         other = taken.setdefault((source.folder, source.name), source)
         if other is source:
@@ -159,27 +162,18 @@ def _distinct(sources: Iterable[Source]) -> Iterator[Source]:
 
 
 def _is_dump(name: str) -> bool:
-    is_own_result = ".input." in name or ".output." in name or ".space." in name or ".l1buffer." in name
-    is_atb = name.endswith(".bin") and not is_own_result
-    return (
-        is_atb
-        or name.isdecimal()
-        or bool(parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
-    )
+    if name.endswith(".bin") and not re.search(r"\.(input|output|space|l1buffer)\.", name):  # ATB's, and not a result
+        return True
+    return bool(name.isdecimal() or parse_dump_name(name) or (parse_truth_name(name) and not name.endswith(".npy")))
 
 
-def _size(path: Path) -> int:
+def _size_or_zero(path: Path) -> int:
     with suppress(OSError):
         return path.stat().st_size
     return 0
 
 
-def _require_present(path: Path) -> None:
-    if not os.path.exists(path):
-        raise UserError(f"{path} does not exist", "check the path; a relative one starts at the working folder")
-
-
-def _no_dump(folder: Path) -> UserError:
+def _no_dump_error(folder: Path) -> UserError:
     return UserError(
         f"{folder} holds no file named like TYPE.OPERATOR.TASK.STREAM.TIME",
         remedy="name the folder that holds the dumps themselves, such as TIME/DEVICE/MODEL/ID/STEP",

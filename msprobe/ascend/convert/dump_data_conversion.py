@@ -1,4 +1,4 @@
-"""Both directions of the deprecated `dump_data_conversion.py`. Neither changes a layout."""
+"""The deprecated `dump_data_conversion.py`, which turns dumps into NumPy files and back, and changes no layout."""
 
 import re
 import time
@@ -13,7 +13,7 @@ from msprobe.ascend.convert.batch import record_long_names
 from msprobe.ascend.convert.conversion_options import ConversionResult
 from msprobe.ascend.convert.one_file import FileJob
 from msprobe.ascend.files.device_tensor import Payload
-from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
+from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name, require_existing
 from msprobe.ascend.files.header_messages import header_class
 from msprobe.ascend.files.layout_conversion import as_stored
 from msprobe.ascend.files.slices import read_operator
@@ -33,41 +33,37 @@ _RESERVED = next(code for code, name in LAYOUTS.items() if name == "RESERVED")
 
 
 def convert_dump_data(source: Path, output: Path, kind: str, to_numpy: bool) -> ConversionResult:
-    """`kind` is `caffe`, `tf`, `quant` or `offline`."""
-    if not source.exists():
-        raise UserError(f"{source} does not exist", "check the path; a relative one starts at the working folder")
+    """Convert a file or a folder. `kind` is `caffe`, `tf`, `quant` or `offline`."""
+    require_existing(source)
     names = list_folder(source) if source.is_dir() else {source: long_name(source)}
-    results = _numpy_files(names, kind) if to_numpy else _dump_files(names, kind)
+    results = _plan_numpy_files(names, kind) if to_numpy else _plan_dump_files(names, kind)
     if not results:
-        raise UserError(
-            f"{source} holds no file named like {_example(kind, to_numpy)}", remedy="check -type and -target"
-        )
+        raise UserError(f"{source} holds no file named like {_name_pattern(kind, to_numpy)}", "check -type and -target")
     converted = ConversionResult()
     with writing_into(output):
         for stem, paths in results.items():
             job = FileJob(paths[0], output)
             with job.attempt(""):
                 if to_numpy:
-                    _to_numpy(job, stem, names[paths[0]], is_offline=kind == "offline")
+                    _write_numpy_files(job, stem, names[paths[0]], is_offline=kind == "offline")
                 else:
                     job.write(stem, partial(_write_dump, tensors=list(map(_read_output, paths))))
             converted.add(job.result)
         record_long_names(converted.long_names)
     used = {path for paths in results.values() for path in paths}
-    converted.remarks += [
-        f"{path} was skipped: it has another kind of name, or a later namesake" for path in names if path not in used
-    ]
+    reason = "it has another kind of name, or a later file has the same name"
+    converted.remarks += [f"{path} was skipped: {reason}" for path in names if path not in used]
     return converted
 
 
-def _example(kind: str, to_numpy: bool) -> str:
+def _name_pattern(kind: str, to_numpy: bool) -> str:
     if kind == "offline":
         return "TYPE.OPERATOR.TASK.TIME" + ("" if to_numpy else ".OUTPUT.npy")
     return "OPERATOR.OUTPUT.TIME" + (_SUFFIXES[kind] if to_numpy else ".npy")
 
 
-def _numpy_files(names: dict[Path, str], kind: str) -> dict[str, list[Path]]:
-    """The results' names have no time in them, so the latest file wins."""
+def _plan_numpy_files(names: dict[Path, str], kind: str) -> dict[str, list[Path]]:
+    """Return the source of each result, by the result's name. That has no time in it, so the latest file wins."""
     found: list[tuple[int, str, Path]] = []
     for path, name in names.items():
         if kind == "offline" and (dump := parse_dump_name(name)):
@@ -77,7 +73,7 @@ def _numpy_files(names: dict[Path, str], kind: str) -> dict[str, list[Path]]:
     return {stem: [path] for _, stem, path in sorted(found)}
 
 
-def _dump_files(names: dict[Path, str], kind: str) -> dict[str, list[Path]]:
+def _plan_dump_files(names: dict[Path, str], kind: str) -> dict[str, list[Path]]:
     if kind != "offline":
         truths = {path: name for path, name in names.items() if name.endswith(".npy") and parse_truth_name(name)}
         return {name.removesuffix(".npy") + _SUFFIXES[kind]: [path] for path, name in truths.items()}
@@ -91,12 +87,10 @@ def _dump_files(names: dict[Path, str], kind: str) -> dict[str, list[Path]]:
     return {stem: [path for _, path in sorted(numbered)] for stem, numbered in outputs.items()}
 
 
-def _to_numpy(job: FileJob, stem: str, name: str, is_offline: bool) -> None:
+def _write_numpy_files(job: FileJob, stem: str, name: str, is_offline: bool) -> None:
     dump = read_operator(str(job.source), parse_dump_name(name))
     if not is_offline:
-        if len(dump.outputs) != 1:
-            raise TensorFileError(f"it holds {len(dump.outputs)} outputs, where ground truth has one")
-        job.write(f"{stem}.npy", partial(write_npy, tensor=as_stored(dump.outputs[0]).open()))
+        job.write(f"{stem}.npy", partial(write_npy, tensor=as_stored(dump.only_output()).open()))
         return
     for slot, tensor in dump.tensors().items():
         with job.attempt(slot):
@@ -107,7 +101,7 @@ def _to_numpy(job: FileJob, stem: str, name: str, is_offline: bool) -> None:
 
 
 def _read_output(path: Path) -> Readable:
-    """Text holds numbers, and `.data` and `.bin` hold bytes that nothing describes."""
+    """Read `.npy` as it is, `.txt` as float32 numbers, and `.data` and `.bin` as plain bytes."""
     size = regular_file_size(path)
     if path.suffix == ".npy":
         return locate_npy(str(path))

@@ -14,10 +14,11 @@ from msprobe.ascend.convert.conversion_options import ConversionOptions, Convers
 from msprobe.ascend.files.container import OperatorDump
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.dump_names import parse_dump_name
-from msprobe.ascend.files.layout_conversion import ND, Conversion, LayoutError, as_stored, plan_conversion
-from msprobe.ascend.files.layout_scripts import LayoutScripts
+from msprobe.ascend.files.layout_conversion import Conversion, LayoutError, as_stored, plan_conversion
+from msprobe.ascend.files.layout_scripts import find_layout_scripts
+from msprobe.ascend.files.layouts import ND
 from msprobe.ascend.files.overflow_records import read_record
-from msprobe.ascend.files.slices import on_its_own, read_operator
+from msprobe.ascend.files.slices import drop_shape_of_whole, read_operator
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing
 from msprobe.formats.lazy import Readable
@@ -28,7 +29,7 @@ _MAX_NAME_BYTES = 254
 
 
 def convert_file(path: Path, name: str, folder: Path, options: ConversionOptions) -> ConversionResult:
-    """`name` is the file's before it was shortened."""
+    """Convert one file into `folder`. `name` is the file's name before it was shortened."""
     job = FileJob(path, folder)
     with job.attempt(""):
         if name.endswith(".bin"):
@@ -39,13 +40,15 @@ def convert_file(path: Path, name: str, folder: Path, options: ConversionOptions
 
 
 class FileJob:
+    """Writes the results of one source file, and collects its failures."""
+
     def __init__(self, source: Path, folder: Path) -> None:
         self.source, self._folder = source, folder
         self.result = ConversionResult()
 
     @contextmanager
     def attempt(self, part: str) -> Iterator[None]:
-        """A failure is noted, and the work goes on."""
+        """Record an error of the block as a failure of `part`, and go on."""
         try:
             yield
         except UserError as error:
@@ -67,9 +70,6 @@ class FileJob:
         with replacing(path) as file:
             fill(file)
         self.result.files.append(path)
-
-    def remark(self, part: str, text: str) -> None:
-        self.result.remarks.append(f"{self.source.name}: {part}: {text}")
 
     def _fail(self, part: str, cause: str, remedy: str, kind: type[UserError]) -> None:
         where = f"{self.source}: {part}" if part else self.source
@@ -96,7 +96,7 @@ def _convert_operator(job: FileJob, name: str, options: ConversionOptions) -> No
         return
     tensors = dump.tensors()
     if parsed and parsed.is_slice:
-        tensors = {slot: on_its_own(tensor) for slot, tensor in tensors.items()}
+        tensors = {slot: drop_shape_of_whole(tensor) for slot, tensor in tensors.items()}
     if options.slot and options.slot not in tensors:
         raise UserError(f"it has no {options.slot}", remedy=f"choose among {', '.join(tensors) or 'other files'}")
     stem = _mindspore_name(name, dump) if options.file_type == "msnpy" else name
@@ -111,9 +111,9 @@ def _convert_operator(job: FileJob, name: str, options: ConversionOptions) -> No
 
 
 def _convert_tensor(job: FileJob, stem: str, slot: str, tensor: DeviceTensor, options: ConversionOptions) -> None:
-    conversion = _plan(tensor, options)
+    conversion = _plan_layout(tensor, options)
     if conversion.remark:
-        job.remark(slot, conversion.remark)
+        job.result.remarks.append(f"{job.source.name}: {slot}: {conversion.remark}")
     dtype = None
     if options.file_type == "bin" and tensor.dtype_name == "hifloat8" and not conversion.script:  # as bytes, undecoded
         conversion, dtype = replace(conversion, tensor=replace(tensor, dtype_name="uint8")), tensor.dtype_name
@@ -121,7 +121,7 @@ def _convert_tensor(job: FileJob, stem: str, slot: str, tensor: DeviceTensor, op
     # A matrix or a batch of them is in any layout of its rank.
     is_as_asked = conversion.layout == ND and len(options.layout or "") == len(result.shape) > 0
     layout = options.layout if is_as_asked else conversion.layout
-    sized = f"{stem}.{_spelled(result, 'x')}" if options.layout else stem
+    sized = f"{stem}.{'x'.join(map(str, result.shape))}" if options.layout else stem
     match options.file_type:
         case "npy":
             job.write(f"{sized}.npy", partial(write_npy, tensor=result))
@@ -130,16 +130,15 @@ def _convert_tensor(job: FileJob, stem: str, slot: str, tensor: DeviceTensor, op
         case "pt":
             job.write(f"{sized}.pt", partial(write_pt, tensor=result, keep_bfloat16=False))
         case "bin":
-            size = _spelled(result, "_") if options.layout else result.count
+            size = "_".join(map(str, result.shape)) if options.layout else result.count
             job.write(f"{stem}.{size}.{dtype or result.dtype.name}.{layout}.bin", partial(write_bytes, tensor=result))
 
 
-def _plan(tensor: DeviceTensor, options: ConversionOptions) -> Conversion:
+def _plan_layout(tensor: DeviceTensor, options: ConversionOptions) -> Conversion:
     if options.layout is None:
         return as_stored(tensor)
     try:
-        scripts = LayoutScripts(options.scripts) if options.scripts else None
-        return plan_conversion(tensor, options.layout, options.shape, scripts)
+        return plan_conversion(tensor, options.layout, options.shape, find_layout_scripts(options.scripts))
     except LayoutError as error:
         if options.file_type != "msnpy":  # only these names say which layout a file is in
             raise
@@ -151,7 +150,3 @@ def _mindspore_name(name: str, dump: OperatorDump) -> str:
     if len(fields) == 5 and (last := dump.name.rpartition("/")[2].replace("\0", "_")):
         fields[1] = last
     return ".".join(fields)
-
-
-def _spelled(tensor: Readable, separator: str) -> str:
-    return separator.join(map(str, tensor.shape))

@@ -1,1 +1,1 @@
-"""The dumps that an Ascend device writes for each operator, and its padded layouts."""
+"""Reading the dump files that an Ascend device writes for each operator, and undoing their padded layouts."""

@@ -10,14 +10,14 @@ from msprobe.core.errors import TensorFileError
 from msprobe.core.files.reading import regular_file_size
 from msprobe.formats.cann_codes import DUMP_DTYPES, UNDEFINED, dtype_name, group_count, layout_name
 
-MAX_HEADER_BYTES = 64 << 20
+_MAX_HEADER_BYTES = 64 << 20
 _MAX_MESSAGE_BYTES = 2**31 - 1  # protobuf's own limit
 _FIRST_TAGS = b"\x0a\x10\x1a\x22\x2a\x32"  # with which a `DumpData` can begin
 
 
 @dataclass(frozen=True, slots=True)
 class OperatorDump:
-    """Its tensors have not been checked: one that is damaged raises when it is opened, and spoils no other."""
+    """What one dump file holds. A damaged tensor raises only when it is opened, and affects no other."""
 
     inputs: list[DeviceTensor]
     outputs: list[DeviceTensor]
@@ -27,13 +27,18 @@ class OperatorDump:
     first_attribute: bytes = b""
 
     def tensors(self) -> dict[str, DeviceTensor]:
-        """By slot: `input.0`, `output.0`."""
+        """Return the inputs and outputs by slot, such as `input.0` and `output.0`."""
         sides = {"input": self.inputs, "output": self.outputs}
         return {f"{side}.{index}": each for side, tensors in sides.items() for index, each in enumerate(tensors)}
 
+    def only_output(self) -> DeviceTensor:
+        if len(self.outputs) != 1:
+            raise TensorFileError(f"it holds {len(self.outputs)} outputs, where ground truth has one")
+        return self.outputs[0]
+
 
 def read_container(path: str) -> OperatorDump:
-    """Reads the header alone, unless the tensors are inside it. Raises `TensorFileError` or `OSError`."""
+    """Parse a dump file's header, and locate its tensors. Raises `TensorFileError` or `OSError`."""
     size = regular_file_size(path)
     with open(path, "rb") as file:
         head = file.read(8)
@@ -41,30 +46,28 @@ def read_container(path: str) -> OperatorDump:
         if size <= 8:
             raise TensorFileError(f"it has {size} bytes, too few for a dump")
         if length <= size - 8:
-            if length > MAX_HEADER_BYTES:
-                raise TensorFileError(f"its header has {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
-            dump = _Header(path, size, file.read(length), 8).parse()
-            problem = "its header is damaged, or it is not an Ascend dump"
-        else:  # version 1 has no length: the whole file is one message
-            may_be_message = head[0] in _FIRST_TAGS and size <= _MAX_MESSAGE_BYTES
-            dump = _Header(path, size, head + file.read(), 0).parse() if may_be_message else None
-            problem = (
-                f"it is cut short, or not an Ascend dump: it has {size:,} bytes, and claims a header of {length:,}"
-            )
-    if dump is None:
-        raise TensorFileError(problem)
-    return dump
+            if length > _MAX_HEADER_BYTES:
+                raise TensorFileError(f"its header has {length:,} bytes, and the limit is {_MAX_HEADER_BYTES:,}")
+            if dump := _HeaderParser(path, size, file.read(length), 8).parse():
+                return dump
+            raise TensorFileError("its header is damaged, or it is not an Ascend dump")
+        # Version 1 has no length: the whole file is one message.
+        may_be_message = head[0] in _FIRST_TAGS and size <= _MAX_MESSAGE_BYTES
+        if may_be_message and (dump := _HeaderParser(path, size, head + file.read(), 0).parse()):
+            return dump
+    sizes = f"it has {size:,} bytes, and claims a header of {length:,}"
+    raise TensorFileError(f"it is cut short, or not an Ascend dump: {sizes}")
 
 
-class _Header:
+class _HeaderParser:
     def __init__(self, path: str, file_size: int, raw: bytes, start: int) -> None:
         self._path, self._file_size, self._raw, self._start = path, file_size, raw, start
         self._next = start + len(raw)
 
     def parse(self) -> OperatorDump | None:
         if self._raw.startswith(nano.MAGIC):
-            inputs, outputs = (list(map(_normalized, side)) for side in nano.read_nano(self._raw, self._payload))
-            return OperatorDump(inputs, outputs)
+            inputs, outputs = nano.read_nano(self._raw, self._payload)
+            return OperatorDump(list(map(_bytes_if_untyped, inputs)), list(map(_bytes_if_untyped, outputs)))
         message = decode_header(self._raw)
         # Protobuf skips what it does not know, so that many a byte string is an empty message.
         if message is None or not (message.input or message.output or (self._start and message.version)):
@@ -90,7 +93,7 @@ class _Header:
             record.address,
             (origin.name.decode(errors="replace"), origin.output_index) if origin is not None and origin.name else None,
         )
-        return _normalized(tensor)
+        return _bytes_if_untyped(tensor)
 
     def _payload(self, size: int, inline: bytes = b"") -> Payload:
         if inline:  # protobuf does not say where a field lay, and any place that holds the same bytes will do
@@ -99,8 +102,7 @@ class _Header:
         return Payload(self._path, min(self._next - size, self._file_size), size, self._file_size)
 
 
-def _normalized(tensor: DeviceTensor) -> DeviceTensor:
-    """Without a dtype, a tensor is its bytes."""
+def _bytes_if_untyped(tensor: DeviceTensor) -> DeviceTensor:
     if tensor.dtype_name != UNDEFINED:
         return tensor
     return replace(tensor, layout="ND", shape=(tensor.payload.size,), logical_shape=None)

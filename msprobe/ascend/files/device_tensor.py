@@ -6,18 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msprobe.ascend.files.layouts import Shape
 from msprobe.core.dtypes import DTYPES, Dtype, find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.formats.cann_codes import UINT1, UNDEFINED
 from msprobe.formats.lazy import Readable, from_array
 from msprobe.formats.stored import StoredTensor, contiguous_strides
 
-Shape = tuple[int, ...]
-
 
 @dataclass(frozen=True, slots=True)
 class Payload:
-    """Bytes of a dump file, as its header claims them."""
+    """A range of bytes in a dump file, as its header gives it. The file may be shorter."""
 
     path: str
     start: int
@@ -53,7 +52,7 @@ class DeviceTensor:
 
     @property
     def dtype(self) -> Dtype:
-        """That of the elements as they are read."""
+        """The dtype that the elements are read as."""
         dtype = find_dtype({UNDEFINED: "int8", UINT1: "uint8"}.get(self.dtype_name, self.dtype_name))
         if dtype is None or not self.dtype_name.islower():
             raise TensorFileError(
@@ -63,7 +62,7 @@ class DeviceTensor:
         return dtype
 
     def check(self) -> None:
-        """Raise `TensorFileError` unless it can be read. This reads nothing."""
+        """Raise `TensorFileError` if the header shows that the tensor cannot be read."""
         for part in self.slices or (self,):
             part._stored()
 

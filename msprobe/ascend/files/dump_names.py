@@ -1,4 +1,4 @@
-"""What the names of dump files say."""
+"""Parsing the names of dump files and of ground truth, the `.npy` files that a framework saved for the same model."""
 
 import os
 import re
@@ -47,9 +47,7 @@ def parse_dump_name(name: str) -> DumpName | None:
     match = _DUMP.fullmatch(name) if len(name) < 1 << 14 else None
     if match is None:
         return None
-    stream, context, thread = (
-        None if match[key] is None else int(match[key]) for key in ("stream", "context", "thread")
-    )
+    stream, context, thread = (int(text) if text else None for text in match.group("stream", "context", "thread"))
     kind, operator, task, time = match["type"], match["operator"], int(match["task"]), int(match["time"])
     return DumpName(kind, operator, task, stream, time, context, thread, match["task_type"] == _FFTS_PLUS)
 
@@ -60,7 +58,7 @@ def parse_truth_name(name: str) -> TruthName | None:
 
 
 def in_file_names(operator: str) -> str:
-    """As the device spells an operator's name in a file's."""
+    """Return an operator's name as the device spells it in a file name."""
     return re.sub(r"[ ./\\]", "_", operator)
 
 
@@ -73,8 +71,13 @@ def slice_number(name: DumpName) -> int:
     return int(by_hand[1]) if by_hand else name.thread or 0
 
 
+def require_existing(path: Path) -> None:
+    if not os.path.exists(path):
+        raise UserError(f"{path} does not exist", "check the path; a relative one starts at the working folder")
+
+
 def list_folder(folder: Path) -> dict[Path, str]:
-    """The files directly in `folder`, each with its name before it was shortened."""
+    """Return the files directly in `folder`, each with the name that it had before it was shortened."""
     try:
         entries = sorted(entry.name for entry in os.scandir(folder) if entry.name[0] != "." and not entry.is_dir())
     except OSError as error:

@@ -19,7 +19,7 @@ _MESSAGES = {
 
 
 def decode_header(raw: bytes) -> Any | None:
-    """A `DumpData`, or None for bytes that are not one."""
+    """Return the `DumpData` message, or None for bytes that are not one."""
     from google.protobuf.message import DecodeError
 
     try:

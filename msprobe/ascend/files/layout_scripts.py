@@ -6,43 +6,28 @@ from pathlib import Path
 
 import numpy as np
 
-from msprobe.ascend.files.device_tensor import DeviceTensor, Shape
+from msprobe.ascend.files.device_tensor import DeviceTensor
+from msprobe.ascend.files.layouts import Shape
 from msprobe.core.dtypes import find_dtype
-from msprobe.core.errors import TensorFileError, UserError
+from msprobe.core.errors import TensorFileError
 from msprobe.core.files.user_code import find_scripts, load_function
 from msprobe.formats.lazy import Readable, from_array
 from msprobe.formats.stored import widened
 
+LayoutScripts = dict[str, str]  # the path of each `format_convert/convert_SOURCE_to_TARGET.py`, by `SOURCE_to_TARGET`
 _SIGNATURE = "define convert(shape_from, shape_to, array), with a fourth parameter for the groups of FRACTAL_Z"
 
 
-class LayoutScripts:
-    """`FOLDER/format_convert/convert_SOURCE_to_TARGET.py`"""
-
-    def __init__(self, folder: Path) -> None:
-        self._paths = find_scripts(folder / "format_convert", "convert_")
-
-    def __bool__(self) -> bool:
-        return bool(self._paths)
-
-    def find(self, source: str, target: str) -> str | None:
-        return self._paths.get(f"{source}_to_{target}")
-
-
-def require_layout_scripts(folder: Path) -> LayoutScripts:
-    if scripts := LayoutScripts(folder):
-        return scripts
-    raise UserError(
-        f"{folder} holds no format_convert/convert_SOURCE_to_TARGET.py", "name the folder that holds format_convert"
-    )
+def find_layout_scripts(folder: Path | None) -> LayoutScripts:
+    return find_scripts(folder / "format_convert", "convert_") if folder else {}
 
 
 def run_script(path: str, tensor: DeviceTensor, shape: Shape, cut: bool) -> Readable:
-    """With `cut`, padding beyond the logical `shape` is removed from what the script returns."""
+    """Convert a tensor with a user's script. With `cut`, remove any padding beyond `shape` from its result."""
     convert = load_function(path, "convert")
     elements = np.array(widened(tensor.open().read())).reshape(-1)
     try:
-        groups = [tensor.groups] * (len(inspect.signature(convert).parameters) > 3)
+        groups = [tensor.groups] if len(inspect.signature(convert).parameters) > 3 else []
         array = convert(list(tensor.shape), list(shape), elements, *groups)
     except (Exception, SystemExit) as error:
         raise TensorFileError(f"{path} raised {type(error).__name__}: {error}", _SIGNATURE) from None

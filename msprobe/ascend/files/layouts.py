@@ -1,4 +1,4 @@
-"""How a device lays tensors out, both ways. These are pure functions of arrays and sizes.
+"""Packing tensors into a device's layouts, and unpacking them. These are pure functions of arrays and sizes.
 
 A packed layout orders the axes, cuts axis C into tiles of C0 elements, and moves the place in the tile to the end.
 """
@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 Sizes = dict[str, int]  # by axis letter, in the order of the logical axes. Those of a batch are lower-case.
 
 N0 = 16  # a fractal's rows
+ND = "ND"  # any number of axes, in plain order
 PLAIN = ("NCHW", "NHWC", "HWCN", "CHWN", "NCDHW", "NDHWC", "DHWCN", "DHWNC")
 MATRIX = "FRACTAL_NZ"  # its rows count as axis N here, and its columns as C
 
@@ -39,10 +40,10 @@ def axis_order(layout: str, sizes: Sizes) -> str:
 
 
 def tiled_shape(layout: str, sizes: Sizes, c0: int) -> Shape:
-    """A size for each letter of `axis_order`, then C0."""
-    padded = sizes | {"C": _tiles(sizes["C"], c0)}
+    """Return the padded size for each letter of `axis_order`, and then C0."""
+    padded = sizes | {"C": _count_tiles(sizes["C"], c0)}
     if PACKINGS[layout].pads_rows:
-        padded["N"] = _tiles(sizes["N"], N0) * N0
+        padded["N"] = _count_tiles(sizes["N"], N0) * N0
     return *(padded[letter] for letter in axis_order(layout, sizes)), c0
 
 
@@ -52,8 +53,9 @@ def device_shape(layout: str, sizes: Sizes, c0: int, groups: int = 1) -> Shape:
 
 
 def untile(tiled: Array, order: str, letters: str) -> Array:
-    """The axes in the order of `letters`, with the tiles of C side by side. The padding is still there."""
-    axes = [axis for letter in letters for axis in (order.index(letter), *[len(order)] * (letter == "C"))]
+    """Put the axes in the order of `letters`, with the tiles of C side by side. The padding stays."""
+    axes = [order.index(letter) for letter in letters]
+    axes.insert(letters.index("C") + 1, len(order))  # the place in the tile follows the tile's number
     shape = [tiled.shape[order.index(letter)] * (tiled.shape[-1] if letter == "C" else 1) for letter in letters]
     if letters[-1] == "C" and tiled.size and tiled.strides[-1] == tiled.itemsize:
         whole_tiles = tiled.view(f"V{tiled.shape[-1] * tiled.itemsize}")  # NumPy moves these faster than short rows
@@ -62,7 +64,7 @@ def untile(tiled: Array, order: str, letters: str) -> Array:
 
 
 def unpack(device: Array, layout: str, sizes: Sizes, groups: int = 1) -> Array:
-    """C0 is the device's last axis, whatever the dtype."""
+    """Return the logical tensor, without padding. C0 is the size of the last axis, whatever the dtype."""
     c0 = device.shape[-1]
     if groups > 1:
         ungrouped = unpack(device, layout, _ungrouped_sizes(sizes, c0, groups))
@@ -73,7 +75,7 @@ def unpack(device: Array, layout: str, sizes: Sizes, groups: int = 1) -> Array:
 
 
 def pack(logical: Array, letters: str, layout: str, c0: int, groups: int = 1) -> Array:
-    """The padding is zeros."""
+    """Return the tensor as the device stores it in `layout`, padded with zeros."""
     sizes = dict(zip(letters, logical.shape, strict=True))
     if groups > 1:
         ungrouped = np.zeros(tuple(_ungrouped_sizes(sizes, c0, groups).values()), logical.dtype)
@@ -91,7 +93,7 @@ def usual_c0(element_bytes: int) -> int:
     return 32 if element_bytes == 1 else 16
 
 
-def _tiles(size: int, tile: int) -> int:
+def _count_tiles(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
@@ -105,14 +107,14 @@ def _groups_per_block(sizes: Sizes, c0: int, groups: int) -> int:
 
 def _ungrouped_sizes(sizes: Sizes, c0: int, groups: int) -> Sizes:
     shared = _groups_per_block(sizes, c0, groups)
-    channels = _tiles(groups, shared) * _tiles(shared * sizes["C"], c0) * c0
+    channels = _count_tiles(groups, shared) * _count_tiles(shared * sizes["C"], c0) * c0
     return {"N": shared * (sizes["N"] // groups), "C": channels, "H": sizes["H"], "W": sizes["W"]}
 
 
 def _diagonal(sizes: Sizes, c0: int, groups: int) -> tuple[Array, Array]:
-    """Where each (n, c) of the weights lies among the ungrouped ones."""
+    """Return the index of each (n, c) of the grouped weights among the ungrouped ones."""
     shared, filters = _groups_per_block(sizes, c0, groups), sizes["N"] // groups
     group, filter_index = np.divmod(np.arange(sizes["N"])[:, None], max(filters, 1))
     block, place = np.divmod(group, shared)
-    block_channels = _tiles(shared * sizes["C"], c0) * c0
+    block_channels = _count_tiles(shared * sizes["C"], c0) * c0
     return place * filters + filter_index, block * block_channels + place * sizes["C"] + np.arange(sizes["C"])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.core.errors import TensorFileError
 
-Record = dict[str, Any]  # under the original's keys
+Record = dict[str, Any]  # under the keys that msaccucmp writes
 
 _MAGIC = 0x5A5A5A5A
 _OLD_BYTES = 2048
@@ -43,18 +43,19 @@ def read_record(tensor: DeviceTensor) -> Record:
     data = b"" if raw is None else raw.tobytes()
     try:
         if struct.unpack_from("<I", data)[0] == _MAGIC:
-            return _new_record(data)
+            return _parse_new_record(data)
     except (struct.error, IndexError):
         raise TensorFileError("its overflow record is cut short or damaged") from None
     if len(data) != _OLD_BYTES:
         raise TensorFileError(f"its overflow record has no magic number, and not the {_OLD_BYTES} bytes of an old one")
     return {
-        unit: _words(data, task, (*_TASK, "pc_start", "para_base")) | _words(data, rest, names)
+        unit: _parse_words(data, task, (*_TASK, "pc_start", "para_base")) | _parse_words(data, rest, names)
         for unit, (task, rest, names) in _OLD_UNITS.items()
     }
 
 
-def overflows_in(record: Record) -> Iterator[Overflow]:
+def list_overflows(record: Record) -> Iterator[Overflow]:
+    """Yield the units of the device whose status in the record is not zero."""
     units = {record["acc_list"]["acc_type"]: record["acc_list"]["data"]} if "acc_list" in record else record
     for unit, fields in units.items():
         status = fields["status"]
@@ -64,17 +65,17 @@ def overflows_in(record: Record) -> Iterator[Overflow]:
             yield Overflow(unit, fields["task_id"], fields["stream_id"], status, *place)
 
 
-def _new_record(data: bytes) -> Record:
+def _parse_new_record(data: bytes) -> Record:
     magic, version, valid, kind, reserved, length = struct.unpack_from("<6I", data)
     unit, own = _NEW_UNITS[kind]
     names = (*_TASK, "context_id", *own)
-    fields = _words(data, 24, names)
+    fields = _parse_words(data, 24, names)
     if own is _CORE and version == 1:
         fields["status"] = list(struct.unpack_from("<4Q", data, 24 + 8 * names.index("status")))
     entry = {"valid": valid, "acc_type": unit, "rsv": reserved, "data_len": length, "data": fields}
     return {"magic": hex(magic), "version": version, "acc_list": entry}
 
 
-def _words(data: bytes, start: int, names: tuple[str, ...]) -> Record:
+def _parse_words(data: bytes, start: int, names: tuple[str, ...]) -> Record:
     words = zip(names, struct.unpack_from(f"<{len(names)}Q", data, start), strict=True)
     return {name: hex(word) if name in _HEXADECIMAL else word for name, word in words}

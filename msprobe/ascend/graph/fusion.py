@@ -1,10 +1,11 @@
-"""An Ascend graph as JSON: which of the framework's tensors each output of a fused operator is."""
+"""Reading an Ascend graph from JSON, which says which of the framework's tensors each fused operator puts out."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,8 +45,8 @@ class Node:
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Output, ...] = ()
     group: int = 0
-    l1_group: str | None = None  # these hand their tensors on inside the core, and never write them out
-    is_one_of_several: bool = False
+    l1_group: str | None = None  # the operators of a group pass tensors inside the core, and never write them out
+    is_one_of_several: bool = False  # the compiler split an operator of the framework
 
     @property
     def has_kernel(self) -> bool:
@@ -69,7 +70,7 @@ class Graph:
         return self._by_name.get(name)
 
     def sources(self, node: Node, slot: str) -> Iterator[Output]:
-        """What a tensor is to the framework, and then what it was before each cast and change of layout."""
+        """Yield the output that a slot's tensor is, and then what it was before each cast and change of layout."""
         side, _, number = slot.partition(".")
         index = int(number)
         port = (node.name, index) if side == "output" else node.inputs[index] if index < len(node.inputs) else None
@@ -80,8 +81,8 @@ class Graph:
             only_converts = producer.type in _CONVERTERS and len(producer.originals) <= 1
             port = producer.inputs[0] if only_converts and producer.inputs else None
 
-    def earlier(self, port: Port) -> Port | None:
-        """For the quantiser's graph: the same tensor in the model before it."""
+    def before_quantization(self, port: Port) -> Port | None:
+        """Return the same tensor in the unquantised model. This is for the quantiser's graph."""
         node = self.find(port[0])
         return node.output(port[1]).origin if node else port
 
@@ -89,53 +90,54 @@ class Graph:
 def read_graph_json(path: Path) -> Graph:
     try:
         graphs = json.loads(read_bytes(path, _MAX_BYTES))["graph"]
-        listed = [[_node(entry) for entry in graph.get("op", ())] for graph in graphs]
-        name = _text(graphs[0].get("name", ""))
+        listed = [[_parse_node(entry) for entry in graph.get("op", ())] for graph in graphs]
+        name = _require_text(graphs[0].get("name", ""))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}", _REMEDY) from None
     except KeyError as error:
         raise UserError(f"{path} is not an Ascend graph: the key {error} is missing", _REMEDY) from None
     except (TypeError, AttributeError, ValueError, IndexError, OverflowError) as error:
         raise UserError(f"{path} is not an Ascend graph: {error!s:.200}", _REMEDY) from None
-    grouped = _grouped([node for nodes in listed for node in nodes])
-    in_order = [
-        node for nodes in listed for node in sorted([next(grouped) for _ in nodes], key=lambda node: node.sequence)
-    ]
-    return Graph(name, _with_quantized_spans(in_order))
+    grouped = _number_groups([node for nodes in listed for node in nodes])
+    in_order: list[Node] = []
+    for nodes in listed:
+        in_order += sorted(islice(grouped, len(nodes)), key=lambda node: node.sequence)
+    return Graph(name, _mark_quantized_outputs(in_order))
 
 
-def _node(entry: dict[str, Any]) -> Node:
-    name, attributes = _text(entry["name"]), _attributes(entry)
+def _parse_node(entry: dict[str, Any]) -> Node:
+    name, attributes = _require_text(entry["name"]), _parse_attributes(entry)
     originals = attributes.get("_datadump_original_op_names", [name])
-    edges = ((edge if ":" in _text(edge) else f"{edge}:0").rpartition(":") for edge in entry.get("input", ()) if edge)
+    inputs = map(_require_text, filter(None, entry.get("input", ())))
+    edges = ((edge if ":" in edge else f"{edge}:0").rpartition(":") for edge in inputs)
     l1_group = attributes.get("_L1_fusion_sub_graph_no")
     return Node(
         name,
-        _text(entry["type"]),
-        tuple(filter(None, map(_text, originals if isinstance(originals, list) else [originals]))),
+        _require_text(entry["type"]),
+        tuple(filter(None, map(_require_text, originals if isinstance(originals, list) else [originals]))),
         int(entry.get("id", 0)),
         tuple((producer, int(index)) for producer, _, index in edges if int(index) >= 0),  # -1 only orders the two
-        tuple(_output(description, index) for index, description in enumerate(entry.get("output_desc", ()))),
+        tuple(_parse_output(description, index) for index, description in enumerate(entry.get("output_desc", ()))),
         l1_group=str(l1_group) if l1_group not in (None, "") else None,
         is_one_of_several=attributes.get("_datadump_is_multiop") is True,
     )
 
 
-def _output(description: dict[str, Any], index: int) -> Output:
-    attributes = _attributes(description)
+def _parse_output(description: dict[str, Any], index: int) -> Output:
+    attributes = _parse_attributes(description)
     origin, shape = attributes.get("_datadump_origin_name"), attributes.get("origin_shape")
     layout = attributes.get("_datadump_origin_format") or attributes.get("origin_format")
     sizes = None if shape is None else tuple(map(int, shape))
     return Output(
-        (_text(origin), int(attributes.get("_datadump_origin_output_index", index))) if origin else None,
-        _text(layout) if layout else None,
+        (_require_text(origin), int(attributes.get("_datadump_origin_output_index", index))) if origin else None,
+        _require_text(layout) if layout else None,
         sizes if min(sizes or (0,)) >= 0 else None,  # -1 is a size that only the run knows
         description.get("dtype"),
     )
 
 
-def _attributes(holder: dict[str, Any]) -> dict[str, Any]:
-    """Each value is wrapped by its type: `{"s": "NCHW"}`, `{"list": {"i": [1, 3]}}`."""
+def _parse_attributes(holder: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes without their wrapping by type: `{"s": "NCHW"}`, `{"list": {"i": [1, 3]}}`."""
     attributes = {}
     for attribute in holder.get("attr", ()):
         value = attribute.get("value", {})
@@ -146,13 +148,13 @@ def _attributes(holder: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
-def _text(value: object) -> str:
+def _require_text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{value!r:.60} stands where a name belongs")
     return value
 
 
-def _grouped(nodes: list[Node]) -> Iterator[Node]:
+def _number_groups(nodes: list[Node]) -> Iterator[Node]:
     keys = [node.l1_group or node.originals or position for position, node in enumerate(nodes)]
     sizes = Counter(keys)
     numbers = {key: number for number, key in enumerate(sizes)}
@@ -162,7 +164,7 @@ def _grouped(nodes: list[Node]) -> Iterator[Node]:
         yield replace(node, outputs=tuple(outputs))
 
 
-def _with_quantized_spans(nodes: list[Node]) -> list[Node]:
+def _mark_quantized_outputs(nodes: list[Node]) -> list[Node]:
     quantized: set[Port] = set()
     result = []
     for node in nodes:

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from msprobe.core.errors import UserError
 from msprobe.dump.read.bare_files import walk
 from msprobe.formats.long_names import SHORT_NAMES_FILE
 
-SINGLE = "tensor"  # the operator that a file stands for, if it was named outright and its name says nothing
+_UNNAMED = "tensor"  # the operator that a file stands for, if the user gave the file itself and its name says nothing
 
 
 class DumpedFile(NamedTuple):
@@ -23,7 +23,7 @@ class DumpedFile(NamedTuple):
 
 @dataclass(slots=True)
 class OperatorFiles:
-    """One of the two is empty. Both are keyed by `in_file_names`, in the order of time, and hold the latest files."""
+    """The latest dumps, or else ground truth, of each operator: keyed by `in_file_names`, in the order of time."""
 
     dumps: dict[str, list[DumpedFile]] = field(default_factory=dict)  # several, for the slices of FFTS+
     truths: dict[str, dict[int, Path]] = field(default_factory=dict)  # by output
@@ -39,17 +39,15 @@ def holds_operator_dumps(folder: Path) -> bool:
     try:
         with os.scandir(folder) as entries:
             in_steps = islice(folder.glob("[0-9]*/*/[0-9]*/[0-9]*/*"), 100)  # DEVICE/MODEL/ID/STEP
-            return any(parse_dump_name(entry.name) for entry in entries) or any(
-                parse_dump_name(p.name) for p in in_steps
-            )
+            names = chain((entry.name for entry in entries), (path.name for path in in_steps))
+            return any(map(parse_dump_name, names))
     except OSError:
         return folder.is_file() and parse_dump_name(folder.name) is not None
 
 
 def find_step_folders(root: Path) -> list[Path]:
-    """`root`, or else each `DEVICE/MODEL/ID/STEP` under it that holds tensors."""
-    if not os.path.exists(root):
-        raise UserError(f"{root} does not exist", "check the path; a relative one starts at the working folder")
+    """Return `[root]` if it holds tensors itself, and else each `DEVICE/MODEL/ID/STEP` under it that does."""
+    dump_names.require_existing(root)
     if not root.is_dir():
         return [root]
     folders = []
@@ -62,7 +60,7 @@ def find_step_folders(root: Path) -> list[Path]:
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
     if not folders:
-        raise _nothing_in(root)
+        raise _no_files_error(root)
     return folders
 
 
@@ -70,23 +68,23 @@ def find_operator_files(path: Path, joins_slices: bool = True) -> OperatorFiles:
     listing = dump_names.list_folder(path) if path.is_dir() else {path: dump_names.long_name(path)}
     dumps = [DumpedFile(file, parsed) for file, name in listing.items() if (parsed := parse_dump_name(name))]
     truths = [(truth, file) for file, name in listing.items() if (truth := parse_truth_name(name))]
-    strays = len(listing) - len(dumps) - len(truths)
+    others = len(listing) - len(dumps) - len(truths)
     if dumps:  # what `convert` has left among them may be named like ground truth
-        strays, truths = strays + len(truths), []
-    found = OperatorFiles(_latest_dumps([dump for dump in dumps if not dump.name.is_overflow_record], joins_slices))
-    found.joins_slices = joins_slices
+        others, truths = others + len(truths), []
+    dumps = [dump for dump in dumps if not dump.name.is_overflow_record]
+    found = OperatorFiles(_latest_dumps(dumps, joins_slices), joins_slices=joins_slices)
     for truth, file in sorted(truths, key=lambda item: item[0].time):
         found.truths.setdefault(in_file_names(truth.operator), {})[truth.output] = file
     if not (found.dumps or found.truths):
         if path.is_dir():
-            raise _nothing_in(path)
+            raise _no_files_error(path)
         if path.suffix.lower() in (".h5", ".hdf5"):
             raise UserError(f"{path} is an HDF5 dump, which msprobe does not read", "record with PrecisionDebugger")
         if path.suffix.lower() == ".npy":
-            return OperatorFiles(truths={SINGLE: {0: path}})
-        return OperatorFiles({SINGLE: [DumpedFile(path, DumpName("", SINGLE, 0, None, 0))]})
-    if strays:
-        found.notes.append(f"{strays:,} of the files in {path} have other names, and were left out")
+            return OperatorFiles(truths={_UNNAMED: {0: path}})
+        return OperatorFiles({_UNNAMED: [DumpedFile(path, DumpName("", _UNNAMED, 0, None, 0))]})
+    if others:
+        found.notes.append(f"{others:,} of the files in {path} have other names, and were left out")
     return found
 
 
@@ -108,7 +106,7 @@ def _latest_dumps(dumps: list[DumpedFile], joins_slices: bool) -> dict[str, list
     return {operator: [dump for _, dump in sorted(slices)] for operator, slices in by_operator.items()}
 
 
-def _nothing_in(folder: Path) -> UserError:
+def _no_files_error(folder: Path) -> UserError:
     return UserError(
         f"{folder} holds no file named like TYPE.OPERATOR.TASK.STREAM.TIME or OPERATOR.OUTPUT.TIME.npy",
         remedy="name the folder of a device's dumps, or that of the ground truth",

@@ -1,4 +1,4 @@
-"""Every element of one tensor of one Ascend operator beside its partner, in the files of `msaccucmp.py compare -op`."""
+"""The files of `msaccucmp.py compare -op`, which list every element of one tensor beside the bench's."""
 
 import math
 import re
@@ -31,13 +31,13 @@ class DetailRequest(NamedTuple):
 
 
 def write_detail(table: Table, request: DetailRequest, folder: Path) -> tuple[list[Path], dict[str, list[str]]]:
-    """The files, and the lines of the worst elements by `absolute` and `relative`."""
-    call, row = _find(table, request)
-    target, bench, letters = _open(row)
+    """Write the files, and return them with the CSV lines of the largest `absolute` and `relative` errors."""
+    call, row = _find_row(table, request)
+    target, bench, letters = _open_both(row)
     stem = re.sub(r"[/\\\0]", "_", f"{call.name[-200:]}_{request.slot.replace('.', '_')}")
     header = f"Index,{letters},NPUDump,GroundTruth,AbsoluteError,RelativeError"
     worst = {"absolute": WorstElements(request.top), "relative": WorstElements(request.top)}
-    extremes = {"Absolute": [math.inf, -math.inf], "Relative": [math.inf, -math.inf]}
+    extremes = dict.fromkeys(worst, (math.inf, -math.inf))
     files = [folder / f"{stem}.npy"]
 
     def write(name: str, lines: Iterable[str]) -> None:
@@ -52,14 +52,12 @@ def write_detail(table: Table, request: DetailRequest, folder: Path) -> tuple[li
         with replacing(files[0]) as file:
             write_npy(file, target)
         for compared in compare_elements(target.blocks(), bench.blocks()):
-            ratios = _ratios(compared)
-            for (kind, errors), bounds in zip(
-                {"absolute": compared.gaps, "relative": ratios}.items(), extremes.values(), strict=True
-            ):
+            for kind, errors in (("absolute", compared.gaps), ("relative", _relative_errors(compared))):
                 worst[kind].offer(compared, errors)
-                bounds[:] = np.fmin.reduce(errors, initial=bounds[0]), np.max(errors, initial=bounds[1])
+                low, high = extremes[kind]
+                extremes[kind] = np.fmin.reduce(errors, initial=low), np.max(errors, initial=high)
             if request.rows_per_file:
-                lines = _lines(compared.elements(), target.shape)
+                lines = _csv_lines(compared.elements(), target.shape)
                 for place, line in enumerate(lines, int(compared.places[0])):
                     if place % request.rows_per_file == 0:
                         open_file.close()
@@ -68,18 +66,18 @@ def write_detail(table: Table, request: DetailRequest, folder: Path) -> tuple[li
                         file.write(f"{header}\n".encode())
                     file.write(f"{line}\n".encode())
         open_file.close()
-        tops = {kind: [header, *_lines(kept.elements(), target.shape)] for kind, kept in worst.items()}
+        tops = {kind: [header, *_csv_lines(kept.elements(), target.shape)] for kind, kept in worst.items()}
         for kind, lines_of_top in tops.items():
             write(f"{stem}_{kind}_error_topn.csv", lines_of_top)
         facts = {"TotalCount": target.count, "NPUDump": call.name, "GroundTruth": call.originals_cell}
         facts["Format"] = letters
         for kind, (low, high) in extremes.items():
-            facts |= {f"Min{kind}Error": f"{low:.6f}", f"Max{kind}Error": f"{high:.6f}"}
+            facts |= {f"Min{kind.title()}Error": f"{low:.6f}", f"Max{kind.title()}Error": f"{high:.6f}"}
         write(f"{stem}_summary.txt", (printable(f"{key}:{value}") for key, value in facts.items()))
     return files, tops
 
 
-def _find(table: Table, request: DetailRequest) -> tuple[OperatorCall, Row]:
+def _find_row(table: Table, request: DetailRequest) -> tuple[OperatorCall, Row]:
     pairs = operator_pairs(table)
     named = [item for item in pairs if item[0].name == request.operator]
     named = named or [item for item in pairs if in_file_names(item[0].name) == in_file_names(request.operator)]
@@ -93,8 +91,8 @@ def _find(table: Table, request: DetailRequest) -> tuple[OperatorCall, Row]:
     return call, rows[request.slot]
 
 
-def _open(row: Row) -> tuple[Readable, Readable, str]:
-    """Both sides with their channels first, and the letters of the axes. Weights stay as the framework has them."""
+def _open_both(row: Row) -> tuple[Readable, Readable, str]:
+    """Return both tensors with channels first, and the letters of their axes. Weights keep the framework's order."""
     target, bench = row.target, row.bench
     assert isinstance(target, OperatorValue)
     for value in (target, bench):
@@ -102,31 +100,30 @@ def _open(row: Row) -> tuple[Readable, Readable, str]:
             raise TensorFileError(f"cannot read {value.file}: {value.content.reason}", value.content.remedy)
     if not (isinstance(bench, OperatorValue) and target.opener and bench.opener):
         raise UserError(f"{target.name} cannot be compared: {target.remark}", "choose another tensor")
-    ours, theirs = target.opener(), bench.opener()
-    if ours.shape != theirs.shape or not ours.count:
-        raise UserError(
-            f"{target.name} has shape {list(ours.shape)}, and its partner {list(theirs.shape)}", "choose another tensor"
-        )
-    if not ours.shape:
-        return ours, theirs, "ID"
-    usual, own = "NCDHW" if len(ours.shape) == 5 else "NCHW", target.layout
+    tensor, partner = target.opener(), bench.opener()
+    if tensor.shape != partner.shape or not tensor.count:
+        cause = f"{target.name} has shape {list(tensor.shape)}, and its partner {list(partner.shape)}"
+        raise UserError(cause, "choose another tensor")
+    if not tensor.shape:
+        return tensor, partner, "ID"
+    usual, own = "NCDHW" if len(tensor.shape) == 5 else "NCHW", target.layout
     if sorted(own) != sorted(usual):
-        return ours, theirs, " ".join(usual)
+        return tensor, partner, " ".join(usual)
     if target.device and target.device.layout == "FRACTAL_Z":
-        return ours, theirs, " ".join(own)
+        return tensor, partner, " ".join(own)
     axes = tuple(map(own.index, usual))
-    return permuted(ours, axes), permuted(theirs, axes), " ".join(usual)
+    return permuted(tensor, axes), permuted(partner, axes), " ".join(usual)
 
 
-def _ratios(compared: ComparedBlock) -> Array:
-    """0 where the ground truth is 0, since there is no relative error; NaN where only one side is finite."""
+def _relative_errors(compared: ComparedBlock) -> Array:
+    """Return each element's relative error: 0 where the ground truth is 0, and NaN where one side alone is finite."""
     with np.errstate(all="ignore"):
         is_exempt = (compared.gaps == 0) | ((compared.bench == 0) & np.isfinite(compared.gaps))
         return np.where(is_exempt, 0.0, compared.gaps / np.abs(compared.bench))
 
 
-def _lines(elements: list[Element], shape: tuple[int, ...]) -> Iterator[str]:
-    """A tab follows each number, so that a spreadsheet shows all its digits."""
+def _csv_lines(elements: list[Element], shape: tuple[int, ...]) -> Iterator[str]:
+    """Yield a line for each element. A tab follows each number, so that a spreadsheet shows all its digits."""
     padded = (*shape, *[1] * (4 - len(shape))) if shape else (1,)
     axes = np.unravel_index([element.place for element in elements], padded)
     for (place, target, bench, gap), *index in zip(elements, *(axis.tolist() for axis in axes), strict=True):

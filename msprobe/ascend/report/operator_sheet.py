@@ -1,4 +1,4 @@
-"""The table for Ascend operator dumps: the columns of `msaccucmp.py compare`, and then ours."""
+"""The result table for Ascend operator dumps: the columns of `msaccucmp.py compare`, and then msprobe's own."""
 
 from collections.abc import Iterator
 
@@ -10,40 +10,36 @@ from msprobe.formats.tables.cell_types import Cell, CellRow
 from msprobe.report.sheets.columns import OURS, Dialect
 from msprobe.report.sheets.sheet import INCOMPLETE, Sheet, our_cells
 
-NOT_COMPUTED = "NaN"  # where `nan` says that the data holds one
+NOT_COMPUTED = "NaN"  # lower-case `nan` means that the data holds a NaN
 
 
 class OperatorSheet(Sheet):
     def __init__(self, table: OperatorTable, dialect: Dialect) -> None:
         super().__init__(table, dialect)
-
         self._options = options = table.network
         self._has_addresses = table.target_is_device, table.bench_is_device
-        self.columns = (
-            *("Index", *["OpSequence"] * bool(options.selects), "OpType"),
-            *("NPUDump", "DataType", *["Address"] * table.target_is_device),
-            *("GroundTruth", "DataType", *["Address"] * table.bench_is_device),
-            *("TensorIndex", "Shape", *["OverFlow"] * options.shows_overflow),
-            *(*options.metrics, "CompareFailReason", *OURS),
-        )
+        columns = ["Index", "OpSequence", "OpType"] if options.selects else ["Index", "OpType"]
+        for side, has_address in zip(("NPUDump", "GroundTruth"), self._has_addresses, strict=True):
+            columns += (side, "DataType", "Address") if has_address else (side, "DataType")
+        columns += ("TensorIndex", "Shape", "OverFlow") if options.shows_overflow else ("TensorIndex", "Shape")
+        self.columns = (*columns, *options.metrics, "CompareFailReason", *OURS)
 
     def count_rows(self) -> int:
-        return sum(len(pair.rows) if pair.bench else 1 for _, pair in operator_pairs(self.table)) + len(
-            self.table.absent
-        )
+        counts = (len(pair.rows) if pair.bench else 1 for _, pair in operator_pairs(self.table))
+        return sum(counts) + len(self.table.absent)
 
     def rows(self) -> Iterator[CellRow]:
         for call, pair in operator_pairs(self.table):
             if pair.bench:
                 yield from (self._row(call, row) for row in pair.rows)
-            else:
-                verdicts = [row.verdict for row in pair.rows] or [Verdict.WARNING] * call.has_kernel
-                verdict = Verdict.ERROR if Verdict.ERROR in verdicts else verdicts[0] if verdicts else ""
-                reason = next((row.reason for row in pair.rows if row.verdict is Verdict.ERROR), call.remark)
-                yield self._padded(self._identity(call, None), f"[{call.name}] {call.remark}", verdict, reason)
+                continue
+            worst = next((row for row in pair.rows if row.verdict is Verdict.ERROR), None)
+            verdict = (worst or pair.rows[0]).verdict if pair.rows else Verdict.WARNING if call.has_kernel else ""
+            lead, complaint = self._leading_cells(call, None), f"[{call.name}] {call.remark}"
+            yield self._row_without_metrics(lead, complaint, verdict, worst.reason if worst else call.remark)
         for reason in self.table.absent:
-            lead = [NOT_COMPUTED] * self.columns.index("NPUDump")
-            yield self._padded([*lead, INCOMPLETE], reason, Verdict.ERROR, reason)
+            lead = [*[NOT_COMPUTED] * self.columns.index("NPUDump"), INCOMPLETE]
+            yield self._row_without_metrics(lead, reason, Verdict.ERROR, reason)
 
     def _row(self, call: OperatorCall, row: Row) -> CellRow:
         metrics = [(row.metrics or {}).get(name, Metric(None)) for name in self._options.metrics]
@@ -52,42 +48,38 @@ class OperatorSheet(Sheet):
             complaints = [f"[{call.name}] {row.reason or 'it has no elements'}"]
         elif row.verdict is Verdict.ERROR:  # these tables have no verdict column, and scripts read this one
             complaints.append(f"[{call.name}] {row.reason}")
-        return (
-            *self._identity(call, row),
-            row.target.name,
-            self._shape(row),
-            *[overflow_cell(row.target)] * self._options.shows_overflow,
-            *map(metric_cell, metrics),
-            "; ".join(complaints),
-            *our_cells(row),
-        )
+        cells = [*self._leading_cells(call, row), row.target.name, self._shape_cell(row)]
+        if self._options.shows_overflow:
+            cells.append(overflow_cell(row.target))
+        return *cells, *map(metric_cell, metrics), "; ".join(complaints), *our_cells(row)
 
-    def _identity(self, call: OperatorCall, row: Row | None) -> list[Cell]:
-        kind = call.type if row or self._options.fusion else ""  # the original's rows of one side only have none
-        cells: list[Cell] = [call.group, *[call.sequence] * bool(self._options.selects), kind or NOT_COMPUTED]
+    def _leading_cells(self, call: OperatorCall, row: Row | None) -> list[Cell]:
+        kind = call.type if row or self._options.fusion else ""  # msaccucmp gives a row of one side no type
+        cells: list[Cell] = [call.group, call.number] if self._options.selects else [call.group]
+        cells.append(kind or NOT_COMPUTED)
         values = (row.target, row.bench) if row else (None, None)
         names = call.name, call.originals_cell
         for name, value, has_address in zip(names, values, self._has_addresses, strict=True):
             own = value if isinstance(value, OperatorValue) else None
             cells += name, (own and row and row.bench and own.dtype) or NOT_COMPUTED
-            # As text: a spreadsheet would round its digits.
-            cells += [str((own and own.device and own.device.address) or NOT_COMPUTED)] * has_address
+            if has_address:  # as text, since a spreadsheet would round its digits
+                cells.append(str((own and own.device and own.device.address) or NOT_COMPUTED))
         return cells
 
-    def _shape(self, row: Row) -> str:
+    def _shape_cell(self, row: Row) -> str:
         target = row.target
         device = target.device if isinstance(target, OperatorValue) else None
         if device and (self._has_addresses[1] or not row.bench or type(target.content) is not Tensor):
-            return _listed(device.shape)
-        return _listed(target.content.shape) if type(target.content) is Tensor else NOT_COMPUTED
+            return _shape_text(device.shape)
+        return _shape_text(target.content.shape) if type(target.content) is Tensor else NOT_COMPUTED
 
-    def _padded(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> CellRow:
+    def _row_without_metrics(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> CellRow:
         gap = [NOT_COMPUTED] * (len(self.columns) - len(lead) - 1 - len(OURS))
         return *lead, *gap, complaint, verdict, "", reason, ""
 
 
 def operator_pairs(table: Table) -> list[tuple[OperatorCall, CallPair]]:
-    """In the order of the table, which keeps a group together."""
+    """Return each operator with its pair, in the order of the sheet, which keeps a group together."""
     pairs = [(pair.target, pair) for pair in table.calls if isinstance(pair.target, OperatorCall)]
     return sorted(pairs, key=lambda item: item[0].group)
 
@@ -111,5 +103,5 @@ def overflow_cell(value: Value) -> str:
     return "NO" if all(abs(extreme or 0) < FLOAT16_MAX for extreme in (tensor.max, tensor.min)) else "YES"
 
 
-def _listed(shape: tuple[int, ...]) -> str:
+def _shape_text(shape: tuple[int, ...]) -> str:
     return f"[{','.join(map(str, shape))}]"
