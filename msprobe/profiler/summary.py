@@ -1,18 +1,18 @@
-"""Where the time goes, in one profile and across ranks."""
+"""Adding up where the time goes, in one profile and across ranks."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from msprobe.profiler.profile import Activity, Occupancy, Profile, Step, Tally, Work
+from msprobe.profiler.profile_records import Activity, Occupancy, Profile, Step, Tally, Work
 
 Key = TypeVar("Key", bound=Hashable)
-STANDS_OUT = 0.05  # of the other ranks' median
+STANDS_OUT = 0.05  # a rank is a straggler if it works this much longer than the median of the others
 
 
-class Budget(NamedTuple):
-    """The time of one step, or of the mean step."""
+class StepTimes(NamedTuple):
+    """The time of one step, or of the mean step: by activity, and on the clock."""
 
     by_activity: dict[Activity, float]
     occupancy: Occupancy | None
@@ -33,8 +33,8 @@ class Straggler(NamedTuple):
     others: float
 
 
-def grouped(tallies: Iterable[tuple[Work, Tally]], key: Callable[[Work], Key]) -> dict[Key, Tally]:
-    """The longest first."""
+def sum_by(tallies: Iterable[tuple[Work, Tally]], key: Callable[[Work], Key]) -> dict[Key, Tally]:
+    """Add up the tallies that have the same key, and return them with the longest first."""
     groups: defaultdict[Key, Tally] = defaultdict(Tally)
     for work, tally in tallies:
         own = key(work)
@@ -42,13 +42,13 @@ def grouped(tallies: Iterable[tuple[Work, Tally]], key: Callable[[Work], Key]) -
     return dict(sorted(groups.items(), key=lambda item: -item[1].time))
 
 
-def by_step(profile: Profile) -> list[tuple[Step, list[tuple[Work, Tally]]]]:
-    """In order, with what lies outside all steps last."""
+def list_steps(profile: Profile) -> list[tuple[Step, list[tuple[Work, Tally]]]]:
+    """Return each step's tallies in order, and last those that lie outside all steps."""
     return [(step, list(profile.by_step[step].items())) for step in (*profile.steps, None) if step in profile.by_step]
 
 
-def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tuple[list[tuple[Work, Tally]], Budget]:
-    """Of one rank. What lies outside marked steps is left out. `step_count` replaces the number of marks."""
+def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tuple[list[tuple[Work, Tally]], StepTimes]:
+    """Average over the marked steps and the ranks. `step_count` replaces the number of marks."""
     tallies: defaultdict[Work, Tally] = defaultdict(Tally)
     clock = [0.0] * len(Occupancy._fields)
     for profile in profiles:
@@ -61,11 +61,11 @@ def mean_step(profiles: Sequence[Profile], step_count: int | None = None) -> tup
             if step is not None or not steps:
                 clock = [total + length * weight for total, length in zip(clock, occupancy, strict=True)]
     has_clock = all(profile.occupancy for profile in profiles)
-    return list(tallies.items()), budget_of(tallies.items(), Occupancy(*clock) if has_clock else None)
+    return list(tallies.items()), sum_times(tallies.items(), Occupancy(*clock) if has_clock else None)
 
 
 def mean_step_length(profiles: Sequence[Profile]) -> float | None:
-    """From one mark to the next, so with what happens ahead of a step's first task, such as loading data."""
+    """Return the mean time from mark to mark, which includes data loading and all else ahead of the first task."""
     lengths = [p.step_lengths.get(step) for p in profiles for step in p.steps[: -1 if p.last_step_share < 1 else None]]
     return statistics.fmean(length or 0 for length in lengths) if lengths and None not in lengths else None
 
@@ -79,13 +79,13 @@ def mean_step_interval(profiles: Sequence[Profile]) -> float | None:
     return statistics.fmean(map(statistics.fmean, by_profile)) if all(by_profile) else None
 
 
-def budget_of(tallies: Iterable[tuple[Work, Tally]], occupancy: Occupancy | None) -> Budget:
-    times = grouped(tallies, lambda work: work.activity)
-    return Budget({activity: times.get(activity, Tally()).time for activity in Activity}, occupancy)
+def sum_times(tallies: Iterable[tuple[Work, Tally]], occupancy: Occupancy | None) -> StepTimes:
+    times = sum_by(tallies, lambda work: work.activity)
+    return StepTimes({activity: times.get(activity, Tally()).time for activity in Activity}, occupancy)
 
 
 def find_straggler(profiles: Sequence[Profile]) -> Straggler | None:
-    """The rank with the most work. Elapsed time cannot tell, since the others wait for it in their collectives."""
+    """Return the rank with the most work. Elapsed time cannot tell, since the others wait for it in collectives."""
     if len(profiles) < 2:
         return None
     works = [mean_step([profile])[1].work for profile in profiles]

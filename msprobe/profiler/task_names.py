@@ -1,9 +1,9 @@
-"""What a task's name says: its operator type, its activity, and a family that holds across vendors."""
+"""Classifying a task by its name: its operator type, its activity, and a family that holds across vendors."""
 
 import re
 from functools import cache
 
-from msprobe.profiler.profile import Activity, Work
+from msprobe.profiler.profile_records import Activity, Work
 
 LAYOUT, CAST, OTHER = "layout conversion", "cast", "other"
 _COLLECTIVE = re.compile(r"hcom|hccl|lccl|[nr]ccl|gloo:|c10d::|record_param_comms|AivKernel", re.IGNORECASE)
@@ -30,7 +30,7 @@ _BY_ANY_NAME = {
 
 
 def ascend_work(name: str, kind: str = "", core: str = "") -> Work:
-    """`kind` and `core` are what the source says, if it does. A trace calls the second `Task Type`."""
+    """Classify an Ascend task. `kind` and `core` are its operator type and `Task Type`, if the source has them."""
     return Work(name, kind or _ascend_type(name), _ascend_activity(name, core))
 
 
@@ -58,13 +58,13 @@ def host_work(name: str) -> Work:
 
 
 def collective_of(work: Work) -> str:
-    """One name for `hcom_allReduce_` and `ncclDevKernel_AllReduce_Sum_f32`."""
+    """Return the kind of a collective: `allreduce` for both `hcom_allReduce_` and `ncclDevKernel_AllReduce_Sum_f32`."""
     letters = work.name.lower().replace("_", "")
     return next((kind for kind in _COLLECTIVE_TYPES if kind in letters), work.type)
 
 
 @cache
-def _family(kind: str, name: str, launched_by: tuple[str, ...]) -> str:
+def _family_by_names(kind: str, name: str, launched_by: tuple[str, ...]) -> str:
     if "aten::_to_copy" in launched_by and kind != "TransData":
         return CAST
     if {"aten::contiguous", "aten::reshape"} & set(launched_by):
@@ -80,7 +80,7 @@ def family_of(work: Work) -> str:
     is_host_copy = work.name == "aten::copy_"  # on the CPU, that is how a cast or a change of layout is done
     if work.activity is not Activity.COMPUTE and not is_host_copy:
         return str(work.activity)
-    family = _family(work.type, work.name if "<" in work.name or "::" in work.name else "", work.launched_by)
+    family = _family_by_names(work.type, work.name if "<" in work.name or "::" in work.name else "", work.launched_by)
     return work.activity.value if is_host_copy and family not in (CAST, LAYOUT) else family
 
 
@@ -103,7 +103,7 @@ def _ascend_activity(name: str, core: str) -> Activity:
 
 
 def _ascend_type(name: str) -> str:
-    """From `aclnnMm_MatMulCommon_MatMulV2`, `trans_Cast_7`, `Conv2D1`, `hcom_allReduce__445_0` or `net/Add-op3`."""
+    """Return the operator type in a name like `aclnnMm_MatMulCommon_MatMulV2`, `trans_Cast_7` or `net/Add-op3`."""
     last = re.sub(r"-op[0-9][0-9_]*$", "", name.rpartition("/")[2][-200:])
     if last.startswith("aclnn") or last.endswith("_MemSet"):
         return last.rpartition("_")[2]
@@ -118,13 +118,12 @@ def _ascend_type(name: str) -> str:
 
 
 def _gpu_type(name: str) -> str:
-    """A C++ kernel without its namespaces, templates and arguments. PyTorch's generic ones keep their functor."""
+    """Strip a C++ kernel's name of namespaces, templates and arguments. PyTorch's generic ones keep their functor."""
     plain = name[:4000].replace("(anonymous namespace)::", "")
     head, *rest = re.split("[<(]", plain, maxsplit=1)
     function = head.strip().rpartition(" ")[2].rpartition("::")[2] or name
     if rest and function.startswith("Kernel"):  # CUTLASS
         return re.split("[<>,(]", rest[0])[0].rpartition("::")[2] or function
-    functor = (
-        _FUNCTOR.search(rest[0]) if rest and re.search("elementwise|reduce_kernel|multi_tensor", function) else None
-    )
+    is_generic = rest and re.search("elementwise|reduce_kernel|multi_tensor", function)
+    functor = _FUNCTOR.search(rest[0]) if is_generic else None
     return f"{function}<{functor[0]}>" if functor else function

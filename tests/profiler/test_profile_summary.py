@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from profiles import EPOCH, ascend_trace, gpu_trace, kernel_details, profile, save, span, totals
 
-from msprobe.profiler.readers import events, host, timeline, trace
+from msprobe.profiler.readers import event_stream, host, timeline, trace
 from msprobe.profiler.task_names import ascend_work, gpu_work
 
 ROWS = [
@@ -237,7 +237,7 @@ KERNELS = [span(f"k{n}", "kernel", 10 * n, 1, note='}, {"ph": ', inner=[{"name":
     ids=["whole", "NaN and a tab", "an escape", "first, second and last", "no times", "cut", "cut between events"],
 )
 def test_a_broken_trace_gives_its_good_events(tmp_path, monkeypatch, indent, window, damage, lost, text):
-    monkeypatch.setattr(events, "_WINDOW", window)
+    monkeypatch.setattr(event_stream, "_WINDOW", window)
 
     ran, result = profile(
         "summary", save(tmp_path / "t.json", damage(json.dumps({"traceEvents": KERNELS}, indent=indent)))

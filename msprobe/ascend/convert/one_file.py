@@ -21,7 +21,6 @@ from msprobe.ascend.files.overflow_records import read_record
 from msprobe.ascend.files.slices import drop_shape_of_whole, read_operator
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import replacing
-from msprobe.formats.lazy import Readable
 from msprobe.formats.tensor_files.atb import locate_atb
 from msprobe.formats.tensor_files.writers import write_bytes, write_npy, write_pt
 

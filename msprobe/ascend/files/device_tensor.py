@@ -71,9 +71,8 @@ class DeviceTensor:
             parts = [part.open().read() for part in self.slices]
             if self.sliced_axis is None and len({part.tobytes() for part in parts}) > 1:
                 raise TensorFileError("it is not cut along any axis, and its FFTS+ slices differ", "compare with -ffts")
-            return from_array(
-                parts[0] if self.sliced_axis is None else np.concatenate(parts, self.sliced_axis), self.dtype
-            )
+            whole = parts[0] if self.sliced_axis is None else np.concatenate(parts, self.sliced_axis)
+            return from_array(whole, self.dtype)
         if self.dtype_name == UINT1:
             bits = np.unpackbits(self._stored().read(), count=math.prod(self.shape))
             return from_array(bits.reshape(self.shape), self.dtype)

@@ -1,4 +1,4 @@
-"""The task scheduler's log: when each task started and ended."""
+"""Reading the log of the hardware task scheduler (HWTS), which says when each task started and ended."""
 
 import struct
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msprobe.profiler.framework.sliced_files import HWTS, DeviceFiles
-from msprobe.profiler.framework.task_descriptions import Framework, slice_contents, task_key
+from msprobe.profiler.framework.task_descriptions import Framework, read_slices, task_key
 
 CYCLES_PER_MS = 1e5
 _RECORD = struct.Struct("<BBxxHHQI44x")
@@ -27,8 +27,8 @@ class Execution(NamedTuple):
     full_name: str
     key: str
     stream: int
-    start: int  # in cycles, as is the next
-    length: int
+    start: int  # in cycles
+    length: int  # in cycles
 
 
 class OperatorTime(NamedTuple):
@@ -37,7 +37,7 @@ class OperatorTime(NamedTuple):
 
 
 def read_marks(files: DeviceFiles, problems: list[str]) -> Iterator[Mark]:
-    for run in slice_contents(files.by_kind[HWTS], problems):
+    for run in read_slices(files.by_kind[HWTS], problems):
         raw = b"".join(content for _, content in run)
         if spare := len(raw) % _RECORD.size:
             problems.append(f"{run[-1][0]} ends in the middle of a record")
@@ -46,8 +46,8 @@ def read_marks(files: DeviceFiles, problems: list[str]) -> Iterator[Mark]:
                 yield Mark(flags & 7 == _END, flags >> 4, core, block, task_key(task, stream), cycles, stream)
 
 
-def executions(marks: Iterable[Mark], framework: Framework) -> Iterator[Execution]:
-    """An end pairs with the last start of its own task, so streams may interleave."""
+def pair_marks(marks: Iterable[Mark], framework: Framework) -> Iterator[Execution]:
+    """Yield each run of a task. An end pairs with the last start of its own task, so streams may interleave."""
     names, starts = framework.task_map, {}
     for mark in marks:
         if not mark.is_end:
@@ -57,7 +57,7 @@ def executions(marks: Iterable[Mark], framework: Framework) -> Iterator[Executio
 
 
 def operator_times(runs: Iterable[Execution]) -> dict[str, OperatorTime]:
-    """In the order of their first runs. An operator has run as often as its first task has."""
+    """Return each operator's mean time, in the order of first runs. It has run as often as its first task has."""
     firsts: dict[str, Execution] = {}
     totals: dict[str, float] = {}
     counts: Counter[str] = Counter()

@@ -29,7 +29,7 @@ def is_framework_file(name: str) -> bool:
 
 
 def find_job_files(job: Path) -> dict[int, DeviceFiles]:
-    """By device: those in the job's folder or else its `data`, and those in `../container/DEVICE/data`."""
+    """Find each device's files: in the job's folder or else its `data`, and in `../container/DEVICE/data`."""
     if not job.is_dir():
         what = "is a file" if job.exists() else "does not exist"
         raise UserError(f"{job} {what}", remedy="name the job's folder, such as JOBABCDEFG")
@@ -39,13 +39,14 @@ def find_job_files(job: Path) -> dict[int, DeviceFiles]:
     for place, folder in enumerate(folders):
         found: defaultdict[tuple[int, str], Slices] = defaultdict(dict)
         earlier = {(device, kind == HWTS) for device, files in devices.items() for kind in files.by_kind}
-        for path, match in _matches(folder, whole.name if place > 1 else None):
+        for path, match in _match_files(folder, whole.name if place > 1 else None):
             device, kind = int(match["device"]), match["kind"]
             if place == 1 and (device, kind == HWTS) in earlier:
                 continue
             if (other := found[device, kind].setdefault(int(match["slice"]), path)) is not path:
                 raise UserError(f"{other} and {path.name} are the same slice", remedy="keep one job in each folder")
-            devices[device].back_ends |= set() if kind == HWTS else {"vm" if match["vm"] else "ge"}
+            if kind != HWTS:
+                devices[device].back_ends.add("vm" if match["vm"] else "ge")
         for (device, kind), slices in found.items():
             devices[device].by_kind[kind].append(dict(sorted(slices.items())))
     described = {device: files for device, files in sorted(devices.items()) if files.back_ends}
@@ -58,21 +59,21 @@ def find_job_files(job: Path) -> dict[int, DeviceFiles]:
 
 
 def choose_devices(job: Path, device: int | None) -> dict[int, DeviceFiles]:
-    """None chooses all."""
+    """Return the files of one device, or of all for None."""
     found = find_job_files(job)
     if device is not None and device not in found:
         raise UserError(f"{job} has no files of device {device}", remedy=f"choose among {', '.join(map(str, found))}")
     return found if device is None else {device: found[device]}
 
 
-def binary_refusal(path: Path) -> UserError:
+def binary_file_error(path: Path) -> UserError:
     return UserError(
         f"{path} is one of the binary Framework files of MindSpore 1.6 and later, which msprobe does not read",
         remedy="export the profile with that release, and give its CSV files to msprobe profile summary",
     )
 
 
-def _matches(folder: Path, job: str | None) -> Iterator[tuple[Path, re.Match[str]]]:
+def _match_files(folder: Path, job: str | None) -> Iterator[tuple[Path, re.Match[str]]]:
     try:
         names = sorted(os.listdir(folder)) if folder.is_dir() else []
     except OSError as error:
@@ -81,5 +82,5 @@ def _matches(folder: Path, job: str | None) -> Iterator[tuple[Path, re.Match[str
         match = _FRAMEWORK.fullmatch(name) or _HWTS.fullmatch(name) or _BINARY.fullmatch(name)
         if match and job in (None, match["job"]):
             if match.re is _BINARY:
-                raise binary_refusal(folder / name)
+                raise binary_file_error(folder / name)
             yield folder / name, match

@@ -1,4 +1,4 @@
-"""One device's `Framework.*` files: its tasks, its operators and its step-trace points."""
+"""Parsing one device's `Framework.*` files: its tasks, its operators and its step-trace points."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import read_bytes
 from msprobe.profiler.framework import type_codes as codes
-from msprobe.profiler.framework.sliced_files import GRAPH, POINT, TASK, DeviceFiles, Slices, binary_refusal
+from msprobe.profiler.framework.sliced_files import GRAPH, POINT, TASK, DeviceFiles, Slices, binary_file_error
 
 _MAX_SLICE_BYTES = 1 << 30
 _SUBGRAPHS = ("Default", "Gradients")
@@ -49,7 +49,7 @@ class Framework:
         return {task_key(int(task.task_id), int(task.stream_id)): task.full_name for task in self.tasks}
 
     def has_operator(self, name: str, is_prefix: bool = True) -> bool:
-        """Whether any task's full operator name starts with `name`, or else equals it."""
+        """Tell whether any task's full operator name starts with `name`, or without `is_prefix`, equals it."""
         if not name:
             raise UserError("the operator's name is empty", remedy='give one such as "Default/Cast"')
         return any(task.full_name.startswith(name) if is_prefix else task.full_name == name for task in self.tasks)
@@ -60,19 +60,19 @@ def task_key(task: int, stream: int) -> str:
 
 
 def read_description(device: int, files: DeviceFiles, type_codes: str | None = None) -> Framework:
-    """`type_codes` is `early` or `late`, for the vm back end. By default the codes themselves decide."""
+    """Parse one device's files. `type_codes`, `early` or `late`, overrides the guess at the vm dtype table."""
     if len(files.back_ends) > 1:
         raise UserError(f"device {device} has files of both the vm and the ge back end", "keep one job in each folder")
     if type_codes not in (None, *codes.VM_DTYPES):
         raise UserError(f"type_codes is {type_codes!r}", remedy='give "early" or "late", or leave it out')
     framework, is_vm = Framework(device), "vm" in files.back_ends
     readers: dict[str, Callable[[list[str]], None]] = {
-        TASK: lambda words: framework.tasks.append(_task(words)),
-        POINT: lambda words: framework.points.update([_point(words)]),
-        GRAPH: lambda words: framework.operators.append(_operator(words, is_vm)),
+        TASK: lambda words: framework.tasks.append(_parse_task(words)),
+        POINT: lambda words: framework.points.update([_parse_point(words)]),
+        GRAPH: lambda words: framework.operators.append(_parse_operator(words, is_vm)),
     }
     for kind, read in readers.items():
-        for path, number, line in _lines(files.by_kind[kind], framework.problems):
+        for path, number, line in _read_lines(files.by_kind[kind], framework.problems):
             try:
                 read(line.split())
             except ValueError:
@@ -86,8 +86,8 @@ def read_description(device: int, files: DeviceFiles, type_codes: str | None = N
     return framework
 
 
-def slice_contents(sequences: list[Slices], problems: list[str]) -> Iterator[list[tuple[Path, bytes]]]:
-    """Each unbroken run of slices. A copy in a second folder is left out."""
+def read_slices(sequences: list[Slices], problems: list[str]) -> Iterator[list[tuple[Path, bytes]]]:
+    """Yield each unbroken run of slices with their bytes. A copy in a second folder is left out."""
     seen: list[list[bytes]] = []
     for slices in sequences:
         contents = {number: read_bytes(path, _MAX_SLICE_BYTES) for number, path in slices.items()}
@@ -104,32 +104,32 @@ def slice_contents(sequences: list[Slices], problems: list[str]) -> Iterator[lis
         yield run
 
 
-def _lines(sequences: list[Slices], problems: list[str]) -> Iterator[tuple[Path, int, str]]:
-    """A slice may end in the middle of a line, or of a character. Such a line counts where it ends."""
-    for run in slice_contents(sequences, problems):
+def _read_lines(sequences: list[Slices], problems: list[str]) -> Iterator[tuple[Path, int, str]]:
+    """Yield each line with its file and number. A line that is split between slices counts where it ends."""
+    for run in read_slices(sequences, problems):
         begun = b""
         for path, content in run:
             if b"\0" in content[:4096]:
-                raise binary_refusal(path)
+                raise binary_file_error(path)
             lines = (begun + content).splitlines(keepends=True)
             begun = lines.pop() if lines and path is not run[-1][0] and not lines[-1].endswith(b"\n") else b""
             texts = (line.decode("utf-8-sig", "replace") for line in lines)
             yield from ((path, number, text) for number, text in enumerate(texts, 1) if text.strip())
 
 
-def _task(words: list[str]) -> DeviceTask:
+def _parse_task(words: list[str]) -> DeviceTask:
     name, block_dim, task, stream = words[1:] if len(words) == 5 else words  # the first of five is the model
     if not all(map(_NUMBER.fullmatch, (block_dim, task, stream))):
         raise ValueError
     return DeviceTask(task, stream, block_dim, name)
 
 
-def _point(words: list[str]) -> tuple[int, str]:
+def _parse_point(words: list[str]) -> tuple[int, str]:
     number, name = words
     return int(number), name
 
 
-def _operator(words: list[str], is_vm: bool) -> Operator:
+def _parse_operator(words: list[str], is_vm: bool) -> Operator:
     facts: dict[str, str] = {}
     tensors: dict[str, dict[str, str]] = {}
     tensor: dict[str, str] | None = None

@@ -10,8 +10,8 @@ from functools import cache, partial
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.profiler.profile import Activity, Work
-from msprobe.profiler.readers.timeline import Stream, ends_of, look_up, merged
+from msprobe.profiler.profile_records import Activity, Work
+from msprobe.profiler.readers.timeline import Stream, ends_of, look_up, merge_spans
 from msprobe.profiler.readers.trace_events import NO_CONNECTION, Label, Lane, Links, TraceEvents
 from msprobe.profiler.task_names import ascend_work, is_core, is_notification
 
@@ -25,23 +25,23 @@ def ascend_streams(events: TraceEvents) -> Iterator[Stream]:
     # A file that was cut off may lack the names of its processes. Flows end only on the device.
     devices = {process for process, name in events.processes.items() if name == _HARDWARE}
     devices = devices or {process for process, _ in events.arrivals if process not in events.processes}
-    talks = [lane for lane in lanes if events.processes.get(lane[0]) in _COLLECTIVES]
-    collectives = _Collectives(events, labels, talks)
+    collective_lanes = [lane for lane in lanes if events.processes.get(lane[0]) in _COLLECTIVES]
+    collectives = _Collectives(events, labels, collective_lanes)
 
     @cache
     def task(number: int) -> Work | None:
-        work = _work(labels[number])
+        work = _work_of(labels[number])
         return None if collectives.by_lane and work.activity is Activity.COMMUNICATION else work
 
     for lane in lanes:
         if lane[0] in devices:
             kept = ~collectives.find_parts(lane)
-            starts, lengths, numbers = (_selected(column, kept) for column in events.unmarked[lane].columns())
+            starts, lengths, numbers = (_keep(column, kept) for column in events.unmarked[lane].columns())
             is_serial = _map_labels(labels, numbers, _is_serial_kernel)
-            yield Stream(lane[0], starts, lengths, numbers, _links(events, lane, starts), task, is_serial)
+            yield Stream(lane[0], starts, lengths, numbers, _launch_numbers(events, lane, starts), task, is_serial)
     for lane, is_whole in collectives.by_lane.items():
         starts, lengths, numbers = (column[is_whole] for column in events.unmarked[lane].columns())
-        links, is_serial = _links(events, lane, starts), np.zeros(len(starts), bool)
+        links, is_serial = _launch_numbers(events, lane, starts), np.zeros(len(starts), bool)
         yield Stream(min(devices, default=lane[0]), starts, lengths, numbers, links, collectives.describe, is_serial)
 
 
@@ -60,7 +60,7 @@ class _Collectives:
                 spans.append((starts[is_whole] - _ROUNDING, ends_of(starts, lengths)[is_whole] + _ROUNDING))
                 connections.append(np.asarray(events.connections[lane])[is_whole])
         if spans:
-            self._starts, self._ends = merged(*map(np.concatenate, zip(*spans, strict=True)))
+            self._starts, self._ends = merge_spans(*map(np.concatenate, zip(*spans, strict=True)))
             self._connections = np.setdiff1d(np.concatenate(connections), [NO_CONNECTION])
 
     def describe(self, number: int) -> Work:
@@ -74,31 +74,31 @@ class _Collectives:
         latest = np.searchsorted(self._starts, starts, "right") - 1
         is_during = (latest >= 0) & (starts <= self._ends[latest])
         is_connected = np.isin(np.asarray(self._events.connections[lane]), self._connections)
-        ask = partial(_map_labels, self._labels, numbers)
+        holds = partial(_map_labels, self._labels, numbers)
         # Some releases give kernels the type Other, so a task may be a kernel without naming a core.
-        may_compute = ask(lambda label: _work(label).activity is Activity.COMPUTE)
-        has_kernels = (may_compute & (~is_during | ask(lambda label: is_core(label.task_type)))).any()
-        serves_collectives = (is_connected | ask(lambda label: is_notification(label.name))).any()
+        may_compute = holds(lambda label: _work_of(label).activity is Activity.COMPUTE)
+        has_kernels = (may_compute & (~is_during | holds(lambda label: is_core(label.task_type)))).any()
+        serves_collectives = (is_connected | holds(lambda label: is_notification(label.name))).any()
         # All tasks of a replayed graph may share one connection, so that alone does not rule a kernel out.
-        is_part: Array = (
-            is_during if serves_collectives and not has_kernels else is_during & is_connected & ~may_compute
-        )
+        is_part: Array = is_during
+        if has_kernels or not serves_collectives:
+            is_part = is_during & is_connected & ~may_compute
         return is_part
 
 
-def _work(label: Label) -> Work:
+def _work_of(label: Label) -> Work:
     return ascend_work(label.name, core=label.task_type)
 
 
 def _is_whole_collective(thread: str, label: Label) -> bool:
-    """A graph names its collectives as it does other operators: `Default/AllReduce-op7`."""
+    """Tell a collective from its parts. A graph names it like any other operator: `Default/AllReduce-op7`."""
     activity = ascend_work(label.name).activity
     is_part = thread.startswith("Plane") or bool(label.task_type) or activity is not Activity.COMPUTE
     return activity is Activity.COMMUNICATION or not is_part
 
 
 def _is_serial_kernel(label: Label) -> bool:
-    return not label.is_later_subtask and _work(label).activity is Activity.COMPUTE
+    return not label.is_later_subtask and _work_of(label).activity is Activity.COMPUTE
 
 
 def _map_labels(labels: list[Label], numbers: Array, test: Callable[[Label], bool]) -> Array:
@@ -110,13 +110,13 @@ def _map_labels(labels: list[Label], numbers: Array, test: Callable[[Label], boo
     return by_event
 
 
-def _selected(column: Array, kept: Array) -> Array:
-    """Most streams lose nothing, and a copy of them would take much of the memory."""
+def _keep(column: Array, kept: Array) -> Array:
+    """Return the kept part of a column, without a copy if that is all of it: streams take much of the memory."""
     return column if kept.all() else column[kept]
 
 
-def _links(events: TraceEvents, lane: Lane, starts: Array) -> Array:
-    """Return the number of each task's launch, or -1, which is no hash."""
+def _launch_numbers(events: TraceEvents, lane: Lane, starts: Array) -> Array:
+    """Return the number of each task's launch, or -1 for none. The numbers are hashes, which are never -1."""
     arrivals = events.arrivals.pop(lane, Links())
     order = np.argsort(arrivals.moments, kind="stable")
     places, is_known = look_up(np.asarray(arrivals.moments)[order], starts)

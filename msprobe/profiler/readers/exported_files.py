@@ -1,4 +1,4 @@
-"""The files that the Ascend profiler exports, by their names: which run each is of, and which of them count."""
+"""Sorting the Ascend profiler's exported files by their names. One run is exported in several forms (`_FORMS`)."""
 
 import os
 import re
@@ -25,7 +25,7 @@ class Export(NamedTuple):
     stamp: str
 
 
-def as_export(path: Path) -> Export | None:
+def parse_export_name(path: Path) -> Export | None:
     if not (match := _EXPORT.fullmatch(path.name)):
         return None
     folder = run_folder(path)
@@ -35,7 +35,7 @@ def as_export(path: Path) -> Export | None:
 
 
 def run_folder(path: Path) -> Path:
-    """The outermost folder that holds only one process's run. It may have been renamed."""
+    """Return the outermost folder that holds only one process's run. It may have been renamed."""
     near = list(Path(os.path.abspath(path)).parents)[:4]
     renamed = (up.parent for up in near if _INSIDE_A_RUN.fullmatch(up.name) and (up.parent / _OUTPUT).is_dir())
     exported = (up for up in near if up.name.startswith("PROF_") and (up / "mindstudio_profiler_output").is_dir())
@@ -45,18 +45,20 @@ def run_folder(path: Path) -> Path:
 
 
 def latest_by_form(exports: Sequence[Export]) -> dict[str, list[Path]]:
-    """The parts of each form's latest export, the most exact form first. Each part may have a stamp of its own."""
+    """Return the parts of each form's latest export, the most exact form first. Parts may differ in their stamps."""
     forms = {}
     for form in _FORMS:
         if own := sorted((export for export in exports if export.form == form), key=lambda export: export.stamp):
-            alike = (e for e in own if e.path.parent == own[-1].path.parent and _layout(e) == _layout(own[-1]))
+            latest = own[-1].path.parent, _part_pattern(own[-1])
+            alike = (export for export in own if (export.path.parent, _part_pattern(export)) == latest)
             forms[form] = list({export.part: export.path for export in alike}.values())
     return forms
 
 
 def exports_beside(named: Export) -> list[Export]:
     """Return the other forms of one file's run that lie in its folder."""
-    same_run = [e for e in map(as_export, named.path.parent.iterdir()) if e and e.run == named.run and e.path.is_file()]
+    exports = filter(None, map(parse_export_name, named.path.parent.iterdir()))
+    same_run = [export for export in exports if export.run == named.run and export.path.is_file()]
     # The forms of one export may be stamped a second apart, so the stamp decides only between several exports.
     is_only_export = len({(e.form, e.part) for e in same_run}) == len({(e.form, e.part, e.stamp) for e in same_run})
     return [e for e in same_run if e.form != named.form and (is_only_export or e.stamp == named.stamp)]
@@ -64,7 +66,7 @@ def exports_beside(named: Export) -> list[Export]:
 
 def find_step_totals(path: Path) -> Path | None:
     """Return the `step_trace_time.csv` that goes with an exported file."""
-    export = as_export(path)
+    export = parse_export_name(path)
     if export is None:
         return None
     owned = [f"step_trace_time_{prefix}{export.run[1]}.csv" for prefix in ("", "rank", "rank_")]
@@ -78,5 +80,5 @@ def find_missing_slices(paths: Sequence[Path]) -> list[int]:
     return sorted(set(range(min(numbers, default=0), max(numbers, default=0))) - numbers)[:5]
 
 
-def _layout(export: Export) -> str:
+def _part_pattern(export: Export) -> str:
     return re.sub("[0-9]+", "0", export.part)

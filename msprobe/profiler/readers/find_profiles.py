@@ -13,30 +13,22 @@ from msprobe.core.files.reading import regular_file_size
 from msprobe.dump.read.bare_files import walk
 from msprobe.profiler.framework.job_folder import read_job
 from msprobe.profiler.framework.sliced_files import HWTS, is_framework_file
-from msprobe.profiler.profile import Profile
-from msprobe.profiler.readers.events import EventStream
-from msprobe.profiler.readers.exported_files import (
-    RUN_OF_A_FRAMEWORK,
-    Export,
-    as_export,
-    exports_beside,
-    find_missing_slices,
-    find_step_totals,
-    latest_by_form,
-    run_folder,
-)
+from msprobe.profiler.profile_records import Profile
+from msprobe.profiler.readers import exported_files
+from msprobe.profiler.readers.event_stream import EventStream
+from msprobe.profiler.readers.exported_files import Export, latest_by_form, parse_export_name, run_folder
 from msprobe.profiler.readers.missing_tasks import check_against_export, check_last_step
-from msprobe.profiler.readers.task_tables import read_tables, table_kind
+from msprobe.profiler.readers.task_tables import is_task_table, read_tables
 from msprobe.profiler.readers.trace import read_trace
 
 _CYCLE = re.compile(r"\.[0-9]{13,}(?=\.pt\.trace\.json)")
-_OUR_OWN = re.compile(r"profile_(summary|diff)")
+_OWN_REPORT = re.compile(r"profile_(summary|diff)")
 _RANK = re.compile(r"(?:rank[-_]?|profiler_info_)([0-9]{1,9})", re.IGNORECASE)
 _TRACE_SUFFIXES = (".json", ".gz")
 
 
 class Source(NamedTuple):
-    """One process's run."""
+    """One process's run, which has been found and not yet read."""
 
     path: Path
     read: Callable[[], list[Profile]]
@@ -68,12 +60,12 @@ def read_profiles(root: Path, sources: Sequence[Source], prefers_traces: bool = 
             profile.rank = _rank_by_names(source.path, root) if profile.rank is None else profile.rank
             check_last_step(profile)
             if (share := profile.last_step_share) < 1:
-                profile.notes = [*profile.notes, f"the last step of {profile.path} counts as {share:.2f} of one"]
+                profile.notes.append(f"the last step of {profile.path} counts as {share:.2f} of one")
         return found
 
     profiles = _read_all(partial(read, source) for source in sources)
     profiles.sort(key=lambda profile: (profile.rank or 0, len(profile.device or ""), profile.device or ""))
-    _label(profiles, root)
+    _set_labels(profiles, root)
     ranks = {profile.rank for profile in profiles if profile.rank is not None}
     if len(ranks) > 1 and (absent := max(ranks) - min(ranks) + 1 - len(ranks)):
         profiles[0].notes.append(f"{absent:,} of the ranks from {min(ranks)} to {max(ranks)} have no profile in {root}")
@@ -86,8 +78,8 @@ def _single_file(path: Path) -> Source:
     if path.suffix.lower() in (".xlsx", ".xls", ".db"):
         raise UserError(f"{path} is a {path.suffix} file", remedy="name the profiler's CSV file or its trace")
     is_trace = path.suffix.lower() in _TRACE_SUFFIXES or EventStream(path).is_trace()
-    if (export := as_export(path)) and is_trace == (path.suffix != ".csv"):
-        read = partial(_read_export, [path], list(latest_by_form(exports_beside(export)).values()))
+    if (export := parse_export_name(path)) and is_trace == (path.suffix != ".csv"):
+        read = partial(_read_export, [path], list(latest_by_form(exported_files.exports_beside(export)).values()))
     else:
         read = partial(read_trace if is_trace else read_tables, [path])
     return Source(path, read, read if is_trace else None)
@@ -101,11 +93,12 @@ def _sources_under(root: Path) -> Iterator[Source]:
     for folder, names in walk(root):
         if any(map(is_framework_file, names)):
             jobs.update(dict.fromkeys(_jobs_of(folder, names)))
-        expected += [folder] * bool(RUN_OF_A_FRAMEWORK.fullmatch(folder.name))
-        exports = list(filter(None, (as_export(folder / name) for name in names)))
+        if exported_files.RUN_OF_A_FRAMEWORK.fullmatch(folder.name):
+            expected.append(folder)
+        exports = list(filter(None, (parse_export_name(folder / name) for name in names)))
         for export in exports:
             runs[export.run].append(export)
-        others = [folder / name for name in names if not as_export(folder / name)]
+        others = [folder / name for name in names if not parse_export_name(folder / name)]
         for path in _profiles_among(others, is_beside_exports=bool(exports)):
             workers[folder / _CYCLE.sub("", path.name)].append(path)
     if not (jobs or runs) and any(Path(os.path.abspath(root)).parent.glob("container/*/data/Framework.*")):
@@ -123,34 +116,34 @@ def _sources_under(root: Path) -> Iterator[Source]:
 
 
 def _profiles_among(paths: list[Path], is_beside_exports: bool) -> list[Path]:
-    """A file that is named like a profile beside it counts too, so that a rank's damaged file does not go unnoticed."""
+    """Return the tables and traces, and any file named like one of them, so that a damaged one is noticed."""
 
     def is_profile(path: Path) -> bool:
         suffix = path.suffix.lower()
         if suffix == ".csv":  # the other tables of an export list the host's operators, or the same tasks again
-            return not is_beside_exports and table_kind(path) is not None
+            return not is_beside_exports and is_task_table(path)
         is_loose = suffix in _TRACE_SUFFIXES and run_folder(path) == path.parent
         return is_loose and (".trace.json" in path.name or EventStream(path).is_trace())
 
-    paths = [p for p in paths if p.is_file() and not _OUR_OWN.match(p.name) and not Path(f"{p}.gz").exists()]
+    paths = [p for p in paths if p.is_file() and not _OWN_REPORT.match(p.name) and not Path(f"{p}.gz").exists()]
     stems = {re.sub("[0-9]+", "0", path.name) for path in paths if is_profile(path)}
     return [path for path in paths if re.sub("[0-9]+", "0", path.name) in stems]
 
 
 def _read_cycles(paths: list[Path]) -> list[Profile]:
-    """`tensorboard_trace_handler` writes a file for each cycle of a schedule."""
+    """Read and join the files that `tensorboard_trace_handler` writes, one for each cycle of a schedule."""
     profiles: list[Profile] = []
     for later in _read_all([partial(read_trace, [path]) for path in paths]):
         same = (p for p in profiles if (p.rank, p.device, p.platform) == (later.rank, later.device, later.platform))
         if earlier := next((p for p in same if p.steps and later.steps and p.steps[-1] < later.steps[0]), None):
-            earlier.absorb(later)
+            earlier.add_later_steps(later)
         else:
             profiles.append(later)
     return profiles
 
 
 def _read_all(readers: Iterable[Callable[[], list[Profile]]]) -> list[Profile]:
-    """One that cannot be read makes the others incomplete."""
+    """Run each reader. If one fails, the first profile is marked incomplete; if all do, raise."""
     profiles, failures = [], []
     for read in readers:
         try:
@@ -159,7 +152,7 @@ def _read_all(readers: Iterable[Callable[[], list[Profile]]]) -> list[Profile]:
             failures.append(error)
     if not profiles:
         raise failures[0]
-    profiles[0].problems = [*profiles[0].problems, *(error.cause for error in failures)]
+    profiles[0].problems += [error.cause for error in failures]
     return profiles
 
 
@@ -179,11 +172,10 @@ def _read_first_usable(forms: list[list[Path]]) -> list[Profile]:
 def _read_export(paths: list[Path], forms: list[list[Path]]) -> list[Profile]:
     """Read one form of an export, and check it against the others."""
     profiles = _read_form(paths)
-    if missing := find_missing_slices(paths):
-        problem = f"{paths[0].parent} lacks slice {', '.join(map(str, missing))} of {paths[0].name}"
-        profiles[0].problems = [*profiles[0].problems, problem]
+    if missing := exported_files.find_missing_slices(paths):
+        profiles[0].problems.append(f"{paths[0].parent} lacks slice {', '.join(map(str, missing))} of {paths[0].name}")
     others = [partial(_read_form, form) for form in forms if form != paths]
-    check_against_export(profiles, find_step_totals(paths[0]), others)
+    check_against_export(profiles, exported_files.find_step_totals(paths[0]), others)
     return profiles
 
 
@@ -203,13 +195,13 @@ def _jobs_of(folder: Path, names: list[str]) -> list[Path]:
 
 
 def _rank_by_names(path: Path, root: Path) -> int | None:
-    """Ascend's profiler leaves a `profiler_info_RANK.json` beside its output folder."""
+    """Guess the rank from the path, or from the `profiler_info_RANK.json` that Ascend's profiler leaves."""
     notes = [file.name for file in run_folder(path).glob("profiler_info_*.json")]
     parts = path.relative_to(root).parts if path != root and path.is_relative_to(root) else (path.name,)
     return next((int(match[1]) for name in (*notes, *reversed(parts)) if (match := _RANK.search(name))), None)
 
 
-def _label(profiles: list[Profile], root: Path) -> None:
+def _set_labels(profiles: list[Profile], root: Path) -> None:
     def short(profile: Profile) -> str:
         is_shared = profile.rank is None or sum(other.path == profile.path for other in profiles) > 1
         device = profile.device if is_shared else None

@@ -1,4 +1,4 @@
-"""The host's operators, which nest: each one's own time, and which of them was running at a given moment."""
+"""Nesting the host's operators, to find each one's own time, and which of them was running at a given moment."""
 
 import re
 from array import array
@@ -14,7 +14,7 @@ _MAX_CHAIN = 16
 
 
 class Contexts:
-    """An event's name together with the operators around it, numbered. There are few, however many the events."""
+    """Numbers each event name together with the operators around it. There are few, however many the events."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self.entries: list[tuple[str, tuple[str, ...]]] = [("", ())]  # 0 is outside all events
@@ -32,14 +32,14 @@ class Contexts:
         return number
 
     def launcher(self, number: int) -> tuple[str, ...]:
-        """Outside all operators, such as in a custom function, the event's own name stands in."""
+        """Return a context's nested operators. Outside all operators, as in a custom function, the event's own name."""
         name, chain = self.entries[number]
         return chain or ((name,) if name else ())
 
 
-class Thread:
+class HostThread:
     def __init__(self, track: Track, contexts: Contexts) -> None:
-        """It takes the track's columns over, and sorts them."""
+        """Take over the track's columns, sort them, and find each event's parent."""
         self.starts, self.lengths, self.contexts = track.columns()
         _sort_outer_first(self.starts, self.lengths, self.contexts)
         parents, stack, known = array("i"), [(float("inf"), -1, 0)], contexts.known
@@ -48,10 +48,8 @@ class Thread:
             starts = self.starts[part] - self.starts[0]
             # By its middle, since rounded times let neighbours overlap a little, and children outlast their parents.
             middles, ends = ((starts + self.lengths[part] * scale).tolist() for scale in (500, 1000))
-            numbers = []
-            for index, (middle, end, name) in enumerate(
-                zip(middles, ends, self.contexts[part].tolist(), strict=True), begin
-            ):
+            numbers, names = [], self.contexts[part].tolist()
+            for index, (middle, end, name) in enumerate(zip(middles, ends, names, strict=True), begin):
                 while stack[-1][0] <= middle:
                     stack.pop()
                 _, parent, enclosing = stack[-1]
@@ -70,14 +68,14 @@ class Thread:
         return times[:-1]
 
     def contexts_at(self, moments: Array) -> Array:
-        """Those of the innermost events that were running."""
+        """Return the context of the innermost event that was running at each moment."""
         places = np.searchsorted(self.starts, moments, "right") - 1
-        open_questions = np.flatnonzero(places >= 0)
-        while len(open_questions):
-            events = places[open_questions]
-            open_questions = open_questions[moments[open_questions] - self.starts[events] > self.lengths[events] * 1000]
-            places[open_questions] = self.parents[places[open_questions]]
-            open_questions = open_questions[places[open_questions] >= 0]
+        pending = np.flatnonzero(places >= 0)
+        while len(pending):
+            events = places[pending]
+            pending = pending[moments[pending] - self.starts[events] > self.lengths[events] * 1000]
+            places[pending] = self.parents[places[pending]]
+            pending = pending[places[pending] >= 0]
         return np.where(places >= 0, self.contexts[places], 0)
 
 

@@ -1,11 +1,11 @@
-"""Whether a profile's last step stops early, going by the order of the tasks in another step."""
+"""Telling whether a profile's last step stops early, from the order of the tasks in another step."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from msprobe.profiler.profile import Activity, Profile, Work
+from msprobe.profiler.profile_records import Activity, Profile, Work
 
-_STRAY_SHARE = 0.1
+_MISPLACED_SHARE = 0.1
 
 
 def is_beginning_of(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
@@ -19,8 +19,9 @@ def is_beginning_of(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
 
 def _begins(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
     # Streams interleave differently each time, so a few tasks near the end may be others.
-    strays = (Counter(shorter) - Counter(longer[: len(shorter)])).total()
-    return 0 < len(shorter) < len(longer) and strays <= _STRAY_SHARE * min(len(shorter), len(longer) - len(shorter))
+    misplaced = (Counter(shorter) - Counter(longer[: len(shorter)])).total()
+    allowed = _MISPLACED_SHARE * min(len(shorter), len(longer) - len(shorter))
+    return 0 < len(shorter) < len(longer) and misplaced <= allowed
 
 
 def describe_short_last_step(profile: Profile) -> str | None:

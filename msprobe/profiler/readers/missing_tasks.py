@@ -1,14 +1,14 @@
-"""Whether a file lacks tasks although all that it holds can be read, as when it is cut off at the end of a line."""
+"""Detecting that a file lacks tasks although all of it can be read, as when it is cut off at the end of a line."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from msprobe.core.errors import UserError
-from msprobe.profiler.profile import Activity, Profile
+from msprobe.profiler.profile_records import Activity, Profile
 from msprobe.profiler.readers.last_step import describe_short_last_step
 from msprobe.profiler.readers.step_totals import StepTotals, read_step_totals
-from msprobe.profiler.summary import grouped
+from msprobe.profiler.summary import sum_by
 
 _LACKING_SHARE = 0.01
 _ROUNDING, _START_ROUNDING = 1.0, 20.0  # microseconds; a spreadsheet keeps 15 digits of a start time's 16
@@ -17,7 +17,7 @@ _ROUNDING, _START_ROUNDING = 1.0, 20.0  # microseconds; a spreadsheet keeps 15 d
 def check_against_export(
     profiles: Sequence[Profile], step_totals: Path | None, other_forms: Iterable[Callable[[], list[Profile]]]
 ) -> None:
-    """Hold each profile against the other files of its export, and record that it is whole or what it lacks.
+    """Check each profile against the other files of its export, and record that it is whole or what it lacks.
 
     The other forms are read only while a profile is undecided, since a trace takes long to read.
     """
@@ -47,7 +47,7 @@ def check_last_step(profile: Profile) -> None:
     if profile.is_known_whole or profile.is_trace:  # a trace that is cut off lacks its closing bracket
         return
     if len(profile.steps) > 2:
-        profile.problems = [*profile.problems, f"{profile.path} is cut off: {shortfall}"]
+        profile.problems.append(f"{profile.path} is cut off: {shortfall}")
     else:  # a single earlier step may have done something more
         profile.doubts.append(f"{profile.path} may be cut off: {shortfall}")
 
@@ -59,7 +59,7 @@ def _is_same_device(profile: Profile, device: str | None, device_count: int) -> 
 def _check_against_totals(profile: Profile, totals: list[StepTotals], path: Path) -> None:
     if not (totals := [row for row in totals if row.computing or row.communicating]):
         return
-    sums = grouped(((work, tally) for (_, work), tally in profile.tallies.items()), lambda work: work.activity)
+    sums = sum_by(profile.all_tallies, lambda work: work.activity)
     clocks = profile.occupancy.values()
     ends_early = _ends_early(profile, totals)
     measures = (
@@ -72,7 +72,7 @@ def _check_against_totals(profile: Profile, totals: list[StepTotals], path: Path
         if is_far_short or (ends_early and on_clock < expected - _ROUNDING):
             held = on_clock if clocks else sums[activity].time
             lack = f"it has {held:,.1f} us of {activity}, and {path.name} says {expected:,.1f} us"
-            profile.problems = [*profile.problems, f"{profile.path} is cut off or lacks tasks: {lack}"]
+            profile.problems.append(f"{profile.path} is cut off or lacks tasks: {lack}")
             return
     profile.is_known_whole = set(profile.steps[-1:]) <= {row.step for row in totals}
 
@@ -90,23 +90,22 @@ def _ends_early(profile: Profile, totals: list[StepTotals]) -> bool:
 
 
 def _check_against_form(profile: Profile, other: Profile) -> None:
-    ours, theirs = _count_kernels(profile), _count_kernels(other)
-    if (ours - theirs).total() > ours.total() / 2:  # it is of another run, or itself cut off
+    kernels, other_kernels = _count_kernels(profile), _count_kernels(other)
+    count, other_count = kernels.total(), other_kernels.total()
+    if (kernels - other_kernels).total() > count / 2:  # it is of another run, or itself cut off
         return
+    goes_on = other_count > count
     if profile.last_start is not None and other.last_start is not None:
         # A trace lists kinds of tasks that a table does not, so only what follows this file's end counts.
-        rounding = 0 if theirs.total() > ours.total() else _START_ROUNDING * 1000
-        goes_on = other.last_start > profile.last_start + rounding
-    else:
-        goes_on = theirs.total() > ours.total()
+        goes_on = other.last_start > profile.last_start + (0 if other_count > count else _START_ROUNDING * 1000)
     if goes_on:
-        lack = f"it has {ours.total():,} kernels, and {other.path.name} goes on to {theirs.total():,}"
-        if theirs.total() <= ours.total():
+        lack = f"it has {count:,} kernels, and {other.path.name} goes on to {other_count:,}"
+        if other_count <= count:
             lack = f"{other.path.name} has collectives after its last task"
-        profile.problems = [*profile.problems, f"{profile.path} is cut off or lacks tasks: {lack}"]
+        profile.problems.append(f"{profile.path} is cut off or lacks tasks: {lack}")
     else:
         # Totals by type leave the collectives out, and cannot show that the last of those is there.
-        profile.is_known_whole = not other.problems and other.last_start is not None and theirs.total() >= ours.total()
+        profile.is_known_whole = not other.problems and other.last_start is not None and other_count >= count
 
 
 def _count_kernels(profile: Profile) -> Counter[str]:

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.profiler.profile import Profile
+from msprobe.profiler.profile_records import Profile
 
 _WORTH_A_NOTE = 1.0  # microseconds
 
 
 @dataclass(slots=True)
 class Overruns:
-    """Shortens the tasks of one profile, and keeps count of them."""
-
     coarsest_start: int  # in microseconds: how far the source may have rounded a start time
     count: int = 0
     time: float = 0.0
@@ -40,7 +38,7 @@ class Overruns:
         lengths[earlier[is_late]] = gaps[is_late] / 1000
         return lengths
 
-    def note_in(self, profile: Profile) -> None:
+    def add_note_to(self, profile: Profile) -> None:
         if self.count:
             profile.notes.append(
                 f"in {profile.path}, {self.count:,} of the tasks end after the next of their stream starts; "

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msprobe.core.errors import UserError
 from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.spelled_numbers import NumberReader
-from msprobe.profiler.profile import Step
+from msprobe.profiler.profile_records import Step
 from msprobe.profiler.readers.task_tables import filled_cells
 
 _TIMES = {

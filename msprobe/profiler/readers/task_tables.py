@@ -1,4 +1,4 @@
-"""The Ascend profiler's tables: `kernel_details` and `op_summary` with a row for each task, and `op_statistic`."""
+"""Reading the Ascend profiler's tables: `kernel_details` and `op_summary`, with a row per task, and `op_statistic`."""
 
 import math
 from array import array
@@ -16,9 +16,9 @@ from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.lines import SUM_LABEL
 from msprobe.formats.tables.read_table import NoHeaderError, read_rows
 from msprobe.formats.tables.spelled_numbers import NumberReader
-from msprobe.profiler.profile import Activity, Platform, Profile, Tally, Work
+from msprobe.profiler.profile_records import Activity, Platform, Profile, Tally, Work
 from msprobe.profiler.readers.overruns import Overruns
-from msprobe.profiler.readers.timeline import LONGEST, NO_STEP, Reduction, Tasks, Track, ends_of
+from msprobe.profiler.readers.timeline import LONGEST, NO_STEP, ProfileBuilder, Tasks, Track, ends_of
 from msprobe.profiler.task_names import ascend_work
 
 _TITLES = {
@@ -42,17 +42,15 @@ _COARSEST_START = 100  # microseconds
 _NO_STREAM = -1
 
 
-def table_kind(path: Path) -> str | None:
-    """`tasks`, `statistics`, or None for another file."""
-    rows = (cells for _, cells in islice(filled_cells(path, _COLUMNS), 50) if cells)
+def is_task_table(path: Path) -> bool:
     try:
-        return next(("statistics" if "total" in cells and "length" not in cells else "tasks" for cells in rows), None)
+        return any(cells for _, cells in islice(filled_cells(path, _COLUMNS), 50))
     except NoHeaderError:
-        return None
+        return False
 
 
 def filled_cells(path: Path, columns: Columns) -> Iterator[tuple[int, Cells | None]]:
-    """Each row's line and the cells that hold a value, or None for a row that is cut off or does not fit."""
+    """Yield each row's line number and its cells that hold a value; None for a row that is cut off or does not fit."""
     for line, cells, _ in read_rows(path, columns):
         if cells is None:
             yield line, None
@@ -61,7 +59,7 @@ def filled_cells(path: Path, columns: Columns) -> Iterator[tuple[int, Cells | No
 
 
 def read_tables(paths: Sequence[Path]) -> list[Profile]:
-    """The parts of one export. There is a profile for each device."""
+    """Read the parts of one export into a profile for each device."""
     reader = _TableReader(paths[0])
     problems = [problem for path in paths for problem in reader.read(path)]
     problems = problems or list(reader.check_shares())
@@ -71,7 +69,7 @@ def read_tables(paths: Sequence[Path]) -> list[Profile]:
             remedy="name a kernel_details, op_summary or op_statistic file, as CSV",
         )
     for profile in profiles:
-        profile.problems = problems
+        profile.problems = list(problems)
     return profiles
 
 
@@ -88,7 +86,7 @@ class _TableReader:
         self._sum_so_far, self._fewest_cells = 0.0, len(_TITLES)
 
     def read(self, path: Path) -> Iterator[str]:
-        """Yields what was wrong with it."""
+        """Add the rows of one file, and yield what was wrong with it."""
         rows = filled_cells(path, _COLUMNS)
         head = list(islice(rows, _SAMPLED_ROWS))
         lengths, totals, starts = ([c[key] for _, c in head if c and key in c] for key in ("length", "total", "start"))
@@ -99,12 +97,12 @@ class _TableReader:
             try:
                 if cells is None:
                     raise ValueError
-                if not self._is_sum(cells, numbers):
-                    self._add(cells, numbers, moments)
+                if not self._is_sum_row(cells, numbers):
+                    self._add_row(cells, numbers, moments)
             except (ValueError, KeyError, ArithmeticError):
                 bad.append(line)
         if bad:
-            lines = ", ".join(map(str, bad[:_LISTED])) + ", ..." * (len(bad) > _LISTED)
+            lines = ", ".join(map(str, bad[:_LISTED])) + (", ..." if len(bad) > _LISTED else "")
             yield f"{path}: {len(bad):,} of its rows lack a name or a time, or do not fit the header: line {lines}"
 
     def check_shares(self) -> Iterator[str]:
@@ -125,11 +123,10 @@ class _TableReader:
         yield from self._totals.values()
         works: list[Work | None] = [ascend_work(*key) for key in self._works]
         notes = []
-        if any(work and work.name.startswith("hcom") for work in works):
-            doubled = [index for index, work in enumerate(works) if work and work.name == "AivKernel"]
-            notes += [f"in {self._path}, the AivKernel rows repeat the collectives, and were left out"] * bool(doubled)
-            for index in doubled:
-                works[index] = None
+        names = {name for name, _, _ in self._works}
+        if "AivKernel" in names and any(name.startswith("hcom") for name in names):
+            notes.append(f"in {self._path}, the AivKernel rows repeat the collectives, and were left out")
+            works = [None if work and work.name == "AivKernel" else work for work in works]
         self._has_rounded_starts |= any(_are_whole_seconds(track) for track, _, _ in self._tracks.values())
         if self._has_rounded_starts:
             notes.append(f"a spreadsheet has rounded the start times in {self._path}, so busy and elapsed are unknown")
@@ -140,12 +137,12 @@ class _TableReader:
             tasks, overruns = Tasks(*track.columns(), np.asarray(steps)), Overruns(_COARSEST_START)
             if has_clock:
                 tasks = _without_overruns(tasks, np.where(is_kernel[tasks.works], streams, _NO_STREAM), overruns)
-            overruns.note_in(profile)
-            reduction = Reduction(profile, works)
-            reduction.add(tasks)
-            yield reduction.finish(has_clock)
+            overruns.add_note_to(profile)
+            builder = ProfileBuilder(profile, works)
+            builder.add(tasks)
+            yield builder.finish(has_clock)
 
-    def _add(self, cells: Cells, numbers: NumberReader, moments: NumberReader) -> None:
+    def _add_row(self, cells: Cells, numbers: NumberReader, moments: NumberReader) -> None:
         whole = partial(_whole_number, numbers)
         device = str(whole(cells["device"])) if "device" in cells else None
         key = cells.get("name") or cells["type"], cells.get("type", ""), cells.get("core", "")
@@ -161,9 +158,8 @@ class _TableReader:
         if (start or 0) >= 2**52:
             raise ValueError
         self._has_starts &= start is not None
-        self._has_rounded_starts |= (
-            start is not None and Decimal(10) ** int(start.as_tuple().exponent) > _COARSEST_START
-        )
+        if start is not None and Decimal(10) ** int(start.as_tuple().exponent) > _COARSEST_START:
+            self._has_rounded_starts = True
         self._sum_so_far, self._fewest_cells = self._sum_so_far + length, min(self._fewest_cells, len(cells))
         if device not in self._tracks:
             self._tracks[device] = Track(), array("i"), array("i")
@@ -174,8 +170,8 @@ class _TableReader:
         is_serial = "stream" in cells and cells.get("subtask", "0") in ("0", "4294967295")
         streams.append(self._streams.setdefault(cells["stream"], len(self._streams)) if is_serial else _NO_STREAM)
 
-    def _is_sum(self, cells: Cells, numbers: NumberReader) -> bool:
-        """A row that somebody added below the table, in any language. An operator called Sum runs on a core."""
+    def _is_sum_row(self, cells: Cells, numbers: NumberReader) -> bool:
+        """Tell whether somebody added this row as a total, in any language. An operator called Sum has a core."""
         if "core" in cells:
             return False
         if "start" not in cells and any(map(SUM_LABEL.fullmatch, cells.values())):
@@ -212,6 +208,6 @@ def _microseconds(numbers: NumberReader, text: str) -> float:
 
 
 def _are_whole_seconds(track: Track) -> bool:
-    """As when 1.69953E+15 is written out in full."""
+    """Tell whether all start times are whole seconds, as when 1.69953E+15 is written out in full."""
     starts = track.columns()[0]
     return len(starts) > 2 and bool(starts.all()) and not (starts % 10**9).any()

@@ -1,4 +1,4 @@
-"""Tasks as columns of numbers, and their reduction to a `Profile`. Millions of them take a few bytes each."""
+"""Holding tasks as columns of numbers, a few bytes each, and adding them up into a `Profile`."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.profiler.profile import Activity, Occupancy, Platform, Profile, Step, Tally, Work
+from msprobe.profiler.profile_records import Activity, Occupancy, Platform, Profile, Step, Tally, Work
 from msprobe.profiler.task_names import without_numbers
 
 CHUNK = 1 << 18
@@ -29,7 +29,7 @@ class Track:
         self.names.append(name)
 
     def columns(self) -> tuple[Array, Array, Array]:
-        """Views: nothing can be added afterwards."""
+        """Return the starts, lengths and names as NumPy views. Nothing can be added afterwards."""
         return np.asarray(self.starts), np.asarray(self.lengths), np.asarray(self.names)
 
 
@@ -56,14 +56,14 @@ class Tasks(NamedTuple):
         return Tasks._make(None if column is None else column[start : start + CHUNK] for column in self)
 
 
-class Reduction:
-    """Adds tasks up as they come. Of their places in time, only the stretches that they cover are kept."""
+class ProfileBuilder:
+    """Adds tasks to a profile as they come. Of their places in time, it keeps only the spans that they cover."""
 
     def __init__(self, profile: Profile, works: Sequence[Work | None]) -> None:
-        """Tasks whose `Work` is None are left out. The table may change between calls."""
+        """Look each task's `Work` up in `works`, which may change between calls. None leaves a task out."""
         self._profile, self._works = profile, works
         self._kinds: dict[Work, Work] = {}  # so that all steps share one object for each
-        self._stretches: dict[Step, dict[bool, list[tuple[Array, Array]]]] = {}  # by whether they communicate
+        self._spans: dict[Step, dict[bool, list[tuple[Array, Array]]]] = {}  # by whether they communicate
         self._unnumbered: dict[Work, int] = {}
         self._orders: dict[int, list[tuple[Array, Array]]] = {}  # of the last two steps: starts, and into `_unnumbered`
 
@@ -73,20 +73,20 @@ class Reduction:
 
     def finish(self, has_starts: bool = True) -> Profile:
         spans = {}
-        while self._stretches and has_starts:
-            step, by_kind = self._stretches.popitem()
-            computing, talking = (_covered(*_joined(own)) if own else 0.0 for own in (by_kind[False], by_kind[True]))
-            starts, ends = _joined([*by_kind[False], *by_kind[True]])
-            busy = _covered(starts, ends) if by_kind[True] else computing
+        while self._spans and has_starts:
+            step, by_kind = self._spans.popitem()
+            computing, communicating = (_covered_time(*_concatenate(own)) if own else 0.0 for own in by_kind.values())
+            starts, ends = _concatenate([*by_kind[False], *by_kind[True]])
+            busy = _covered_time(starts, ends) if by_kind[True] else computing
             spans[step] = first, last = int(starts.min()), int(ends.max())
-            self._profile.occupancy[step] = Occupancy((last - first) / 1000, busy, computing, talking, 0.0)
+            self._profile.occupancy[step] = Occupancy((last - first) / 1000, busy, computing, communicating, 0.0)
         for step, (_, last) in spans.items():
             if step is not None and step + 1 in spans:
                 pause = max(spans[step + 1][0] - last, 0) / 1000
                 self._profile.occupancy[step] = self._profile.occupancy[step]._replace(pause=pause)
         works = list(self._unnumbered)
         for _, parts in sorted(self._orders.items()):
-            starts, numbers = _joined(parts)
+            starts, numbers = _concatenate(parts)
             if has_starts:
                 numbers = numbers[np.argsort(starts, kind="stable")]
                 self._profile.last_start = int(starts.max())
@@ -98,13 +98,12 @@ class Reduction:
         works = [self._works[number] for number in numbers.tolist()]
         kinds = [work and self._kinds.setdefault(kind := work.whole_type(), kind) for work in works]
         spent = tasks.lengths if tasks.own_times is None else tasks.own_times
-        for place, is_in_step, tally in _sums(places, tasks.steps != NO_STEP, spent):
+        for place, is_in_step, tally in _sum_by_pair(places, tasks.steps != NO_STEP, spent):
             if work := works[place]:
                 self._profile.count(work, tally, bool(is_in_step))
         one_of_kind = {kind: place for place, kind in enumerate(kinds)}
-        for place, step, tally in _sums(
-            np.array([one_of_kind[kind] for kind in kinds])[places], tasks.steps + 1, spent
-        ):
+        kind_places = np.array([one_of_kind[kind] for kind in kinds])[places]
+        for place, step, tally in _sum_by_pair(kind_places, tasks.steps + 1, spent):
             if own := kinds[place]:
                 self._profile.count_in_step(own, tally, _step(step - 1))
 
@@ -113,15 +112,15 @@ class Reduction:
         # The Ascend profiler counts the time of a copy as free, and its tables list none.
         idle = (Activity.WAIT, Activity.COPY) if self._profile.platform is Platform.ASCEND else (Activity.WAIT,)
         is_work = np.array([work is not None and work.activity not in idle for work in works])[places]
-        talks = np.array([work is not None and work.activity is Activity.COMMUNICATION for work in works])[places]
-        groups = (tasks.steps.astype(np.int64) * 2 + talks)[is_work]
+        communicates = np.array([work is not None and work.activity is Activity.COMMUNICATION for work in works])
+        groups = (tasks.steps.astype(np.int64) * 2 + communicates[places])[is_work]
         starts = tasks.starts[is_work]
         ends = ends_of(starts, tasks.lengths[is_work])
         order = np.argsort(groups, kind="stable")
         for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
             step, is_communication = divmod(int(groups[members[0]]), 2)
-            by_kind = self._stretches.setdefault(_step(step), {False: [], True: []})
-            by_kind[bool(is_communication)].append(merged(starts[members], ends[members]))
+            by_kind = self._spans.setdefault(_step(step), {False: [], True: []})
+            by_kind[bool(is_communication)].append(merge_spans(starts[members], ends[members]))
 
     def _keep_order(self, tasks: Tasks, works: list[Work | None], places: Array) -> None:
         """Keep the kernels and collectives of the two latest steps so far."""
@@ -148,8 +147,8 @@ def look_up(ordered: Array, wanted: Array) -> tuple[Array, Array]:
     return places, ordered[places] == wanted if len(ordered) else np.zeros(len(wanted), bool)
 
 
-def _sums(first: Array, second: Array, spent: Array) -> Iterator[tuple[int, int, Tally]]:
-    """For each pair of numbers that occurs."""
+def _sum_by_pair(first: Array, second: Array, spent: Array) -> Iterator[tuple[int, int, Tally]]:
+    """Return the count and the time for each pair of numbers that occurs."""
     keys, places = np.unique((first.astype(np.int64) << 32) + second, return_inverse=True)
     tallies = map(Tally, np.bincount(places).tolist(), np.bincount(places, spent).tolist())
     return zip((keys >> 32).tolist(), (keys & 0xFFFFFFFF).tolist(), tallies, strict=True)
@@ -159,19 +158,19 @@ def _step(number: int) -> Step:
     return None if number == NO_STEP else number
 
 
-def _joined(stretches: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    return np.concatenate([starts for starts, _ in stretches]), np.concatenate([ends for _, ends in stretches])
+def _concatenate(spans: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    return np.concatenate([starts for starts, _ in spans]), np.concatenate([ends for _, ends in spans])
 
 
-def merged(starts: Array, ends: Array) -> tuple[Array, Array]:
-    """The same cover by stretches that are in order and apart."""
+def merge_spans(starts: Array, ends: Array) -> tuple[Array, Array]:
+    """Return spans that cover the same time, in order and without overlaps."""
     starts, ends = np.sort(starts), np.sort(ends)  # which start an end belongs to does not change the cover
     gaps = starts[1:] > ends[:-1]
     return starts[np.append(True, gaps)], ends[np.append(gaps, True)]
 
 
-def _covered(starts: Array, ends: Array) -> float:
-    """It sorts its arguments in place, as they may take much of the memory."""
+def _covered_time(starts: Array, ends: Array) -> float:
+    """Return the microseconds that the spans cover. To save memory, this sorts its arguments in place."""
     starts.sort()
     ends.sort()
     gaps = starts[1:] - ends[:-1]

@@ -1,19 +1,19 @@
-"""A Chrome trace as profiles: one for each device, or else one for the host."""
+"""Reading a Chrome trace into one profile for each device, or into one for the host if it has no device tasks."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.profiler.profile import Platform, Profile, Work
+from msprobe.profiler.profile_records import Platform, Profile, Work
 from msprobe.profiler.readers.ascend_streams import ascend_streams
-from msprobe.profiler.readers.events import EventStream
-from msprobe.profiler.readers.host import Contexts, Thread
+from msprobe.profiler.readers.event_stream import EventStream
+from msprobe.profiler.readers.host import Contexts, HostThread
 from msprobe.profiler.readers.overruns import Overruns
-from msprobe.profiler.readers.timeline import CHUNK, NO_STEP, Reduction, Stream, Tasks, look_up
+from msprobe.profiler.readers.timeline import CHUNK, NO_STEP, ProfileBuilder, Stream, Tasks, look_up
 from msprobe.profiler.readers.trace_events import Lane, Links, TraceEvents
 from msprobe.profiler.task_names import gpu_work, host_work
 
@@ -28,7 +28,7 @@ def read_trace(slices: Sequence[Path]) -> list[Profile]:
     # Each graph numbers its own iterations, so those of several are not the steps of the run.
     marks = events.steps or (next(iter(events.iterations.values())) if len(events.iterations) == 1 else {})
     contexts, steps = Contexts(names), _Steps(marks)
-    threads = {lane: Thread(track, contexts) for lane, track in events.host.items() if track.starts}
+    threads = {lane: HostThread(track, contexts) for lane, track in events.host.items() if track.starts}
     ascend = list(ascend_streams(events))
     if streams := ascend or list(_gpu_streams(events, names)):
         events.host.clear()
@@ -44,7 +44,7 @@ def read_trace(slices: Sequence[Path]) -> list[Profile]:
         cause = "; ".join(problems) or f"{path} holds no operator and no device task"
         raise UserError(cause, remedy="profile a step in which the model runs, and let the profiler finish its file")
     for profile in profiles:
-        profile.rank, profile.problems, profile.is_trace = files[0].rank, problems, True
+        profile.rank, profile.problems, profile.is_trace = files[0].rank, list(problems), True
         profile.step_lengths = {number: length for number, (_, length) in events.steps.items()}
         profile.device = profile.device if len(profiles) > 1 else None
     if not streams and any(track.starts for track in events.unmarked.values()) and not events.processes:
@@ -60,7 +60,7 @@ class _Steps:
         self._end = ordered[-1][0] + round(ordered[-1][1] * 1000) if ordered else 0
 
     def at(self, moments: Array, is_on_host: Array | bool) -> Array:
-        """A device runs behind the host, so what it does after the last step has ended still belongs to that."""
+        """Return the step of each moment. A device runs behind the host, so its later tasks belong to the last step."""
         numbers = self._numbers[np.searchsorted(self._starts, moments, "right")]
         return np.where(is_on_host & (moments > self._end), NO_STEP, numbers)
 
@@ -68,7 +68,7 @@ class _Steps:
 class _Launches:
     """When, and inside which operator, each task was launched."""
 
-    def __init__(self, by_lane: dict[Lane, Links], threads: dict[Lane, Thread]) -> None:
+    def __init__(self, by_lane: dict[Lane, Links], threads: dict[Lane, HostThread]) -> None:
         numbers, moments, contexts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
         while by_lane:
             lane, links = by_lane.popitem()
@@ -85,8 +85,8 @@ class _Launches:
         for column in (self._numbers, self._moments, self._contexts):
             column[:] = column[order]
 
-    def of(self, links: Array, starts: Array) -> tuple[Array, Array, Array]:
-        """Whether each launch is known; its moment, or else the task's start; and its context."""
+    def find(self, links: Array, starts: Array) -> tuple[Array, Array, Array]:
+        """Return for each task whether its launch is known, the launch's time or else its start, and the context."""
         places, is_known = look_up(self._numbers, links)
         if not is_known.any():
             return is_known, starts, np.zeros(len(starts), np.int32)
@@ -94,13 +94,10 @@ class _Launches:
 
 
 def _gpu_streams(events: TraceEvents, names: list[str]) -> Iterator[Stream]:
-    def kernel(number: int) -> Work:
-        return gpu_work(names[number], is_copy=False)
+    def work_of(is_copy: bool, number: int) -> Work:
+        return gpu_work(names[number], is_copy)
 
-    def copy(number: int) -> Work:
-        return gpu_work(names[number], is_copy=True)
-
-    for tracks, describe in ((events.kernels, kernel), (events.copies, copy)):
+    for tracks, describe in ((events.kernels, partial(work_of, False)), (events.copies, partial(work_of, True))):
         for (device, _), track in tracks.items():
             if track.starts:
                 yield Stream(device, *track.columns(), np.asarray(events.correlations[id(track)]), describe)
@@ -110,29 +107,28 @@ def _add_device_tasks(
     profile: Profile, streams: list[Stream], launches: _Launches, contexts: Contexts, steps: _Steps
 ) -> None:
     works: list[Work | None] = []
-    reduction, overruns = Reduction(profile, works), Overruns(_COARSEST_START)
+    builder, overruns = ProfileBuilder(profile, works), Overruns(_COARSEST_START)
     described = cache(lambda describe, number: describe(number))
     for stream in streams:
         columns = stream.starts, overruns.shorten(stream.starts, stream.lengths, stream.is_serial), stream.names
         for begin in range(0, len(stream.starts), CHUNK):
             starts, lengths, numbers = (column[begin : begin + CHUNK] for column in columns)
-            is_known, moments, launchers = launches.of(stream.links[begin : begin + CHUNK], starts)
+            is_known, moments, launchers = launches.find(stream.links[begin : begin + CHUNK], starts)
             keys, places = np.unique((numbers.astype(np.int64) << 32) + launchers, return_inverse=True)
             found = ((described(stream.describe, key >> 32), key & 0xFFFFFFFF) for key in keys.tolist())
             works[:] = [work and work._replace(launched_by=contexts.launcher(context)) for work, context in found]
-            reduction.add(Tasks(starts, lengths, places, steps.at(moments, is_known)))
-    overruns.note_in(reduction.finish())
+            builder.add(Tasks(starts, lengths, places, steps.at(moments, is_known)))
+    overruns.add_note_to(builder.finish())
 
 
-def _host_profile(path: Path, threads: list[Thread], contexts: Contexts, steps: _Steps) -> Profile:
+def _host_profile(path: Path, threads: list[HostThread], contexts: Contexts, steps: _Steps) -> Profile:
     works = [host_work(name)._replace(launched_by=contexts.launcher(n)) for n, (name, _) in enumerate(contexts.entries)]
     has_gloo = any(work.name.startswith("gloo:") for work in works)  # then a c10d operator only queues the collective
-    reduction = Reduction(
-        Profile(path, Platform.HOST), [None if has_gloo and work.name.startswith("c10d::") else work for work in works]
-    )
+    counted = [None if has_gloo and work.name.startswith("c10d::") else work for work in works]
+    builder = ProfileBuilder(Profile(path, Platform.HOST), counted)
     for thread in threads:
         columns = thread.starts, thread.lengths, thread.contexts, thread.own_times()
         for begin in range(0, len(thread.starts), CHUNK):
             starts, lengths, numbers, own_times = (column[begin : begin + CHUNK] for column in columns)
-            reduction.add(Tasks(starts, lengths, numbers, steps.at(starts, True), own_times))
-    return reduction.finish()
+            builder.add(Tasks(starts, lengths, numbers, steps.at(starts, True), own_times))
+    return builder.finish()

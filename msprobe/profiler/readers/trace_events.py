@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-from msprobe.profiler.readers.events import EventStream
+from msprobe.profiler.readers.event_stream import EventStream
 from msprobe.profiler.readers.timeline import LONGEST, Track
 
 Event = dict[str, Any]
@@ -28,7 +28,7 @@ class Label(NamedTuple):
 
 
 class Links:
-    """Moments, each with the number that ties a launch to its task."""
+    """Points in time, each with the number that ties a launch on the host to its task on the device."""
 
     def __init__(self) -> None:
         self.moments, self.numbers = array("q"), array("q")
@@ -64,38 +64,38 @@ class TraceEvents:
                 key = event["ph"], event.get("cat"), event.get("pid"), event.get("tid")
                 if (handle := handlers.get(key)) is None:
                     lane = str(key[2]), str(key[3])
-                    handle = handlers[key] = self._handler(key[0], str(key[1] or "").lower(), lane) or len
+                    handle = handlers[key] = self._choose_handler(key[0], str(key[1] or "").lower(), lane) or len
                 handle(event)
             except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
                 if event:  # some profilers end their list with `{}`
                     stream.reject()
 
-    def _handler(self, phase: str, category: str, lane: Lane) -> Callable[[Event], None] | None:
+    def _choose_handler(self, phase: str, category: str, lane: Lane) -> Callable[[Event], None] | None:
         if phase == "M":
-            return self._metadata
+            return self._on_metadata
         if category == "async_npu" and phase in ("s", "f"):
-            return partial(self._flow, (self.launches if phase == "s" else self.arrivals)[lane])
+            return partial(self._on_flow, (self.launches if phase == "s" else self.arrivals)[lane])
         if phase != "X":
             return None
         if category in ("cpu_op", "operator"):
-            return partial(self._operator, self.host[lane])
+            return partial(self._on_operator, self.host[lane])
         if category == "user_annotation":
-            return partial(self._annotation, lane)
+            return partial(self._on_annotation, lane)
         if category.endswith(("runtime", "driver")):
-            return partial(self._launch, self.launches[lane])
+            return partial(self._on_launch, self.launches[lane])
         if category in ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"):
             track = (self.kernels if category == "kernel" else self.copies)[lane]
-            return partial(self._gpu_task, track, self.correlations[id(track)])
+            return partial(self._on_gpu_task, track, self.correlations[id(track)])
         if category == "iteration time":
-            return partial(self._iteration, lane)
-        return None if category else partial(self._unmarked, self.unmarked[lane], self.connections[lane])
+            return partial(self._on_iteration, lane)
+        return None if category else partial(self._on_unmarked, self.unmarked[lane], self.connections[lane])
 
     def _add(self, track: Track, event: Event) -> None:
         if type(name := event["name"]) is not str:
             raise ValueError
         track.add(*_span(event), self.names.setdefault(name, len(self.names)))
 
-    def _unmarked(self, track: Track, connections: "array[int]", event: Event) -> None:
+    def _on_unmarked(self, track: Track, connections: "array[int]", event: Event) -> None:
         if type(name := event["name"]) is not str:
             raise ValueError
         arguments = event.get("args") or {}
@@ -110,36 +110,37 @@ class TraceEvents:
         else:
             connections.append(NO_CONNECTION)
 
-    def _iteration(self, lane: Lane, event: Event) -> None:
+    def _on_iteration(self, lane: Lane, event: Event) -> None:
         if match := _ITERATION.fullmatch(event["name"]):
             self.iterations[lane].setdefault(int(match[1]), _span(event))
 
-    def _operator(self, track: Track, event: Event) -> None:
-        if not (event["name"].startswith("ProfilerStep#") and self._is_step(event)):
+    def _on_operator(self, track: Track, event: Event) -> None:
+        if not (event["name"].startswith("ProfilerStep#") and self._note_step(event)):
             self._add(track, event)
 
-    def _annotation(self, lane: Lane, event: Event) -> None:
-        if not self._is_step(event) and event["name"].startswith("gloo:"):  # all that shows of a collective on the CPU
+    def _on_annotation(self, lane: Lane, event: Event) -> None:
+        if not self._note_step(event) and event["name"].startswith("gloo:"):  # a CPU collective shows only as this
             self._add(self.host[lane], event)
 
-    def _is_step(self, event: Event) -> bool:
+    def _note_step(self, event: Event) -> bool:
+        """Record the event if it marks a step, and tell whether it does."""
         if match := _STEP.fullmatch(event["name"]):
             self.steps.setdefault(int(match[1]), _span(event))
         return bool(match)
 
-    def _gpu_task(self, track: Track, correlations: "array[int]", event: Event) -> None:
+    def _on_gpu_task(self, track: Track, correlations: "array[int]", event: Event) -> None:
         number = hash((event.get("args") or {}).get("correlation"))
         self._add(track, event)
         correlations.append(number)
 
-    def _launch(self, links: Links, event: Event) -> None:
+    def _on_launch(self, links: Links, event: Event) -> None:
         if (number := (event.get("args") or {}).get("correlation")) is not None:
             links.add(_nanoseconds(event["ts"]), number)
 
-    def _flow(self, links: Links, event: Event) -> None:
+    def _on_flow(self, links: Links, event: Event) -> None:
         links.add(_nanoseconds(event["ts"]), event["id"])
 
-    def _metadata(self, event: Event) -> None:
+    def _on_metadata(self, event: Event) -> None:
         if event.get("name") == "process_name":
             self.processes[str(event.get("pid"))] = str(event["args"]["name"]).strip()
         elif event.get("name") == "thread_name":
@@ -154,7 +155,7 @@ def _span(event: Event) -> tuple[int, float]:
 
 
 def _nanoseconds(moment: Any) -> int:
-    """From microseconds. Ascend writes them as text, with more digits than a double holds."""
+    """Convert from microseconds. Ascend writes them as text, with more digits than a double holds."""
     if type(moment) is str:
         whole, _, fraction = moment.partition(".")
         nanoseconds = int(whole + (fraction if len(fraction) == 3 else fraction.strip()[:3].ljust(3, "0")))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from msprobe.formats.tables.csv_writer import csv_text
-from msprobe.profiler.framework.hwts import Mark, OperatorTime, executions, operator_times
+from msprobe.profiler.framework.hwts import Mark, OperatorTime, operator_times, pair_marks
 from msprobe.profiler.framework.task_descriptions import DeviceTask, Framework
 
 _COLUMNS = ("task_id", "stream_id", "block_dim", "full_op_name", "op_name", "op_type", "subgraph", "op_info")
@@ -14,12 +14,12 @@ _RULE = "=" * 20
 
 
 def framework_files(framework: Framework, marks: Sequence[Mark] | None) -> dict[str, str]:
-    """Their texts, by name. `marks` is None without the scheduler's log."""
+    """Return the text of each file, by its name. `marks` is None if the job has no scheduler's log."""
     device = framework.device
     texts = {f"framework_raw_{device}.csv": csv_text(_COLUMNS, _framework_rows(framework))}
     if marks is None:
         return texts
-    times = operator_times(executions(marks, framework))
+    times = operator_times(pair_marks(marks, framework))
     details = ((name, str(time.milliseconds)) for name, time in times.items())
     type_columns = ("op_type", "execution_time", "execution_frequency", "percent")
     return texts | {
@@ -31,7 +31,7 @@ def framework_files(framework: Framework, marks: Sequence[Mark] | None) -> dict[
 
 
 def _framework_rows(framework: Framework) -> Iterator[tuple[str, ...]]:
-    """An operator with several tasks has a row for each."""
+    """Yield a row for each task of each operator, and then for the tasks that have no operator."""
     tasks: defaultdict[str, list[DeviceTask]] = defaultdict(list)
     for task in dict.fromkeys(framework.tasks):
         tasks[task.full_name].append(task)
@@ -59,7 +59,7 @@ def _time_lines(times: dict[str, OperatorTime]) -> Iterator[str]:
 
 
 def _type_rows(framework: Framework, times: dict[str, OperatorTime]) -> Iterator[tuple[str, str, int, str]]:
-    """Sums of the printed decimals, so that the two tables agree to the last digit."""
+    """Yield each operator type's time, summed from the printed decimals so that the two tables agree exactly."""
     types = {operator.full_name: operator.type for operator in framework.operators}
     by_type: defaultdict[str, list[Decimal]] = defaultdict(list)
     for name, time in times.items():

@@ -47,7 +47,7 @@ class Column(NamedTuple):
 
     @property
     def heading(self) -> str:
-        """For files that hold bare numbers."""
+        """The title with its unit, for files that hold bare numbers."""
         return self.title + {Unit.TIME: " (us)", Unit.CHANGE: " (us)", Unit.PERCENT: " (%)"}.get(self.unit, "")
 
     def spell(self, value: Value, times: TimeFormat) -> str:
@@ -83,9 +83,9 @@ class Section:
 
 @dataclass(slots=True)
 class Document:
-    stem: str
+    stem: str  # of the files' names
     headline: str
-    tone: Verdict
+    tone: Verdict  # colours the headline
     facts: list[tuple[str, str]]
     shown: list[Section]  # on the terminal and the page
     data: list[Section]  # in the workbook and the JSON file; the first is also the CSV file
@@ -93,6 +93,7 @@ class Document:
     notes: list[str]
     extra: dict[str, object] = field(default_factory=dict)  # for the JSON file
 
-
-def duration(microseconds: float) -> str:
-    return TimeFormat.for_times([microseconds]).spell(microseconds)
+    @property
+    def labelled_lines(self) -> list[tuple[str, str]]:
+        """The facts, the reasons why the report is incomplete, and the notes."""
+        return [*self.facts, *(("Incomplete", text) for text in self.incomplete), *(("Note", n) for n in self.notes)]

@@ -8,7 +8,7 @@ from msprobe.formats.tables.cell_types import Cell
 from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.formats.tables.xlsx_writer import Look, Workbook
 from msprobe.profiler.report.profile_document import Document, Section, Unit, Value
-from msprobe.profiler.report.profile_page import page_of
+from msprobe.profiler.report.profile_page import render_page
 
 SCHEMA = 1
 _DIGITS = 4  # the finest that a profiler writes
@@ -23,7 +23,7 @@ def write_files(document: Document, output: Path) -> list[Path]:
         texts = {
             "csv": csv_text([column.heading for column in first.columns], [*_cells(first), *gaps]),
             "json": json.dumps(_as_json(document), indent=1, allow_nan=False) + "\n",
-            "html": page_of(document),
+            "html": render_page(document),
         }
         for kind, text in texts.items():
             staged[kind][0].write_bytes(text.encode(errors="backslashreplace"))
@@ -34,14 +34,12 @@ def _write_workbook(path: Path, document: Document) -> None:
     with Workbook(path) as workbook:
         for section in document.data:
             header = tuple(column.heading for column in section.columns)
-            widths = [
-                48 if column.unit is Unit.TEXT and not n else len(header[n]) + 8
-                for n, column in enumerate(section.columns)
-            ]
+            widths = [len(heading) + 8 for heading in header]
+            if section.columns[0].unit is Unit.TEXT:
+                widths[0] = 48
             rows = [(Look.PLAIN, row) for row in _cells(section)]
             workbook.add_table(header, rows, len(rows), widths, section.key.replace("_", " ").capitalize())
-        lines = [("Result", document.headline), *document.facts]
-        lines += [*(("Incomplete", text) for text in document.incomplete), *(("Note", text) for text in document.notes)]
+        lines = [("Result", document.headline), *document.labelled_lines]
         workbook.add_text([(Look.PLAIN, line) for line in lines], (16, 140), "Summary")
 
 

@@ -12,40 +12,33 @@ _HERE = Path(__file__).parent
 _OPEN_ROWS, _MAX_ROWS = 20, 2000
 
 
-def page_of(document: Document) -> str:
-    remarks = [*(("Incomplete", text) for text in document.incomplete), *(("Note", text) for text in document.notes)]
+def render_page(document: Document) -> str:
     return Template((_HERE / "profile.html").read_text(encoding="utf-8")).substitute(
         style=read_asset("page.css") + (_HERE / "profile.css").read_text(encoding="utf-8"),
         tone=document.tone,
         badge="incomplete" if document.incomplete else document.stem.removeprefix("profile_"),
         headline=escape(document.headline),
-        facts="".join(
-            f"<dt>{escape(label)}</dt><dd>{escape(text)}</dd>" for label, text in (*document.facts, *remarks)
-        ),
-        sections="\n".join(map(_section, document.shown)),
+        facts="".join(f"<dt>{escape(label)}</dt><dd>{escape(text)}</dd>" for label, text in document.labelled_lines),
+        sections="\n".join(map(_render_section, document.shown)),
         version=__version__,
     )
 
 
-def _section(section: Section) -> str:
+def _render_section(section: Section) -> str:
     drawn = [index for index, column in enumerate(section.columns) if column.key in section.bars]
-    lengths = [[_length(row[index]) for index in drawn] for row in section.rows[:_MAX_ROWS]]
+    lengths = [[_bar_length(row[index]) for index in drawn] for row in section.rows[:_MAX_ROWS]]
     longest = max((sum(parts) if section.is_stacked else max(parts, default=0) for parts in lengths), default=0)
-    keys = (
-        f'<span class="key"><i class="series{n}"></i>{section.columns[i].title}</span>' for n, i in enumerate(drawn)
-    )
+    titles = [section.columns[index].title for index in drawn]
+    legend = "".join(f'<span class="key"><i class="series{n}"></i>{title}</span>' for n, title in enumerate(titles))
     kinds = ["text" if column.unit is Unit.TEXT else "amount" for column in section.columns]
-    head = "".join(
-        f'<th class="{kind}">{column.title}</th>' for kind, column in zip(kinds, section.columns, strict=True)
-    )
-    head += f"<th>{''.join(keys) if len(drawn) > 1 else ''}</th>" if longest else ""
+    head = "".join(f'<th class="{kind}">{c.title}</th>' for kind, c in zip(kinds, section.columns, strict=True))
+    if longest:
+        head += f"<th>{legend if len(drawn) > 1 else ''}</th>"
 
     def line(texts: list[str], parts: list[float]) -> str:
         cells = "".join(f'<td class="{kind}">{escape(text)}</td>' for kind, text in zip(kinds, texts, strict=True))
-        bars = "".join(
-            f'<i class="series{n}" style="width:{100 * part / (longest or 1):.2f}%"></i>'
-            for n, part in enumerate(parts)
-        )
+        widths = (100 * part / (longest or 1) for part in parts)
+        bars = "".join(f'<i class="series{n}" style="width:{width:.2f}%"></i>' for n, width in enumerate(widths))
         chart = f'<td class="drawing"><div class="{"stacked" if section.is_stacked else "paired"}">{bars}</div></td>'
         return f"<tr>{cells}{chart if longest else ''}</tr>"
 
@@ -59,5 +52,5 @@ def _section(section: Section) -> str:
     return f'<section class="card profile" id="{section.key}"><h2>{section.title}</h2>{table}{more}</section>'
 
 
-def _length(value: Value) -> float:
+def _bar_length(value: Value) -> float:
     return max(value, 0) if isinstance(value, int | float) else 0

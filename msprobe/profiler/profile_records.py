@@ -1,4 +1,4 @@
-"""What every source is reduced to. Times are in microseconds. Importing this does not import NumPy."""
+"""The records that every profiler's output is read into. Times are in microseconds. This does not import NumPy."""
 
 import operator
 import statistics
@@ -26,7 +26,7 @@ class Platform(Enum):
 
 
 class Work(NamedTuple):
-    """What some tasks have in common."""
+    """A kind of task. All tasks with the same `Work` are added up together."""
 
     name: str
     type: str
@@ -38,6 +38,8 @@ class Work(NamedTuple):
 
 
 class Tally(NamedTuple):
+    """How many tasks there were, and how long they took in all."""
+
     tasks: float = 0
     time: float = 0.0
 
@@ -46,13 +48,13 @@ class Tally(NamedTuple):
 
 
 class Occupancy(NamedTuple):
-    """Streams overlap, so these are lengths on the clock, and not sums."""
+    """How a step's time on the clock was spent. Streams overlap, so these are not sums of the tasks' lengths."""
 
     elapsed: float  # from the first task's start to the last one's end
     busy: float
     computing: float  # or, on a GPU, copying; for the rest of `busy`, the device only communicates
     communicating: float
-    pause: float  # from the last task's end to the start of the next step's first, where that step is known
+    pause: float  # from the last task's end to the start of the next step's first task, if that step is known
 
 
 @dataclass(slots=True)
@@ -76,7 +78,11 @@ class Profile:
     problems: list[str] = field(default_factory=list)  # why it is incomplete
     doubts: list[str] = field(default_factory=list)  # why it may be
     notes: list[str] = field(default_factory=list)
-    label: str = ""  # what tells it from the others of its folder
+    label: str = ""  # tells it from the other profiles of its folder
+
+    @property
+    def all_tallies(self) -> list[tuple[Work, Tally]]:
+        return [(work, tally) for (_, work), tally in self.tallies.items()]
 
     @property
     def steps(self) -> list[int]:
@@ -84,19 +90,17 @@ class Profile:
 
     @property
     def last_step_share(self) -> float:
-        """Less than 1 where the last step stops early, or the loop ended and left it next to no work."""
+        """How much of a whole step the last one is: under 1 if it stops early, or the loop left it almost no work."""
         # The length of a collective or a wait depends on other ranks and streams, and not on how far the step got.
         working = (Activity.COMPUTE, Activity.COPY)
-        times = [
-            sum(t.time for work, t in self.by_step[step].items() if work.activity in working) for step in self.steps
-        ]
+        steps = [self.by_step[step] for step in self.steps]
+        times = [sum(tally.time for work, tally in step.items() if work.activity in working) for step in steps]
         usual = statistics.median(times[:-1]) if len(times) > 1 else 0
         if usual and (self.has_short_last_step or (self.step_lengths and times[-1] < usual / 5)):
             return min(times[-1] / usual, 1)
         return 1
 
-    def absorb(self, later: "Profile") -> None:
-        """Takes in other steps of the same run."""
+    def add_later_steps(self, later: "Profile") -> None:
         for (is_in_step, work), tally in later.tallies.items():
             self.count(work, tally, is_in_step)
         for step, tallies in later.by_step.items():
@@ -107,7 +111,8 @@ class Profile:
             self.occupancy[step] = Occupancy(*map(operator.add, own, earlier)) if earlier else own
         self.last_orders = [*self.last_orders, *later.last_orders][-2:]
         self.step_lengths |= later.step_lengths
-        self.problems, self.notes = [*self.problems, *later.problems], [*self.notes, *later.notes]
+        self.problems += later.problems
+        self.notes += later.notes
 
     def count(self, work: Work, tally: Tally, is_in_step: bool) -> None:
         self.tallies[is_in_step, work] = self.tallies.get((is_in_step, work), Tally()).plus(tally)

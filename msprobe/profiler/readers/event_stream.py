@@ -1,4 +1,4 @@
-"""The events of a Chrome trace, one at a time, past any damage.
+"""Reading the events of a Chrome trace one at a time, skipping those that are damaged.
 
 The standard library's C decoder does the parsing, on a window of the file. Streaming parsers such as ijson cannot go on
 after a bad event, nor say where it was, and they refuse the bare NaN that profilers write.
@@ -16,7 +16,7 @@ from typing import Any
 from msprobe.core.errors import UserError
 from msprobe.core.text import counted
 
-MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
+_MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
 _WINDOW = 256 << 10
 _LISTED = 5
 _OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
@@ -31,7 +31,7 @@ class EventStream:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.rank: int | None = None
-        self._pieces = _text_pieces(path)
+        self._pieces = _read_pieces(path)
         self._text, self._at = "", 0
         self._dropped_characters = self._dropped_lines = 0
         self._cut: str | None = None
@@ -39,12 +39,12 @@ class EventStream:
         self._bad_places: list[str] = []
 
     def is_trace(self) -> bool:
-        """By its beginning."""
+        """Tell from its beginning whether the file is a Chrome trace."""
         try:
             self._open()
         except UserError:
             return False
-        self._fill()
+        self._read_more()
         return not self._text.lstrip().startswith("[") or bool(re.search(r'"ph"\s*:', self._text))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -59,7 +59,8 @@ class EventStream:
                 if text.startswith("]", at):
                     self._read_trailer()
                     return
-                if not (_may_go_on(error, text) and len(text) - at < MAX_EVENT and self._fill()) and not self._skip():
+                may_go_on = _may_need_more_text(error, text) and len(text) - at < _MAX_EVENT
+                if not (may_go_on and self._read_more()) and not self._skip_bad_event():
                     return
                 continue
             if type(event) is dict:
@@ -69,20 +70,20 @@ class EventStream:
             self._at = end
 
     def reject(self) -> None:
-        """The event in hand is unusable."""
+        """Count the current event as unusable, and note where it is."""
         self._bad_count += 1
         if len(self._bad_places) < _LISTED:
             self._bad_places.append(self._place())
 
     @property
     def problems(self) -> list[str]:
-        count, more = self._bad_count, "; ..." * (self._bad_count > _LISTED)
+        count, more = self._bad_count, "; ..." if self._bad_count > _LISTED else ""
         bad = f"{counted(count, 'bad event')} left out, at {'; '.join(self._bad_places)}{more}"
         return [f"{self.path}: {text}" for text in (bad if count else None, self._cut) if text]
 
     def _open(self) -> None:
         while not (opening := _OPENING.search(self._text)):
-            if len(self._text) > MAX_EVENT or not self._fill() or self._text.lstrip()[:1] not in "{[":
+            if len(self._text) > _MAX_EVENT or not self._read_more() or self._text.lstrip()[:1] not in "{[":
                 raise UserError(
                     f'{self.path} is not a Chrome trace: it is no list of events, and has no "traceEvents"',
                     remedy="name a file that export_chrome_trace wrote, or a trace_view.json",
@@ -90,8 +91,8 @@ class EventStream:
         self._note_rank(self._text[: opening.start()])
         self._at = opening.end()
 
-    def _fill(self) -> bool:
-        """Reads on, and drops what has been used. False at the end of the file."""
+    def _read_more(self) -> bool:
+        """Read on, and drop the text that has been used. Return False at the end of the file."""
         used, self._text = self._text[: self._at], self._text[self._at :]
         self._dropped_characters += len(used)
         self._dropped_lines += used.count("\n")
@@ -108,8 +109,8 @@ class EventStream:
         self._text += "".join(pieces)
         return any(pieces)
 
-    def _skip(self) -> bool:
-        """Past a bad event to the next good one. False if there is none."""
+    def _skip_bad_event(self) -> bool:
+        """Move on to the next good event. Return False if there is none."""
         place, is_begun = self._place(), self._at < len(self._text)
         if is_begun:
             self.reject()
@@ -122,7 +123,8 @@ class EventStream:
                     return True
             except (ValueError, RecursionError) as error:
                 assert candidate
-                if _may_go_on(error, self._text) and len(self._text) - candidate.start() < MAX_EVENT and self._fill():
+                is_short = len(self._text) - candidate.start() < _MAX_EVENT
+                if is_short and _may_need_more_text(error, self._text) and self._read_more():
                     continue
                 if re.search(r"\}\s*,\s*\Z", self._text[max(candidate.start() - 64, 0) : candidate.start()]):
                     self._at, searched, place = candidate.start(), 1, self._place()  # the next event is bad too
@@ -131,16 +133,16 @@ class EventStream:
             if candidate:
                 searched = candidate.end() - self._at
                 continue
-            if len(self._text) - self._at > MAX_EVENT:
+            if len(self._text) - self._at > _MAX_EVENT:
                 self._at, searched = len(self._text) - 64, 1
-            if not self._fill():
+            if not self._read_more():
                 if not _CLOSED.search(self._text):
                     self._cut = self._cut or f"it is cut off at {place}"
                 return False
 
     def _read_trailer(self) -> None:
-        """A stray bracket must not pass for the end of the events."""
-        while len(self._text) < MAX_EVENT and self._fill():
+        """Read what follows the list of events. More events there mean that a stray bracket ended it early."""
+        while len(self._text) < _MAX_EVENT and self._read_more():
             pass
         self._note_rank(self._text)
         if re.search(r'"ph"\s*:', self._text):
@@ -155,14 +157,14 @@ class EventStream:
         return f"line {line:,}, offset {self._dropped_characters + self._at:,}"
 
 
-def _may_go_on(error: Exception, text: str) -> bool:
-    """Whether the window's end, and not the file, may be at fault."""
+def _may_need_more_text(error: Exception, text: str) -> bool:
+    """Tell whether the error may come from the end of the window, and not from damage in the file."""
     if not isinstance(error, json.JSONDecodeError):
         return False
     return error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
 
 
-def _text_pieces(path: Path) -> Iterator[str]:
+def _read_pieces(path: Path) -> Iterator[str]:
     with path.open("rb") as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         decoder = codecs.getincrementaldecoder(json.detect_encoding(file.peek(4)[:4]))("replace")
