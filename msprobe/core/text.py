@@ -21,3 +21,8 @@ def counted(count: int, singular: str, several: str | None = None) -> str:
 def natural_order(name: object) -> list[str | int]:
     """Return a sort key for a name or path that puts `x_2` before `x_10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(name)))]
+
+
+def words(text: str) -> frozenset[str]:
+    """Return the set of the words in a text, for long lists of names."""
+    return frozenset(text.split())

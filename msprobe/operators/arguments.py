@@ -59,7 +59,7 @@ def argument_of(call: Call, value: Value) -> str | None:
 
 
 def is_ignored(call: Call, value: Value) -> bool:
-    """Say whether the call never reads the values of this input: a buffer to fill, or the model of a shape."""
+    """Say whether the call never reads the values of this input: a buffer to fill, or one that gives a shape."""
     entry, name = find_operator(call.operator), argument_of(call, value)
     if name == "out" and not call.is_module:
         return name in entry.ignores or name not in entry.writes

@@ -3,9 +3,9 @@
 import math
 from functools import cache
 
+from msprobe.core.text import words
 from msprobe.dump.model import Call, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
-from msprobe.operators.risk import words
 from msprobe.operators.table import family_of, find_operator
 
 _COPIES = words("""

@@ -42,11 +42,13 @@ class Operator:
     reference: str | None = None  # its `Reference`, as `module:name` within `operators.references`
     is_elementwise: bool = False  # each result depends on the same element of each input, after broadcasting
     writes: tuple[str, ...] = ()  # arguments that it changes although neither its name nor its schema says so
-    ignores: tuple[str, ...] = ()  # arguments whose values it does not read: buffers to fill, and models of a shape
+    ignores: tuple[
+        str, ...
+    ] = ()  # arguments whose values it does not read: buffers to fill, and those that give a shape
     weights: tuple[str, ...] = ()  # arguments that are a model's weights, for dumps that do not say so
     masks: tuple[str, ...] = ()  # arguments that say what to attend to, in a form that differs between kernels
     meaningless: tuple[int, ...] = ()  # results that may hold anything
-    leaves_rows: bool = False  # it may write only the first rows of its result
+    skips_last_rows: bool = False  # it may write only the first rows of its result
     equals: str | None = None  # the operator that another device calls in its place
     is_view: bool = False  # it shows its input in another shape, and copies only where the strides force it to
     # Each infinity among its inputs gives one in the result, at the same place after broadcasting, and no others.

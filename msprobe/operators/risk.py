@@ -1,10 +1,12 @@
 """Which `risk_level` records an API, by its name in any framework.
 
-`FOCUS` and `CORE` are those of version 26.2 of the original. `ALL` records the calls that write values, and no views.
+`FOCUS` and `CORE` are those of mindstudio-probe 26.2. `ALL` records the calls that write values, and no views.
 """
 
 import re
 from enum import IntEnum
+
+from msprobe.core.text import words
 
 
 class Risk(IntEnum):
@@ -13,10 +15,6 @@ class Risk(IntEnum):
     ALL = 0
     FOCUS = 1
     CORE = 2
-
-
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 _LOW_RISK = words("""
@@ -48,7 +46,7 @@ _NEVER = re.compile(
 
 
 def risk_of(name: str) -> Risk | None:
-    """None for an API that the original never records."""
+    """Return the narrowest level that records an API, or None if the original never records it."""
     if _NEVER.fullmatch(name):
         return None
     return Risk.ALL if name in _LOW_RISK else Risk.CORE if name in _CORE else Risk.FOCUS

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
-from msprobe.operators.entries import kernels, npu_fused, pytorch_elementwise, pytorch_layers, pytorch_memory
+from msprobe.operators.entries import mindspore_kernels, npu_fused, pytorch_elementwise, pytorch_layers, pytorch_memory
 from msprobe.operators.entries.definition import Definition
 from msprobe.operators.entry import Family, Operator
 
@@ -15,7 +15,7 @@ DEFINITIONS = (
     *pytorch_layers.ENTRIES,
     *pytorch_memory.ENTRIES,
     *npu_fused.ENTRIES,
-    *kernels.ENTRIES,
+    *mindspore_kernels.ENTRIES,
 )
 
 # In any other namespace a user or a library chose the name, and `add` may do anything.
@@ -39,7 +39,7 @@ def find_operator(operator: str) -> Operator:
     if namespace not in _NAMESPACES:
         return UNKNOWN
     entry = _spellings().get(f"{namespace.lower()}.{name}") or _spellings().get(name, UNKNOWN)
-    if namespace == "Ascend" or (namespace == "Primitive" and entry.name not in kernels.WITHOUT_ATTRIBUTES):
+    if namespace == "Ascend" or (namespace == "Primitive" and entry.name not in mindspore_kernels.WITHOUT_ATTRIBUTES):
         return _without_reference(entry)
     return entry
 
@@ -88,7 +88,7 @@ def mixes_ranks(operator: str) -> bool:
 @cache
 def _spellings() -> dict[str, Operator]:
     entries = _by_spelling(DEFINITIONS)
-    for name, synonyms in kernels.SYNONYMS.items():
+    for name, synonyms in mindspore_kernels.SYNONYMS.items():
         for synonym in synonyms.split():
             _add(entries, synonym, _without_reference(entries[_normalized(name)]))
     return entries

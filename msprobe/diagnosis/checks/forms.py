@@ -36,7 +36,7 @@ def may_be_another_form(case: Case) -> bool:
     if case.row.deviation is None or case.row.deviation.is_partial:
         return False  # statistics agree by chance too often for later rows to clear it
     if case.row.target.source == UNINITIALIZED or (
-        case.link is Link.RESULT and find_operator(call.operator).leaves_rows
+        case.link is Link.RESULT and find_operator(call.operator).skips_last_rows
     ):
         return True
     if case.link is Link.UNTRACED and is_partly_filled(call, case.row):

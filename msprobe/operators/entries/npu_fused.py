@@ -36,11 +36,11 @@ _LAYERS = [
 _QUANTIZED_AND_EXPERTS = [
     define("npu_dynamic_quant", Family.STEP, "input", "npu_experts"),
     define("npu_quantize", Family.STEP),
-    define("npu_dequant_swiglu_quant", Family.STEP, leaves_rows=True),
+    define("npu_dequant_swiglu_quant", Family.STEP, skips_last_rows=True),
     define("npu_quant_matmul", Family.CONTRACTION, "x1 x2 scale", "npu_experts", weights="x2"),
     define("npu_weight_quant_batchmatmul", Family.CONTRACTION, "x weight", weights="weight"),
     define(
-        "npu_grouped_matmul", Family.CONTRACTION, "x weight", "npu_experts", weights="weight bias", leaves_rows=True
+        "npu_grouped_matmul", Family.CONTRACTION, "x weight", "npu_experts", weights="weight bias", skips_last_rows=True
     ),
     define("npu_moe_gating_top_k_softmax", Family.SELECTION, "x finished k", "npu_experts"),
     # Its third result is allocated always, and written only with `out_flag`.

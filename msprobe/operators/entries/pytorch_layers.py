@@ -3,11 +3,8 @@
 from msprobe.operators.entries.definition import define, define_each
 from msprobe.operators.entry import Family
 
-_WEIGHT_AND_BIAS = "weight bias"
-_STATISTICS = "running_mean running_var"
-
 _PRODUCTS = [
-    define("linear", Family.CONTRACTION, "input weight bias", "products", weights=_WEIGHT_AND_BIAS),
+    define("linear", Family.CONTRACTION, "input weight bias", "products", weights="weight bias"),
     define("matmul", Family.CONTRACTION, "input other", "products", also="mm bmm imatmul linalg_matmul"),
     define("rmatmul", Family.CONTRACTION, "other input", "products:matmul"),
     *define_each("mv dot vdot", Family.CONTRACTION, "input other", "products:matmul"),
@@ -19,7 +16,7 @@ _PRODUCTS = [
     define("outer", Family.MULTIPLY, "input other", "products", also="ger"),
     define("kron", Family.MULTIPLY, "input other"),
     define("einsum", Family.CONTRACTION, "equation first second third fourth", "products"),
-    define("bilinear", Family.CONTRACTION, "input1 input2 weight bias", weights=_WEIGHT_AND_BIAS),
+    define("bilinear", Family.CONTRACTION, "input1 input2 weight bias", weights="weight bias"),
     *define_each(
         "inner trilinear tensordot chain_matmul multi_dot vecdot scaled_mm int_mm grouped_mm", Family.CONTRACTION, ""
     ),
@@ -28,22 +25,22 @@ _PRODUCTS = [
         Family.CONTRACTION,
         "input weight bias stride padding dilation groups",
         "convolutions:conv",
-        weights=_WEIGHT_AND_BIAS,
+        weights="weight bias",
     ),
     *define_each(
         "conv_transpose1d conv_transpose2d conv_transpose3d",
         Family.CONTRACTION,
         "input weight bias stride padding output_padding groups dilation",
         "convolutions:conv_transpose",
-        weights=_WEIGHT_AND_BIAS,
+        weights="weight bias",
     ),
     define(
         "convolution",
         Family.CONTRACTION,
         "input weight bias stride padding dilation transposed output_padding groups",
-        weights=_WEIGHT_AND_BIAS,
+        weights="weight bias",
     ),
-    define("conv_tbc", Family.CONTRACTION, "input weight bias pad", weights=_WEIGHT_AND_BIAS),
+    define("conv_tbc", Family.CONTRACTION, "input weight bias pad", weights="weight bias"),
 ]
 
 _ATTENTION = [
@@ -78,7 +75,7 @@ _NORMS = [
         "input normalized_shape weight bias eps cudnn_enable",
         "norms",
         also="native_layer_norm",
-        weights=_WEIGHT_AND_BIAS,
+        weights="weight bias",
     ),
     define(
         "rms_norm",
@@ -94,7 +91,7 @@ _NORMS = [
         "input num_groups weight bias eps cudnn_enabled",
         "norms",
         orders={"native_group_norm": "input weight bias batch channels positions num_groups eps"},
-        weights=_WEIGHT_AND_BIAS,
+        weights="weight bias",
     ),
     define(
         "batch_norm",
@@ -112,8 +109,8 @@ _NORMS = [
             ),
             _TORCH_BATCH_NORM,
         ),
-        writes=_STATISTICS,
-        weights=_WEIGHT_AND_BIAS,
+        writes="running_mean running_var",
+        weights="weight bias",
     ),
     define(
         "instance_norm",
@@ -123,8 +120,8 @@ _NORMS = [
         orders=dict.fromkeys(
             ("Torch.instance_norm", "Aten.instance_norm"), _TORCH_BATCH_NORM.replace("training", "use_input_stats")
         ),
-        writes=_STATISTICS,
-        weights=_WEIGHT_AND_BIAS,
+        writes="running_mean running_var",
+        weights="weight bias",
     ),
     define("normalize", Family.NORMALIZATION, "input p dim eps out", "norms"),
     *define_each("quantized_batch_norm local_response_norm cosine_similarity var_mean std_mean", Family.NORMALIZATION),

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from msprobe.operators.entry import Operator
-from msprobe.operators.references.building import call_with
-from msprobe.operators.references.reference import NotComputable, Reference
+from msprobe.operators.references.reference import NotComputable, Reference, call_with
 
 # They say where or how a result is made, and not what it is. Any other unknown argument may change the result.
-_PLACEMENT = frozenset(
+_IGNORED_ARGUMENTS = frozenset(
     {"dtype", "out_dtype", "device", "layout", "memory_format", "pin_memory", "requires_grad", "non_blocking", "copy"}
     | {"out", "inplace", "workspace", "_stacklevel", "cudnn_enable", "cudnn_enabled", "sparse", "sparse_grad"}
 )
@@ -37,25 +36,25 @@ def _load(path: str) -> Reference:
     parameters = inspect.signature(plain.forward).parameters
     defaults = {key: each.default for key, each in parameters.items() if each.default is not each.empty}
 
-    def completed(function: Callable[..., Any], *leading_names: str) -> Callable[..., Any]:
+    def with_defaults(function: Callable[..., Any], *leading_names: str) -> Callable[..., Any]:
         known = {*parameters, *leading_names}
 
         def run(*leading: Any, **given: Any) -> Any:
-            if unknown := [key for key in given.keys() - known - _PLACEMENT if given[key] is not None]:
+            if unknown := [key for key in given.keys() - known - _IGNORED_ARGUMENTS if given[key] is not None]:
                 raise NotComputable(f"the reference of {name} does not cover `{min(unknown)}`")
             arguments = defaults | {key: given[key] for key in given.keys() & known}
             try:
                 with np.errstate(all="ignore"):
                     return call_with(function, arguments | dict(zip(leading_names, leading, strict=False)))
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                # A dump may hold any arguments: those of another overload, or of another framework's namesake.
+                # A dump may hold any arguments: those of another overload, or of another framework's version.
                 raise NotComputable(f"the arguments do not fit the reference of {name}: {error}") from error
 
         return run
 
     return plain._replace(
-        forward=completed(plain.forward),
-        backward=plain.backward and completed(plain.backward, "gradient", "result"),
-        axes=plain.axes and completed(plain.axes),
-        ranking=plain.ranking and (plain.ranking[0], completed(plain.ranking[1])),
+        forward=with_defaults(plain.forward),
+        backward=plain.backward and with_defaults(plain.backward, "gradient", "result"),
+        axes=plain.axes and with_defaults(plain.axes),
+        ranking=plain.ranking and (plain.ranking[0], with_defaults(plain.ranking[1])),
     )

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import pointwise, require
+from msprobe.operators.references.elementwise import pointwise
+from msprobe.operators.references.reference import require
 from msprobe.operators.references.special import erfc, sigmoid
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -61,14 +62,9 @@ def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array
     return np.where(input * beta > threshold, input, np.logaddexp(0, input * beta) / beta)
 
 
-def _dropout(input: Array, p: float = 0.5, training: bool = True) -> Array:
+def _dropout(input: Any, p: float = 0.5, training: bool = True) -> Any:
     require(p == 0 or not training, "dropout that drops")
     return input
-
-
-def _dropout_slope(p: float, training: bool) -> int:
-    require(p == 0 or not training, "dropout that drops")
-    return 1
 
 
 REFERENCES = {
@@ -119,5 +115,5 @@ REFERENCES = {
     "hardshrink": pointwise(
         lambda input, lambd=0.5: np.where(abs(input) <= lambd, 0, input), input=lambda input, lambd: abs(input) > lambd
     ),
-    "dropout": pointwise(_dropout, input=_dropout_slope),
+    "dropout": pointwise(_dropout, input=lambda p, training: _dropout(1, p, training)),
 }

@@ -5,18 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import (
-    Gradients,
-    broadcast_labels,
-    call_with,
-    followed_by,
-    require,
-    sum_to_shape,
-)
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.axes import broadcast_labels, sum_to_shape
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, call_with, followed_by, require
 from msprobe.operators.references.softmax import softmax
 
-_MASKED = -9984.0  # the mildest mask in use, -10000, as bfloat16 rounds it
+_MASK_LIMIT = -9984.0  # the mildest mask in use, -10000, as bfloat16 rounds it
 
 
 class Attention(NamedTuple):
@@ -29,36 +22,37 @@ class Attention(NamedTuple):
     bias: Array | None = None  # added to the scaled scores; -inf leaves a key out
 
     def result(self) -> Array:
-        weights, is_blind = self._weights()
-        return np.where(is_blind, np.nan, weights @ self._for_each_head(self.value))
+        weights, is_masked = self._weights()
+        return np.where(is_masked, np.nan, weights @ self._repeat_heads(self.value))
 
     def gradients(self, gradient: Array, result: Array | None = None) -> Gradients:
-        """Flash kernels take each row's mean from the saved `result`, whose rounding then counts for much."""
-        weights, is_blind = self._weights()
-        key, value = self._for_each_head(self.key), self._for_each_head(self.value)
-        # Such a query spoils the gradients of the keys only if a gradient arrives for it. Padding gets none.
-        weights = np.where(is_blind & gradient.any(-1, keepdims=True), np.nan, weights)
-        result = weights @ value if result is None else np.where(is_blind, 0.0, result)
+        """Return the inputs' gradients. Like flash kernels, it uses the saved `result`, with its rounding."""
+        weights, is_masked = self._weights()
+        key, value = self._repeat_heads(self.key), self._repeat_heads(self.value)
+        # A masked query affects the gradients of the keys only if a gradient arrives for it. Padding gets none.
+        weights = np.where(is_masked & gradient.any(-1, keepdims=True), np.nan, weights)
+        result = weights @ value if result is None else np.where(is_masked, 0.0, result)
         to_scores = weights * (gradient @ value.swapaxes(-1, -2) - (gradient * result).sum(-1, keepdims=True))
         gradients = {
-            "query": sum_to_shape(np.where(is_blind, np.nan, self.scale * (to_scores @ key)), self.query.shape),
+            "query": sum_to_shape(np.where(is_masked, np.nan, self.scale * (to_scores @ key)), self.query.shape),
             "key": self._sum_heads(self.scale * (to_scores.swapaxes(-1, -2) @ self.query), self.key),
             "value": self._sum_heads(weights.swapaxes(-1, -2) @ gradient, self.value),
         }
         return gradients if self.bias is None else gradients | {"bias": sum_to_shape(to_scores, self.bias.shape)}
 
     def _weights(self) -> tuple[Array, Any]:
-        scores = self.scale * (self.query @ self._for_each_head(self.key).swapaxes(-1, -2))
+        """Return the softmax of the scores, and which queries have all their keys masked."""
+        scores = self.scale * (self.query @ self._repeat_heads(self.key).swapaxes(-1, -2))
         if self.bias is None:
             return softmax(scores, -1), np.False_
-        is_blind = (self.bias <= _MASKED).all(-1, keepdims=True)
-        return np.where(is_blind, 0.0, softmax(scores + self.bias, -1)), is_blind
+        is_masked = (self.bias <= _MASK_LIMIT).all(-1, keepdims=True)
+        return np.where(is_masked, 0.0, softmax(scores + self.bias, -1)), is_masked
 
     def _group_size(self, shared: Array) -> int:
         has_groups = min(shared.ndim, self.query.ndim) > 2 and 1 < shared.shape[-3] < self.query.shape[-3]
         return int(self.query.shape[-3] // shared.shape[-3]) if has_groups else 1
 
-    def _for_each_head(self, shared: Array) -> Array:
+    def _repeat_heads(self, shared: Array) -> Array:
         size = self._group_size(shared)
         return shared if size == 1 else np.repeat(shared, size, -3)
 

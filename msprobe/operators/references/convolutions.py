@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import Gradients, call_with
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, call_with
 from msprobe.operators.references.windows import Sizes, Windows, per_axis, slide
 
 
@@ -17,37 +16,33 @@ def _in_groups(tensor: Array, groups: int, rank: int) -> Array:
     return tensor.reshape(-1, groups, tensor.shape[-rank - 1] // groups, math.prod(tensor.shape[-rank:]))
 
 
-def _matrices(weight: Array, tap: Any, groups: int) -> Array:
+def _tap_weights(weight: Array, tap: Any, groups: int) -> Array:
     # BLAS takes only contiguous rows, and NumPy's own loop is a hundred times slower.
     return np.ascontiguousarray(weight[tap]).reshape(groups, -1, weight.shape[1])
 
 
-def _collect(input: Array, weight: Array, windows: Windows, groups: int) -> Array:
-    """Convolve: weigh and sum each window."""
+def _convolve(input: Array, weight: Array, windows: Windows, groups: int) -> Array:
     rank, padded = weight.ndim - 2, windows.padded(input)
-    total = sum(_matrices(weight, tap, groups) @ _in_groups(padded[met], groups, rank) for tap, met in windows.taps())
+    total = sum(_tap_weights(weight, tap, groups) @ _in_groups(padded[i], groups, rank) for tap, i in windows.taps())
     return np.reshape(total, (*input.shape[: -rank - 1], len(weight), *windows.counts))
 
 
-def _spread(sums: Array, weight: Array, windows: Windows, groups: int) -> Array:
-    """Do the transpose of `_collect`: add each element, weighed, to its window."""
+def _convolve_transposed(sums: Array, weight: Array, windows: Windows, groups: int) -> Array:
+    """Add each element, times the weights, to its window."""
     rank = weight.ndim - 2
-    padded, grouped = (
-        windows.blank((*sums.shape[: -rank - 1], weight.shape[1] * groups)),
-        _in_groups(sums, groups, rank),
-    )
-    for tap, met in windows.taps():
-        padded[met] += (_matrices(weight, tap, groups).swapaxes(1, 2) @ grouped).reshape(padded[met].shape)
+    padded = windows.blank((*sums.shape[: -rank - 1], weight.shape[1] * groups))
+    grouped = _in_groups(sums, groups, rank)
+    for tap, index in windows.taps():
+        padded[index] += (_tap_weights(weight, tap, groups).swapaxes(1, 2) @ grouped).reshape(padded[index].shape)
     return windows.inside(padded)
 
 
 def _weight_gradient(windowed: Array, sums: Array, weight: Array, windows: Windows, groups: int) -> Array:
     rank, padded, gradient = weight.ndim - 2, windows.padded(windowed), np.empty(weight.shape)
     grouped = _in_groups(sums, groups, rank)
-    for tap, met in windows.taps():
-        gradient[tap] = (
-            (grouped @ _in_groups(padded[met], groups, rank).swapaxes(2, 3)).sum(0).reshape(weight.shape[:2])
-        )
+    for tap, index in windows.taps():
+        products = grouped @ _in_groups(padded[index], groups, rank).swapaxes(2, 3)
+        gradient[tap] = products.sum(0).reshape(weight.shape[:2])
     return gradient
 
 
@@ -73,13 +68,13 @@ def _conv(
     groups: int = 1,
 ) -> Array:
     windows = _windows(input, weight, stride, padding, dilation)
-    return _with_bias(_collect(input, weight, windows, groups), bias, weight.ndim - 2)
+    return _with_bias(_convolve(input, weight, windows, groups), bias, weight.ndim - 2)
 
 
 def _conv_backward(gradient: Array, input: Array, weight: Array, bias: Any, groups: int, **others: Any) -> Gradients:
     windows = call_with(_windows, {"input": input, "weight": weight, **others})
     return {
-        "input": _spread(gradient, weight, windows, groups),
+        "input": _convolve_transposed(gradient, weight, windows, groups),
         "weight": _weight_gradient(input, gradient, weight, windows, groups),
         **_bias_gradient(gradient, bias, weight.ndim - 2),
     }
@@ -107,7 +102,7 @@ def _conv_transpose(
     dilation: Sizes = 1,
 ) -> Array:
     windows = _transposed_windows(input, weight, stride, padding, output_padding, dilation)
-    return _with_bias(_spread(input, weight, windows, groups), bias, weight.ndim - 2)
+    return _with_bias(_convolve_transposed(input, weight, windows, groups), bias, weight.ndim - 2)
 
 
 def _conv_transpose_backward(
@@ -115,15 +110,15 @@ def _conv_transpose_backward(
 ) -> Gradients:
     windows = call_with(_transposed_windows, {"input": input, "weight": weight, **others})
     return {
-        "input": _collect(gradient, weight, windows, groups),
+        "input": _convolve(gradient, weight, windows, groups),
         "weight": _weight_gradient(gradient, input, weight, windows, groups),
         **_bias_gradient(gradient, bias, weight.ndim - 2),
     }
 
 
 def _axes(input: Array, weight: Array, bias: Array | None, groups: int, step: int = 1) -> Axes:
-    """`step` is -1 for a transposed convolution, whose weight has the result's channels second."""
-    batch, space = ("batch",) * (input.ndim == weight.ndim), (None,) * (weight.ndim - 2)
+    """Label the axes. `step` is -1 for a transposed convolution, whose weight has the result's channels second."""
+    batch, space = ("batch",) if input.ndim == weight.ndim else (), (None,) * (weight.ndim - 2)
     channel = "channel" if groups == 1 else None
     return {
         "input": (*batch, None, *space),

@@ -8,11 +8,26 @@ import numpy as np
 
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import broadcast_axes, is_tensor, pointwise, require
-from msprobe.operators.references.reference import Reference
+from msprobe.operators.references.axes import broadcast_axes
+from msprobe.operators.references.reference import Gradients, Reference, call_with, followed_by, is_tensor, require
 from msprobe.operators.references.special import erf, erfc, sigmoid
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+
+def pointwise(forward: Callable[..., Any], **slopes: Callable[..., Any]) -> Reference:
+    """Make the reference of an elementwise operator, from its slope along each input. A slope may use `result`."""
+
+    def backward(gradient: Array, **arguments: Any) -> Gradients:
+        names = [name for name in slopes if name not in arguments or is_tensor(arguments[name])]
+        return {name: _apply_slope(gradient, call_with(slopes[name], arguments)) for name in names}
+
+    return Reference(followed_by(forward, np.asarray), backward if slopes else None, broadcast_axes)
+
+
+def _apply_slope(gradient: Array, slope: Any) -> Array:
+    # A boolean slope selects, as PyTorch does: an infinite gradient that is cut off gives 0, and not NaN.
+    return np.where(slope, gradient, 0.0) if np.result_type(slope) == np.bool_ else np.asarray(gradient * slope)
 
 
 def _unary(function: Callable[..., Any], slope: Callable[..., Any] | None = None) -> Reference:
@@ -74,16 +89,16 @@ def _to_integers(values: Array) -> Any:
     return np.where(np.isinf(values), np.nan, np.trunc(values)) if np.result_type(values).kind == "f" else values
 
 
-def _filled(model: Array | None, values: Any) -> Any:
+def _fill_like(model: Array | None, values: Any) -> Any:
     """Spread values over the tensor that they overwrite. Without it, the result is left to be broadcast."""
     return values if model is None else np.broadcast_arrays(_cast(values, model), model)[0]
 
 
-def _extreme(function: Callable[..., Any], beats: Callable[..., Any]) -> Reference:
+def _maximum_or_minimum(function: Callable[..., Any], wins: Callable[..., Any]) -> Reference:
     return _binary(
         function,
-        input=lambda input, other: beats(input, other) + (input == other) / 2,
-        other=lambda input, other: beats(other, input) + (input == other) / 2,
+        input=lambda input, other: wins(input, other) + (input == other) / 2,
+        other=lambda input, other: wins(other, input) + (input == other) / 2,
     )
 
 
@@ -133,8 +148,8 @@ _ARITHMETIC = {
         min=lambda input, min, max: (input < min) & (max is None or min < max),
         max=lambda input, min, max: (input > max) | (min is not None and max < min),
     ),
-    "maximum": _extreme(np.maximum, np.greater),
-    "minimum": _extreme(np.minimum, np.less),
+    "maximum": _maximum_or_minimum(np.maximum, np.greater),
+    "minimum": _maximum_or_minimum(np.minimum, np.less),
     "fmax": _binary(np.fmax),
     "fmin": _binary(np.fmin),
     "copysign": _binary(np.copysign, input=lambda input, result: np.sign(input) * np.sign(result), other=lambda: 0),
@@ -233,13 +248,13 @@ _COPIES = {
     "to": pointwise(lambda input, other=None, dtype=None: _cast(input, other, dtype), input=lambda: 1)._replace(
         axes=lambda input: broadcast_axes(input=input)
     ),
-    "copy": pointwise(lambda src, input=None: _filled(input, src), src=lambda: 1),
-    "fill": pointwise(lambda value, input=None: _filled(input, value), value=lambda: 1),
+    "copy": pointwise(lambda src, input=None: _fill_like(input, src), src=lambda: 1),
+    "fill": pointwise(lambda value, input=None: _fill_like(input, value), value=lambda: 1),
     "full_like": pointwise(
-        lambda fill_value, input=None, dtype=None: _cast(fill_value, dtype, input) + _filled(input, False)
+        lambda fill_value, input=None, dtype=None: _cast(fill_value, dtype, input) + _fill_like(input, False)
     ),
-    "ones_like": pointwise(lambda input=None: _filled(input, 1)),
-    "zeros_like": pointwise(lambda input=None: _filled(input, 0)),
+    "ones_like": pointwise(lambda input=None: _fill_like(input, 1)),
+    "zeros_like": pointwise(lambda input=None: _fill_like(input, 0)),
 }
 
 REFERENCES = _ARITHMETIC | _FUNCTIONS | _STEPS | _COPIES

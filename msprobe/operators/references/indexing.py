@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import (
-    Dims,
+from msprobe.operators.references.axes import Dims, along_axes
+from msprobe.operators.references.reference import (
+    RESULT,
+    Axes,
     Gradients,
-    along_axes,
+    Reference,
     call_with,
     followed_by,
     is_tensor,
     require,
 )
-from msprobe.operators.references.reference import RESULT, Axes, Reference
 from msprobe.operators.references.windows import Sizes, per_axis
 
 _PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -34,7 +35,7 @@ def _rearranging(forward: Callable[..., Any], axes: Callable[..., Axes] | None =
     return Reference(followed_by(forward, np.asarray), backward, axes)
 
 
-def _numbers(first: Sizes, *others: int | None) -> tuple[int, ...]:
+def _as_tuple(first: Sizes, *others: int | None) -> tuple[int, ...]:
     return tuple(first) if isinstance(first, Sequence) else (first, *(each for each in others if each is not None))
 
 
@@ -47,7 +48,7 @@ def _tile(
     fifth: int | None = None,
     sixth: int | None = None,
 ) -> Array:
-    return np.tile(input, _numbers(dims, second, third, fourth, fifth, sixth))
+    return np.tile(input, _as_tuple(dims, second, third, fourth, fifth, sixth))
 
 
 def _gather(input: Array, dim: int, index: Array) -> Array:
@@ -59,7 +60,7 @@ def _gather(input: Array, dim: int, index: Array) -> Array:
 
 def _gather_axes(input: Array, dim: int, index: Array) -> Axes:
     sizes = enumerate(zip(input.shape, index.shape, strict=True))
-    labels = tuple(axis if ours == theirs and axis != dim % input.ndim else None for axis, (ours, theirs) in sizes)
+    labels = tuple(axis if size == count and axis != dim % input.ndim else None for axis, (size, count) in sizes)
     return dict.fromkeys(("input", "index", RESULT), labels)
 
 
@@ -147,7 +148,7 @@ REFERENCES = {
     ),
     "tile": _rearranging(_tile),
     "repeat_interleave": _rearranging(lambda input, repeats, dim=None, output_size=None: input.repeat(repeats, dim)),
-    "flip": _rearranging(lambda input, dims, second=None, third=None: np.flip(input, _numbers(dims, second, third))),
+    "flip": _rearranging(lambda input, dims, second=None, third=None: np.flip(input, _as_tuple(dims, second, third))),
     "roll": _rearranging(_roll, lambda input, dims: along_axes(input, dims)),
     "tril": _rearranging(lambda input, diagonal=0: np.tril(input, diagonal), _matrix_axes),
     "triu": _rearranging(lambda input, diagonal=0: np.triu(input, diagonal), _matrix_axes),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import Gradients, call_with, sum_to_shape
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.axes import sum_to_shape
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, call_with
 from msprobe.operators.references.softmax import log_softmax
 from msprobe.operators.references.special import sigmoid
 
@@ -28,7 +28,7 @@ class _Terms(NamedTuple):
         return {"none": None, "sum": 1, "mean": mean}[_ATEN_REDUCTIONS.get(self.reduction, str(self.reduction))]
 
 
-def _loss(terms_of: Callable[..., _Terms], axes: Callable[..., Axes] | None = None) -> Reference:
+def _loss_reference(terms_of: Callable[..., _Terms], axes: Callable[..., Axes] | None = None) -> Reference:
     @wraps(terms_of)
     def forward(**arguments: Any) -> Array:
         terms = terms_of(**arguments)
@@ -92,7 +92,7 @@ def _cross_entropy(
 
 
 def _class_axes(input: Array, target: Array, reduction: Reduction) -> Axes:
-    """Only unreduced losses can be cut."""
+    """Label the axes of a loss over classes. Only an unreduced loss can be cut."""
     if reduction not in ("none", 0) or input.ndim < 2:
         return {}
     ranks = {"input": input.ndim, "target": target.ndim, RESULT: input.ndim - 1}
@@ -151,13 +151,13 @@ def _binary_cross_entropy_with_logits(
 
 
 REFERENCES = {
-    "cross_entropy": _loss(_cross_entropy, _class_axes),
-    "nll_loss": _loss(_nll_loss, _class_axes),
-    "mse_loss": _loss(_mse_loss),
-    "l1_loss": _loss(_l1_loss),
-    "huber_loss": _loss(_huber_loss),
-    "smooth_l1_loss": _loss(_smooth_l1_loss),
-    "kl_div": _loss(_kl_div),
-    "binary_cross_entropy": _loss(_binary_cross_entropy),
-    "binary_cross_entropy_with_logits": _loss(_binary_cross_entropy_with_logits),
+    "cross_entropy": _loss_reference(_cross_entropy, _class_axes),
+    "nll_loss": _loss_reference(_nll_loss, _class_axes),
+    "mse_loss": _loss_reference(_mse_loss),
+    "l1_loss": _loss_reference(_l1_loss),
+    "huber_loss": _loss_reference(_huber_loss),
+    "smooth_l1_loss": _loss_reference(_smooth_l1_loss),
+    "kl_div": _loss_reference(_kl_div),
+    "binary_cross_entropy": _loss_reference(_binary_cross_entropy),
+    "binary_cross_entropy_with_logits": _loss_reference(_binary_cross_entropy_with_logits),
 }

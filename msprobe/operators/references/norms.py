@@ -1,4 +1,4 @@
-"""Normalization layers. Each is told as a `_Plan`, from which its result and its gradients follow."""
+"""Normalization layers. Each is described as a `_Norm`, from which its result and its gradients follow."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import Dims, Gradients, along_axes, axes_of, call_with, require, sum_to_shape
+from msprobe.operators.references.axes import Dims, along_axes, axes_of, sum_to_shape
 from msprobe.operators.references.reductions import norm_slope, vector_norm
-from msprobe.operators.references.reference import Axes, Reference
+from msprobe.operators.references.reference import Axes, Gradients, Reference, call_with, require
 
 Shape = int | Sequence[int] | None
 _FLOAT32_EPSILON = 2.0**-23
 
 
-class _Plan(NamedTuple):
+class _Norm(NamedTuple):
     values: Array  # the input, in a shape in which `axes` are those of the statistics
     axes: tuple[int, ...]
     eps: float
@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
         return scaled if self.bias is None else scaled + self.bias
 
     def gradients(self, gradient: Array) -> Gradients:
-        """Return the gradients, with those of the weight and the bias still in the plan's shapes."""
+        """Return the gradients, with those of the weight and the bias still in their shapes here."""
         standard, factor = self.standardize()
         inner = (gradient if self.weight is None else gradient * self.weight).reshape(standard.shape)
         if not self.statistics:
@@ -56,20 +56,20 @@ class _Plan(NamedTuple):
         return values.mean(self.axes, keepdims=True)
 
 
-def _planned(plan: Callable[..., _Plan], axes: Callable[..., Axes]) -> Reference:
-    @wraps(plan)
+def _norm_reference(describe: Callable[..., _Norm], axes: Callable[..., Axes]) -> Reference:
+    @wraps(describe)
     def forward(**arguments: Any) -> Array:
-        return plan(**arguments).result(arguments["input"].shape)
+        return describe(**arguments).result(arguments["input"].shape)
 
     def backward(gradient: Array, **arguments: Any) -> Gradients:
-        gradients = call_with(plan, arguments).gradients(gradient)
+        gradients = call_with(describe, arguments).gradients(gradient)
         return {name: values.reshape(arguments[name].shape) for name, values in gradients.items()}
 
     return Reference(forward, backward, axes, rounds_inside=True)
 
 
 def _last_axes(input: Array, normalized_shape: Shape, weight: Array | None) -> tuple[int, ...]:
-    """A module's record lacks `normalized_shape`, but its weight has that shape."""
+    """Return the normalized axes. A module's record lacks `normalized_shape`, but its weight has that shape."""
     shape = weight.shape if weight is not None else normalized_shape
     return tuple(range(input.ndim)[-(len(shape) if isinstance(shape, Sequence) else 1) :])
 
@@ -84,16 +84,16 @@ def _layer_norm(
     weight: Array | None = None,
     bias: Array | None = None,
     eps: float = 1e-5,
-) -> _Plan:
-    return _Plan(input, _last_axes(input, normalized_shape, weight), eps, weight, bias)
+) -> _Norm:
+    return _Norm(input, _last_axes(input, normalized_shape, weight), eps, weight, bias)
 
 
-def plan_rms_norm(
+def rms_norm(
     input: Array, normalized_shape: Shape = None, weight: Array | None = None, eps: float | None = None
-) -> _Plan:
+) -> _Norm:
     # The default is the epsilon of the dtype that the kernel computes in.
     axes = _last_axes(input, normalized_shape, weight)
-    return _Plan(input, axes, _FLOAT32_EPSILON if eps is None else eps, weight, is_centered=False)
+    return _Norm(input, axes, _FLOAT32_EPSILON if eps is None else eps, weight, is_centered=False)
 
 
 def _by_channel(values: Any, input: Array) -> Any:
@@ -102,9 +102,9 @@ def _by_channel(values: Any, input: Array) -> Any:
 
 def _group_norm(
     input: Array, num_groups: int, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
-) -> _Plan:
+) -> _Norm:
     groups = input.reshape(len(input), num_groups, -1)
-    return _Plan(groups, (2,), eps, _by_channel(weight, input), _by_channel(bias, input))
+    return _Norm(groups, (2,), eps, _by_channel(weight, input), _by_channel(bias, input))
 
 
 def _batch_norm(
@@ -116,11 +116,11 @@ def _batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> _Plan:
+) -> _Norm:
     require(training or running_mean is not None, "evaluation without running statistics")
     statistics = None if training else (_by_channel(running_mean, input), _by_channel(running_var, input))
     axes = (0, *range(2, input.ndim))
-    return _Plan(input, axes, eps, _by_channel(weight, input), _by_channel(bias, input), statistics=statistics)
+    return _Norm(input, axes, eps, _by_channel(weight, input), _by_channel(bias, input), statistics=statistics)
 
 
 def _instance_norm(
@@ -132,9 +132,9 @@ def _instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> _Plan:
-    plan = _batch_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    return plan._replace(axes=plan.axes[1:])
+) -> _Norm:
+    norm = _batch_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    return norm._replace(axes=norm.axes[1:])
 
 
 def _channel_axes(input: Array, **others: Any) -> Axes:
@@ -153,13 +153,13 @@ def _normalize_backward(gradient: Array, input: Array, p: float, dim: Dims, eps:
 
 
 REFERENCES = {
-    "layer_norm": _planned(_layer_norm, _row_axes),
-    "rms_norm": _planned(plan_rms_norm, _row_axes),
-    "rms_norm_module": _planned(
-        lambda input, weight=None, eps=1e-6: plan_rms_norm(input, None, weight, eps), _row_axes
+    "layer_norm": _norm_reference(_layer_norm, _row_axes),
+    "rms_norm": _norm_reference(rms_norm, _row_axes),
+    "rms_norm_module": _norm_reference(
+        lambda input, weight=None, eps=1e-6: rms_norm(input, None, weight, eps), _row_axes
     ),
-    "group_norm": _planned(_group_norm, lambda input: along_axes(input, range(1, input.ndim))),
-    "batch_norm": _planned(_batch_norm, _channel_axes),
-    "instance_norm": _planned(_instance_norm, _channel_axes),
+    "group_norm": _norm_reference(_group_norm, lambda input: along_axes(input, range(1, input.ndim))),
+    "batch_norm": _norm_reference(_batch_norm, _channel_axes),
+    "instance_norm": _norm_reference(_instance_norm, _channel_axes),
     "normalize": Reference(_normalize, _normalize_backward, along_axes, rounds_inside=True),
 }

@@ -6,21 +6,21 @@ import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.activations import silu, silu_slope
-from msprobe.operators.references.building import Gradients, along_axes, broadcast_axes, require, sum_to_shape
-from msprobe.operators.references.norms import plan_rms_norm
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.axes import along_axes, broadcast_axes, sum_to_shape
+from msprobe.operators.references.norms import rms_norm
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, require
 from msprobe.operators.references.softmax import softmax, softmax_gradient
 
 _MASKED_SCORE = -10000.0
 
 
 def _rms_norm(input: Array, gamma: Array, epsilon: float = 1e-6) -> tuple[Array, Array]:
-    standard, factor = plan_rms_norm(input, None, gamma, epsilon).standardize()
+    standard, factor = rms_norm(input, None, gamma, epsilon).standardize()
     return standard * gamma, factor
 
 
 def _rms_norm_backward(gradient: Array, input: Array, gamma: Array, epsilon: float) -> Gradients:
-    gradients = plan_rms_norm(input, None, gamma, epsilon).gradients(gradient)
+    gradients = rms_norm(input, None, gamma, epsilon).gradients(gradient)
     return {"input": gradients["input"], "gamma": gradients["weight"]}
 
 
@@ -42,7 +42,7 @@ def _swiglu_backward(gradient: Array, input: Array, dim: int) -> Gradients:
     return {"input": np.concatenate([gradient * values * silu_slope(gate), gradient * silu(gate)], dim)}
 
 
-def _turned(x: Array, rotary_mode: str, rotate: Array | None) -> Array:
+def _rotate_pairs(x: Array, rotary_mode: str, rotate: Array | None) -> Array:
     """Turn each pair (a, b) into (-b, a). A pair is two neighbours, or has one element in each half."""
     if rotate is not None:
         return np.asarray(x @ rotate)
@@ -54,17 +54,17 @@ def _turned(x: Array, rotary_mode: str, rotate: Array | None) -> Array:
 
 
 def _rotary_mul(input: Array, r1: Array, r2: Array, rotary_mode: str = "half", rotate: Array | None = None) -> Any:
-    return input * r1 + _turned(input, rotary_mode, rotate) * r2
+    return input * r1 + _rotate_pairs(input, rotary_mode, rotate) * r2
 
 
 def _rotary_mul_backward(
     gradient: Array, input: Array, r1: Array, r2: Array, rotary_mode: str, rotate: Array | None
 ) -> Gradients:
-    turned_back = -_turned(gradient * r2, rotary_mode, None if rotate is None else -rotate.T)
+    rotated_back = -_rotate_pairs(gradient * r2, rotary_mode, None if rotate is None else -rotate.T)
     return {
-        "input": sum_to_shape(gradient * r1 + turned_back, input.shape),
+        "input": sum_to_shape(gradient * r1 + rotated_back, input.shape),
         "r1": sum_to_shape(gradient * input, r1.shape),
-        "r2": sum_to_shape(gradient * _turned(input, rotary_mode, rotate), r2.shape),
+        "r2": sum_to_shape(gradient * _rotate_pairs(input, rotary_mode, rotate), r2.shape),
     }
 
 
@@ -78,7 +78,7 @@ def _scaled_masked_softmax(input: Array, mask: Array, scale: float = 1, fixed_tr
 
 
 def _scaled_masked_softmax_backward(gradient: Array, result: Array, mask: Array, scale: float) -> Gradients:
-    # It is not documented whether a row that is all masked, and so uniform, hands a gradient on.
+    # It is not documented whether a row that is all masked, and so uniform, passes a gradient on.
     return {"input": np.where(mask.all(-1, keepdims=True), np.nan, scale * softmax_gradient(gradient, result, -1))}
 
 

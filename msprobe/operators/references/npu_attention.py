@@ -12,8 +12,7 @@ import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.attention import Attention
-from msprobe.operators.references.building import Gradients, call_with, require
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, call_with, require
 
 _UNLIMITED = 2**31 - 1
 Lengths = Sequence[int] | Array | None
@@ -77,7 +76,7 @@ def _from_pages(cache: Array, block_table: Array, lengths: Lengths, heads: int, 
     return [pages[blocks[page], slot].swapaxes(0, 1) for blocks, (page, slot) in zip(block_table, places, strict=False)]
 
 
-def _batched(batch_of: Callable[..., _Batch], axes: Callable[..., Axes] | None = None) -> Reference:
+def _reference(batch_of: Callable[..., _Batch], axes: Callable[..., Axes] | None = None) -> Reference:
     @wraps(batch_of)
     def forward(**arguments: Any) -> Array:
         batch = batch_of(**arguments)
@@ -112,10 +111,8 @@ def _fusion_attention(
 ) -> _Batch:
     require(keep_prob == 1, "dropout")
     layout = input_layout.upper()
-    key_heads, masking = (
-        _key_heads(query, key, head_num, layout),
-        _Masking(atten_mask, sparse_mode, pre_tockens, next_tockens),
-    )
+    key_heads = _key_heads(query, key, head_num, layout)
+    masking = _Masking(atten_mask, sparse_mode, pre_tockens, next_tockens)
     queries = _sequences(query, layout, head_num, actual_seq_qlen)
     keys, values = (_sequences(each, layout, key_heads, actual_seq_kvlen) for each in (key, value))
     attentions = []
@@ -137,9 +134,9 @@ def _fusion_attention_backward(gradient: Array, **arguments: Any) -> Gradients:
         name: _sequences(total, batch.layout, len(getattr(batch.attentions[0], name)), ends)
         for (name, total), ends in zip(gradients.items(), (batch.query_ends, *[batch.key_ends] * 2), strict=True)
     }
-    for index, arriving in enumerate(_sequences(gradient, batch.layout, batch.heads, batch.query_ends)):
+    for index, incoming in enumerate(_sequences(gradient, batch.layout, batch.heads, batch.query_ends)):
         if batch.attentions[index].key.size:
-            own = batch.attentions[index].gradients(arriving)
+            own = batch.attentions[index].gradients(incoming)
             for name in places:
                 places[name][index][...] = own[name]
     return gradients
@@ -193,8 +190,8 @@ def _infer_attention(
             is_flat = atten_mask is not None and atten_mask.ndim == 2
             masking = _Masking(np.expand_dims(atten_mask, 1) if is_flat else atten_mask, 1)  # type: ignore[arg-type]
         else:
-            queries = _shortened(queries, actual_seq_lengths)
-        keys, values = _shortened(keys, actual_seq_lengths_kv), _shortened(values, actual_seq_lengths_kv)
+            queries = _unpadded(queries, actual_seq_lengths)
+        keys, values = _unpadded(keys, actual_seq_lengths_kv), _unpadded(values, actual_seq_lengths_kv)
     require(atten_mask is not None or masking.sparse_mode < 2, "a sparse mode without its mask")
     attentions = [
         Attention(q, k, v, scale, masking.bias(index, q.shape[1], k.shape[1]))
@@ -203,8 +200,8 @@ def _infer_attention(
     return _Batch(attentions, result_layout, num_heads, result, actual_seq_lengths)
 
 
-def _shortened(sequences: list[Array], lengths: Lengths) -> list[Array]:
-    """Cut off the padding. One length holds for all sequences."""
+def _unpadded(sequences: list[Array], lengths: Lengths) -> list[Array]:
+    """Cut each sequence to its length. A single length holds for all of them."""
     if lengths is None or not len(lengths):
         return sequences
     return [sequence[:, : lengths[index % len(lengths)]] for index, sequence in enumerate(sequences)]
@@ -289,12 +286,12 @@ def _packed_attention(
 
 
 REFERENCES = {
-    "npu_fusion_attention": _batched(_fusion_attention, _fusion_attention_axes)._replace(
+    "npu_fusion_attention": _reference(_fusion_attention, _fusion_attention_axes)._replace(
         backward=_fusion_attention_backward
     ),
-    "npu_fused_infer_attention_score": _batched(_infer_attention),
-    "npu_prompt_flash_attention": _batched(_prompt_attention),
-    "npu_incre_flash_attention": _batched(_incremental_attention),
-    "_npu_paged_attention": _batched(_paged_attention),
-    "_npu_flash_attention": _batched(_packed_attention),
+    "npu_fused_infer_attention_score": _reference(_infer_attention),
+    "npu_prompt_flash_attention": _reference(_prompt_attention),
+    "npu_incre_flash_attention": _reference(_incremental_attention),
+    "_npu_paged_attention": _reference(_paged_attention),
+    "_npu_flash_attention": _reference(_packed_attention),
 }

@@ -7,8 +7,8 @@ import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.activations import gelu, quick_gelu, silu
-from msprobe.operators.references.building import Gradients, along_axes, call_with, require
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.axes import Labels, along_axes
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, call_with, require
 from msprobe.operators.references.selections import ranked
 from msprobe.operators.references.softmax import softmax
 from msprobe.operators.references.special import sigmoid
@@ -30,8 +30,8 @@ def _dynamic_quant(
     require(dst_type in _INT8, "other types than int8")
     if smooth_scales is not None and group_index is not None:
         groups = np.searchsorted(group_index, np.arange(input.size // input.shape[-1]), "right")
-        with_leftovers = np.vstack([smooth_scales, np.full(input.shape[-1], np.nan)])
-        smooth_scales = with_leftovers[groups].reshape(input.shape)
+        with_unused = np.vstack([smooth_scales, np.full(input.shape[-1], np.nan)])
+        smooth_scales = with_unused[groups].reshape(input.shape)
     smoothed = input if smooth_scales is None else input * smooth_scales
     scale = np.abs(smoothed).max(-1) / 127
     return np.round(smoothed / scale[..., None]), np.asarray(scale)
@@ -89,28 +89,25 @@ def _grouped_matmul(
     def by_group(tensors: Tensors) -> Any:
         return [None] * count if not tensors else tensors[0] if is_stacked else tensors
 
-    inputs, leftovers = list(x), 0
+    inputs, unused_rows = list(x), 0
     row_scales: Sequence[Any] = per_token_scale or [None] * count
     if len(x) == 1 and group_list is not None:
         ends = np.cumsum(_group_sizes(group_list, group_list_type))
-        inputs, leftovers = np.split(x[0], ends)[:-1], len(x[0]) - ends[-1]
+        inputs, unused_rows = np.split(x[0], ends)[:-1], len(x[0]) - ends[-1]
         row_scales = np.split(per_token_scale[0], ends)[:-1] if per_token_scale else row_scales
     groups = zip(inputs, by_group(weight), by_group(bias), by_group(scale), row_scales, strict=True)
     results = [_ACTIVATIONS[act_type](_scaled_product(*group)) for group in groups]
     if split_item in (0, 1) and not (is_stacked and len(x) == 1):  # one tensor of each gives one result
         return tuple(results)
-    return (np.concatenate([*results, np.full((leftovers, results[0].shape[-1]), np.nan)]),)
+    return (np.concatenate([*results, np.full((unused_rows, results[0].shape[-1]), np.nan)]),)
 
 
 def _gating_top_k_softmax(x: Array, finished: Array | None = None, k: int = 1) -> tuple[Array, Array, Array]:
-    shares = softmax(x, -1)
-    chosen = ranked(shares, -1, descending=True)[..., :k]
+    probs = softmax(x, -1)
+    chosen = ranked(probs, -1, descending=True)[..., :k]
     indices = chosen if finished is None else np.where(finished[..., None], x.shape[-1], chosen)
-    return (
-        np.take_along_axis(shares, chosen, -1),
-        indices,
-        np.arange(chosen.size).reshape(k, -1).T.reshape(chosen.shape),
-    )
+    row_indices = np.arange(chosen.size).reshape(k, -1).T.reshape(chosen.shape)
+    return np.take_along_axis(probs, chosen, -1), indices, row_indices
 
 
 def _softmax_scores(x: Array, finished: Array | None) -> tuple[Array, int]:
@@ -118,7 +115,7 @@ def _softmax_scores(x: Array, finished: Array | None) -> tuple[Array, int]:
     return softmax(x, -1), -1
 
 
-def _expert_shares(x: Array, norm_type: int) -> Any:
+def _expert_probabilities(x: Array, norm_type: int) -> Any:
     require(norm_type in (0, 1), f"norm_type {norm_type}")
     return sigmoid(x) if norm_type else softmax(x, -1)
 
@@ -127,10 +124,10 @@ def _expert_scores(
     x: Array, bias: Array | None, k_group: int, group_count: int, group_select_mode: int, norm_type: int
 ) -> tuple[Array, int]:
     """Return what the experts are ranked by, with -inf for those outside the best groups."""
-    scores = _expert_shares(x, norm_type) + (0 if bias is None else bias)
+    scores = _expert_probabilities(x, norm_type) + (0 if bias is None else bias)
     groups = scores.reshape(len(x), group_count, -1)
-    merits = np.sort(groups, -1)[..., -2 if group_select_mode else -1 :].sum(-1)
-    is_kept = np.argsort(ranked(merits, -1, descending=True), -1) < k_group
+    group_scores = np.sort(groups, -1)[..., -2 if group_select_mode else -1 :].sum(-1)
+    is_kept = np.argsort(ranked(group_scores, -1, descending=True), -1) < k_group
     return np.where(is_kept[..., None], groups, -np.inf).reshape(x.shape), -1
 
 
@@ -148,12 +145,12 @@ def _gating_top_k(
     eps: float = 1e-20,
 ) -> tuple[Array, Array, Array | None]:
     require(not renorm, "renorm")
-    shares = _expert_shares(x, norm_type)
+    probs = _expert_probabilities(x, norm_type)
     scores, _ = _expert_scores(x, bias, k_group, group_count, group_select_mode, norm_type)
     chosen = ranked(scores, -1, descending=True)[:, :k]
-    weights = np.take_along_axis(shares, chosen, -1)
+    weights = np.take_along_axis(probs, chosen, -1)
     weights = weights / (weights.sum(-1, keepdims=True) + eps) if norm_type else weights
-    return weights * routed_scaling_factor, chosen, shares if out_flag else None
+    return weights * routed_scaling_factor, chosen, probs if out_flag else None
 
 
 def _token_permute(
@@ -194,11 +191,8 @@ def _quant_axes(input: Array, group_index: Array | None) -> Axes:
 def _quant_matmul_axes(x1: Array, x2: Array, pertoken_scale: Array | None) -> Axes:
     if x1.ndim != 2 or x2.ndim != 2:
         return {}
-    return {
-        "x1": ("row", None),
-        RESULT: ("row", None),
-        **({} if pertoken_scale is None else {"pertoken_scale": ("row",)}),
-    }
+    axes: dict[str, Labels] = {"x1": ("row", None), RESULT: ("row", None)}
+    return axes if pertoken_scale is None else axes | {"pertoken_scale": ("row",)}
 
 
 REFERENCES = {

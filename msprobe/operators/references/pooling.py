@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import Gradients, along_axes, call_with, require
-from msprobe.operators.references.reference import Axes, Reference
+from msprobe.operators.references.axes import along_axes
+from msprobe.operators.references.reference import Axes, Gradients, Reference, call_with, followed_by, require
 from msprobe.operators.references.windows import Sizes, Windows, per_axis, slide
 
 _MAX_MATRIX = 2**24  # elements
@@ -39,7 +39,7 @@ def _leading_axes(rank: int | None, input: Array) -> Axes:
     return along_axes(input, range(-rank, 0) if rank else range(2, input.ndim))
 
 
-def _averages(starts: Array, ends: Array, size: int, divisors: Any = None) -> Array:
+def _averaging_matrix(starts: Array, ends: Array, size: int, divisors: Any = None) -> Array:
     require(len(starts) * size <= _MAX_MATRIX, "so long an axis")
     is_inside = (np.arange(size) >= starts[:, None]) & (np.arange(size) < ends[:, None])
     return np.asarray(is_inside / np.reshape(is_inside.sum(1) if divisors is None else divisors, (-1, 1)))
@@ -60,7 +60,7 @@ def _avg_pool(
         starts = np.arange(count) * step - pad
         ends = np.minimum(starts + kernel, size + pad)
         divisors = divisor_override ** (1 / rank) if divisor_override else ends - starts if count_include_pad else None
-        matrices.append(_averages(starts, ends, size, divisors))
+        matrices.append(_averaging_matrix(starts, ends, size, divisors))
     return matrices
 
 
@@ -74,7 +74,7 @@ def _adaptive_spans(sizes: Sequence[int], output_size: Any) -> list[tuple[Array,
 
 
 def _adaptive_avg_pool(rank: int, input: Array, output_size: Any) -> list[Array]:
-    return [_averages(*span) for span in _adaptive_spans(input.shape[-rank:], output_size)]
+    return [_averaging_matrix(*span) for span in _adaptive_spans(input.shape[-rank:], output_size)]
 
 
 def _interpolate(
@@ -93,13 +93,13 @@ def _interpolate(
         # Kernels differ here: some copy an axis that keeps its length, and some resample it.
         require(count != length or factor in (None, 1), "a scale that changes no size")
         step = 1 / factor if factor and not recompute_scale_factor else length / count
-        matrices.append(_resampling(length, count, step, mode, bool(align_corners)))
+        matrices.append(_resampling_matrix(length, count, step, mode, bool(align_corners)))
     return matrices
 
 
-def _resampling(length: int, count: int, step: float, mode: str, align_corners: bool) -> Array:
+def _resampling_matrix(length: int, count: int, step: float, mode: str, align_corners: bool) -> Array:
     if mode == "area":
-        return _averages(*_adaptive_spans([length], count)[0])
+        return _averaging_matrix(*_adaptive_spans([length], count)[0])
     require(length * count <= _MAX_MATRIX, "so long an axis")
     rows, matrix = np.arange(count), np.zeros((count, length))
     places: Array = np.linspace(0, length - 1, count) if align_corners else (rows + 0.5) * step - 0.5
@@ -122,12 +122,7 @@ def _cubic(distance: Array) -> Any:
 
 
 def _max_pool(rank: int) -> Reference:
-    def place(
-        input: Array, kernel_size: Sizes, stride: Any, padding: Sizes, dilation: Sizes, ceil_mode: bool
-    ) -> Windows:
-        return slide(input.shape[-rank:], kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
-
-    def forward(
+    def place_windows(
         input: Array,
         kernel_size: Sizes,
         stride: Sizes | None = None,
@@ -135,25 +130,26 @@ def _max_pool(rank: int) -> Reference:
         dilation: Sizes = 1,
         ceil_mode: bool = False,
         return_indices: bool = False,
-    ) -> Array:
-        return _largest(input, place(input, kernel_size, stride, padding, dilation, ceil_mode))
+    ) -> tuple[Array, Windows]:
+        windows = slide(input.shape[-rank:], kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+        return windows.padded(input, -np.inf), windows
 
     def backward(gradient: Array, **arguments: Any) -> Gradients:
-        input, windows = arguments["input"], call_with(place, arguments)
-        padded, largest = windows.padded(input, -np.inf), _largest(input, windows)
+        padded, windows = call_with(place_windows, arguments)
+        largest = _window_maxima(padded, windows)
         # Of equal elements, a kernel may pick any.
-        handed = np.where(sum(padded[met] == largest for _, met in windows.taps()) > 1, np.nan, gradient)
+        passed_on = np.where(sum(padded[index] == largest for _, index in windows.taps()) > 1, np.nan, gradient)
         total = np.zeros(padded.shape)
-        for _, met in windows.taps():
-            total[met] += np.where(padded[met] == largest, handed, 0.0)
+        for _, index in windows.taps():
+            total[index] += np.where(padded[index] == largest, passed_on, 0.0)
         return {"input": windows.inside(total)}
 
+    forward = followed_by(place_windows, lambda placed: _window_maxima(*placed))
     return Reference(forward, backward, partial(_leading_axes, rank))
 
 
-def _largest(input: Array, windows: Windows) -> Array:
-    padded = windows.padded(input, -np.inf)
-    return np.asarray(reduce(np.maximum, (padded[met] for _, met in windows.taps())))
+def _window_maxima(padded: Array, windows: Windows) -> Array:
+    return np.asarray(reduce(np.maximum, (padded[index] for _, index in windows.taps())))
 
 
 def _adaptive_max_pool(rank: int) -> Reference:

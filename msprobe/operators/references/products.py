@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import Gradients, broadcast_labels, require, sum_to_shape
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.axes import broadcast_labels, sum_to_shape
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, require
 
 _OPERANDS = ("first", "second", "third", "fourth")
 
@@ -51,16 +51,16 @@ def _linear(is_transposed: bool) -> Reference:
     """Make the reference of a linear layer, whose weight is [out, in], or [in, out] if it is transposed."""
     step = 1 if is_transposed else -1
 
-    def turned(weight: Array) -> Array:
+    def as_right_factor(weight: Array) -> Array:
         return weight if is_transposed else weight.T
 
     def forward(input: Array, weight: Array, bias: Array | None = None) -> Array:
-        product = _matmul(input, turned(weight))
+        product = _matmul(input, as_right_factor(weight))
         return product if bias is None else product + bias
 
     def backward(gradient: Array, input: Array, weight: Array, bias: Array | None) -> Gradients:
-        product = _matmul_backward(gradient, input, turned(weight))
-        gradients = {"input": product["input"], "weight": turned(product["other"])}
+        product = _matmul_backward(gradient, input, as_right_factor(weight))
+        gradients = {"input": product["input"], "weight": as_right_factor(product["other"])}
         return gradients if bias is None else gradients | {"bias": sum_to_shape(gradient, bias.shape)}
 
     def axes(input: Array, weight: Array, bias: Array | None) -> Axes:

@@ -7,17 +7,8 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import (
-    Dims,
-    Gradients,
-    along_axes,
-    axes_of,
-    call_with,
-    reduction_axes,
-    require,
-    with_kept_axes,
-)
-from msprobe.operators.references.reference import Axes, Reference
+from msprobe.operators.references.axes import Dims, along_axes, axes_of, reduction_axes, with_kept_axes
+from msprobe.operators.references.reference import Axes, Gradients, Reference, call_with, followed_by, require
 
 Order = float | str | None
 
@@ -76,18 +67,18 @@ def _reduction(forward: Callable[..., Any], slope: Callable[..., Any] | None = N
     return Reference(forward, backward if slope else None, axes)
 
 
-def _plain(function: Callable[..., Any], slope: Callable[..., Any] | None = None) -> Reference:
+def _numpy_reduction(function: Callable[..., Any], slope: Callable[..., Any] | None = None) -> Reference:
     def forward(input: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return np.asarray(function(input, axis=axes_of(dim, input.ndim), keepdims=keepdim))
 
     return _reduction(forward, slope)
 
 
-def _extreme(function: Callable[..., Any]) -> Reference:
+def _amax_or_amin(function: Callable[..., Any]) -> Reference:
     def slope(input: Array, dim: Dims) -> Any:
         return share_of_extreme(input, function(input, axes_of(dim, input.ndim), keepdims=True), dim)
 
-    return _plain(function, slope)
+    return _numpy_reduction(function, slope)
 
 
 def _dims(dim: Dims) -> Dims:
@@ -115,32 +106,26 @@ def _var(
     return np.asarray(np.square(deviations).sum(axes_of(_dims(dim), input.ndim), keepdims=keepdim) / divisor)
 
 
-def _std(
-    input: Array, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, correction: float | None = None
-) -> Array:
-    return np.asarray(np.sqrt(_var(input, dim, unbiased, keepdim, correction)))
-
-
 def _var_slope(input: Array, dim: Dims, unbiased: bool, correction: float | None) -> Array:
     deviations, divisor = _deviations(input, dim, unbiased, correction)
     return np.asarray(2 * deviations / divisor)
 
 
 def _std_slope(input: Array, dim: Dims, unbiased: bool, correction: float | None) -> Array:
-    std = _std(input, dim, unbiased, True, correction)
+    std = np.sqrt(_var(input, dim, unbiased, True, correction))
     return np.where(std == 0, 0.0, _var_slope(input, dim, unbiased, correction) / (2 * std))
 
 
 REFERENCES = {
-    "sum": _plain(np.sum, lambda: 1),
-    "mean": _plain(_mean, lambda input, dim: 1 / _count(input, dim)),
-    "amax": _extreme(np.max),
-    "amin": _extreme(np.min),
-    "any": _plain(np.any),
-    "all": _plain(np.all),
-    "count_nonzero": _plain(np.count_nonzero),
+    "sum": _numpy_reduction(np.sum, lambda: 1),
+    "mean": _numpy_reduction(_mean, lambda input, dim: 1 / _count(input, dim)),
+    "amax": _amax_or_amin(np.max),
+    "amin": _amax_or_amin(np.min),
+    "any": _numpy_reduction(np.any),
+    "all": _numpy_reduction(np.all),
+    "count_nonzero": _numpy_reduction(np.count_nonzero),
     "var": _reduction(_var, _var_slope),
-    "std": _reduction(_std, _std_slope),
+    "std": _reduction(followed_by(_var, lambda variance: np.asarray(np.sqrt(variance))), _std_slope),
     "norm": _reduction(_norm, _norm_slope),
     "vector_norm": _reduction(vector_norm, norm_slope),
     "cumsum": Reference(

@@ -1,12 +1,15 @@
-"""The form of an operator's reference."""
+"""The form of an operator's reference, and how its functions get their arguments."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from msprobe.core.statistics.numpy_kernel import Array
 
 RESULT = "result"  # among `Axes`, the key of the first result
 Axes = Mapping[str, tuple[Hashable | None, ...]]
+Gradients = dict[str, Array]
 
 
 class NotComputable(Exception):
@@ -35,3 +38,36 @@ class Reference(NamedTuple):
     rounds_inside: bool = False
     # For a selection, which result holds indices, and a function of the arguments that gives the scores and their axis.
     ranking: tuple[int, Callable[..., tuple[Any, int]]] | None = None
+
+
+def require(is_covered: object, what: str) -> None:
+    """Raise `NotComputable`, naming `what`, unless the reference covers it."""
+    if not is_covered:
+        raise NotComputable(f"the reference does not cover {what}")
+
+
+def is_tensor(value: object) -> bool:
+    """Say whether this is an array, or what stands for one where only its shape is known."""
+    return hasattr(value, "shape")
+
+
+def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    """Call a function with those of the arguments that it names, or with all if it takes `**`."""
+    names = _parameter_names(function)
+    return function(**(arguments if names is None else {name: arguments[name] for name in names if name in arguments}))
+
+
+def followed_by(first: Callable[..., Any], second: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Chain two functions into one that has the parameters and the defaults of the first."""
+
+    @wraps(first)
+    def both(**arguments: Any) -> Any:
+        return second(first(**arguments))
+
+    return both
+
+
+@cache
+def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...] | None:
+    parameters = inspect.signature(function).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else tuple(parameters)

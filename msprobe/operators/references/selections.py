@@ -8,18 +8,9 @@ import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references import elementwise
-from msprobe.operators.references.building import (
-    Gradients,
-    along_axes,
-    broadcast_axes,
-    is_tensor,
-    reduction_axes,
-    require,
-    sum_to_shape,
-    with_kept_axes,
-)
+from msprobe.operators.references.axes import along_axes, broadcast_axes, reduction_axes, sum_to_shape, with_kept_axes
 from msprobe.operators.references.reductions import share_of_extreme
-from msprobe.operators.references.reference import RESULT, Axes, Reference
+from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, is_tensor, require
 
 
 def ranked(scores: Array, dim: int, descending: bool) -> Array:
@@ -43,8 +34,8 @@ def _topk(input: Array, k: int, dim: int = -1, largest: bool = True, sorted: boo
     return (values if sorted or k == 1 else np.full(values.shape, np.nan)), indices
 
 
-def _to_ranked(gradient: Array, input: Array, dim: int, descending: bool) -> Gradients:
-    """Hand each gradient to the element of its rank. An element that ties with a chosen one may get any."""
+def _sort_backward(gradient: Array, input: Array, dim: int, descending: bool) -> Gradients:
+    """Pass each gradient to the element of its rank. An element that ties with a chosen one may get any."""
     values, order = (np.moveaxis(each, dim, -1) for each in _sort(input, dim, descending))
     count, by_rank = gradient.shape[dim], np.zeros(values.shape)
     by_rank[..., :count] = np.moveaxis(gradient, dim, -1)
@@ -58,23 +49,23 @@ def _to_ranked(gradient: Array, input: Array, dim: int, descending: bool) -> Gra
 
 
 def _topk_backward(gradient: Array, input: Array, k: int, dim: int, largest: bool, sorted: bool) -> Gradients:
-    return _to_ranked(gradient if sorted or k == 1 else gradient * np.nan, input, dim, largest)
+    return _sort_backward(gradient if sorted or k == 1 else gradient * np.nan, input, dim, largest)
 
 
-def _extreme(values_of: Callable[..., Any], indices_of: Callable[..., Any], of_two: Reference) -> Reference:
+def _max_or_min(values_of: Callable[..., Any], indices_of: Callable[..., Any], of_two: Reference) -> Reference:
     """Make the reference of `max` or `min`: over all elements, along `dim`, or of two tensors."""
 
-    def second(dim: Any, other: Array | None) -> dict[str, Any]:
+    def second_tensor(dim: Any, other: Array | None) -> dict[str, Any]:
         return {"dim": dim} if is_tensor(dim) else {} if other is None else {"other": other}
 
     def forward(input: Array, dim: Any = None, keepdim: bool = False, other: Array | None = None) -> Any:
-        for tensor in second(dim, other).values():
+        for tensor in second_tensor(dim, other).values():
             return of_two.forward(input=input, other=tensor)
         values = np.asarray(values_of(input, dim, keepdims=keepdim))
         return values if dim is None else (values, np.asarray(indices_of(input, dim, keepdims=keepdim)))
 
     def backward(gradient: Array, input: Array, dim: Any, other: Array | None) -> Gradients:
-        for name, tensor in second(dim, other).items():
+        for name, tensor in second_tensor(dim, other).items():
             assert of_two.backward
             both = of_two.backward(gradient, input=input, other=tensor)
             return {"input": sum_to_shape(both["input"], input.shape), name: sum_to_shape(both["other"], tensor.shape)}
@@ -84,7 +75,7 @@ def _extreme(values_of: Callable[..., Any], indices_of: Callable[..., Any], of_t
         return {"input": with_kept_axes(gradient, input, dim) * shares}
 
     def axes(input: Array, dim: Any, keepdim: bool, other: Array | None) -> Axes:
-        tensors = second(dim, other)
+        tensors = second_tensor(dim, other)
         return broadcast_axes(input=input, **tensors) if tensors else reduction_axes(input, dim, keepdim)
 
     def scores(input: Array, dim: Any) -> tuple[Array, int]:
@@ -94,7 +85,7 @@ def _extreme(values_of: Callable[..., Any], indices_of: Callable[..., Any], of_t
     return Reference(forward, backward, axes, ranking=(1, scores))
 
 
-def _index_of(function: Callable[..., Any]) -> Reference:
+def _argmax_or_argmin(function: Callable[..., Any]) -> Reference:
     def forward(input: Array, dim: int | None = None, keepdim: bool = False) -> Array:
         return np.asarray(function(input, dim, keepdims=keepdim))
 
@@ -112,12 +103,12 @@ def _searchsorted(
 
 
 REFERENCES = {
-    "max": _extreme(np.max, np.argmax, elementwise.REFERENCES["maximum"]),
-    "min": _extreme(np.min, np.argmin, elementwise.REFERENCES["minimum"]),
-    "argmax": _index_of(np.argmax),
-    "argmin": _index_of(np.argmin),
+    "max": _max_or_min(np.max, np.argmax, elementwise.REFERENCES["maximum"]),
+    "min": _max_or_min(np.min, np.argmin, elementwise.REFERENCES["minimum"]),
+    "argmax": _argmax_or_argmin(np.argmax),
+    "argmin": _argmax_or_argmin(np.argmin),
     "topk": Reference(_topk, _topk_backward, along_axes, ranking=(1, _scores)),
-    "sort": Reference(_sort, _to_ranked, along_axes, ranking=(1, _scores)),
+    "sort": Reference(_sort, _sort_backward, along_axes, ranking=(1, _scores)),
     "argsort": Reference(
         lambda input, dim=-1, descending=False, stable=False: ranked(input, dim, descending),
         axes=along_axes,

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.building import Dims, Gradients, along_axes, axes_of, reduction_axes, with_kept_axes
-from msprobe.operators.references.reference import Axes, Reference
+from msprobe.operators.references.axes import Dims, along_axes, axes_of, reduction_axes, with_kept_axes
+from msprobe.operators.references.reference import Axes, Gradients, Reference
 
 
 def log_softmax(input: Array, dim: int | None = None) -> Any:

@@ -25,7 +25,7 @@ class Windows(NamedTuple):
     counts: tuple[int, ...]  # of the windows along each axis
 
     def taps(self) -> Iterator[tuple[Any, Any]]:
-        """Yield an index of each place in the kernel, and one of the elements of the padded tensor that it meets."""
+        """Yield the index of each place in the kernel, with that of the padded tensor's elements that it covers."""
         for tap in np.ndindex(*self.kernel):
             axes = zip(tap, self.dilation, self.stride, self.counts, strict=True)
             yield (..., *tap), (..., *(slice(i * gap, i * gap + n * step, step) for i, gap, step, n in axes))

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed
 
-from msprobe.operators.risk import VIEWS, Risk, risk_of, words
+from msprobe.core.text import words
+from msprobe.operators.risk import VIEWS, Risk, risk_of
 
 
 class Handling(Enum):

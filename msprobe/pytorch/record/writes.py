@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from msprobe.capture.step import listed_results
-from msprobe.operators.risk import VIEWS, words
+from msprobe.core.text import words
+from msprobe.operators.risk import VIEWS
 from msprobe.pytorch.record.api_names import Api
 from msprobe.pytorch.record.values import tensors_in
 

@@ -1,54 +1,15 @@
-"""The parts that references share: passing arguments by name, broadcasting, and labelling axes."""
+"""Working with the axes of tensors: PyTorch's `dim`, broadcasting, and the labels of `Reference.axes`."""
 
-import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache, wraps
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.operators.references.reference import RESULT, Axes, NotComputable, Reference
+from msprobe.operators.references.reference import RESULT, Axes, is_tensor
 
 Labels = tuple[Hashable | None, ...]
-Gradients = dict[str, Array]
 Dims = int | Sequence[int] | None
-
-
-def call_with(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """Call a function with those of the arguments that it names, or with all if it takes `**`."""
-    names = _parameter_names(function)
-    return function(**(arguments if names is None else {name: arguments[name] for name in names if name in arguments}))
-
-
-def followed_by(first: Callable[..., Any], second: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Chain two functions into one that has the parameters and the defaults of the first."""
-
-    @wraps(first)
-    def both(**arguments: Any) -> Any:
-        return second(first(**arguments))
-
-    return both
-
-
-def require(is_covered: object, what: str) -> None:
-    if not is_covered:
-        raise NotComputable(f"the reference does not cover {what}")
-
-
-def is_tensor(value: object) -> bool:
-    """Say whether this is an array, or what stands for one where only its shape is known."""
-    return hasattr(value, "shape")
-
-
-def pointwise(forward: Callable[..., Any], **slopes: Callable[..., Any]) -> Reference:
-    """Make the reference of an elementwise operator, from its slope along each input. A slope may use `result`."""
-
-    def backward(gradient: Array, **arguments: Any) -> Gradients:
-        names = [name for name in slopes if name not in arguments or is_tensor(arguments[name])]
-        return {name: _chained(gradient, call_with(slopes[name], arguments)) for name in names}
-
-    return Reference(followed_by(forward, np.asarray), backward if slopes else None, broadcast_axes)
 
 
 def broadcast_axes(**arguments: Any) -> Axes:
@@ -96,14 +57,3 @@ def sum_to_shape(gradient: Array, shape: Sequence[int]) -> Array:
     extra = gradient.ndim - len(shape)
     axes = [axis for axis, size in enumerate(gradient.shape) if axis < extra or shape[axis - extra] != size]
     return np.reshape(gradient.sum(tuple(axes)) if axes else gradient, shape)
-
-
-def _chained(gradient: Array, slope: Any) -> Array:
-    # A boolean slope selects, as PyTorch does: an infinite gradient that is cut off gives 0, and not NaN.
-    return np.where(slope, gradient, 0.0) if np.result_type(slope) == np.bool_ else np.asarray(gradient * slope)
-
-
-@cache
-def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...] | None:
-    parameters = inspect.signature(function).parameters
-    return None if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else tuple(parameters)
