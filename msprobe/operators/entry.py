@@ -42,9 +42,7 @@ class Operator:
     reference: str | None = None  # its `Reference`, as `module:name` within `operators.references`
     is_elementwise: bool = False  # each result depends on the same element of each input, after broadcasting
     writes: tuple[str, ...] = ()  # arguments that it changes although neither its name nor its schema says so
-    ignores: tuple[
-        str, ...
-    ] = ()  # arguments whose values it does not read: buffers to fill, and those that give a shape
+    ignores: tuple[str, ...] = ()  # arguments whose values it does not read, such as a buffer to fill
     weights: tuple[str, ...] = ()  # arguments that are a model's weights, for dumps that do not say so
     masks: tuple[str, ...] = ()  # arguments that say what to attend to, in a form that differs between kernels
     meaningless: tuple[int, ...] = ()  # results that may hold anything

@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """One comparison. Tables come one at a time, and none is held while the next is made."""
+    """One comparison. Tables come one at a time, and none is held while the next is made.
+
+    `check_further` may give rows an `own_error` by other means than the NumPy references.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,6 @@ class Run:
         review: Review = lambda table: None,
         check_further: Callable[[Sides], None] = lambda sides: None,
     ) -> None:
-        """`check_further` may give rows an `own_error` by other means than the NumPy references."""
         self._check_further = check_further
         self._pairing, self._tally = pairing_for(request), Tally(review)
         self.summary = self._tally.summary  # complete once `tables` has ended

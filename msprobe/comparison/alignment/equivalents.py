@@ -1,6 +1,6 @@
 """Pairing the values of two calls, where one side calls a fused operator in place of the other side's."""
 
-from msprobe.comparison.alignment.slots import Slots
+from msprobe.comparison.alignment.slots import Slots, shapes_fit
 from msprobe.dump.model import Call, Phase, Role, Tensor, Value, dtype_of
 from msprobe.operators.arguments import argument_of, is_mask
 from msprobe.operators.table import common_name, find_operator
@@ -36,7 +36,9 @@ class FusedSlots:
         slots: Slots = {}
         for value, meaning in zip(target.values, own, strict=True):
             partner = by_meaning.pop(meaning, None) if meaning else None
-            slots[value.slot] = partner.slot if partner and _may_be_compared(value, partner) else None
+            # Another shape is a fault in the main result. Elsewhere it is another form, such as repeated heads of keys.
+            is_main = value.name.endswith("forward.output.0")
+            slots[value.slot] = partner.slot if partner and (is_main or shapes_fit(value, partner)) else None
         return slots
 
 
@@ -68,10 +70,3 @@ def _differentiated_arguments(backward: Call, forward: Call | None) -> list[str 
     if backward.unlike_original:  # the recorder put it together from several nodes, in the order that was typed
         return names
     return sorted(names, key=lambda name: order.index(name) if name in order else len(order))
-
-
-def _may_be_compared(target: Value, bench: Value) -> bool:
-    """Say whether two values pair. Outside the main result, another shape is another form, such as repeated heads."""
-    if type(target.content) is not Tensor or type(bench.content) is not Tensor:
-        return True
-    return target.content.shape == bench.content.shape or target.name.endswith("forward.output.0")

@@ -75,7 +75,9 @@ def slots_by_content(target: Call, bench: Call, settled: Mapping[str, str | None
                 take(value, partner)
 
     for value in target.values:
-        if (neighbour := free.get(value.slot)) and _may_share_a_slot(value, neighbour, target.phase):
+        # Another shape is a fault in the main operand or result. Elsewhere it is another argument altogether.
+        is_main = target.phase is Phase.FORWARD and value.slot in _MAIN_SLOTS
+        if (neighbour := free.get(value.slot)) and (is_main or shapes_fit(value, neighbour)):
             take(value, neighbour)
         slots.setdefault(value.slot, None)
     return slots
@@ -96,8 +98,7 @@ def _distance(target: Value, bench: Value) -> float:
     return statistics_gap(target.content, bench.content) + (target.slot != bench.slot) * _MOVE_COST
 
 
-def _may_share_a_slot(target: Value, bench: Value, phase: Phase) -> bool:
-    """Say whether two values in one slot pair. Another shape means another argument, except in the main slots."""
-    if type(target.content) is not Tensor or type(bench.content) is not Tensor:
-        return True
-    return target.content.shape == bench.content.shape or (phase is Phase.FORWARD and target.slot in _MAIN_SLOTS)
+def shapes_fit(target: Value, bench: Value) -> bool:
+    """Say whether two values have one shape, or are not both tensors."""
+    t, b = target.content, bench.content
+    return type(t) is not Tensor or type(b) is not Tensor or t.shape == b.shape

@@ -92,7 +92,7 @@ def _holds_data(content: Content) -> bool:
 
 
 def _needs_tensors(table: Table, bench: Dump) -> bool:
-    """Say whether the table is empty without a pair of tensors. Values saved by hand may all be plain numbers."""
+    """Say whether a table without paired tensors compared nothing. Values saved by hand may be plain numbers."""
     values = [value for call in (*bench.calls, *(pair.target for pair in table.calls)) for value in call.values]
     return any(type(value.content) is Tensor for value in values) or not any(row.bench for row in table.rows())
 

@@ -40,7 +40,7 @@ class _Norm(NamedTuple):
         return scaled if self.bias is None else scaled + self.bias
 
     def gradients(self, gradient: Array) -> Gradients:
-        """Return the gradients, with those of the weight and the bias still in their shapes here."""
+        """Return the gradients, with those of the weight and the bias still in the shapes that broadcast."""
         standard, factor = self.standardize()
         inner = (gradient if self.weight is None else gradient * self.weight).reshape(standard.shape)
         if not self.statistics:
