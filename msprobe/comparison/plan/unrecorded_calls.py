@@ -30,7 +30,7 @@ class UnrecordedCalls:
         self._positions = {call.name: index for index, call in enumerate(other.calls)}
         self._end = max((self._positions.get(name, 0) for name in self._names), default=0)
         self._has_other_recorder = _recorder_of(dump) != _recorder_of(other)
-        self._only_dump_is_original = dump.environment is None and other.environment is not None
+        self._only_dump_is_original = is_original(dump) and not is_original(other)
         self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
         own, others = filters_of(dump), filters_of(other)
         differing = {key: value for key, value in own.items() if value != others.get(key)}
@@ -42,7 +42,7 @@ class UnrecordedCalls:
         dump = self._dump
         if call.name in self._names or call.phase is Phase.SAVED:
             return None
-        if call.recomputed and self._other.environment is None and _has_no_result(call):
+        if call.recomputed and is_original(self._other) and _has_no_result(call):
             return RECORDER  # 8.x keeps the calls in which checkpointing broke off its recomputation
         if dump.level == ("L1" if call.is_module else "L0"):
             return f'level "{dump.level}"'
@@ -77,8 +77,8 @@ class UnrecordedCalls:
         risk = _risk_of_operator(operator)
         if risk is None and self._has_other_recorder:
             return RECORDER
-        is_original = self._dump.environment is None
-        if risk is None or risk < self._risk or (is_original and self._risk is Risk.CORE and operator == _LINEAR):
+        lacks_linear = is_original(self._dump) and self._risk is Risk.CORE
+        if risk is None or risk < self._risk or (lacks_linear and operator == _LINEAR):
             return f'risk_level "{self._risk.name}"'
         return RECORDER if self._only_dump_is_original and self._is_unknown_to_the_original(call) else None
 
@@ -136,6 +136,11 @@ class UnrecordedCalls:
             yield name
             index = self._positions.get(name, self._positions.get(name.replace(".backward.", ".forward.")))
             name = None if index is None else self._other.calls[index].parent
+
+
+def is_original(dump: Dump) -> bool:
+    """Say whether mindstudio-probe wrote the dump."""
+    return dump.environment is None
 
 
 def is_format_2(dump: Dump) -> bool:
