@@ -1,1 +1,1 @@
-"""The files in which users say what they want done."""
+"""Reading and checking users' settings: `config.json`, `input.json`, mapping files and policies."""

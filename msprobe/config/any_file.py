@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.config import compare_input
-from msprobe.config.config_json.fields import closest
 from msprobe.config.config_json.schema import Config
 from msprobe.config.config_json.validation import EXAMPLE, check_config
 from msprobe.config.json_file import load_json
@@ -13,6 +12,7 @@ from msprobe.config.mappings import load_matching
 from msprobe.config.merge_choice import load_merge_choice
 from msprobe.config.policy import load_policy
 from msprobe.config.remarks import Remark, Severity
+from msprobe.config.spelling import closest
 from msprobe.config.yaml_file import load_yaml
 from msprobe.core.errors import UserError
 
@@ -23,13 +23,14 @@ class CheckedFile(NamedTuple):
 
 
 def check_file(path: Path) -> CheckedFile:
+    """Return which kind of settings file this is, and what is wrong with it."""
     try:
-        return _review_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else _review_json(path)
+        return _check_yaml(path) if path.suffix.lower() in (".yaml", ".yml") else _check_json(path)
     except UserError as error:
         return CheckedFile("a file", [Remark(Severity.ERROR, error.cause.removeprefix(f"{path}: "), error.remedy)])
 
 
-def _review_json(path: Path) -> CheckedFile:
+def _check_json(path: Path) -> CheckedFile:
     content = load_json(path, EXAMPLE)
     keys = set(content) if isinstance(content, dict) else set()
     if len(keys.intersection(compare_input.KEYS)) <= len(keys.intersection(Config.model_fields)):
@@ -38,12 +39,11 @@ def _review_json(path: Path) -> CheckedFile:
     given = compare_input.parse_compare_input(content, str(path))
     absent = [side for side in (given.target, given.bench, given.stack) if side and not os.path.exists(side)]
     remedy = "check the path; a relative one starts at the working folder"
-    return CheckedFile(
-        "an input.json", [Remark(Severity.WARNING, f"{side} does not exist here", remedy) for side in absent]
-    )
+    remarks = [Remark(Severity.WARNING, f"{side} does not exist here", remedy) for side in absent]
+    return CheckedFile("an input.json", remarks)
 
 
-def _review_yaml(path: Path) -> CheckedFile:
+def _check_yaml(path: Path) -> CheckedFile:
     content = load_yaml(path, as_text=True)
     if not content:
         raise UserError(f"{path} is empty", remedy="check that this is the file you meant")

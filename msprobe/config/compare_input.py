@@ -1,12 +1,12 @@
 """The `input.json` of `msprobe compare -i`. Checked by hand: importing pydantic takes as long as a small comparison."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from msprobe.config.json_file import load_json
+from msprobe.config.spelling import require_known_keys
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 
@@ -35,16 +35,12 @@ def load_compare_input(path: Path) -> CompareInput:
 
 
 def parse_compare_input(content: object, source: str) -> CompareInput:
-    """`source` names the file or argument in messages."""
+    """Check the content of an `input.json`. `source` names the file or argument in messages."""
     if not isinstance(content, Mapping):
         raise UserError(f"{source} does not hold a JSON object", remedy=f"write {_EXAMPLE}")
     if "data" in content:
         raise UserError(f"{source} is a dump, not an input.json", remedy="msprobe compare TARGET BENCH")
-    for key in content:
-        if key not in KEYS:
-            close = difflib.get_close_matches(str(key).lower(), KEYS, n=1)
-            remedy = f'did you mean "{close[0]}"?' if close else f"use only these keys: {', '.join(KEYS)}"
-            raise UserError(f'{source} has the unknown key "{key}"', remedy)
+    require_known_keys(content, KEYS, source)
 
     def wrong(key: str, expected: str) -> UserError:
         return UserError(f'{source}: "{key}" is {content[key]!r:.80}', remedy=f"make it {expected}")

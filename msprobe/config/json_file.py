@@ -11,7 +11,7 @@ MAX_JSON_BYTES = 1 << 20
 
 
 def load_json(path: Path, example: str) -> object:
-    """`example` is what to write into an empty file."""
+    """Read a JSON file, and refuse a key with two values. `example` is suggested if the file is empty."""
 
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content: dict[str, Any] = {}

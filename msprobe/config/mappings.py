@@ -1,11 +1,11 @@
-"""The original's four kinds of mapping file, checked and typed. The target is always on the left."""
+"""mindstudio-probe's four kinds of mapping file, checked and typed. The target is always on the left."""
 
-import difflib
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msprobe.config.spelling import require_known_keys
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import PathLike, user_path
 
@@ -57,13 +57,13 @@ def load_matching(
     common: bool = False,
     map_dict: Mapping[str, str] | None = None,
 ) -> Matching:
-    """A bare flag switches on the original's built-in renaming, which is always on here."""
+    """Read and check the mappings. `True` asks mindstudio-probe for its built-in renaming, which is always on here."""
     contents = (
-        _Content("api_mapping", api_mapping),
-        _Content("cell_mapping", cell_mapping),
-        _Content("data_mapping", data_mapping),
-        _Content("layer_mapping", layer_mapping),
-        _Content("map_dict", map_dict),
+        _MappingFile("api_mapping", api_mapping),
+        _MappingFile("cell_mapping", cell_mapping),
+        _MappingFile("data_mapping", data_mapping),
+        _MappingFile("layer_mapping", layer_mapping),
+        _MappingFile("map_dict", map_dict),
     )
     apis, cells, rows, layers, files = contents
     sources = {file.keyword: file.source for file in contents if file.content}
@@ -72,8 +72,8 @@ def load_matching(
     )
 
 
-class _Content:
-    """One mapping as it was given. Its complaints name the file and the key."""
+class _MappingFile:
+    """The content of one mapping, with checks whose errors name the file and the key."""
 
     def __init__(self, keyword: str, given: MappingSource) -> None:
         self.keyword = self.source = keyword
@@ -88,42 +88,42 @@ class _Content:
 
     def items(self, content: object, what: str) -> Iterator[tuple[str, Any]]:
         if not isinstance(content, Mapping | None):
-            raise self.fault(f"{what} is {_show(content)}, not a mapping of names")
+            raise self.fault(f"{what} is {_describe(content)}, not a mapping of names")
         for key, value in (content or {}).items():
             yield self.name(key, f"a key in {what}"), value
 
     def name(self, value: object, what: str) -> str:
         if type(value) not in (str, int) or not str(value).strip():
-            raise self.fault(f"{what} is {_show(value)}, not a name")
+            raise self.fault(f"{what} is {_describe(value)}, not a name")
         return str(value).strip()
 
 
-def _show(value: object) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, list | Mapping):
         return "a list" if isinstance(value, list) else "a mapping"
     return "empty" if value is None else f"{value!r:.80}"
 
 
-def _names(file: _Content) -> dict[str, str]:
+def _names(file: _MappingFile) -> dict[str, str]:
     return {key: file.name(value, f'the value of "{key}"') for key, value in file.items(file.content, "the mapping")}
 
 
-def _cells(file: _Content) -> dict[str, str]:
+def _cells(file: _MappingFile) -> dict[str, str]:
     def path(name: str) -> str:
         return name.partition(".")[2] if name.startswith(("Cell.", "Module.")) else name
 
     return {path(key): path(value) for key, value in _names(file).items()}
 
 
-def _rows(file: _Content) -> dict[str, str | None]:
-    """The original writes `N/A` for no partner in the data mappings that it generates."""
+def _rows(file: _MappingFile) -> dict[str, str | None]:
+    """Parse a data mapping. Those that mindstudio-probe generates have `N/A` for a row without a partner."""
     return {
         key: None if value in (None, "N/A", "null", "~") else file.name(value, f'the value of "{key}"')
         for key, value in file.items(file.content, "the data mapping")
     }
 
 
-def _layers(file: _Content) -> dict[str, dict[str, str]]:
+def _layers(file: _MappingFile) -> dict[str, dict[str, str]]:
     return {
         owner: {
             key: file.name(value, f'the value of "{key}" under "{owner}"').partition("(")[0].strip()
@@ -133,17 +133,13 @@ def _layers(file: _Content) -> dict[str, dict[str, str]]:
     }
 
 
-def _apis(file: _Content) -> dict[str, ApiRule]:
+def _apis(file: _MappingFile) -> dict[str, ApiRule]:
     if not isinstance(file.content, list | None):
-        raise file.fault(f"the API mapping is {_show(file.content)}, not a list of entries")
+        raise file.fault(f"the API mapping is {_describe(file.content)}, not a list of entries")
     rules: dict[str, ApiRule] = {}
     for number, content in enumerate(file.content or (), 1):
         entry = dict(file.items(content, f"entry {number}"))
-        for key in entry:
-            if key not in _API_KEYS:
-                close = difflib.get_close_matches(key.lower(), _API_KEYS, n=1)
-                remedy = f'did you mean "{close[0]}"?' if close else f"use only these keys: {', '.join(_API_KEYS)}"
-                raise file.fault(f'entry {number} has the unknown key "{key}"', remedy)
+        require_known_keys(entry, _API_KEYS, f"{file.source}: entry {number}")
         target, bench = (file.name(entry.get(key), f'"{key}" of entry {number}') for key in ("ms_api", "pt_api"))
         slots = {
             section: pairs
@@ -155,12 +151,12 @@ def _apis(file: _Content) -> dict[str, ApiRule]:
     return rules
 
 
-def _index_pairs(file: _Content, entry: Mapping[str, Any], word: str, where: str) -> dict[str, str]:
+def _index_pairs(file: _MappingFile, entry: Mapping[str, Any], word: str, where: str) -> dict[str, str]:
     sides = []
     for key in (f"ms_{word}", f"pt_{word}"):
         indices = entry.get(key)
         if not isinstance(indices, list | None):
-            raise file.fault(f'"{key}" of {where} is {_show(indices)}', remedy="make it a list, such as [0, 1]")
+            raise file.fault(f'"{key}" of {where} is {_describe(indices)}', remedy="make it a list, such as [0, 1]")
         names = [file.name(index, f'an item in "{key}" of {where}') for index in indices or ()]
         if len(set(names)) < len(names):
             raise file.fault(f'"{key}" of {where} lists an index twice', remedy="list each once")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe.config.spelling import require_known_keys
 from msprobe.config.yaml_file import load_yaml
 from msprobe.core.errors import UserError
 
@@ -19,9 +20,7 @@ def load_merge_choice(path: Path) -> MergeChoice:
     content = load_yaml(path, as_text=True)
     if not isinstance(content, dict) or not content.get("api"):
         raise UserError(f'{path} lists nothing under "api"', remedy="write, for example, api: [Distributed.all_reduce]")
-    for key in content:
-        if key not in _KEYS:
-            raise UserError(f"{path} has the unknown key {key!r:.60}", remedy=f"use {' and '.join(_KEYS)}")
+    require_known_keys(content, _KEYS, str(path))
     return MergeChoice(path, *(_names(content.get(key), f'{path}: "{key}"') for key in _KEYS))
 
 

@@ -1,6 +1,5 @@
 """The policy file: tolerances by name, and differences that a team has accepted."""
 
-import difflib
 import fnmatch
 import math
 import re
@@ -10,6 +9,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from msprobe.config.spelling import require_known_keys
 from msprobe.core.errors import UserError
 
 VERSION = 1
@@ -21,7 +21,7 @@ _KEYS = {
 
 
 class Defect(Enum):
-    """A difference without a size. No tolerance covers it, and an acceptance only by naming it."""
+    """A difference that has no size. No tolerance covers it, and an `accept` rule only if its `also` names it."""
 
     NONFINITE = "nonfinite"
     SHAPE = "shape"
@@ -46,7 +46,7 @@ class Policy:
 def load_policy(path: Path) -> Policy:
     from msprobe.config.yaml_file import load_yaml
 
-    content = _mapping(load_yaml(path), ("version", *_KEYS), str(path))
+    content = _require_mapping(load_yaml(path), ("version", *_KEYS), str(path))
     version = content.get("version")
     if version is None:
         raise UserError(f"{path} has no version", remedy=f'start it with the line "version: {VERSION}"')
@@ -55,22 +55,22 @@ def load_policy(path: Path) -> Policy:
             f"{path} has version {version!r:.40}, and this msprobe reads version {VERSION}",
             remedy="upgrade msprobe, or correct the version",
         )
-    return Policy(_entries(content, "tolerances", path), _entries(content, "accept", path))
+    return Policy(_parse_rules(content, "tolerances", path), _parse_rules(content, "accept", path))
 
 
-def _entries(content: dict[str, Any], section: str, path: Path) -> tuple[PolicyRule, ...]:
+def _parse_rules(content: dict[str, Any], section: str, path: Path) -> tuple[PolicyRule, ...]:
     items = [] if content.get(section) is None else content[section]
     if not isinstance(items, list):
         raise UserError(f'{path}: "{section}" is not a list', remedy='start each entry with "- match:"')
-    return tuple(_entry(item, section, f'{path}: entry {n} of "{section}"') for n, item in enumerate(items, 1))
+    return tuple(_parse_rule(item, section, f'{path}: entry {n} of "{section}"') for n, item in enumerate(items, 1))
 
 
-def _entry(item: object, section: str, where: str) -> PolicyRule:
-    fields = _mapping(item, _KEYS[section], where)
+def _parse_rule(item: object, section: str, where: str) -> PolicyRule:
+    fields = _require_mapping(item, _KEYS[section], where)
     match, reason = fields.get("match"), fields.get("reason")
     if not isinstance(match, str) or not (match := match.strip()):
         raise UserError(f'{where} has no text under "match"', remedy='give a quoted pattern, such as "Torch.matmul.*"')
-    limits = {key: _number(fields, key, where) for key in LIMITS if key in fields}
+    limits = {key: _parse_limit(fields, key, where) for key in LIMITS if key in fields}
     if section == "tolerances" and not limits:
         raise UserError(f"{where} sets no limit", remedy=f"add one of {', '.join(LIMITS)}")
     reason = " ".join(reason.split()) if isinstance(reason, str) else ""
@@ -81,22 +81,19 @@ def _entry(item: object, section: str, where: str) -> PolicyRule:
         re.compile(f"{fnmatch.translate(match)}|{fnmatch.translate(f'{match}[.:]*')}"),
         limits,
         reason,
-        _number(fields, "inherited_l2", where) if "inherited_l2" in fields else None,
-        _defects(fields.get("also", []), where),
+        _parse_limit(fields, "inherited_l2", where) if "inherited_l2" in fields else None,
+        _parse_defects(fields.get("also", []), where),
     )
 
 
-def _mapping(content: object, keys: Collection[str], where: str) -> dict[str, Any]:
+def _require_mapping(content: object, keys: Collection[str], where: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{where} holds no keys and values", remedy=f"give it the keys {', '.join(keys)}")
-    for key in content:
-        if key not in keys:
-            close = difflib.get_close_matches(str(key).lower(), keys, n=1)
-            raise UserError(f"{where} has the unknown key {key!r:.60}", remedy=f"use {', '.join(close or keys)}")
+    require_known_keys(content, keys, where)
     return content
 
 
-def _number(fields: dict[str, Any], key: str, where: str) -> float:
+def _parse_limit(fields: dict[str, Any], key: str, where: str) -> float:
     try:
         number = float(str(fields[key]))  # by way of text: a quoted number counts, and `true` does not
     except ValueError:
@@ -107,7 +104,7 @@ def _number(fields: dict[str, Any], key: str, where: str) -> float:
     return number
 
 
-def _defects(words: object, where: str) -> frozenset[Defect]:
+def _parse_defects(words: object, where: str) -> frozenset[Defect]:
     try:
         return frozenset(map(Defect, words if isinstance(words, list) else [words]))
     except ValueError:

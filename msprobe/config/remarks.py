@@ -1,4 +1,4 @@
-"""What validation has to say about a file."""
+"""The errors, warnings and notes that checking a settings file gives."""
 
 import json
 from enum import Enum

@@ -58,7 +58,7 @@ class _RepeatedKey(yaml.MarkedYAMLError):
 
 
 def load_yaml(path: Path, *, as_text: bool = False) -> object:
-    """None for an empty file. With `as_text`, scalars stay as typed: `1.10` and `no` may be names."""
+    """Read a YAML file; None if it is empty. With `as_text`, scalars stay strings: `1.10` and `no` may be names."""
     text = _decode(path, read_bytes(path, MAX_YAML_BYTES))
     try:
         _refuse_oversized(path, text)
@@ -92,7 +92,7 @@ def _refuse_repeated_keys(node: yaml.MappingNode) -> None:
 
 
 def _refuse_oversized(path: Path, text: str) -> None:
-    """A dry run that counts values as if aliases were written out: nine short lines can stand for a billion."""
+    """Raise if the text nests too deep or its aliases expand too far: nine lines can stand for a billion values."""
     sizes: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     count = aliased = 0

@@ -1,1 +1,1 @@
-"""Errors, files, dtypes, pair metrics and the worker pool."""
+"""What every package may use: errors, dtypes, text helpers, file access, tensor statistics and worker pools."""

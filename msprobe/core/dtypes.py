@@ -1,4 +1,4 @@
-"""Element types, whichever framework spells them. Importing this does not import NumPy."""
+"""The element types of tensors, under one name for all frameworks. Importing this does not import NumPy."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -68,10 +68,11 @@ _ALIASES = {
 
 @cache
 def find_dtype(spelling: str) -> Dtype | None:
-    """The dtype behind `torch.bfloat16`, `BFloat16` or `bfloat16`."""
+    """Return the dtype that a name such as `torch.bfloat16` or `BFloat16` means, or None if it is unknown."""
     name = spelling.rpartition(".")[2].lower()
     return _KNOWN.get(_ALIASES.get(name, name))
 
 
 def coarser(first: Dtype, second: Dtype) -> Dtype:
+    """Return the less precise of two dtypes."""
     return first if first.epsilon >= second.epsilon else second

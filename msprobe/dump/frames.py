@@ -32,7 +32,7 @@ def parse_frame(text: str) -> Frame | None:
 
 
 def user_frame(stack: Sequence[str]) -> Frame | None:
-    """The innermost frame of the model's code: outside the framework, the recorder and decorators."""
+    """Return the innermost frame of the model's own code: outside the framework, the recorder and decorators."""
     frames = list(filter(None, map(parse_frame, stack)))
     own = [frame for frame in frames if not _MACHINERY.search(frame.file.replace("\\", "/"))]
     return next((frame for frame in own if frame.function not in _WRAPPERS), next(iter(own or frames), None))

@@ -1,4 +1,4 @@
-"""What a dump holds, whichever generation and framework wrote it."""
+"""The records that hold a dump in memory, whichever program and framework wrote it."""
 
 from dataclasses import dataclass, field
 from enum import Enum
@@ -26,7 +26,7 @@ class Mode(Enum):
 
 
 class Format(Enum):
-    """What lies on the disk."""
+    """The kind of files that a dump consists of."""
 
     RECORDS = "a dump.json"
     GRAPH = "a MindSpore graph dump"
@@ -98,7 +98,7 @@ class Constant(NamedTuple):
 
 
 class Malformed(NamedTuple):
-    """A record that breaks the format. It spoils its own row and no other."""
+    """A record that breaks the format. It fails its own row and no other."""
 
     reason: str
     remedy: str = "copy the file again, or save it again"
@@ -170,11 +170,11 @@ class Dump:
     tensor_folder: Path
     framework: str = "pytorch"
     level: str | None = None
-    is_original_v1: bool = False  # written by the original's 1.x
+    is_original_v1: bool = False  # written by mindstudio-probe 1.x
     damage: str | None = None  # why calls are missing from the end
     notes: list[str] = field(default_factory=list)
     format: Format = Format.RECORDS
-    skipped: list[str] = field(default_factory=list)  # what lies there, and cannot be compared
+    skipped: list[str] = field(default_factory=list)  # a sentence for each thing that cannot be compared
     environment: dict[str, Any] | None = None  # None in the original's dumps
     config: dict[str, Any] | None = None
     format_version: int | None = None  # None in the original's dumps

@@ -10,7 +10,7 @@ _PHASES = {phase.value: phase for phase in Phase}
 
 
 def parse_call_name(name: str) -> tuple[str, int, Phase]:
-    """Operator, call number and phase. From the right, since a module's path may hold numbers and any word."""
+    """Split a call's name into operator, number and phase, from the right: a module's path may hold any word."""
     rest, _, last = name.rpartition(".")
     operator, _, before_last = rest.rpartition(".")
     if last in _PHASES:
@@ -27,7 +27,7 @@ def is_plain_file_name(name: str) -> bool:
 
 
 def tensor_path(folder: str, name: str) -> str:
-    """The file that a `data_name` means. It must lie in `folder`, or one side could show the other side's file."""
+    """Return the file that a `data_name` means. It must lie in `folder`, or one side could read the other's file."""
     remedy = "record the dump again"
     if not is_plain_file_name(name) or re.search("[\ud800-\udc7f\udd00-\udfff]", name):  # no file has such a name
         raise TensorFileError("its data_name is not a plain file name", remedy)

@@ -1,1 +1,1 @@
-"""Tensor files as arrays, without the frameworks that wrote them."""
+"""Reading and writing files without the programs that made them. Tensor file formats are in `tensor_files/`."""

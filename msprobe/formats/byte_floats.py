@@ -1,4 +1,4 @@
-"""The value of each code, for the 8-bit floats that ml_dtypes lacks, or has only lately."""
+"""The values of all 256 codes of the 8-bit floats that ml_dtypes lacks, or has only in recent versions."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The numbers by which CANN names dtypes and layouts."""
+"""The numbers by which CANN, Ascend's software stack, names dtypes and memory layouts."""
 
 from msprobe.core.errors import UserError
 
@@ -36,7 +36,7 @@ def dtype_name(table: dict[int, str], code: int) -> str:
 
 
 def layout_name(code: int) -> str:
-    """Exception dumps keep the group count and the tile size in the higher bits."""
+    """Return the name of a layout code. Exception dumps keep the group count and the tile size in its higher bits."""
     return LAYOUTS.get(code & 0xFF, f"FORMAT_{code & 0xFF}")
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -15,32 +14,14 @@ from msprobe.formats.stored import Box, StoredTensor, contiguous_strides, regrou
 _SLAB_BYTES = 16 << 20
 
 
-class Readable(Protocol):
-    @property
-    def dtype(self) -> Dtype: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def count(self) -> int: ...
-
-    def blocks(self, length: int = BLOCK) -> Iterator[Array]: ...
-
-    def read(self) -> Array: ...
-
-    def read_box(self, box: Box) -> Array: ...
-
-
-Opener = Callable[[], Readable]  # a `partial` of one can be sent to a worker
-
-
 @dataclass(frozen=True, slots=True)
 class LazyTensor:
+    """A tensor that holds no elements, only a function that computes any part of it."""
+
     dtype: Dtype
     shape: tuple[int, ...]
     read_box: Callable[[Box], Array]
-    spread: int = 1  # the elements that may have to be read for each one given
+    spread: int = 1  # how many stored elements may have to be read for each of its own
 
     @property
     def count(self) -> int:
@@ -53,8 +34,12 @@ class LazyTensor:
         return self.read_box(tuple(map(range, self.shape)))
 
 
+Readable = StoredTensor | LazyTensor  # both have `dtype`, `shape`, `count`, `blocks`, `read` and `read_box`
+Opener = Callable[[], Readable]  # a `partial` of one can be sent to a worker
+
+
 def slabs(tensor: Readable, spread: int = 1) -> Iterator[Array]:
-    """The elements in C order, as flat arrays of a few megabytes that stay valid."""
+    """Yield the elements in C order, as flat arrays of a few megabytes. Unlike `blocks`, it never reuses an array."""
     most = max(_SLAB_BYTES // max(tensor.dtype.size, 2) // spread, 1)
     pending = [tuple(map(range, tensor.shape))] if tensor.count else []
     while pending:
@@ -89,7 +74,7 @@ def permuted(tensor: Readable, axes: tuple[int, ...]) -> Readable:
 
 
 def reshaped(tensor: Readable, shape: tuple[int, ...]) -> Readable:
-    """Unless its elements lie in their file in order, this reads the whole tensor."""
+    """Return the tensor in another shape. Unless its elements lie in order in their file, this reads all of it."""
     if shape == tensor.shape:
         return tensor
     if isinstance(tensor, StoredTensor) and tensor.strides == contiguous_strides(tensor.shape):
@@ -98,7 +83,7 @@ def reshaped(tensor: Readable, shape: tuple[int, ...]) -> Readable:
 
 
 def with_unit_axes(tensor: Readable, shape: tuple[int, ...]) -> Readable:
-    """`shape` differs from the tensor's only in axes of size 1."""
+    """Return the tensor in a shape that differs from its own only in axes of size 1, without reading it."""
     if shape == tensor.shape or not tensor.count:
         return reshaped(tensor, shape)
 

@@ -13,7 +13,7 @@ _ROUNDED_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+[0-9]+")
 
 
 def read_long_names(folder: Path) -> dict[str, str]:
-    """They become the names of new files, so they cannot lead into another folder."""
+    """Return each file's full name, by its short one. Slashes are replaced, as new files get these names."""
     path = folder / SHORT_NAMES_FILE
     long_names = {}
     for line in split_each_line(path) if os.path.exists(path) else ():

@@ -1,4 +1,4 @@
-"""The `.pkl` files of the original's predecessor, which hold a JSON list on each line. Real pickles are never run."""
+"""The `.pkl` files of mindstudio-probe's predecessor, with a JSON list on each line. Real pickles are never run."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import regular_file_size
+from msprobe.core.files.reading import read_error, regular_file_size
 from msprobe.formats.pickles.pickle_machine import Name
 from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES, load_pickle
 
@@ -14,7 +14,7 @@ _MAX_LINE_BYTES = 16 << 20
 
 
 def read_records(path: Path) -> Iterator[Any]:
-    """As they come, so that those ahead of a damaged line are not lost."""
+    """Yield a file's records one by one, so that those ahead of a damaged line are not lost."""
     try:
         size = regular_file_size(path)
         if not size:
@@ -28,11 +28,9 @@ def read_records(path: Path) -> Iterator[Any]:
                     yield json.loads(line) if line.strip() else None
                 except (ValueError, RecursionError):
                     cause = f"{path}, line {number}, is not UTF-8 JSON: {line.decode(errors='replace').strip():.200}"
-                    raise UserError(
-                        cause, remedy="copy the file again; a run that was killed cuts its last line"
-                    ) from None
+                    raise UserError(cause, "copy the file again; a run that was killed cuts its last line") from None
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}", remedy="check the path and its permissions") from None
+        raise read_error(path, error) from None
 
 
 def _pickled_records(path: Path, file: Any, size: int) -> Iterator[Any]:

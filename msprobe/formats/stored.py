@@ -1,4 +1,4 @@
-"""A tensor that lies in a file, and reading it in blocks whose memory does not grow with its size."""
+"""A tensor in a file, whatever the format, and reading it in blocks so that memory does not grow with its size."""
 
 import math
 import zipfile
@@ -26,6 +26,8 @@ _RUN_BYTES = 4096
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """Where and how a tensor's elements lie in a file. Every reader in `tensor_files/` returns these."""
+
     path: str
     dtype: Dtype
     shape: tuple[int, ...]
@@ -58,7 +60,7 @@ class StoredTensor:
         return math.prod(self.shape)
 
     def blocks(self, length: int = BLOCK) -> Iterator[Array]:
-        """The elements in C order, `length` at a time. The next block may overwrite the last."""
+        """Yield the elements in C order, `length` at a time. The next block may overwrite the last."""
         if not self.count:
             return
         axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
@@ -73,11 +75,12 @@ class StoredTensor:
             yield from map(self._decode, raw_blocks)
 
     def read(self) -> Array:
-        """The whole tensor, in memory."""
+        """Read the whole tensor into memory."""
         whole = next(self.blocks(self.count), None)
         return (self._decode(np.empty(0, self._raw)) if whole is None else whole).reshape(self.shape)
 
     def read_box(self, box: Box) -> Array:
+        """Read the elements at the given indices along each axis."""
         rising = [indices if indices.step > 0 else indices[::-1] for indices in box]
         axes = list(zip(rising, self.strides, strict=True))
         part = replace(
@@ -122,7 +125,7 @@ class StoredTensor:
     def _gather_slabs(
         self, file: BinaryIO, start: int, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Iterator[Array]:
-        """Flat runs of a strided tensor, in C order."""
+        """Yield the elements of a strided tensor in C order, as flat arrays of at most `_SLAB_BYTES`."""
         if math.prod(shape) * self.dtype.size <= _SLAB_BYTES:
             slab = np.empty(shape, self._raw)
             if not self._read_runs(file, start, strides, slab):
@@ -136,7 +139,7 @@ class StoredTensor:
             yield from self._gather_slabs(file, start + skipped * strides[axis] * self.dtype.size, part, strides)
 
     def _read_runs(self, file: BinaryIO, start: int, strides: tuple[int, ...], into: Array) -> bool:
-        """Where long runs of elements lie in order, reading each is faster than mapping the file. False if none do."""
+        """Fill `into` with one read for each contiguous run, or return False if runs are too short to beat mmap."""
         in_order = contiguous_strides(into.shape)
         outer = next(axis for axis in range(into.ndim + 1) if strides[axis:] == in_order[axis:])
         run = math.prod(into.shape[outer:]) * self.dtype.size
@@ -210,7 +213,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def widened(array: Array) -> Array:
-    """In a dtype that NumPy has by itself: bfloat16 and float8 become float32."""
+    """Return bfloat16 and float8 arrays as float32, which plain NumPy has, and any other array as it is."""
     return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
 
 
@@ -227,12 +230,12 @@ def _fill(file: BinaryIO, unfilled: memoryview) -> None:
 
 
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The stored elements from a view's first to its last."""
+    """Return how many stored elements a view spans, from its first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def regroup(runs: Iterator[Array], length: int) -> Iterator[Array]:
-    """Runs of any length as blocks of one length, since the two sides' blocks must line up."""
+    """Cut arrays of any length into blocks of one length, since the two sides' blocks must line up."""
     rest: Array | None = None
     for run in runs:
         if rest is not None and rest.size:

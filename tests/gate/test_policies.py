@@ -102,7 +102,7 @@ def test_an_entry_that_fits_no_row_is_reported(ruled, tmp_path):
     ("policy", "message"),
     [
         ("version: 2", "reads version 1"),
-        ("tolerance: []", "use tolerances"),
+        ("tolerance: []", 'did you mean "tolerances"?'),
         ("accept: [{match: x}]", 'no text under "reason"'),
         ("tolerances: [{match: x}]", "sets no limit"),
         ("tolerances: [{match: x, cosine: 99}]", "from 0 to 1"),

@@ -91,7 +91,7 @@ def _diff(paths: list[Path], _task: str) -> ExitStatus:
         dump, other = (a, b) if _is_dump(a) else (b, a)
         reason = "is not a dump" if os.path.exists(other) else "does not exist"
         raise UserError(f"{dump} is a dump, and {other} {reason}", remedy="name two configs, or two dumps")
-    found = _dump_differences(a, b) if _is_dump(a) else list(map(str, compare_settings(_effective(a), _effective(b))))
+    found = _dump_differences(a, b) if _is_dump(a) else compare_settings(_effective(a), _effective(b))
     console.say("\n".join(map(printable, found)) or "no setting differs")
     return ExitStatus.FAILED if found else ExitStatus.OK
 
@@ -114,7 +114,7 @@ def _dump_differences(a: Path, b: Path) -> list[str]:
     found: dict[str, None] = {}
     for pair in pairs or [(next(iter(ours.values())), next(iter(theirs.values())))]:
         shared = [key for key in pair[0] if key in pair[1]]
-        found |= dict.fromkeys(map(str, compare_settings(*({key: side[key] for key in shared} for side in pair))))
+        found |= dict.fromkeys(compare_settings(*({key: side[key] for key in shared} for side in pair)))
     return list(found)
 
 

@@ -95,7 +95,6 @@ def _measure_whole(
         *nonfinite,
         gain=projection(target, bench, norm),
         offset=sum(gaps) / count,
-        sign_flips=sum((t > 0) != (b > 0) for t, b in zip(target, bench, strict=True)),
         estimated=True,  # there are no tensor files for a closer look, and `local` and `spike` are not measured
         sketched=True,
     )

@@ -22,7 +22,7 @@ def differing_settings(target: Dump, bench: Dump) -> list[str]:
     if target.config and bench.config:
         shared = [key for key in target.config if key in bench.config]  # another task has another section
         found += compare_settings(*({key: side[key] for key in shared} for side in (target.config, bench.config)))
-    return list(map(str, found))
+    return found
 
 
 def reconcile_recorders(target: Dump, bench: Dump) -> list[str]:

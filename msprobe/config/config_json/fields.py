@@ -1,6 +1,5 @@
 """The kinds of value in a `config.json`. A check raises `ValueError` with what to write instead."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Collection
@@ -9,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
 from msprobe.config.config_json.number_ranges import MAX_NUMBER, RANGE, NumberRanges
+from msprobe.config.spelling import closest
 
 Summary = Literal["statistics", "md5", "xor"]
 _GRAPH_SUMMARIES = (
@@ -17,33 +17,25 @@ _GRAPH_SUMMARIES = (
 )
 
 
-def closest(word: object, choices: Collection[str]) -> str | None:
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(word)[:100].strip().lower(), by_lower_case, n=2)
-    # `L3` is as near to `L0` as to `L1`, and a guess between equals would mislead.
-    likeness = [difflib.SequenceMatcher(None, str(word)[:100].lower(), match).ratio() for match in close]
-    return by_lower_case[close[0]] if close and len(set(likeness)) == len(close) else None
-
-
-def suggestion(word: object, choices: Collection[str]) -> str:
+def suggest_choice(word: object, choices: Collection[str]) -> str:
     listed = ", ".join(f'"{choice}"' for choice in choices)
     close = closest(word, choices)
     return f'did you mean "{close}"? The choices are {listed}' if close else f"use one of {listed}"
 
 
-def _numbers(value: object) -> NumberRanges:
+def _parse_ranges(value: object) -> NumberRanges:
     if not isinstance(value, list | tuple | range):
         raise ValueError('make it a list, such as [3] or [0, "2-5"], or [] for all')
     return NumberRanges.parse(value)
 
 
-def _names(names: list[str]) -> list[str]:
+def _check_names(names: list[str]) -> list[str]:
     if not all(name.strip() for name in names):
         raise ValueError("remove the empty name")
     return [name.strip() for name in names]
 
 
-def _patterns(names: list[str]) -> list[str]:
+def _check_patterns(names: list[str]) -> list[str]:
     for name in names:
         if name.startswith("name-regex("):
             if not name.endswith(")"):
@@ -55,33 +47,33 @@ def _patterns(names: list[str]) -> list[str]:
     return names
 
 
-def _all_alone(words: list[str]) -> list[str]:
+def _check_data_mode(words: list[str]) -> list[str]:
     if "all" in words and set(words) != {"all"}:
         raise ValueError('write ["all"] alone, or leave "all" out')
     return words or ["all"]
 
 
-def _summary(value: object) -> object:
+def _check_summary_mode(value: object) -> object:
     words, choices = (value, _GRAPH_SUMMARIES) if isinstance(value, list) else ([value], get_args(Summary))
     for word in words:
         if word not in choices:
-            raise ValueError(suggestion(word, choices))
+            raise ValueError(suggest_choice(word, choices))
     return value or "statistics"
 
 
-def _limit(count: int) -> int:
+def _check_limit(count: int) -> int:
     if count < 1 and count != -1:
         raise ValueError("make it 1 or more, or -1 for no limit")
     return count
 
 
-def _ascending(bounds: list[float]) -> list[float]:
+def _check_bounds(bounds: list[float]) -> list[float]:
     if any(low >= high for low, high in itertools.pairwise(bounds)):
         raise ValueError("make each number greater than the one before it")
     return [int(bound) if bound.is_integer() else bound for bound in map(float, bounds)]
 
 
-def _place(path: str) -> str:
+def _check_path(path: str) -> str:
     if any(character < " " for character in path.strip()):
         raise ValueError(r"write / between folders: in JSON, \t and \n stand for control characters")
     return path.strip()
@@ -93,29 +85,29 @@ def _array(*kinds: dict[str, Any]) -> dict[str, Any]:
 
 NumberList = Annotated[
     NumberRanges,
-    PlainValidator(_numbers),
+    PlainValidator(_parse_ranges),
     PlainSerializer(NumberRanges.items),
     WithJsonSchema(
         _array({"type": "integer", "minimum": 0, "maximum": MAX_NUMBER}, {"type": "string", "pattern": RANGE})
     ),
 ]
-Names = Annotated[list[str], AfterValidator(_names)]
-Patterns = Annotated[Names, AfterValidator(_patterns)]
+Names = Annotated[list[str], AfterValidator(_check_names)]
+Patterns = Annotated[Names, AfterValidator(_check_patterns)]
 # The manual of 1.0.4 writes "" for no files.
 Files = Annotated[
     Names,
     BeforeValidator(lambda value: [] if value == "" else value),
     WithJsonSchema({"anyOf": [_array({"type": "string"}), {"const": ""}]}),
 ]
-DataMode = Annotated[list[Literal["all", "forward", "backward", "input", "output"]], AfterValidator(_all_alone)]
+DataMode = Annotated[list[Literal["all", "forward", "backward", "input", "output"]], AfterValidator(_check_data_mode)]
 SummaryMode = Annotated[
     Summary | list[str],
-    PlainValidator(_summary),
+    PlainValidator(_check_summary_mode),
     PlainSerializer(lambda value: value),
     WithJsonSchema({"anyOf": [{"enum": list(get_args(Summary))}, _array({"enum": list(_GRAPH_SUMMARIES)})]}),
 ]
-Limit = Annotated[int, AfterValidator(_limit), Field(json_schema_extra={"minimum": -1, "not": {"const": 0}})]
+Limit = Annotated[int, AfterValidator(_check_limit), Field(json_schema_extra={"minimum": -1, "not": {"const": 0}})]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=-1, le=65535)]
-Bounds = Annotated[list[Annotated[float, Field(ge=-(2**63), le=2**63 - 1)]], AfterValidator(_ascending)]
-Place = Annotated[str, AfterValidator(_place)]
+Bounds = Annotated[list[Annotated[float, Field(ge=-(2**63), le=2**63 - 1)]], AfterValidator(_check_bounds)]
+PathText = Annotated[str, AfterValidator(_check_path)]

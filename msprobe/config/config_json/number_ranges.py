@@ -11,13 +11,13 @@ RANGE = r"^\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?$"
 
 @dataclass(frozen=True, slots=True)
 class NumberRanges:
-    """No ranges means every number."""
+    """A set of whole numbers. Without any range, it selects every number."""
 
     ranges: tuple[range, ...] = ()  # ascending, and apart
 
     @classmethod
     def parse(cls, items: Iterable[object]) -> "NumberRanges":
-        """Raises `ValueError` with the remedy."""
+        """Parse and merge numbers and ranges. Raises `ValueError` with the remedy."""
         merged: list[range] = []
         for span in sorted(map(_span, items), key=lambda span: span.start):
             if merged and span.start <= merged[-1].stop:

@@ -10,7 +10,7 @@ _SECTIONS = ("run_ut", "acc_check")
 
 
 def load_replay_settings(path: Path | None) -> OnlineReplay:
-    """Whatever task the file names: one file often serves the recording and its replay."""
+    """Read the `run_ut` section, whatever task the file names: one file often serves a recording and its replay."""
     if path is None:
         return OnlineReplay()
     content = load_json(path, '{"task": "run_ut", "run_ut": {"white_list": []}}')

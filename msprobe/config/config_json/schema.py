@@ -1,4 +1,4 @@
-"""`config.json`: the keys of every generation of the original. The descriptions are what editors show."""
+"""The keys of `config.json`, from every version of mindstudio-probe. The descriptions are what editors show."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -12,8 +12,8 @@ from msprobe.config.config_json.fields import (
     Limit,
     Names,
     NumberList,
+    PathText,
     Patterns,
-    Place,
     Port,
     SummaryMode,
 )
@@ -72,17 +72,17 @@ class Statistics(Values):
 
 
 class Transport(Section):
-    nfs_path: Place = _key("", "A folder that both sides of an online check share. It overrides host and port.")
+    nfs_path: PathText = _key("", "A folder that both sides of an online check share. It overrides host and port.")
     host: str = _key("", "The address of the receiving side.")
     port: Port = _key(-1, "The port of the receiving side.")
-    tls_path: Place = _key("", "A folder with this side's key and certificate. Empty for plain TCP.")
+    tls_path: PathText = _key("", "A folder with this side's key and certificate. Empty for plain TCP.")
 
 
 class Tensors(Transport, Values):
     file_format: Literal["npy", "bin"] = _key("npy", "MindSpore graphs only: PyTorch tensors are saved as .pt.")
     backward_input: Files = _key([], "Level L2 only: saved gradients that drive a backward kernel.")
     online_run_ut: bool = _key(False, "Send calls to a checker in place of saving them.")
-    bench_path: Place = _key("", "An earlier md5 dump to check against while recording.")
+    bench_path: PathText = _key("", "An earlier md5 dump to check against while recording.")
     diff_nums: Limit = _key(1, "With bench_path: stop after this many differences. -1 for no limit.")
     custom_api: Names = _key([], "ACL graphs only: functions to record, by dotted path.")
 
@@ -97,7 +97,7 @@ class NanCheck(Filters):
 
 
 class DiffCheck(Values):
-    bench_path: Place = _key("", "An earlier md5 dump to check against while recording.")
+    bench_path: PathText = _key("", "An earlier md5 dump to check against while recording.")
     diff_nums: Limit = _key(1, "Stop after this many differences. -1 for no limit.")
 
 
@@ -119,7 +119,7 @@ class FreeBenchmark(Section):
 class Replay(Section):
     white_list: Names = _key([], "Replay only these APIs, such as conv2d. Empty for all.")
     black_list: Names = _key([], "Never replay these APIs.")
-    error_data_path: Place = _key("./", "Where the tensors of failed calls are saved.")
+    error_data_path: PathText = _key("./", "Where the tensors of failed calls are saved.")
 
 
 class OnlineReplay(Transport, Replay):
@@ -134,7 +134,7 @@ class GradProbe(Section):
 
 
 class Load(Section):
-    path: Place = Field(min_length=1, description="The dump to take inputs from.")
+    path: PathText = Field(min_length=1, description="The dump to take inputs from.")
     modules: Names = Field(min_length=1, description="The module calls whose inputs are replaced.")
     step: NumberList = _key(NumberRanges(), "The steps to take them from. Empty for the current one.")
     rank: NumberList = _key(NumberRanges(), "The ranks to take them from. Empty for the current one.")
@@ -145,7 +145,7 @@ class Config(Section):
     """What msprobe records. Only the section that `task` names is used."""
 
     task: Task = _key("statistics", "What to do with each call.")
-    dump_path: Place = _key("", "The folder to write into. A relative path starts at the working folder.")
+    dump_path: PathText = _key("", "The folder to write into. A relative path starts at the working folder.")
     rank: NumberList = _key(NumberRanges(), 'The ranks that record, such as [0, "2-5"]. Empty for all.')
     step: NumberList = _key(NumberRanges(), "The steps that record, counted from 0 by step(). Empty for all.")
     level: Literal["L0", "L1", "L2", "mix", "debug"] = _key(
@@ -162,7 +162,7 @@ class Config(Section):
     precision: Literal["low", "high"] = _key("low", "No effect: statistics are always summed in float32 or better.")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = _key(1234, "No effect: call seed_all().")
     is_deterministic: bool = _key(False, "No effect: call seed_all(mode=True).")
-    acl_config: Place = _key("", "Level L2 only: the ACL dump settings.")
+    acl_config: PathText = _key("", "Level L2 only: the ACL dump settings.")
     load: Load | None = _key(None, "Feed the inputs of an earlier dump into modules.")
 
     statistics: Statistics = Statistics()
@@ -183,6 +183,6 @@ class Config(Section):
         return section
 
     def effective(self) -> dict[str, Any]:
-        """Every setting that is in force, defaults included. It is a valid config itself."""
+        """Return every setting that is in force, defaults included. The result is a valid config itself."""
         idle: set[str] = {task for task in TASKS if task != self.task}
         return self.model_dump(by_alias=True, exclude=idle, exclude_none=True, warnings=False)

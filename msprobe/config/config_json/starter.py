@@ -33,7 +33,7 @@ def starter_config(task: str) -> dict[str, Any]:
 
 
 def as_json(config: dict[str, Any]) -> str:
-    """Indented, with each list of plain values on one line."""
+    """Return indented JSON, with each list of plain values on one line."""
     text = json.dumps(config, indent=2, ensure_ascii=False)
     return re.sub(
         r"\[\n(?:.*[^{\[\n]\n)*? *\]", lambda match: json.dumps(json.loads(match[0]), ensure_ascii=False), text

@@ -1,4 +1,4 @@
-"""From the content of a `config.json` to a `Config` and everything that is wrong with it, at once."""
+"""Validating the content of a `config.json`, and reporting all that is wrong with it at once."""
 
 import json
 import re
@@ -10,10 +10,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from msprobe.config.config_json.cross_checks import cross_check
-from msprobe.config.config_json.fields import closest, suggestion
+from msprobe.config.config_json.fields import suggest_choice
 from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Load, Section, Slice
 from msprobe.config.json_file import load_json
 from msprobe.config.remarks import Remark, Severity, describe_setting
+from msprobe.config.spelling import closest
 from msprobe.core.errors import UserError
 
 EXAMPLE = '{"task": "statistics", "dump_path": "./dump", "level": "L1"}'
@@ -39,9 +40,9 @@ class CheckedConfig(NamedTuple):
     config: Config  # where a key is at fault, it holds the default
     remarks: list[Remark]
 
-    def require(self, source: str, *stoppers: Severity) -> Config:
-        """Raises one `UserError` that names every error, and every remark of the other given severities."""
-        remarks = [remark for remark in self.remarks if remark.severity in (Severity.ERROR, *stoppers)]
+    def require(self, source: str, *also_fatal: Severity) -> Config:
+        """Return the config, or raise one `UserError` that names every error and every remark in `also_fatal`."""
+        remarks = [remark for remark in self.remarks if remark.severity in (Severity.ERROR, *also_fatal)]
         if not remarks:
             return self.config
         causes = [f"{source}: {describe_remark(remark)}" for remark in remarks]
@@ -50,11 +51,9 @@ class CheckedConfig(NamedTuple):
 
 
 def describe_remark(remark: Remark) -> str:
-    return (
-        f"{remark.cause}, which is valid, but msprobe cannot record with it"
-        if remark.severity is Severity.NOTE
-        else remark.cause
-    )
+    if remark.severity is Severity.NOTE:
+        return f"{remark.cause}, which is valid, but msprobe cannot record with it"
+    return remark.cause
 
 
 def check_config_file(path: Path, overrides: Mapping[str, object] | None = None) -> CheckedConfig:
@@ -62,7 +61,7 @@ def check_config_file(path: Path, overrides: Mapping[str, object] | None = None)
 
 
 def check_config(content: object, source: str, overrides: Mapping[str, object] | None = None) -> CheckedConfig:
-    """Raises `UserError` only when `content` is no such config at all."""
+    """Return the config with all remarks on it. Raises `UserError` only when `content` is no such config at all."""
     if not isinstance(content, dict):
         raise UserError(f"{source} does not hold a JSON object", remedy=f"write {EXAMPLE}")
     if not _ATB_KEYS.isdisjoint(content) and "dump_path" not in content:
@@ -90,18 +89,18 @@ def check_config(content: object, source: str, overrides: Mapping[str, object] |
             errors = failure.errors()
         for error in errors:
             place = error["loc"]
-            is_idle = place[0] in TASKS and place[0] != task and task in TASKS
+            is_unread = place[0] in TASKS and place[0] != task and task in TASKS
             if not (error["type"] == "missing" and _dotted(place) in faulty):  # it was there, and has been named
-                remarks.append(_worded(error, given, Severity.WARNING if is_idle else Severity.ERROR))
+                remarks.append(_remark_for(error, given, Severity.WARNING if is_unread else Severity.ERROR))
         for error in errors:
-            faulty |= _remove(given, error)
+            faulty |= _remove_faulty_key(given, error)
     if "task" not in faulty:
         remarks += [*cross_check(config, faulty), *_overlooked_sections(config)]
     return CheckedConfig(config, sorted(remarks, key=lambda remark: list(Severity).index(remark.severity)))
 
 
 def _without_blanks(node: Any, depth: int) -> Any:
-    """A copy without comments, and without the keys that the original takes for absent."""
+    """Return a copy without comments, and without the keys that mindstudio-probe takes for absent."""
     if isinstance(node, list) and depth < _DEEPEST:
         return [_without_blanks(item, depth + 1) for item in node]
     if not isinstance(node, dict) or depth >= _DEEPEST:
@@ -110,13 +109,13 @@ def _without_blanks(node: Any, depth: int) -> Any:
         key: _without_blanks(value, depth + 1)
         for key, value in node.items()
         if not re.match(COMMENT, key)
-        and (value is not None or key not in _known_keys(depth))
+        and (value is not None or key not in _nullable_keys(depth))
         and not (value == "" and key in ("task", "level", "dump_path"))
     }
 
 
-def _known_keys(depth: int) -> set[str]:
-    """Those that may be null. A null section is a slip, and a misspelt key is one whatever it holds."""
+def _nullable_keys(depth: int) -> set[str]:
+    """Return the keys that may be null. A null section is a mistake, and so is a misspelt key whatever it holds."""
     if depth == 0:
         return set(_keys(Config)) - set(TASKS)
     return {key for model in _SECTIONS.values() for key in _keys(model)} | set(_keys(Slice))
@@ -133,8 +132,8 @@ def _dotted(place: tuple[int | str, ...]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
 
 
-def _remove(given: dict[str, Any], error: ErrorDetails) -> set[str]:
-    """Takes the key at fault out of `given`, and returns the keys whose value is now unknown."""
+def _remove_faulty_key(given: dict[str, Any], error: ErrorDetails) -> set[str]:
+    """Take the key at fault out of `given`, and return the keys whose value is now unknown."""
     first, *rest = map(str, error["loc"])
     if first in _SECTIONS and rest and error["type"] != "missing":
         given.get(first, {}).pop(rest[0], None)
@@ -147,15 +146,15 @@ def _remove(given: dict[str, Any], error: ErrorDetails) -> set[str]:
     return {prefix + key, prefix + (meant or key), *(f"{key}.{name}" for name in inner)}
 
 
-def _worded(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> Remark:
+def _remark_for(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> Remark:
     place, kind, context = error["loc"], error["type"], error.get("ctx", {})
-    cause = (
-        f'"{_dotted(place)}" is not given' if kind == "missing" else describe_setting(_dotted(place), error["input"])
-    )
+    key = _dotted(place)
+    cause = f'"{key}" is not given' if kind == "missing" else describe_setting(key, error["input"])
     if kind == "extra_forbidden":
-        cause, remedy = f"{cause}, but there is no such key", _right_key(place, given.get("task", "statistics"))
+        cause += ", but there is no such key"
+        remedy = _remedy_for_unknown_key(place, given.get("task", "statistics"))
     elif kind == "literal_error":
-        remedy = suggestion(error["input"], re.findall(r"'([^']*)'", context["expected"]))
+        remedy = suggest_choice(error["input"], re.findall(r"'([^']*)'", context["expected"]))
     elif kind == "value_error":
         remedy = str(context["error"])
     else:
@@ -165,7 +164,7 @@ def _worded(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> R
     return Remark(severity, cause, remedy)
 
 
-def _right_key(place: tuple[int | str, ...], task: object) -> str:
+def _remedy_for_unknown_key(place: tuple[int | str, ...], task: object) -> str:
     key = str(place[-1])
     model = Config if len(place) == 1 else _SECTIONS[str(place[0])] if len(place) == 2 else Slice
     owners = [name for name, section in _SECTIONS.items() if key in _keys(section)]
@@ -183,9 +182,9 @@ def _right_key(place: tuple[int | str, ...], task: object) -> str:
 
 
 def _overlooked_sections(config: Config) -> list[Remark]:
-    """Idle sections are normal. One that was edited while the task's own was not is a task that was not switched."""
-    given, stock = config.model_dump(warnings=False), Config().model_dump(warnings=False)
-    edited = [task for task in TASKS if given[task] != stock[task]]
+    """Warn if another task's section was edited and the task's own was not: `task` was probably not switched."""
+    given, defaults = config.model_dump(warnings=False), Config().model_dump(warnings=False)
+    edited = [task for task in TASKS if given[task] != defaults[task]]
     return [
         Remark(
             Severity.WARNING,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from types import TracebackType
 from typing import BinaryIO
 
 from msprobe.core.errors import MsprobeError, ToolError, UserError
@@ -26,7 +25,7 @@ def write_error(what: str, error: OSError, remedy: str) -> MsprobeError:
 
 @contextmanager
 def writing_into(folder: Path) -> Iterator[None]:
-    """Makes the folder, and turns a failure to write there into a message."""
+    """Create the folder, and turn an `OSError` in the `with` block into an error for the user."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -39,7 +38,7 @@ def writing_into(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """For a file that is derived from another, and so may take the place of an earlier one. It appears whole."""
+    """Open a draft for writing, which replaces `path` once the `with` block succeeds."""
     draft = path.with_name(f"{_DRAFTS}{os.getpid()}-{os.urandom(4).hex()}")
     try:
         with draft.open("xb") as file:
@@ -58,29 +57,27 @@ class ResultFolder:
     """
 
     def __init__(self, folder: Path, cleans_up: bool = False) -> None:
-        """With `cleans_up`, it removes the drafts of runs that were killed."""
+        """With `cleans_up`, entering the block removes the drafts of runs that were killed."""
         self.folder, self._cleans_up = folder, cleans_up
         self._staged: dict[Path, Path] = {}
 
     def __enter__(self) -> "ResultFolder":
         with writing_into(self.folder):
             for stamp in unfinished_stamps(self.folder) if self._cleans_up else ():
-                _sweep(self.folder / f"{_DRAFTS}{stamp}")
+                _remove_stale_drafts(self.folder / f"{_DRAFTS}{stamp}")
             self._claim_stamp()
             self._lock = (self._drafts / _LOCK).open("wb")
         _try_to_lock(self._lock)
         return self
 
     def stage(self, stem: str, extension: str) -> tuple[Path, Path]:
-        """Where to write now, and where that file will appear: `STEM_STAMP.EXTENSION`."""
+        """Return the draft to write now, and the path under which it will appear: `STEM_STAMP.EXTENSION`."""
         # A neutral name: what a killed run leaves behind must not match a gate's `compare_result_*`.
         draft = self._drafts / f"{len(self._staged)}.part"
         self._staged[draft] = self.folder / f"{stem}_{self.stamp}.{extension}"
         return draft, self._staged[draft]
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
             if error is None:
                 self._publish()
@@ -126,17 +123,17 @@ class ResultFolder:
 
 
 def is_half_published(table: Path, output: Path) -> bool:
-    """Whether its run was killed while it moved its files into `output`, or is doing that now."""
+    """Say whether the table's run has moved only some of its files into `output`: it was killed, or is not done."""
     return any((output / f"{_DRAFTS}{table.stem.rpartition('_')[2]}").glob("*.part"))
 
 
 def unfinished_stamps(output: Path) -> list[str]:
-    """The time stamps of the runs that were killed while they wrote into `output`, or are writing now."""
+    """Return the time stamps of the runs that were killed while they wrote into `output`, or are writing now."""
     return [drafts.name.removeprefix(_DRAFTS) for drafts in output.glob(f"{_DRAFTS}{'[0-9]' * 14}")]
 
 
-def _sweep(drafts: Path) -> None:
-    """A run that is alive holds its lock. Drafts stay if some of their run's files are out, as the sign of that."""
+def _remove_stale_drafts(drafts: Path) -> None:
+    """Remove the drafts unless their run still holds its lock, or they are the sign of a half-published run."""
     with suppress(OSError), (drafts / _LOCK).open("rb+") as lock:
         if _try_to_lock(lock) and not any(drafts.parent.rglob(f"*_{drafts.name.removeprefix(_DRAFTS)}.*")):
             shutil.rmtree(drafts)

@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 
 def user_path(path: PathLike) -> Path:
-    """A path as a person types it: `~` is the home folder."""
+    """Return a path that a user typed, with `~` expanded. Raises `UserError` if it cannot be a usable path."""
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise UserError(f"{os.fspath(path)!r} is not a path", remedy="check that the variable that holds it is set")
     expanded = Path(os.path.expanduser(path))
@@ -29,11 +29,15 @@ def optional_path(path: PathLike | None) -> Path | None:
 
 
 def regular_file_size(path: PathLike) -> int:
-    """The size in bytes. Raises `OSError` for anything but a regular file."""
+    """Return a file's size in bytes. Raises `OSError` for anything but a regular file."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(0, "Not a regular file")
     return status.st_size
+
+
+def read_error(path: Path, error: OSError) -> UserError:
+    return UserError(f"cannot read {path}: {error.strerror or error}", remedy="check the path and its permissions")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -42,7 +46,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
         if size <= limit:
             return path.read_bytes()
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}", remedy="check the path and its permissions") from None
+        raise read_error(path, error) from None
     raise UserError(
         f"{path} holds {size:,} bytes, and the limit for this kind of file is {limit:,}",
         remedy="check that this is the file you meant",

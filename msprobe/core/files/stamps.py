@@ -11,7 +11,10 @@ Stamp = tuple[tuple[int, ...], ...]  # of each file: its size, and when its cont
 def run_if_changed(
     function: str, arguments: Any, files: Sequence[str], known: Stamp | None
 ) -> tuple[Stamp, Any] | None:
-    """None if they have not. The stamp comes first, so a file that changes as it is read counts as changed."""
+    """Return the files' stamp and the function's result, or None without calling it if the stamp is `known`.
+
+    The stamp is taken first, so a file that changes while it is read counts as changed next time.
+    """
     try:
         stamp = tuple((status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files))
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Scripts in a folder that the user named for that purpose. Nothing else that a user gives is ever run."""
+"""Loading the scripts in a folder that the user named for that purpose. No other file of a user's is ever run."""
 
 import importlib.util
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from msprobe.core.errors import UserError
 
 
 def find_scripts(folder: Path, prefix: str) -> dict[str, str]:
-    """Their paths, by what follows `prefix` in their names."""
+    """Return the paths of the scripts whose names start with `prefix`, by the rest of their names."""
     paths = [path for suffix in ("pyc", "py") for path in sorted(folder.glob(f"{prefix}*.{suffix}"))]
     return {path.stem.removeprefix(prefix): str(path.absolute()) for path in paths}
 

@@ -1,1 +1,1 @@
-"""An import path of the original."""
+"""An import path of mindstudio-probe."""

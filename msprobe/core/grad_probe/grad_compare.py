@@ -1,4 +1,4 @@
-"""Where the original keeps `GradComparator`. Nothing in `core` depends on it."""
+"""mindstudio-probe's import path for `GradComparator`. Nothing in `core` depends on it."""
 
 from msprobe.gradients.comparator import GradComparator
 

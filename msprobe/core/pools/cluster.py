@@ -1,4 +1,4 @@
-"""The pool's work on a Dask cluster. Workers read the files themselves, and return only small records."""
+"""A `Pool` that runs on a Dask cluster. Workers read the files themselves, and return only small records."""
 
 import contextlib
 import logging
@@ -38,15 +38,17 @@ class ClusterPool:
             import distributed
         except ImportError:
             raise UserError("a cluster needs Dask", remedy='pip install "dask[distributed]"') from None
-        self._lost_with_its_worker = distributed.KilledWorker
+        self._worker_lost_error = distributed.KilledWorker
         with self._exits:
             if isinstance(self._scheduler, distributed.Client):
                 self._client = self._scheduler
             else:
-                self._exits.enter_context(_without_dask_tracebacks())
+                logger = logging.getLogger("distributed.client")  # it logs a traceback for errors that we report
+                self._exits.callback(setattr, logger, "disabled", logger.disabled)
+                logger.disabled = True
                 self._client = _connect(self._scheduler)
                 self._exits.callback(_try_briefly, self._client.close)
-            self._ask(self._check_workers)
+            self._ask_scheduler(self._check_workers)
             self._exits = self._exits.pop_all()
         return self
 
@@ -54,7 +56,7 @@ class ClusterPool:
         self._exits.close()
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
-        """The scheduler hands a lost worker's batch to another. One that is lost again and again is taken apart."""
+        """Run tasks as `Pool.run` does. A batch that kills worker after worker is split into single tasks."""
         waiting = deque(sorted(range(len(tasks)), key=lambda index: -tasks[index].size))
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
         pending: dict[Any, list[int]] = {}
@@ -68,7 +70,7 @@ class ClusterPool:
         try:
             submit(list(iter(lambda: take_batch(waiting, tasks), [])))
             while pending:
-                future = self._next(finished, lambda: max(tasks[batch[0]].size for batch in pending.values()))
+                future = self._wait_for_next(finished, lambda: max(tasks[batch[0]].size for batch in pending.values()))
                 if future is None:
                     silent = Failure("no worker of the cluster finished it in time (see --timeout)", worker_lost=True)
                     yield from ((index, silent) for batch in pending.values() for index in batch)
@@ -84,8 +86,8 @@ class ClusterPool:
             if pending and self._client.status == "running":
                 _try_briefly(lambda: self._client.cancel(list(pending)))
 
-    def _next(self, finished: "queue.SimpleQueue[Any]", largest_size: Callable[[], int]) -> Any:
-        """None when nothing has finished for as long as the largest task may take."""
+    def _wait_for_next(self, finished: "queue.SimpleQueue[Any]", largest_size: Callable[[], int]) -> Any:
+        """Return the next finished future, or None if none finishes in the time that the largest task may take."""
         begun = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
@@ -93,80 +95,81 @@ class ClusterPool:
                 self._has_gone_silent = False
                 return future
             if self._client.status != "running":
-                raise _lost(_DISCONNECTED)
+                raise _cluster_error(_DISCONNECTED)
             if time.monotonic() - begun > self._timeout * (1 + largest_size() / 1e9):
-                if not self._ask(self._client.nthreads):
-                    raise _lost(f"the Dask cluster has had no worker for {self._timeout:.0f} s")
+                if not self._ask_scheduler(self._client.nthreads):
+                    raise _cluster_error(f"the Dask cluster has had no worker for {self._timeout:.0f} s")
                 if self._has_gone_silent:  # each table to come would wait as long
-                    raise _lost("the Dask cluster's workers finish nothing any more (see --timeout)")
+                    raise _cluster_error("the Dask cluster's workers finish nothing any more (see --timeout)")
                 self._has_gone_silent = True
                 return None
 
-    def _ask(self, question: Callable[[], Answer]) -> Answer:
+    def _ask_scheduler(self, question: Callable[[], Answer]) -> Answer:
         seconds = max(self._timeout, _CONNECT_TIMEOUT)
         try:
             return _within(seconds, question)
         except futures.TimeoutError:
-            raise _lost(f"the Dask scheduler or one of its workers has not answered for {seconds:.0f} s") from None
+            cause = f"the Dask scheduler or one of its workers has not answered for {seconds:.0f} s"
+            raise _cluster_error(cause) from None
         except (OSError, futures.CancelledError):
-            raise _lost(_DISCONNECTED) from None
+            raise _cluster_error(_DISCONNECTED) from None
 
     def _result(self, future: Any) -> list[Any] | None:
         try:
             outcomes: list[Any] | str = _within(self._timeout + _CONNECT_TIMEOUT, future.result)
-        except self._lost_with_its_worker:
+        except self._worker_lost_error:
             return None
         except Exception as error:
             if self._client.status != "running":
-                raise _lost(_DISCONNECTED) from None
-            self._ask(self._check_workers)  # one that joined late may not even be able to load the task
-            raise _lost(f"the Dask cluster failed: {error!r:.300}") from None
+                raise _cluster_error(_DISCONNECTED) from None
+            self._ask_scheduler(self._check_workers)  # one that joined late may not even be able to load the task
+            raise _cluster_error(f"the Dask cluster failed: {error!r:.300}") from None
         if isinstance(outcomes, str):
-            raise _unfit([outcomes])
+            raise _setup_error([outcomes])
         return outcomes
 
     def _check_workers(self) -> None:
-        """By functions of the standard library, which a worker without msprobe can run too."""
+        """Check each worker's version and paths, by standard library functions, which run without msprobe too."""
         versions = self._client.run(pkgutil.resolve_name, "msprobe:__version__", on_error="return")
-        sights = {path: self._client.run(os.access, path, os.R_OK, on_error="return") for path in self._paths}
+        access = {path: self._client.run(os.access, path, os.R_OK, on_error="return") for path in self._paths}
         workers = self._client.sync(self._client.scheduler.identity)["workers"]
-        complaints = [
-            f"the worker {_named(address, workers.get(address, {}).get('name'))} {complaint}"
+        faults = [
+            f"the worker {_worker_name(address, workers.get(address, {}).get('name'))} {fault}"
             for address, version in versions.items()
             if not isinstance(version, OSError)  # it has just died
-            and (complaint := _complaint(version, __version__, [p for p in sights if sights[p].get(address) is False]))
+            and (fault := _setup_fault(version, __version__, [p for p in access if access[p].get(address) is False]))
         ]
-        if complaints:
-            raise _unfit(complaints)
+        if faults:
+            raise _setup_error(faults)
         if not versions:
             logging.getLogger("msprobe").warning("the Dask cluster has no worker yet; waiting %.0f s", self._timeout)
 
 
 class _Batch:
-    """No tuple, so that Dask does not look for its own keys and tasks among the arguments."""
+    """The tasks for one worker. It is not a tuple, in which Dask would look for its own keys and tasks."""
 
     def __init__(self, function: str, arguments: list[tuple[Any, ...]], paths: list[str]) -> None:
         self.function, self.arguments, self.paths, self.version = function, arguments, paths, __version__
 
 
 def _run_batch(batch: _Batch) -> list[Any] | str:
-    """In a worker. Text says why this worker is unfit."""
+    """Run a batch in a worker, and return its results, or else a sentence on why this worker cannot run it."""
     from distributed import get_worker
 
     unseen = [path for path in batch.paths if not os.access(path, os.R_OK)]
-    if complaint := _complaint(__version__, batch.version, unseen):
-        return f"the worker {_named(get_worker().address, get_worker().name)} {complaint}"
+    if fault := _setup_fault(__version__, batch.version, unseen):
+        return f"the worker {_worker_name(get_worker().address, get_worker().name)} {fault}"
     function = pkgutil.resolve_name(batch.function)
     return [result_or_failure(function, arguments) for arguments in batch.arguments]
 
 
-def _complaint(version: object, wanted: str, unseen: list[str]) -> str | None:
+def _setup_fault(version: object, wanted: str, unseen: list[str]) -> str | None:
     if version != wanted:
         return f"runs msprobe {version}, and not {wanted}" if isinstance(version, str) else "cannot import msprobe"
     return f"cannot see {unseen[0]}" if unseen else None
 
 
-def _named(address: str, name: object) -> str:
+def _worker_name(address: str, name: object) -> str:
     return address if name in (None, address) else f"{name} ({address})"
 
 
@@ -187,7 +190,7 @@ def _connect(scheduler: object) -> Any:
 
 
 def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
-    """Dask's calls wait for ever on a peer that is frozen. So would an executor's thread at exit."""
+    """Call a function with a time limit. Dask waits for ever on a frozen peer, and so would an executor at exit."""
     answer: futures.Future[Answer] = futures.Future()
 
     def work() -> None:
@@ -205,21 +208,11 @@ def _try_briefly(cleanup: Callable[[], object]) -> None:
         _within(_CONNECT_TIMEOUT, cleanup)
 
 
-@contextlib.contextmanager
-def _without_dask_tracebacks() -> Iterator[None]:
-    logger = logging.getLogger("distributed.client")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
-
-
-def _unfit(complaints: list[str]) -> UserError:
-    more = [f"and {len(complaints) - 5:,} more"] * (len(complaints) > 5)
+def _setup_error(faults: list[str]) -> UserError:
+    more = f"; and {len(faults) - 5:,} more" if len(faults) > 5 else ""
     remedy = "give each worker this version of msprobe, and the dumps under the same paths"
-    return UserError("; ".join([*complaints[:5], *more]), remedy)
+    return UserError("; ".join(faults[:5]) + more, remedy)
 
 
-def _lost(cause: str) -> ToolError:
+def _cluster_error(cause: str) -> ToolError:
     return ToolError(cause, remedy="start the cluster again, and repeat the command with --resume")

@@ -46,7 +46,7 @@ class Task(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Stands in for the result of a task that raised, or whose worker was lost."""
+    """The result of a task that raised, or whose worker was lost."""
 
     reason: str
     worker_lost: bool = False
@@ -66,7 +66,7 @@ def require_jobs(jobs: object) -> None:
 
 
 def usable_cpus() -> int:
-    """The CPUs that this process may use: in a container, often far fewer than the machine has."""
+    """Return how many CPUs this process may use: in a container, often far fewer than the machine has."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for quota_files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):  # no such cgroup version, or the quota is "max"
@@ -78,7 +78,7 @@ def usable_cpus() -> int:
 
 
 class WorkerPool:
-    """Workers start when there is work, and stay until the `with` block ends."""
+    """A `Pool` of local processes. They start when there is work, and stay until the `with` block ends."""
 
     def __init__(
         self, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, max_lost: int = _MAX_LOST_WORKERS
@@ -89,7 +89,7 @@ class WorkerPool:
         self._workers: list[_Worker] = []
         self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
         self._lost = 0
-        self._retried: set[int | None] = set()  # of the tasks in hand
+        self._retried: set[int | None] = set()  # task indices of the current `run`
 
     def __enter__(self) -> "WorkerPool":
         return self
@@ -99,13 +99,13 @@ class WorkerPool:
             self._workers.pop().stop()
 
     def start_early(self, function: str) -> None:
-        """A few workers import `function`, while this process still prepares their tasks."""
+        """Start a few workers and have them import `function`, while this process still prepares their tasks."""
         for number in range(len(self._workers), min(self._jobs, _EARLY_WORKERS)):
             self._workers.append(_Worker(self._replies, number))
             self._workers[-1].send(function, [], [])
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
-        for abandoned in [worker for worker in self._workers if worker.owed]:  # its replies are an earlier run's
+        for abandoned in [worker for worker in self._workers if worker.unanswered]:  # busy for an earlier run
             self._workers.remove(abandoned)
             abandoned.stop()
         self._retried.clear()
@@ -117,7 +117,7 @@ class WorkerPool:
             while waiting and (worker := self._idle_worker()):
                 batch = take_batch(waiting, tasks)
                 worker.send(function, batch, [tasks[index].arguments for index in batch])
-            busy = [worker for worker in self._workers if worker.owed]
+            busy = [worker for worker in self._workers if worker.unanswered]
             if not busy:
                 return
             slowest = min(busy, key=lambda worker: self._seconds_left(worker, tasks))
@@ -126,53 +126,51 @@ class WorkerPool:
             except queue.Empty:
                 if self._seconds_left(slowest, tasks) <= 0:
                     seconds = time.monotonic() - slowest.last_heard
-                    yield from self._lose(slowest, waiting, f"timed out after {seconds:.0f} s (see --timeout)")
+                    yield from self._drop(slowest, waiting, f"timed out after {seconds:.0f} s (see --timeout)")
                 continue
             if worker not in self._workers:
                 continue
             worker.last_heard = time.monotonic()
             if reply is _ENDED:
-                yield from self._lose(worker, waiting, None)
+                yield from self._drop(worker, waiting, None)
             elif worker.started:
-                yield worker.owed.popleft(), reply
+                yield worker.unanswered.popleft(), reply
             else:
                 worker.started = True
 
     def _idle_worker(self) -> "_Worker | None":
-        idle = next((worker for worker in self._workers if not worker.owed), None)
+        idle = next((worker for worker in self._workers if not worker.unanswered), None)
         if idle is None and len(self._workers) < self._jobs:
             idle = _Worker(self._replies, min(set(range(self._jobs)) - {worker.number for worker in self._workers}))
             self._workers.append(idle)
         return idle
 
     def _seconds_left(self, worker: "_Worker", tasks: Sequence[Task]) -> float:
-        allowed = self._timeout * (1 + tasks[worker.owed[0]].size / 1e9) if worker.started else _START_TIMEOUT
+        allowed = self._timeout * (1 + tasks[worker.unanswered[0]].size / 1e9) if worker.started else _START_TIMEOUT
         return worker.last_heard + allowed - time.monotonic()
 
-    def _lose(self, worker: "_Worker", waiting: deque[int], how: str | None) -> Iterator[tuple[int, Failure]]:
-        """Fail the task in hand, or try it once more, and give the rest of its batch to other workers."""
+    def _drop(self, worker: "_Worker", waiting: deque[int], cause: str | None) -> Iterator[tuple[int, Failure]]:
+        """Stop a lost worker, fail or retry the task that it was running, and queue the rest of its batch again."""
         self._workers.remove(worker)
         self._lost += 1
-        ending = worker.stop(grace=0 if how else 2)  # its pipe closes before it exits, and a kill would hide why
-        if (
-            how is None
-            and worker.was_killed
-            and (first := worker.owed[0] if worker.owed else None) not in self._retried
-        ):
-            self._retried.add(first)  # SIGKILL comes from outside, mostly for want of memory, and may not come again
-            waiting.extendleft(reversed(worker.owed))
+        ending = worker.stop(grace=0 if cause else 2)  # its pipe closes before it exits, and a kill would hide why
+        running = worker.unanswered[0] if worker.unanswered else None
+        if cause is None and worker.process.returncode == -9 and running not in self._retried:
+            self._retried.add(running)  # SIGKILL comes from outside, mostly when memory is short, and may not recur
+            waiting.extendleft(reversed(worker.unanswered))
             return
         if not worker.started:
             raise ToolError(
-                f"a worker process {how or ending} while it was starting",
+                f"a worker process {cause or ending} while it was starting",
                 remedy=f"check that `{sys.executable} -m msprobe --version` runs, or lower --jobs if memory is short",
             )
-        if worker.owed:
-            yield worker.owed.popleft(), Failure(f"its worker process {how or ending}", worker_lost=True)
-            waiting.extendleft(reversed(worker.owed))
+        if worker.unanswered:
+            yield worker.unanswered.popleft(), Failure(f"its worker process {cause or ending}", worker_lost=True)
+            waiting.extendleft(reversed(worker.unanswered))
 
 
 def take_batch(waiting: deque[int], tasks: Sequence[Task]) -> list[int]:
+    """Pop the next tasks for one worker: one large task, or several small ones."""
     batch: list[int] = []
     size = 0
     while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_TASKS:
@@ -186,12 +184,12 @@ class _Worker:
 
     def __init__(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]", number: int) -> None:
         self.number = number
-        self.owed: deque[int] = deque()
+        self.unanswered: deque[int] = deque()
         self.started = False
         self.last_heard = time.monotonic()
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `stop`)
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -202,49 +200,45 @@ class _Worker:
             raise ToolError(f"cannot start a worker process: {error}", remedy="lower --jobs") from error
         threading.Thread(target=self._listen, args=(replies,), daemon=True).start()
 
-    @property
-    def was_killed(self) -> bool:
-        return self._process.returncode == -9
-
     def send(self, function: str, indices: list[int], arguments: list[tuple[Any, ...]]) -> None:
-        self.owed.extend(indices)
+        self.unanswered.extend(indices)
         self.last_heard = time.monotonic()
         message = pickle.dumps((function, arguments))
         if len(message) <= _PIPE_BYTES:
             self._write(message)
-        else:  # a frozen worker would block this thread, which is the one that keeps the time
+        else:  # a frozen worker would block this thread, which watches the timeouts
             threading.Thread(target=self._write, args=(message,), daemon=True).start()
 
     def stop(self, grace: float = 0) -> str:
-        """Kill the process if it still runs after `grace` seconds, and say how it ended."""
-        assert self._process.stdin
+        """Kill the process if it still runs after `grace` seconds, and say cause it ended."""
+        assert self.process.stdin
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(grace)
+                self.process.wait(grace)
         finally:
-            self._process.kill()
+            self.process.kill()
         with contextlib.suppress(OSError):
-            self._process.stdin.close()
+            self.process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):  # on a dead network mount, not even SIGKILL ends it
-            self._process.wait(timeout=5)
+            self.process.wait(timeout=5)
         with self._log:
             self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        status = self._process.returncode or 0
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        status = self.process.returncode or 0
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return f"{ending} ({last_words})" if last_words else ending
+        return f"{ending} ({last_line})" if last_line else ending
 
     def _write(self, message: bytes) -> None:
-        assert self._process.stdin
+        assert self.process.stdin
         with contextlib.suppress(OSError, ValueError):  # it has died, which the listener reports, or was stopped
-            self._process.stdin.write(message)
-            self._process.stdin.flush()
+            self.process.stdin.write(message)
+            self.process.stdin.flush()
 
     def _listen(self, replies: "queue.SimpleQueue[tuple[_Worker, Any]]") -> None:
-        assert self._process.stdout
-        with self._process.stdout as stream:
+        assert self.process.stdout
+        with self.process.stdout as stream:
             try:
-                # Start-up hooks in the environment may have printed something before the worker's first word.
+                # Start-up hooks in the environment may have printed something before the worker's greeting.
                 if any(line.endswith(b"msprobe worker\n") for line in stream):
                     replies.put((self, None))
                 while True:

@@ -1,4 +1,4 @@
-"""The other end of `WorkerPool`: batches of tasks come in on standard input, and results leave on standard output."""
+"""A worker process of `WorkerPool`. It reads batches of tasks from standard input, and replies on standard output."""
 
 import os
 import pickle
@@ -44,7 +44,7 @@ def result_or_failure(function: Callable[..., Any], arguments: tuple[Any, ...]) 
 
 
 def _receive(batches: "queue.SimpleQueue[Any]") -> None:
-    """Runs beside the work, so that the worker ends with its parent even in the middle of a task."""
+    """Queue incoming batches, and exit when the parent closes the pipe, even in the middle of a task."""
     try:
         with open(0, "rb") as stream:
             while True:

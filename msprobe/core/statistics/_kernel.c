@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
     Py_ssize_t dropped, masks, target_nonfinite, bench_nonfinite, nonfinite_mismatches;
-} Oddities;
+} SpecialCounts;
 
 /* Truth as 0.0 or 1.0: compilers vectorise arithmetic on these, but not a mix of doubles and int flags. */
 #define IS(condition) ((condition) ? 1.0 : 0.0)
@@ -31,7 +31,7 @@ INLINE double is_lowest(double x, double bottom) {
 }
 
 /* Counts non-finite elements and mask constants, and turns those that are to be left out into zeros. */
-INLINE void drop_oddities(double *restrict target, double *restrict bench, Options options, Oddities *found) {
+INLINE void drop_special(double *restrict target, double *restrict bench, Options options, SpecialCounts *found) {
     double dropped = 0, masks = 0, target_nonfinite = 0, bench_nonfinite = 0, mismatches = 0;
     double bottom = options.infinity_is_mask ? -INFINITY : -DBL_MAX;
     double can_mask = IS(options.mask_tolerance > 0), drop_masks = IS(options.drop_masks);
@@ -94,25 +94,25 @@ INLINE Segment add_segment(const double *restrict target, const double *restrict
 
 FOR_EACH_CPU
 static void add_block(const void *target, int target_code, const void *bench, int bench_code, Py_ssize_t count,
-                      Options options, Lanes *result, Segment *segments, Oddities *found) {
+                      Options options, Lanes *result, Segment *segments, SpecialCounts *found) {
     double t[SEGMENT], b[SEGMENT];
     Lanes total = {0};
-    int odd = 0; /* oddities come in runs, so after one the next segment is cleaned without a first try */
+    int special = 0; /* special values come in runs, so after one the next segment is cleaned at once */
     for (Py_ssize_t start = 0; start < count; start += SEGMENT, segments++) {
         int length = count - start < SEGMENT ? (int)(count - start) : SEGMENT;
         widen(target, target_code, start, length, t);
         widen(bench, bench_code, start, length, b);
-        if (!odd) {
+        if (!special) {
             Lanes attempt = total;
             *segments = add_segment(t, b, options.zero_guard, &attempt);
-            odd = !(segments->gap_squares < INFINITY && segments->bench_peak < -MASK_CEILING);
-            if (!odd) total = attempt;
+            special = !(segments->gap_squares < INFINITY && segments->bench_peak < -MASK_CEILING);
+            if (!special) total = attempt;
         }
-        if (odd) {
+        if (special) {
             Py_ssize_t before = found->dropped + found->masks;
-            drop_oddities(t, b, options, found);
+            drop_special(t, b, options, found);
             *segments = add_segment(t, b, options.zero_guard, &total);
-            odd = found->dropped + found->masks > before;
+            special = found->dropped + found->masks > before;
         }
     }
     *result = total;
@@ -130,7 +130,7 @@ static PyObject *sum_block(const void *target, int target_code, const void *benc
                            Options options) {
     Lanes lanes;
     Segment segments[MAX_SEGMENTS], all = {0};
-    Oddities found = {0};
+    SpecialCounts found = {0};
     add_block(target, target_code, bench, bench_code, count, options, &lanes, segments, &found);
 
     Py_ssize_t segment_count = (count + SEGMENT - 1) / SEGMENT, live_segments = 0, kept = count - found.dropped;

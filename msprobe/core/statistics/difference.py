@@ -7,7 +7,7 @@ from msprobe.core.statistics.sums import Sums
 
 
 class Deviation(NamedTuple):
-    """How the target strays from the bench, in the terms that judging needs. Mask constants are left out."""
+    """The size and shape of the target's error against the bench, for diagnosis. Mask constants are left out."""
 
     rms: float  # of target minus bench
     scale: float  # RMS of the bench
@@ -22,19 +22,18 @@ class Deviation(NamedTuple):
     spike: float = 0.0  # the worst element's error against the values around it
     gain: float = 1.0  # the factor on the bench that comes closest to the target
     offset: float = 0.0  # the mean of target minus bench
-    sign_flips: int = 0
     estimated: bool = False  # from statistics, which see only part of an error
     sketched: bool = False  # an estimate that sees all of the error's size, though nothing of its shape
     nearest_zero: float = 0.0  # for an estimate: the bench's smallest magnitude, or 0 where it spans zero
 
     @property
     def is_partial(self) -> bool:
-        """Whether the true error may be much larger."""
+        """Whether this is an estimate that the true error may far exceed."""
         return self.estimated and not self.sketched
 
     @property
     def relative_l2(self) -> float:
-        """Infinite when the bench is all zeros and the target is not."""
+        """The L2 error over the bench's norm. Infinite when the bench is all zeros and the target is not."""
         return self.rms / self.scale if self.scale else math.inf if self.rms else 0.0
 
     @classmethod
@@ -56,7 +55,6 @@ class Deviation(NamedTuple):
             spike=min(sums.spike, sums.spike_abs / scale) if scale else sums.spike,
             gain=sums.product / sums.bench_squares * sums.target_peak / sums.bench_peak if scale else 1.0,
             offset=sums.max_abs * (sums.gap_sum / count),
-            sign_flips=sums.sign_flips,
         )
 
 

@@ -1,4 +1,4 @@
-"""The errors of single elements, and keeping the few that matter while blocks go by."""
+"""Comparing two tensors element by element, and keeping the worst elements without holding the tensors."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -31,9 +31,10 @@ class ComparedBlock(NamedTuple):
 
 
 def compare_elements(target_blocks: Iterable[Array], bench_blocks: Iterable[Array]) -> Iterator[ComparedBlock]:
+    """Yield, block by block, both sides' elements and the distance between each pair."""
     start = 0
     for blocks in zip(target_blocks, bench_blocks, strict=True):
-        target, bench = map(_wide, blocks)
+        target, bench = map(_widen, blocks)
         with np.errstate(all="ignore"):
             if target.dtype == bench.dtype and target.dtype.kind in "iu":  # float64 merges neighbours above 2**53
                 high, low = np.maximum(target, bench), np.minimum(target, bench)
@@ -65,7 +66,7 @@ class WorstElements:
         return self._kept.elements()
 
 
-def _wide(block: Array) -> Array:
+def _widen(block: Array) -> Array:
     kind = block.dtype.kind
     return block.astype(
         np.complex128 if kind == "c" else np.int64 if kind in "ib" else np.uint64 if kind == "u" else float

@@ -21,7 +21,7 @@ _CODES = {np.dtype(letter).name: letter for letter in "bBhHiIqQefd"} | {"bool": 
 
 
 def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
-    """Both blocks are flat, contiguous, in native byte order and equally long."""
+    """Return the sums of two blocks, which are flat, contiguous, in native byte order and equally long."""
     target, bench = _widen_float8(target), _widen_float8(bench)
     if KERNEL == "C" and (target_code := _code(target.dtype)) and (bench_code := _code(bench.dtype)):
         # The buffer protocol refuses ml_dtypes' types, so the bytes go in.
@@ -39,9 +39,9 @@ def _code(dtype: np.dtype[Any]) -> str | None:
 def _widen_float8(block: Array) -> Array:
     if block.itemsize > 1 or _code(block.dtype):
         return block
-    return _every_value(block.dtype).take(block.view(np.uint8))
+    return _float8_values(block.dtype).take(block.view(np.uint8))
 
 
 @cache
-def _every_value(dtype: np.dtype[Any]) -> Array:
+def _float8_values(dtype: np.dtype[Any]) -> Array:
     return np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)

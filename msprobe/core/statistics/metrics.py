@@ -1,4 +1,4 @@
-"""One pass over a tensor pair, block by block."""
+"""Measuring the difference of two tensors in one pass, block by block."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ _PENDING_BLOCKS = 512  # added up this often, so that memory does not grow with 
 def measure_blocks(
     target_blocks: Iterable[Array], bench_blocks: Iterable[Array], target_dtype: Dtype, bench_dtype: Dtype
 ) -> Difference:
-    """The dtypes are those that the model computed in, which the blocks may have been widened from."""
+    """Measure how two tensors differ. The dtypes are those that the model computed in; the blocks may be wider."""
     options = KernelOptions.for_dtypes(target_dtype, bench_dtype)
     without_masks = options._replace(drop_masks=True)
     whole: list[Sums] = []

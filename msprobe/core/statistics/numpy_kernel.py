@@ -1,18 +1,18 @@
-"""The kernel in NumPy: the oracle for the C one, its stand-in without a compiler, and the home of the rare cases."""
+"""The block sums in NumPy: the reference for `_kernel.c`, and its fallback without a compiler and for rare values."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from msprobe.core.statistics.sums import MASK_CEILING, NO_SUMS, SEGMENT, KernelOptions, Sums
+from msprobe.core.statistics.sums import MASK_CEILING, NO_SUMS, SEGMENT, KernelOptions, Sums, is_lowest
 
 Array = NDArray[Any]
 _LARGEST = float(np.finfo(np.float64).max)
 
 
 def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
-    """Sums over two flat blocks of equal length and any dtypes."""
+    """Return the sums of two flat blocks of equal length and any dtypes."""
     if not target.size:
         return NO_SUMS
     with np.errstate(all="ignore"):
@@ -43,23 +43,18 @@ def block_sums(target: Array, bench: Array, options: KernelOptions) -> Sums:
 
 
 def _rounded_off(integers: Array, widened: Array) -> Array:
-    """What widening took from 64-bit integers: float64 merges neighbours above 2**53, but holds halves of 32 bits."""
+    """Return what 64-bit integers lost as float64, which merges neighbours above 2**53 but holds 32-bit halves."""
     rest: Array = ((integers >> 32).astype(np.float64) * 2.0**32 - widened) + (integers & 0xFFFFFFFF)
     return rest
 
 
 def _find_masks(t: Array, b: Array, options: KernelOptions) -> Array:
-    """Where both sides hold a mask constant: the same very negative value, or each the lowest of some dtype."""
-
-    def is_lowest(x: Array) -> Array:
-        """Near -65504, near the lowest bfloat16 and float32, or near the lowest float64. Scores were added to it."""
-        half, single = np.abs(x + 65408.0) <= 160.0, np.abs(x + 3.395e38) <= 1.5e36
-        return half | single | (x <= -1.79e308) & (options.infinity_is_mask | np.isfinite(x))
-
+    """Return where both sides hold a mask constant: the same very negative value, or each some dtype's lowest."""
     if not options.mask_tolerance:
         return np.zeros(t.shape, bool)
     close = np.isfinite(b) & (b <= MASK_CEILING) & (np.abs(t - b) <= -b * options.mask_tolerance)
-    masks: Array = close | is_lowest(t) & is_lowest(b)
+    can_be_lowest = options.infinity_is_mask | np.isfinite(t) & np.isfinite(b)
+    masks: Array = close | is_lowest(t) & is_lowest(b) & can_be_lowest
     return masks
 
 
@@ -114,7 +109,7 @@ def _divide(values: Array, peak: float) -> Array:
 
 
 def _segment_sizes(magnitudes: Array) -> tuple[Array, Array]:
-    """Each segment's peak, and its L2 norm in units of that peak."""
+    """Return each segment's peak, and its L2 norm in units of that peak."""
     segments = np.concatenate([magnitudes, np.zeros(-magnitudes.size % SEGMENT)]).reshape(-1, SEGMENT)
     peaks = segments.max(axis=1)
     units = segments / np.where(peaks > 0, peaks, 1)[:, None]

@@ -9,7 +9,7 @@ from msprobe.core.statistics.sums import MASK_CEILING
 
 
 def statistics_of_array(flat: Array, sample: bytes | None) -> TensorStatistics:
-    """TensorStatistics a flat array of real numbers that has elements."""
+    """Return the statistics and sketches of a flat array of real numbers that is not empty."""
     inner, outer = np.asarray(sketch.signs()).reshape(2, ROWS, BUCKETS)
     weights = np.asarray(sketch.weights()).reshape(WEIGHTED_SUMS, -1)
     buckets, weighted, low = np.zeros(BUCKETS), np.zeros(WEIGHTED_SUMS), np.zeros((3, BUCKETS))

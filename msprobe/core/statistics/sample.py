@@ -63,7 +63,7 @@ def sample_values(text: str | None, dtype: Dtype, elements: int) -> tuple[float,
 
 @cache
 def _fractions(axis: int) -> list[int]:
-    """One in each 64th of the axis, shuffled. The first and the last element are among them: tiles go wrong there."""
+    """Return a place in each 64th of an axis, shuffled. Both ends are among them, as tiled kernels go wrong there."""
     noise = hashlib.shake_128(b"msprobe sample %d" % axis).digest(4 * SIZE)
     parts = sorted(range(1, SIZE - 1), key=lambda part: noise[4 * part : 4 * part + 2])
     return [0, *(part << 16 | int.from_bytes(noise[4 * part + 2 : 4 * part + 4], "big") for part in parts), _STEPS - 1]

@@ -1,4 +1,4 @@
-"""Sketches: 31 numbers that stand in for a tensor. The distance of two estimates that of the tensors, to about 13%.
+"""Sketches: 31 signed sums of a tensor, from which the L2 distance of two tensors can be estimated to about 13%.
 
 Element `i`, in C order, is added to bucket `i % 31` with the sign `inner[i % PERIOD] * outer[j % PERIOD]`, where
 `j = i // PERIOD * 31 + i % 31`. NaN, infinities and low values (-9000 or below, as in a mask) are left out,
@@ -38,7 +38,7 @@ class LowSketches(NamedTuple):
 
 
 class TensorStatistics(NamedTuple):
-    """What one pass over a tensor finds."""
+    """What a recorder measures of one tensor, in one pass."""
 
     max: float
     min: float
@@ -57,13 +57,13 @@ class TensorStatistics(NamedTuple):
 
 @cache
 def signs() -> "array[float]":
-    """`inner`, then `outer`."""
+    """Return the `inner` signs, followed by the `outer` ones."""
     return array("f", [1.0 if byte & 1 else -1.0 for byte in hashlib.shake_128(b"msprobe sketch").digest(2 * PERIOD)])
 
 
 @cache
 def weights() -> "array[float]":
-    """`PERIOD + ROWS` weights for each weighted sum."""
+    """Return `PERIOD + ROWS` weights for each weighted sum."""
     noise = hashlib.shake_128(b"msprobe weights").digest(WEIGHTED_SUMS * (PERIOD + ROWS))
     return array("f", [2 * byte - 255 for byte in noise])
 
@@ -71,20 +71,22 @@ def weights() -> "array[float]":
 def make_statistics(
     statistics: Sequence[float], counts: Sequence[int], sums: Sequence[float], elements: int, sample: bytes | None
 ) -> TensorStatistics:
-    """Build a profile from max, min, sum and norm, the five counts, and all sums in the order of its fields."""
+    """Build the record from max, min, sum and norm, the five counts, and all sums in the order of its fields."""
     high, low, total, norm = statistics
     _, _, negative_inf, masked, _ = counts
     size, after = min(elements, BUCKETS), BUCKETS + WEIGHTED_SUMS
     lows = None
     if masked or negative_inf:
         lows = LowSketches(*(sums[start : start + size] for start in range(after, after + 3 * BUCKETS, BUCKETS)))
-    return TensorStatistics._make(
-        (high, low, total / elements, norm, *counts, sums[:size], sums[BUCKETS:after], lows, sample)
-    )
+    fields = (high, low, total / elements, norm, *counts, sums[:size], sums[BUCKETS:after], lows, sample)
+    return TensorStatistics._make(fields)
 
 
 def encode(buckets: Sequence[float], wide: bool) -> str:
-    """Little-endian floats, of 8 bytes if `wide` or if 4 cannot hold them. In hex: the original refuses base64."""
+    """Return a sketch as little-endian floats in hex, since mindstudio-probe refuses base64.
+
+    Each float has 4 bytes, or 8 if `wide` is set or 4 cannot hold one of them.
+    """
     try:
         raw = struct.pack(f"<{len(buckets)}{'d' if wide else 'f'}", *buckets)
     except OverflowError:
@@ -93,7 +95,7 @@ def encode(buckets: Sequence[float], wide: bool) -> str:
 
 
 def decode(text: str, elements: int) -> tuple[float, ...]:
-    """Raises `ValueError` for anything but the sketch of a tensor of that many elements."""
+    """Undo `encode`. Raises `ValueError` for anything but the sketch of a tensor of that many elements."""
     raw, count = bytes.fromhex(text), min(elements, BUCKETS)
     if len(raw) not in (4 * count, 8 * count):
         raise ValueError("a sketch of another length")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msprobe.core.dtypes import FLOAT32, FLOAT64, Dtype, coarser
 
@@ -94,13 +94,16 @@ def add_sums(parts: Sequence[Sums]) -> Sums:
     )
 
 
-def is_lowest(x: float) -> bool:
-    """Whether it is about the lowest finite value of float16, bfloat16, float32 or float64, or below."""
-    return abs(x + 65408.0) <= 160.0 or abs(x + 3.395e38) <= 1.5e36 or x <= -1.79e308
+def is_lowest(x: Any) -> Any:
+    """Say whether a number, or each element of an array, is about the lowest value of a float dtype, or below.
+
+    The test is loose, since attention scores have been added to a mask.
+    """
+    return (abs(x + 65408.0) <= 160.0) | (abs(x + 3.395e38) <= 1.5e36) | (x <= -1.79e308)
 
 
 def same_mask(target: float, bench: float, epsilon: float, mixed_dtypes: bool) -> bool:
-    """The kernels' test for a mask constant, for one value."""
+    """Say whether two values are the same mask constant, by the test that the kernels apply to each element."""
     are_lowest = all(mixed_dtypes if x == -math.inf else is_lowest(x) for x in (target, bench))
     close = -math.inf < bench <= MASK_CEILING and abs(target - bench) <= -bench * epsilon
     return epsilon > 0 and (close or are_lowest)

@@ -18,7 +18,7 @@ _RANK = re.compile("rank_([0-9]{1,18})")
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder with its files' names. Links are followed, since leaving one out could hide a difference."""
+    """Yield each folder with its files' names. Links are followed, since leaving one out could hide a difference."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -35,13 +35,14 @@ def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def holds_kernels(folder: Path, names: list[str]) -> bool:
+    """Say whether a folder is part of a MindSpore graph dump."""
     if STATISTICS_FILE in names or any(map(KERNEL_FILE.fullmatch, names)):
         return True
     return SHORT_NAMES_FILE in names and graph_step_and_rank(folder)[1] is not None
 
 
 def graph_step_and_rank(folder: Path) -> tuple[int | None, int | None]:
-    """Step and rank, from `rank_R/NET/GRAPH/STEP`, `R/NET/GRAPH/STEP` or `R/GRAPH/STEP`."""
+    """Parse a path of the form `rank_R/NET/GRAPH/STEP`, `R/NET/GRAPH/STEP` or `R/GRAPH/STEP`."""
     *above, last = Path(os.path.abspath(folder)).parts
     if not _NUMBER.fullmatch(last):
         return None, None
@@ -51,5 +52,5 @@ def graph_step_and_rank(folder: Path) -> tuple[int | None, int | None]:
 
 
 def is_loose_file(name: str) -> bool:
-    """`.bin` may be anything, unless it has the name under which Hugging Face saves weights."""
+    """Say whether a name is that of a tensor file. A `.bin` counts only under Hugging Face's name for weights."""
     return name.lower().endswith(tuple(READERS)) or (name.startswith("pytorch_model") and name.endswith(".bin"))

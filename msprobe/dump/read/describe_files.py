@@ -1,4 +1,4 @@
-"""The work that runs in a worker process: recording what a `dump.json` would say of a tensor file."""
+"""Worker functions that list tensor files, and compute the statistics that a `dump.json` would hold for them."""
 
 import math
 
@@ -15,6 +15,7 @@ Listing = list[tuple[str | None, int | Constant | NotLoaded]]  # by key; for a t
 
 
 def list_file(path: str) -> Listing | Malformed:
+    """Return what a tensor file holds, or why it cannot be read."""
     try:
         members = list_members(path)
     except (TensorFileError, OSError) as error:
@@ -29,7 +30,7 @@ def list_file(path: str) -> Listing | Malformed:
 
 
 def describe_tensor(path: str, key: str | None, dtype: str | None) -> Tensor | Malformed:
-    """`dtype` is the one it was computed in, if the file's name gives that."""
+    """Return a tensor's shape and statistics. `dtype` is the one it was computed in, if the file's name says so."""
     declared = find_dtype(dtype) if dtype else None
     try:
         stored = locate_tensor(path, declared, key)
@@ -42,7 +43,7 @@ def describe_tensor(path: str, key: str | None, dtype: str | None) -> Tensor | M
 
 
 def statistics_of(stored: Readable) -> tuple[float, float, float, float]:
-    """Max, min, mean and norm. A complex tensor's are those of its real and imaginary parts together."""
+    """Return max, min, mean and norm. A complex tensor's are those of its real and imaginary parts together."""
     is_complex = stored.dtype.kind == "complex"
     highest, lowest, total, squares = -math.inf, math.inf, 0.0, 0.0
     with np.errstate(all="ignore"):

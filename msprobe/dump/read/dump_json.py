@@ -19,7 +19,7 @@ _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
 
 def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None) -> Dump:
-    """A file that was cut off gives its whole calls, and says so in `damage`."""
+    """Read a dump's calls. A file that was cut off gives the calls ahead of the cut, and says so in `damage`."""
     text = _read_text(path)
     if not text:
         raise UserError(f"{path} is empty", remedy="copy it again, or record again and let the run finish its step")
@@ -46,9 +46,8 @@ def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None)
         raise UserError(f"{path} nests values more than {MAX_NESTING} deep", remedy=_NAME_A_DUMP) from None
     except ValueError as error:
         if not has_data:
-            raise UserError(
-                f"{path} is not a dump, or is cut off before its first call: {error}", _NAME_A_DUMP
-            ) from None
+            cause = f"{path} is not a dump, or is cut off before its first call: {error}"
+            raise UserError(cause, _NAME_A_DUMP) from None
         damage = f"{path} is cut off or damaged after {len(calls):,} calls ({error})"
     if not has_data:
         raise UserError(f'{path} is not a dump: it has no "data" key', remedy=_NAME_A_DUMP)
@@ -102,7 +101,7 @@ def _number_parameter_gradients(calls: Collection[Call]) -> None:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """What the header says of how the dump was recorded."""
+    """Return the keys of a dump's header that say how it was recorded."""
     stream = JsonStream(_read_text(path))
     header: dict[str, Any] = {}
     try:
@@ -123,7 +122,7 @@ def attach_stacks(dump: Dump, path: Path | None = None) -> None:
         dump.notes.append(f"{path} does not exist, so the stack.json beside the dump stands in, if there is one")
         path = None
     stacks: dict[str, tuple[str, ...]] = {}
-    for key, entry in _read_companion(dump, path or dump.path.with_name("stack.json")).items():
+    for key, entry in _read_optional_json(dump, path or dump.path.with_name("stack.json")).items():
         match entry:
             case [list(names), list(frames)]:  # from 8.x on, calls with the same stack share an entry
                 stacks.update(dict.fromkeys(map(str, names), tuple(map(str, frames))))
@@ -135,7 +134,7 @@ def attach_stacks(dump: Dump, path: Path | None = None) -> None:
 
 def attach_parents(dump: Dump) -> None:
     """Give each call the module that encloses it, from the `construct.json` beside the dump."""
-    parents = _read_companion(dump, dump.path.with_name("construct.json"))
+    parents = _read_optional_json(dump, dump.path.with_name("construct.json"))
     for call in dump.calls:
         parent = parents.get(call.name)
         if type(parent) is list and parent:  # under Megatron, with the micro-step
@@ -143,8 +142,8 @@ def attach_parents(dump: Dump) -> None:
         call.parent = parent if type(parent) is str else None
 
 
-def _read_companion(dump: Dump, path: Path) -> dict[str, Any]:
-    """The comparison stands without these files, so a bad one costs only a note."""
+def _read_optional_json(dump: Dump, path: Path) -> dict[str, Any]:
+    """Read a JSON object. The comparison works without these files, so a bad one only adds a note to the dump."""
     if not os.path.exists(path):
         return {}
     try:

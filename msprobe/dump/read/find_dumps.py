@@ -12,6 +12,7 @@ from msprobe.dump.read.later_runs import describe_later_run
 
 DUMP_FILES = ("dump.json", "debug.json")
 _EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
+_NAME_A_DUMP = "name the dump_path of a recording, or a step folder, rank folder or dump.json inside it"
 _STEP = re.compile(r"step([0-9]{1,18})")
 _RANK = re.compile(r"rank([0-9]{1,18})")
 _SINGLE_PROCESS = re.compile(r"rank|proc[0-9]+")
@@ -53,19 +54,16 @@ class FoundDumps(NamedTuple):
 
 def find_dumps(path: Path) -> FoundDumps:
     try:
-        layout = _find(path)
-        layout = layout if layout.files else _find_bare_files(path)
+        found = _find(path)
+        found = found if found.files else _find_bare_files(path)
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
         raise UserError(
             f"{error.filename or path} {cause}", remedy="check the path; a relative one starts at the working folder"
         ) from None
-    if not layout.files:
-        raise UserError(
-            f"{path} holds no dump.json, no rank folder, no step folder and no tensor file",
-            remedy="name the dump_path of a recording, or a step folder, rank folder or dump.json inside it",
-        )
-    return layout
+    if not found.files:
+        raise UserError(f"{path} holds no dump.json, no rank folder, no step folder and no tensor file", _NAME_A_DUMP)
+    return found
 
 
 def _find(path: Path) -> FoundDumps:
@@ -73,7 +71,7 @@ def _find(path: Path) -> FoundDumps:
     if not path.is_dir():
         path.stat()
         if path.name == STATISTICS_FILE:
-            return FoundDumps(path, 0, [_graph([path.parent])])
+            return FoundDumps(path, 0, [_graph_dump([path.parent])])
         if is_loose_file(path.name) or path.suffix == ".bin":
             return FoundDumps(path, 0, [DumpFile(path, None, None, format=Format.LOOSE, parts=(path,))])
         step, rank = _number(_STEP, whole.parent.parent), _number(_RANK, whole.parent)
@@ -95,10 +93,7 @@ def _find_bare_files(root: Path) -> FoundDumps:
     loose: list[Path] = []
     for folder, names in walk(root):
         if any(name in names for name in DUMP_FILES):  # its tensors must not be taken for loose ones
-            raise UserError(
-                f"{root} is not a dump, and holds one further down, in {folder}",
-                remedy="name the dump_path of a recording, or a step folder, rank folder or dump.json inside it",
-            )
+            raise UserError(f"{root} is not a dump, and holds one further down, in {folder}", _NAME_A_DUMP)
         if holds_kernels(folder, names):
             graphs.setdefault(graph_step_and_rank(folder), []).append(folder)
         else:
@@ -106,25 +101,25 @@ def _find_bare_files(root: Path) -> FoundDumps:
     if graphs:
         stepless = graphs.pop((None, None), []) if len(graphs) > 1 else []  # such as a graph's `constants`
         unpaired_folders = tuple(dict.fromkeys([*stepless, *(path.parent for path in loose)]))
-        files = [_graph(folders)._replace(unpaired_folders=unpaired_folders) for folders in graphs.values()]
+        files = [_graph_dump(folders)._replace(unpaired_folders=unpaired_folders) for folders in graphs.values()]
         return FoundDumps(root, 2 if len(files) > 1 or files[0].path != root else 0, files)
     return FoundDumps(root, 0, [DumpFile(root, None, None, format=Format.LOOSE, parts=tuple(loose))] if loose else [])
 
 
-def _graph(folders: list[Path]) -> DumpFile:
+def _graph_dump(folders: list[Path]) -> DumpFile:
     return DumpFile(folders[0], *graph_step_and_rank(folders[0]), format=Format.GRAPH, parts=tuple(folders))
 
 
 def _steps_in(root: Path) -> list[DumpFile]:
     return [
         file
-        for step, folder in _numbered(root, _STEP)
+        for step, folder in _numbered_folders(root, _STEP)
         for file in _ranks_in(folder, step) or [DumpFile(folder / "rank" / DUMP_FILES[0], step, None)]
     ]
 
 
 def _ranks_in(folder: Path, step: int | None) -> list[DumpFile]:
-    ranks: list[tuple[int | None, Path]] = list(_numbered(folder, _RANK))
+    ranks: list[tuple[int | None, Path]] = list(_numbered_folders(folder, _RANK))
     singles = sorted(entry for entry in folder.iterdir() if _SINGLE_PROCESS.fullmatch(entry.name) and entry.is_dir())
     filled = [single for single in singles if _files_in(single)]
     unpaired_folders = tuple(filled) if ranks else ()
@@ -142,7 +137,7 @@ def _ranks_in(folder: Path, step: int | None) -> list[DumpFile]:
     ]
 
 
-def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
+def _numbered_folders(folder: Path, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
     found: dict[int, Path] = {}
     for entry in folder.iterdir():
         number = _number(pattern, entry)
@@ -152,7 +147,7 @@ def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    # Unlike `Path.exists`, this does not raise on a folder that may not be read: that spoils one rank, not the run.
+    # Unlike `Path.exists`, this does not raise on a folder that may not be read: that fails one rank, not the run.
     return [folder / name for name in DUMP_FILES if os.path.lexists(folder / name)]
 
 

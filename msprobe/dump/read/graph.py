@@ -33,7 +33,7 @@ class _Record(NamedTuple):
 
 
 def read_graph(file: DumpFile, pool: Pool) -> Dump:
-    """All the graphs of one rank's step. Where there are `.npy` files, the statistics are not needed."""
+    """Read all the graphs of one rank's step. Where there are `.npy` files, `statistic.csv` is not read."""
     dump = Dump(file.path, Mode.TENSOR, [], file.path, framework="mindspore", format=Format.GRAPH)
     try:
         files = [found for folder in file.parts for found in _tensor_records(folder, dump)]
@@ -50,12 +50,12 @@ def read_graph(file: DumpFile, pool: Pool) -> Dump:
             else:
                 dump.mode = Mode.STATISTICS
                 records += _statistics_records(table, dump)
-    dump.calls = _calls(records)
+    dump.calls = _group_into_calls(records)
     return dump
 
 
-def _calls(records: list[_Record]) -> list[Call]:
-    """A slot that comes again begins the kernel's next run. Time stamps cannot tell: each tensor may have its own."""
+def _group_into_calls(records: list[_Record]) -> list[Call]:
+    """Group tensors by kernel run. A slot that recurs begins the next run, as time stamps differ within a run."""
     calls: dict[tuple[str, int], Call] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for record in sorted(records, key=lambda record: record.time):
@@ -95,7 +95,7 @@ def _statistics_records(path: Path, dump: Dump) -> Iterator[_Record]:
 
 
 def _statistics_record(cells: Cells, line: int, path: Path) -> _Record:
-    """Raises `ValueError`, with the cause, for a row that names no tensor."""
+    """Parse a row of `statistic.csv`. Raises `ValueError`, with the cause, for one that names no tensor."""
     side = cells["IO"].lower()
     if side not in ("input", "output"):
         raise ValueError(f'"IO" is {cells["IO"]!r:.40}, and not input or output')
@@ -103,11 +103,11 @@ def _statistics_record(cells: Cells, line: int, path: Path) -> _Record:
         raise ValueError('"Op Name" is empty')
     task, index = (re.sub(r"\.0+$", "", cells[column]) for column in ("Task ID", "Slot"))  # pandas writes 7 as 7.0
     kernel, slot = f"{cells['Op Name']}.{task}", f"{side}.{index}"
-    value = BareValue(f"{kernel}.{slot}", slot, Role(side), _tensor(cells, line), os.path.abspath(path))
+    value = BareValue(f"{kernel}.{slot}", slot, Role(side), _parse_tensor(cells, line), os.path.abspath(path))
     return _Record(float(cells["Timestamp"]), cells["Op Type"], kernel, value)
 
 
-def _tensor(fields: Cells, line: int) -> Tensor | Malformed:
+def _parse_tensor(fields: Cells, line: int) -> Tensor | Malformed:
     # To a spreadsheet program, (4) is -4. From four digits on that cannot be undone: -4128 was (4128) or (4,128).
     spelled = re.sub(r"^-(?=[0-9]{1,3}$)", "", fields["Shape"])
     if _NEGATIVE.fullmatch(spelled):

@@ -13,7 +13,7 @@ _NEXT_KEY = re.compile(rf"{_SPACE}(?:,{_SPACE}{_STRING}{_SPACE}:{_SPACE}|\}})")
 
 
 class JsonStream:
-    """Damage raises `ValueError`, and nesting deeper than Python's stack raises `RecursionError`."""
+    """A cursor in JSON text. Damage raises `ValueError`, and very deep nesting raises `RecursionError`."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -21,7 +21,7 @@ class JsonStream:
         self._decode = json.JSONDecoder().raw_decode  # unlike faster parsers, it takes the bare NaN that dumps hold
 
     def keys(self) -> Iterator[str]:
-        """The keys of the object that starts here. After each, the caller takes `value()` or `keys()`."""
+        """Yield the keys of the object that starts here. After each, the caller must call `value` or `keys`."""
         self._expect(_OPEN, "Expecting an object")
         pattern = _FIRST_KEY
         while (key := self._expect(pattern, "Expecting a key or '}'")[1]) is not None:

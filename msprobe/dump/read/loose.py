@@ -49,7 +49,7 @@ def read_loose(file: DumpFile, pool: Pool) -> Dump:
 
 
 def describe_values(tensors: Sequence[tuple[BareValue, str | None, int]], pool: Pool) -> None:
-    """Give each value its content. It comes with the dtype that its file's name declares, and its bytes."""
+    """Set each value's `content` from its file. The tuples hold the value, its declared dtype and its bytes."""
     paths = [os.path.abspath(value.file or "") for value, _, _ in tensors]  # a cluster has other working folders
     tasks = [
         Task((path, value.key, dtype), size, (path,)) for path, (value, dtype, size) in zip(paths, tensors, strict=True)

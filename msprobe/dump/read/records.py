@@ -19,7 +19,6 @@ _SECTIONS = (
     ("changed_buffers", "output.buffers", Role.OUTPUT),
 )
 _SECTION_KEYS = frozenset(key for key, _, _ in _SECTIONS)
-_NOTHING = Constant("", None)
 
 
 class RecordReader:
@@ -35,7 +34,7 @@ class RecordReader:
         self.has_files = False
 
     def read(self, name: str, record: Any) -> Call:
-        """Raises `RecursionError` past `MAX_NESTING`."""
+        """Return the call that a JSON record describes. Raises `RecursionError` past `MAX_NESTING`."""
         operator, number, phase = parse_call_name(name)
         call = Call(name, operator, number, phase, [])
         if phase is Phase.SAVED:
@@ -121,14 +120,14 @@ class RecordReader:
         except TypeError:
             return Malformed("it has a list or an object where a number belongs")
         if tensor is None:
-            tensor = self._tensors[fields] = _checked(Tensor._make(fields))
+            tensor = self._tensors[fields] = _validate_tensor(Tensor._make(fields))
             self.tensor_types.add(leaf["type"])
             self.has_checksums |= "md5" in leaf
         return tensor
 
     def _constant(self, kind: str, leaf: dict[str, Any]) -> Constant:
-        value = leaf.get("value", _NOTHING)
-        if value is _NOTHING:
+        value = leaf.get("value")
+        if "value" not in leaf:
             others = {key: item for key, item in leaf.items() if key != "type"}
             value = others.get("group_ranks", others.get("format", others))
         if type(value) is list and not any(isinstance(item, list | dict) for item in value):
@@ -146,7 +145,7 @@ def _sketch(leaf: dict[str, Any]) -> Sketch:
     return Sketch(leaf["sketch"], *counts, get("weighted"), get("low_places"), get("low_values"), get("half_lowest"))  # type: ignore[arg-type]
 
 
-def _checked(tensor: Tensor) -> Tensor | Malformed:
+def _validate_tensor(tensor: Tensor) -> Tensor | Malformed:
     dtype, shape, highest, lowest, mean, norm, requires_grad, _, sketch, _ = tensor
     if type(dtype) is not str:
         return Malformed("its dtype is not a string")
@@ -157,7 +156,7 @@ def _checked(tensor: Tensor) -> Tensor | Malformed:
         return Malformed("its shape has more than 64 dimensions")
     if not (requires_grad is None or type(requires_grad) is bool):
         return Malformed("its requires_grad is neither true nor false")
-    if sketch and not _is_sound(sketch):
+    if sketch and not _is_valid_sketch(sketch):
         return Malformed("its sketch or its counts of non-finite values are damaged")
     if type(highest) is type(lowest) is type(mean) is type(norm) is float:
         return tensor
@@ -167,14 +166,14 @@ def _checked(tensor: Tensor) -> Tensor | Malformed:
         return Malformed("its statistics are not numbers")
 
 
-def _is_sound(sketch: Sketch) -> bool:
+def _is_valid_sketch(sketch: Sketch) -> bool:
     if type(sketch.text) is not str or set(map(type, sketch[1:6])) != {int}:
         return False
     return set(map(type, sketch[6:])) <= {str, type(None)}
 
 
 def _number(statistic: Any) -> Statistic:
-    """Tools that insist on strict JSON write "inf" and "nan" as strings."""
+    """Return a statistic as a number. Tools that insist on strict JSON write "inf" and "nan" as strings."""
     if isinstance(statistic, str) or (isinstance(statistic, int) and abs(statistic) > 2**64):
         return float(statistic)
     return statistic  # type: ignore[no-any-return]

@@ -7,11 +7,11 @@ file that was cut off, which readers take for an incomplete dump.
 import contextlib
 import itertools
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msprobe.core.files.output import replacing
 from msprobe.dump.model import FORMAT_VERSION
 
 _quoted = json.encoder.encode_basestring_ascii
@@ -48,19 +48,19 @@ def with_text(leaf: Encoded | dict[str, Any], key: str, text: str) -> Encoded | 
     return Encoded(f'{leaf[:-1]},"{key}":{_quoted(text)}}}')
 
 
-def _text(node: Any) -> str:
+def _to_json(node: Any) -> str:
     kind = type(node)
     if kind is Encoded:
         return node  # type: ignore[no-any-return]
     if kind is list:
-        return f"[{','.join([item if type(item) is Encoded else _text(item) for item in node])}]"
+        return f"[{','.join([item if type(item) is Encoded else _to_json(item) for item in node])}]"
     if kind is dict and type(node.get("type")) is not str:
-        return f"{{{','.join([f'{_quoted(key)}:{_text(value)}' for key, value in node.items()])}}}" if node else "{}"
+        return f"{{{','.join([f'{_quoted(key)}:{_to_json(value)}' for key, value in node.items()])}}}" if node else "{}"
     return "null" if node is None else _encode(node)
 
 
 def claim_folder(root: Path, place: Path, first_run: int) -> tuple[Path, int]:
-    """A new folder `root/place`, or `root/runN/place` if an earlier recording has taken that; and its N."""
+    """Create `root/place`, or `root/runN/place` if an earlier recording has taken that. Returns it and its N."""
     for run in itertools.count(first_run):
         folder = (root if run == 1 else root / f"run{run}") / place
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -71,10 +71,10 @@ def claim_folder(root: Path, place: Path, first_run: int) -> tuple[Path, int]:
 
 
 class Journal:
-    """Any method may raise `OSError`."""
+    """Writes a `dump.json` call by call, and the files beside it. Any method may raise `OSError`."""
 
-    def __init__(self, path: Path, header: Mapping[str, object], with_companions: bool) -> None:
-        self._path, self._with_companions = path, with_companions
+    def __init__(self, path: Path, header: Mapping[str, object], writes_stack_and_construct: bool) -> None:
+        self._path, self._writes_stack_and_construct = path, writes_stack_and_construct
         self._file = path.open("xb", buffering=0)
         self._end = 0  # of the last whole record
         self._is_sealed = False
@@ -85,7 +85,7 @@ class Journal:
         self._append("{\n" + "".join(f"{_encode(k)}: {_encode(v)},\n" for k, v in fields.items()) + '"data": {')
 
     def add(self, name: str, record: Any) -> None:
-        self._append(f"{self._separator}\n{_quoted(name)}: {_text(record)}")
+        self._append(f"{self._separator}\n{_quoted(name)}: {_to_json(record)}")
         self._separator = ","
 
     def set_parent(self, name: str, parent: str | None) -> None:
@@ -95,9 +95,9 @@ class Journal:
         self._stacks.setdefault(stack, []).append(name)
 
     def seal(self, incomplete: str | None, omitted: Sequence[str]) -> None:
-        """Makes the files whole. More calls may still be added."""
+        """Write the closing brackets and the other files, so that the dump is valid. More calls may still follow."""
         self.unseal()
-        if self._with_companions:
+        if self._writes_stack_and_construct:
             stacks = {str(index): [names, stack] for index, (stack, names) in enumerate(self._stacks.items())}
             self._replace("stack.json", stacks)
             self._replace("construct.json", self._parents)
@@ -125,7 +125,6 @@ class Journal:
             rest = rest[self._file.write(rest) :]
 
     def _replace(self, name: str, content: Mapping[str, object]) -> None:
-        draft = self._path.with_name(f".{name}")
         lines = (f"\n{_encode(key)}: {_encode(value)}" for key, value in content.items())
-        draft.write_text("{" + ",".join(lines) + "\n}\n", encoding="ascii")
-        os.replace(draft, self._path.with_name(name))
+        with replacing(self._path.with_name(name)) as file:
+            file.write(("{" + ",".join(lines) + "\n}\n").encode())

@@ -1,4 +1,4 @@
-"""Writing a tensor dump of NumPy arrays, in the original's format."""
+"""Writing a tensor dump of NumPy arrays in mindstudio-probe's format, for `msprobe demo`."""
 
 import json
 from collections import Counter

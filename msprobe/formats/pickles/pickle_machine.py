@@ -1,4 +1,4 @@
-"""Reading a pickle as data. Nothing that it names is imported or called, and no container of its making is hashed."""
+"""Reading a pickle as data. Nothing that it names is imported or called, and no nested container is hashed."""
 
 import pickletools
 from collections.abc import Callable
@@ -17,11 +17,11 @@ class Name(NamedTuple):
     text: str
 
 
-Call = Callable[[Name, tuple[Any, ...]], Any]
+CallHandler = Callable[[Name, tuple[Any, ...]], Any]
 
 
-def read_pickle(file: BinaryIO, call: Call, load_persistent: Callable[[Any], Any]) -> Any:
-    """The next pickle in `file`. Sets become lists, and objects get no attributes. Damage can raise any exception."""
+def read_pickle(file: BinaryIO, call: CallHandler, load_persistent: Callable[[Any], Any]) -> Any:
+    """Read the next pickle in `file`. Sets become lists, objects get no attributes, and damage can raise anything."""
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []  # one for each open mark
     memo: dict[int, Any] = {}
@@ -60,11 +60,11 @@ def read_pickle(file: BinaryIO, call: Call, load_persistent: Callable[[Any], Any
             case "STACK_GLOBAL":
                 stack[-2:] = [_name(*stack[-2:])]
             case "REDUCE" | "NEWOBJ":
-                stack[-2:] = [_called(call, *stack[-2:])]
+                stack[-2:] = [_apply_call(call, *stack[-2:])]
             case "NEWOBJ_EX":
-                stack[-3:] = [_called(call, *stack[-3:-1])]
+                stack[-3:] = [_apply_call(call, *stack[-3:-1])]
             case "INST":
-                stack.append(_called(call, _name(*str(argument).split(" ", 1)), tuple(marked)))
+                stack.append(_apply_call(call, _name(*str(argument).split(" ", 1)), tuple(marked)))
             case "BINPERSID":
                 stack[-1] = load_persistent(stack[-1])
             case "DUP":
@@ -84,7 +84,7 @@ def _name(module: str, name: str) -> Name:
     return Name((module[:_MAX_NAME_LENGTH] + "." + name[:_MAX_NAME_LENGTH])[:_MAX_NAME_LENGTH])
 
 
-def _called(call: Call, function: Any, arguments: Any) -> Any:
+def _apply_call(call: CallHandler, function: Any, arguments: Any) -> Any:
     if type(function) is not Name or type(arguments) is not tuple:
         raise ValueError("bad call")
     return call(function, arguments) if len(arguments) <= _MAX_ARGUMENTS else function

@@ -49,7 +49,7 @@ _STORAGE_MODULES = {"torch", "torch.storage", "torch.cuda", "torch.npu", "torch_
 
 
 def load_pickle(file: BinaryIO, storages: dict[str, Storage] | None = None) -> Any:
-    """The next pickle in `file`, with a `View` for each tensor. `storages` gathers those that it refers to, by key."""
+    """Read the next pickle in `file`, with a `View` for each tensor. Its storages are added to `storages`, by key."""
 
     def load_storage(identifier: Any) -> Storage | Name:
         if identifier[0] == "module":  # the plain form saves the class of a whole module so
@@ -88,8 +88,8 @@ def _quantized_view(storage: Storage, offset: int, shape: Any, strides: Any, qua
     return _view(storage, offset, shape, strides)._replace(quantization=(float(scale), int(zero_point)))
 
 
-def _of_type(rebuild: Name, kind: Name, arguments: tuple[Any, ...], _state: Any) -> Any:
-    """What another subclass stores need not be its values."""
+def _rebuild_subclass(rebuild: Name, kind: Name, arguments: tuple[Any, ...], _state: Any) -> Any:
+    """Rebuild a `Tensor` or `Parameter`. Other subclasses are not loaded: what they store may not be their values."""
     is_plain = kind.text in ("torch.Tensor", "torch.nn.parameter.Parameter")
     return _call(rebuild, arguments[:8]) if is_plain else kind
 
@@ -105,6 +105,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_qtensor": _quantized_view,
     "torch._utils._rebuild_parameter": lambda view, *_: view,
     "torch._utils._rebuild_parameter_with_state": lambda view, *_: view,
-    "torch._tensor._rebuild_from_type_v2": _of_type,
+    "torch._tensor._rebuild_from_type_v2": _rebuild_subclass,
     "torch_npu.utils.storage._rebuild_npu_tensor": lambda *a: _view(*a[:4]),
 }

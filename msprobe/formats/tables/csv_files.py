@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import regular_file_size
+from msprobe.core.files.reading import read_error, regular_file_size
 from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.lines import MAX_TITLE_LINES, Line
 
@@ -20,11 +20,11 @@ _FIRST_SEPARATOR = re.compile(rf'(?:"[^"]*"|[^"{SEPARATORS}])*([{SEPARATORS}])')
 
 
 def split_csv(path: Path, columns: Columns) -> Iterator[Line]:
-    """Every line, split at the separator of the header, or of the line that comes closest to being one.
+    """Yield every line, split at the separator of the header, or of the line that comes closest to being one.
 
-    A `sep=` line counts as a title: a program that saves the file again may keep it and change the separator.
+    A `sep=` line is ignored: a program that saves the file again may keep it and change the separator.
     """
-    texts = _texts(path)
+    texts = _read_lines(path)
     head: list[str] = []
     most, separator = 0, SEPARATORS[0]
     for text in islice(texts, MAX_TITLE_LINES):
@@ -39,13 +39,13 @@ def split_csv(path: Path, columns: Columns) -> Iterator[Line]:
 
 
 def split_each_line(path: Path) -> Iterator[Line]:
-    """The lines of a file without a header, each split at the first separator in it. Lines without one are left out."""
-    for number, text in enumerate(_texts(path), 1):
+    """Yield the lines of a file without a header, each split at its first separator. Skips lines that have none."""
+    for number, text in enumerate(_read_lines(path), 1):
         if found := _FIRST_SEPARATOR.match(text[:_MAX_HEADER]):
             yield from (line._replace(number=number) for line in _split([text], found[1]))
 
 
-def _texts(path: Path) -> Iterator[str]:
+def _read_lines(path: Path) -> Iterator[str]:
     try:
         regular_file_size(path)  # a pipe would block for ever
         with (
@@ -57,7 +57,7 @@ def _texts(path: Path) -> Iterator[str]:
                     raise UserError(f"{path} has a line of over {_MAX_LINE:,} characters", "name a table")
                 yield text.replace("\0", "")
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}", "check the path and its permissions") from None
+        raise read_error(path, error) from None
 
 
 def _split(texts: Iterable[str], separator: str) -> Iterator[Line]:

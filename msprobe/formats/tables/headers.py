@@ -33,15 +33,16 @@ class Columns:
         self.numbers = numbers
 
     def known(self, line: Iterable[str]) -> set[str]:
-        """The columns whose titles stand in this line."""
+        """Return the columns whose titles stand in this line."""
         return {name for cell in line if (name := self._names.get(simplified(cell)))}
 
     def lacking(self, line: Iterable[str]) -> list[str]:
-        """The fewest titles that would make this line a header."""
+        """Return the fewest titles that this line would need to be a header."""
         known = self.known(line)
         return min(([self._titles[name][0] for name in group if name not in known] for group in self._needed), key=len)
 
     def locate(self, line: Sequence[str]) -> "Header":
+        """Find each column's position in a header line."""
         titles = [simplified(cell) for cell in line]
         places: dict[str, int] = {}
         copies = []
@@ -66,5 +67,6 @@ class Header(NamedTuple):
 
 
 def simplified(title: str) -> str:
+    """Return a title in lower case, without spaces and punctuation."""
     # NFKC turns full-width letters into plain ones, and the micro sign into the Greek letter.
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u"))

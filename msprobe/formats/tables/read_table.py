@@ -30,7 +30,7 @@ class NoHeaderError(UserError):
 
 
 def read_rows(path: Path, columns: Columns, other_sheet: OtherSheet | None = None) -> Iterator[TableRow]:
-    """The rows under the header, on every sheet that has one, without empty rows and repeats of the header.
+    """Yield the rows under the header, on every sheet that has one, without empty rows and repeats of the header.
 
     `other_sheet` is called with the lines of each sheet that holds no such table.
     """
@@ -48,16 +48,16 @@ def read_rows(path: Path, columns: Columns, other_sheet: OtherSheet | None = Non
             yield from _with_plain_numbers(rows, header, columns, path) if columns.numbers else rows
             continue
         if any(len(columns.known(line.cells)) >= _TITLES_OF_A_TABLE for line in above):
-            raise _no_header(path, above, columns)
+            raise _no_header_error(path, above, columns)
         others += above
         if other_sheet:
             other_sheet(chain(above, lines))
     if not has_table:
-        raise _no_header(path, others, columns)
+        raise _no_header_error(path, others, columns)
 
 
 def read_whole_rows(path: Path, columns: Columns, other_sheet: OtherSheet | None = None) -> Iterator[tuple[int, Cells]]:
-    """As `read_rows`, but a row that is cut off or does not fit is an error."""
+    """Yield line numbers and cells as `read_rows` does, but raise at a row that is cut off or does not fit."""
     for line, cells, fault in read_rows(path, columns, other_sheet):
         if cells is None:
             raise UserError(fault, remedy="copy the file again as it was written, or remove what was added to it")
@@ -65,7 +65,7 @@ def read_whole_rows(path: Path, columns: Columns, other_sheet: OtherSheet | None
 
 
 def _find_header(lines: Iterator[Line], columns: Columns) -> tuple[list[Line], Header | None]:
-    """Take the lines up to the header. Returns those above it, too."""
+    """Consume the lines up to the header, and return those above it and the header."""
     above: list[Line] = []
     for line in islice(lines, MAX_TITLE_LINES):
         if not columns.lacking(line.cells):
@@ -75,7 +75,7 @@ def _find_header(lines: Iterator[Line], columns: Columns) -> tuple[list[Line], H
 
 
 def _refuse_rows_above(above: Sequence[Line], header: Header, place: str) -> None:
-    """A sort can move the header down among the rows. To take those above it for a title would lose them."""
+    """Raise if a sort has moved the header down among the rows: those above it would be lost unnoticed."""
     for line in above:
         filled = [cell.strip() for cell in line.cells if cell.strip()]
         if len(filled) > max(2, len(list(filter(None, header.titles))) // 2) and any(map(is_number, filled)):
@@ -85,7 +85,7 @@ def _refuse_rows_above(above: Sequence[Line], header: Header, place: str) -> Non
             )
 
 
-def _no_header(path: Path, lines: Sequence[Line], columns: Columns) -> NoHeaderError:
+def _no_header_error(path: Path, lines: Sequence[Line], columns: Columns) -> NoHeaderError:
     closest = max((line.cells for line in lines), key=lambda cells: len(columns.known(cells)), default=[])
     titles = " and ".join(f'"{title}"' for title in columns.lacking(closest))
     remedy = "name the table as it was written, with all its columns, as .xlsx or as UTF-8 .csv"
@@ -112,7 +112,7 @@ def _rows(lines: Iterator[Line], header: Header, place: str) -> Iterator[TableRo
         if not fault and not any(map(str.strip, cells)):
             continue
         if not fault and len(cells) != width:
-            fault = _misfit(cells, has_end, header)
+            fault = _width_fault(cells, has_end, header)
             cells += [""] * (width - len(cells))
         if fault:
             yield TableRow(number, None, f"{place} {number}: {fault}")
@@ -128,7 +128,7 @@ def _rows(lines: Iterator[Line], header: Header, place: str) -> Iterator[TableRo
         yield TableRow(number, {name: cells[index].strip() for name, index in places})
 
 
-def _misfit(cells: list[str], has_end: bool, header: Header) -> str:
+def _width_fault(cells: list[str], has_end: bool, header: Header) -> str:
     if len(cells) < (header.fewest_cells if has_end else header.width):
         return f"it is cut off, or is no row of the table: it has {len(cells)} of the header's {header.width} cells"
     if extra := next(filter(None, map(str.strip, cells[header.width :])), None):

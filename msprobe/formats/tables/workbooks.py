@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import regular_file_size
+from msprobe.core.files.reading import read_error, regular_file_size
 from msprobe.formats.tables.lines import Line
 
 _MAX_BYTES = 16 << 30  # unpacked; a full sheet of a million rows takes about 1.5 GB
@@ -16,10 +16,10 @@ _MAX_RATIO = 200
 
 
 def split_workbook(path: Path) -> Iterator[tuple[str, Iterator[Line]]]:
-    """Each sheet's name and lines."""
+    """Yield each sheet's name and lines."""
     import openpyxl
 
-    with _reading(path):
+    with _explaining_errors(path):
         _check_size(path)
         with path.open("rb") as file:
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
@@ -27,14 +27,13 @@ def split_workbook(path: Path) -> Iterator[tuple[str, Iterator[Line]]]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     # About styles and extensions that openpyxl would not save. `catch_warnings` cannot span a generator's pauses.
     warnings.filterwarnings("ignore", module="openpyxl")
     try:
         yield
     except OSError as error:
-        cause = error.strerror or error
-        raise UserError(f"cannot read {path}: {cause}", "check the path and its permissions") from None
+        raise read_error(path, error) from None
     except Exception as error:  # openpyxl has no exception of its own for a damaged workbook
         remedy = "copy it again, or save it as .xlsx or as UTF-8 .csv"
         raise UserError(f"cannot read {path} as a workbook: {error!s:.200}", remedy) from None
@@ -53,14 +52,14 @@ def _check_size(path: Path) -> None:
 
 def _lines(path: Path, sheet: Any) -> Iterator[Line]:
     width = 0
-    with _reading(path):
+    with _explaining_errors(path):
         sheet.reset_dimensions()  # a stale size would hide the last rows
         for number, row in enumerate(sheet.iter_rows(), 1):
             width = max(width, len(row))  # a workbook leaves out the empty cells at the end of a row
-            yield Line(number, [*map(_text, row), *[""] * (width - len(row))])
+            yield Line(number, [*map(_cell_text, row), *[""] * (width - len(row))])
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     value = cell.value
     if type(value) in (float, int) and cell.has_style and "%" in cell.number_format:
         return f"{value * 100:.15g}%"  # a spreadsheet program stores the text 0.5% as 0.005

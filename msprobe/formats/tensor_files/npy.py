@@ -15,11 +15,11 @@ _RAW = {"V2": "bfloat16", "V1": "float8_e4m3fn and the other 8-bit floats"}
 
 
 class NotNumeric(TensorFileError):
-    """A sound file, of strings, records or objects."""
+    """An undamaged file that holds strings, records or objects."""
 
 
 def locate_npy(path: str, declared: Dtype | None = None) -> StoredTensor:
-    """`declared` settles the dtype where the header cannot: NumPy saves bfloat16 and float8 as raw bytes."""
+    """Return the file's tensor. `declared` is its dtype if NumPy saved raw bytes, as for bfloat16 and float8."""
     with open(path, "rb", buffering=0) as file:
         # A copy of the head, because NumPy reads as many bytes as a header claims before it checks the number.
         head, end = file.read(MAX_HEADER_BYTES), os.fstat(file.fileno()).st_size
@@ -27,7 +27,7 @@ def locate_npy(path: str, declared: Dtype | None = None) -> StoredTensor:
 
 
 def parse_npy(path: str, head: bytes, start: int, end: int, declared: Dtype | None = None) -> StoredTensor:
-    """`head` is a copy of the bytes from `start` on."""
+    """Return the tensor whose `.npy` data lies from `start` to `end`. `head` is a copy of its first bytes."""
     if head.startswith(_FLOAT8_E5M2, 10):
         head, declared = head.replace(b"<f1", b"|V1", 1), DTYPES["float8_e5m2"]
     header = io.BytesIO(head)

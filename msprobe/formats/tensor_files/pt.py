@@ -28,9 +28,9 @@ class _Archive(NamedTuple):
 
 
 def locate_pt(path: str, _declared: object = None) -> StoredTensor:
-    with _reading(path) as archive:
+    with _open_archive(path) as archive:
         if type(archive.content) is Name:
-            raise TensorFileError(_foreign(archive.content).reason, remedy="save plain tensors")
+            raise TensorFileError(_not_loaded(archive.content).reason, remedy="save plain tensors")
         if type(archive.content) is not View:
             kind = "dictionary" if isinstance(archive.content, dict) else type(archive.content).__name__
             raise TensorFileError(f"it holds a {kind}, not a tensor", remedy="save one tensor in each file")
@@ -38,23 +38,23 @@ def locate_pt(path: str, _declared: object = None) -> StoredTensor:
 
 
 def list_pt(path: str) -> Members:
-    """Nested keys are joined by dots: `optimizer.state.0.exp_avg`."""
+    """Return all that a file holds. Nested keys are joined by dots: `optimizer.state.0.exp_avg`."""
     members: Members = {}
-    with _reading(path) as archive:
+    with _open_archive(path) as archive:
         if type(archive.content) is Name:
-            raise TensorFileError(_foreign(archive.content).reason, remedy="save tensors, or a model's state_dict()")
+            raise TensorFileError(_not_loaded(archive.content).reason, remedy="save tensors, or a model's state_dict()")
         for key, leaf in _leaves(archive.content):
             if key in members:
                 raise TensorFileError(f"two of its entries are both called {key:.200}", remedy="rename one of them")
             if type(leaf) is View:
                 members[key] = _locate(path, archive, leaf)
             else:
-                members[key] = leaf if type(leaf) in (bool, int, float, str) else _foreign(leaf)
+                members[key] = leaf if type(leaf) in (bool, int, float, str) else _not_loaded(leaf)
     return members
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[_Archive]:
+def _open_archive(path: str) -> Iterator[_Archive]:
     with open(path, "rb") as file:
         try:
             yield _read_zip(file) if file.read(2) == b"PK" else _read_plain(file)
@@ -65,7 +65,7 @@ def _reading(path: str) -> Iterator[_Archive]:
 
 
 def _leaves(content: Any) -> Iterator[tuple[str | None, Any]]:
-    """A pickle can hold a list inside itself, or one list twice at each of a hundred levels."""
+    """Yield each value under its dotted key, up to a limit: a pickle can hold a list inside itself."""
     pending: list[tuple[str | None, Any]] = [(None, content)]
     room = _MAX_KEY_CHARACTERS
     while pending:
@@ -80,7 +80,7 @@ def _leaves(content: Any) -> Iterator[tuple[str | None, Any]]:
             yield key, node
 
 
-def _foreign(leaf: Any) -> NotLoaded:
+def _not_loaded(leaf: Any) -> NotLoaded:
     name = leaf.text if type(leaf) is Name else type(leaf).__name__
     return NotLoaded(f"its pickle names {name}, which is no part of a dense tensor and was not loaded")
 
@@ -132,20 +132,20 @@ def _read_zip(file: BinaryIO) -> _Archive:
     if byte_order not in ("little", "big"):
         raise ValueError("bad byte order")
     return _Archive(
-        _load_repeated(description) if len(description) < 1024 else load_pickle(io.BytesIO(description)),
+        _load_cached(description) if len(description) < 1024 else load_pickle(io.BytesIO(description)),
         {name.removeprefix("data/"): span(name) for name in members if name.startswith("data/")},
         swapped=byte_order != sys.byteorder,
     )
 
 
 @lru_cache(maxsize=1024)
-def _load_repeated(description: bytes) -> Any:
-    """A dump's thousands of files share a few dozen descriptions."""
+def _load_cached(description: bytes) -> Any:
+    """Load a small pickle once: a dump's thousands of files share a few dozen."""
     return load_pickle(io.BytesIO(description))
 
 
 def _read_plain(file: BinaryIO) -> _Archive:
-    """Five pickles, then each storage as its element count and its elements."""
+    """Read the form from before PyTorch 1.6: five pickles, then each storage as its length and its elements."""
     file.seek(0)
     head = io.BytesIO(file.read(MAX_PICKLE_BYTES))
     if load_pickle(head) != _PLAIN_MAGIC:

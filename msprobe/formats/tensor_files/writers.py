@@ -1,4 +1,4 @@
-"""Writing a tensor as `.npy`, `.pt` or bare bytes, in slabs whose memory does not grow with its size."""
+"""Writing a tensor as `.npy`, `.pt` or bare bytes, in pieces so that memory does not grow with its size."""
 
 import pickle
 import sys
@@ -20,7 +20,7 @@ _STORAGES = {dtype: storage for storage, dtype in reversed(STORAGE_DTYPES.items(
 
 
 def write_npy(file: IO[bytes], tensor: Readable) -> None:
-    """NumPy has no bfloat16 and no float8, so those become float32."""
+    """Write a `.npy` file. NumPy has no bfloat16 and no float8, so those become float32."""
     header = {"descr": _plain_dtype(tensor).str, "fortran_order": False, "shape": tensor.shape}
     npy_format.write_array_header_1_0(file, header)
     _write_all(file, map(widened, slabs(tensor)))
@@ -31,10 +31,11 @@ def write_bytes(file: IO[bytes], tensor: Readable) -> None:
 
 
 def write_pt(file: IO[bytes], tensor: Readable, keep_bfloat16: bool) -> None:
-    """What `torch.save` would write, without PyTorch."""
+    """Write what `torch.save` would, without PyTorch."""
     is_kept = keep_bfloat16 and tensor.dtype.name == "bfloat16"
+    dtype = "bfloat16" if is_kept else _plain_dtype(tensor).name
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("tensor/data.pkl", _description(tensor, "bfloat16" if is_kept else _plain_dtype(tensor).name))
+        archive.writestr("tensor/data.pkl", _rebuild_pickle(tensor, dtype))
         archive.writestr("tensor/byteorder", sys.byteorder)
         with archive.open("tensor/data/0", "w", force_zip64=tensor.count >= 1 << 26) as member:
             _write_all(member, slabs(tensor) if is_kept else map(widened, slabs(tensor)))
@@ -47,7 +48,7 @@ def _plain_dtype(tensor: Readable) -> np.dtype[Any]:
 
 
 def _write_all(file: IO[bytes], arrays: Iterable[Array]) -> None:
-    """The next slab is unpacked while the last is written."""
+    """Write arrays in a thread, so that the next one is computed meanwhile."""
     with ThreadPoolExecutor(1) as writer:
         pending: Future[None] | None = None
         for array in arrays:
@@ -67,8 +68,8 @@ def _write(file: IO[bytes], array: Array) -> None:
         file.write(raw[start : start + _WRITE_BYTES])
 
 
-def _description(tensor: Readable, dtype: str) -> bytes:
-    """The pickle of a call that rebuilds the tensor. Dtypes without a storage class of their own use a later call."""
+def _rebuild_pickle(tensor: Readable, dtype: str) -> bytes:
+    """Return the pickle of a call that rebuilds the tensor. Dtypes without a storage class need the v3 call."""
 
     def value(plain: object) -> bytes:
         return pickle.dumps(plain, 2)[2:-1]

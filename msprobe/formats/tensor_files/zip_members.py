@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 
 def member_span(file: BinaryIO, member: zipfile.ZipInfo) -> tuple[int, int]:
-    """The first byte, and the one after the last. Raises `ValueError` or `struct.error` on damage."""
+    """Return the offsets of a member's start and end. Raises `ValueError` or `struct.error` on damage."""
     size = os.fstat(file.fileno()).st_size
     if not 0 <= member.header_offset < size:
         raise ValueError("bad zip directory")
