@@ -4,21 +4,40 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from msprobe.capture.replacements import Replacements
-from msprobe.capture.session import Rank, Session
+from msprobe.capture.session import Session
+from msprobe.capture.sinks.base import Sink
+from msprobe.capture.step import Describer, Rank, Step
 from msprobe.config.config_json.schema import Config, Slice, Values
 from msprobe.core.errors import UserError
 
 
+class StepRecorder(Protocol):
+    """A framework's hooks for one step."""
+
+    def attach(self, roots: list[tuple[str, Any]], token_range: range | None) -> None:
+        """Put the hooks in place. `roots` are the models, each after the prefix of its modules' names."""
+
+    def detach(self) -> None: ...
+
+    def save(self, value: object, name: str, with_gradients: bool) -> None: ...
+
+    def end_step(self) -> None:
+        """Remove the hooks that outlast stop()."""
+
+
 class Control(ABC):
+    """Does the work of the debugger's methods. Each framework has a subclass."""
+
     model_type: ClassVar[type]
 
     def __init__(self, session: Session, models: object) -> None:
         self.session = session
         self.is_started = False
         self.replaced = Replacements()
+        self._recorder: StepRecorder | None = None
         self._models = self._weakly(models)
         self._rank_id: int | None = None
         self._error_at_start: BaseException | None = None
@@ -52,10 +71,10 @@ class Control(ABC):
     def save(self, value: object, name: str, with_gradients: bool) -> None:
         if self.session.config.level != "debug":
             return
-        if isinstance(name, str) and name and type(with_gradients) is bool:
-            self._save(value, name, with_gradients)
-        else:
+        if not (isinstance(name, str) and name and type(with_gradients) is bool):
             self.session.warn_once("save() was skipped: it takes a value, a name, and True or False")
+        elif recorder := self._current_recorder():
+            recorder.save(value, name, with_gradients)
 
     def register_api(self, module: object, name: str, prefix: str | None) -> None:
         if not isinstance(name, str) or not callable(getattr(module, name, None)):
@@ -68,10 +87,11 @@ class Control(ABC):
         self._stop(interruption or (None if self._follows_batches else "the run ended before stop()"))
         self._go_to_step(self.session.step_number)
         self.session.finish(interruption)
+        self._warn_if_nothing_recorded()
         self.replaced.restore_all()
 
     def leave_to_parent(self) -> None:
-        """In a forked child, such as a DataLoader's worker."""
+        """Stop recording in a forked child, such as a DataLoader's worker, without touching the parent's files."""
         self.session.abandon()
         self._detach()
         self._forget_step()
@@ -81,19 +101,46 @@ class Control(ABC):
     def _group_rank(self) -> Rank: ...
 
     @abstractmethod
-    def _attach(self, models: Any, token_range: range | None, slices: list[Slice]) -> None: ...
+    def _environment(self) -> Mapping[str, object]: ...
 
     @abstractmethod
-    def _detach(self) -> None: ...
+    def _new_describer(self, summary_mode: str, sink: Sink) -> Describer: ...
 
     @abstractmethod
-    def _forget_step(self) -> None: ...
-
-    @abstractmethod
-    def _save(self, value: object, name: str, with_gradients: bool) -> None: ...
+    def _new_recorder(self, step: Step) -> StepRecorder: ...
 
     @abstractmethod
     def _as_one_call(self, prefix: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def _attach(self, models: Any, token_range: range | None, slices: list[Slice]) -> None:
+        if not ((recorder := self._current_recorder()) and (step := self.session.step)):
+            return
+        step.describer.slices = slices
+        step.resume()
+        if step.config.level == "debug":
+            return
+        if isinstance(models, self.model_type):
+            recorder.attach([("", models)], token_range)
+        else:
+            recorder.attach([(f"{index}.", model) for index, model in enumerate(models or ())], token_range)
+
+    def _detach(self) -> None:
+        if self._recorder:
+            self._recorder.detach()
+
+    def _forget_step(self) -> None:
+        if self._recorder:
+            self._recorder.end_step()
+        self._recorder = None
+
+    def _current_recorder(self) -> StepRecorder | None:
+        step = self.session.current_step(self._rank(), self._new_describer, self._environment)
+        if step and not self._recorder:
+            self._recorder = self._new_recorder(step)
+        return self._recorder if step else None
+
+    def _warn_if_nothing_recorded(self) -> None:
+        self.session.warn_if_nothing_recorded()
 
     def _rank(self) -> Rank:
         return self._group_rank() if self._rank_id is None else Rank(self._rank_id, None)
@@ -124,13 +171,13 @@ class Control(ABC):
         self.session.step_number = number
 
     def _interruption(self, error: BaseException | None) -> str | None:
-        """For a stop() in a `finally` block, or at the end of a `with`."""
+        """Describe the exception that has cut the step short, for a stop() in a `finally` block or a `with`."""
         is_new = error is not None and error is not self._error_at_start
         is_regular = isinstance(error, GeneratorExit | StopIteration)
         return f"the run was interrupted by {type(error).__name__}" if is_new and not is_regular else None
 
     def _weakly(self, models: Any) -> Callable[[], Any]:
-        """A later start() may leave the model out, and the debugger is not to keep it alive."""
+        """Return a function that gives the models while they live. A later start() may leave them out."""
         kind = self.model_type
         if models is None or isinstance(models, kind):
             return (lambda: None) if models is None else weakref.ref(models)
@@ -157,7 +204,7 @@ def _checked_range(ends: Any) -> range | None:
 
 
 def _slices(config: Config, scheduled_tokens: Mapping[str, int] | None) -> list[Slice] | None:
-    """None if the request to record is not among those that are about to run."""
+    """Return the parts of each tensor to record, or None if the config's request is not about to run."""
     section = config.section
     if not isinstance(section, Values) or config.level == "debug":
         return []

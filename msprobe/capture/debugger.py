@@ -33,19 +33,19 @@ class Debugger:
         model: Any = None,
         step: Sequence[int | str] | None = None,
     ) -> None:
-        from msprobe.capture.session import Session, Source
+        from msprobe.capture.session import ConfigSource, Session
 
         if isinstance(model, list) and all(isinstance(item, int | str) for item in model):
             model, step = None, step or model  # version 26 of the original has `step` in fifth place
         given = {"task": task, "dump_path": dump_path and os.fspath(dump_path), "level": level, "step": step}
         file = None if config_path is None else user_path(config_path).absolute()
-        source = Source(file, {key: value for key, value in given.items() if value is not None})
+        source = ConfigSource(file, {key: value for key, value in given.items() if value is not None})
         if _open.get(self._framework) is not self:
             self._control = self._new_control(Session(source, self._framework), model)
             _open[self._framework] = self
             atexit.unregister(_close_all)
             atexit.register(_close_all)  # after the framework's own handlers, so that it runs before them
-        elif source not in (self._control.session.source, Source(None, {})):
+        elif source not in (self._control.session.source, ConfigSource(None, {})):
             self._control.session.warn_once(
                 "a PrecisionDebugger exists already, and keeps its settings; to change them, call close() first"
             )

@@ -10,12 +10,12 @@ from msprobe.dump.model import Phase
 _LISTED = 12
 
 
-class Identity(NamedTuple):
+class CallId(NamedTuple):
     """One call, for both of its directions."""
 
     operator: str
     number: int
-    parent: "Identity | None" = None  # the call of the enclosing module
+    parent: "CallId | None" = None  # the call of the enclosing module
 
     @property
     def is_module(self) -> bool:
@@ -27,7 +27,7 @@ class Identity(NamedTuple):
             return f"{self.operator}.{phase._value_}.{self.number}"
         return f"{self.operator}.{self.number}.{phase._value_}"
 
-    def is_inside(self, module: "Identity") -> bool:
+    def is_inside(self, module: "CallId") -> bool:
         return self.parent is module or (self.parent is not None and self.parent.is_inside(module))
 
     def enclosing_names(self, phase: Phase) -> Iterator[str]:
@@ -46,7 +46,7 @@ class Selection:
         self._unused_pieces = set(self._pieces)
         self._seen: list[str] = []
 
-    def admits(self, name: str, call: Identity, phase: Phase) -> bool:
+    def admits(self, name: str, call: CallId, phase: Phase) -> bool:
         if self._first is None and not self._pieces:
             return True
         self._seen.append(name)
@@ -62,7 +62,7 @@ class Selection:
     def ended(self, name: str) -> None:
         self._has_closed |= self._has_opened and name == self._last
 
-    def complaints(self, admitted_any: bool) -> list[str]:
+    def unused_settings(self, admitted_any: bool) -> list[str]:
         found = [
             f'"{piece}" in "list" is in no call\'s name; {self._what_there_was(piece)}'
             for piece in self._pieces

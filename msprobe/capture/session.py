@@ -1,6 +1,5 @@
 """A recording from its first step to its last: which steps and ranks record, where to, and what goes wrong."""
 
-import contextlib
 import logging
 import os
 import time
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.capture.log_setup import show_messages
-from msprobe.capture.online.sender import Sender
 from msprobe.capture.online.wire import LinkError
-from msprobe.capture.sinks.overflow_check import OverflowWatch
-from msprobe.capture.step import Describer, Step
+from msprobe.capture.sinks import sink_class
+from msprobe.capture.sinks.base import Sink
+from msprobe.capture.step import Describer, Rank, Step
 from msprobe.config.config_json.schema import Config, OnlineReplay
 from msprobe.config.config_json.validation import check_config, check_config_file
 from msprobe.config.remarks import Severity
@@ -24,11 +23,11 @@ from msprobe.dump.write.journal import claim_folder
 log = logging.getLogger("msprobe")
 
 _NOT_SETTINGS = ("task", "level", "dump_path", "rank", "step", "dump_enable")  # they differ, or the header has them
-_SECONDS_BETWEEN_LOOKS = 0.5  # at a config file that has "dump_enable"
+_SECONDS_BETWEEN_CHECKS = 0.5  # of a config file that has "dump_enable"
 
 
-class Source(NamedTuple):
-    """Where settings come from. Arguments beat the file."""
+class ConfigSource(NamedTuple):
+    """Where settings come from. Arguments override the file."""
 
     file: Path | None
     arguments: Mapping[str, object]
@@ -47,73 +46,81 @@ class Source(NamedTuple):
             )
         for remark in checked.remarks:
             log.warning("%s", printable(f"{name}: {remark.cause}; try: {remark.remedy}"))
-        level = "mix" if config.task == "structure" and config.level != "L0" else config.level
+        level = sink_class(config).choose_level(config.level)
         # Scripts change their working folder.
         return config.model_copy(update={"level": level, "dump_path": os.path.abspath(user_path(config.dump_path))})
 
 
-class Rank(NamedTuple):
-    number: int | None  # None for a single process, which counts as rank 0
-    world_size: int | None  # None where the user gave the rank by hand
-
-
 class Session:
-    def __init__(self, source: Source, framework: str) -> None:
+    def __init__(self, source: ConfigSource, framework: str) -> None:
         show_messages()
-        self.source, self.config = source, source.load()
+        self.source = source
+        self._sinks: dict[type[Sink], Sink] = {}  # several, if the task is changed in the file while the job runs
+        self._load_config()
         self.step_number = 0
         self.step: Step | None = None
         self._framework = framework
-        self._watch = OverflowWatch(self.config.overflow_check.overflow_nums)
         self._is_watching = source.file is not None and self.config.dump_enable is not None
         self._is_paused = self.config.dump_enable is False
-        self._file_state, self._last_look = self._state_of_file(), time.monotonic()
+        self._file_state, self._last_check = self._state_of_file(), time.monotonic()
         self._run = 1
         self._has_failed = self._has_recorded = False
         self._selected_rank: Rank | None = None
         self._started_steps: list[int] = []  # the first and the latest
-        self._said: set[str] = set()
-        is_online = self.config.task == "tensor" and self.config.tensor.online_run_ut
-        self._sender = Sender(self.config) if is_online else None
+        self._warned: set[str] = set()
 
     def is_due(self, rank: Rank) -> bool:
-        """Whether this rank is to work in this step."""
-        self._follow_file()
+        """Say whether this rank is to record in this step."""
+        self._reload_if_changed()
         self._started_steps[1:] = [self.step_number]
         self._selected_rank = rank if self._selects(rank) else None
-        if self._has_failed or self._is_paused or self._watch.is_spent or not self._selected_rank:
+        if self._has_failed or self._is_paused or self._sink.is_done() or not self._selected_rank:
             return False
         is_due = self.step is not None or self.config.step.selects(self.step_number)
         self._has_recorded |= is_due
         return is_due
 
     def current_step(
-        self, rank: Rank, describer: Callable[[Config], Describer], environment: Callable[[], Mapping[str, object]]
+        self,
+        rank: Rank,
+        new_describer: Callable[[str, Sink], Describer],
+        environment: Callable[[], Mapping[str, object]],
     ) -> Step | None:
-        """The record of this step, begun if need be. None if this rank is not to record now."""
+        """Return the record of this step, begun if need be, or None if this rank is not to record now."""
         if not self.is_due(rank):
             return None
         if self.step is None:
-            config = self.config
+            config, sink = self.config, self._sink
             header = {
-                "task": "statistics" if self._sender else config.task,  # the tensors are sent, and not saved
+                "task": sink.task_in_header or config.task,
                 "level": config.level,
                 "framework": self._framework,
                 "environment": environment(),
                 "has_edges": self._framework == "pytorch" and config.level != "debug",
                 "config": {key: value for key, value in config.effective().items() if key not in _NOT_SETTINGS},
             }
+            describer = new_describer(str(getattr(config.section, "summary_mode", "statistics")), sink)
             own = f"proc{os.getpid()}" if rank.number is None else f"rank{rank.number}"
             try:
-                folder = self.claim(Path(f"step{self.step_number}", own))
-                self.step = Step(config, folder, header, describer(config), self._watch, self._sender)
-                if self._sender:
-                    self._sender.begin_step(self.step_number, rank.number or 0, rank.world_size, header["environment"])
+                self.step = Step(config, self.claim(Path(f"step{self.step_number}", own)), header, describer, sink)
+                sink.begin_step(self.step_number, rank, header["environment"])
             except (OSError, LinkError) as error:
                 self.fail(error)
         return None if self._has_failed else self.step
 
+    def run_any_time(self, step: Step, work: Callable[[], object]) -> None:
+        """Do work for `save()`, which needs no start(). Then no stop() will come either, so this ends the files."""
+        if self.step is not step or step.has_failed:
+            return
+        try:
+            work()
+        except Exception as error:
+            self.fail(error)
+        if not step.is_on:
+            self.seal()
+
     def seal(self, incomplete: str | None = None) -> None:
+        """Put all that the step has recorded on the disk."""
         if self.step and not self._has_failed:
             try:
                 self.step.seal(incomplete)
@@ -125,24 +132,20 @@ class Session:
             return
         if not self._has_failed:
             self._report(self.step)
-        try:
-            if self._sender and not self._has_failed:
-                self._sender.end_step(self.step.incomplete)
-        except LinkError as error:
-            self.fail(error)
+            try:
+                self.step.sink.end_step(self.step.incomplete)
+            except LinkError as error:
+                self.fail(error)
         self.step.release()
         self.step = None
 
     def finish(self, interruption: str | None) -> None:
         self.end_step()
-        if self._sender:
-            with contextlib.suppress(LinkError):  # the checker waits for this rank, even if no step was selected
-                if self._selected_rank:
-                    self._sender.connect(self._selected_rank.number or 0, self._selected_rank.world_size)
-            self._sender.close("the recording failed" if self._has_failed else interruption)
-        if self.config.task == "overflow_check" and self._has_recorded and not self._watch.births:
-            log.info("no recorded call produced NaN or an infinity")
-        if self._has_recorded or self._said or self._is_watching or self.config.task == "grad_probe":
+        for sink in self._sinks.values():
+            sink.finish(self._selected_rank, "the recording failed" if self._has_failed else interruption)
+
+    def warn_if_nothing_recorded(self) -> None:
+        if self._has_recorded or self._warned or self._is_watching:
             return
         if not self._started_steps:
             request = getattr(self.config.section, "request_id", None)
@@ -155,7 +158,7 @@ class Session:
             )
 
     def fail(self, error: Exception) -> None:
-        """Ends the recording, and lets the training go on."""
+        """End the recording, and let the training go on."""
         if self._has_failed:
             return
         self._has_failed = True
@@ -171,18 +174,24 @@ class Session:
             self.step.fail(f"the recording stopped: {cause}")
 
     def warn_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self._warned:
+            self._warned.add(text)
             log.warning("%s", text)
 
     def abandon(self) -> None:
-        """In a forked child, where the open files are the parent's."""
+        """Let go of the open files and connections in a forked child, since they are the parent's."""
         if self.step:
             self.step.release()
-        if self._sender:
-            self._sender.abandon()
-        self.step, self._sender, self._has_recorded = None, None, True
-        self._has_failed |= self.config.tensor.online_run_ut and self.config.task == "tensor"
+        for sink in self._sinks.values():
+            sink.abandon()
+        self.step, self._has_recorded = None, True
+
+    def _load_config(self) -> None:
+        config = self.source.load()
+        if (kind := sink_class(config)) not in self._sinks:
+            self._sinks[kind] = kind(config)
+        self._sink = self._sinks[kind]
+        self.config = self._sink.config = config
 
     def _selects(self, rank: Rank) -> bool:
         wanted = self.config.rank
@@ -200,6 +209,7 @@ class Session:
         return wanted.selects(rank.number or 0)
 
     def claim(self, place: Path) -> Path:
+        """Create a folder below `dump_path`, or below its `runN` where an earlier recording is in the way."""
         root = Path(self.config.dump_path)
         folder, run = claim_folder(root, place, self._run)
         if run != self._run:
@@ -208,32 +218,31 @@ class Session:
         return folder
 
     def _report(self, step: Step) -> None:
-        complaints = step.complaints()
-        if complaints and self.config.risk_level != "ALL" and self.config.level != "L0":
-            complaints[-1] += f'. Note that "risk_level" is "{self.config.risk_level}", which leaves out some APIs'
-        if not (step.recorded or complaints or self.config.task == "overflow_check"):
-            complaints = [
+        warnings = step.unused_settings()
+        if warnings and self.config.risk_level != "ALL" and self.config.level != "L0":
+            warnings[-1] += f'. Note that "risk_level" is "{self.config.risk_level}", which leaves out some APIs'
+        if not (step.recorded or warnings or step.sink.keeps_few_calls):
+            warnings = [
                 "no call was recorded; does the model run between start() and stop(), and within any token_range?"
             ]
-        for complaint in complaints:
-            log.warning("step %d: %s", self.step_number, printable(complaint))
+        for warning in warnings:
+            log.warning("step %d: %s", self.step_number, printable(warning))
         if step.recorded:
             log.info("step %d: %s records are in %s", self.step_number, f"{step.recorded:,}", step.folder)
 
-    def _follow_file(self) -> None:
-        if not self._is_watching or time.monotonic() - self._last_look < _SECONDS_BETWEEN_LOOKS:
+    def _reload_if_changed(self) -> None:
+        if not self._is_watching or time.monotonic() - self._last_check < _SECONDS_BETWEEN_CHECKS:
             return
-        state, self._last_look = self._state_of_file(), time.monotonic()
+        state, self._last_check = self._state_of_file(), time.monotonic()
         if state == self._file_state:
             return
         self._file_state = state
         try:
-            self.config = self.source.load()
+            self._load_config()
         except UserError as error:
             log.warning("the recording is paused until the config is corrected: %s", error)
             self._is_paused = True
         else:
-            self._watch.limit = self.config.overflow_check.overflow_nums
             if self.config.dump_enable is not None:
                 self._is_paused = not self.config.dump_enable
 

@@ -8,29 +8,37 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from msprobe.capture.online.sender import Sender
-from msprobe.capture.selection import Identity, Selection
-from msprobe.capture.sinks.overflow_check import Leftovers, OverflowWatch, Symptoms, overflows_behind_mask
+from msprobe.capture.selection import CallId, Selection
+from msprobe.capture.sinks.base import Sink
 from msprobe.capture.stacks import Stacks
 from msprobe.capture.tensor_files import Snapshot, TensorFiles
-from msprobe.config.config_json.schema import Config, Filters
+from msprobe.config.config_json.schema import Config, Filters, Slice
 from msprobe.dump.model import Phase
 from msprobe.dump.write.journal import Journal
 
 log = logging.getLogger("msprobe")
 
 MAX_WAITING_CALLS = 20_000  # statistics leave the device once per step, or once this many calls wait for theirs
-Keep = Callable[[dict[str, Any], str, Callable[[], Snapshot]], None]  # a tensor's description, its row, its content
-Trace = Callable[[Any, str], tuple[str, str | None]]  # from a tensor and its row to its `source` and `kept_source`
+KeepTensor = Callable[[dict[str, Any], str, Callable[[], Snapshot]], None]  # takes a tensor's JSON, row and content
+TraceSource = Callable[
+    [Any, str], tuple[str, str | None]
+]  # from a tensor and its row to its `source` and `kept_source`
+
+
+class Rank(NamedTuple):
+    number: int | None  # None for a single process, which counts as rank 0
+    world_size: int | None  # None where the user gave the rank by hand
 
 
 class Describer(Protocol):
-    """The framework's part."""
+    """Turns a framework's values into JSON."""
 
-    def describe(self, value: object, row: str, entry: "Entry") -> Any:
-        """The JSON for any value. Statistics that are still on a device are filled in by `fetch`."""
+    slices: Sequence[Slice]
+
+    def describe(self, value: object, row: str, record: "PendingRecord") -> Any:
+        """Return the JSON for any value. Statistics that are still on a device are filled in by `fetch`."""
 
     def is_waiting(self) -> bool: ...
 
@@ -38,63 +46,49 @@ class Describer(Protocol):
 
 
 @dataclass(slots=True)
-class Entry:
-    """A record in the making."""
+class PendingRecord:
+    """The record of a call, until it is written."""
 
     name: str
-    call: Identity
+    call: CallId
     phase: Phase
-    keep: Keep | None = None
-    trace: Trace | None = None
-    record: Any = field(default_factory=dict)
+    keep: KeepTensor | None = None
+    trace: TraceSource | None = None
+    data: Any = field(default_factory=dict)  # what `dump.json` gets under the call's name
     stack: tuple[str, ...] = ()
-    held: list[tuple[dict[str, Any], str, Callable[[], Snapshot]]] = field(default_factory=list)
-    earlier_births: int = 0
 
 
 class Step:
-    """Any method but `fail` may raise `OSError`, or online `LinkError`."""
+    """One rank's record of one step. Any method but `fail` may raise `OSError`, or online `LinkError`."""
 
     def __init__(
-        self,
-        config: Config,
-        folder: Path,
-        header: Mapping[str, object],
-        describer: Describer,
-        watch: OverflowWatch,
-        sender: Sender | None,
+        self, config: Config, folder: Path, header: Mapping[str, object], describer: Describer, sink: Sink
     ) -> None:
-        self.folder, self._sender = folder, sender
+        self.config, self.folder, self.describer, self.sink = config, folder, describer, sink
         self.is_on = False  # between start() and stop()
         self.has_failed = False
-        self._task, self._describer = config.task, describer
-        self._watch = watch if config.task == "overflow_check" else None
         filters = config.section if isinstance(config.section, Filters) else Filters()
         self._selection = Selection(Filters() if config.level == "debug" else filters, config.level == "mix")
         self._directions = {"forward", "backward"}.intersection(filters.data_mode) or {"forward", "backward"}
-        sides = {"input", "output"}.intersection(filters.data_mode) or {"input", "output"}
-        self._sides = set() if config.task == "structure" else {"input", "output"} if self._watch else sides
-        self._saved_pieces = config.statistics.tensor_list if config.task == "statistics" else []
-        self._used_pieces: set[str] = set()
+        self._sides = {"input", "output"} if sink.records_values else set()
+        if not sink.needs_inputs_and_outputs:
+            self._sides = self._sides.intersection(filters.data_mode) or self._sides
         self._has_modules = config.level in ("L0", "mix")
-        has_companions = config.level != "debug" and (config.extra_info or config.task == "structure")
-        self._stacks = Stacks() if has_companions else None
+        writes_stack_and_construct = config.level != "debug" and (config.extra_info or not sink.records_values)
+        self._stacks = Stacks() if writes_stack_and_construct else None
 
         tensor_folder = folder / "dump_tensor_data"
-        has_files = (config.task in ("tensor", "overflow_check") or self._saved_pieces) and not sender
-        header = {**header, "dump_data_dir": str(tensor_folder) if has_files else None}
-        self._journal = Journal(
-            folder / f"{'debug' if config.level == 'debug' else 'dump'}.json", header, has_companions
-        )
+        header = {**header, "dump_data_dir": str(tensor_folder) if sink.saves_tensors else None}
+        file_name = "debug.json" if config.level == "debug" else "dump.json"
+        self._journal = Journal(folder / file_name, header, writes_stack_and_construct)
         self._files = TensorFiles(tensor_folder)
         self._lock = threading.RLock()  # backward runs in a thread for each device
         self._numbers: Counter[str] = Counter()
-        self._waiting: list[Entry] = []
-        self._forward_symptoms: dict[tuple[str, int], Symptoms] = {}
-        self._leftovers = Leftovers()
+        self._waiting: list[PendingRecord] = []
         self._omitted: dict[str, None] = {}
         self.incomplete: str | None = None
-        self._admitted = self.recorded = 0
+        self._has_admitted = False
+        self.recorded = 0
 
     @property
     def wants_backward(self) -> bool:
@@ -103,65 +97,75 @@ class Step:
     def wants(self, side: str) -> bool:
         return side in self._sides
 
-    def identify(self, operator: str, parent: Identity | None = None) -> Identity:
-        """Calls that a filter leaves out use up their numbers too."""
+    def identify(self, operator: str, parent: CallId | None = None) -> CallId:
+        """Give a call the next number of its operator. Calls that a filter leaves out use up their numbers too."""
         with self._lock:
             number = self._numbers[operator]
             self._numbers[operator] = number + 1
-        return Identity(operator, number, parent)
+        return CallId(operator, number, parent)
 
-    def open(self, call: Identity, phase: Phase, caller: FrameType | None = None) -> Entry | None:
-        """None for a call that is not to be recorded. Either way, `close` must follow."""
+    def identify_parameter_gradients(self, forward: CallId) -> CallId:
+        """Number a module's next `parameters_grad` record, which counts apart from the module's calls."""
+        return CallId(forward.operator, self.identify(f"{forward.operator}.parameters_grad").number, forward)
+
+    def open(self, call: CallId, phase: Phase, caller: FrameType | None = None) -> PendingRecord | None:
+        """Start the record of one call, or return None if the filters or the task leave the call out.
+
+        Call `close` in both cases: it tells the scope filter that the call has ended.
+        """
         name = call.name(phase)
         if not self._selection.admits(name, call, phase):
             return None
-        self._admitted += 1
+        self._has_admitted = True
         if phase is not Phase.SAVED and ("forward" if phase is Phase.FORWARD else "backward") not in self._directions:
             return None
-        entry = Entry(name, call, phase)
-        if self._watch:
-            if self._watch.is_spent:
-                return None
-            entry.keep, entry.earlier_births = partial(_hold, entry.held), self._watch.births
-        elif self._sender:
-            entry.keep = None if call.is_module else self._sender.send_tensor
-        elif self._task == "tensor":
-            entry.keep = self._save
-        elif self._saved_pieces and (hits := [piece for piece in self._saved_pieces if piece in name]):
-            entry.keep = self._save
-            self._used_pieces.update(hits)
+        record = PendingRecord(name, call, phase)
+        if not self.sink.begin_call(self, record):
+            return None
         if caller and self._stacks:
-            entry.stack = self._stacks.current(caller)
-        return entry
+            record.stack = self._stacks.current(caller)
+        return record
 
-    def describe(self, entry: Entry, slot: str, value: object) -> Any:
-        return self._describer.describe(value, f"{entry.name}.{slot}" if slot else entry.name, entry)
+    def describe(self, record: PendingRecord, slot: str, value: object) -> Any:
+        return self.describer.describe(value, f"{record.name}.{slot}" if slot else record.name, record)
 
-    def describe_inputs(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def describe_inputs(self, record: PendingRecord, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if self.wants("input"):
-            entry.record["input_args"] = self.describe(entry, "input", list(args))
-            entry.record["input_kwargs"] = self.describe(entry, "kwargs", kwargs) if kwargs else {}
+            record.data["input_args"] = self.describe(record, "input", list(args))
+            record.data["input_kwargs"] = self.describe(record, "kwargs", kwargs) if kwargs else {}
 
-    def describe_results(self, entry: Entry, result: Any, parameters: Mapping[str, Any] | None) -> None:
+    def describe_results(self, record: PendingRecord, result: Any, parameters: Mapping[str, Any] | None) -> None:
         if self.wants("output"):
-            entry.record["output"] = self.describe(entry, "output", listed_results(result))
+            record.data["output"] = self.describe(record, "output", listed_results(result))
         if parameters is not None and self.wants("input"):
-            entry.record["parameters"] = self.describe(entry, "parameters", parameters)
+            record.data["parameters"] = self.describe(record, "parameters", parameters)
 
-    def close(self, call: Identity, phase: Phase, entry: Entry | None) -> None:
-        self._selection.ended(entry.name if entry else call.name(phase))
-        if entry is None:
+    def close(self, call: CallId, phase: Phase, record: PendingRecord | None) -> None:
+        """End a call, and write its record as soon as the statistics have left the device."""
+        self._selection.ended(record.name if record else call.name(phase))
+        if record is None:
             return
         with self._lock:
-            if self.has_failed or (self._watch and not self._is_birth(entry, self._watch)):
+            if self.has_failed or not self.sink.end_call(self, record):
                 return
             self.recorded += 1
-            self._waiting.append(entry)
-            if not self._describer.is_waiting() or len(self._waiting) >= MAX_WAITING_CALLS:
+            self._waiting.append(record)
+            if not self.describer.is_waiting() or len(self._waiting) >= MAX_WAITING_CALLS:
                 self._flush()
 
+    def record_saved_value(self, name: str, value: object) -> CallId:
+        """Record a value that the user gave to `save()`."""
+        call = self.identify(name)
+        if record := self.open(call, Phase.SAVED):
+            record.data = self.describe(record, "", value)
+        self.close(call, Phase.SAVED, record)
+        return call
+
+    def save_tensor(self, leaf: dict[str, Any], row: str, snapshot: Callable[[], Snapshot]) -> None:
+        leaf["data_name"] = self._files.save(row, snapshot())
+
     def omit(self, what: str) -> None:
-        """Work that ran and is not in the dump. A comparison will not call this step a pass."""
+        """Note work that ran and is not in the dump. A comparison will not call this step a pass."""
         if what not in self._omitted:
             self._omitted[what] = None
             log.warning("%s: %s", self.folder, what)
@@ -171,7 +175,7 @@ class Step:
         self.is_on = True
 
     def seal(self, incomplete: str | None = None) -> None:
-        """Puts all that was recorded on the disk."""
+        """Stop recording, and put all that was recorded on the disk."""
         with self._lock:
             self.is_on = False
             self.incomplete = self.incomplete or incomplete
@@ -180,7 +184,7 @@ class Step:
             self._journal.seal(self.incomplete, list(self._omitted))
 
     def fail(self, reason: str) -> None:
-        """Keeps what can be kept. If the disk refuses even that, the file stays cut off, which says the same."""
+        """Write what can still be written, marked as incomplete. A file that stays cut off says the same."""
         with self._lock:
             self.is_on, self.has_failed = False, True
             for attempt in (self._flush, self._files.drain, partial(self._journal.seal, reason, list(self._omitted))):
@@ -189,64 +193,30 @@ class Step:
                 except Exception:
                     log.debug("while closing %s", self.folder, exc_info=True)
 
-    def complaints(self) -> list[str]:
-        idle = [piece for piece in self._saved_pieces if self._admitted and piece not in self._used_pieces]
-        return [
-            *(f'"{piece}" in "tensor_list" is in no recorded call\'s name' for piece in idle),
-            *self._selection.complaints(self._admitted > 0),
-        ]
+    def unused_settings(self) -> list[str]:
+        """Return a warning for each filter, and each setting of the task, that matched no call."""
+        of_task = self.sink.unused_settings() if self._has_admitted else []
+        return of_task + self._selection.unused_settings(self._has_admitted)
 
     def release(self) -> None:
         self.is_on = False
         self._journal.close()
 
-    def _save(self, leaf: dict[str, Any], row: str, snapshot: Callable[[], Snapshot]) -> None:
-        leaf["data_name"] = self._files.save(row, snapshot())
-
     def _flush(self) -> None:
-        self._describer.fetch()
-        entries, self._waiting = self._waiting, []
-        for entry in entries:
-            if self._task != "structure":
-                self._journal.add(entry.name, entry.record)
-            if entry.stack:
-                self._journal.set_stack(entry.name, entry.stack)
-            if self._has_modules and entry.phase is not Phase.PARAMETER_GRADIENTS:
-                self._journal.set_parent(entry.name, next(entry.call.enclosing_names(entry.phase), None))
-        if self._sender and not self.has_failed:
-            self._sender.send_records({entry.name: entry.record for entry in entries if not entry.call.is_module})
-
-    def _is_birth(self, entry: Entry, watch: OverflowWatch) -> bool:
-        self._describer.fetch()
-        record, key, outputs = dict(entry.record), entry.call[:2], None
-        if entry.phase is Phase.PARAMETER_GRADIENTS:
-            made, given = Symptoms.of(record), Symptoms(nan=watch.births > 0)
-        else:
-            outputs = [record.pop("output", None), record.pop("changed_buffers", None)]
-            inputs, outputs = self._leftovers.removed_from(record, outputs)
-            made, given = Symptoms.of(outputs), Symptoms.of(inputs)
-        adds_infinities = False
-        if entry.phase is Phase.FORWARD:
-            adds_infinities = overflows_behind_mask(entry.call.operator, inputs, outputs)
-            self._forward_symptoms[key] = given.joined(made)
-        elif watch.births:
-            given = given.joined(self._forward_symptoms.get(key, Symptoms()))
-        # A birth since this call began was inside it.
-        if watch.is_spent or watch.births > entry.earlier_births or not watch.is_birth(given, made, adds_infinities):
-            return False
-        watch.births += 1
-        for held in entry.held:
-            self._save(*held)
-        ending = '; that is "overflow_nums", so the recording ends' if watch.is_spent else ""
-        log.warning("NaN or an infinity appears in %s, recorded in %s%s", entry.name, self.folder, ending)
-        return True
+        self.describer.fetch()
+        records, self._waiting = self._waiting, []
+        for record in records:
+            if self.sink.records_values:
+                self._journal.add(record.name, record.data)
+            if record.stack:
+                self._journal.set_stack(record.name, record.stack)
+            if self._has_modules and record.phase is not Phase.PARAMETER_GRADIENTS:
+                self._journal.set_parent(record.name, next(record.call.enclosing_names(record.phase), None))
+        if not self.has_failed:
+            self.sink.after_writing(records)
 
 
 def listed_results(result: Any) -> list[Any]:
     """Return what a call returned, with one item for each slot of `output`."""
     is_sequence = isinstance(result, list | tuple) and not hasattr(result, "_fields")
     return list(result) if is_sequence else [result]
-
-
-def _hold(held: list[Any], *tensor: object) -> None:
-    held.append(tensor)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from msprobe.capture.step import Entry, Keep
+from msprobe.capture.step import KeepTensor, PendingRecord
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.sample import SIZE
 from msprobe.dump.write.journal import with_text
@@ -23,45 +23,45 @@ class ValueTree(ABC):
     tensor_type: ClassVar[type]
 
     @abstractmethod
-    def tensor(self, tensor: Any, row: str, keep: Keep | None) -> Any: ...
+    def tensor(self, tensor: Any, row: str, keep: KeepTensor | None) -> Any: ...
 
     @abstractmethod
-    def _other(self, value: Any, row: str, entry: Entry) -> dict[str, Any] | None:
+    def _other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
         """For all that is no tensor, no plain Python value and no container."""
 
-    def describe(self, value: object, row: str, entry: Entry) -> Any:
-        return self._any(value, row, entry, ())
+    def describe(self, value: object, row: str, record: PendingRecord) -> Any:
+        return self._any(value, row, record, ())
 
-    def _traced(self, tensor: Any, row: str, entry: Entry) -> Any:
+    def _traced(self, tensor: Any, row: str, record: PendingRecord) -> Any:
         """Describe a tensor, with its source where the record has sources."""
-        leaf = self.tensor(tensor, row, entry.keep)
-        if entry.trace is None:
+        leaf = self.tensor(tensor, row, record.keep)
+        if record.trace is None:
             return leaf
         # A source is spelled as readers name the row: after its file, or else with `input` for a keyword.
         if type(leaf) is dict and "data_name" in leaf:
             row = leaf["data_name"].rpartition(".")[0]
-        elif row.startswith(".kwargs.", len(entry.name)):
-            row = f"{entry.name}.input{row[len(entry.name) + len('.kwargs') :]}"
-        source, kept_source = entry.trace(tensor, row)
+        elif row.startswith(".kwargs.", len(record.name)):
+            row = f"{record.name}.input{row[len(record.name) + len('.kwargs') :]}"
+        source, kept_source = record.trace(tensor, row)
         leaf = with_text(leaf, "source", source)
         return with_text(leaf, "kept_source", kept_source) if kept_source else leaf
 
-    def _any(self, value: Any, row: str, entry: Entry, enclosing: tuple[int, ...]) -> Any:
+    def _any(self, value: Any, row: str, record: PendingRecord, enclosing: tuple[int, ...]) -> Any:
         if isinstance(value, self.tensor_type):
-            return self._traced(value, row, entry)
+            return self._traced(value, row, record)
         if value is None:
             return None
         if type(value) in _PLAIN:
             return {"type": type(value).__name__, "value": value}
         members = members_of(value)
         if members is None:
-            return self._other(value, row, entry)
+            return self._other(value, row, record)
         if len(enclosing) >= _MAX_DEPTH or id(value) in enclosing:
             return None
         enclosing += (id(value),)
         if isinstance(members, _SEQUENCES):
-            return [self._any(item, f"{row}.{index}", entry, enclosing) for index, item in enumerate(members)]
-        return {str(key): self._any(item, f"{row}.{key}", entry, enclosing) for key, item in members.items()}
+            return [self._any(item, f"{row}.{index}", record, enclosing) for index, item in enumerate(members)]
+        return {str(key): self._any(item, f"{row}.{key}", record, enclosing) for key, item in members.items()}
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | None:

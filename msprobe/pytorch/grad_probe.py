@@ -49,10 +49,12 @@ class GradientProbe(TorchControl):
     def close(self) -> None:
         if self._hook:
             self._hook.remove()
+        super().close()
+
+    def _warn_if_nothing_recorded(self) -> None:
         if not self._folder and self.session.config.rank.selects(self._rank().number or 0):
             cause = 'no optimizer made a step that "step" selects' if self._hook else "monitor(model) was never called"
             self.session.warn_once(f"no gradient was recorded, as {cause}")
-        super().close()
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)  # the first is the optimizer

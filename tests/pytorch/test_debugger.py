@@ -186,6 +186,18 @@ def test_dump_enable_is_read_again_while_the_job_runs(configure, tmp_path):
     assert os.listdir(tmp_path / "dump") == ["step1"]
 
 
+def test_another_task_records_after_overflow_check_has_reached_its_count(configure, tmp_path):
+    debugger = configure("overflow_check", level="L1", common={"dump_enable": True})
+    debugger.start(), (X * 0).reciprocal(), debugger.step()
+    content = json.loads((tmp_path / "dump.json").read_text())
+    (tmp_path / "dump.json").write_text(json.dumps(content | {"task": "tensor"}))
+    time.sleep(0.55)
+    debugger.start(), X.sin(), debugger.step()
+
+    assert Recording(tmp_path / "dump").names == ["Tensor.reciprocal.0.forward"]
+    assert Recording(tmp_path / "dump", step=1).names == ["Tensor.sin.0.forward"]
+
+
 def test_arguments_beat_the_file_and_a_second_debugger_is_the_first(configure, tmp_path, caplog):
     configure(level="mix").close()
     debugger = PrecisionDebugger(tmp_path / "dump.json", "tensor", tmp_path / "other", "L1", [0])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from msprobe.capture.online.wire import Link, LinkError, patience
+from msprobe.capture.online.wire import Link, LinkError, timeout_seconds
 from msprobe.config.config_json.schema import Transport
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
@@ -17,7 +17,7 @@ _FILE_SIZE, _FILES_AHEAD = 4 << 20, 16
 _PREFIX = "msprobe-link-"
 
 
-class Dialler:
+class Connector:
     def __init__(self, settings: Transport) -> None:
         self._root = _shared_folder(settings)
 
@@ -92,7 +92,7 @@ class _Files(io.RawIOBase):
         return [path.name for path in self._folder.iterdir()]
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + patience()
+        deadline = time.monotonic() + timeout_seconds()
         while not is_ready():
             if time.monotonic() > deadline:
                 shutil.rmtree(self._folder, ignore_errors=True)  # so that nothing waits a second time

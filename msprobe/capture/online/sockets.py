@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO, cast
 
-from msprobe.capture.online.wire import Link, LinkError, patience
+from msprobe.capture.online.wire import Link, LinkError, timeout_seconds
 from msprobe.config.config_json.schema import Transport
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
@@ -22,15 +22,18 @@ _HOW_TO_MAKE = """make one authority, and with it a certificate for each side:
     openssl x509 -req -in {side}.csr -CA ca.crt -CAkey ca.key -days 30 -out {side}.crt"""
 
 
-class Dialler:
+class Connector:
     def __init__(self, settings: Transport) -> None:
         self._address, self._context = (settings.host, settings.port), _context(settings, "client")
 
     def connect(self) -> Link:
-        peer, deadline = f"the checker at {self._address[0]}:{self._address[1]}", time.monotonic() + patience() / 4
+        peer, deadline = (
+            f"the checker at {self._address[0]}:{self._address[1]}",
+            time.monotonic() + timeout_seconds() / 4,
+        )
         while True:
             try:
-                return _link(socket.create_connection(self._address, patience() / 4), self._context, peer)
+                return _link(socket.create_connection(self._address, timeout_seconds() / 4), self._context, peer)
             except OSError as error:
                 if time.monotonic() > deadline or not isinstance(error, ConnectionRefusedError):
                     raise LinkError(f"cannot reach {peer}: {error}") from None
@@ -61,7 +64,7 @@ class Listener:
 
 
 def _link(connection: socket.socket, context: ssl.SSLContext | None, peer: str) -> Link:
-    connection.settimeout(patience())
+    connection.settimeout(timeout_seconds())
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         if context:

@@ -12,7 +12,7 @@ from msprobe.core.errors import UserError
 MAX_HEADER, MAX_PAYLOAD = 16 << 20, 8 << 20  # a larger tensor goes in pieces
 _MAGIC = b"msprobe1"  # it ends in the version of this format
 _LEAD = struct.Struct("!8sII")
-_PATIENCE = "MSPROBE_ONLINE_TIMEOUT"
+_TIMEOUT_VARIABLE = "MSPROBE_ONLINE_TIMEOUT"
 Header = dict[str, Any]
 
 
@@ -20,11 +20,11 @@ class LinkError(Exception):
     """The other side is gone, silent, refused, or does not keep to the format."""
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """The seconds of silence after which the other side counts as lost. Each side speaks six times as often."""
-    text = os.environ.get(_PATIENCE, "120")
+    text = os.environ.get(_TIMEOUT_VARIABLE, "120")
     if not (text.isdecimal() and 0 < int(text) < 10**6):
-        raise UserError(f"{_PATIENCE} is {text!r}", remedy="give a number of seconds")
+        raise UserError(f"{_TIMEOUT_VARIABLE} is {text!r}", remedy="give a number of seconds")
     return int(text)
 
 
@@ -82,7 +82,7 @@ class Link:
         try:
             yield
         except TimeoutError:
-            raise LinkError(f"{self.peer} has been silent for {patience()} s ({_PATIENCE})") from None
+            raise LinkError(f"{self.peer} has been silent for {timeout_seconds()} s ({_TIMEOUT_VARIABLE})") from None
         except (OSError, ValueError) as error:
             raise LinkError(f"the connection to {self.peer} was lost: {error}") from None
 

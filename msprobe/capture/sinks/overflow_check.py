@@ -1,114 +1,60 @@
-"""The task `overflow_check`: telling the call where NaN or an infinity is born from the calls that inherit it."""
+"""The task `overflow_check`: only the calls where NaN or infinity begins, with their tensors."""
 
-import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+import logging
+from typing import Any
 
-from msprobe.core.statistics.infinities import Infinities, adds_infinities
-from msprobe.core.statistics.sums import MASK_CEILING, is_lowest
-from msprobe.dump.model import UNINITIALIZED
-from msprobe.operators.table import find_operator
+from msprobe.capture.sinks.base import Sink
+from msprobe.capture.step import PendingRecord, Rank, Step
+from msprobe.config.config_json.schema import Config
+from msprobe.diagnosis.nonfinite.while_recording import OriginFinder
 
-
-class Symptoms(NamedTuple):
-    nan: bool = False
-    positive_inf: bool = False
-    negative_inf: bool = False
-    mask: bool = False  # a constant at the low end of its dtype, which any sum or cast may turn into -inf
-    inf_constant: bool = False  # +inf as a single number, such as a value to fill in
-
-    @classmethod
-    def of(cls, described: Any) -> "Symptoms":
-        return cls(*map(any, zip(*_each(described), strict=True)))
-
-    def joined(self, other: "Symptoms") -> "Symptoms":
-        return Symptoms(*map(max, self, other))
+log = logging.getLogger("msprobe")
 
 
-def _each(node: Any) -> Iterator[Symptoms]:
-    for leaf in _leaves(node):
-        if counts := leaf.get("nonfinite"):
-            nan, positive, negative = map(bool, counts)
-            yield Symptoms(nan, positive, negative, is_lowest(leaf["Min"]), positive and not leaf["shape"])
-        elif isinstance(value := leaf.get("value"), int | float):
-            is_inf = value == math.inf
-            yield Symptoms(value != value, is_inf, value == -math.inf, value <= MASK_CEILING, is_inf)
+class _HeldTensors:
+    """A `KeepTensor` that holds one call's tensors until it is known whether to save them."""
+
+    def __init__(self, origins_before: int) -> None:
+        self.origins_before = origins_before
+        self.tensors: list[tuple[Any, ...]] = []
+
+    def __call__(self, *tensor: Any) -> None:
+        self.tensors.append(tensor)
 
 
-def _leaves(node: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(node, dict) and isinstance(node.get("type"), str):
-        yield node
-    elif isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _leaves(child)
+class OverflowCheckSink(Sink):
+    needs_inputs_and_outputs = keeps_few_calls = saves_tensors = True
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._finder = OriginFinder()
+        self._has_checked = False
 
-def overflows_behind_mask(operator: str, inputs: Any, outputs: Any) -> bool:
-    """Say whether a forward call made infinities beside those that it was given, by the JSON of its values."""
-    if not find_operator(operator).keeps_infinities:
-        return False
-    given = list(_leaves(inputs))
-    if any(isinstance(value := leaf.get("value"), float) and not MASK_CEILING < value < math.inf for leaf in given):
-        return False  # a mask constant reaches every element
-    # A finite mask constant may turn into -inf, so it counts as one.
-    masks = [Infinities(sum(leaf["nonfinite"]) + leaf.get("masked", 0), leaf["shape"]) for leaf in _counted(given)]
-    results = [Infinities(sum(leaf["nonfinite"][1:]), leaf["shape"]) for leaf in _counted(_leaves(outputs))]
-    return any(adds_infinities(masks, result) for result in results)
+    def is_done(self) -> bool:
+        return 0 < self.config.overflow_check.overflow_nums <= self._finder.origin_count
 
+    def begin_step(self, number: int, rank: Rank, environment: object) -> None:
+        self._finder.begin_step()
+        self._has_checked = True
 
-def _counted(leaves: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    return (leaf for leaf in leaves if leaf.get("nonfinite"))
+    def begin_call(self, step: Step, record: PendingRecord) -> bool:
+        record.keep = _HeldTensors(self._finder.origin_count)
+        return not self.is_done()
 
-
-class Leftovers:
-    """The tensors of one step that hold what was in their memory before. A NaN there was not computed."""
-
-    def __init__(self) -> None:
-        self._sources = {UNINITIALIZED}
-
-    def removed_from(self, inputs: Any, outputs: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        """Return the leaves of a call's inputs and outputs, without those whose symptoms may be leftovers."""
-        given, made, left_over = [], [], 0
-        for leaf in _leaves(inputs):
-            if leaf.get("source") in self._sources:
-                left_over += sum(leaf.get("nonfinite", ()))
-            else:
-                given.append(leaf)
-        for leaf in _leaves(outputs):
-            if leaf.get("kept_source") in self._sources:
-                self._sources.add(leaf["source"])
-            has_more = "kept_source" in leaf and sum(leaf.get("nonfinite", ())) > left_over
-            if has_more or leaf.get("source") not in self._sources:
-                made.append(leaf)
-        return given, made
-
-
-class OverflowWatch:
-    """Lives as long as the run: a NaN born in one step is inherited by all later ones, through the weights."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit  # -1 for none
-        self.births = 0
-        self._has_filled_in_inf = False
-
-    @property
-    def is_spent(self) -> bool:
-        return 0 < self.limit <= self.births
-
-    def is_birth(self, given: Symptoms, made: Symptoms, adds_infinities: bool) -> bool:
-        # Until a birth is on record, a -inf that a call is given is a mask, which does no harm until it turns into NaN.
-        # A NaN or +inf has then come from data or unrecorded work, and its first appearance is all there is to show.
-        is_explained = self.births > 0
-        has_infinity = given.positive_inf or given.negative_inf
-        if made.nan and not (is_explained and (given.nan or has_infinity)):
-            return True
-        if adds_infinities and not is_explained:
-            return True
-        if given.inf_constant:
-            self._has_filled_in_inf |= made.positive_inf
+    def end_call(self, step: Step, record: PendingRecord) -> bool:
+        call, held = record.call, record.keep
+        assert isinstance(held, _HeldTensors)
+        step.describer.fetch()
+        if self.is_done():
             return False
-        if given.positive_inf:
-            return (made.positive_inf or made.negative_inf) and not (is_explained or self._has_filled_in_inf)
-        if given.nan or (given.negative_inf and is_explained):
+        if not self._finder.add_call(call.operator, call.number, record.phase, record.data, held.origins_before):
             return False
-        return made.positive_inf or (made.negative_inf and not (given.mask or given.negative_inf))
+        for tensor in held.tensors:
+            step.save_tensor(*tensor)
+        ending = '; that is "overflow_nums", so the recording ends' if self.is_done() else ""
+        log.warning("NaN or an infinity appears in %s, recorded in %s%s", record.name, step.folder, ending)
+        return True
+
+    def finish(self, rank: Rank | None, incomplete: str | None) -> None:
+        if self._has_checked and not self._finder.origin_count:
+            log.info("no recorded call produced NaN or an infinity")

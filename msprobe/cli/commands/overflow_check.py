@@ -10,9 +10,10 @@ from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
+from msprobe.diagnosis.nonfinite.search_dump import Anomaly, OverflowReport, find_anomalies
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Role
-from msprobe.report.overflow_report import Anomaly, OverflowReport, find_anomalies, write_anomalies
+from msprobe.report.overflow_report import write_anomalies
 from msprobe.report.summary_text import Line
 
 _LISTED = 3
@@ -72,14 +73,14 @@ def _details(report: OverflowReport, file: Path | None) -> Iterator[Line]:
 
 
 def _anomaly_lines(label: str, anomaly: Anomaly) -> Iterator[Line]:
-    file, onset, modules = anomaly
+    file, origin, modules = anomaly
     step = "" if file.step is None else f"step {file.step}, "
-    yield Line(label, f"{onset.call.name}  ({step}rank {file.rank or 0})", Verdict.ERROR)
-    origin = "and no input does" if onset.value.role is Role.OUTPUT else "which no recorded call made"
-    if onset.is_behind_mask:
-        origin = "in more places than its inputs do"
-    yield Line("", f"{onset.value.slot or 'it'} holds {onset.odd}, {origin}")
-    if frame := user_frame(onset.call.stack):
+    yield Line(label, f"{origin.call.name}  ({step}rank {file.rank or 0})", Verdict.ERROR)
+    remark = "and no input does" if origin.value.role is Role.OUTPUT else "which no recorded call made"
+    if origin.is_behind_mask:
+        remark = "in more places than its inputs do"
+    yield Line("", f"{origin.value.slot or 'it'} holds {origin.kinds}, {remark}")
+    if frame := user_frame(origin.call.stack):
         yield Line("", f"at {frame}")
     if modules:
         yield Line("", f"in {modules[-1]}")

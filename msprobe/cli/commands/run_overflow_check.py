@@ -1,12 +1,12 @@
 """`msprobe run_overflow_check`: is a call's NaN or infinity the device's doing, or that of its inputs and its dtype?"""
 
 import argparse
-import math
 
 from msprobe.cli import console
 from msprobe.cli.commands.run_ut import add_device_arguments, distinct, read_api_calls
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
+from msprobe.diagnosis.nonfinite.kinds import kinds_of_numbers
 from msprobe.replay.outcomes import CallCheck, ReplayOptions, Status
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 from msprobe.replay.run_ut.check_dump import Score
@@ -33,11 +33,11 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
 def _line(call: RecordedCall, check: CallCheck) -> Line | None:
     results = [call.forward.get("output"), (call.backward or {}).get("output")]
     extremes = [leaf.get(key) for _, leaf in tensor_leaves(results) for key in ("Max", "Min")]
-    was_odd = any(isinstance(x, float) and not math.isfinite(x) for x in extremes)
-    odd = [output for outcome in check.values() for output in outcome.outputs if output.is_nonfinite]
-    if wrong := next((output for output in odd if output.status is Status.ERROR), None):
+    was_nonfinite = bool(kinds_of_numbers(extremes))
+    nonfinite = [output for outcome in check.values() for output in outcome.outputs if output.is_nonfinite]
+    if wrong := next((output for output in nonfinite if output.status is Status.ERROR), None):
         return Line("Abnormal", f"{call.name}: {wrong.slot}: {wrong.reason}", Verdict.ERROR)
-    if was_odd and (remark := next((own.remark for own in check.values() if own.remark), None)):
+    if was_nonfinite and (remark := next((own.remark for own in check.values() if own.remark), None)):
         return Line("Unchecked" if remark[0] is Status.SKIP else "Abnormal", f"{call.name}: {remark[1]}", Verdict.ERROR)
-    reason = odd[0].reason if odd else "the device computes what the CPU does from these inputs"
-    return Line("Normal", f"{call.name}: {reason}", Verdict.WARNING) if odd or was_odd else None
+    reason = nonfinite[0].reason if nonfinite else "the device computes what the CPU does from these inputs"
+    return Line("Normal", f"{call.name}: {reason}", Verdict.WARNING) if nonfinite or was_nonfinite else None

@@ -1,6 +1,5 @@
 """Judging what only one side does: calls of its own, a narrow dtype in a few places, and gradients that it lacks."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,6 +7,7 @@ from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Verdict
 from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.nonfinite.search_rank import makes_nan_from_finite_inputs
 from msprobe.diagnosis.tolerances import GROSS
 from msprobe.dump.model import BareValue, Call, Content, Phase, Role, Tensor, dtype_of
 from msprobe.operators.copies import only_copies
@@ -124,10 +124,7 @@ def _fail_together(sides: Sides, rows: Sequence[tuple[int, CallPair, Row]], kind
 
 
 def _new_nan(call: Call, subject: str) -> Judgement | None:
-    tensors = [(value.role, value.content) for value in call.values if type(value.content) is Tensor]
-    has_nan = any(role is Role.OUTPUT and tensor.max != tensor.max for role, tensor in tensors)
-    spans = ((tensor.max or 0) - (tensor.min or 0) for role, tensor in tensors if role is not Role.OUTPUT)
-    if has_nan and all(map(math.isfinite, spans)) and family_of(call.operator) is not Family.UNINITIALIZED:
+    if makes_nan_from_finite_inputs(call):
         return Judgement(Outcome.FAULT, f"{subject} gives NaN for finite inputs", Kind.NONFINITE)
     return None
 

@@ -10,8 +10,10 @@ from mindspore import communication
 
 from msprobe.capture.control import Control
 from msprobe.capture.environment import describe_environment
-from msprobe.capture.session import Rank, Session
-from msprobe.config.config_json.schema import Config, Slice, Values
+from msprobe.capture.session import Session
+from msprobe.capture.sinks.base import Sink
+from msprobe.capture.step import Rank, Step
+from msprobe.config.config_json.schema import Slice
 from msprobe.core.errors import UserError
 from msprobe.mindspore.record.recorder import Recorder
 from msprobe.mindspore.record.values import ValueDescriber
@@ -19,6 +21,7 @@ from msprobe.mindspore.record.values import ValueDescriber
 
 class MindSporeControl(Control):
     model_type = mindspore.nn.Cell
+    _recorder: Recorder | None
 
     def __init__(self, session: Session, models: object) -> None:
         config = session.config
@@ -30,8 +33,6 @@ class MindSporeControl(Control):
             if is_refused:
                 raise UserError(f"{what} is for PyTorch only", remedy='record "statistics" or "tensor", with start()')
         super().__init__(session, models)
-        self._recorder: Recorder | None = None
-        self._describer: ValueDescriber | None = None
 
     def _group_rank(self) -> Rank:
         has_group = communication.GlobalComm.INITED
@@ -40,22 +41,21 @@ class MindSporeControl(Control):
     def _attach(self, models: Any, token_range: range | None, slices: list[Slice]) -> None:
         if mindspore.get_context("mode") != mindspore.PYNATIVE_MODE:
             raise UserError("MindSpore is in graph mode", "call mindspore.set_context(mode=mindspore.PYNATIVE_MODE)")
-        if (recorder := self._current_recorder()) and self._describer:
-            self._describer.slices = slices
-            recorder.attach(models, token_range)
+        super()._attach(models, token_range, slices)
 
-    def _detach(self) -> None:
-        if self._recorder:
-            self._recorder.detach()
+    def _environment(self) -> dict[str, Any]:
+        return describe_environment(
+            {
+                "device": lambda: f"{mindspore.get_context('device_target').lower()}: {platform.machine()}",
+                "seed": mindspore.get_seed,
+            }
+        )
 
-    def _forget_step(self) -> None:
-        if self._recorder:
-            self._recorder.gradients.unhook()
-        self._recorder = None
+    def _new_describer(self, summary_mode: str, sink: Sink) -> ValueDescriber:
+        return ValueDescriber(summary_mode)
 
-    def _save(self, value: object, name: str, with_gradients: bool) -> None:
-        if recorder := self._current_recorder():
-            recorder.save(value, name, with_gradients)
+    def _new_recorder(self, step: Step) -> Recorder:
+        return Recorder(self.session, step)
 
     def _as_one_call(self, prefix: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -65,22 +65,3 @@ class MindSporeControl(Control):
             return self._recorder.call_api(f"{prefix}.{name}", function, args, kwargs)
 
         return wrapper
-
-    def _current_recorder(self) -> Recorder | None:
-        step = self.session.current_step(self._rank(), self._new_describer, _environment)
-        if step and not self._recorder:
-            self._recorder = Recorder(self.session, step)
-        return self._recorder if step else None
-
-    def _new_describer(self, config: Config) -> ValueDescriber:
-        self._describer = ValueDescriber(str(config.section.summary_mode) if isinstance(config.section, Values) else "")
-        return self._describer
-
-
-def _environment() -> dict[str, Any]:
-    return describe_environment(
-        {
-            "device": lambda: f"{mindspore.get_context('device_target').lower()}: {platform.machine()}",
-            "seed": mindspore.get_seed,
-        }
-    )

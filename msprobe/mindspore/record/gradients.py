@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry, Step
+from msprobe.capture.selection import CallId
+from msprobe.capture.step import PendingRecord, Step
 from msprobe.dump.model import Phase
 
 Run = Callable[..., None]  # does a piece of work, unseen and while the recording is on
@@ -29,9 +29,9 @@ class Gradients:
         self._step, self._run = step, run
         self._begun: dict[int, _Backward] = {}
         self._handles: dict[tuple[str, str], Any] = {}
-        self._of_parameters: dict[str, tuple[Identity, Entry | None, dict[str, Any]]] = {}
+        self._of_parameters: dict[str, tuple[CallId, PendingRecord | None, dict[str, Any]]] = {}
 
-    def watch(self, call: Identity, inputs: Inputs, results: Sequence[Any]) -> None:
+    def watch(self, call: CallId, inputs: Inputs, results: Sequence[Any]) -> None:
         outputs = [(node, tensor._output_index) for tensor in results if (node := tensor._grad_node) is not None]
         backward, seen, nodes = _Backward(call, len(outputs), inputs.count), set(), []
         for slot, (node, index) in enumerate(outputs):
@@ -53,7 +53,7 @@ class Gradients:
                 backward.awaited += 1
                 node.register_hook(partial(self._run, self._leave, backward, ports))
 
-    def watch_parameters(self, call: Identity, parameters: Mapping[str, Any]) -> None:
+    def watch_parameters(self, call: CallId, parameters: Mapping[str, Any]) -> None:
         trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
         for name in trained:
             if (call.operator, name) not in self._handles:
@@ -75,9 +75,9 @@ class Gradients:
         if backward.is_closed:
             return self._step.omit("a second backward pass through one graph is not recorded")
         if id(backward) not in self._begun:
-            self._begun[id(backward)], backward.entry = backward, self._step.open(backward.call, Phase.BACKWARD)
-        if backward.entry and self._step.wants("input"):
-            backward.arrived[slot] = self._step.describe(backward.entry, f"input.{slot}", gradients[index])
+            self._begun[id(backward)], backward.record = backward, self._step.open(backward.call, Phase.BACKWARD)
+        if backward.record and self._step.wants("input"):
+            backward.arrived[slot] = self._step.describe(backward.record, f"input.{slot}", gradients[index])
         return None
 
     def _leave(self, backward: "_Backward", ports: list[tuple[int, int]], gradients: Sequence[Any], _: object) -> None:
@@ -92,36 +92,34 @@ class Gradients:
 
     def _close(self, backward: "_Backward") -> None:
         del self._begun[id(backward)]
-        if (entry := backward.entry) and self._step.wants("input"):
-            entry.record["input"] = backward.arrived
-        if entry and self._step.wants("output"):
+        if (record := backward.record) and self._step.wants("input"):
+            record.data["input"] = backward.arrived
+        if record and self._step.wants("output"):
             has_none = backward.call.is_module and all(gradient is None for gradient in backward.sums)
-            entry.record["output"] = self._step.describe(entry, "output", [] if has_none else backward.sums)
+            record.data["output"] = self._step.describe(record, "output", [] if has_none else backward.sums)
         backward.is_closed, backward.sums = True, []
-        self._step.close(backward.call, Phase.BACKWARD, entry)
+        self._step.close(backward.call, Phase.BACKWARD, record)
 
-    def _reach_parameter(self, forward: Identity, names: list[str], name: str, gradient: Any) -> None:
+    def _reach_parameter(self, forward: CallId, names: list[str], name: str, gradient: Any) -> None:
         if forward.operator not in self._of_parameters:
-            call = Identity(
-                forward.operator, self._step.identify(f"{forward.operator}.parameters_grad").number, forward
-            )
+            call = self._step.identify_parameter_gradients(forward)
             self._of_parameters[forward.operator] = call, self._step.open(call, Phase.PARAMETER_GRADIENTS), {}
-        _, entry, found = self._of_parameters[forward.operator]
-        found[name] = [self._step.describe(entry, name, gradient)] if entry and self._step.wants("output") else None
-        if entry:
-            entry.record = {own: found[own] for own in names if found.get(own)}
+        _, record, found = self._of_parameters[forward.operator]
+        found[name] = [self._step.describe(record, name, gradient)] if record and self._step.wants("output") else None
+        if record:
+            record.data = {own: found[own] for own in names if found.get(own)}
         if len(found) == len(names):
             self._close_parameters(forward.operator)
 
     def _close_parameters(self, operator: str) -> None:
-        call, entry, _ = self._of_parameters.pop(operator)
-        self._step.close(call, Phase.PARAMETER_GRADIENTS, entry)
+        call, record, _ = self._of_parameters.pop(operator)
+        self._step.close(call, Phase.PARAMETER_GRADIENTS, record)
 
 
 class _Backward:
-    def __init__(self, call: Identity, outputs: int, inputs: int) -> None:
+    def __init__(self, call: CallId, outputs: int, inputs: int) -> None:
         self.call = call
-        self.entry: Entry | None = None
+        self.record: PendingRecord | None = None
         self.arrived: list[Any] = [None] * outputs
         self.sums: list[Any] = [None] * inputs
         self.awaited = 0  # of the nodes that hand a gradient to an input

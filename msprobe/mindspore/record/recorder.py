@@ -10,9 +10,9 @@ import mindspore
 from mindspore.nn import Cell
 
 from msprobe.capture.replacements import Replacements
-from msprobe.capture.selection import Identity
+from msprobe.capture.selection import CallId
 from msprobe.capture.session import Session
-from msprobe.capture.step import Entry, Step
+from msprobe.capture.step import PendingRecord, Step
 from msprobe.dump.model import Phase
 from msprobe.mindspore.record import api_names
 from msprobe.mindspore.record.gradients import Gradients, Inputs
@@ -24,41 +24,38 @@ _COMPILER: Any = sys.modules[mindspore.jit.__module__]
 
 
 class _Position(threading.local):
-    cell: Identity | None = None
+    cell: CallId | None = None
     hidden = 0  # above 0 inside a call that is recorded as a whole, and in the recorder's own work
 
 
 class Recorder:
     def __init__(self, session: Session, step: Step) -> None:
-        self._session, self._step, self._risk = session, step, Risk[session.config.risk_level]
-        self.gradients = Gradients(step, self._run)
-        self._has_apis = session.config.level in ("L1", "mix")
+        self._session, self._step, self._risk = session, step, Risk[step.config.risk_level]
+        self._gradients = Gradients(step, self._run)
+        self._has_apis = step.config.level in ("L1", "mix")
         self._position, self._replaced = _Position(), Replacements()
         self._names: dict[int, str] = {}  # of cells and primitives, which the roots keep alive
         self._roots: list[Any] = []
         self._token_range: range | None = None
         self._tokens, self._is_in_range = 0, True
 
-    def attach(self, models: Any, token_range: range | None) -> None:
-        self._step.resume()
-        if self._session.config.level == "debug":
-            return
-        self._roots = [models] if isinstance(models, Cell) else list(models or ())
+    def attach(self, roots: list[tuple[str, Any]], token_range: range | None) -> None:
+        self._roots = [root for _, root in roots]
         self._token_range, self._tokens, self._is_in_range = token_range, 0, token_range is None
-        for index, root in enumerate(self._roots):
+        for prefix, root in roots:
             cells = list(root.cells_and_names())
             for _, cell in cells:
                 primitives = {**vars(cell), **getattr(cell, "_primitives", {})}.items()
                 self._names |= {id(own): name for name, own in primitives if isinstance(own, mindspore.ops.Primitive)}
             # The root has no record of its own, unless it is all there is.
-            for path, cell in cells[1:] or [("root", root)] if self._session.config.level != "L1" else ():
-                self._names[id(cell)] = f"Cell.{path if root is models else f'{index}.{path}'}.{type(cell).__name__}"
+            for path, cell in cells[1:] or [("root", root)] if self._step.config.level != "L1" else ():
+                self._names[id(cell)] = f"Cell.{prefix}{path}.{type(cell).__name__}"
         self._wrap_all()
 
     def detach(self) -> None:
         self._replaced.restore_all()
         self._is_in_range = True
-        self._run(self.gradients.close_all)
+        self._run(self._gradients.close_all)
         self._names, self._roots = {}, []
 
     def call_api(self, operator: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,27 +68,19 @@ class Recorder:
             self._position.hidden -= 1
 
     def save(self, value: object, name: str, with_gradients: bool) -> None:
-        call = self._step.identify(name)
-        self._save_any_time(call, value)
+        self._save_any_time(name, value)
         for tensor in tensors_in(value) if with_gradients else ():
             if (node := tensor._grad_node) is not None:
                 node.register_prehook(functools.partial(self._save_gradient, f"{name}_grad", tensor._output_index))
 
-    def _save_gradient(self, name: str, index: int, gradients: Any) -> None:
-        self._save_any_time(self._step.identify(name), gradients[index])
+    def end_step(self) -> None:
+        self._gradients.unhook()
 
-    def _save_any_time(self, call: Identity, value: object) -> None:
-        """`save` needs no start(). Without one no stop() will come either, so the files are made whole at once."""
-        if self._session.step is not self._step or self._step.has_failed:
-            return
-        try:
-            if entry := self._step.open(call, Phase.SAVED):
-                entry.record = self._step.describe(entry, "", value)
-            self._step.close(call, Phase.SAVED, entry)
-        except Exception as error:
-            self._session.fail(error)
-        if not self._step.is_on:
-            self._session.seal()
+    def _save_gradient(self, name: str, index: int, gradients: Any) -> None:
+        self._save_any_time(name, gradients[index])
+
+    def _save_any_time(self, name: str, value: object) -> None:
+        self._session.run_any_time(self._step, lambda: self._step.record_saved_value(name, value))
 
     def _wrap_all(self) -> None:
         self._replaced.wrap(Cell, "__call__", self._cell_wrapper)
@@ -164,36 +153,38 @@ class Recorder:
         """`parameters` are given for a cell."""
         position, (args, kwargs) = self._position, arguments
         enclosing, call = position.cell, self._step.identify(operator, position.cell)
-        begun: list[tuple[Entry | None, Inputs | None]] = []
+        begun: list[tuple[PendingRecord | None, Inputs | None]] = []
         self._run(lambda: begun.append(self._begin(call, args, kwargs)))
         position.cell = enclosing if parameters is None else call
         try:
             result = function(*args, **kwargs)
         except BaseException:
-            for entry, _ in begun:  # it keeps its inputs
-                self._run(self._step.close, call, Phase.FORWARD, entry)
+            for record, _ in begun:  # it keeps its inputs
+                self._run(self._step.close, call, Phase.FORWARD, record)
             raise
         finally:
             position.cell = enclosing
-        for entry, inputs in begun:
-            self._run(self._end, call, entry, inputs, result, parameters)
+        for record, inputs in begun:
+            self._run(self._end, call, record, inputs, result, parameters)
         return result
 
-    def _begin(self, call: Identity, args: Any, kwargs: Any) -> tuple[Entry | None, Inputs | None]:
-        if entry := self._step.open(call, Phase.FORWARD, sys._getframe(1)):
-            self._step.describe_inputs(entry, args, kwargs)
+    def _begin(self, call: CallId, args: Any, kwargs: Any) -> tuple[PendingRecord | None, Inputs | None]:
+        if record := self._step.open(call, Phase.FORWARD, sys._getframe(1)):
+            self._step.describe_inputs(record, args, kwargs)
         if not (self._step.wants_backward and _COMPILER._pynative_executor.requires_grad()):
-            return entry, None
+            return record, None
         floats = [tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point() or tensor.is_complex()]
-        return entry, Inputs([tensor for tensor in floats if not call.is_module or tensor._grad_node is not None])
+        return record, Inputs([tensor for tensor in floats if not call.is_module or tensor._grad_node is not None])
 
-    def _end(self, call: Identity, entry: Entry | None, inputs: Inputs | None, result: Any, parameters: Any) -> None:
-        if entry:
-            self._step.describe_results(entry, result, parameters)
-        self._step.close(call, Phase.FORWARD, entry)
+    def _end(
+        self, call: CallId, record: PendingRecord | None, inputs: Inputs | None, result: Any, parameters: Any
+    ) -> None:
+        if record:
+            self._step.describe_results(record, result, parameters)
+        self._step.close(call, Phase.FORWARD, record)
         if inputs:
-            self.gradients.watch(call, inputs, tensors_in(result))
-            self.gradients.watch_parameters(call, parameters or {})
+            self._gradients.watch(call, inputs, tensors_in(result))
+            self._gradients.watch_parameters(call, parameters or {})
 
     def _run(self, work: Function, *args: Any) -> None:
         """It never breaks the training."""

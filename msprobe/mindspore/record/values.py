@@ -7,7 +7,7 @@ from typing import Any
 import mindspore
 import numpy as np
 
-from msprobe.capture.step import Entry, Keep
+from msprobe.capture.step import KeepTensor, PendingRecord
 from msprobe.capture.tensor_files import Snapshot
 from msprobe.capture.values import ValueTree, checksum, fill_in, instances_in, python_constant
 from msprobe.config.config_json.schema import Slice
@@ -25,7 +25,7 @@ class ValueDescriber(ValueTree):
         self.slices: Sequence[Slice] = ()
         self._summary_mode = summary_mode
 
-    def tensor(self, tensor: Any, row: str, keep: Keep | None) -> dict[str, Any]:
+    def tensor(self, tensor: Any, row: str, keep: KeepTensor | None) -> dict[str, Any]:
         with mindspore._no_grad():  # MindSpore hands bfloat16 to NumPy only in some versions of the two
             array = (tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy()
         for cut in self.slices:
@@ -54,7 +54,7 @@ class ValueDescriber(ValueTree):
     def fetch(self) -> None:
         """Nothing is left on the device."""
 
-    def _other(self, value: Any, row: str, entry: Entry) -> dict[str, Any] | None:
+    def _other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
         is_dtype = isinstance(value, mindspore.dtype.Type)
         return {"type": "mindspore.dtype", "value": str(value)} if is_dtype else python_constant(value)
 

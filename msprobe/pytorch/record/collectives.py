@@ -55,7 +55,7 @@ class Collectives:
         results = [*arguments[0], *arguments[1].values()]
         writes = self._writes(api, arguments)
         works = [work for work in (returned if isinstance(returned, list) else [returned]) if hasattr(work, "wait")]
-        if works and forward.entry:
+        if works and forward.record:
             self._in_flight.append(_InFlight(forward, results, writes, works))
         else:
             forward.end(results, writes=writes)

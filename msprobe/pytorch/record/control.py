@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.control import Control
-from msprobe.capture.session import Rank, Session
-from msprobe.config.config_json.schema import Config, Slice, Values
+from msprobe.capture.session import Session
+from msprobe.capture.sinks.base import Sink
+from msprobe.capture.step import Rank, Step
 from msprobe.core.errors import UserError
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record.api_names import Api
@@ -20,14 +21,13 @@ from msprobe.pytorch.record.values import ValueDescriber
 
 class TorchControl(Control):
     model_type = nn.Module
+    _recorder: Recorder | None
 
     def __init__(self, session: Session, models: object) -> None:
         super().__init__(session, models)
-        self._recorder: Recorder | None = None
-        self._describer: ValueDescriber | None = None
         self._follows_batches = session.config.enable_dataloader
         if self._follows_batches:
-            self.replaced.wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._stepping)
+            self.replaced.wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._stepping_wrapper)
 
     def begin_module_dump(self, module: nn.Module, name: str) -> None:
         if not isinstance(module, nn.Module) or not isinstance(name, str):
@@ -43,39 +43,19 @@ class TorchControl(Control):
         has_group = dist.is_available() and dist.is_initialized()
         return Rank(dist.get_rank(), dist.get_world_size()) if has_group else Rank(None, 1)
 
-    def _attach(self, models: Any, token_range: range | None, slices: list[Slice]) -> None:
-        if (recorder := self._current_recorder()) and self._describer:
-            self._describer.slices = slices
-            recorder.attach(models, token_range)
+    def _environment(self) -> dict[str, Any]:
+        return environment()
 
-    def _detach(self) -> None:
-        if self._recorder:
-            self._recorder.detach()
+    def _new_describer(self, summary_mode: str, sink: Sink) -> ValueDescriber:
+        return ValueDescriber(summary_mode, defers_saving=sink.keeps_few_calls)
 
-    def _forget_step(self) -> None:
-        if self._recorder and self.session.config.level == "debug":
-            self._recorder.run_any_time(self._recorder.saved_values.detach)
-        self._recorder = None
-
-    def _save(self, value: object, name: str, with_gradients: bool) -> None:
-        if recorder := self._current_recorder():
-            recorder.run_any_time(recorder.saved_values.save, value, name, with_gradients)
+    def _new_recorder(self, step: Step) -> Recorder:
+        return Recorder(self.session, step)
 
     def _as_one_call(self, prefix: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return recorded(Api(prefix, name, Risk.CORE, is_custom=True), lambda: self._recorder, function)
 
-    def _current_recorder(self) -> Recorder | None:
-        step = self.session.current_step(self._rank(), self._new_describer, environment)
-        if step and not self._recorder:
-            self._recorder = Recorder(self.session, step)
-        return self._recorder if step else None
-
-    def _new_describer(self, config: Config) -> ValueDescriber:
-        checksum = str(config.section.summary_mode) if isinstance(config.section, Values) else "statistics"
-        self._describer = ValueDescriber(checksum, defers_saving=config.task == "overflow_check")
-        return self._describer
-
-    def _stepping(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def _stepping_wrapper(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def fetch_and_step(iterator: Any) -> Any:
             if self.is_started:
                 self._go_to_step(self.session.step_number + 1)

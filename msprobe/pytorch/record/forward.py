@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry, Trace
+from msprobe.capture.selection import CallId
+from msprobe.capture.step import PendingRecord, TraceSource
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.gradients import Inputs, watch_backward
 from msprobe.pytorch.record.observer import Observer
@@ -21,8 +21,8 @@ class Forward(NamedTuple):
     """A call that has begun."""
 
     observer: Observer
-    call: Identity
-    entry: Entry | None
+    call: CallId
+    record: PendingRecord | None
     inputs: Inputs | None  # None where no backward can follow
 
     @classmethod
@@ -39,21 +39,21 @@ class Forward(NamedTuple):
         """`differentiable` are the inputs whose gradients the backward record lists."""
         step = observer.step
         call = step.identify(operator, observer.position.module)
-        entry = step.open(call, Phase.FORWARD, caller)
-        if entry:
-            entry.trace = lambda tensor, row: (observer.sources.read(tensor, row), None)
-            step.describe_inputs(entry, args, kwargs)
+        record = step.open(call, Phase.FORWARD, caller)
+        if record:
+            record.trace = lambda tensor, row: (observer.sources.read(tensor, row), None)
+            step.describe_inputs(record, args, kwargs)
             if argument_names and step.wants("input"):
-                entry.record["argument_names"] = argument_names
+                record.data["argument_names"] = argument_names
             if is_recomputing():
-                entry.record["is_recompute"] = True
+                record.data["is_recompute"] = True
         may_have_backward = differentiable is not None and step.wants_backward and torch.is_grad_enabled()
-        return cls(observer, call, entry, Inputs(differentiable or ()) if may_have_backward else None)
+        return cls(observer, call, record, Inputs(differentiable or ()) if may_have_backward else None)
 
     def describe_buffers(self, buffers: Mapping[str, torch.Tensor]) -> None:
         """Add a module's buffers as they are before its call."""
-        if self.entry and buffers and self.observer.step.wants("input"):
-            self.entry.record["buffers"] = self.observer.step.describe(self.entry, "buffers", buffers)
+        if self.record and buffers and self.observer.step.wants("input"):
+            self.record.data["buffers"] = self.observer.step.describe(self.record, "buffers", buffers)
 
     def end(
         self,
@@ -63,28 +63,28 @@ class Forward(NamedTuple):
         changed_buffers: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         """End the record. `writes` are those of the results that were arguments, and have been written."""
-        observer, call, entry, inputs = self
+        observer, call, record, inputs = self
         step = observer.step
-        if entry and step.wants("output"):
+        if record and step.wants("output"):
             if not call.is_module:
-                entry.trace = _result_trace(observer.sources, f"{entry.name}.output.", writes)
+                record.trace = _result_trace(observer.sources, f"{record.name}.output.", writes)
         else:
             observer.sources.end(write.tensor for write in writes)
-        if entry:
-            step.describe_results(entry, result, parameters)
+        if record:
+            step.describe_results(record, result, parameters)
             if changed_buffers and step.wants("output"):
-                entry.record["changed_buffers"] = step.describe(entry, "output.buffers", changed_buffers)
-        step.close(call, Phase.FORWARD, entry)
+                record.data["changed_buffers"] = step.describe(record, "output.buffers", changed_buffers)
+        step.close(call, Phase.FORWARD, record)
         if inputs:
             watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(result) if tensor.requires_grad])
 
     def abort(self, error: BaseException | None) -> None:
         """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""
         is_event = type(error).__name__ != "_StopRecomputationError"
-        self.observer.step.close(self.call, Phase.FORWARD, self.entry if is_event else None)
+        self.observer.step.close(self.call, Phase.FORWARD, self.record if is_event else None)
 
 
-def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> Trace:
+def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> TraceSource:
     """Return the function that gives an API call's results their sources."""
     unwritten = {id(write.tensor): write for write in writes}
 

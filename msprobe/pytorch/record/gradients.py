@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry
+from msprobe.capture.selection import CallId
+from msprobe.capture.step import PendingRecord
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.observer import Observer
 from msprobe.pytorch.record.tensors import is_batched, local_part
@@ -86,7 +86,7 @@ class Inputs:
         return (_node_of(tensor), tensor.output_nr) in self._edges
 
 
-def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
+def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
     """`outputs` and the tensors of `inputs` are in the order of the record's `input` and `output`."""
     live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := _node_of(t)) is not None]
     if not live:
@@ -127,7 +127,7 @@ def watch_backward(observer: Observer, call: Identity, inputs: Inputs, outputs: 
         node.register_hook(partial(backward.depart, ports))
 
 
-def watch_node(observer: Observer, call: Identity, node: Node, stack: tuple[str, ...] = ()) -> None:
+def watch_node(observer: Observer, call: CallId, node: Node, stack: tuple[str, ...] = ()) -> None:
     """For a call that is one node, whose gradients are the record as they stand."""
     node.register_hook(_Backward(observer, call, 0, 0, stack).pass_node)
 
@@ -163,7 +163,7 @@ class _Backward:
     """Gathers one call's backward record. Its public methods are hooks, and so must return None."""
 
     def __init__(
-        self, observer: Observer, call: Identity, arriving: int, leaving: int, stack: tuple[str, ...] = ()
+        self, observer: Observer, call: CallId, arriving: int, leaving: int, stack: tuple[str, ...] = ()
     ) -> None:
         self.arrivals = 0
         self.departures: dict[int, int] = {}  # by slot, the shares that are still to come
@@ -171,7 +171,7 @@ class _Backward:
         self._observer, self._call, self._stack = observer, call, stack
         self._sizes = {"input": arriving, "output": leaving}
         self._pass: int | None = None
-        self._entry: Entry | None = None
+        self._record: PendingRecord | None = None
         self._is_closed = self._was_wanted = False
         self._arrived: set[int] = set()
         self._sums: dict[int, torch.Tensor] = {}
@@ -213,7 +213,7 @@ class _Backward:
             return
         for index, slot, window in ports:
             self.departures[slot] -= 1
-            if self._entry and (share := gradients[index]) is not None and not is_batched(share):
+            if self._record and (share := gradients[index]) is not None and not is_batched(share):
                 share = window.cut(share) if window else local_part(share)
                 if slot in self._sums:
                     self._sums[slot] = self._sums[slot] + share.detach()
@@ -232,11 +232,11 @@ class _Backward:
         step, this_pass = self._observer.step, torch._C._current_graph_task_id()
         if self._pass is None:
             self._observer.catch_up(self._call)
-            self._pass, self._entry = this_pass, step.open(self._call, Phase.BACKWARD)
-            if self._entry:
+            self._pass, self._record = this_pass, step.open(self._call, Phase.BACKWARD)
+            if self._record:
                 self._was_wanted = True
-                self._entry.stack = self._stack
-                self._entry.record = {side: [None] * size for side, size in self._sizes.items() if step.wants(side)}
+                self._record.stack = self._stack
+                self._record.data = {side: [None] * size for side, size in self._sizes.items() if step.wants(side)}
             if not at_once:  # nodes that lead to no wanted gradient are never run
                 self._observer.after_backward(self._close)
         elif self._pass != this_pass and self._was_wanted:
@@ -244,8 +244,8 @@ class _Backward:
         return self._pass == this_pass and not self._is_closed
 
     def _put(self, side: str, slot: int, gradient: torch.Tensor | None) -> None:
-        if self._entry and side in self._entry.record and gradient is not None:
-            self._entry.record[side][slot] = self._observer.step.describe(self._entry, f"{side}.{slot}", gradient)
+        if self._record and side in self._record.data and gradient is not None:
+            self._record.data[side][slot] = self._observer.step.describe(self._record, f"{side}.{slot}", gradient)
 
     def _close(self) -> None:
         if self._is_closed:
@@ -253,7 +253,7 @@ class _Backward:
         self._is_closed = True
         while self._sums:
             self._put("output", *self._sums.popitem())
-        if self._entry and self.unlike_original:
-            self._entry.record["unlike_original"] = self.unlike_original
-        self._observer.step.close(self._call, Phase.BACKWARD, self._entry)
-        self._entry = None
+        if self._record and self.unlike_original:
+            self._record.data["unlike_original"] = self.unlike_original
+        self._observer.step.close(self._call, Phase.BACKWARD, self._record)
+        self._record = None

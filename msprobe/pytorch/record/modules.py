@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from msprobe.capture.selection import Identity
+from msprobe.capture.selection import CallId
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.buffers import BufferState, buffer_states, changed_buffers, own_buffers
@@ -30,7 +30,7 @@ class _Running(NamedTuple):
     module: nn.Module
     forward: Forward | None  # as a module
     whole: Forward | None  # as one API call, where the calls inside cannot be seen
-    enclosing: Identity | None
+    enclosing: CallId | None
     has_left_mode: bool
     earlier_error: BaseException | None
     buffers: dict[str, BufferState]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from msprobe.capture.selection import Identity
+from msprobe.capture.selection import CallId
 from msprobe.capture.step import Step
 from msprobe.pytorch.record.sources import Sources
 
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 class _Position(threading.local):
     """Where one thread is."""
 
-    module: Identity | None = None
+    module: CallId | None = None
     hidden = 0  # above 0 inside a call that is recorded as a whole
 
 
@@ -28,7 +28,7 @@ class Observer:
         self.in_token_range = True
         self._fail = fail
         self._lock = threading.Lock()
-        self._postponed: list[tuple[Identity, Callable[[], None]]] = []
+        self._postponed: list[tuple[CallId, Callable[[], None]]] = []
 
     @property
     def is_on(self) -> bool:
@@ -48,12 +48,12 @@ class Observer:
             self._fail(error)
             return None
 
-    def postpone(self, module: Identity, close: Callable[[], None], goes_first: bool = False) -> None:
+    def postpone(self, module: CallId, close: Callable[[], None], goes_first: bool = False) -> None:
         """A module's records may be whole before those of the calls inside it, and are to follow them."""
         with self._lock:
             self._postponed.insert(0 if goes_first else len(self._postponed), (module, close))
 
-    def catch_up(self, call: Identity | None) -> None:
+    def catch_up(self, call: CallId | None) -> None:
         """Closes the postponed modules that do not enclose `call`, innermost first."""
         with self._lock:
             postponed, self._postponed = self._postponed, []

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry
+from msprobe.capture.selection import CallId
+from msprobe.capture.step import PendingRecord
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.observer import Observer
 
@@ -19,7 +19,7 @@ class ParameterGradients:
         self._observer = observer
         self._modules: dict[str, _OfModule] = {}
 
-    def watch(self, call: Identity, parameters: Mapping[str, torch.Tensor]) -> None:
+    def watch(self, call: CallId, parameters: Mapping[str, torch.Tensor]) -> None:
         trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         if trained:
             if call.operator not in self._modules:
@@ -41,11 +41,11 @@ class _OfModule:
         self._observer = observer
         self._handles: dict[str, Any] = {}
         self._parameters: weakref.WeakValueDictionary[str, torch.Tensor] = weakref.WeakValueDictionary()
-        self._latest_forward = Identity("", 0)
-        self._open: tuple[Identity, Entry | None] | None = None
+        self._latest_forward = CallId("", 0)
+        self._open: tuple[CallId, PendingRecord | None] | None = None
         self._missing: set[str] = set()
 
-    def watch(self, call: Identity, parameters: Mapping[str, torch.Tensor]) -> None:
+    def watch(self, call: CallId, parameters: Mapping[str, torch.Tensor]) -> None:
         """Anew for each forward: FSDP puts other tensors in the parameters' places."""
         self._latest_forward, self._parameters = call, weakref.WeakValueDictionary(parameters)
         self.hook()
@@ -65,19 +65,19 @@ class _OfModule:
         if name not in self._missing:  # a backward pass within another, as checkpointing runs them
             self._close()
         if self._open is None:
-            call = Identity(forward.operator, step.identify(f"{forward.operator}.parameters_grad").number, forward)
+            call = step.identify_parameter_gradients(forward)
             self._observer.catch_up(call)
             self._open, self._missing = (call, step.open(call, Phase.PARAMETER_GRADIENTS)), set(self._handles)
             self._observer.after_backward(self._close)
-        if (entry := self._open[1]) and step.wants("output"):
-            entry.record[name] = [step.describe(entry, name, gradient)]
+        if (record := self._open[1]) and step.wants("output"):
+            record.data[name] = [step.describe(record, name, gradient)]
         self._missing.discard(name)
         if not self._missing:
             self._observer.postpone(self._open[0], self._close, goes_first=True)
 
     def _close(self) -> None:
         if self._open:
-            (call, entry), self._open = self._open, None
-            if entry:
-                entry.record = {name: entry.record[name] for name in self._handles if name in entry.record}
-            self._observer.step.close(call, Phase.PARAMETER_GRADIENTS, entry)
+            (call, record), self._open = self._open, None
+            if record:
+                record.data = {name: record.data[name] for name in self._handles if name in record.data}
+            self._observer.step.close(call, Phase.PARAMETER_GRADIENTS, record)

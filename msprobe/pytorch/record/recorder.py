@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,14 +21,12 @@ from msprobe.pytorch.record.modules import ModuleCalls
 from msprobe.pytorch.record.observer import Observer
 from msprobe.pytorch.record.saved_values import SavedValues
 
-Models = nn.Module | Sequence[nn.Module]
-
 
 class Recorder:
     def __init__(self, session: Session, step: Step) -> None:
-        config = session.config
-        self.step, self._session, self._level = step, session, config.level
-        self.saved_values = SavedValues(step, self.run_any_time)
+        config = step.config
+        self._step, self._session, self._level = step, session, config.level
+        self._saved_values = SavedValues(step, self._run_any_time)
         self._observer = Observer(step, session.fail)
         risk, has_apis = Risk[config.risk_level], config.level in ("L1", "mix")
         self._apis = ApiCalls(self._observer, risk, tuple(config.custom_op_namespaces)) if has_apis else None
@@ -36,14 +34,9 @@ class Recorder:
         self._replaced = Replacements()
         self._is_in_module_dump = False
 
-    def attach(self, models: Models | None, token_range: range | None) -> None:
-        self.step.resume()
-        if self._level == "debug":
-            return
-        roots = [models] if isinstance(models, nn.Module) else list(models or ())
-        self._modules.attach(roots, token_range)
-        for index, root in enumerate(roots):
-            prefix = "" if root is models else f"{index}."
+    def attach(self, roots: list[tuple[str, nn.Module]], token_range: range | None) -> None:
+        self._modules.attach([root for _, root in roots], token_range)
+        for prefix, root in roots:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 self._observer.sources.name_weights(root, prefix)
             if self._level != "L1":
@@ -68,6 +61,13 @@ class Recorder:
         self._modules.detach()
         self._replaced.restore_all()
 
+    def save(self, value: object, name: str, with_gradients: bool) -> None:
+        self._run_any_time(self._saved_values.save, value, name, with_gradients)
+
+    def end_step(self) -> None:
+        if self._level == "debug":
+            self._run_any_time(self._saved_values.detach)
+
     def call_wrapped(self, api: Api, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self._apis.call_wrapped(api, function, (args, kwargs)) if self._apis else function(*args, **kwargs)
 
@@ -82,17 +82,9 @@ class Recorder:
             self._is_in_module_dump = False
             self._observer.position.hidden -= 1
 
-    def run_any_time(self, work: Callable[..., None], *args: Any) -> None:
-        """`save` needs no start(). Without one no stop() will come either, so the files are made whole at once."""
-        if self._session.step is not self.step or self.step.has_failed:
-            return
-        try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                work(*args)
-        except Exception as error:
-            self._session.fail(error)
-        if not self.step.is_on:
-            self._session.seal()
+    def _run_any_time(self, work: Callable[..., None], *args: Any) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self._session.run_any_time(self._step, functools.partial(work, *args))
 
     def _wrap_assignments(self, apis: ApiCalls) -> None:
         def recorder() -> Recorder | None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from msprobe.capture.selection import Identity
-from msprobe.capture.step import Entry, Step
+from msprobe.capture.selection import CallId
+from msprobe.capture.step import PendingRecord, Step
 from msprobe.capture.values import members_of
 from msprobe.dump.model import Phase
 
@@ -20,17 +20,14 @@ class SavedValues:
         """`run` does a piece of work for the step whether or not it is between start() and stop()."""
         self._step, self._run = step, run
         self._handles: list[Any] = []
-        self._awaited: dict[str, Entry] = {}
+        self._awaited: dict[str, PendingRecord] = {}
 
     def save(self, value: object, name: str, with_gradients: bool) -> None:
-        call = self._step.identify(name)
-        if entry := self._step.open(call, Phase.SAVED):
-            entry.record = self._step.describe(entry, "", value)
-        self._step.close(call, Phase.SAVED, entry)
-        if with_gradients and (gradients := self._step.open(Identity(f"{name}_grad", call.number), Phase.SAVED)):
+        call = self._step.record_saved_value(name, value)
+        if with_gradients and (gradients := self._step.open(CallId(f"{name}_grad", call.number), Phase.SAVED)):
             hooks, holder = len(self._handles), [None]
             self._mirror(value, gradients, holder, 0, "", 0)
-            gradients.record = holder
+            gradients.data = holder
             if len(self._handles) > hooks:
                 self._awaited[gradients.name] = gradients
 
@@ -41,10 +38,10 @@ class SavedValues:
         for name in list(self._awaited):
             self._close(name)
 
-    def _mirror(self, value: Any, entry: Entry, holder: Any, key: Any, slot: str, depth: int) -> None:
+    def _mirror(self, value: Any, record: PendingRecord, holder: Any, key: Any, slot: str, depth: int) -> None:
         """Gives `holder[key]` the shape of `value`, with a None for each gradient to take the place of."""
         if isinstance(value, torch.Tensor) and value.requires_grad:
-            hook = unserializable_hook(partial(self._run, self._arrive, entry, holder, key, slot))  # type: ignore[no-untyped-call]
+            hook = unserializable_hook(partial(self._run, self._arrive, record, holder, key, slot))  # type: ignore[no-untyped-call]
             self._handles.append(value.register_hook(hook))  # type: ignore[no-untyped-call]
         elif depth < _MAX_DEPTH and (members := members_of(value)) is not None:
             is_mapping = isinstance(members, Mapping)
@@ -53,14 +50,14 @@ class SavedValues:
             )
             holder[key] = {name: None for name, _ in items} if is_mapping else [None] * len(items)
             for name, item in items:
-                self._mirror(item, entry, holder[key], name, f"{slot}.{name}".lstrip("."), depth + 1)
+                self._mirror(item, record, holder[key], name, f"{slot}.{name}".lstrip("."), depth + 1)
 
-    def _arrive(self, entry: Entry, holder: Any, key: Any, slot: str, gradient: torch.Tensor) -> None:
-        if entry.name in self._awaited:
-            holder[key] = self._step.describe(entry, slot, gradient)
-            torch.autograd.Variable._execution_engine.queue_callback(partial(self._run, self._close, entry.name))
+    def _arrive(self, record: PendingRecord, holder: Any, key: Any, slot: str, gradient: torch.Tensor) -> None:
+        if record.name in self._awaited:
+            holder[key] = self._step.describe(record, slot, gradient)
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._run, self._close, record.name))
 
     def _close(self, name: str) -> None:
-        if entry := self._awaited.pop(name, None):
-            entry.record = entry.record[0]
-            self._step.close(entry.call, Phase.SAVED, entry)
+        if record := self._awaited.pop(name, None):
+            record.data = record.data[0]
+            self._step.close(record.call, Phase.SAVED, record)

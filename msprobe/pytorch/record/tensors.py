@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import torch
 from torch._C import _functorch
 
-from msprobe.capture.step import Keep
+from msprobe.capture.step import KeepTensor
 from msprobe.capture.tensor_files import Snapshot
 from msprobe.capture.values import checksum, fill_in
 from msprobe.config.config_json.schema import Slice
@@ -38,7 +38,7 @@ class TensorDescriber:
         self._known: dict[Hashable, Encoded] = {}
         self._waiting: list[tuple[dict[str, Any], torch.dtype, tensor_statistics.Pending]] = []
 
-    def tensor(self, tensor: torch.Tensor, row: str, keep: Keep | None) -> dict[str, Any] | Encoded:
+    def tensor(self, tensor: torch.Tensor, row: str, keep: KeepTensor | None) -> dict[str, Any] | Encoded:
         if keep is None and self._checksum == "statistics" and not self.slices and (plain := self._plain(tensor)):
             return plain
         dense = _dense(tensor)

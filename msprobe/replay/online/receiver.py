@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from msprobe.capture.online import folders, sockets
-from msprobe.capture.online.wire import Link, LinkError, patience
+from msprobe.capture.online.wire import Link, LinkError, timeout_seconds
 from msprobe.config.config_json.schema import OnlineReplay
 from msprobe.core.files.output import writing_into
 from msprobe.core.text import printable
@@ -32,7 +32,7 @@ class Receiver:
 
     def __init__(self, settings: OnlineReplay, choice: Choice, replayer: Replayer, folder: Path, score: Score) -> None:
         self._settings, self._choice, self._replayer = settings, choice, replayer
-        self._folder, self._score, self._pulse = folder, score, patience() / 6
+        self._folder, self._score, self._pulse = folder, score, timeout_seconds() / 6
         self._work: SimpleQueue[tuple[Callable[[], object], Future[Any]]] = SimpleQueue()
         self._tables: dict[int, CheckTables] = {}
         self._awaited, self._done = set(settings.rank_list), set[int]()
@@ -52,7 +52,7 @@ class Receiver:
                     work, future = self._work.get_nowait()
                     future.set_result(work())
                 alone_for = alone_for + 0.05 if self._done and self._done == set(self._tables) else 0.0
-                if alone_for > patience():
+                if alone_for > timeout_seconds():
                     for rank in sorted(self._awaited - self._done):
                         self._admit(rank, [])
                         self._dismiss(rank, "it never connected")
