@@ -136,6 +136,7 @@ class Row:
 
     verdict: Verdict = Verdict.PASS
     reason: str = ""
+    is_left_out: bool = False  # its values mean nothing, such as those of a buffer that its call only fills
     cause: "Cause | None" = None  # where its error came from, if rounding does not explain it
     allowed: float | None = None  # the relative L2 error that rounding explains
 

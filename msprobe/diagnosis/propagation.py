@@ -140,7 +140,7 @@ class _Walk:
             return None
         target, bench = row.target.content, row.bench.content
         if target is not bench and row.target.role is Role.OUTPUT and _is_meaningless(pair.target, row):
-            row.reason = "not compared: this result of the operator may hold anything"
+            row.is_left_out, row.reason = True, "not compared: this result of the operator may hold anything"
             return None
         if type(target) is Tensor and type(bench) is Tensor:
             trace = self._judge_tensors(pair, row, target, bench, inputs)
@@ -161,7 +161,7 @@ class _Walk:
             self._show_inherited(row, trace)
         elif is_unread:
             if row.deviation and (row.deviation.differing or row.deviation.nonfinite_mismatches):
-                row.reason = "not compared: the call does not use these values"
+                row.is_left_out, row.reason = True, "not compared: the call does not use these values"
             return None
         else:
             trace = (

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +11,12 @@ from msprobe.core.files.output import ResultFolder
 from msprobe.formats.tables.cell_types import Cell, Flag
 from msprobe.formats.tables.headers import Cells
 from msprobe.formats.tables.xlsx_writer import Look, Workbook
-from msprobe.gate.saved.saved_tables import find_tables, number, read_result_rows
-from msprobe.report.sheets.cells import ABSENT, UNSUPPORTED
-from msprobe.report.sheets.columns import CHECKSUMS, DIFFS, METRICS, NAME, SAME_GRAD
+from msprobe.gate.saved.saved_tables import find_tables, read_result_rows
+from msprobe.report.sheets.cells import ABSENT, UNSUPPORTED, parse_number
+from msprobe.report.sheets.columns import CHECKSUMS, DIFFS, METRICS, NAME, OUR_METRICS, SAME_GRAD
 
 _RANK = re.compile(r"compare_result_(?:step[0-9]+_)?(?:rank|proc)([0-9]+)")
-_OFFERED = tuple(dict.fromkeys((*METRICS, *DIFFS, *CHECKSUMS, SAME_GRAD, "RelativeL2", "Verdict")))
+_OFFERED = tuple(dict.fromkeys((*METRICS, *DIFFS, *CHECKSUMS, SAME_GRAD, *OUR_METRICS, "Verdict")))
 _NO_METRIC = (ABSENT, UNSUPPORTED, "Nan")
 
 
@@ -29,17 +28,20 @@ class Merged(NamedTuple):
 
 
 def merge_results(folder: Path, output: Path, choice: MergeChoice) -> Merged:
-    ranks = {rank: _chosen_rows(path, choice.apis) for rank, path in _tables_by_rank(folder).items()}
+    ranks = {
+        rank: {cells[NAME]: cells for cells in read_result_rows(path) if any(api in cells[NAME] for api in choice.apis)}
+        for rank, path in _tables_by_rank(folder).items()
+    }
     names = list(dict.fromkeys(name for rows in ranks.values() for name in rows))
     if not names:
         raise UserError(f"no row in {folder} has any of the names under api in {choice.path}", "check their spelling")
-    metrics = _metrics(choice, [next(iter(rows.values())) for rows in ranks.values() if rows])
+    metrics = _choose_metrics(choice, [next(iter(rows.values())) for rows in ranks.values() if rows])
     header = (NAME, *(f"rank{rank}" for rank in ranks))
     with ResultFolder(output) as results:
         draft, final = results.stage("multi_ranks_compare_merge", "xlsx")
         with Workbook(draft) as workbook:
             for metric in metrics:
-                lines = ((name, *(_cell(rows.get(name), metric) for rows in ranks.values())) for name in names)
+                lines = ((name, *(_merged_cell(rows.get(name), metric) for rows in ranks.values())) for name in names)
                 widths = [64, *[22] * len(ranks)]
                 workbook.add_table(header, ((Look.PLAIN, line) for line in lines), len(names), widths, metric)
     unused = [api for api in choice.apis if not any(api in name for name in names)]
@@ -62,11 +64,7 @@ def _tables_by_rank(folder: Path) -> dict[int, Path]:
     return dict(sorted(tables.items()))
 
 
-def _chosen_rows(path: Path, apis: Sequence[str]) -> dict[str, Cells]:
-    return {cells[NAME]: cells for cells in read_result_rows(path) if any(api in cells[NAME] for api in apis)}
-
-
-def _metrics(choice: MergeChoice, samples: list[Cells]) -> list[str]:
+def _choose_metrics(choice: MergeChoice, samples: list[Cells]) -> list[str]:
     present = [metric for metric in _OFFERED if any(metric in cells for cells in samples)]
     if unknown := [metric for metric in choice.metrics if metric not in present]:
         raise UserError(
@@ -76,7 +74,7 @@ def _metrics(choice: MergeChoice, samples: list[Cells]) -> list[str]:
     return list(dict.fromkeys(choice.metrics or present))
 
 
-def _cell(cells: Cells | None, metric: str) -> Cell:
+def _merged_cell(cells: Cells | None, metric: str) -> Cell:
     if cells is None or metric not in cells:
         return ""
     text = cells[metric]
@@ -84,5 +82,5 @@ def _cell(cells: Cells | None, metric: str) -> Cell:
         return f"NPU:{cells['NPU max']}  Bench:{cells.get('Bench max', ABSENT)}"
     if text.lower() in ("true", "false"):
         return Flag(text.lower() == "true")
-    value = None if metric in CHECKSUMS or text.endswith("%") else number(text)
+    value = None if metric in CHECKSUMS or text.endswith("%") else parse_number(text)
     return value if value is not None and math.isfinite(value) else text

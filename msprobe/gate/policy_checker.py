@@ -1,7 +1,7 @@
 """A policy's ruling on each row.
 
 Waiving a cause does not clear the rows that inherited from it. Their error may hold a second fault, which the first
-one covered: so they become warnings while their error is in proportion, and stay errors when it is not.
+one hid: so they become warnings while their error is in proportion, and stay errors when it is not.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msprobe.comparison.results import Verdict
 from msprobe.config.policy import Defect, Policy, PolicyRule
 from msprobe.core.text import counted
-from msprobe.gate.evidence import Evidence, Sizes
+from msprobe.gate.row_facts import ErrorSizes, RowFacts
 
 INHERITED_GAIN = 32.0  # how far a waived error may grow on its way through a model, unless its entry says otherwise
 NOTHING_CHECKED = "nothing was checked: no tensor was compared, or the policy accepts any difference in all that were"
@@ -23,6 +23,7 @@ class Ruling(NamedTuple):
     verdict: Verdict
     reason: str
     entry: PolicyRule | None = None  # the one that decided
+    excess: str = ""  # for a row that the policy fails: which limit it exceeds
 
 
 class PolicyChecker:
@@ -30,47 +31,47 @@ class PolicyChecker:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._blanket = [entry for entry in policy.accept if not entry.limits]
+        self._accepts_anything = [entry for entry in policy.accept if not entry.limits]
         self._unused = dict.fromkeys((*policy.tolerances, *policy.accept))
         self._waived: Counter[PolicyRule | None] = Counter()
-        self._first_heirs: dict[str, Evidence] = {}
-        self._covered = 0
-        self._broken = 0
-        self._first_broken = ""
+        self._first_inherited: dict[str, RowFacts] = {}
+        self._unchecked = 0
+        self._failed = 0
+        self._first_failure = ""
 
-    def could_fail(self, row: Evidence) -> bool:
-        """Whether the row counts as checked."""
-        return row.is_compared and not any(entry.pattern.match(row.name) for entry in self._blanket)
+    def could_fail(self, row: RowFacts) -> bool:
+        """Say whether the row counts as checked: it was compared, and no entry accepts any difference in it."""
+        return row.is_compared and not any(entry.pattern.match(row.name) for entry in self._accepts_anything)
 
-    def waives(self, row: Evidence) -> bool:
-        return self._on_its_own(row).verdict is Verdict.PASS
+    def waives(self, row: RowFacts) -> bool:
+        return self._rule_alone(row).verdict is Verdict.PASS
 
-    def rule(self, row: Evidence) -> Ruling:
-        """For a row that did not inherit an error."""
-        return self._counted(row, self._on_its_own(row))
+    def rule(self, row: RowFacts) -> Ruling:
+        """Rule on a row that did not inherit an error."""
+        return self._record(row, self._rule_alone(row))
 
-    def rule_on_heir(self, row: Evidence, source: Evidence | None) -> Ruling:
-        """`source` is the row where its error entered, as it was before any ruling; None if that is not at hand."""
-        waiver = self._on_its_own(source) if source else None
-        own = self._on_its_own(row)
+    def rule_on_inherited(self, row: RowFacts, source: RowFacts | None) -> Ruling:
+        """Rule on a row that inherited its error from `source`, which is given as it was before any ruling."""
+        waiver = self._rule_alone(source) if source else None
+        own = self._rule_alone(row)
         if source is None or waiver is None or waiver.verdict is not Verdict.PASS or row.is_incomplete:
             return Ruling(row.verdict, row.reason)
         if own.entry:
-            return self._counted(row, own)
+            return self._record(row, own)
         # A difference without a size, such as another argument, has that of the first tensor that it changed.
-        measure = source if source.sizes or source.defect else self._first_heirs.setdefault(source.name, row)
-        if excess := _beyond_inheritance(row, measure if not row.defect else source, waiver.entry):
-            reason = f"policy: {excess}, which the waived difference in {source.name} does not account for"
-            return self._counted(row, Ruling(Verdict.ERROR, reason, waiver.entry))
-        self._covered += 1
+        measure = source if source.sizes or source.defect else self._first_inherited.setdefault(source.name, row)
+        if excess := _describe_excess_over_source(row, measure if not row.defect else source, waiver.entry):
+            excess = f"{excess}, which the waived difference in {source.name} does not account for"
+            return self._record(row, _failure(excess, waiver.entry))
+        self._unchecked += 1
         return Ruling(Verdict.WARNING, f"not checked: the waived difference in {source.name} would hide a fault here")
 
     def notes(self) -> Iterator[str]:
-        """What the policy did, once all rows have been ruled on."""
-        if self._broken:
-            yield f"the policy fails {counted(self._broken, 'row')}, first {self._first_broken}"
-        if self._covered:
-            rows = counted(self._covered, "row")
+        """Yield what the policy did. Call it after all rows have been ruled on."""
+        if self._failed:
+            yield f"the policy fails {counted(self._failed, 'row')}, first {self._first_failure}"
+        if self._unchecked:
+            rows = counted(self._unchecked, "row")
             yield f"the policy leaves {rows} unchecked, where a waived difference would hide a fault"
         for entry, count in self._waived.items():
             if entry:
@@ -79,7 +80,7 @@ class PolicyChecker:
         if self._unused:
             yield "no row fits the policy's " + ", ".join(f'"{entry.match}"' for entry in self._unused)
 
-    def _on_its_own(self, row: Evidence) -> Ruling:
+    def _rule_alone(self, row: RowFacts) -> Ruling:
         for entry in [entry for entry in self._unused if entry.pattern.match(row.name)]:
             del self._unused[entry]
         ruling = Ruling(row.verdict, row.reason)
@@ -87,7 +88,7 @@ class PolicyChecker:
             return ruling
         if row.sizes and not row.defect:
             tolerance = next((entry for entry in self._policy.tolerances if entry.pattern.match(row.name)), None)
-            ruling = (_by_tolerance(row, row.sizes, tolerance) if tolerance else None) or ruling
+            ruling = (_apply_tolerance(row, row.sizes, tolerance) if tolerance else None) or ruling
         if ruling.verdict is Verdict.PASS:
             return ruling
         fitting = [entry for entry in self._policy.accept if entry.pattern.match(row.name)]
@@ -95,23 +96,27 @@ class PolicyChecker:
             if _accepts(entry, row):
                 return Ruling(Verdict.PASS, f"accepted: {entry.reason} ({ruling.reason})", entry)
         for entry in fitting:
-            if ruling.verdict is Verdict.ERROR and row.sizes and (excess := _excess(row.sizes, entry)):
-                return Ruling(Verdict.ERROR, excess, entry)
+            if ruling.verdict is Verdict.ERROR and row.sizes and (excess := _describe_excess(row.sizes, entry)):
+                return _failure(excess, entry)
         return ruling
 
-    def _counted(self, row: Evidence, ruling: Ruling) -> Ruling:
+    def _record(self, row: RowFacts, ruling: Ruling) -> Ruling:
         if ruling.entry and ruling.verdict is Verdict.PASS:
             self._waived[ruling.entry] += 1
         elif ruling.entry and ruling.verdict is Verdict.ERROR:
-            self._broken += 1
-            self._first_broken = self._first_broken or f"{row.name}: {ruling.reason.removeprefix('policy: ')}"
+            self._failed += 1
+            self._first_failure = self._first_failure or f"{row.name}: {ruling.excess}"
         return ruling
 
 
-def _by_tolerance(row: Evidence, sizes: Sizes, entry: PolicyRule) -> Ruling | None:
-    """None where the row keeps its verdict."""
-    if excess := _excess(sizes, entry):
-        return Ruling(Verdict.ERROR, excess, entry)
+def _failure(excess: str, entry: PolicyRule | None) -> Ruling:
+    return Ruling(Verdict.ERROR, f"policy: {excess}", entry, excess)
+
+
+def _apply_tolerance(row: RowFacts, sizes: ErrorSizes, entry: PolicyRule) -> Ruling | None:
+    """Rule by a tolerance, or return None where the row keeps its verdict."""
+    if excess := _describe_excess(sizes, entry):
+        return _failure(excess, entry)
     unknown = _unknown_limits(sizes, entry)
     if row.verdict is Verdict.ERROR and not unknown:
         return Ruling(Verdict.PASS, f'within the tolerance of "{entry.match}" ({row.reason})', entry)
@@ -120,26 +125,26 @@ def _by_tolerance(row: Evidence, sizes: Sizes, entry: PolicyRule) -> Ruling | No
     return None
 
 
-def _accepts(entry: PolicyRule, row: Evidence) -> bool:
+def _accepts(entry: PolicyRule, row: RowFacts) -> bool:
     if row.defect:
         return row.defect in entry.also
-    sizes = row.sizes or Sizes()
-    return not _unknown_limits(sizes, entry) and not _excess(sizes, entry)
+    sizes = row.sizes or ErrorSizes()
+    return not _unknown_limits(sizes, entry) and not _describe_excess(sizes, entry)
 
 
-def _unknown_limits(sizes: Sizes, entry: PolicyRule) -> list[str]:
+def _unknown_limits(sizes: ErrorSizes, entry: PolicyRule) -> list[str]:
     return [name for name in entry.limits if getattr(sizes, name) is None]
 
 
-def _excess(sizes: Sizes, entry: PolicyRule) -> str | None:
+def _describe_excess(sizes: ErrorSizes, entry: PolicyRule) -> str | None:
     for name, limit in entry.limits.items():
         size = getattr(sizes, name)
         if size is not None and not (size >= limit if name == "cosine" else size <= limit):
-            return f'policy: {name} is {size:.6g}, and "{entry.match}" allows {limit:g}'
+            return f'{name} is {size:.6g}, and "{entry.match}" allows {limit:g}'
     return None
 
 
-def _beyond_inheritance(row: Evidence, source: Evidence, entry: PolicyRule | None) -> str | None:
+def _describe_excess_over_source(row: RowFacts, source: RowFacts, entry: PolicyRule | None) -> str | None:
     if row.defect:
         return None if row.defect is source.defect else _DEFECTS[row.defect]
     limit = entry.inherited_l2 if entry else None

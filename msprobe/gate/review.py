@@ -6,29 +6,31 @@ from msprobe.comparison.results import Cause, Row, Table, Verdict
 from msprobe.config.policy import Defect, Policy
 from msprobe.diagnosis.nonfinite.shared_nan import is_shared_nan
 from msprobe.dump.model import Mode, Tensor, dtype_of
-from msprobe.gate.evidence import IDENTICAL, Evidence, Sizes
 from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker, Ruling
+from msprobe.gate.row_facts import IDENTICAL, ErrorSizes, RowFacts
 
 
 class PolicyReview:
+    """Called with each judged table, it changes the verdicts of the rows as the policy says."""
+
     def __init__(self, policy: Policy) -> None:
         self.checker = PolicyChecker(policy)
-        self._sources: dict[Cause, Evidence] = {}  # later ranks and steps inherit from rows that were ruled on before
+        self._sources: dict[Cause, RowFacts] = {}  # later ranks and steps inherit from rows that were ruled on before
 
     def __call__(self, table: Table) -> None:
         rows = list(table.rows())
         for cause in [*table.causes, *(row.cause for row in rows if row.cause)]:
             if cause.verdict is Verdict.ERROR and cause not in self._sources:
-                self._sources[cause] = evidence_of_row(cause.row, table.mode)
+                self._sources[cause] = facts_of_row(cause.row, table.mode)
 
         has_tensors = is_checked = False
         for row in rows:
-            evidence = evidence_of_row(row, table.mode)
+            facts = facts_of_row(row, table.mode)
             has_tensors |= type(row.target.content) is Tensor
-            is_checked = is_checked or self.checker.could_fail(evidence)
-            ruling = self._rule(row, evidence)
+            is_checked = is_checked or self.checker.could_fail(facts)
+            ruling = self._rule(row, facts)
             if row.cause and row.cause.row is row:
-                _settle(row.cause, ruling)
+                _apply_to_cause(row.cause, ruling)
             if ruling.verdict is Verdict.PASS or (ruling.entry and row.cause and row.cause.row is not row):
                 row.cause = None
             row.verdict, row.reason = ruling.verdict, ruling.reason
@@ -37,41 +39,42 @@ class PolicyReview:
             table.absent.append(NOTHING_CHECKED)
         table.forget_settled_calls()
 
-    def _rule(self, row: Row, evidence: Evidence) -> Ruling:
+    def _rule(self, row: Row, facts: RowFacts) -> Ruling:
         if row.cause is None or row.cause.row is row or row.cause not in self._sources:
-            return self.checker.rule(evidence)
-        # A cause that was waived in an earlier step has handed on a warning, which must not spare the row its ruling.
-        return self.checker.rule_on_heir(evidence._replace(verdict=Verdict.ERROR), self._sources[row.cause])
+            return self.checker.rule(facts)
+        # A cause that was waived in an earlier step has passed on only a warning, but the row still needs a ruling.
+        return self.checker.rule_on_inherited(facts._replace(verdict=Verdict.ERROR), self._sources[row.cause])
 
 
-def _settle(cause: Cause, ruling: Ruling) -> None:
+def _apply_to_cause(cause: Cause, ruling: Ruling) -> None:
     if ruling.verdict is Verdict.PASS:
         cause.verdict = Verdict.WARNING  # no longer a finding
     elif ruling.entry and cause.verdict is Verdict.ERROR:
         cause.reason = f"{cause.reason}; {ruling.reason}"
 
 
-def evidence_of_row(row: Row, mode: Mode) -> Evidence:
+def facts_of_row(row: Row, mode: Mode) -> RowFacts:
     """Return what a policy knows of a judged row."""
-    evidence = Evidence(row.target.name, row.verdict, row.reason, is_incomplete=bool(row.unreadable))
+    facts = RowFacts(row.target.name, row.verdict, row.reason, is_incomplete=bool(row.unreadable))
     target, bench = row.target.content, row.bench.content if row.bench else None
     if row.bench is None and row.cause and not row.unreadable:
-        return evidence._replace(defect=Defect.NONFINITE)  # nothing else is a fault without a partner
-    if type(target) is not Tensor or type(bench) is not Tensor or row.unreadable or evidence.is_left_out:
-        return evidence
+        return facts._replace(defect=Defect.NONFINITE)  # nothing else is a fault without a partner
+    is_left_out = row.is_left_out and row.verdict is Verdict.PASS
+    if type(target) is not Tensor or type(bench) is not Tensor or row.unreadable or is_left_out:
+        return facts
     if target.shape != bench.shape:
-        return evidence._replace(is_compared=True, defect=Defect.SHAPE)
+        return facts._replace(is_compared=True, defect=Defect.SHAPE)
     deviation, difference, count = row.deviation, row.difference, math.prod(target.shape)
     if is_shared_nan(row):
-        return evidence._replace(defect=Defect.NONFINITE)
+        return facts._replace(defect=Defect.NONFINITE)
     sizes = None
     if mode is Mode.CHECKSUM:
         sizes = IDENTICAL if target.checksum is not None and target.checksum == bench.checksum else None
     elif deviation and difference:
-        sizes = Sizes(deviation.relative_l2, difference.max_abs, (difference.cosine or 0.0) if count > 1 else None)
+        sizes = ErrorSizes(deviation.relative_l2, difference.max_abs, (difference.cosine or 0.0) if count > 1 else None)
     elif deviation and count:
-        sizes = Sizes(deviation.relative_l2)
-    return evidence._replace(
+        sizes = ErrorSizes(deviation.relative_l2)
+    return facts._replace(
         is_compared=count > 0 and row.verdict is not Verdict.WARNING,
         sizes=None if dtype_of(target).is_exact or dtype_of(bench).is_exact else sizes,
         defect=Defect.NONFINITE if deviation and deviation.nonfinite_mismatches else None,

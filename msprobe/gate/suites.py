@@ -1,4 +1,4 @@
-"""What a gate has to say of one table, whether it was just compared or read from a file."""
+"""A gate's outcome for one table as a JUnit suite, whether the table was just compared or read from a file."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msprobe.comparison.results import Origin, Summary, Table, Verdict, worst
 from msprobe.dump.frames import user_frame
+from msprobe.report.result_names import table_label
 
 
 class Case(NamedTuple):
@@ -18,7 +19,7 @@ class Case(NamedTuple):
 class Suite:
     name: str
     rows: Counter[Verdict] = field(default_factory=Counter)
-    cases: list[Case] = field(default_factory=list)  # those that did not pass on their own account
+    cases: list[Case] = field(default_factory=list)  # the rows that did not pass, except inherited errors
     is_incomplete: bool = False
 
     @property
@@ -30,23 +31,18 @@ class Suite:
         if case.verdict is not Verdict.PASS and not is_inherited:
             self.cases.append(case)
 
-    def add_gap(self, reason: str) -> None:
+    def add_incomplete(self, reason: str) -> None:
         self.is_incomplete = True
         self.cases.append(Case("(incomplete)", Verdict.ERROR, reason))
 
-    def add_doubt(self, reason: str) -> None:
+    def add_unchecked(self, reason: str) -> None:
         self.cases.append(Case("(unchecked)", Verdict.WARNING, reason))
 
 
-def count_rows(rows: Counter[Verdict]) -> str:
-    return ", ".join(f"{rows[verdict]:,} {verdict}" for verdict in Verdict if rows[verdict]) or "none"
-
-
 def table_suite(table: Table) -> Suite:
-    place = table.place
-    suite = Suite("/".join(filter(None, (place.section, *place.label, "debug" * place.is_debug))) or "compare")
+    suite = Suite(table_label(table.place) or "compare")
     for reason in table.absent:
-        suite.add_gap(reason)
+        suite.add_incomplete(reason)
     for row in table.rows():
         reason = row.reason
         if row.cause and row.cause.row is row:
@@ -57,8 +53,8 @@ def table_suite(table: Table) -> Suite:
 
 
 def run_suite(summary: Summary) -> Suite:
-    """What no row shows, such as a step or a call that only the bench has."""
+    """Return the suite for what no row shows, such as a step or a call that only the bench has."""
     suite = Suite("run")
     for reason in summary.unmatched:
-        suite.add_doubt(reason)
+        suite.add_unchecked(reason)
     return suite

@@ -48,21 +48,22 @@ class OpenDump:
         return {row.target.name: row for row in self.table.rows()}
 
     def matching(self, pattern: str) -> Iterator[CallPair]:
-        """By a part of the name in any case, or by a pattern with `*`."""
+        """Yield the calls whose names hold `pattern` in any letter case, or fit it as a pattern with `*`."""
         pattern = pattern.lower()
         for name, pair in self.calls.items():
             if pattern in name.lower() or fnmatch.fnmatchcase(name.lower(), pattern):
                 yield pair
 
     def searching(self, text: str) -> Iterator[tuple[CallPair, str]]:
-        """Each call with the first of its facts that holds the text."""
+        """Yield each call that mentions the text, with the first of its facts that does."""
         text = text.lower()
         for pair in self.table.calls:
-            if fact := next((fact for fact in _facts(pair) if text in fact.lower()), None):
+            if fact := next((fact for fact in _searchable_facts(pair) if text in fact.lower()), None):
                 yield pair, fact
 
     def call(self, name: str) -> CallPair:
-        if pair := self._named(name):
+        """Return the one call that a name, a part of one, or the name of a row stands for."""
+        if pair := self._find_call(name):
             return pair
         owners = (pair for pair in self.table.calls if any(row.target.name == name for row in pair.rows))
         found = list(owners) or list(self.matching(name))
@@ -73,20 +74,20 @@ class OpenDump:
         raise UserError(cause, remedy=f"name one such as {', '.join(near)}" if near else "list shows them all")
 
     def row(self, name: str) -> Row | None:
-        """By its own name, or by that of its call, which stands for its first output."""
-        pair = self._named(name)
+        """Find a row by its name, or by that of its call, which stands for its first output."""
+        pair = self._find_call(name)
         outputs = (row for row in pair.rows if row.target.role is Role.OUTPUT) if pair else ()
         return self.rows.get(name) or next(iter(outputs), None)
 
-    def _named(self, name: str) -> CallPair | None:
-        """Without its graph, an Ascend operator goes by the name of its file."""
+    def _find_call(self, name: str) -> CallPair | None:
+        """Find a call by its exact name. Without its graph, an Ascend operator goes by the name of its file."""
         spellings = [name, f"{name}.forward"]
         if isinstance(self.table, OperatorTable):
             spellings.append(in_file_names(name))
         return next(filter(None, map(self.calls.get, spellings)), None)
 
     def content(self, value: Value) -> Content:
-        """An Ascend dump has no statistics, so they are computed now."""
+        """Return a value's description. An Ascend dump has no statistics, so they are computed now."""
         tensor = value.content
         if type(value) is OperatorValue and value.opener and type(tensor) is Tensor and 0 not in tensor.shape:
             return Tensor(tensor.dtype, tensor.shape, *statistics_of(value.opener()))
@@ -105,7 +106,7 @@ class OpenDump:
         return Opened(value.name, open_side(side, *source).stored)
 
 
-def _facts(pair: CallPair) -> Iterator[str]:
+def _searchable_facts(pair: CallPair) -> Iterator[str]:
     call = pair.target
     yield call.name
     if call.parent:

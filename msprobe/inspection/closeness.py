@@ -32,27 +32,29 @@ class Closeness(NamedTuple):
 
 
 def measure_closeness(target: Readable, bench: Readable, absolute: float, relative: float, listed: int) -> Closeness:
-    """An element fails if it is NaN, or off by more than `absolute + relative * |bench|`."""
+    """Compare two tensors. An element fails if it is NaN, or off by more than `absolute + relative * |bench|`."""
     count, failing, worst = max(target.count, bench.count), 0, WorstElements(listed)
     first: list[Element] = []
     first_failing: list[Element] = []
-    for compared in compare_elements(_padded(target, count), _padded(bench, count)):
+    for compared in compare_elements(_zero_padded_blocks(target, count), _zero_padded_blocks(bench, count)):
         with np.errstate(all="ignore"):
-            limits = absolute + relative * np.nan_to_num(
-                np.abs(compared.bench.astype(np.result_type(compared.bench, float))), posinf=0
-            )
+            sizes = np.abs(compared.bench.astype(np.result_type(compared.bench, float)))
+            limits = absolute + relative * np.nan_to_num(sizes, posinf=0)
         fails = np.flatnonzero(~(compared.gaps <= limits) | (compared.bench != compared.bench))
         failing += len(fails)
         first += compared.take(np.arange(min(listed - len(first), len(limits)))).elements()
         first_failing += compared.take(fails[: listed - len(first_failing)]).elements()
         worst.offer(compared, compared.gaps)
-    difference = measure_blocks(_padded(target, count), _padded(bench, count), target.dtype, bench.dtype)
+    difference = measure_blocks(
+        _zero_padded_blocks(target, count), _zero_padded_blocks(bench, count), target.dtype, bench.dtype
+    )
     differing = [element for element in worst.elements() if element.gap != 0]
-    kind = _kind(target, bench, difference.deviation, is_equal=not differing)
+    kind = _describe_difference(target, bench, difference.deviation, is_equal=not differing)
     return Closeness(count, failing, first, first_failing, differing, difference, kind)
 
 
-def _kind(target: Readable, bench: Readable, deviation: Deviation, is_equal: bool) -> str:
+def _describe_difference(target: Readable, bench: Readable, deviation: Deviation, is_equal: bool) -> str:
+    """Name the kind of difference. Rounding has the diagnosis's limit for a tensor of unknown origin."""
     if target.shape != bench.shape:
         return f"{Kind.SHAPE}: {list(target.shape)} against {list(bench.shape)}"
     if is_equal:
@@ -70,16 +72,18 @@ def _kind(target: Readable, bench: Readable, deviation: Deviation, is_equal: boo
         size = describe_excess(operand, limit)
     pattern = None
     if can_be_examined(dtype, bench.shape):
-        pattern, _ = examine_pair(_source(target), _source(bench), deviation, limit.passing / (limit.scale or 1), False)
+        pattern, _ = examine_pair(
+            _as_source(target), _as_source(bench), deviation, limit.passing / (limit.scale or 1), False
+        )
     plain = Kind.NONFINITE if deviation.nonfinite_mismatches else Kind.UNEXPLAINED
     return f"{pattern.kind}: {size}; {pattern.text}" if pattern else f"{plain}: {size}"
 
 
-def _source(tensor: Readable) -> Source:
+def _as_source(tensor: Readable) -> Source:
     return None, "tensor", tensor.dtype.name, tensor.shape, lambda: tensor
 
 
-def _padded(tensor: Readable, count: int) -> Iterator[Array]:
+def _zero_padded_blocks(tensor: Readable, count: int) -> Iterator[Array]:
     dtype = tensor.read_box(tuple(range(min(size, 1)) for size in tensor.shape)).dtype
     blocks = chain(tensor.blocks(), repeat(np.empty(0, dtype)))
     for start, block in zip(range(0, count, BLOCK), blocks, strict=False):

@@ -44,22 +44,22 @@ def holds_dumps(root: Path) -> bool:
 
 
 def compare_trees(target: Path, bench: Path) -> Iterator[FilePair]:
-    ours, theirs = _files(target), _files(bench)
+    target_files, bench_files = _files_by_place(target), _files_by_place(bench)
     if target.samefile(bench):
         raise UserError(f"both sides are {target}", remedy="name two folders")
-    for place in ours | theirs:
-        for own, other in zip_longest(ours.get(place, ()), theirs.get(place, ())):
+    for place in target_files | bench_files:
+        for own, other in zip_longest(target_files.get(place, ()), bench_files.get(place, ())):
             row = FilePair(own.name if own else "", other.name if other else "")
             if not (own and other):
                 yield row._replace(reason=f"only the {'target' if own else 'bench'} has it")
                 continue
             try:
-                yield _measured(row, open_tensor(own, Reading()).tensor, open_tensor(other, Reading()).tensor)
+                yield _with_metrics(row, open_tensor(own, Reading()).tensor, open_tensor(other, Reading()).tensor)
             except UserError as error:
                 yield row._replace(reason=error.cause)
 
 
-def _measured(row: FilePair, target: Readable, bench: Readable) -> FilePair:
+def _with_metrics(row: FilePair, target: Readable, bench: Readable) -> FilePair:
     row = row._replace(mean=describe(target).with_nonfinite()[2], bench_mean=describe(bench).with_nonfinite()[2])
     if target.shape != bench.shape:
         return row._replace(reason=f"shape {list(target.shape)} against {list(bench.shape)}")
@@ -81,8 +81,8 @@ def _checksum(tensor: Readable) -> int:
     return checksum
 
 
-def _files(root: Path) -> dict[_Place, list[Path]]:
-    """Times and task numbers differ between runs, so a file goes by its operator, its turn and its slot."""
+def _files_by_place(root: Path) -> dict[_Place, list[Path]]:
+    """Group the files by operator, run and slot, since times and task numbers differ between the sides."""
     runs: defaultdict[tuple[str, ...], list[tuple[float, list[Path]]]] = defaultdict(list)
     for folder, names in _walk(root):
         parts = folder.relative_to(root).parts
@@ -97,11 +97,11 @@ def _files(root: Path) -> dict[_Place, list[Path]]:
     for operator, timed in runs.items():
         for turn, (_, files) in enumerate(sorted(timed)):
             for file in files:
-                places[operator, turn, _slot(file.name)].append(file)
+                places[operator, turn, _slot_of(file.name)].append(file)
     return places
 
 
-def _slot(name: str) -> str:
+def _slot_of(name: str) -> str:
     slot = _SLOT.search(name)
     dump = slot and parse_dump_name(name[: slot.start()])
     return f"{dump.operator if dump else ''}.{slot[1]}" if slot else ""

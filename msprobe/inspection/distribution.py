@@ -29,11 +29,11 @@ class Distribution:
         return math.hypot(self.mean, self.deviation) * math.sqrt(self.finite)
 
     def with_nonfinite(self) -> tuple[float, float, float]:
-        """Max, min and mean as NumPy gives them."""
+        """Return max, min and mean with NaN and infinities included, as NumPy gives them."""
         if self.nan or not (self.finite or self.positive_inf or self.negative_inf):
             return math.nan, math.nan, math.nan
         high, low = math.inf if self.positive_inf else self.max, -math.inf if self.negative_inf else self.min
-        return high, low, self.mean + sum([math.inf] * bool(self.positive_inf) + [-math.inf] * bool(self.negative_inf))
+        return high, low, self.mean + (math.inf if self.positive_inf else 0) - (math.inf if self.negative_inf else 0)
 
 
 def describe(tensor: Readable) -> Distribution:
@@ -49,18 +49,18 @@ def describe(tensor: Readable) -> Distribution:
             high, low = block.max().item(), block.min().item()
         found.max, found.min = max(found.max, high), min(found.min, low)
         found.zeros += int(np.count_nonzero(block == 0))
-        _add_moments(found, block, _unit(low, high))
+        _add_moments(found, block, _safe_divisor(low, high))
     return found
 
 
 def histogram(tensor: Readable, found: Distribution, bins: int) -> tuple[Array, Array]:
-    """The counts of the finite elements, and the edges of their bins. Few integers get a bin each."""
+    """Return the counts of the finite elements, and the edges of their bins. Few integers get a bin each."""
     if not found.finite:
         return np.zeros(0, int), np.zeros(0)
     low, high = float(found.min), float(found.max)
     if tensor.dtype.is_exact and high - low < bins and abs(high) < 2**52:
         bins, high = int(high - low) + 1, high + 1
-    unit = _unit(low, high)
+    unit = _safe_divisor(low, high)
     span = high / unit - low / unit
     if not span:
         return np.array([found.finite]), np.array([low, high])
@@ -75,7 +75,7 @@ def histogram(tensor: Readable, found: Distribution, bins: int) -> tuple[Array, 
 
 
 def _add_moments(found: Distribution, block: Array, unit: float) -> None:
-    """Around each block's own mean: sums of squares would cancel, or overflow."""
+    """Add a block to the mean and the deviation. It works around the block's own mean, as sums of squares cancel."""
     scaled = _scaled(block, unit)
     mean = float(scaled.mean())
     scaled -= mean
@@ -87,8 +87,8 @@ def _add_moments(found: Distribution, block: Array, unit: float) -> None:
     found.finite += block.size
 
 
-def _unit(low: float, high: float) -> float:
-    """What to divide by, so that no square overflows or underflows. Only float64 can need it."""
+def _safe_divisor(low: float, high: float) -> float:
+    """Return what to divide by, so that no square overflows or underflows. Only float64 can need it."""
     peak = max(abs(low), abs(high))
     return peak if peak and not 1e-100 < peak < 1e100 else 1.0
 

@@ -16,7 +16,7 @@ _PIXELS = 512  # of the map, at most, along each axis
 
 
 def write_text(path: Path, tensor: Readable) -> None:
-    """One line for each run of the last axis."""
+    """Write the elements as text, with one line for each run of the last axis."""
     width, done = tensor.shape[-1] if tensor.shape else 1, 0
     spell = "{:d}".format if tensor.dtype.is_exact else "{:g}".format
     with replacing(path) as file:
@@ -27,7 +27,7 @@ def write_text(path: Path, tensor: Readable) -> None:
 
 
 def write_plot(path: Path, title: str, tensor: Readable, found: Distribution) -> None:
-    """A histogram, and beside it a map of the last two axes that are longer than 1."""
+    """Draw a histogram, and beside it a map of the last two axes that are longer than 1."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -35,12 +35,12 @@ def write_plot(path: Path, title: str, tensor: Readable, found: Distribution) ->
 
     long_axes = [axis for axis, size in enumerate(tensor.shape) if size > 1][-2:]
     has_map = len(long_axes) == 2 and found.finite > 0
-    figure = Figure(figsize=(6 + 6 * has_map, 4.5), layout="constrained")
+    figure = Figure(figsize=(12 if has_map else 6, 4.5), layout="constrained")
     file_type = path.suffix[1:].lower() or "png"
     if file_type not in ("png", "svg", "pdf", "jpg", "jpeg"):
         raise UserError(f"cannot draw a {path.suffix} file", remedy="name a .png, .svg, .pdf or .jpg file")
     figure.suptitle(printable(title[-100:]).encode("ascii", "backslashreplace").decode(), parse_math=False)
-    bars = figure.add_subplot(1, 1 + has_map, 1, xlabel="value", ylabel="finite elements")
+    bars = figure.add_subplot(1, 2 if has_map else 1, 1, xlabel="value", ylabel="finite elements")
     counts, edges = histogram(tensor, found, 100)
     if counts.size:
         bars.stairs(counts, np.clip(edges, -1e300, 1e300), fill=True, edgecolor="C0", linewidth=1)

@@ -25,6 +25,8 @@ _LISTED = 12
 
 
 class Reading(NamedTuple):
+    """How to read a file: which of its tensors, as which dtype, and in which layout."""
+
     key: str | None = None
     dtype: str | None = None
     layout: str | None = None
@@ -60,7 +62,7 @@ def open_tensor(path: Path, reading: Reading) -> Opened:
 def _from_plain_file(path: Path, suffix: str, reading: Reading) -> Opened:
     if reading.layout:
         raise UserError(f"{path} does not say which layout it is in", remedy="leave the layout out")
-    declared = _dtype(reading.dtype)
+    declared = _parse_dtype(reading.dtype)
     members: Members
     if suffix == ".npy":
         kernel = KERNEL_FILE.fullmatch(path.name)  # MindSpore puts the dtype into the name
@@ -70,7 +72,7 @@ def _from_plain_file(path: Path, suffix: str, reading: Reading) -> Opened:
     else:
         members = list_pt(str(path)) if suffix == ".pkl" else list_members(str(path))
     usable = {key: member for key, member in members.items() if key == reading.key or type(member) is StoredTensor}
-    key, member = _choose(usable or members, reading.key)
+    key, member = _choose_member(usable or members, reading.key)
     if not isinstance(member, StoredTensor):
         cause = member.reason if isinstance(member, NotLoaded) else f"it holds {member!r:.80}, and not a tensor"
         raise TensorFileError(cause, remedy="name a tensor; --dtype settles one of raw bytes")
@@ -78,7 +80,7 @@ def _from_plain_file(path: Path, suffix: str, reading: Reading) -> Opened:
         cause = f"its elements are {member.dtype.name}, which is not as wide as {declared.name}"
         raise TensorFileError(cause, remedy="leave --dtype out: it reads the same bytes as another type")
     tensor = replace(member, dtype=declared) if declared else member
-    return Opened(_name(path, key), tensor, npy_file=path if suffix == ".npy" else None)
+    return Opened(_display_name(path, key), tensor, npy_file=path if suffix == ".npy" else None)
 
 
 def _from_device(path: Path, reading: Reading) -> Opened:
@@ -92,7 +94,7 @@ def _from_device(path: Path, reading: Reading) -> Opened:
     dump = read_operator(str(path), parse_dump_name(long_name(path)))
     tensors: dict[str | None, DeviceTensor] = dict(dump.tensors().items())
     is_obvious = reading.key is None and len(dump.outputs) == 1
-    key, tensor = _choose(tensors, "output.0" if is_obvious else reading.key and reading.key.replace(":", "."))
+    key, tensor = _choose_member(tensors, "output.0" if is_obvious else reading.key and reading.key.replace(":", "."))
     try:
         conversion = plan_conversion(tensor, reading.layout or default_layout(tensor, overrides))
     except LayoutError as error:
@@ -102,10 +104,10 @@ def _from_device(path: Path, reading: Reading) -> Opened:
     others = ", ".join(slot for slot in dump.tensors() if slot != key)
     stored_as = f"{tensor.dtype_name} {tensor.layout} {list(tensor.shape)}, read as {conversion.layout}"
     stored_as += f"; --key chooses {others}" if is_obvious and others else ""
-    return Opened(_name(path, key), conversion.open(), conversion.remark, stored_as=stored_as)
+    return Opened(_display_name(path, key), conversion.open(), conversion.remark, stored_as=stored_as)
 
 
-def _choose(members: Mapping[str | None, Member], key: str | None) -> tuple[str | None, Member]:
+def _choose_member(members: Mapping[str | None, Member], key: str | None) -> tuple[str | None, Member]:
     if key in members:
         return key, members[key]
     if key is None and len(members) == 1:
@@ -120,7 +122,7 @@ def _choose(members: Mapping[str | None, Member], key: str | None) -> tuple[str 
     raise TensorFileError(cause, remedy=f"choose with --key among {listed}")
 
 
-def _dtype(spelling: str | None) -> Dtype | None:
+def _parse_dtype(spelling: str | None) -> Dtype | None:
     if spelling is None:
         return None
     usual = {"bf16": "bfloat16", "fp16": "float16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
@@ -129,5 +131,5 @@ def _dtype(spelling: str | None) -> Dtype | None:
     raise UserError(f"there is no dtype {spelling!r}", remedy="name one such as bfloat16, float8_e4m3fn or hifloat8")
 
 
-def _name(path: Path, key: str | None) -> str:
+def _display_name(path: Path, key: str | None) -> str:
     return str(path) if key is None else f"{path}:{key}"

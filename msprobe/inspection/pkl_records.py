@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.dump.frames import Frame, parse_frame
@@ -36,7 +36,8 @@ def _from_pkl(path: Path, prefix: str) -> Iterator[Statistics | Stack]:
             case [str(name), *_] if not name.startswith(prefix):
                 pass
             case [str(name), [*frames]]:
-                yield Stack(name, [tuple(map(_text, frame[:4])) for frame in frames if _is_frame(frame)])
+                whole = (frame for frame in frames if type(frame) in (list, tuple) and len(frame) >= 4)
+                yield Stack(name, [tuple(map(_text, frame[:4])) for frame in whole])
             case [str(name), _, checksum, dtype, shape, [*numbers], *_]:
                 fields = {"dtype": dtype, "shape": shape} | dict(zip(("max", "min", "mean"), numbers, strict=False))
                 fields |= {"md5": checksum} if checksum and type(checksum) is str else {}
@@ -65,10 +66,6 @@ def _statistics(value: Value) -> Statistics:
     elif isinstance(content, Constant | Malformed):
         fields = content._asdict()
     return Statistics(value.name, {key: _text(field) for key, field in fields.items()})
-
-
-def _is_frame(frame: Any) -> bool:
-    return type(frame) in (list, tuple) and len(frame) >= 4
 
 
 def _text(value: object) -> str:

@@ -17,12 +17,12 @@ def apply_subscript(tensor: Readable, text: str) -> Readable:
         raise UserError(f"the slice {text} does not fit shape {list(tensor.shape)}", _REMEDY)
     place = parts.index("...") if "..." in parts else len(parts)
     parts[place : place + 1] = [":"] * spare
-    axes = [_indices(part, axis, size) for axis, (part, size) in enumerate(zip(parts, tensor.shape, strict=True))]
+    axes = [_parse_axis(part, axis, size) for axis, (part, size) in enumerate(zip(parts, tensor.shape, strict=True))]
     box = tuple(indices if isinstance(indices, range) else range(indices, indices + 1) for indices in axes)
     return with_unit_axes(sliced(tensor, box), tuple(len(indices) for indices in axes if isinstance(indices, range)))
 
 
-def _indices(part: str, axis: int, size: int) -> range | int:
+def _parse_axis(part: str, axis: int, size: int) -> range | int:
     match = _PART.fullmatch(part) if part else None
     start, stop, step = (None if not (match and match[group]) else int(match[group]) for group in (1, 3, 4))
     if match is None or step == 0:

@@ -1,1 +1,1 @@
-"""Results as files and text. The original's cell spellings live here alone."""
+"""Results as files and text. The columns of the result table are in `sheets/columns.py`."""

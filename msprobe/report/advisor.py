@@ -1,4 +1,4 @@
-"""The advisor file: the original's three fields, for the first suspect."""
+"""The advisor file: mindstudio-probe's three fields, for the first suspect."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +18,7 @@ def write_advisor(path: Path, table: Table) -> None:
 
 
 def _advise(table: Table) -> tuple[int | str, str, str]:
-    """The line counts data rows from 0, so Excel shows it as that plus 2."""
+    """Return the line, the suspect and the advice. Lines count data rows from 0, so Excel shows that plus 2."""
     summary = table.summary
     if summary.verdict is not Verdict.ERROR:
         return "NA", "NA", f"{headline(summary).capitalize()}."
@@ -26,20 +26,17 @@ def _advise(table: Table) -> tuple[int | str, str, str]:
     failing = [(line, row) for line, row in enumerate(rows) if row.verdict is Verdict.ERROR]
     if not summary.findings:
         line, name = (failing[0][0], failing[0][1].target.name) if failing else (len(rows), INCOMPLETE)
-        return (
-            line,
-            name,
-            f"{headline(summary).capitalize()}: {[*summary.incomplete, *(r.reason for _, r in failing)][0]}.",
-        )
+        reason = summary.incomplete[0] if summary.incomplete else failing[0][1].reason
+        return line, name, f"{headline(summary).capitalize()}: {reason}."
 
     finding = summary.findings[0]
     is_here = (finding.step, finding.rank) == (table.place.step or 0, table.place.rank or 0)
     line, row = next((entry for entry in failing if is_here and entry[1].target.name == finding.row), failing[0])
-    return line, row.target.name, " ".join(_sentences(summary, is_here))
+    return line, row.target.name, " ".join(_advice_sentences(summary, is_here))
 
 
-def _sentences(summary: Summary, is_here: bool) -> Iterator[str]:
-    """What the terminal says, but for the count of inherited rows, to which later tables may yet add."""
+def _advice_sentences(summary: Summary, is_here: bool) -> Iterator[str]:
+    """Yield what the terminal says, except the count of inherited rows, to which later tables may still add."""
     finding, *others = summary.findings
     where = "" if is_here else f" of step {finding.step}, rank {finding.rank}"
     yield f"{finding.call}{where} is at fault: {finding.kind} ({finding.message})."

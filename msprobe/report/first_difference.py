@@ -1,4 +1,4 @@
-"""`compare -da`: JSON in place of a table, on each call and on those at fault."""
+"""`compare -da`: JSON files in place of a table, one with every call and one with the calls at fault."""
 
 import json
 from dataclasses import replace
@@ -29,11 +29,11 @@ class DiffAnalysis:
         # The original gives the statistics' columns for tensor dumps too. Our verdicts still come from the tensors.
         shown = replace(table, mode=Mode.STATISTICS) if table.mode is Mode.TENSOR else table
         sheet = Sheet(shown, Dialect.V26)
-        rows = (dict(zip(sheet.columns, map(_plain, flatten(row)), strict=True)) for row in sheet.rows())
+        rows = (dict(zip(sheet.columns, map(_json_value, flatten(row)), strict=True)) for row in sheet.rows())
         calls: dict[str, dict[str, Any]] = {
             pair.target.name: {
-                "is_same": _is_same(pair),
-                "op_items": [_item(next(rows), pair, row.target.role) for row in pair.rows],
+                "is_same": pair.bench is not None and all(row.verdict is not Verdict.ERROR for row in pair.rows),
+                "op_items": [_to_item(next(rows), pair, row.target.role) for row in pair.rows],
             }
             for pair in table.calls
         }
@@ -83,11 +83,7 @@ def _items_of(cause: Cause, calls: dict[str, dict[str, Any]]) -> list[Item]:
     return [item | {"state": Role.OUTPUT.value} for item in items if item[NAME] == cause.row.target.name]
 
 
-def _is_same(pair: CallPair) -> bool:
-    return pair.bench is not None and all(row.verdict is not Verdict.ERROR for row in pair.rows)
-
-
-def _item(cells: Item, pair: CallPair, role: Role) -> Item:
+def _to_item(cells: Item, pair: CallPair, role: Role) -> Item:
     if cells[STACK] != "N/A":
         cells[STACK] = pair.target.stack
     if cells[MESSAGE] == "[]":
@@ -95,5 +91,5 @@ def _item(cells: Item, pair: CallPair, role: Role) -> Item:
     return cells | {"state": role.value, "api_origin_name": pair.target.name} | dict.fromkeys(_PEER_COLUMNS, "N/A")
 
 
-def _plain(cell: object) -> object:
+def _json_value(cell: object) -> object:
     return cell.value if isinstance(cell, Flag) else cell

@@ -19,10 +19,16 @@ class Output:
 
 
 def file_stem(place: Place, kind: str) -> str:
-    """A result file's path inside the output folder, up to its time stamp."""
+    """Return a result file's path inside the output folder, up to its time stamp."""
     if place.format is Format.OPERATORS:
         return "_".join((*place.label, kind.removeprefix("compare_")))
     if place.format is Format.GRAPH and place.label:
         return f"{kind}_{place.rank or 0}_{place.step or 0}"
     subfolder, label = (f"{place.section}/{place.label[0]}/", place.label[1:]) if place.section else ("", place.label)
-    return subfolder + "debug_" * place.is_debug + "_".join((kind, *label))
+    prefix = "debug_" if place.is_debug else ""
+    return subfolder + prefix + "_".join((kind, *label))
+
+
+def table_label(place: Place) -> str:
+    """Return what tells a table from the others of its run, such as `step0/rank1`."""
+    return "/".join(filter(None, (place.section, *place.label, "debug" if place.is_debug else "")))

@@ -1,5 +1,6 @@
 """A comparison's outcome in words, for the terminal, the advisor file and the workbook's summary sheet."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +42,8 @@ _LISTED = 3
 
 
 class Line(NamedTuple):
+    """A line for the terminal. `tone` gives its colour."""
+
     label: str
     text: str
     tone: Verdict | None = None
@@ -48,10 +51,11 @@ class Line(NamedTuple):
 
 
 def headline(summary: Summary) -> str:
+    """Return the sentence that follows a run's verdict."""
     if summary.findings and all(finding.rule == "judge_shared_nan" for finding in summary.findings):
         return "both runs end in NaN or infinities, which cannot be compared"
     if summary.findings:
-        calls = counted(len(_distinct(summary.findings)), "call differs", "calls differ")
+        calls = counted(len(_distinct_findings(summary.findings)), "call differs", "calls differ")
         return f"{calls} by more than rounding explains" + (
             ", and the comparison is incomplete" if summary.incomplete else ""
         )
@@ -64,9 +68,12 @@ def headline(summary: Summary) -> str:
     return "the runs agree, up to rounding"
 
 
+def verdict_counts_text(rows: Counter[Verdict]) -> str:
+    return ", ".join(f"{rows[verdict]:,} {verdict}" for verdict in Verdict if rows[verdict])
+
+
 def coverage_text(summary: Summary) -> str:
-    coverage, rows = summary.coverage, summary.rows
-    verdicts = ", ".join(f"{rows[verdict]:,} {verdict}" for verdict in Verdict if rows[verdict])
+    coverage, verdicts = summary.coverage, verdict_counts_text(summary.rows)
     gaps = {
         "only in the target": coverage.target_only,
         "only in the bench": coverage.bench_only,
@@ -83,18 +90,14 @@ def evidence_text(finding: Finding) -> str:
     return EVIDENCE[finding.evidence] + (f" (rule {finding.rule})" if finding.rule else "")
 
 
-def place_text(finding: Finding) -> str:
-    return f"step {finding.step}, {as_ranges('rank', finding.ranks or [finding.rank or 0])}"
-
-
-def group_text(group: RankGroup) -> str:
+def rank_group_text(group: RankGroup) -> str:
     odd = f" {plural(len(group.ranks), 'stands', 'stand')} out" if group.is_odd else ""
     return f"{as_ranges('step', group.steps)}, {as_ranges('rank', group.ranks)}{odd}: {group.story}"
 
 
 def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iterator[Line]:
-    """`rows_of` says which rows were counted as inherited, if not those of the whole run."""
-    place = f"  ({place_text(finding)})" if with_place else ""
+    """Describe one finding. `rows_of` says which rows were counted as inherited, if not those of the whole run."""
+    place = f"  (step {finding.step}, {as_ranges('rank', finding.ranks or [finding.rank or 0])})" if with_place else ""
     yield Line("Suspect", f"{finding.call}{place}", Verdict.ERROR)
     yield Line("", f"{finding.kind}: {finding.message}")
     if finding.source:
@@ -104,12 +107,8 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
     if finding.inherited_rows:
         yield Line("", f"{counted(finding.inherited_rows, 'later row')}{rows_of} inherited it")
     if finding.repeats:
-        more = (
-            f"and {len(finding.repeats):,} later calls from this line"
-            if finding.repeats[1:]
-            else f"and {finding.repeats[0]}"
-        )
-        yield Line("", f"{more}, in the same way")
+        calls = f"{len(finding.repeats):,} later calls from this line" if finding.repeats[1:] else finding.repeats[0]
+        yield Line("", f"and {calls}, in the same way")
     yield Line("", f"evidence: {evidence_text(finding)}")
     if finding.replay:
         yield Line("", f"replay: {finding.replay}")
@@ -119,23 +118,25 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
 
 
 def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Iterator[Line]:
-    """What fits one terminal screen."""
+    """Yield the summary of a run, short enough for one terminal screen."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
-    yield from _listed("Effect", summary.effects, 2)
-    yield from _listed("Settings", summary.settings, _LISTED, Verdict.WARNING)
+    yield from _first_lines("Effect", summary.effects, 2)
+    yield from _first_lines("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
         yield from finding_lines(summary.findings[0], several_tables)
-        yield from _listed("Also", [f"{other.call} ({other.kind})" for other in _distinct(summary.findings)[1:]], 2)
+        yield from _first_lines(
+            "Also", [f"{other.call} ({other.kind})" for other in _distinct_findings(summary.findings)[1:]], 2
+        )
     if len(summary.rank_groups) > 1:
         first = summary.findings[0].step if summary.findings else None
         groups = sorted(
             summary.rank_groups, key=lambda g: (first not in g.steps, g.verdict is Verdict.PASS, not g.is_odd)
         )
-        yield from _listed("Ranks", list(map(group_text, groups)), _LISTED)
-    yield from _listed("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
-    yield from _listed("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
-    yield from _listed("Note", summary.notes, _LISTED)
+        yield from _first_lines("Ranks", list(map(rank_group_text, groups)), _LISTED)
+    yield from _first_lines("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
+    yield from _first_lines("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
+    yield from _first_lines("Note", summary.notes, _LISTED)
     if len(files) > 4:
         named = [file for file in files[:-1] if file.suffix == ".html"] + [files[-1]]
         yield Line("Files", f"{len(files) - len(named)} files in {files[-1].parent}, and")
@@ -149,7 +150,7 @@ def as_text(lines: Iterable[Line]) -> str:
 
 
 def row_lines(table: Table) -> Iterator[str]:
-    """One line for each row, for a log."""
+    """Yield one line for each row, for a log."""
     where = "".join(f"{part} " for part in table.place.label)
     for row in table.rows():
         error = f" {row.deviation.relative_l2:.1e}" if row.deviation else ""
@@ -157,7 +158,7 @@ def row_lines(table: Table) -> Iterator[str]:
 
 
 def summary_fields(table: Table, most: int) -> list[tuple[str, str]]:
-    """All that there is to say of one table, in at most `most` lines. The last says so if any were left out."""
+    """Return the lines of a Summary sheet, at most `most`. If any were left out, the last one says so."""
     fields = list(_all_fields(table))
     if len(fields) > most:
         left_out = len(fields) - most + 1
@@ -170,30 +171,25 @@ def _all_fields(table: Table) -> Iterator[tuple[str, str]]:
     yield "Verdict", f"{summary.verdict}: {headline(summary)}"
     yield from (("Effect", text) for text in summary.effects)
     yield from (("Setting", text) for text in summary.settings)
-    yield from (
-        ("Target", str(table.target or "")),
-        ("Bench", str(table.bench or "")),
-        ("Rows", coverage_text(summary)),
-    )
+    yield "Target", str(table.target or "")
+    yield "Bench", str(table.bench or "")
+    yield "Rows", coverage_text(summary)
     for finding in summary.findings:  # without numbers: a table is written before the run's order is known
         yield from (line[:2] for line in finding_lines(finding, bool(table.place.label), " of this table"))
-    for label, texts in (
-        ("Incomplete", summary.incomplete),
-        ("Unchecked", [*summary.unmatched, *summary.warnings]),
-        ("Note", summary.notes),
-    ):
-        yield from ((label, text) for text in texts)
+    yield from (("Incomplete", text) for text in summary.incomplete)
+    yield from (("Unchecked", text) for text in (*summary.unmatched, *summary.warnings))
+    yield from (("Note", text) for text in summary.notes)
 
 
-def _distinct(findings: Sequence[Finding]) -> list[Finding]:
-    """The same fault on several ranks or steps is one."""
+def _distinct_findings(findings: Sequence[Finding]) -> list[Finding]:
+    """Keep one finding of those that are the same fault on several ranks or steps."""
     firsts: dict[tuple[object, ...], Finding] = {}
     for finding in findings:
         firsts.setdefault((finding.call, finding.kind), finding)
     return list(firsts.values())
 
 
-def _listed(label: str, texts: Sequence[str], limit: int, tone: Verdict | None = None) -> Iterator[Line]:
+def _first_lines(label: str, texts: Sequence[str], limit: int, tone: Verdict | None = None) -> Iterator[Line]:
     for index, text in enumerate(texts[:limit]):
         more = f" (and {len(texts) - limit:,} more)" if index == limit - 1 and len(texts) > limit else ""
         yield Line("" if index else label, text + more, tone)

@@ -84,7 +84,7 @@ def test_the_page_alone_gives_the_verdict_and_the_evidence(browser, blocks, tmp_
     assert page.texts(".finding .call, .finding .source") == ["Torch.tanh.1.forward", "x = squash1(x)"]
     assert page.texts(".chain .step") == ["net Net", "h.1 Block"]
     assert page.texts(".budget .figure") == [f"{finding[key]:.1e}" for key in ("error_in", "allowed", "error_out")]
-    assert f"{finding['inherited_rows']} later rows inherited it" in page.one(".story").text
+    assert f"{finding['inherited_rows']} later rows inherited it" in page.one(".explanation").text
     assert report_of(blocks).name in blocks.summary["files"]
 
 
@@ -96,7 +96,7 @@ def test_each_kind_is_told_as_on_the_terminal(browser, tmp_path, kind):
 
     finding = ran.summary["findings"][0]
     assert page.texts(".finding[open] :is(.kind, .message, .source)") == [kind, finding["message"], SOURCE]
-    assert ADVICE[kind].lower() in page.one(".story").text.lower()
+    assert ADVICE[kind].lower() in page.one(".explanation").text.lower()
     assert page.texts(".line.selected .name") == [finding["row"]]
     assert page.painted(CHART, "error")
 

@@ -7,8 +7,8 @@ from msprobe.ascend.report.msaccucmp_thresholds import FLOAT16_MAX, PRINTED_AS_Z
 from msprobe.comparison.results import CallPair, Metric, Row, Table, Verdict
 from msprobe.dump.model import Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow
-from msprobe.report.sheets.columns import OURS, Dialect
-from msprobe.report.sheets.sheet import INCOMPLETE, Sheet, our_cells
+from msprobe.report.sheets.columns import OURS, Dialect, our_cells, our_cells_without_values
+from msprobe.report.sheets.sheet import INCOMPLETE, Sheet
 
 NOT_COMPUTED = "NaN"  # lower-case `nan` means that the data holds a NaN
 
@@ -75,7 +75,7 @@ class OperatorSheet(Sheet):
 
     def _row_without_metrics(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> CellRow:
         gap = [NOT_COMPUTED] * (len(self.columns) - len(lead) - 1 - len(OURS))
-        return *lead, *gap, complaint, verdict, "", reason, ""
+        return *lead, *gap, complaint, *our_cells_without_values(verdict, reason)
 
 
 def operator_pairs(table: Table) -> list[tuple[OperatorCall, CallPair]]:

@@ -12,8 +12,7 @@ from msprobe.config.policy import Policy, load_policy
 from msprobe.core.files.reading import user_path
 from msprobe.gate.junit import write_junit
 from msprobe.gate.saved.gate_tables import Gated, gate_results
-from msprobe.gate.suites import count_rows
-from msprobe.report.summary_text import Line
+from msprobe.report.summary_text import Line, verdict_counts_text
 
 _HEADLINES = {
     Verdict.PASS: "all rows pass",
@@ -51,7 +50,7 @@ def _screen(gated: Gated, verdict: Verdict) -> Iterator[Line]:
     if verdict is Verdict.WARNING and all(table.verdict is Verdict.PASS for table in tables):
         headline = "all rows pass, but not everything could be checked"
     yield Line("Verdict", f"{verdict}: {headline}", verdict)
-    rows = count_rows(sum((table.rows for table in tables), Counter[Verdict]()))
+    rows = verdict_counts_text(sum((table.rows for table in tables), Counter[Verdict]())) or "none"
     yield Line("Rows", rows + (f", in {len(tables):,} tables" if len(tables) > 1 else ""))
     for label, level, limit in (("Errors", Verdict.ERROR, 5), ("Warnings", Verdict.WARNING, 3)):
         texts = [

@@ -39,7 +39,7 @@ def _leave_undecided(cause: Cause, remedy: str) -> None:
 
 
 def _may_come_from_a_peer(cause: Cause) -> bool:
-    """A table of modules shows no receive. There, a later stage of a pipeline begins with what a peer sent."""
+    """Say whether it may have been received: by a collective, or as the first input of a later pipeline stage."""
     begins_a_stage = bool(cause.place.rank) and cause.position == 0 and cause.row.target.role is Role.INPUT
     is_received = family_of(cause.call.operator) is Family.COLLECTIVE or (begins_a_stage and cause.call.is_module)
     operand = operand_of(cause.row)
@@ -54,7 +54,7 @@ def _may_come_from_an_update(cause: Cause) -> bool:
 
 
 def _follows_an_update(table: Table) -> bool:
-    """Where the path names no step, the weights tell: after an update most of them differ, and not just a few."""
+    """Say whether an update came before. Without a step number the weights tell: after one, most of them differ."""
     if table.place.step is not None:
         return table.place.step > 0
     rows = (row for pair in table.calls for row in pair.rows if is_weight(pair.target, row.target))

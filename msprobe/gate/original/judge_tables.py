@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Row, Table, Verdict
@@ -12,27 +11,22 @@ from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
 from msprobe.diagnosis.propagation import CarriedError
 from msprobe.diagnosis.ranks import StepDiagnosis
 from msprobe.dump.model import Mode, Tensor
-from msprobe.gate.evidence import Evidence
 from msprobe.gate.original.absent_tables import defer_to_absent_tables
-from msprobe.gate.original.parse_cells import Stated
+from msprobe.gate.original.parse_cells import StatedCells
 from msprobe.gate.original.row_names import locate_table
-from msprobe.gate.review import evidence_of_row
-
-
-class Located(NamedTuple):
-    path: Path
-    place: Place
+from msprobe.gate.review import facts_of_row
+from msprobe.gate.row_facts import RowFacts
 
 
 def diagnose_tables(paths: Sequence[Path], rebuild: Callable[[Path, Place], Table | None]) -> Iterator[Table]:
-    """Give the judged tables, each together with those of its run's other ranks and earlier steps.
+    """Yield the tables, each judged together with those of its run's other ranks and earlier steps.
 
     `rebuild` is called once for each path, and returns None for a table that needs no diagnosis.
     """
     for run in _group_into_runs(paths):
         earlier_steps, has_earlier_step = CarriedError(), False
         has_several_steps = len({place.step for _, place in run}) > 1
-        for _, group in groupby(run, lambda located: located.place.step):
+        for _, group in groupby(run, lambda located: located[1].step):
             step = list(group)
             diagnosis = StepDiagnosis(earlier_steps, len(step))
             tables = filter(None, (rebuild(*located) for located in step))
@@ -43,27 +37,27 @@ def diagnose_tables(paths: Sequence[Path], rebuild: Callable[[Path, Place], Tabl
             earlier_steps, has_earlier_step = diagnosis.for_later_steps, True
 
 
-def add_stated(row: Row, mode: Mode, stated: Stated) -> Evidence:
+def merge_stated_verdict(row: Row, mode: Mode, stated: StatedCells) -> RowFacts:
     """Return what a policy knows of a judged row. The worse of the diagnosis and the stated verdict counts."""
-    evidence = evidence_of_row(row, mode)
-    if evidence.sizes and mode is Mode.TENSOR:
-        evidence = evidence._replace(sizes=evidence.sizes._replace(max_abs=stated.max_abs, cosine=stated.cosine))
+    facts = facts_of_row(row, mode)
+    if facts.sizes and mode is Mode.TENSOR:
+        facts = facts._replace(sizes=facts.sizes._replace(max_abs=stated.max_abs, cosine=stated.cosine))
     target, bench = row.target.content, row.bench and row.bench.content
-    if evidence.verdict.reaches(stated.verdict):
-        return evidence
+    if facts.verdict.reaches(stated.verdict):
+        return facts
     # No size makes up for another `requires_grad`, or for checksums that a spreadsheet program has rounded to one.
     has_other_flag = type(target) is Tensor and type(bench) is Tensor and target.requires_grad != bench.requires_grad
     if stated.verdict is Verdict.ERROR and (has_other_flag or mode is Mode.CHECKSUM):
-        evidence = evidence._replace(sizes=None)
-    return evidence._replace(verdict=stated.verdict, reason=stated.reason)
+        facts = facts._replace(sizes=None)
+    return facts._replace(verdict=stated.verdict, reason=stated.reason)
 
 
-def _group_into_runs(paths: Sequence[Path]) -> list[list[Located]]:
-    """A second table for one step and rank belongs to another run."""
-    runs: dict[tuple[str, int], list[Located]] = {}
+def _group_into_runs(paths: Sequence[Path]) -> list[list[tuple[Path, Place]]]:
+    """Group the tables by run, in order of steps. A second table for one step and rank belongs to another run."""
+    runs: dict[tuple[str, int], list[tuple[Path, Place]]] = {}
     counts: dict[tuple[str, Place], int] = {}
     for path in paths:
         name, place = locate_table(path)
         counts[name, place] = counts.get((name, place), 0) + 1
-        runs.setdefault((name, counts[name, place]), []).append(Located(path, place))
-    return [sorted(run, key=lambda located: located.place.step or 0) for run in runs.values()]
+        runs.setdefault((name, counts[name, place]), []).append((path, place))
+    return [sorted(run, key=lambda located: located[1].step or 0) for run in runs.values()]

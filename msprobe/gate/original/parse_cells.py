@@ -11,9 +11,8 @@ from msprobe.core.statistics.difference import Deviation
 from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.dump.model import Constant, Content, Tensor, dtype_of
 from msprobe.formats.tables.headers import Cells
-from msprobe.gate.saved.saved_rows import cosine, holds_tensor, read_shape, read_tensor, tensor_pair
-from msprobe.gate.saved.saved_tables import number
-from msprobe.report.sheets.cells import ABSENT
+from msprobe.gate.saved.saved_rows import holds_tensor, read_cosine, read_shape, read_tensor
+from msprobe.report.sheets.cells import ABSENT, parse_number
 from msprobe.report.sheets.columns import ACCURACY, CHECKSUMS, MESSAGE, RESULT, STATISTICS
 
 NOTHING = ("", ABSENT, "None", "Nan")  # pandas saves all of these as empty cells
@@ -29,8 +28,8 @@ _MEASURES = ("Cosine", "EucDist", "MaxAbsErr", *STATISTICS)
 _DAMAGED_NUMBER = re.compile(r"#.*|[^j]*[0-9][^j]*")  # such as #NAME? or (1.5); a complex number has a j
 
 
-class Stated(NamedTuple):
-    """What a row says beside its values."""
+class StatedCells(NamedTuple):
+    """The verdict and the metrics that a row of mindstudio-probe's table states."""
 
     verdict: Verdict
     reason: str
@@ -38,7 +37,7 @@ class Stated(NamedTuple):
     cosine: float | None
 
 
-def read_stated(cells: Cells) -> Stated:
+def read_stated_cells(cells: Cells) -> StatedCells:
     """Read the original's own verdict. Raises `ValueError`, with the cause, for a word that is none."""
     column = ACCURACY if ACCURACY in cells else RESULT
     word, message = cells[column], cells.get(MESSAGE, "")
@@ -47,9 +46,9 @@ def read_stated(cells: Cells) -> Stated:
     verdict, reason = _WORDS[word], ""
     if verdict is not Verdict.PASS:
         reason = f'"{column}" is {word}' + ("" if message in ("", "[]") else f": {message}")
-    if word == "error" and message.count("error: ") == 1 and "dtype" in message and _have_one_kind(cells):
+    if word == "error" and message.count("error: ") == 1 and "dtype" in message and _dtypes_are_of_one_kind(cells):
         verdict = Verdict.WARNING  # 26.x fails bfloat16 against float32, and Float32 against torch.float32
-    return Stated(verdict, reason, number(cells.get("MaxAbsErr")), cosine(cells))
+    return StatedCells(verdict, reason, parse_number(cells.get("MaxAbsErr")), read_cosine(cells))
 
 
 def read_content(cells: Cells, side: str) -> Content:
@@ -69,7 +68,7 @@ def read_content(cells: Cells, side: str) -> Content:
         return Constant("torch.dtype", text)  # or a memory format: the table spells them all as strings
     if kind == "bool":
         return Constant(kind, text.lower() in ("true", "1", "1.0"))
-    value = number(text) if kind in ("int", "float") else None
+    value = parse_number(text) if kind in ("int", "float") else None
     if value is None:
         return Constant(kind, text)
     return Constant(kind, int(value) if kind == "int" and math.isfinite(value) else value)
@@ -82,9 +81,9 @@ def read_deviation(cells: Cells, target: Tensor, bench: Tensor) -> Deviation | N
     """
     for column in _MEASURES:
         text = cells.get(column, "")
-        if number(text) is None and _DAMAGED_NUMBER.fullmatch(text[:80]):
+        if parse_number(text) is None and _DAMAGED_NUMBER.fullmatch(text[:80]):
             raise ValueError(f'{text!r:.40} under "{column}" is not a number')
-    estimate, max_abs = estimate_deviation(target, bench), number(cells.get("MaxAbsErr"))
+    estimate, max_abs = estimate_deviation(target, bench), parse_number(cells.get("MaxAbsErr"))
     if estimate is None or not math.prod(bench.shape):
         return estimate
     if cells.get("MaxAbsErr") == ABSENT:  # the original's word for NaN or infinities in other places
@@ -95,8 +94,12 @@ def read_deviation(cells: Cells, target: Tensor, bench: Tensor) -> Deviation | N
 
 
 def _with_metrics(estimate: Deviation, cells: Cells, bench: Tensor, max_abs: float) -> Deviation:
-    """`Cosine`, `EucDist` and `MaxAbsErr` were computed in float64, and the other metrics in the tensors' own dtype."""
-    count, distance, similarity = math.prod(bench.shape), number(cells.get("EucDist")), number(cells.get("Cosine"))
+    """Refine the estimate by `Cosine`, `EucDist` and `MaxAbsErr`, the only metrics that were computed in float64."""
+    count, distance, similarity = (
+        math.prod(bench.shape),
+        parse_number(cells.get("EucDist")),
+        parse_number(cells.get("Cosine")),
+    )
     if count == 1:
         distance = max(max_abs, estimate.max_abs)
     elif distance is None and not (max_abs or estimate.rms) and estimate.peak * 1e-6 > _ABSOLUTE_STEP:
@@ -109,7 +112,7 @@ def _with_metrics(estimate: Deviation, cells: Cells, bench: Tensor, max_abs: flo
         rms = max(estimate.rms, sine * estimate.scale, (max_abs - _ABSOLUTE_STEP) / math.sqrt(count))
         is_estimate = True
     max_abs = max(max_abs, rms)
-    relative, within = number(cells.get("MaxRelativeErr")), number(cells.get("One Thousandth Err Ratio"))
+    relative, within = parse_number(cells.get("MaxRelativeErr")), parse_number(cells.get("One Thousandth Err Ratio"))
     if relative is None or math.isnan(relative):
         relative = math.inf if rms else 0.0
     differing = max(round(count * (rms / max_abs) ** 2), 1) if rms else 0  # at least
@@ -136,6 +139,6 @@ def _measures_ordinary_values(target: Tensor, bench: Tensor, max_abs: float) -> 
     return not max_abs or (target.min == bench.min and max_abs > -lowest / 2)  # the masks lie in other places
 
 
-def _have_one_kind(cells: Cells) -> bool:
-    pair = tensor_pair(cells)
-    return pair is not None and dtype_of(pair.target).kind == dtype_of(pair.bench).kind
+def _dtypes_are_of_one_kind(cells: Cells) -> bool:
+    target, bench = (find_dtype(cells.get(f"{side} Dtype", "")) for side in ("NPU", "Bench"))
+    return target is not None and bench is not None and target.kind == bench.kind

@@ -11,7 +11,7 @@ from msprobe.formats.tables.headers import Cells
 from msprobe.gate.original.parse_cells import NOTHING, read_content, read_deviation
 from msprobe.gate.original.restore_order import is_sorted, restore_order
 from msprobe.gate.original.row_names import RowName, parse_row_name
-from msprobe.gate.saved.saved_tables import number
+from msprobe.report.sheets.cells import parse_number
 from msprobe.report.sheets.columns import CHECKSUMS, NAME
 
 
@@ -58,20 +58,20 @@ class TableBuilder:
         return table
 
     def _content(self, cells: Cells, side: str) -> Content:
-        """Equal descriptions of one side are one object, as in a dump. Those of two sides may hide other values."""
+        """Read one side's value. Equal tensors of one side become one object, as in a dump, but never those of two."""
         content = read_content(cells, side)
         return self._tensors.setdefault((side, content), content) if type(content) is Tensor else content
 
 
 def _lacks_metrics(row: Row, bench: Tensor, cells: Cells) -> bool:
-    """Graph mode gives a single value no metrics, and its statistics are that value."""
+    """Say whether metrics are missing that should be there. Graph mode gives a single value none."""
     if "MaxAbsErr" not in cells or row.deviation is None or row.deviation.nonfinite_mismatches:
         return False
-    return bool(bench.shape) and math.prod(bench.shape) > 0 and number(cells["MaxAbsErr"]) is None
+    return bool(bench.shape) and math.prod(bench.shape) > 0 and parse_number(cells["MaxAbsErr"]) is None
 
 
 def _group_into_calls(named: list[tuple[RowName, Row]]) -> list[CallPair]:
-    """A slot that comes again begins the next run of its call, as a kernel of a graph has several."""
+    """Group rows by call. A slot that comes again begins the next run of its call, as in a graph's kernels."""
     calls: dict[tuple[str, int], CallPair] = {}
     seen: Counter[tuple[str, str]] = Counter()
     for name, row in named:

@@ -22,12 +22,12 @@ def is_sorted(calls: Sequence[CallPair], row_names: Sequence[str]) -> bool:
 def restore_order(calls: Sequence[CallPair]) -> list[CallPair]:
     """Put each call after those that gave its inputs. Otherwise errors grow along a run, so small ones go first."""
     by_error = sorted(calls, key=_likely_position)
-    makers: defaultdict[object, list[CallPair]] = defaultdict(list)
+    producers: defaultdict[object, list[CallPair]] = defaultdict(list)
     for pair in by_error:
         pair.rows.sort(key=lambda row: (list(Role).index(row.target.role), _is_keyword(row), row.target.slot))
         pair.target.values = [row.target for row in pair.rows]
-        for extremes in _extremes(pair, of_results=True) - _extremes(pair, of_results=False):
-            makers[extremes].append(pair)
+        for extremes in _tensor_extremes(pair, of_results=True) - _tensor_extremes(pair, of_results=False):
+            producers[extremes].append(pair)
 
     ordered, seen = [], set()
     unfinished = [(pair, False) for pair in reversed(by_error)]
@@ -38,10 +38,15 @@ def restore_order(calls: Sequence[CallPair]) -> list[CallPair]:
         elif id(pair) not in seen:
             seen.add(id(pair))
             # A module gives what a call inside it made, and ends after that call.
-            needed = _extremes(pair, of_results=False) | (_extremes(pair, True) if pair.target.is_module else set())
-            earlier = [makers[extremes][0] for extremes in needed if makers[extremes]]
-            earlier = [maker for maker in earlier if _PASSES[maker.target.phase] <= _PASSES[pair.target.phase]]
-            unfinished += [(pair, True), *((maker, False) for maker in sorted(earlier, key=_likely_position)[::-1])]
+            needed = _tensor_extremes(pair, of_results=False) | (
+                _tensor_extremes(pair, True) if pair.target.is_module else set()
+            )
+            earlier = [producers[extremes][0] for extremes in needed if producers[extremes]]
+            earlier = [producer for producer in earlier if _PASSES[producer.target.phase] <= _PASSES[pair.target.phase]]
+            unfinished += [
+                (pair, True),
+                *((producer, False) for producer in sorted(earlier, key=_likely_position)[::-1]),
+            ]
     return ordered
 
 
@@ -55,6 +60,6 @@ def _is_keyword(row: Row) -> bool:
     return not row.target.slot.partition(".")[2][:1].isdecimal()
 
 
-def _extremes(pair: CallPair, of_results: bool) -> set[object]:
+def _tensor_extremes(pair: CallPair, of_results: bool) -> set[object]:
     tensors = (row.target.content for row in pair.rows if (row.target.role is Role.OUTPUT) == of_results)
     return {(tensor.max, tensor.min) for tensor in tensors if type(tensor) is Tensor and tensor.max is not None}

@@ -42,7 +42,7 @@ class RowName(NamedTuple):
 
 
 def parse_row_name(name: str) -> RowName:
-    """Split the name of a row. One of no known form is a tensor that comes from no other."""
+    """Split the name of a row. A name of no known form is taken for a tensor that was saved by hand."""
     if found := _CALL_ROW.fullmatch(name):
         word, dot, rest = found["slot"].partition(".")
         # The files of keyword tensors are named with `kwargs`, and the rows after them.

@@ -1,4 +1,4 @@
-"""`msprobe gate`: saved tables, ours or the original's, under a policy."""
+"""`msprobe gate`: applying a policy to saved tables, ours or mindstudio-probe's."""
 
 import re
 from collections import Counter
@@ -17,30 +17,36 @@ from msprobe.dump.model import Tensor
 from msprobe.formats.tables import xlsx_writer
 from msprobe.formats.tables.headers import Cells
 from msprobe.formats.tables.lines import Line
-from msprobe.gate.evidence import Evidence
-from msprobe.gate.original.judge_tables import add_stated, diagnose_tables
-from msprobe.gate.original.parse_cells import Stated, read_stated
+from msprobe.gate.original.judge_tables import diagnose_tables, merge_stated_verdict
+from msprobe.gate.original.parse_cells import StatedCells, read_stated_cells
 from msprobe.gate.original.rebuild_table import TableBuilder
 from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker
-from msprobe.gate.saved.saved_rows import holds_tensor, our_evidence
-from msprobe.gate.saved.saved_summaries import Contents, SavedSummary, check_runs, check_summary, read_summary_sheet
+from msprobe.gate.row_facts import RowFacts
+from msprobe.gate.saved.saved_rows import holds_tensor, read_our_row
+from msprobe.gate.saved.saved_summaries import (
+    SavedSummary,
+    TableContents,
+    check_runs,
+    check_summary,
+    read_summary_sheet,
+)
 from msprobe.gate.saved.saved_tables import find_tables, read_result_rows
+from msprobe.gate.saved.sentences import parse_inherited
 from msprobe.gate.suites import Case, Suite
 from msprobe.report.sheets.columns import NAME
 from msprobe.report.sheets.sheet import INCOMPLETE
 
-_INHERITED = re.compile(
-    r"inherited from (?:.+? \(see )?(.+?)\)?(?: in ((?:step|rank|proc)[0-9]*(?:/(?:rank|proc)[0-9]*)?))?"
-)
 _MARKER = re.compile(r"\(.*\)")
 _STAMP = re.compile(r"_[0-9]{14}")
-_LAX = "a table without our Verdict column holds less evidence than its dumps: run msprobe compare on those"
+_NO_VERDICT_COLUMN = (
+    "a table without our Verdict column holds less evidence than its dumps: run msprobe compare on those"
+)
 
 
-class _Judged(NamedTuple):
+class _JudgedRow(NamedTuple):
     """A row before any policy."""
 
-    evidence: Evidence
+    facts: RowFacts
     origin: str = ""
     holds_tensor: bool = False
 
@@ -52,105 +58,103 @@ class Gated(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Saved:
+class _SavedTable:
     path: Path
     suite: Suite
     is_ours: bool = True
-    stated: list[Stated] = field(default_factory=list)  # for each row of the original's table, until it is judged
-    lone_rows: list[_Judged] = field(default_factory=list)  # those of its rows that only the bench has
-    markers: list[Evidence] = field(default_factory=list)
+    stated: list[StatedCells] = field(default_factory=list)  # for each row of the original's table, until it is judged
+    bench_only_rows: list[_JudgedRow] = field(default_factory=list)
+    markers: list[RowFacts] = field(default_factory=list)
     found: Counter[Verdict] = field(default_factory=Counter)  # before the policy, and without marker rows
     summaries: list[SavedSummary] = field(default_factory=list)
-    sources: list[Evidence] = field(default_factory=list)  # the rows where an error was introduced
-    heirs: list[Evidence] = field(default_factory=list)
-    places: dict[str, int] = field(default_factory=dict)  # of the rows in `sources` and `heirs`, by name
+    sources: list[RowFacts] = field(default_factory=list)  # the rows where an error was introduced
+    inherited: list[RowFacts] = field(default_factory=list)
+    positions: dict[str, int] = field(default_factory=dict)  # of the rows in `sources` and `inherited`, by name
 
     def add_other_sheet(self, lines: Iterator[Line]) -> None:
         if summary := read_summary_sheet(lines):
             self.summaries.append(summary)
 
-    def contents(self) -> Contents:
-        return Contents(self.found, self.is_ours, self.suite.is_incomplete)
+    def contents(self) -> TableContents:
+        return TableContents(self.found, self.is_ours, self.suite.is_incomplete)
 
 
 def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
+    """Read the tables at `paths`, rule on their rows, and check them against the summaries of their runs."""
     checker = PolicyChecker(policy)
-    tables = _read(find_tables(paths), checker)
+    tables = _read_tables(find_tables(paths), checker)
     for table in tables:  # only now, since a rank can inherit from a later one
-        _rule_on_heirs(table, tables, checker)
+        _rule_on_inherited_rows(table, tables, checker)
     contents = {table.path: table.contents() for table in tables}
-    run = check_runs([path for path in paths if path.is_dir()], contents, _read_contents)
+    folders = [path for path in paths if path.is_dir()]
+    run = check_runs(folders, contents, lambda path: _read_tables([path], PolicyChecker(Policy()))[0].contents())
     for table in tables:
         for summary in table.summaries:
             said = {case.reason for case in run.cases}
             unchecked = [text for text in summary.unchecked if not any(own.endswith(text) for own in said)]
             check_summary(summary._replace(unchecked=unchecked), contents[table.path], table.suite)
-    notes = [] if all(table.is_ours for table in tables) else [_LAX]
+    notes = [] if all(table.is_ours for table in tables) else [_NO_VERDICT_COLUMN]
     return Gated([*(table.suite for table in tables), run], notes, list(checker.notes()))
 
 
 def _suite_names(files: Sequence[Path]) -> list[str]:
-    """Without the time stamp if that is enough, so that a CI system sees the same tests in each run."""
+    """Name the tables, without the time stamp if possible, so that a CI system sees the same tests in each run."""
     short = [_STAMP.sub("", path.stem) for path in files]
     return short if len(set(short)) == len(short) else [str(path) for path in files]
 
 
-def _read_contents(path: Path) -> Contents:
-    return _read([path], PolicyChecker(Policy()))[0].contents()
-
-
-def _read(files: Sequence[Path], checker: PolicyChecker) -> list[_Saved]:
+def _read_tables(files: Sequence[Path], checker: PolicyChecker) -> list[_SavedTable]:
     """Read the tables, and rule on all rows but those that inherited an error."""
-    tables = {path: _Saved(path, Suite(name)) for path, name in zip(files, _suite_names(files), strict=True)}
+    tables = {path: _SavedTable(path, Suite(name)) for path, name in zip(files, _suite_names(files), strict=True)}
     for rebuilt in diagnose_tables(files, lambda path, place: _read_rows(tables[path], place, checker)):
         assert rebuilt.target
         table = tables[rebuilt.target]
-        _rule_on_rows(table, chain(_diagnosed_rows(rebuilt, table.stated), table.lone_rows), checker)
+        _rule_on_rows(table, chain(_diagnosed_rows(rebuilt, table.stated), table.bench_only_rows), checker)
         table.stated = []
     return list(tables.values())
 
 
-def _read_rows(table: _Saved, place: Place, checker: PolicyChecker) -> Table | None:
+def _read_rows(table: _SavedTable, place: Place, checker: PolicyChecker) -> Table | None:
     """Rule on a table of ours at once. Return one of the original's rebuilt, for it needs a diagnosis first."""
     ours, builder, stated = [], TableBuilder(), {}
     for cells in read_result_rows(table.path, table.add_other_sheet):
         with _naming_the_row(table.path, cells):
             is_marker = _MARKER.fullmatch(cells[NAME]) and cells.get("Bench Name") != cells[NAME]
             if "Verdict" in cells and is_marker:
-                table.markers.append(our_evidence(cells))
+                table.markers.append(read_our_row(cells))
             elif "Verdict" in cells:
-                ours.append(_Judged(our_evidence(cells), cells.get("Origin", "").lower(), holds_tensor(cells)))
+                ours.append(_JudgedRow(read_our_row(cells), cells.get("Origin", "").lower(), holds_tensor(cells)))
             elif is_marker:
-                table.markers.append(Evidence(cells[NAME], *read_stated(cells)[:2]))
+                table.markers.append(RowFacts(cells[NAME], *read_stated_cells(cells)[:2]))
             elif cells[NAME]:
-                stated[id(builder.add_row(cells))] = read_stated(cells)
+                stated[id(builder.add_row(cells))] = read_stated_cells(cells)
             else:
-                table.lone_rows.append(_lone_row(cells))
-    table.is_ours = not (builder.rows or table.lone_rows)
+                table.bench_only_rows.append(_read_bench_only_row(cells))
+    table.is_ours = not (builder.rows or table.bench_only_rows)
     if table.is_ours:
         _rule_on_rows(table, ours, checker)
         return None
-    table.lone_rows += ours
+    table.bench_only_rows += ours
     rebuilt = builder.finish(table.path, place)
     table.stated = [stated[id(row)] for row in rebuilt.rows()]
     return rebuilt
 
 
-def _lone_row(cells: Cells) -> _Judged:
-    verdict, reason, *_ = read_stated(cells)
+def _read_bench_only_row(cells: Cells) -> _JudgedRow:
+    verdict, reason, *_ = read_stated_cells(cells)
     if verdict is not Verdict.ERROR:
         verdict, reason = Verdict.WARNING, "not checked: the target has no such value"
-    return _Judged(Evidence(cells.get("Bench Name", ""), verdict, reason))
+    return _JudgedRow(RowFacts(cells.get("Bench Name", ""), verdict, reason))
 
 
-def _diagnosed_rows(table: Table, stated: Sequence[Stated]) -> Iterator[_Judged]:
+def _diagnosed_rows(table: Table, stated: Sequence[StatedCells]) -> Iterator[_JudgedRow]:
     for row, own in zip(table.rows(), stated, strict=True):
-        evidence = add_stated(row, table.mode, own)
-        origin = row.origin if evidence.verdict is row.verdict else None
-        yield _Judged(evidence, origin or "", type(row.target.content) is Tensor)
+        facts = merge_stated_verdict(row, table.mode, own)
+        origin = row.origin if facts.verdict is row.verdict else None
+        yield _JudgedRow(facts, origin or "", type(row.target.content) is Tensor)
 
 
-def _rule_on_rows(table: _Saved, rows: Iterable[_Judged], checker: PolicyChecker) -> None:
+def _rule_on_rows(table: _SavedTable, rows: Iterable[_JudgedRow], checker: PolicyChecker) -> None:
     has_tensors = has_partner = is_checked = False
     for row, origin, is_tensor in rows:
         table.found[row.verdict] += 1
@@ -158,29 +162,30 @@ def _rule_on_rows(table: _Saved, rows: Iterable[_Judged], checker: PolicyChecker
         has_partner |= row.verdict is not Verdict.WARNING
         is_checked = is_checked or checker.could_fail(row)
         if origin and row.verdict is Verdict.ERROR and not row.is_incomplete:
-            table.places[row.name] = table.found.total()
+            table.positions[row.name] = table.found.total()
             if origin == Origin.INHERITED:
-                table.heirs.append(row)
+                table.inherited.append(row)
                 continue
             table.sources.append(row)
-        verdict, reason, entry = checker.rule(row)
-        table.suite.add_row(Case(row.name, verdict, reason), origin == Origin.INHERITED and not entry)
+        ruling = checker.rule(row)
+        is_inherited = origin == Origin.INHERITED and not ruling.entry
+        table.suite.add_row(Case(row.name, ruling.verdict, ruling.reason), is_inherited)
         table.suite.is_incomplete |= row.is_incomplete
     _add_markers(table)
     # Values saved by hand may be plain numbers only, and comparing those is a comparison.
     is_debug = table.path.name.startswith("debug_") and has_partner and not has_tensors
     if not (is_checked or is_debug or table.suite.is_incomplete):
-        table.suite.add_gap(NOTHING_CHECKED)
+        table.suite.add_incomplete(NOTHING_CHECKED)
 
 
-def _add_markers(table: _Saved) -> None:
-    """A row whose name is in parentheses stands for what is missing, or repeats the worst row of the later sheets."""
+def _add_markers(table: _SavedTable) -> None:
+    """Report the rows named in parentheses, which stand for what is missing or for the rows of later sheets."""
     has_later_sheets = table.found.total() >= xlsx_writer.MAX_ROWS
     for marker in table.markers:
         if marker.name == INCOMPLETE:
-            table.suite.add_gap(marker.reason)
+            table.suite.add_incomplete(marker.reason)
         elif not (has_later_sheets and worst(table.found).reaches(marker.verdict)):
-            table.suite.add_gap(f"{marker.name} stands for rows that this table lacks: {marker.reason}")
+            table.suite.add_incomplete(f"{marker.name} stands for rows that this table lacks: {marker.reason}")
 
 
 @contextmanager
@@ -194,53 +199,44 @@ def _naming_the_row(path: Path, cells: Cells) -> Iterator[None]:
         ) from None
 
 
-def _rule_on_heirs(table: _Saved, tables: Sequence[_Saved], checker: PolicyChecker) -> None:
-    sources = {reason: _source(reason, table, tables, checker) for reason in {row.reason: 0 for row in table.heirs}}
+def _rule_on_inherited_rows(table: _SavedTable, tables: Sequence[_SavedTable], checker: PolicyChecker) -> None:
+    reasons = dict.fromkeys(row.reason for row in table.inherited)
+    sources = {reason: _find_source(reason, table, tables, checker) for reason in reasons}
     for row in _in_running_order(table, sources):
         source = sources[row.reason]
-        verdict, reason, entry = checker.rule_on_heir(row, source)
-        table.suite.add_row(Case(row.name, verdict, reason), is_inherited=source is not None and not entry)
+        ruling = checker.rule_on_inherited(row, source)
+        table.suite.add_row(Case(row.name, ruling.verdict, ruling.reason), source is not None and not ruling.entry)
 
 
-def _in_running_order(table: _Saved, sources: dict[str, Evidence | None]) -> list[Evidence]:
+def _in_running_order(table: _SavedTable, sources: dict[str, RowFacts | None]) -> list[RowFacts]:
     """Order the rows that inherited an error, so that a table that was sorted again gets no milder ruling.
 
     A waived argument has the size of the first tensor that it changed. That is an output of its own call, if one
     differs. Where a row stands above its source, the order is lost, and the smallest error is taken for the first.
     """
     is_sorted = any(
-        table.places[row.name] < table.places[source.name]
-        for row in table.heirs
-        if (source := sources[row.reason]) and source.name in table.places and not _source_place(row)
+        table.positions[row.name] < table.positions[source.name]
+        for row in table.inherited
+        if (source := sources[row.reason]) and source.name in table.positions and not parse_inherited(row.reason)[1]
     )
 
-    def position(row: Evidence) -> tuple[bool, float]:
+    def position(row: RowFacts) -> tuple[bool, float]:
         size = (row.sizes.relative_l2 or 0.0) if row.sizes and is_sorted else 0.0
-        return not row.name.startswith(f"{_source_call(row)}."), size
+        call, _ = parse_inherited(row.reason)
+        return not row.name.startswith(f"{call}."), size
 
-    return sorted(table.heirs, key=position)
-
-
-def _source_call(row: Evidence) -> str:
-    """Return the call that a row inherited its error from, or the row of a later call where that first showed."""
-    match = _INHERITED.fullmatch(row.reason)
-    return match[1] if match else ""
+    return sorted(table.inherited, key=position)
 
 
-def _source_place(row: Evidence) -> str:
-    """Return the step and rank that a row inherited its error from, unless they are its own."""
-    match = _INHERITED.fullmatch(row.reason)
-    return (match[2] or "") if match else ""
-
-
-def _source(reason: str, table: _Saved, tables: Sequence[_Saved], checker: PolicyChecker) -> Evidence | None:
-    """A reason names a call and not its row. Of several rows, one that still fails stands for them all."""
-    match = _INHERITED.fullmatch(reason)
-    if match is None:
+def _find_source(
+    reason: str, table: _SavedTable, tables: Sequence[_SavedTable], checker: PolicyChecker
+) -> RowFacts | None:
+    """Find the row that a reason names as the source. Of a call's several rows, one that still fails is taken."""
+    call, place = parse_inherited(reason)
+    if not call:
         return None
-    call, place = match.groups()
-    homes = [other for other in tables if _is_at(other.path, place, table.path)] if place else [table]
-    rows = [row for home in homes for row in home.sources if f"{row.name}.".startswith(f"{call}.")]
+    candidates = [other for other in tables if _is_table_of(other.path, place, table.path)] if place else [table]
+    rows = [row for other in candidates for row in other.sources if f"{row.name}.".startswith(f"{call}.")]
     return max(
         rows,
         key=lambda row: (not checker.waives(row), (row.sizes.relative_l2 or 0.0) if row.sizes else float("inf")),
@@ -248,7 +244,7 @@ def _source(reason: str, table: _Saved, tables: Sequence[_Saved], checker: Polic
     )
 
 
-def _is_at(path: Path, place: str, sibling: Path) -> bool:
+def _is_table_of(path: Path, place: str, sibling: Path) -> bool:
     """Whether the table is that of `place`, such as `step0/rank1`, in the run that wrote `sibling`."""
     words = {path.parent.name, *path.stem.split("_")}
     return _STAMP.findall(path.name) == _STAMP.findall(sibling.name) and words >= set(place.split("/"))

@@ -1,4 +1,4 @@
-"""Holding saved tables against what their run said of them: a workbook's Summary sheet, and `summary_TS.json`.
+"""Checking saved tables against what their run said of them: a workbook's Summary sheet, and `summary_TS.json`.
 
 A table cannot show by itself that it has lost rows, that its verdicts were edited, or that another table is gone.
 """
@@ -17,16 +17,16 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import is_half_published, unfinished_stamps
 from msprobe.core.files.reading import read_bytes
 from msprobe.formats.tables.lines import Line
+from msprobe.gate.saved import sentences
 from msprobe.gate.suites import Suite
 from msprobe.report.summary_json import SCHEMA
 
 _MAX_BYTES = 256 << 20
 _MAX_SUMMARY_ROWS = 10_000
 _UP_TO_STAMP = re.compile(r".*_([0-9]{14})")
-_COUNT = re.compile(r"([0-9][0-9,]{0,20}) (pass|warning|error)")
 
 
-class Contents(NamedTuple):
+class TableContents(NamedTuple):
     """What tables hold, before any policy."""
 
     rows: Counter[Verdict]
@@ -43,7 +43,7 @@ class SavedSummary(NamedTuple):
 
 
 def read_summary_sheet(lines: Iterator[Line]) -> SavedSummary | None:
-    """None for another sheet. It is known by its labels, as it may have been renamed."""
+    """Read a Summary sheet, or return None for another. It is known by its labels, as it may have been renamed."""
     fields = defaultdict(list)
     for line in islice(lines, _MAX_SUMMARY_ROWS):
         cells = [cell.strip() for cell in line.cells if cell.strip()]
@@ -54,26 +54,26 @@ def read_summary_sheet(lines: Iterator[Line]) -> SavedSummary | None:
     if verdict not in tuple(Verdict):
         return None
     coverage = "".join(fields["rows"])
-    rows = Counter({Verdict(word): int(count.replace(",", "")) for count, word in _COUNT.findall(coverage)})
-    has_doubts = _has_doubts_beyond_rows(verdict, rows, "only in the bench" in coverage)
-    unchecked = fields["unchecked"] if has_doubts else []
+    rows = sentences.parse_verdict_counts(coverage)
+    has_unchecked = _has_unchecked_beyond_rows(verdict, rows, bool(sentences.BENCH_ONLY_ROWS.search(coverage)))
+    unchecked = fields["unchecked"] if has_unchecked else []
     return SavedSummary("its Summary sheet", verdict == Verdict.ERROR, rows, fields["incomplete"], unchecked)
 
 
-def check_summary(summary: SavedSummary, contents: Contents, suite: Suite) -> None:
+def check_summary(summary: SavedSummary, contents: TableContents, suite: Suite) -> None:
     """Add to `suite` what the summary knows and the rows do not show."""
-    if loss := _loss(summary, contents):
-        suite.add_gap(loss)
+    if loss := _describe_lost_rows(summary, contents):
+        suite.add_incomplete(loss)
     elif summary.incomplete and not contents.is_incomplete:
-        suite.add_gap(f"{summary.source} says that the comparison is incomplete: {summary.incomplete[0]}")
+        suite.add_incomplete(f"{summary.source} says that the comparison is incomplete: {summary.incomplete[0]}")
     elif summary.is_error and not (contents.rows[Verdict.ERROR] or contents.is_incomplete):
-        suite.add_gap(f"{summary.source} says error, and no row does")
+        suite.add_incomplete(f"{summary.source} says error, and no row does")
     for reason in summary.unchecked:
-        suite.add_doubt(reason)
+        suite.add_unchecked(reason)
 
 
 def check_runs(
-    folders: Sequence[Path], tables: Mapping[Path, Contents], read_other: Callable[[Path], Contents]
+    folders: Sequence[Path], tables: Mapping[Path, TableContents], read_other: Callable[[Path], TableContents]
 ) -> Suite:
     """Check each run that has a summary in one of the `folders`, or beside one of the `tables`.
 
@@ -82,25 +82,25 @@ def check_runs(
     suite = Suite("run")
     copies = defaultdict(list)
     for path, contents in tables.items():
-        copies[_identity(path)].append(contents)
-    least = {key: min(own, key=lambda copy: copy.rows.total()) for key, own in copies.items()}
+        copies[_table_key(path)].append(contents)
+    smallest = {key: min(own, key=lambda copy: copy.rows.total()) for key, own in copies.items()}
     within = {
         os.path.realpath(path): path for folder in folders for path in folder.rglob(f"summary_{'[0-9]' * 14}.json")
     }
     beside = {os.path.realpath(path): path for table in tables for path in _summaries_beside(table)}
     for key, path in sorted((beside | within).items()):
-        summary, files = _read_json(path)
-        if others := [file for file in files if _identity(file) not in least]:
+        summary, files = _read_summary_json(path)
+        if others := [file for file in files if _table_key(file) not in smallest]:
             if key in within:
                 for file in others:
-                    suite.add_gap(f"{file} is missing, and {path.name} lists it")
+                    suite.add_incomplete(f"{file} is missing, and {path.name} lists it")
             elif len(others) < len(files):
-                _check_part_of_run(summary, files, least, read_other, suite)
+                _check_part_of_run(summary, files, smallest, read_other, suite)
         elif files:
-            check_summary(summary, _together([least[_identity(file)] for file in files]), suite)
+            check_summary(summary, _sum_contents([smallest[_table_key(file)] for file in files]), suite)
     for path in tables:
         if any(is_half_published(path, output) for output in path.parents[:3]):
-            suite.add_gap(f"the run that wrote {path} has not put all its files in place")
+            suite.add_incomplete(f"the run that wrote {path} has not put all its files in place")
     for folder in folders:
         _check_for_later_run(folder, tables, suite)
     return suite
@@ -109,24 +109,26 @@ def check_runs(
 def _check_part_of_run(
     summary: SavedSummary,
     files: Sequence[Path],
-    named: Mapping[str, Contents],
-    read_other: Callable[[Path], Contents],
+    named: Mapping[str, TableContents],
+    read_other: Callable[[Path], TableContents],
     suite: Suite,
 ) -> None:
-    """Only lost rows count here: the run's verdict may come from a table that was not named."""
-    if absent := [file for file in files if _identity(file) not in named and not file.exists()]:
-        suite.add_doubt(f"the rows could not be counted against {summary.source}, as {absent[0]} is missing")
-    elif loss := _loss(summary, _together([named.get(_identity(file)) or read_other(file) for file in files])):
-        suite.add_gap(loss)
+    """Check for lost rows only: the run's verdict may come from a table that was not named."""
+    if absent := [file for file in files if _table_key(file) not in named and not file.exists()]:
+        suite.add_unchecked(f"the rows could not be counted against {summary.source}, as {absent[0]} is missing")
+    elif loss := _describe_lost_rows(
+        summary, _sum_contents([named.get(_table_key(file)) or read_other(file) for file in files])
+    ):
+        suite.add_incomplete(loss)
 
 
 def _check_for_later_run(folder: Path, tables: Iterable[Path], suite: Suite) -> None:
     newest = max((_stamp(path) for path in tables if path.is_relative_to(folder)), default="")
     if newest and (later := max(unfinished_stamps(folder), default="")) > newest:
-        suite.add_gap(f"the tables in {folder} are stale: a later run, {later}, was killed or has not finished")
+        suite.add_incomplete(f"the tables in {folder} are stale: a later run, {later}, was killed or has not finished")
 
 
-def _loss(summary: SavedSummary, contents: Contents) -> str | None:
+def _describe_lost_rows(summary: SavedSummary, contents: TableContents) -> str | None:
     expected, found = summary.rows, contents.rows
     if found.total() < expected.total():
         return f"rows were lost: {summary.source} counts {expected.total():,}, and {found.total():,} are left"
@@ -137,37 +139,37 @@ def _loss(summary: SavedSummary, contents: Contents) -> str | None:
     return None
 
 
-def _together(tables: Sequence[Contents]) -> Contents:
-    return Contents(
+def _sum_contents(tables: Sequence[TableContents]) -> TableContents:
+    return TableContents(
         sum((table.rows for table in tables), Counter[Verdict]()),
         all(table.has_verdicts for table in tables),
         any(table.is_incomplete for table in tables),
     )
 
 
-def _read_json(path: Path) -> tuple[SavedSummary, list[Path]]:
-    """The summary, and the tables that it lists."""
+def _read_summary_json(path: Path) -> tuple[SavedSummary, list[Path]]:
+    """Return the summary, and the tables that it lists."""
     try:
         saved = json.loads(read_bytes(path, _MAX_BYTES))
         if saved["schema"] != SCHEMA:
             raise UserError(f"{path} has schema {saved['schema']!r:.20}, and not {SCHEMA}", remedy="upgrade msprobe")
         rows = Counter({verdict: int(saved["rows"][verdict]) for verdict in Verdict})
-        has_doubts = _has_doubts_beyond_rows(saved["verdict"], rows, bool(saved["coverage"]["bench_only"]))
+        has_unchecked = _has_unchecked_beyond_rows(saved["verdict"], rows, bool(saved["coverage"]["bench_only"]))
         incomplete, unchecked = list(map(str, saved["incomplete"])), list(map(str, saved["unchecked"]))
         summary = SavedSummary(
-            str(path), saved["verdict"] == Verdict.ERROR, rows, incomplete, unchecked if has_doubts else []
+            str(path), saved["verdict"] == Verdict.ERROR, rows, incomplete, unchecked if has_unchecked else []
         )
         return summary, [path.parent / name for name in saved["files"] if name.endswith((".xlsx", ".csv"))]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise UserError(f"{path} is damaged", remedy="copy it again, or move it away from the tables") from None
 
 
-def _has_doubts_beyond_rows(verdict: str, rows: Counter[Verdict], has_bench_only_rows: bool) -> bool:
+def _has_unchecked_beyond_rows(verdict: str, rows: Counter[Verdict], has_bench_only_rows: bool) -> bool:
     return has_bench_only_rows or (verdict == Verdict.WARNING and not rows[Verdict.WARNING])
 
 
 def _summaries_beside(table: Path) -> list[Path]:
-    """A table lies up to two folders below its summary."""
+    """Find the summary of the run that wrote a table, up to two folders above it."""
     folders = [table.parent, *Path(os.path.abspath(table)).parents[1:3]]
     return [path for folder in folders if (path := folder / f"summary_{_stamp(table)}.json").is_file()][:1]
 
@@ -177,7 +179,7 @@ def _stamp(table: Path) -> str:
     return found[1] if found else ""
 
 
-def _identity(table: Path) -> str:
-    """The path up to its time stamp. What follows changes when a table is saved as a copy, or in another format."""
+def _table_key(table: Path) -> str:
+    """Return the path up to its time stamp. What follows changes when a table is saved as a copy or converted."""
     found = _UP_TO_STAMP.match(table.name)
     return os.path.realpath(table.with_name(found[0] if found else table.stem))

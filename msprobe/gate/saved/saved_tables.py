@@ -9,7 +9,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.text import natural_order
 from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.read_table import OtherSheet, read_whole_rows
-from msprobe.report.sheets.columns import ACCURACY, COLUMNS, DIFFS, METRICS, NAME, RESULT, STATISTICS
+from msprobe.report.sheets.columns import ACCURACY, COLUMNS, DIFFS, METRICS, NAME, OUR_METRICS, RESULT, STATISTICS
 
 _TABLE_NAME = re.compile(r"(debug_)?compare_result.*\.(xls[xm]?|csv|ods)", re.IGNORECASE)
 _TITLES = dict.fromkeys(title for titles in COLUMNS.values() for title in titles).keys()
@@ -17,13 +17,13 @@ _VERDICTS = ("Verdict", RESULT, ACCURACY)
 _COLUMNS = Columns(
     _TITLES,
     needed=[(NAME, verdict) for verdict in _VERDICTS],
-    numbers=dict.fromkeys((*METRICS, *DIFFS, *STATISTICS, "RelativeL2")),
+    numbers=dict.fromkeys((*METRICS, *DIFFS, *STATISTICS, *OUR_METRICS)),
     may_end_early=_TITLES - {NAME, *_VERDICTS},
 )
 
 
 def find_tables(paths: Iterable[Path]) -> list[Path]:
-    """Each file that is named, and the tables anywhere under each folder, with `rank2` ahead of `rank10`."""
+    """Return each file that is named, and the tables anywhere under each folder, with `rank2` ahead of `rank10`."""
     found: dict[str, Path] = {}
     for path in paths:
         tables = sorted(_tables_under(path), key=natural_order) if os.path.isdir(path) else [path]
@@ -37,18 +37,8 @@ def find_tables(paths: Iterable[Path]) -> list[Path]:
 
 
 def read_result_rows(path: Path, other_sheet: OtherSheet | None = None) -> Iterator[Cells]:
-    """The rows of every sheet that has a result table's header."""
+    """Yield the rows of every sheet that has a result table's header."""
     return (cells for _, cells in read_whole_rows(path, _COLUMNS, other_sheet))
-
-
-def number(cell: str | None) -> float | None:
-    """None for a word. NaN and infinities are numbers, and so is a cell that is shown as a percentage."""
-    if not cell:
-        return None
-    try:
-        return float(cell[:-1]) / 100 if cell[-1] == "%" else float(cell)
-    except ValueError:
-        return None
 
 
 def _tables_under(folder: Path) -> Iterator[Path]:

@@ -11,7 +11,7 @@ class Chart {
   /** `pickRow(row)` gets the row of the point that was clicked. */
   constructor(table, mode, pickRow) {
     this.calls = table.calls;
-    this.points = table.calls.map(tellingRow).filter(Boolean);
+    this.points = table.calls.map(plottedRow).filter(Boolean);
     this.scope = null; // a test for the calls to stress
     this.selected = null;
     this.fitDecades();
@@ -93,7 +93,7 @@ class Chart {
     this.paintMarks(context);
   }
 
-  /** A limit holds until the next one. Where calls share a pixel, the band reaches the highest of theirs. */
+  /** Shades what rounding explains. A limit holds until the next one. Of calls that share a pixel, the highest counts. */
   paintBand(context) {
     const limits = new Map();
     for (const row of this.shown) {
@@ -126,7 +126,7 @@ class Chart {
     const step = [1, 2, 5, 10].map((lead) => lead * 10 ** Math.floor(Math.log10(rough))).find((size) => size >= rough);
     context.textAlign = "center";
     for (let index = Math.ceil(this.first / step) * step; index < this.end; index += step) {
-      if (this.x(index) < this.right - 12) context.fillText(grouped(index), this.x(index + 0.5), this.bottom + 15);
+      if (this.x(index) < this.right - 12) context.fillText(withCommas(index), this.x(index + 0.5), this.bottom + 15);
     }
   }
 
@@ -236,14 +236,14 @@ class Chart {
 
 const startsError = (row) => row.isIntroduced && row.verdict === "error";
 
-/** Such as a gradient whose terms cancel, or a row that a policy accepts. Its reason says why it passes. */
+/** Whether a row passes despite a large error, such as a gradient whose terms cancel, or a row that a policy accepts. */
 const isFarOffAndPasses = (row) => row.verdict === "pass" && row.error >= FAR_OFF;
 
-/** The top lane takes what failed without a size, such as another shape, and passes that would stretch the axis. */
+/** The error to plot. Infinity puts a row in the top lane: failures without a size, and passes that would stretch the axis. */
 const plottedError = (row) => ((row.verdict === "error" && !(row.error > 0)) || isFarOffAndPasses(row) ? Infinity : row.error);
 
 /** The row that stands for a call: where an error begins, or else its worst output. */
-function tellingRow(call) {
+function plottedRow(call) {
   const weight = (row) => 3 * startsError(row) + SEVERITY[row.verdict];
   const candidates = call.rows.filter((row) => (row.isOutput || startsError(row)) && plottedError(row) >= 0);
   return candidates.sort((a, b) => weight(b) - weight(a) || plottedError(b) - plottedError(a) || 0)[0];

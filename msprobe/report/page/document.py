@@ -11,7 +11,7 @@ from msprobe.comparison.results import Cause, Finding, Summary, Table
 from msprobe.report.page import embedded_tables
 from msprobe.report.page.assets import read_asset
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
-from msprobe.report.page.packed_rows import Numbering, pack_rows
+from msprobe.report.page.packed_rows import Numbering
 from msprobe.report.summary_text import as_text, screen
 
 # They become one module, in this order.
@@ -21,14 +21,14 @@ _SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "t
 class Page:
     def __init__(self) -> None:
         self._tables: list[Facts] = []
-        self._shelf = embedded_tables.Shelf()
+        self._embedded = embedded_tables.EmbeddedTables()
         self._numbers: dict[Place, int] = {}
 
     def add_table(self, table: Table, file: str) -> None:
-        """`file` holds the same rows as a spreadsheet."""
+        """Add a table to the page. `file` names the spreadsheet that holds the same rows."""
         number = self._numbers[table.place] = len(self._tables)
         self._tables.append(table_facts(table, file))
-        self._shelf.offer(number, table, lambda: pack_rows(table))
+        self._embedded.offer(number, table)
 
     def write(self, path: Path, summary: Summary) -> None:
         run = run_facts(summary) | {
@@ -47,11 +47,11 @@ class Page:
         )
         with path.open("w", encoding="utf-8") as file:
             file.write(page)
-            for number, packed in self._shelf.packed_by_number().items():
+            for number, packed in self._embedded.packed_by_number().items():
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
 
     def _findings(self, summary: Summary) -> Facts:
-        """One finding for each number, and the stacks, which many of them share."""
+        """Describe one finding for each number, and list the stacks, which many findings share."""
         by_number: dict[int | None, tuple[Cause, list[Finding]]] = {}
         for finding, cause in zip(summary.findings, summary.suspects, strict=True):
             by_number.setdefault(finding.number, (cause, []))[1].append(finding)

@@ -12,6 +12,7 @@ function element(selector, ...children) {
   return fill(node, ...children);
 }
 
+/** Replaces the children of `node`. */
 function fill(node, ...children) {
   node.replaceChildren();
   for (const child of children.flat(2)) {
@@ -20,7 +21,7 @@ function fill(node, ...children) {
   return node;
 }
 
-/** With control characters spelled out: they are invisible, and some reverse the text that follows them. */
+/** Escapes control characters: they are invisible, and some reverse the text that follows them. */
 function printable(text) {
   return String(text).replace(/[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu, (character) => {
     const code = character.codePointAt(0).toString(16);
@@ -30,12 +31,12 @@ function printable(text) {
 
 const byId = (id) => document.getElementById(id);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
-const grouped = (count) => count.toLocaleString("en-US");
-const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
-const sentence = (text) => text[0].toUpperCase() + text.slice(1);
+const withCommas = (count) => count.toLocaleString("en-US");
+const counted = (count, noun) => `${withCommas(count)} ${noun}${count === 1 ? "" : "s"}`;
+const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-/** As the terminal spells it: 1.2e-07. NaN stands for "not measured". */
+/** Formats a number as the terminal does: 1.2e-07. NaN stands for "not measured". */
 function scientific(value) {
   if (Number.isNaN(value)) return "";
   if (value === 0 || value === Infinity) return value ? "∞" : "0";
@@ -49,7 +50,7 @@ function errorBar(error, tone) {
   return element("span.bar", bar);
 }
 
-/** A shape as well as a colour, for readers who cannot tell red from green. */
+/** Builds a verdict's icon. It has a shape as well as a colour, for readers who cannot tell red from green. */
 function verdictMark(verdict) {
   return element(`span.mark.${verdict}`, { title: verdict }, { pass: "✓", warning: "!", error: "✕" }[verdict]);
 }
@@ -72,7 +73,7 @@ function foldedList(items, listed, build) {
   const take = (count) => {
     const nodes = items.slice(shown, (shown += count)).map(build);
     const rest = items.length - shown;
-    if (rest > UNFOLDED_AT_ONCE) fill(more, `Show ${UNFOLDED_AT_ONCE} of ${grouped(rest)} more`);
+    if (rest > UNFOLDED_AT_ONCE) fill(more, `Show ${UNFOLDED_AT_ONCE} of ${withCommas(rest)} more`);
     else fill(more, rest > 0 && `Show ${rest} more`).hidden = rest <= 0;
     return nodes;
   };

@@ -6,8 +6,9 @@ from typing import Any
 from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table, Verdict
 from msprobe.diagnosis.findings.rank_groups import describe_places
 from msprobe.dump.model import Tensor, Value
-from msprobe.report.page.packed_rows import describe
-from msprobe.report.summary_text import ADVICE, coverage_text, evidence_text, group_text, headline
+from msprobe.report.page.packed_rows import describe_content
+from msprobe.report.result_names import table_label
+from msprobe.report.summary_text import ADVICE, coverage_text, evidence_text, headline, rank_group_text
 
 Facts = dict[str, Any]
 
@@ -22,7 +23,7 @@ def run_facts(summary: Summary) -> Facts:
         "unchecked": [*summary.unmatched, *summary.warnings],
         "settings": summary.settings,
         "ranks": [
-            {"text": group_text(group), "verdict": group.verdict, "isOdd": group.is_odd}
+            {"text": rank_group_text(group), "verdict": group.verdict, "isOdd": group.is_odd}
             for group in summary.rank_groups
         ],
         "notes": summary.notes,
@@ -33,7 +34,7 @@ def run_facts(summary: Summary) -> Facts:
 def table_facts(table: Table, file: str) -> Facts:
     place = table.place
     return {
-        "label": "/".join(filter(None, (place.section, *place.label, "debug" * place.is_debug))),
+        "label": table_label(place),
         "step": place.step or 0,
         "rank": place.rank or 0,
         "target": str(table.target or ""),
@@ -64,33 +65,33 @@ def finding_facts(findings: Sequence[Finding]) -> Facts:
         "repro": finding.repro,
         "source": finding.source,
         "modules": finding.modules,
-        "errorIn": _number(finding.error_in),
-        "errorOut": _number(finding.error_out),
-        "allowed": _number(finding.allowed),
+        "errorIn": _js_number(finding.error_in),
+        "errorOut": _js_number(finding.error_out),
+        "allowed": _js_number(finding.allowed),
         "inheritedRows": finding.inherited_rows,
     }
 
 
 def evidence_facts(cause: Cause) -> Facts:
-    """What a finding leaves out: the tensor on both sides, and where in it the error lies."""
+    """Describe the tensor at fault on both sides, and where in it the error lies."""
     row = cause.row
     return {
-        "sides": [_side(row.target), _side(row.bench)],
+        "sides": [_describe_side(row.target), _describe_side(row.bench)],
         "isNonfinite": bool(row.deviation and row.deviation.nonfinite_mismatches),
         "isBenchZero": bool(row.deviation and not row.deviation.scale),
-        "map": cause.error_map and _map(cause.error_map),
+        "map": cause.error_map and _error_map_facts(cause.error_map),
     }
 
 
-def _side(value: Value | None) -> list[str]:
+def _describe_side(value: Value | None) -> list[str]:
     if value is None:
         return ["absent"]
     content = value.content
     statistics = (content.max, content.min, content.mean, content.norm) if isinstance(content, Tensor) else ()
-    return [describe(content), *("" if statistic is None else f"{statistic:.6g}" for statistic in statistics)]
+    return [describe_content(content), *("" if statistic is None else f"{statistic:.6g}" for statistic in statistics)]
 
 
-def _map(error_map: ErrorMap) -> Facts:
+def _error_map_facts(error_map: ErrorMap) -> Facts:
     return {
         "shape": error_map.shape,
         "rowStep": error_map.row_step,
@@ -99,6 +100,6 @@ def _map(error_map: ErrorMap) -> Facts:
     }
 
 
-def _number(value: float | None) -> str | None:
-    """As text that JavaScript's `Number` reads, since JSON has no infinity."""
+def _js_number(value: float | None) -> str | None:
+    """Return a number as text that JavaScript's `Number` reads, since JSON has no infinity."""
     return None if value is None else repr(float(value)).replace("inf", "Infinity")

@@ -17,11 +17,7 @@ function findingNumber(row) {
   return startsError(row) && row.finding && element("span.number", { title: `finding ${row.finding.number}` }, `${row.finding.number}`);
 }
 
-/** `showRows(finding)` is offered for findings whose table the page holds. */
-function findingCards(run, showRows) {
-  return foldedList(run.findings, LISTED_FINDINGS, (finding) => findingCard(run, finding, showRows));
-}
-
+/** Builds the card of one finding. It links to `showRows(finding)` if the page holds the finding's table. */
 function findingCard(run, finding, showRows) {
   const card = element(
     "details.finding.card",
@@ -40,7 +36,7 @@ function findingCard(run, finding, showRows) {
     card.append(
       element(
         "div.body",
-        element("div.story", element("p.message", finding.message), findingFields(run, finding, showRows)),
+        element("div.explanation", element("p.message", finding.message), findingFields(run, finding, showRows)),
         element("div.evidence", errorBudget(finding), finding.map && errorMapFigure(finding)),
       ),
     );
@@ -59,11 +55,11 @@ function findingFields(run, finding, showRows) {
     ["At", finding.source && [sourceLine(finding.source), stackList(run.stacks[finding.stack])]],
     ["In", finding.modules.length > 0 && moduleChain(finding.modules)],
     ["Repeats", finding.repeats.length > 0 && repeatList(finding.repeats)],
-    ["Evidence", element("span.basis", sentence(finding.evidence), ".")],
+    ["Evidence", element("span.basis", capitalized(finding.evidence), ".")],
     ["Values", finding.sides && sidesTable(finding.sides)],
     ["Reach", [inherited, table.packed && element("button.link", { onclick: () => showRows(finding) }, show)]],
-    ["Replay", finding.replay && [sentence(finding.replay), "."]],
-    ["Try", element("strong", sentence(run.advice[finding.kind]), ".")],
+    ["Replay", finding.replay && [capitalized(finding.replay), "."]],
+    ["Try", element("strong", capitalized(run.advice[finding.kind]), ".")],
     ["Repro", finding.repro && commandLine(finding.repro)],
   ]);
 }
@@ -112,7 +108,7 @@ function sidesTable(sides) {
 function errorBudget({ errorIn, allowed, errorOut, isNonfinite }) {
   if (errorOut === null || isNonfinite) return null;
   const lines = [
-    ["Handed in", errorIn, "pass"],
+    ["In the inputs", errorIn, "pass"],
     ["Rounding explains", allowed, "limit"],
     ["Found", errorOut, "error"],
   ].filter(([, value]) => value !== null);

@@ -7,7 +7,7 @@ const findingOf = findingFinder(run.findings);
 const explorer = byId("explorer");
 let chosen = null; // only this table is unpacked
 
-/** Resolves to the table's `RowTable`, or to null where there are no rows to show. */
+/** Shows a table. Resolves to its `RowTable`, or to null where there are no rows to show. */
 async function chooseTable(number) {
   const facts = run.tables[number];
   chosen = facts;
@@ -65,7 +65,7 @@ async function showRowsOf(finding) {
 
 byId("plain").remove();
 fill(byId("verdict"), verdictBanner(run));
-fill(byId("findings"), findingCards(run, showRowsOf));
+fill(byId("findings"), foldedList(run.findings, LISTED_FINDINGS, (finding) => findingCard(run, finding, showRowsOf)));
 fill(byId("remarks"), remarkList(run));
 fill(byId("places"), placeGrid(run, chooseTable));
 

@@ -6,8 +6,8 @@ const LISTED_RANK_GROUPS = 12;
 function verdictBanner(run) {
   return [
     element(`span.badge.${run.verdict}`, run.verdict),
-    element("h1", sentence(run.headline)),
-    run.effects.map((text) => element("p.effect", sentence(text))),
+    element("h1", capitalized(run.headline)),
+    run.effects.map((text) => element("p.effect", capitalized(text))),
     element("p.quiet", `Rows: ${run.coverage}`),
     definitionCard([["Settings", "warning", run.settings]]),
   ];
@@ -16,7 +16,7 @@ function verdictBanner(run) {
 function remarkList(run) {
   const left = run.tables.filter((table) => !table.packed);
   const leftOut =
-    `this page leaves out the rows of ${grouped(left.length)} of ${counted(run.tables.length, "table")}, ` +
+    `this page leaves out the rows of ${withCommas(left.length)} of ${counted(run.tables.length, "table")}, ` +
     `as it holds at most ${counted(run.maxTables, "table")} and ${counted(run.maxRows, "row")}. ` +
     "The verdict and the findings cover them all, and each has its own result file.";
   return definitionCard([
@@ -27,15 +27,15 @@ function remarkList(run) {
   ]);
 }
 
-function definitionCard(sorts) {
-  const entries = sorts.filter(([, , texts]) => texts.length).map(([label, tone, texts]) => {
+function definitionCard(sections) {
+  const entries = sections.filter(([, , texts]) => texts.length).map(([label, tone, texts]) => {
     const lines = foldedList(texts, LISTED_REMARKS, (text) => element("p", text));
     return [element(`dt.${tone}`, label), element("dd.remarks", lines)];
   });
   return entries.length > 0 && element("dl.card", entries);
 }
 
-/** Each table gets its `tile`, which calls `choose(number)`. */
+/** Builds the grid of steps and ranks. Each table gets its `tile`, which calls `choose(number)`. */
 function placeGrid(run, choose) {
   const steps = new Map();
   run.tables.forEach((table, number) => {
@@ -56,11 +56,11 @@ function placeGrid(run, choose) {
     ["tile.pass", "pass"],
     run.tables.some((table) => !table.packed) && ["tile.left-out", "rows left out"],
   ]);
-  const stories = foldedList(run.ranks, LISTED_RANK_GROUPS, ({ text, verdict, isOdd }) =>
+  const groups = foldedList(run.ranks, LISTED_RANK_GROUPS, ({ text, verdict, isOdd }) =>
     element("p.rank-group", element(`span.swatch.tile.${verdict}`), " ", isOdd ? element("strong", text) : text),
   );
   const lines = [...steps].map(([step, tiles]) => [element("dt", `step ${step}`), element("dd.tiles", tiles)]);
-  return element("div.card", element("div.heading", element("h2", "Ranks"), key), stories, element("dl.steps", lines));
+  return element("div.card", element("div.heading", element("h2", "Ranks"), key), groups, element("dl.steps", lines));
 }
 
 function legendOf(entries) {

@@ -32,17 +32,17 @@ class Numbering(dict[_Key, int]):
 
 
 def pack_rows(table: Table) -> str:
-    """Base64 of one deflated stream: for each batch its columns and its numbers, and last the words that they cite."""
+    """Return one deflated stream as Base64: the columns and numbers of each batch, then the texts they refer to."""
     packer, deflater = _Packer(), zlib.compressobj(level=1)
     calls = causal_order(table.calls)
     packed = bytearray()
     for start in range(0, len(calls), _BATCH):
-        packed += deflater.compress(packer.batch(calls[start : start + _BATCH]))
-    packed += deflater.compress(packer.glossary()) + deflater.flush()
+        packed += deflater.compress(packer.pack_batch(calls[start : start + _BATCH]))
+    packed += deflater.compress(packer.pack_glossary()) + deflater.flush()
     return base64.b64encode(packed).decode("ascii")
 
 
-def describe(content: Content) -> str:
+def describe_content(content: Content) -> str:
     if isinstance(content, Tensor):
         return _describe_tensor(content.dtype, content.shape)
     if isinstance(content, Constant):
@@ -58,7 +58,7 @@ class _Packer:
         self._contents: Numbering[Any] = Numbering()  # a tensor by its dtype and shape alone
         self._causes: dict[int, Cause] = {}
 
-    def batch(self, pairs: list[CallPair]) -> bytes:
+    def pack_batch(self, pairs: list[CallPair]) -> bytes:
         calls = [pair.target for pair in pairs]
         rows = [row for pair in pairs for row in pair.rows]
         words = self._words.of
@@ -79,8 +79,8 @@ class _Packer:
                 # 0 for the same name as the target's, which nearly all have
                 "benchName": [b.name if (b := row.bench) and b.name != row.target.name else 0 for row in rows],
                 "role": words([row.target.role._value_ for row in rows]),
-                "target": self._kinds([row.target.content for row in rows]),
-                "bench": self._kinds([row.bench.content if row.bench else "" for row in rows]),
+                "target": self._number_contents([row.target.content for row in rows]),
+                "bench": self._number_contents([row.bench.content if row.bench else "" for row in rows]),
                 "verdict": words([row.verdict for row in rows]),
                 "reason": words([row.reason for row in rows]),
                 "cause": [row.cause.number if row.cause else 0 for row in rows],
@@ -93,10 +93,10 @@ class _Packer:
             for row in rows
         ]
         limits = [math.nan if row.allowed is None else row.allowed for row in rows]
-        return _framed(columns) + struct.pack(f"<{2 * len(rows)}d", *errors, *limits)
+        return _json_frame(columns) + struct.pack(f"<{2 * len(rows)}d", *errors, *limits)
 
-    def glossary(self) -> bytes:
-        return _framed(
+    def pack_glossary(self) -> bytes:
+        return _json_frame(
             {
                 "words": list(self._words),
                 # The findings are numbered after the last table, so the page finds a cause's number by these.
@@ -107,13 +107,13 @@ class _Packer:
                 },
                 "sources": [str(user_frame(stack) or "") for stack in self._stacks],
                 "contents": [
-                    _describe_tensor(*key) if type(key) is tuple else None if key == "" else describe(key)
+                    _describe_tensor(*key) if type(key) is tuple else None if key == "" else describe_content(key)
                     for key in self._contents
                 ],
             }
         )
 
-    def _kinds(self, contents: list[Any]) -> list[int]:
+    def _number_contents(self, contents: list[Any]) -> list[int]:
         return self._contents.of([content[:2] if type(content) is Tensor else content for content in contents])
 
 
@@ -121,6 +121,6 @@ def _describe_tensor(dtype: str, shape: tuple[int, ...]) -> str:
     return f"{dtype.removeprefix('torch.')} {list(shape)}"
 
 
-def _framed(content: object) -> bytes:
+def _json_frame(content: object) -> bytes:
     text = json.dumps(content, separators=(",", ":"), check_circular=False).encode("ascii")
     return struct.pack("<I", len(text)) + text

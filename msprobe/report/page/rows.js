@@ -1,14 +1,14 @@
 // Reads what packed_rows.py wrote: one table's calls in the order in which they ran, each with its rows.
 
-/** `findingOf(call, kind)` gives the run's finding for a fault. */
+/** Unpacks one table's calls and rows. `findingOf(call, kind)` gives the run's finding for a fault. */
 async function unpackTable(base64, findingOf) {
   const deflated = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   const stream = new Blob([deflated]).stream().pipeThrough(new DecompressionStream("deflate"));
   const { batches, glossary } = splitFrames(await new Response(stream).arrayBuffer());
   const table = { calls: [], rows: [] };
   for (const batch of batches) addBatch(table, batch, glossary);
-  lendForwardsToBackwards(table.calls);
-  lendLimitsToRepeats(table.rows);
+  copySourcesToBackwardCalls(table.calls);
+  copyLimitsToRepeatedTensors(table.rows);
   dropLimitsThatDidNotDecide(table.rows);
   const findings = new Map(Object.entries(glossary.faults).map(([cause, fault]) => [Number(cause), findingOf(...fault)]));
   for (const row of table.rows) row.finding = findings.get(row.cause);
@@ -66,7 +66,7 @@ function addBatch(table, { calls, rows, introduced, numbers }, { words, sources,
 }
 
 /** A backward call has no stack of its own, and in some dumps no parent. */
-function lendForwardsToBackwards(calls) {
+function copySourcesToBackwardCalls(calls) {
   const forwards = new Map();
   for (const call of calls) {
     const key = `${call.number} ${call.operator}`;
@@ -89,7 +89,7 @@ function dropLimitsThatDidNotDecide(rows) {
 }
 
 /** A tensor is judged once, where it first appears. Later rows that hold it have its error to the last bit. */
-function lendLimitsToRepeats(rows) {
+function copyLimitsToRepeatedTensors(rows) {
   const limits = new Map();
   for (const row of rows) {
     if (!(row.error > 0 && row.error < Infinity)) continue;

@@ -1,23 +1,20 @@
 // Which rows a search finds: each word must be in the row's own text, or in the name of a module around its call.
 
-class RowMatcher {
-  /** The rows' calls must have their `node` in the tree. */
-  constructor(rows) {
-    this.moduleCalls = new Map();
-    for (const { call } of rows) if (call.isModule) this.moduleCalls.set(call.name, call);
-  }
-
-  testFor(query) {
+/** Returns a function that turns a query into a test for rows. The rows' calls must have their `node` in the tree. */
+function rowSearch(rows) {
+  const moduleCalls = new Map();
+  for (const { call } of rows) if (call.isModule) moduleCalls.set(call.name, call);
+  return (query) => {
     const terms = query.toLowerCase().split(/\s+/).filter(Boolean);
     const tests = terms.map((term) => {
       const hasTerm = (name) => name.toLowerCase().includes(term);
       // The tree names a module without the number of its call, so a name such as `….forward.1` needs the calls.
       const inModule = enclosureTest((node) => hasTerm(node.name), (node) => node.parent);
-      const inCall = enclosureTest(hasTerm, (name) => this.moduleCalls.get(name)?.parent);
+      const inCall = enclosureTest(hasTerm, (name) => moduleCalls.get(name)?.parent);
       return (row) => ownText(row).includes(term) || inModule(row.call.node) || inCall(row.call.parent);
     });
     return (row) => tests.every((test) => test(row));
-  }
+  };
 }
 
 /** Returns a test of whether a thing, or any around it, matches. It remembers its answers: rows share few modules. */

@@ -19,7 +19,7 @@ class RowTable {
   constructor(rows, onSelect, onScope) {
     Object.assign(this, { rows, onSelect, onScope, filter: "All", scope: null, isSorted: false, selected: null });
     this.search = element("input", { type: "search", placeholder: "Search names, modules, shapes, reasons, source", ariaLabel: "Search" });
-    this.matcher = new RowMatcher(rows);
+    this.testFor = rowSearch(rows);
     // An emptied search keeps its row, to show it among its neighbours.
     this.search.oninput = () => this.change(this.search.value ? { selected: null } : {});
     this.filters = Object.keys(ROW_FILTERS).map((filter) => element("button", { onclick: () => this.change({ filter }) }, filter));
@@ -60,7 +60,7 @@ class RowTable {
 
   refresh() {
     const passes = ROW_FILTERS[this.filter];
-    const matches = this.matcher.testFor(this.search.value);
+    const matches = this.testFor(this.search.value);
     this.shown = this.rows.filter((row) => passes(row) && (!this.scope || this.scope.test(row)) && matches(row));
     const size = (row) => (row.error >= 0 ? Math.min(row.error, Number.MAX_VALUE) : -1);
     if (this.isSorted) this.shown.sort((a, b) => size(b) - size(a));
@@ -69,7 +69,7 @@ class RowTable {
     fill(this.chip, this.scope && shortName(this.scope.label)).hidden = !this.scope;
     fill(this.sorter, this.isSorted ? "Error ↓" : "Error");
     const total = counted(this.rows.length, "row");
-    fill(this.count, this.shown.length === this.rows.length ? total : `${grouped(this.shown.length)} of ${total}`);
+    fill(this.count, this.shown.length === this.rows.length ? total : `${withCommas(this.shown.length)} of ${total}`);
     this.range = Math.min(this.hiddenLines() * LINE_HEIGHT, MAX_SCROLL);
     const height = clamp(this.rows.length, 2, VISIBLE_LINES) * LINE_HEIGHT;
     this.scroller.style.height = this.lines.style.height = `${height}px`;

@@ -39,22 +39,22 @@ function buildTree(calls) {
       if (startsError(row) && !(call.node.origin?.finding?.number <= row.finding?.number)) call.node.origin = row;
       for (let node = call.node; node; node = node.parent) {
         node.starts += startsError(row);
-        addToFigure(node, row);
+        addRowToModule(node, row);
       }
     }
   }
   return root;
 }
 
-/** A module's figure is the largest error among the rows that gave it its verdict. */
-function addToFigure(node, row) {
+/** Updates a module's verdict, and the largest error among the rows that gave it that verdict. */
+function addRowToModule(node, row) {
   if (SEVERITY[row.verdict] > SEVERITY[node.verdict]) Object.assign(node, { verdict: row.verdict, largest: null });
   if (row.verdict === "pass" && !row.isOutput) return;
   if (isFarOffAndPasses(row)) node.farOff++;
   else if (row.verdict === node.verdict && row.error >= 0 && !(row.error <= node.largest?.error)) node.largest = row;
 }
 
-function moduleFigure({ largest, verdict, farOff }) {
+function moduleError({ largest, verdict, farOff }) {
   const leftOut = verdict === "pass" && farOff > 0 && `without ${counted(farOff, "row")} far off, whose Reason says why they pass`;
   const title = printable([largest?.name, leftOut].filter(Boolean).join("; "));
   return element("span.figure", { title }, largest && scientific(largest.error), leftOut && "*");
@@ -80,7 +80,7 @@ class Tree {
     );
   }
 
-  /** Children are built when their parent first opens. The way to where an error begins is open at once. */
+  /** Builds the lines of the children of `parent`. Deeper ones are built when opened, or at once where an error begins. */
   branches(parent) {
     return parent.children.map((node) => {
       const inner = element("div.inner", { hidden: true });
@@ -106,7 +106,7 @@ class Tree {
       (node.origin && findingNumber(node.origin)) || verdictMark(node.verdict),
       name,
       errorBar(node.largest?.error, tone),
-      moduleFigure(node),
+      moduleError(node),
     );
     label.onclick = () => {
       const wasChosen = this.chosen === label;

@@ -1,1 +1,1 @@
-"""A judged table as rows of cells, and those as a workbook, a CSV file or a DataFrame."""
+"""A judged table as a workbook, a CSV file or a DataFrame. `columns.py` says how to add a column."""

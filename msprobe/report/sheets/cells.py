@@ -1,13 +1,12 @@
-"""Values and metrics as the original spells them in its cells."""
+"""Values and metrics as mindstudio-probe spells them in the cells of its tables."""
 
 import math
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from msprobe.comparison.results import Row
 from msprobe.dump.model import Constant, Content, Malformed, Tensor
 from msprobe.formats.tables.cell_types import Cell, Flag
-from msprobe.report.sheets.columns import Dialect
 
 ABSENT = "N/A"
 UNSUPPORTED = "unsupported"
@@ -15,7 +14,7 @@ _PYTHON_SCALARS = ("int", "float", "bool", "str")
 
 
 class Spelling(NamedTuple):
-    """One side's cells."""
+    """The cells that describe the value of one side."""
 
     dtype: str
     shape: str
@@ -27,19 +26,29 @@ UNMATCHED = Spelling(ABSENT, ABSENT, ABSENT, (ABSENT,) * 4)
 _NONE = Spelling("None", "None", ABSENT, ("None",) * 4)
 
 
-def number(value: float) -> Cell:
+def spell_number(value: float) -> Cell:
     if type(value) is int and abs(value) > 2**53:
         return str(value)  # a number cell is a double, and would show two different integers as one
     return value if math.isfinite(value) else "Nan" if math.isnan(value) else str(value)
 
 
-def spell(content: Content) -> Spelling:
+def parse_number(cell: str | None) -> float | None:
+    """Read a cell as a number, or return None for a word. NaN and infinities are numbers, and 5% is 0.05."""
+    if not cell:
+        return None
+    try:
+        return float(cell[:-1]) / 100 if cell[-1] == "%" else float(cell)
+    except ValueError:
+        return None
+
+
+def spell_value(content: Content) -> Spelling:
     if type(content) is Tensor:
         statistics = content[2:6]
         if not (type(content.max) is type(content.min) is type(content.mean) is type(content.norm) is float):
-            statistics = tuple(map(_statistic, statistics))  # type: ignore[assignment]
+            statistics = tuple(map(_spell_statistic, statistics))  # type: ignore[assignment]
         elif not math.isfinite(sum(statistics)):  # type: ignore[arg-type]
-            statistics = tuple(map(number, statistics))  # type: ignore[assignment, arg-type]
+            statistics = tuple(map(spell_number, statistics))  # type: ignore[assignment, arg-type]
         requires_grad = ABSENT if content.requires_grad is None else str(content.requires_grad)
         return Spelling(content.dtype, str(list(content.shape)), requires_grad, statistics)  # type: ignore[arg-type]
     if isinstance(content, Constant):
@@ -51,7 +60,7 @@ def is_scalar(content: Content) -> bool:
     return isinstance(content, Constant) and _spell_constant(content).dtype.startswith("<class")
 
 
-def checksum(content: Content) -> str:
+def spell_checksum(content: Content) -> str:
     if isinstance(content, Tensor):
         return ABSENT if content.checksum is None else str(content.checksum)
     if not isinstance(content, Constant):
@@ -60,39 +69,37 @@ def checksum(content: Content) -> str:
     return text if "ProcessGroup" in content.type else f"{zlib.crc32(text.encode(errors='backslashreplace')):08x}"
 
 
-def metrics(row: Row) -> tuple[Cell, ...]:
-    """The six metrics of a tensor table."""
+def spell_metrics(row: Row) -> tuple[Cell, ...]:
+    """Return the six metrics of a row in a table of tensors."""
     difference, tensor = row.difference, row.target.content
     if difference is None or not isinstance(tensor, Tensor):
-        return ("shape unmatched" if shapes_differ(row) else UNSUPPORTED,) * 6
+        bench = row.bench and row.bench.content
+        shapes_differ = type(tensor) is Tensor and type(bench) is Tensor and tensor.shape != bench.shape
+        return ("shape unmatched" if shapes_differ else UNSUPPORTED,) * 6
     cosine: Cell = "Nan" if difference.cosine is None else difference.cosine
-    errors = number(difference.max_abs), number(difference.max_relative)
+    errors = spell_number(difference.max_abs), spell_number(difference.max_relative)
     if not tensor.shape:
         return UNSUPPORTED, UNSUPPORTED, *errors, UNSUPPORTED, UNSUPPORTED
     if math.prod(tensor.shape) == 1:
         cosine = UNSUPPORTED
     return (
         cosine,
-        number(difference.distance),
+        spell_number(difference.distance),
         *errors,
         difference.within_thousandth,
         difference.within_five_thousandths,
     )
 
 
-def shapes_differ(row: Row) -> bool:
-    target, bench = row.target.content, row.bench.content if row.bench else None
-    return type(target) is Tensor and type(bench) is Tensor and target.shape != bench.shape
-
-
 def four_statistics(content: Content) -> tuple[object, ...]:
+    """Return max, min, mean and norm. A constant stands for all four."""
     if isinstance(content, Tensor):
         return content[2:6]
     return (content.value if isinstance(content, Constant) else None,) * 4
 
 
-def diffs(target: Content, bench: Content, dialect: Dialect) -> tuple[Cell, ...]:
-    """The four differences of a statistics table, and then the four relative errors."""
+def spell_diffs(target: Content, bench: Content, is_v26: bool) -> tuple[Cell, ...]:
+    """Return the four differences of a row in a table of statistics, and then the four relative errors."""
     absolute: list[Cell] = []
     relative: list[Cell] = []
     for t, b in zip(four_statistics(target), four_statistics(bench), strict=True):
@@ -100,35 +107,33 @@ def diffs(target: Content, bench: Content, dialect: Dialect) -> tuple[Cell, ...]
         if type(t) is float and type(b) is float and b and t != b and -1e300 < (gap := t - b) < 1e300:
             cells = gap, f"{abs(gap / b * 100)}%"
         else:
-            cells = _rare_diff(t, b, dialect)
+            cells = _spell_unusual_diff(t, b, is_v26)
         absolute.append(cells[0])
         relative.append(cells[1])
     return (*absolute, *relative)
 
 
-def _rare_diff(target: object, bench: object, dialect: Dialect) -> tuple[Cell, Cell]:
-    is_v26 = dialect is Dialect.V26
+def _spell_unusual_diff(target: object, bench: object, is_v26: bool) -> tuple[Cell, Cell]:
     if is_v26 and (target == bench or (target != target and bench != bench)):
         return 0, 0
     if not (_is_number(target) and _is_number(bench)):
         return ("Diff", "Diff") if is_v26 else (ABSENT, ABSENT)
-    assert isinstance(target, int | float) and isinstance(bench, int | float)
     gap = target - bench
     if math.isnan(gap):
         return "Nan", "Nan"
     if math.isinf(gap):
         return str(gap), str(gap) if is_v26 else "inf%"
     if not bench:
-        return number(gap), "inf" if is_v26 else ABSENT
-    return number(gap), f"{abs(gap / bench * 100)}%"
+        return spell_number(gap), "inf" if is_v26 else ABSENT
+    return spell_number(gap), f"{abs(gap / bench * 100)}%"
 
 
-def _is_number(value: object) -> bool:
+def _is_number(value: object) -> TypeGuard[float]:
     return type(value) is float or (type(value) is int and abs(value) < 2**1000)
 
 
-def _statistic(value: object) -> Cell:
-    return number(value) if type(value) in (int, float) else str(value)  # type: ignore[arg-type]
+def _spell_statistic(value: object) -> Cell:
+    return spell_number(value) if type(value) in (int, float) else str(value)  # type: ignore[arg-type]
 
 
 def _spell_constant(constant: Constant) -> Spelling:
@@ -138,7 +143,7 @@ def _spell_constant(constant: Constant) -> Spelling:
     if kind == "slice":
         return _NONE._replace(dtype=kind, shape="(3,)")
     keeps_its_name = kind == "ellipsis" or "ProcessGroup" in kind or type(value).__name__ not in _PYTHON_SCALARS
-    cell = Flag(value) if isinstance(value, bool) else _statistic(value) if _is_number(value) else _as_text(value)
+    cell = Flag(value) if isinstance(value, bool) else _spell_statistic(value) if _is_number(value) else _as_text(value)
     return Spelling(kind if keeps_its_name else str(type(value)), "[]", ABSENT, (cell,) * 4)
 
 

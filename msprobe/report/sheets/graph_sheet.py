@@ -1,11 +1,11 @@
-"""The table for MindSpore's graph mode, to which the original gives other columns and other empty cells."""
+"""The table for MindSpore's graph mode, to which mindstudio-probe gives other columns and other empty cells."""
 
 from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Mode, Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow
 from msprobe.report.sheets import cells, original_verdicts
-from msprobe.report.sheets.columns import GRAPH_COLUMNS, Dialect
-from msprobe.report.sheets.sheet import Sheet, our_cells
+from msprobe.report.sheets.columns import GRAPH_COLUMNS, Dialect, our_cells
+from msprobe.report.sheets.sheet import Sheet
 
 
 class GraphSheet(Sheet):
@@ -17,34 +17,34 @@ class GraphSheet(Sheet):
         return [self._row(row) for row in pair.rows]
 
     def _row(self, row: Row) -> CellRow:
-        target, bench = self._side(row.target), self._side(row.bench)
+        target, bench = self._describe_side(row.target), self._describe_side(row.bench)
         identity = (cell for both in zip(target[:3], bench[:3], strict=True) for cell in both)
-        accuracy, measures = _by_tensors(row) if self.table.mode is Mode.TENSOR else _by_statistics(row)
+        accuracy, measures = _accuracy_and_metrics(row) if self.table.mode is Mode.TENSOR else _accuracy_and_diffs(row)
         if row.verdict is Verdict.ERROR:
             accuracy = "No"
         return *identity, *target[3:], *bench[3:], accuracy, row.reason, *measures, *our_cells(row)
 
-    def _side(self, value: Value | None) -> tuple[Cell, ...]:
-        """Name, dtype, shape and the four statistics."""
+    def _describe_side(self, value: Value | None) -> tuple[Cell, ...]:
+        """Return the name, the dtype, the shape and the four statistics."""
         if value is None or type(tensor := value.content) is not Tensor:
             return value.name if value else "", *("",) * 6
         if self.table.mode is Mode.TENSOR:
             shape = str(tensor.shape if self.dialect is Dialect.V8 else list(tensor.shape))
         else:
             shape = f"({','.join(map(str, tensor.shape))})"
-        return value.name, tensor.dtype, shape, *cells.spell(tensor).statistics
+        return value.name, tensor.dtype, shape, *cells.spell_value(tensor).statistics
 
 
-def _by_tensors(row: Row) -> tuple[str, tuple[Cell, ...]]:
-    metrics = cells.metrics(row)
+def _accuracy_and_metrics(row: Row) -> tuple[str, tuple[Cell, ...]]:
+    metrics = cells.spell_metrics(row)
     accuracy = original_verdicts.accuracy(row, metrics)
     return ("", ("",) * 6) if accuracy == "None" or row.difference is None else (accuracy, metrics)
 
 
-def _by_statistics(row: Row) -> tuple[str, tuple[Cell, ...]]:
+def _accuracy_and_diffs(row: Row) -> tuple[str, tuple[Cell, ...]]:
     target, bench = row.target.content, row.bench and row.bench.content
     files = row.target.file or "", (row.bench and row.bench.file) or ""
     if type(target) is not Tensor or type(bench) is not Tensor or target.max is None or bench.max is None:
         return "", (*("",) * 8, *files)
-    is_off = target.max - bench.max > 0.5 * (abs(max(target.max, bench.max)) + 1e-10)
-    return "No" if is_off else "Yes", (*cells.diffs(target, bench, Dialect.V8), *files)
+    accuracy = original_verdicts.graph_statistics_accuracy(target.max, bench.max)
+    return accuracy, (*cells.spell_diffs(target, bench, is_v26=False), *files)

@@ -1,4 +1,4 @@
-"""The original's verdict columns. A row fails where the original's rules fail it, and wherever `Verdict` is error."""
+"""mindstudio-probe's verdict columns. A row fails where its rules fail the row, and wherever `Verdict` is error."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,17 @@ from msprobe.formats.tables.cell_types import Cell
 from msprobe.report.sheets import cells
 from msprobe.report.sheets.cells import ABSENT
 
-Complaint = tuple[int, str, str]  # the row's index in its call, `error` or `warning`, and why
+Complaint = tuple[int, str, str]  # the row's index in its call, `error` or `warning`, and the message
+
+# mindstudio-probe's thresholds. They fill its columns only, and have no effect on `Verdict`.
+MIN_COSINE = 0.9
+MAX_ABS_ERROR = 1
+CLOSE_COSINE, CLOSE_ABS_ERROR = 0.99, 0.001  # a row must reach at least one of the two
+MAX_STATISTIC_ERROR = 0.5  # relative
+MAX_COSINE_DROP = 0.1  # from a call's inputs to its outputs
+GOOD_INPUT_SHARE, BAD_OUTPUT_SHARE = 0.9, 0.1  # of the elements that are within one thousandth
+GOOD_NORM_ERROR, BAD_NORM_ERROR = 0.1, 0.5  # relative
+MAX_NORM_ERROR_GAIN = 10  # from a call's inputs to its outputs
 
 _NEVER_JUDGED = frozenset(
     "empty empty_like empty_with_format empty_strided new_empty new_empty_strided numpy to __setitem__".split()  # noqa: SIM905
@@ -18,7 +28,7 @@ _INPUTS_NOT_JUDGED = frozenset({"_reduce_scatter_base", "_all_gather_base", "all
 
 
 def accuracy(row: Row, metrics: Sequence[Cell]) -> str:
-    """`Accuracy Reached or Not`."""
+    """Return the cell under `Accuracy Reached or Not`."""
     cosine = metrics[0]
     if row.verdict is Verdict.ERROR:
         return "No"
@@ -27,23 +37,30 @@ def accuracy(row: Row, metrics: Sequence[Cell]) -> str:
     if row.difference.nonfinite_mismatches:
         return "No"
     max_abs = row.difference.max_abs
-    is_askew = isinstance(cosine, float) and (cosine < 0.9 or (cosine < 0.99 and max_abs > 0.001))
-    return "No" if is_askew or max_abs > 1 else "Yes"
+    is_dissimilar = isinstance(cosine, float) and (
+        cosine < MIN_COSINE or (cosine < CLOSE_COSINE and max_abs > CLOSE_ABS_ERROR)
+    )
+    return "No" if is_dissimilar or max_abs > MAX_ABS_ERROR else "Yes"
 
 
-def statistics_warning(target: Content, bench: Content, is_original_v1: bool) -> bool:
-    """The test behind `Warning` in the statistics tables of 1.x and 8.x."""
+def graph_statistics_accuracy(target_max: float, bench_max: float) -> str:
+    """Return `Accuracy Reached or Not` for a graph's statistics. It fails only a target that is too large."""
+    return "No" if target_max - bench_max > MAX_STATISTIC_ERROR * (abs(max(target_max, bench_max)) + 1e-10) else "Yes"
+
+
+def statistics_differ(target: Content, bench: Content, is_original_v1: bool) -> bool:
+    """Say whether a row gets `Warning` in the statistics tables of 1.x and 8.x."""
     for t, b in zip(cells.four_statistics(target), cells.four_statistics(bench), strict=True):
         if t != b and type(t) in (int, float) and type(b) in (int, float):
             assert isinstance(t, int | float) and isinstance(b, int | float)
             size = max(abs(t), abs(b)) if is_original_v1 else abs(max(t, b))
-            if size < 1e300 and abs(t - b) > 0.5 * (size + 1e-10):
+            if size < 1e300 and abs(t - b) > MAX_STATISTIC_ERROR * (size + 1e-10):
                 return True
     return False
 
 
 def checksum_result(row: Row) -> str:
-    """`Result` in the md5 tables of 1.x and 8.x."""
+    """Return the cell under `Result` in the md5 tables of 1.x and 8.x."""
     if row.verdict is Verdict.ERROR:
         return "Different"
     if row.bench is None:
@@ -51,8 +68,8 @@ def checksum_result(row: Row) -> str:
     return "Different" if _checksums_differ(row) else "pass"
 
 
-def own_complaints(target: Content, bench: Content, across_frameworks: bool) -> list[str]:
-    """The errors of 26.x that follow from a row's two records alone."""
+def row_complaints(target: Content, bench: Content, across_frameworks: bool) -> list[str]:
+    """Return the error messages of 26.x that follow from a row's two values alone."""
     found = []
     if type(target) is Tensor and type(bench) is Tensor:
         if not _extremes_finite(target) and _extremes_finite(bench):
@@ -69,7 +86,7 @@ def own_complaints(target: Content, bench: Content, across_frameworks: bool) -> 
 
 
 def call_complaints(pair: CallPair, own: Sequence[list[str]], mode: Mode) -> Iterator[Complaint]:
-    """All that 26.x holds against the rows of one call. `own` holds each row's `own_complaints`."""
+    """Yield all errors and warnings of 26.x for the rows of one call. `own` holds each row's `row_complaints`."""
     operator = pair.target.operator.rpartition(".")[2]
     is_judged, judges_inputs = operator not in _NEVER_JUDGED, operator not in _INPUTS_NOT_JUDGED
     inputs: list[Row] = []
@@ -97,7 +114,7 @@ def call_complaints(pair: CallPair, own: Sequence[list[str]], mode: Mode) -> Ite
 
 def _checksum_complaints(index: int, row: Row) -> Iterator[Complaint]:
     assert row.bench
-    if (cells.checksum(row.target.content) == ABSENT) != (cells.checksum(row.bench.content) == ABSENT):
+    if (cells.spell_checksum(row.target.content) == ABSENT) != (cells.spell_checksum(row.bench.content) == ABSENT):
         yield index, "warning", "only one side has a checksum"
     elif _checksums_differ(row):
         yield index, "error", "the checksums differ"
@@ -108,19 +125,19 @@ def _checksums_differ(row: Row) -> bool:
     target, bench = row.target.content, row.bench.content
     if isinstance(target, Tensor) and isinstance(bench, Tensor):
         return target.checksum != bench.checksum
-    return row.verdict is not Verdict.PASS and cells.checksum(target) != cells.checksum(bench)
+    return row.verdict is not Verdict.PASS and cells.spell_checksum(target) != cells.spell_checksum(bench)
 
 
 def _tensor_complaints(inputs: list[Row], outputs: list[tuple[int, Row]]) -> Iterator[Complaint]:
     def lowest(rows: list[Row], column: int) -> float:
         # 26.x drops axes of size 1, and then has no cosine and no ratios for what is left of one element.
-        table = (cells.metrics(row) for row in rows if row.difference and not row.difference.nonfinite_mismatches)
+        table = (cells.spell_metrics(row) for row in rows if row.difference and not row.difference.nonfinite_mismatches)
         return min([1.0, *(x for m in table if m[0] != cells.UNSUPPORTED and isinstance(x := m[column], float))])
 
     first, results = outputs[0][0], [row for _, row in outputs]
-    if lowest(results, 4) < 0.1 and lowest(inputs, 4) > 0.9:
+    if lowest(results, 4) < BAD_OUTPUT_SHARE and lowest(inputs, 4) > GOOD_INPUT_SHARE:
         yield first, "error", "over 90% of the inputs are within one thousandth, and under 10% of an output"
-    if (cosine := lowest(inputs, 0)) > 0.9 and cosine - lowest(results, 0) > 0.1:
+    if (cosine := lowest(inputs, 0)) > MIN_COSINE and cosine - lowest(results, 0) > MAX_COSINE_DROP:
         yield first, "warning", "the cosine falls by more than 0.1 from the inputs to the outputs"
 
 
@@ -128,11 +145,13 @@ def _statistics_complaints(inputs: list[Row], outputs: list[tuple[int, Row]]) ->
     errors = [_norm_error(row) for _, row in outputs]
     if not any(errors):
         return
-    handed = max([0.0, *(error for row in inputs if (error := _norm_error(row)) < math.inf)])
+    error_in = max([0.0, *(error for row in inputs if (error := _norm_error(row)) < math.inf)])
     for (index, _), error in zip(outputs, errors, strict=True):
-        if error > 0.5 and handed < 0.1:
+        if error > BAD_NORM_ERROR and error_in < GOOD_NORM_ERROR:
             yield index, "error", "the norm is off by more than 50%, and the inputs' by less than 10%"
-    if max([0.0, *(error for error in errors if error < math.inf)]) > (10 * handed or 0.1):
+    if max([0.0, *(error for error in errors if error < math.inf)]) > (
+        MAX_NORM_ERROR_GAIN * error_in or GOOD_NORM_ERROR
+    ):
         yield outputs[0][0], "warning", "the norm's error is more than 10 times that of the inputs"
 
 

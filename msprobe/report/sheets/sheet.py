@@ -1,4 +1,4 @@
-"""A judged table as rows of cells, the same for every file format."""
+"""A judged table as rows of cells, the same for every file format. `columns.py` says how to add a column."""
 
 import json
 from collections.abc import Iterator
@@ -10,19 +10,30 @@ from msprobe.dump.model import Content, Mode, Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span, flatten
 from msprobe.report.sheets import cells, original_verdicts
 from msprobe.report.sheets.cells import ABSENT
-from msprobe.report.sheets.columns import ACCURACY, COLUMNS, MESSAGE, NAME, RESULT, Dialect, failing_word
+from msprobe.report.sheets.columns import (
+    ACCURACY,
+    COLUMNS,
+    MESSAGE,
+    NAME,
+    OURS,
+    RESULT,
+    Dialect,
+    failing_word,
+    our_cells,
+    our_cells_without_values,
+)
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
 CONTINUED = "(continued)"  # the name of a row that stands for those past Excel's row limit
 
 
-class _Shared(NamedTuple):
-    """What follows from a pair of records alone. Most pairs appear in several rows."""
+class _PairCells(NamedTuple):
+    """The cells that follow from a pair of values alone. They are cached, as most pairs appear in several rows."""
 
     head: Span
     tail: tuple[Cell, ...]
     complaints: list[str]
-    warns: bool
+    statistics_differ: bool
 
 
 class Sheet:
@@ -31,14 +42,14 @@ class Sheet:
         self.columns: tuple[str, ...] = COLUMNS[table.mode]
         self._failing_word = failing_word(table.mode, dialect)
         self._has_v26_result = dialect is Dialect.V26 or table.mode is Mode.TENSOR
-        self._shared: dict[tuple[int, int], _Shared] = {}
+        self._shared: dict[tuple[int, int], _PairCells] = {}
         self._stacks: dict[int, str] = {}
 
     def count_rows(self) -> int:
         return sum(len(pair.rows) for pair in self.table.calls) + len(self.table.absent)
 
     def rows(self) -> Iterator[CellRow]:
-        """Each ends with the cells of our four columns."""
+        """Yield the cells of each row. They end with those of the columns `OURS`."""
         for pair in self.table.calls:
             yield from self._call_rows(pair)
         for reason in self.table.absent:
@@ -47,15 +58,15 @@ class Sheet:
     def worst_row_from(self, start: int) -> CellRow | None:
         """Return a copy of the worst row from number `start` on, named `CONTINUED`, or None if they all pass."""
         rows = (dict(zip(self.columns, flatten(row), strict=True)) for row in islice(self.rows(), start, None))
-        worst = max(rows, key=self._failures)
-        if not any(self._failures(worst)):
+        worst = max(rows, key=self._severity)
+        if not any(self._severity(worst)):
             return None
         name = NAME if NAME in worst else "NPUDump"
         reason = f"{worst[name]} is the worst row of the later sheets. {worst['Reason']}".rstrip()
         worst |= {name: CONTINUED, "Origin": "", "Reason": reason}
         return tuple(worst[column] for column in self.columns)
 
-    def _failures(self, row: dict[str, Cell]) -> tuple[bool, ...]:
+    def _severity(self, row: dict[str, Cell]) -> tuple[bool, ...]:
         """Say which of a row's verdicts fail, the gravest first."""
         return (
             row["Verdict"] == Verdict.ERROR,
@@ -67,30 +78,31 @@ class Sheet:
     def _call_rows(self, pair: CallPair) -> list[CellRow]:
         mode, is_v26, known = self.table.mode, self.dialect is Dialect.V26, self._shared
         shared = [
-            known.get((id(row.target.content), id(row.bench.content) if row.bench else 0)) or self._share(row)
+            known.get((id(row.target.content), id(row.bench.content) if row.bench else 0)) or self._spell_pair(row)
             for row in pair.rows
         ]
-        complaints: dict[int, list[str]] = {}
+        complaints: dict[int, list[tuple[str, str]]] = {}
         if self._has_v26_result:
             for index, level, text in original_verdicts.call_complaints(pair, [s.complaints for s in shared], mode):
-                complaints.setdefault(index, []).append(f"{level}: {text}")
+                complaints.setdefault(index, []).append((level, text))
         stack = self._stack_text(pair.target.stack)
         rows: list[CellRow] = []
-        for row, (head, tail, _, warns) in zip(pair.rows, shared, strict=True):
+        for row, (head, tail, _, statistics_differ) in zip(pair.rows, shared, strict=True):
             result, message = "pass", "[]" if is_v26 else row.reason
             if complaints and (own := complaints.get(len(rows))):
-                result = "error" if any(text.startswith("error") for text in own) else "warning"
-                message = json.dumps(own, ensure_ascii=False) if is_v26 else message
+                result = "error" if any(level == "error" for level, _ in own) else "warning"
+                if is_v26:
+                    message = json.dumps([f"{level}: {text}" for level, text in own], ensure_ascii=False)
             middle: CellRow
             if mode is Mode.STATISTICS:
                 if not is_v26:
-                    is_bad = warns or row.verdict is Verdict.ERROR
+                    is_bad = statistics_differ or row.verdict is Verdict.ERROR
                     result = "Warning" if is_bad else "" if row.bench else ABSENT
                 middle = (result, message, stack)
             elif mode is Mode.TENSOR:
-                metrics = cells.metrics(row)
+                metrics = cells.spell_metrics(row)
                 accuracy = original_verdicts.accuracy(row, metrics)
-                files = str([_file(row.target), _file(row.bench)])
+                files = str([_file_cell(row.target), _file_cell(row.bench)])
                 middle = (*metrics, *tail, accuracy, message, stack, files, result)
             else:
                 result = result if is_v26 else original_verdicts.checksum_result(row)
@@ -100,23 +112,27 @@ class Sheet:
             stack = ABSENT
         return rows
 
-    def _share(self, row: Row) -> _Shared:
+    def _spell_pair(self, row: Row) -> _PairCells:
         table, target = self.table, row.target.content
         bench: Content = row.bench.content if row.bench else None
-        t, b = cells.spell(target), cells.spell(bench) if row.bench else cells.UNMATCHED
+        t, b = cells.spell_value(target), cells.spell_value(bench) if row.bench else cells.UNMATCHED
         head: tuple[Cell, ...] = (t.dtype, b.dtype, t.shape, b.shape, t.requires_grad, b.requires_grad)
         same_grad = Flag.TRUE if t.requires_grad == b.requires_grad else Flag.FALSE
         tail = (*t.statistics, *b.statistics, same_grad)
         if table.mode is Mode.CHECKSUM:
-            head += (cells.checksum(target), cells.checksum(bench) if row.bench else ABSENT, same_grad)
+            head += (cells.spell_checksum(target), cells.spell_checksum(bench) if row.bench else ABSENT, same_grad)
         elif table.mode is Mode.STATISTICS:
-            head += (cells.diffs(target, bench, self.dialect) if row.bench else (ABSENT,) * 8) + tail
-        warns, complaints = False, []
+            head += (
+                cells.spell_diffs(target, bench, self.dialect is Dialect.V26) if row.bench else (ABSENT,) * 8
+            ) + tail
+        statistics_differ, complaints = False, []
         if row.bench and self._has_v26_result:
-            complaints = original_verdicts.own_complaints(target, bench, table.across_frameworks)
+            complaints = original_verdicts.row_complaints(target, bench, table.across_frameworks)
         elif row.bench and table.mode is Mode.STATISTICS:
-            warns = original_verdicts.statistics_warning(target, bench, table.is_original_v1)
-        shared = self._shared[id(target), id(bench) if row.bench else 0] = _Shared(Span(*head), tail, complaints, warns)
+            statistics_differ = original_verdicts.statistics_differ(target, bench, table.is_original_v1)
+        shared = self._shared[id(target), id(bench) if row.bench else 0] = _PairCells(
+            Span(*head), tail, complaints, statistics_differ
+        )
         return shared
 
     def _stack_text(self, stack: tuple[str, ...]) -> str:
@@ -131,20 +147,12 @@ class Sheet:
             ACCURACY: "No",
             RESULT: "error" if mode is Mode.TENSOR else self._failing_word,
             MESSAGE: json.dumps([f"error: {reason}"], ensure_ascii=False) if self.dialect is Dialect.V26 else reason,
-            "Verdict": Verdict.ERROR,
-            "Origin": "",
-            "Reason": reason,
-            "RelativeL2": "",
         }
-        return tuple(row.get(column, ABSENT) for column in self.columns)
+        original = (row.get(column, ABSENT) for column in self.columns[: -len(OURS)])
+        return *original, *our_cells_without_values(Verdict.ERROR, reason)
 
 
-def our_cells(row: Row) -> tuple[Cell, ...]:
-    error = cells.number(row.deviation.relative_l2) if row.deviation else ""
-    return row.verdict, (row.cause and row.origin) or "", row.reason, error
-
-
-def _file(value: Value | None) -> str:
+def _file_cell(value: Value | None) -> str:
     if value is None:
         return ABSENT
     return value.file if value.file and isinstance(value.content, Tensor) else "-1"

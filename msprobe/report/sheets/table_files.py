@@ -9,7 +9,7 @@ from msprobe.formats.tables import xlsx_writer
 from msprobe.formats.tables.cell_types import CellRow, flatten
 from msprobe.formats.tables.csv_writer import write_csv_rows
 from msprobe.formats.tables.xlsx_writer import MAX_ROWS, Look, StyledRow, Workbook
-from msprobe.report.sheets.columns import MESSAGE, NAME, STACK, Dialect
+from msprobe.report.sheets.columns import MESSAGE, NAME, OURS, STACK, Dialect
 from msprobe.report.sheets.sheet import Sheet
 from msprobe.report.summary_text import summary_fields
 
@@ -23,7 +23,7 @@ def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
     # Many gates read only the first sheet, so its last row stands for all that does not fit on it.
     if count > xlsx_writer.MAX_ROWS and (worst := sheet.worst_row_from(xlsx_writer.MAX_ROWS - 1)):
         cells, count = chain(islice(cells, xlsx_writer.MAX_ROWS - 1), [worst], cells), count + 1
-    rows = _coloured(cells) if highlight else ((Look.PLAIN, row) for row in cells)
+    rows = _with_colours(cells) if highlight else ((Look.PLAIN, row) for row in cells)
     with Workbook(path) as workbook:
         workbook.add_table(sheet.columns, rows, count, widths, "Sheet1")
         fields = summary_fields(table, MAX_ROWS)
@@ -36,13 +36,13 @@ def write_csv(path: Path, sheet: Sheet) -> None:
         write_csv_rows(file, sheet.columns, map(flatten, sheet.rows()), infinity)
 
 
-def _coloured(rows: Iterable[CellRow]) -> Iterator[StyledRow]:
+def _with_colours(rows: Iterable[CellRow]) -> Iterator[StyledRow]:
+    """Make the row that introduced an error red, the other errors yellow, and warnings grey."""
+    verdict, origin = OURS.index("Verdict") - len(OURS), OURS.index("Origin") - len(OURS)
     for row in rows:
-        yield Look.PLAIN if row[-4] is Verdict.PASS else _look(row), row
-
-
-def _look(row: CellRow) -> Look:
-    verdict, origin = row[-4:-2]
-    if verdict is Verdict.WARNING:
-        return Look.GREY
-    return Look.RED if origin is Origin.INTRODUCED else Look.YELLOW
+        if row[verdict] is Verdict.PASS:
+            yield Look.PLAIN, row
+        elif row[verdict] is Verdict.WARNING:
+            yield Look.GREY, row
+        else:
+            yield Look.RED if row[origin] is Origin.INTRODUCED else Look.YELLOW, row
