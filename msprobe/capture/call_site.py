@@ -1,11 +1,12 @@
 """How a call was spelled, read from its caller's bytecode.
 
 A framework's hook sees `a + b`, `2 + a` and `a.add(b)` all as `add`, and sees a Python function's arguments in a form
-of that function's choosing. The original names calls and rows as they were typed, and its dumps must pair with ours.
+of that function's choosing. mindstudio-probe names calls and rows as they were typed, and our dumps pair with its.
 """
 
 import bisect
 import dis
+import inspect
 import numbers
 from collections.abc import Sequence
 from enum import Enum
@@ -21,10 +22,9 @@ _UNKNOWN = object()
 
 class Form(Enum):
     CALL = "f(a, b)"
-    OPERATOR = "a + b"
+    OPERATOR = "a + b, or -a"
     REFLECTED = "2 + a"
     AUGMENTED = "a += b"
-    UNARY = "-a"
 
 
 class Spelling(NamedTuple):
@@ -37,9 +37,7 @@ class CallSites:
     def __init__(self, tensor_types: tuple[type, ...]) -> None:
         """`tensor_types` are tensors, and the things that give tensors when they are called."""
         self._tensor_types = tensor_types
-        self._known: dict[
-            tuple[int, int], tuple[CodeType, Spelling]
-        ] = {}  # the code is kept so that its id stays its own
+        self._known: dict[tuple[int, int], tuple[CodeType, Spelling]] = {}  # the code is kept, so no id is reused
 
     def spelling(self, frame: FrameType) -> Spelling:
         key = id(frame.f_code), frame.f_lasti
@@ -56,21 +54,19 @@ class CallSites:
             has_keywords = name in _KEYWORD_CALLS or before.opname == "KW_NAMES"
             keywords = frame.f_code.co_consts[before.arg or 0] if has_keywords else ()
             return Spelling(Form.CALL, argument - len(keywords), keywords)
-        if name.startswith("UNARY_"):
-            return Spelling(Form.UNARY)
         if name.startswith("INPLACE_") or (name == "BINARY_OP" and program[index].argrepr.endswith("=")):
             return Spelling(Form.AUGMENTED)
-        if name == "COMPARE_OP":
+        if name.startswith(("UNARY_", "COMPARE_OP")):
             return Spelling(Form.OPERATOR)
         if name.startswith("BINARY_"):
             middle = _operand_start(program, index)
             left, right = program[_operand_start(program, middle) : middle], program[middle:index]
-            is_reflected = self._tensor_odds(left, frame) < self._tensor_odds(right, frame)
+            is_reflected = self._tensor_score(left, frame) < self._tensor_score(right, frame)
             return Spelling(Form.REFLECTED if is_reflected else Form.OPERATOR)
         return Spelling(Form.CALL)
 
-    def _tensor_odds(self, operand: Sequence[dis.Instruction], frame: FrameType) -> int:
-        """1 if the expression mentions a tensor, -1 if it mentions only numbers, and otherwise 0. Nothing is run."""
+    def _tensor_score(self, operand: Sequence[dis.Instruction], frame: FrameType) -> int:
+        """Return 1 if the expression mentions a tensor, -1 if it mentions only numbers, and else 0. Nothing is run."""
         variables = frame.f_locals
         mentioned: list[Any] = []
         for instruction in operand:
@@ -82,7 +78,7 @@ class CallSites:
                 is_global = name == "LOAD_GLOBAL" or word not in variables
                 value = (frame.f_globals if is_global else variables).get(word, _UNKNOWN)
                 mentioned.append(0 if word in _GIVE_NUMBERS and not isinstance(value, self._tensor_types) else value)
-        if type(variables) is dict and frame.f_code.co_flags & 1:  # a function's
+        if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a function's
             variables.clear()  # before Python 3.13 it is a copy that the frame keeps, and with it every tensor
         if any(isinstance(value, self._tensor_types) for value in mentioned):
             return 1
@@ -109,7 +105,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _operand_start(program: Sequence[dis.Instruction], end: int) -> int:
-    """Where the expression that ends before `end` begins: going back, the first point from which one value is left."""
+    """Return where the expression that ends before `end` begins, by undoing stack effects until one value is left."""
     pushed = 0
     for index in reversed(range(end)):
         instruction = program[index]

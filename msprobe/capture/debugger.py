@@ -1,4 +1,4 @@
-"""The methods of `PrecisionDebugger`, as scripts written for the original call them."""
+"""The methods of `PrecisionDebugger`, as scripts written for mindstudio-probe call them."""
 
 import atexit
 import os
@@ -86,12 +86,12 @@ class Debugger:
 
     @classmethod
     def monitor(cls, model: Any) -> None:
-        """Under the task `grad_probe`, summarise the model's gradients ahead of each step of an optimizer."""
+        """Summarise the model's gradients ahead of each step of an optimizer, under the task `grad_probe`."""
         cls._control_for("monitor").monitor(model)
 
     @classmethod
     def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
-        """At level `debug`, record a tensor, a number, a text or any nest of them, and its gradients."""
+        """Record a tensor, a number, a text or any nest of them, and its gradients, at level `debug`."""
         if cls._framework in _open:
             cls._control_for("save").save(variable, name, save_backward)
 
@@ -112,7 +112,7 @@ class Debugger:
             del _open[cls._framework]
 
     def __enter__(self: Self) -> Self:
-        """`with debugger:` and `with debugger.start(model):` are start() and stop()."""
+        """Start recording, unless `with debugger.start(model):` has done so."""
         return self if self._control.is_started else self.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -23,7 +23,7 @@ _VARIABLES = (
 
 
 def describe_environment(questions: Mapping[str, Callable[[], object]]) -> dict[str, Any]:
-    """With the answers to the framework's own `questions`."""
+    """Return the answers to the framework's `questions`, the libraries' versions and some environment variables."""
     answers: dict[str, Any] = {}
     for name, question in questions.items():
         # Not in this build (older PyTorch asserts as much), or set through another interface.

@@ -3,7 +3,7 @@
 import logging
 import os
 
-# The original's variable and numbers.
+# mindstudio-probe's variable and numbers.
 _LEVELS = {"0": logging.DEBUG, "1": logging.INFO, "2": logging.WARNING, "3": logging.ERROR, "4": logging.CRITICAL}
 
 

@@ -9,7 +9,7 @@ class Replacements:
         self._originals: dict[tuple[int, str], tuple[object, object]] = {}
 
     def wrap(self, owner: object, name: str, wrapper: Callable[[Any], Any]) -> None:
-        """Wrapping twice is wrapping once."""
+        """Replace an attribute by `wrapper(attribute)`. An earlier wrapper of it is removed first."""
         self.restore(owner, name)
         stored = vars(owner).get(name)  # None for what it inherits
         wrapped = wrapper(getattr(owner, name))

@@ -31,6 +31,7 @@ class CallId(NamedTuple):
         return self.parent is module or (self.parent is not None and self.parent.is_inside(module))
 
     def enclosing_names(self, phase: Phase) -> Iterator[str]:
+        """Yield the record names of the enclosing modules, innermost first."""
         parent = self.parent
         while parent:
             yield parent.name(Phase.FORWARD if phase is Phase.FORWARD else Phase.BACKWARD)
@@ -64,23 +65,22 @@ class Selection:
 
     def unused_settings(self, admitted_any: bool) -> list[str]:
         found = [
-            f'"{piece}" in "list" is in no call\'s name; {self._what_there_was(piece)}'
+            f'"{piece}" in "list" is in no call\'s name; {self._nearest_names(piece)}'
             for piece in self._pieces
             if piece in self._unused_pieces
         ]
         if self._first and not self._has_opened:
-            found.append(
-                f'"scope" never opened, as no call is named {self._first}; {self._what_there_was(self._first)}'
-            )
+            found.append(f'"scope" never opened, as no call is named {self._first}; {self._nearest_names(self._first)}')
         elif self._last and not self._has_closed:
             found.append(
-                f'"scope" never closed, as no later call is named {self._last}; {self._what_there_was(self._last)}'
+                f'"scope" never closed, as no later call is named {self._last}; {self._nearest_names(self._last)}'
             )
         elif self._first and not (admitted_any or found):
-            found.append(f'no call is both in "scope" and in "list"; {self._what_there_was(self._first)}')
+            found.append(f'no call is both in "scope" and in "list"; {self._nearest_names(self._first)}')
         return found
 
-    def _what_there_was(self, wanted: str) -> str:
+    def _nearest_names(self, wanted: str) -> str:
+        """Describe the names of the step's calls that are most like the wanted one."""
         if not self._seen:
             return "there were no calls"
         kinds: dict[str, list[str]] = {}

@@ -1,8 +1,7 @@
-"""The stack of the call in hand. Each distinct one is put into words once."""
+"""The stack of the current call, as text. Each distinct stack is formatted once."""
 
 import linecache
 import os
-import sys
 from types import CodeType, FrameType
 
 import msprobe
@@ -18,20 +17,20 @@ class Stacks:
         self._stacks: dict[tuple[int, ...], tuple[str, ...]] = {}
         self._frames: dict[tuple[int, int], tuple[CodeType, str]] = {}
 
-    def current(self, start: FrameType | None = None) -> tuple[str, ...]:
+    def current(self, start: FrameType) -> tuple[str, ...]:
         frames: list[FrameType] = []
         key: list[int] = []
-        frame: FrameType | None = start or sys._getframe(1)
+        frame: FrameType | None = start
         while frame is not None and len(frames) < _MAX_DEPTH:
             frames.append(frame)
             key += id(frame.f_code), frame.f_lasti
             frame = frame.f_back
         known = self._stacks.get(tuple(key))
         if known is None:
-            known = self._stacks[tuple(key)] = tuple(filter(None, map(self._worded, frames)))
+            known = self._stacks[tuple(key)] = tuple(filter(None, map(self._format, frames)))
         return known
 
-    def _worded(self, frame: FrameType) -> str:
+    def _format(self, frame: FrameType) -> str:
         code, key = frame.f_code, (id(frame.f_code), frame.f_lasti)
         if key not in self._frames:
             is_own = code.co_filename.startswith(_OWN_FOLDER)

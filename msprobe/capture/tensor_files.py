@@ -37,7 +37,7 @@ class TensorFiles:
         self._stored: dict[tuple[Hashable, bytes], Path] = {}
 
     def save(self, row: str, snapshot: Snapshot) -> str:
-        """Returns the file's name. Raises what writing an earlier file raised."""
+        """Queue a tensor for writing, and return its file's name. Raises what writing an earlier file raised."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting_bytes < MAX_WAITING_BYTES)
             self._raise_failure()
@@ -60,7 +60,7 @@ class TensorFiles:
             raise self._failure
 
     def _free_name(self, row: str) -> str:
-        """The keys of a model's dictionaries are part of row names, and may be anything."""
+        """Return a safe and unused file name. Row names hold the model's dictionary keys, which may be anything."""
         stem = _UNSAFE.sub("_", row)
         if len(raw := stem.encode()) > _MAX_STEM_BYTES:
             stem = f"{raw[:100].decode(errors='ignore')}~{zlib.crc32(raw):08x}~{raw[-120:].decode(errors='ignore')}"
@@ -90,9 +90,9 @@ class TensorFiles:
         path, key = self._folder / name, (snapshot.layout, hashlib.sha256(snapshot.content).digest())
         if not self._stored:
             self._folder.mkdir(exist_ok=True)
-        if twin := self._stored.get(key):
+        if equal_file := self._stored.get(key):
             with contextlib.suppress(OSError):  # a file system without links, or a file with too many
-                return os.link(twin, path)
+                return os.link(equal_file, path)
         try:
             with path.open("xb") as file:
                 snapshot.write(file)

@@ -1,15 +1,16 @@
-"""The JSON for a call's arguments and results, in the original's shapes, as far as frameworks agree on them."""
+"""The JSON for a call's arguments and results, in mindstudio-probe's format, as far as frameworks agree on them."""
 
 import dataclasses
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from msprobe.capture.step import KeepTensor, PendingRecord
+from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.sample import SIZE
 from msprobe.dump.write.journal import with_text
@@ -26,13 +27,10 @@ class ValueTree(ABC):
     def tensor(self, tensor: Any, row: str, keep: KeepTensor | None) -> Any: ...
 
     @abstractmethod
-    def _other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
-        """For all that is no tensor, no plain Python value and no container."""
+    def _describe_other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
+        """Describe a value that is no tensor, no plain Python value and no container."""
 
-    def describe(self, value: object, row: str, record: PendingRecord) -> Any:
-        return self._any(value, row, record, ())
-
-    def _traced(self, tensor: Any, row: str, record: PendingRecord) -> Any:
+    def _describe_with_source(self, tensor: Any, row: str, record: PendingRecord) -> Any:
         """Describe a tensor, with its source where the record has sources."""
         leaf = self.tensor(tensor, row, record.keep)
         if record.trace is None:
@@ -46,26 +44,26 @@ class ValueTree(ABC):
         leaf = with_text(leaf, "source", source)
         return with_text(leaf, "kept_source", kept_source) if kept_source else leaf
 
-    def _any(self, value: Any, row: str, record: PendingRecord, enclosing: tuple[int, ...]) -> Any:
+    def describe(self, value: Any, row: str, record: PendingRecord, enclosing: tuple[int, ...] = ()) -> Any:
         if isinstance(value, self.tensor_type):
-            return self._traced(value, row, record)
+            return self._describe_with_source(value, row, record)
         if value is None:
             return None
         if type(value) in _PLAIN:
             return {"type": type(value).__name__, "value": value}
         members = members_of(value)
         if members is None:
-            return self._other(value, row, record)
+            return self._describe_other(value, row, record)
         if len(enclosing) >= _MAX_DEPTH or id(value) in enclosing:
             return None
         enclosing += (id(value),)
         if isinstance(members, _SEQUENCES):
-            return [self._any(item, f"{row}.{index}", record, enclosing) for index, item in enumerate(members)]
-        return {str(key): self._any(item, f"{row}.{key}", record, enclosing) for key, item in members.items()}
+            return [self.describe(item, f"{row}.{index}", record, enclosing) for index, item in enumerate(members)]
+        return {str(key): self.describe(item, f"{row}.{key}", record, enclosing) for key, item in members.items()}
 
 
 def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | None:
-    """None for anything but a container."""
+    """Return a container's items, by name where they have names, or None for anything else."""
     if type(value) in _SEQUENCES:
         return value  # type: ignore[no-any-return]
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -76,6 +74,7 @@ def members_of(value: Any) -> Mapping[Any, Any] | list[Any] | tuple[Any, ...] | 
 
 
 def instances_in(kind: type, value: Any, depth: int = 0) -> list[Any]:
+    """Return the values of one type that nested containers hold."""
     if isinstance(value, kind):
         return [value]
     members = None if value is None or type(value) in _PLAIN or depth >= 8 else members_of(value)
@@ -92,7 +91,7 @@ def instances_in(kind: type, value: Any, depth: int = 0) -> list[Any]:
 def python_constant(value: Any) -> dict[str, Any] | None:
     match value:
         case slice():
-            return {"type": "slice", "value": [_bound(end) for end in (value.start, value.stop, value.step)]}
+            return {"type": "slice", "value": [_slice_bound(end) for end in (value.start, value.stop, value.step)]}
         case np.generic() if value.dtype.kind in "biuf" and value.itemsize <= 8:
             return {"type": type(value).__name__, "value": value.item()}
         case complex():
@@ -100,9 +99,9 @@ def python_constant(value: Any) -> dict[str, Any] | None:
     return {"type": "ellipsis", "value": "..."} if value is Ellipsis else None
 
 
-def fill_in(leaf: dict[str, Any], profile: sketch.TensorStatistics, element: type, is_wide: bool) -> None:
-    """`element` is `float`, `int` or `bool`. Floats are wide from 8 bytes up."""
-    high, low, mean, norm, nan, positive_inf, negative_inf, masked, lowest, buckets, weighted, lows, sample = profile
+def fill_in(leaf: dict[str, Any], numbers: sketch.TensorStatistics, element: type, is_wide: bool) -> None:
+    """Add statistics to a tensor's JSON. `element` is `float`, `int` or `bool`; floats are wide from 8 bytes up."""
+    high, low, mean, norm, nan, positive_inf, negative_inf, masked, lowest, buckets, weighted, lows, sample = numbers
     elements, is_wide = math.prod(leaf["shape"]), is_wide or element is not float
     if element is float:
         leaf["Max"], leaf["Min"], leaf["Mean"], leaf["Norm"] = high, low, mean, norm if leaf["shape"] else mean
@@ -127,11 +126,19 @@ def fill_in(leaf: dict[str, Any], profile: sketch.TensorStatistics, element: typ
         leaf["sample"] = sample.hex()
 
 
+def apply_slices(array: Any, slices: Sequence[Slice]) -> Any:
+    """Return the part of a tensor or an array that the config's `slice` selects."""
+    for cut in slices:
+        if -array.ndim <= cut.dim < array.ndim and cut.size in (None, array.shape[cut.dim]):
+            array = array[(slice(None),) * (cut.dim % array.ndim) + (slice(cut.begin, cut.end),)]
+    return array
+
+
 def checksum(summary_mode: str, content: memoryview) -> str | int:
     if summary_mode != "xor":
         return f"{zlib.crc32(content):08x}"
     return int(np.bitwise_xor.reduce(np.frombuffer(bytes(content) + bytes(-content.nbytes % 8), np.int64)))
 
 
-def _bound(end: object) -> int | None:
+def _slice_bound(end: object) -> int | None:
     return int(end) if isinstance(end, int | np.integer) else None  # reading a tensor would wait for its device

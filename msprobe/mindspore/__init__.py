@@ -1,4 +1,4 @@
-"""The import paths that users of the original know. Importing them does not import MindSpore."""
+"""The import paths that users of mindstudio-probe know. Importing them does not import MindSpore."""
 
 from msprobe.mindspore.debugger import PrecisionDebugger, seed_all
 

@@ -22,7 +22,7 @@ class PrecisionDebugger(Debugger):
             debugger.step()
 
     There is one in a process, so the methods may be called on the class as well. `task`, `dump_path`, `level` and
-    `step` beat the file.
+    `step` override the file.
     """
 
     _framework = "pytorch"

@@ -58,7 +58,7 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
 
 
 def _draws(module: object, generator: type) -> list[str]:
-    """The functions of a module that are methods of its hidden generator."""
+    """Return the names of a module's functions that are methods of its hidden generator."""
     methods = [name for name, value in vars(module).items() if isinstance(getattr(value, "__self__", None), generator)]
     return [name for name in methods if name not in _NOT_DRAWS]
 

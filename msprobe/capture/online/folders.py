@@ -1,4 +1,4 @@
-"""Links through a folder that both sides see. Each direction is a row of numbered files, which its reader deletes."""
+"""Links through a folder that both sides see. Each direction is a series of numbered files, deleted once read."""
 
 import io
 import shutil
@@ -48,7 +48,7 @@ class Listener:
 
 
 class _Files(io.RawIOBase):
-    """One direction."""
+    """One direction of a link."""
 
     def __init__(self, folder: Path, stem: str, is_read: bool) -> None:
         self._folder, self._stem, self._is_read = folder, stem, is_read
@@ -79,7 +79,7 @@ class _Files(io.RawIOBase):
         return size
 
     def close(self) -> None:
-        """The side that leaves first takes the folder along, which tells the other."""
+        """Delete the link's folder, which tells the other side that this one has left."""
         if self._is_read and not self.closed:
             shutil.rmtree(self._folder, ignore_errors=True)
         super().close()
@@ -88,7 +88,7 @@ class _Files(io.RawIOBase):
         return self._folder / f"{self._stem}{number}"
 
     def _names(self) -> list[str]:
-        """By listing, since NFS remembers for a while that a name did not exist."""
+        """List the folder. Asking for one name would not do: NFS remembers for a while that it did not exist."""
         return [path.name for path in self._folder.iterdir()]
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:

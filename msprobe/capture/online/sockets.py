@@ -24,7 +24,7 @@ _HOW_TO_MAKE = """make one authority, and with it a certificate for each side:
 
 class Connector:
     def __init__(self, settings: Transport) -> None:
-        self._address, self._context = (settings.host, settings.port), _context(settings, "client")
+        self._address, self._context = (settings.host, settings.port), _tls_context(settings, "client")
 
     def connect(self) -> Link:
         peer, deadline = (
@@ -42,7 +42,7 @@ class Connector:
 
 class Listener:
     def __init__(self, settings: Transport) -> None:
-        self._context = _context(settings, "server")
+        self._context = _tls_context(settings, "server")
         self.place = f"{settings.host}:{settings.port}"
         try:
             family = socket.getaddrinfo(settings.host, settings.port)[0][0]
@@ -52,7 +52,7 @@ class Listener:
         self._socket.settimeout(0.05)
 
     def accept(self) -> Callable[[], Link] | None:
-        """None if nobody is waiting. The handshake is left to the caller's thread, as a stranger may drag it out."""
+        """Return a function that opens the next link, or None. The handshake is left to it, as a peer may be slow."""
         try:
             connection, address = self._socket.accept()
         except (TimeoutError, ConnectionError):
@@ -75,7 +75,7 @@ def _link(connection: socket.socket, context: ssl.SSLContext | None, peer: str) 
         return Link(cast(BinaryIO, connection.makefile("rwb", 1 << 18)), peer)
 
 
-def _context(settings: Transport, side: str) -> ssl.SSLContext | None:
+def _tls_context(settings: Transport, side: str) -> ssl.SSLContext | None:
     if not settings.tls_path:
         if not _is_loopback(settings.host):
             log.warning(

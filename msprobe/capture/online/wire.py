@@ -21,7 +21,7 @@ class LinkError(Exception):
 
 
 def timeout_seconds() -> float:
-    """The seconds of silence after which the other side counts as lost. Each side speaks six times as often."""
+    """Return the silence after which the other side counts as lost. Each side sends six heartbeats in that time."""
     text = os.environ.get(_TIMEOUT_VARIABLE, "120")
     if not (text.isdecimal() and 0 < int(text) < 10**6):
         raise UserError(f"{_TIMEOUT_VARIABLE} is {text!r}", remedy="give a number of seconds")
@@ -29,7 +29,7 @@ def timeout_seconds() -> float:
 
 
 class Link:
-    """Each method may raise `LinkError`."""
+    """A connection to the other side. Each method may raise `LinkError`."""
 
     def __init__(self, stream: BinaryIO, peer: str) -> None:
         self.peer, self._stream = peer, stream
@@ -37,14 +37,14 @@ class Link:
     def send(self, header: Header, payload: bytes | memoryview = b"", flush: bool = False) -> None:
         text = json.dumps(header).encode()
         _require_sizes(len(text), len(payload))
-        with self._losses():
+        with self._as_link_errors():
             self._stream.write(_LEAD.pack(_MAGIC, len(text), len(payload)) + text)
             self._stream.write(payload)
             if flush:
                 self._stream.flush()
 
     def receive(self) -> tuple[Header, bytes]:
-        """The next message that is more than a sign of life."""
+        """Return the next message that is not a heartbeat."""
         while True:
             magic, header_size, payload_size = _LEAD.unpack(self._read(_LEAD.size))
             if magic != _MAGIC:
@@ -71,14 +71,14 @@ class Link:
             self._stream.close()
 
     def _read(self, size: int) -> bytes:
-        with self._losses():
+        with self._as_link_errors():
             data = self._stream.read(size)
         if len(data) < size:
             raise LinkError(f"{self.peer} closed the connection")
         return data
 
     @contextmanager
-    def _losses(self) -> Iterator[None]:
+    def _as_link_errors(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError:

@@ -24,7 +24,7 @@ class Anomaly(NamedTuple):
 
     @property
     def is_minus_inf(self) -> bool:
-        """Whether it is only -inf, which is often meant: the logarithm of zero, in a mask or a bucket's number."""
+        """Say whether it is only -inf, which is often meant: the logarithm of zero, in a mask or a bucket's number."""
         return self.origin.kinds is MINUS_INF
 
 

@@ -46,9 +46,8 @@ def is_shared_nan(row: Row) -> bool:
         return False
     count = math.prod(bench.shape)
     if target.sketch and bench.sketch:
-        return bool(bench.sketch.nan or bench.sketch.positive_inf) and sum(bench.sketch[1:4]) >= count * (
-            2 if _is_complex(bench) else 1
-        )
+        reals = 2 * count if dtype_of(bench).kind == "complex" else count
+        return bool(bench.sketch.nan or bench.sketch.positive_inf) and sum(bench.sketch[1:4]) >= reals
     has_nan = all(isinstance(tensor.max, float) and math.isnan(tensor.max) for tensor in (target, bench))
     if not deviation.estimated:  # a tensor of nothing but -inf is a mask
         return (has_nan or bench.max == math.inf) and deviation.bench_nonfinite >= count
@@ -92,7 +91,3 @@ def _computes_from_tensors(pair: CallPair) -> bool:
 def _float_outputs(pair: CallPair) -> list[Row]:
     rows = (row for row in pair.rows if row.target.role is Role.OUTPUT and row.bench)
     return [row for row in rows if type(row.target.content) is Tensor and not dtype_of(row.target.content).is_exact]
-
-
-def _is_complex(tensor: Tensor) -> bool:
-    return dtype_of(tensor).kind == "complex"

@@ -17,7 +17,7 @@ def ms_compare_distributed(
 
 
 def ms_graph_compare(inputs: Mapping[str, Any] | Namespace, outputs: PathLike | None = None) -> None:
-    """Takes an `input.json` dictionary and the output folder, or as in 26.x the parsed arguments alone."""
+    """Compare two graph dumps, given an `input.json` dictionary and a folder, or as in 26.x the parsed arguments."""
     from msprobe.original_calls import compare_as_v8, compare_as_v26
 
     if isinstance(inputs, Mapping):
@@ -32,7 +32,7 @@ def ms_graph_compare(inputs: Mapping[str, Any] | Namespace, outputs: PathLike | 
 
 
 def _numbers(given: object) -> object:
-    """26.x takes `"0,1"`. Anything else is left for the check that `input.json` gets."""
+    """Parse the `"0,1"` that 26.x takes. Anything else is left for the check that `input.json` gets."""
     if isinstance(given, str):
         return [int(word) if word.strip().isdecimal() else word for word in given.split(",") if word.strip()]
     return given

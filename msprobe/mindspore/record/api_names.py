@@ -25,7 +25,6 @@ _AS_IN_PYTORCH |= {"dense": "linear", "mat_mul": "matmul", "batch_mat_mul": "bmm
 
 class Api(NamedTuple):
     owner: Any
-    attribute: str
     prefix: str
     name: str
     risk: Risk | None  # None for one that is never recorded
@@ -36,23 +35,21 @@ def functions() -> list[Api]:
     mint = mindspore.mint
     spaces = (("Functional", mindspore.ops), ("Mint", mint), ("MintFunctional", mint.nn.functional))
     found = [
-        Api(space, name, prefix, name, _risk(name))
+        Api(space, prefix, name, _risk(name))
         for prefix, space in spaces
         for name, function in list(vars(space).items())
         if inspect.isroutine(function) and not name.startswith("_")
     ]
     for name in dir(mindspore.Tensor):
         method = inspect.getattr_static(mindspore.Tensor, name)
-        is_bound = (
-            callable(method) and not isinstance(method, staticmethod | classmethod) and hasattr(method, "__get__")
-        )
-        if is_bound and (not name.startswith("_") or _OPERATORS.fullmatch(name)):
-            found.append(Api(mindspore.Tensor, name, "Tensor", name, _risk(name)))
+        is_bound = hasattr(method, "__get__") and not isinstance(method, staticmethod | classmethod)
+        if callable(method) and is_bound and (not name.startswith("_") or _OPERATORS.fullmatch(name)):
+            found.append(Api(mindspore.Tensor, "Tensor", name, _risk(name)))
     return found
 
 
 def primitive_classes(base: type = mindspore.ops.Primitive) -> Iterator[type]:
-    """Those with a `__call__` of their own."""
+    """Yield the primitive classes that have a `__call__` of their own."""
     if "__call__" in vars(base):
         yield base
     subclasses: list[type] = base.__subclasses__()
@@ -62,7 +59,7 @@ def primitive_classes(base: type = mindspore.ops.Primitive) -> Iterator[type]:
 
 @cache
 def primitive_name(class_name: str) -> tuple[str, Risk | None]:
-    """As a function would be called, for a primitive that is no cell's attribute."""
+    """Return a primitive class's name in snake case, and its risk."""
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
     return name, _risk(re.sub(r"_(ext|view|ext_view)$", "", name))
 

@@ -32,6 +32,7 @@ class Gradients:
         self._of_parameters: dict[str, tuple[CallId, PendingRecord | None, dict[str, Any]]] = {}
 
     def watch(self, call: CallId, inputs: Inputs, results: Sequence[Any]) -> None:
+        """Hook the nodes by which gradients enter and leave a call that has just run."""
         outputs = [(node, tensor._output_index) for tensor in results if (node := tensor._grad_node) is not None]
         backward, seen, nodes = _Backward(call, len(outputs), inputs.count), set(), []
         for slot, (node, index) in enumerate(outputs):
@@ -61,7 +62,7 @@ class Gradients:
                 self._handles[call.operator, name] = parameters[name].register_hook(_as_function(hook))
 
     def close_all(self) -> None:
-        """MindSpore leaves out the nodes from which no wanted gradient comes."""
+        """Close the records that are still open. MindSpore skips the nodes from which no wanted gradient comes."""
         for backward in list(self._begun.values()):
             self._close(backward)
         for operator in list(self._of_parameters):
@@ -127,5 +128,5 @@ class _Backward:
 
 
 def _as_function(hook: Callable[[Any], None]) -> Callable[[Any], None]:
-    """A tensor's hook must be a plain function."""
+    """Wrap a callable in a plain function, which a tensor's hook must be."""
     return lambda gradient: hook(gradient)

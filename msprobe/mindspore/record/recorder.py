@@ -89,7 +89,7 @@ class Recorder:
             for api in api_names.functions():
                 operator = f"{api.prefix}.{api.name}" if self._wants(api.name, api.risk) else None
                 if api.risk is not None:
-                    self._replaced.wrap(api.owner, api.attribute, functools.partial(self._api_wrapper, operator))
+                    self._replaced.wrap(api.owner, api.name, functools.partial(self._api_wrapper, operator))
             for kind in api_names.primitive_classes():
                 self._replaced.wrap(kind, "__call__", self._primitive_wrapper)
 
@@ -99,7 +99,7 @@ class Recorder:
         return risk is not None and risk >= self._risk
 
     def _api_wrapper(self, operator: str | None, function: Function) -> Function:
-        """With None, it only hides the primitives that the function calls."""
+        """Wrap a function so that it is recorded as `operator`. With None, only hide the primitives that it calls."""
 
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -150,7 +150,7 @@ class Recorder:
         return wrapper
 
     def _record(self, operator: str, function: Function, arguments: Any, parameters: Mapping[str, Any] | None) -> Any:
-        """`parameters` are given for a cell."""
+        """Run a call and record it. `parameters` are None for an API call."""
         position, (args, kwargs) = self._position, arguments
         enclosing, call = position.cell, self._step.identify(operator, position.cell)
         begun: list[tuple[PendingRecord | None, Inputs | None]] = []
@@ -187,7 +187,7 @@ class Recorder:
             self._gradients.watch_parameters(call, parameters or {})
 
     def _run(self, work: Function, *args: Any) -> None:
-        """It never breaks the training."""
+        """Do the recorder's own work, unrecorded. An error in it ends the recording, and not the training."""
         if self._step.is_on and self._is_in_range:
             self._position.hidden += 1
             try:

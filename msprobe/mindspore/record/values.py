@@ -9,7 +9,7 @@ import numpy as np
 
 from msprobe.capture.step import KeepTensor, PendingRecord
 from msprobe.capture.tensor_files import Snapshot
-from msprobe.capture.values import ValueTree, checksum, fill_in, instances_in, python_constant
+from msprobe.capture.values import ValueTree, apply_slices, checksum, fill_in, instances_in, python_constant
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.numpy_sketch import statistics_of_array
@@ -28,9 +28,7 @@ class ValueDescriber(ValueTree):
     def tensor(self, tensor: Any, row: str, keep: KeepTensor | None) -> dict[str, Any]:
         with mindspore._no_grad():  # MindSpore hands bfloat16 to NumPy only in some versions of the two
             array = (tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy()
-        for cut in self.slices:
-            if -array.ndim <= cut.dim < array.ndim and cut.size in (None, array.shape[cut.dim]):
-                array = array[(slice(None),) * (cut.dim % array.ndim) + (slice(cut.begin, cut.end),)]
+        array = apply_slices(array, self.slices)
         leaf: dict[str, Any] = {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": list(array.shape)}
         leaf |= dict.fromkeys(("Max", "Min", "Mean", "Norm"))
         if array.dtype.kind not in "biufc":
@@ -40,8 +38,8 @@ class ValueDescriber(ValueTree):
         content = flat.view(np.uint8).data
         if flat.size:
             reals = flat.view(flat.real.dtype)
-            profile = statistics_of_array(reals, _sample(array, tensor.dtype == mindspore.bfloat16))
-            fill_in(leaf, profile, _ELEMENTS.get(reals.dtype.kind, float), is_wide=reals.itemsize > 4)
+            statistics = statistics_of_array(reals, _sample(array, tensor.dtype == mindspore.bfloat16))
+            fill_in(leaf, statistics, _ELEMENTS.get(reals.dtype.kind, float), is_wide=reals.itemsize > 4)
         if self._summary_mode in ("md5", "xor"):
             leaf["md5"] = checksum(self._summary_mode, content)
         if keep:
@@ -54,7 +52,7 @@ class ValueDescriber(ValueTree):
     def fetch(self) -> None:
         """Nothing is left on the device."""
 
-    def _other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
+    def _describe_other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
         is_dtype = isinstance(value, mindspore.dtype.Type)
         return {"type": "mindspore.dtype", "value": str(value)} if is_dtype else python_constant(value)
 

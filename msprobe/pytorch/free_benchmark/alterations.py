@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from msprobe.pytorch.record.spelling import Arguments
+from msprobe.pytorch.record.as_typed import Arguments
 from msprobe.pytorch.record.values import tensors_in
 
 NOISE = {torch.bfloat16: 1e-4, torch.float16: 1e-6, torch.float32: 1e-8, torch.float64: 1e-16}

@@ -15,7 +15,7 @@ from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, NOISE, ma
 from msprobe.pytorch.free_benchmark.consistency import FLIPPED, agrees_with_cpu, default_threshold, ratio_of
 from msprobe.pytorch.free_benchmark.preheat import Preheat
 from msprobe.pytorch.free_benchmark.reruns import Rerun
-from msprobe.pytorch.record.spelling import Arguments
+from msprobe.pytorch.record.as_typed import Arguments
 from msprobe.pytorch.record.values import tensors_in
 
 log = logging.getLogger("msprobe")

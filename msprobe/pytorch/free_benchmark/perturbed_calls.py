@@ -16,10 +16,10 @@ from msprobe.pytorch.free_benchmark.checker import Checks, Inconsistency
 from msprobe.pytorch.free_benchmark.preheat import Preheat
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_names import Api, Handling
+from msprobe.pytorch.record.as_typed import NEGATION, find_caller, typed_operator
 from msprobe.pytorch.record.control import TorchControl
 from msprobe.pytorch.record.function_mode import QuietMode
 from msprobe.pytorch.record.observer import is_in_backward
-from msprobe.pytorch.record.spelling import NEGATION, find_caller, typed_operator
 from msprobe.pytorch.record.tensors import is_batched
 from msprobe.pytorch.record.values import tensors_in
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import _pop_mode
 
 from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, altered, copied
-from msprobe.pytorch.record.spelling import Arguments
+from msprobe.pytorch.record.as_typed import Arguments
 from msprobe.pytorch.record.values import tensors_in
 
 

@@ -11,6 +11,7 @@ from msprobe.dump.model import OPTIMIZER_OMISSION, UNINITIALIZED
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_names import Api, Handling
+from msprobe.pytorch.record.as_typed import NEGATION, Arguments, find_caller, typed_arguments, typed_operator
 from msprobe.pytorch.record.collectives import Collectives
 from msprobe.pytorch.record.custom_functions import watch_custom_functions
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
@@ -18,13 +19,12 @@ from msprobe.pytorch.record.function_mode import QuietMode
 from msprobe.pytorch.record.gradients import next_node_number
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.sources import address_of, version_of
-from msprobe.pytorch.record.spelling import NEGATION, Arguments, find_caller, typed_arguments, typed_operator
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import Write, effects_of, with_written
 
 _UNSEEN: Any = object()
 # They make placeholders, the first gradient, and seeds for workers, none of which is the model's work.
-_SCAFFOLDING = ("torch.autograd", "torch.utils.checkpoint", "torch.utils.data.dataloader", "torch.utils.data.sampler")
+_NOT_THE_MODEL = ("torch.autograd", "torch.utils.checkpoint", "torch.utils.data.dataloader", "torch.utils.data.sampler")
 
 
 class _Begun(NamedTuple):
@@ -63,16 +63,17 @@ class ApiCalls(QuietMode):
             return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
         first_node = next_node_number()
         result = func(*args, **kwargs)
-        self._observer.run(self._follow, api, func, (args, kwargs), result, first_node)
+        self._observer.run(self._after_call, api, func, (args, kwargs), result, first_node)
         return result
 
     def wanted(self, function: Any) -> Api | None:
+        """Return how a function is named and handled, or None if it needs nothing at this risk level."""
         api = api_names.identify(function, self._namespaces)
         return api and api_names.at_risk_level(api, self._risk)
 
     @compiled.never_compiled
     def call_wrapped(self, api: Api, function: Callable[..., Any], arguments: Arguments) -> Any:
-        """For a function that no mode sees, and so has been wrapped."""
+        """Run and record a function that no mode sees, and that has therefore been wrapped."""
         if self._observer.position.hidden or not self._observer.is_on or compiled.is_running():
             return function(*arguments[0], **arguments[1])
         return self._record(api, function, arguments, sys._getframe(2), is_typed=True)
@@ -92,7 +93,7 @@ class ApiCalls(QuietMode):
             observer.position.hidden -= 1
         if forward and api.handling is Handling.COLLECTIVE:
             typed = arguments if is_typed else typed_arguments(api, function, arguments, caller)
-            observer.run(self.collectives.launched, api, forward, typed, result)
+            observer.run(self.collectives.end_or_await, api, forward, typed, result)
         elif begun:
             observer.run(self._end, begun, result, not is_typed)
         return result
@@ -101,11 +102,11 @@ class ApiCalls(QuietMode):
         operator = f"{api.prefix}.{api.name}" if is_typed else typed_operator(api, arguments[0], caller)
         if operator == NEGATION and self._risk is not Risk.ALL:
             return None
-        if api.is_added and _module_of(caller) in _SCAFFOLDING:
+        if api.is_added and _module_of(caller) in _NOT_THE_MODEL:
             return None
         args, kwargs = arguments if is_typed else typed_arguments(api, function, arguments, caller)
         if api.handling is Handling.COLLECTIVE:
-            sent = self.collectives.sent(api, args, kwargs)
+            sent = self.collectives.sent_arguments(api, args, kwargs)
             return _Begun(Forward.begin(self._observer, operator, *sent, caller, None), (), ())
         inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
         writes, only_filled, names = effects_of(api, function, *arguments)
@@ -125,7 +126,7 @@ class ApiCalls(QuietMode):
                 writes = [*writes, Write(tensor)]
         forward.end(with_written(result, writes) if writes else result, writes=writes)
 
-    def _follow(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
+    def _after_call(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
         """Deal with a call that needed nothing before it ran."""
         sources = self._observer.sources
         if api.handling is Handling.RECORD_IF_NEW:
@@ -173,12 +174,12 @@ def _is_from_outside(api: Api, arguments: Arguments) -> bool:
     """Say whether this is `torch.tensor` of a list or an array. A record of it would have a row for each element."""
     if api.name not in api_names.FROM_DATA:
         return False
-    data = [*arguments[0], *arguments[1].values()][api.prefix == "Tensor"]
+    data = [*arguments[0], *arguments[1].values()][1 if api.prefix == "Tensor" else 0]
     return not isinstance(data, torch.Tensor | int | float)
 
 
 def _is_inside_a_kernel() -> bool:
-    """Dispatch modes and tensor subclasses run Python code for an autograd node's operators. It is part of the node."""
+    """Say whether `__torch_dispatch__` is on the stack. The Python code that it runs is part of one operator."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back

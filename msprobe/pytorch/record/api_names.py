@@ -1,6 +1,6 @@
-"""What a PyTorch function is called in a dump, and whether it is recorded, as in version 26.2 of the original.
+"""What a PyTorch function is called in a dump, and whether it is recorded, as in mindstudio-probe 26.2.
 
-Beyond the original's list, everything that computes is recorded: `rms_norm`, `torch.fft`, `torch.special` and more.
+Beyond its list, everything that computes is recorded: `rms_norm`, `torch.fft`, `torch.special` and more.
 At the risk level `ALL`, so is everything else that writes values.
 """
 
@@ -67,14 +67,14 @@ _NAMESPACE_PREFIXES = {"aten": "Aten", "npu": "NPU", "mindspeed": "MindSpeed"}
 
 
 def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
-    """None for a function that is never recorded."""
+    """Return a function's name, risk and handling, or None if it is never recorded."""
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         packet: Any = getattr(function, "overloadpacket", function)
         namespace, _, name = packet._qualified_op_name.partition("::")
         prefix = _NAMESPACE_PREFIXES.get(namespace, namespace)
         if namespace in listed_namespaces or not (namespace in _SILENT_NAMESPACES or namespace in ("aten", "prims")):
             return Api(prefix, name, Risk.CORE, is_custom=True)
-        api = _filtered(prefix, name) if namespace == "aten" else None
+        api = _api_by_name(prefix, name) if namespace == "aten" else None
         return api and api._replace(risk=Risk.ALL, is_added=True, is_custom=True)
     function = _unwrapped(function)
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
@@ -85,15 +85,15 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
     if module == "torch.distributed.distributed_c10d" and name in COLLECTIVES:
         return collective(name)
     if module == "torch._tensor" or getattr(function, "__objclass__", None) in torch.Tensor.__mro__:
-        return _added("Tensor", name) if name == "clone" else _filtered("Tensor", name)
+        return _added_api("Tensor", name) if name == "clone" else _api_by_name("Tensor", name)
     if known := _public_names().get(id(function)):
-        return _filtered(*known)
+        return _api_by_name(*known)
     if re.fullmatch(r"_foreach_\w+_|_fused_(adam|adagrad|sgd)_", name):
         return Api("Torch", name, Risk.FOCUS, Handling.MULTI_TENSOR)
     if module == "torch.nn.init":
         return Api("Torch", name, Risk.CORE, Handling.END_SOURCES)
     if module == "torch._C._nn" or (module == "torch" and inspect.isbuiltin(function)):
-        return _filtered("Torch", name) if name.startswith("_") else _added("Torch", name)
+        return _api_by_name("Torch", name) if name.startswith("_") else _added_api("Torch", name)
     return None
 
 
@@ -114,25 +114,26 @@ def collective(name: str) -> Api:
 
 
 def is_also_in_torch(api: Api) -> bool:
-    """`F.conv2d` and `torch.conv2d` are one object."""
+    """Say whether a function of `F` is the same object in `torch`, as `conv2d` is."""
     return api.prefix == "Functional" and vars(torch).get(api.name) is vars(torch.nn.functional).get(api.name)
 
 
-def _filtered(prefix: str, name: str) -> Api | None:
+def _api_by_name(prefix: str, name: str) -> Api | None:
+    """Return the API of this name, or None if it writes no values."""
     is_private = name.startswith("_") and name not in _PRIVATE
     if not is_private and (risk := risk_of(name)) is not None:
         return Api(prefix, name, risk)
     if name in _ALLOCATORS:
         return Api(prefix, name, Risk.CORE, Handling.ALLOCATE)
     if name in _ADDED or name in _MAY_COPY or name.endswith("_copy"):
-        return _added(prefix, name)
+        return _added_api(prefix, name)
     if is_private and prefix != "Tensor" and not _NO_KERNEL.fullmatch(name):  # such as `_grouped_mm` and `_scaled_mm`
         handling = Handling.RECORD if name.endswith("_") else Handling.RECORD_IF_NEW
-        return _added(prefix, name)._replace(handling=handling)
+        return _added_api(prefix, name)._replace(handling=handling)
     return None
 
 
-def _added(prefix: str, name: str) -> Api:
+def _added_api(prefix: str, name: str) -> Api:
     return Api(prefix, name, Risk.ALL, is_added=True)
 
 
@@ -142,7 +143,7 @@ def _unwrapped(function: Any) -> Any:
 
 @cache
 def _public_names() -> dict[int, tuple[str, str]]:
-    """By id, since built-ins that share their C function, as `mm` and `spmm` do, are equal."""
+    """Return prefixes and names by id, since built-ins that share a C function, like `mm` and `spmm`, are equal."""
     names: dict[int, tuple[str, str]] = {}
     for space, prefix, lead in (
         (torch.fft, "Torch", "fft_"),

@@ -1,28 +1,20 @@
 """`torch.distributed` calls. Their results are their arguments, read again once the data has arrived."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from msprobe.pytorch.record.api_names import Api
+from msprobe.pytorch.record.as_typed import Arguments
 from msprobe.pytorch.record.forward import Forward
 from msprobe.pytorch.record.observer import Observer
-from msprobe.pytorch.record.spelling import Arguments
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import Write
 
-# Their first argument only receives, and holds leftovers until then.
-_RECEIVE_FIRST = (
-    "all_gather",
-    "_all_gather",
-    "all_to_all",
-    "reduce_scatter",
-    "_reduce_scatter",
-    "recv",
-    "irecv",
-    "scatter",
-)
+# Their first argument only receives, and is uninitialized until then.
+_RECEIVE_FIRST = re.compile(r"_?all_gather|all_to_all|_?reduce_scatter|i?recv|scatter")
 _RECEIVING_KEYWORDS = ("output", "output_tensor", "output_tensor_list", "tensor_list", "gather_list")
 
 
@@ -38,9 +30,9 @@ class Collectives:
         self._observer = observer
         self._in_flight: list[_InFlight] = []
 
-    def sent(self, api: Api, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """The arguments, with None for those that only receive."""
-        receiving = 0 if api.name.startswith(_RECEIVE_FIRST) else 1 if api.name == "gather" else None
+    def sent_arguments(self, api: Api, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Return the arguments, with None for those that only receive."""
+        receiving = 0 if _RECEIVE_FIRST.match(api.name) else 1 if api.name == "gather" else None
         keywords = (*_RECEIVING_KEYWORDS, *(["tensor"] if api.name in ("recv", "irecv", "scatter") else []))
         if api.name == "broadcast" and not _is_source(*args, **kwargs):
             receiving, keywords = 0, ("tensor",)
@@ -51,7 +43,8 @@ class Collectives:
             {key: None if key in keywords else value for key, value in kwargs.items()},
         )
 
-    def launched(self, api: Api, forward: Forward, arguments: Arguments, returned: object) -> None:
+    def end_or_await(self, api: Api, forward: Forward, arguments: Arguments, returned: object) -> None:
+        """End the record of a call that has returned, or leave that to `wait()` if it is asynchronous."""
         results = [*arguments[0], *arguments[1].values()]
         writes = self._writes(api, arguments)
         works = [work for work in (returned if isinstance(returned, list) else [returned]) if hasattr(work, "wait")]
@@ -61,17 +54,17 @@ class Collectives:
             forward.end(results, writes=writes)
 
     def waiting_wrapper(self, wait: Callable[..., Any]) -> Callable[..., Any]:
-        """For `Work.wait`: there is no hook for it, and only after it may the buffers be read."""
+        """Wrap `Work.wait`. There is no hook for it, and only after it may the buffers be read."""
 
         def wait_and_record(work: "dist.Work", *args: Any, **kwargs: Any) -> Any:
             outcome = wait(work, *args, **kwargs)
-            self._observer.run(self._arrived, work)
+            self._observer.run(self._after_wait, work)
             return outcome
 
         return wait_and_record
 
-    def land(self) -> None:
-        """At the end of a recording. A call that nobody has waited for has no result to show."""
+    def close_unawaited(self) -> None:
+        """Close the records of the calls that nobody has waited for. They have no results to show."""
         in_flight, self._in_flight = self._in_flight, []
         for forward, _, writes, _ in in_flight:
             self._observer.sources.end(write.tensor for write in writes)
@@ -84,11 +77,11 @@ class Collectives:
             return [Write(operation.tensor) for operation in operations if operation.op.__name__ == "irecv"]
         if api.name in ("all_reduce", "reduce"):
             return [Write(tensor) for tensor in tensors_in(arguments)]
-        args, kwargs = self.sent(api, *arguments)
+        args, kwargs = self.sent_arguments(api, *arguments)
         pairs = zip([*arguments[0], *arguments[1].values()], [*args, *kwargs.values()], strict=True)
         return [Write(tensor) for given, sent in pairs if sent is None for tensor in tensors_in(given)]
 
-    def _arrived(self, work: object) -> None:
+    def _after_wait(self, work: object) -> None:
         for call in list(self._in_flight):
             call.works[:] = [other for other in call.works if other is not work]
             if not call.works:
@@ -99,5 +92,5 @@ class Collectives:
 def _is_source(
     tensor: Any = None, src: Any = None, group: Any = None, async_op: Any = None, group_src: Any = None, **_: Any
 ) -> bool:
-    """It takes the arguments of `broadcast`."""
+    """Say whether this rank is the one that sends, given the arguments of `broadcast`."""
     return bool(dist.get_rank() == src if group_src is None else dist.get_rank(group) == group_src)

@@ -17,7 +17,7 @@ is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) o
 
 
 def never_compiled(hook: Function) -> Function:
-    """Between two graphs, Dynamo would compile a hook by itself, and with it the one operator that the hook runs."""
+    """Make Dynamo skip a hook. Between two graphs it would compile the hook, and with it the operator that it runs."""
     if hasattr(_eval_frame, "set_code_exec_strategy"):
         actions = _eval_frame._FrameAction
         _eval_frame.set_code_exec_strategy(hook.__code__, _eval_frame._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
@@ -28,6 +28,7 @@ def never_compiled(hook: Function) -> Function:
 
 @never_compiled
 def is_running() -> bool:
+    """Say whether the caller is inside compiled or traced code."""
     if torch._C._is_tracing():  # torch.jit.trace would take the recorder's work into its graph
         return True
     frame: FrameType | None = sys._getframe(1) if "torch._dynamo" in sys.modules else None

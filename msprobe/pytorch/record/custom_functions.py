@@ -12,7 +12,7 @@ from msprobe.pytorch.record.values import tensors_in
 
 
 def watch_custom_functions(observer: Observer, roots: Any) -> None:
-    """Called as a backward pass begins, with the tensors that it starts from."""
+    """Hook the custom functions in the graph below `roots`, the tensors that a backward pass is about to start from."""
     if not observer.step.wants_backward:
         return
     unvisited: list[Node] = [tensor.grad_fn for tensor in tensors_in(roots) if tensor.grad_fn]
@@ -27,7 +27,7 @@ def watch_custom_functions(observer: Observer, roots: Any) -> None:
         function = node._forward_cls  # type: ignore[attr-defined]
         if function.__name__ == "CompiledFunction":
             observer.step.omit(compiled.OMISSION)
-        # PyTorch's own are scaffolding: checkpoints, module hooks, FSDP.
+        # PyTorch's own compute nothing of the model: checkpoints, module hooks, FSDP.
         if not function.__module__.startswith("torch.") and "msprobe" not in node.metadata:
             node.metadata["msprobe"] = True
             code = getattr(function.backward, "__code__", None)

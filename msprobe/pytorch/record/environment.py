@@ -34,7 +34,7 @@ def environment() -> dict[str, Any]:
 
 
 def _device() -> str:
-    """Only an accelerator that the script has started is asked: starting one would take memory, and forbid forks."""
+    """Name the accelerator that the script has started, or the CPU. Starting one would take memory and forbid forks."""
     for kind in ("npu", torch._C._get_privateuse1_backend_name(), "cuda", "xpu"):
         backend = getattr(torch, kind, None)
         if backend and getattr(backend, "is_initialized", bool)():

@@ -36,7 +36,7 @@ class Forward(NamedTuple):
         differentiable: Sequence[torch.Tensor] | None,
         argument_names: Sequence[str] = (),
     ) -> "Forward":
-        """`differentiable` are the inputs whose gradients the backward record lists."""
+        """Record a call's inputs. `differentiable` are those whose gradients the backward record lists."""
         step = observer.step
         call = step.identify(operator, observer.position.module)
         record = step.open(call, Phase.FORWARD, caller)
@@ -79,9 +79,9 @@ class Forward(NamedTuple):
             watch_backward(observer, call, inputs, [tensor for tensor in tensors_in(result) if tensor.requires_grad])
 
     def abort(self, error: BaseException | None) -> None:
-        """A call that raised keeps its inputs. Checkpointing ends a recomputation by raising, and that is no event."""
-        is_event = type(error).__name__ != "_StopRecomputationError"
-        self.observer.step.close(self.call, Phase.FORWARD, self.record if is_event else None)
+        """End a call that raised, with its inputs. Checkpointing raises to end a recomputation: that is left out."""
+        is_failure = type(error).__name__ != "_StopRecomputationError"
+        self.observer.step.close(self.call, Phase.FORWARD, self.record if is_failure else None)
 
 
 def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> TraceSource:
@@ -100,7 +100,7 @@ def _result_trace(sources: Sources, own_rows: str, writes: Sequence[Write]) -> T
 
 
 def differentiable_inputs(operator: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """In the order of the gradients that a single autograd node would give, so that devices agree on the slots."""
+    """Return the inputs that can have gradients, in a single autograd node's order, so that devices agree on slots."""
     if operator in ("Functional.batch_norm", "Functional.instance_norm"):  # the running statistics have none
         args = [*args[:1], *args[3:]]
         kwargs = {key: value for key, value in kwargs.items() if not key.startswith("running_")}

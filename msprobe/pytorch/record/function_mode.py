@@ -11,19 +11,19 @@ from torch.overrides import TorchFunctionMode
 
 class QuietMode(TorchFunctionMode):
     def join(self) -> None:
-        """Below all modes but a default device's, so that those can come and go in any order around the recording."""
+        """Enter the stack below all modes but a default device's, so that those can come and go in any order."""
         modes = [mode for mode in _pop_all() if mode is not self]
         index = next((i for i, mode in enumerate(modes) if type(mode).__name__ != "DeviceContext"), len(modes))
         _push_all([*modes[:index], self, *modes[index:]])
 
     def leave(self) -> bool:
-        """Whether it was on this thread's stack."""
+        """Leave this thread's stack, and say whether the mode was on it."""
         modes = _pop_all()
         _push_all([mode for mode in modes if mode is not self])
         return self in modes
 
     def run_inside(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A mode is off while it handles a call. Backward needs it on again, for the forwards that it recomputes."""
+        """Run a call with the mode on again, for backward's recomputations. A mode is off while it handles a call."""
         if any(kind is not torch.Tensor for kind in types):  # a subclass may have its own idea of this call
             return function(*args, **kwargs)
         self.join()
@@ -33,7 +33,7 @@ class QuietMode(TorchFunctionMode):
             self.leave()
 
 
-class _Witness(TorchFunctionMode):
+class _ProbeMode(TorchFunctionMode):
     was_called = False
 
     def __torch_function__(self, *_: Any, **__: Any) -> None:
@@ -42,17 +42,17 @@ class _Witness(TorchFunctionMode):
 
 @cache
 def sees_assignments() -> bool:
-    """In PyTorch 2.1, `a[i] = b` passes every mode by if `b` is a tensor."""
+    """Say whether modes see `a[i] = b`. In PyTorch 2.1 they do not if `b` is a tensor."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         tensor = torch.empty(0, device="cpu")
-    witness = _Witness()
-    with witness, torch._C._DisableTorchDispatch():
+    probe = _ProbeMode()
+    with probe, torch._C._DisableTorchDispatch():
         tensor[:] = tensor
-    return witness.was_called
+    return probe.was_called
 
 
 def _without_dispatch(function: FunctionType) -> FunctionType:
-    """A copy of one of PyTorch's Python functions that does not hand itself to the mode a second time."""
+    """Return a copy of one of PyTorch's Python functions that does not pass itself to the mode a second time."""
     checks = {name: lambda *_: False for name in function.__code__.co_names if name.startswith("has_torch_function")}
     copy = FunctionType(
         function.__code__, function.__globals__ | checks, None, function.__defaults__, function.__closure__
@@ -62,7 +62,7 @@ def _without_dispatch(function: FunctionType) -> FunctionType:
 
 
 def _pop_all() -> list[TorchFunctionMode]:
-    """Bottom first."""
+    """Empty the stack of modes, and return them, bottom first."""
     return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
 
 

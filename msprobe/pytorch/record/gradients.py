@@ -70,7 +70,7 @@ class Inputs:
         self.first_node = next_node_number()
 
     def slot_at(self, node: Node, edge: tuple[Node, int]) -> tuple[int, Window | None] | None:
-        """The input that an edge of one of the call's nodes leads to."""
+        """Return the input that an edge of one of the call's nodes leads to."""
         if (slot := self._edges.get(edge)) is not None:
             return slot, None
         if edge in self._bases and type(node).__name__ == "CopySlices":
@@ -87,7 +87,7 @@ class Inputs:
 
 
 def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
-    """`outputs` and the tensors of `inputs` are in the order of the record's `input` and `output`."""
+    """Hook the nodes of a call that has just run. `outputs` and `inputs` give the order of the record's gradients."""
     live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := _node_of(t)) is not None]
     if not live:
         return
@@ -107,7 +107,7 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
     backward = _Backward(observer, call, len(outputs), inputs.count if exits else 0)
     if not is_module:
         backward.unlike_original = ["output"] if len(outputs) == 1 else ["input", "output"]
-    elif any(map(inputs.has, outputs)):  # there, an input that is handed on takes the later users' gradient too
+    elif any(map(inputs.has, outputs)):  # there, an input that is returned takes the later users' gradient too
         backward.unlike_original = ["output"]
     for slot, tensor, node in live:
         # Where the call uses a result itself, its own share of that gradient cannot be told from the caller's.
@@ -115,11 +115,9 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
             backward.arrivals += 1
             node.register_prehook(partial(backward.arrive, Port(tensor.output_nr, slot)))
             base = tensor._base
-            if (
-                base is not None
-                and (base.grad_fn, base.output_nr) in inner_edges
-                and (window := Window.of(tensor, base))
-            ):
+            if base is None or (base.grad_fn, base.output_nr) not in inner_edges:
+                continue
+            if window := Window.of(tensor, base):
                 base.grad_fn.register_prehook(partial(backward.arrive, Port(base.output_nr, slot, window)))  # type: ignore[union-attr]
     for node, ports in exits.items():
         for port in ports:
@@ -128,7 +126,7 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
 
 
 def watch_node(observer: Observer, call: CallId, node: Node, stack: tuple[str, ...] = ()) -> None:
-    """For a call that is one node, whose gradients are the record as they stand."""
+    """Hook a call that is one node, whose gradients are the record as they stand."""
     node.register_hook(_Backward(observer, call, 0, 0, stack).pass_node)
 
 
@@ -140,7 +138,7 @@ def _node_of(tensor: torch.Tensor) -> Node:
 
 
 def _walk(roots: set[Node], own: range, inputs: Inputs) -> tuple[dict[Node, list[Port]], set[tuple[Node, int]]]:
-    """The call's nodes that hand gradients to its inputs, and the edges between its nodes."""
+    """Return the call's nodes that pass gradients to its inputs, and the edges between its nodes."""
     exits: dict[Node, list[Port]] = {}
     inner_edges = set()
     seen, unvisited = set(roots), list(roots)
@@ -177,13 +175,13 @@ class _Backward:
         self._sums: dict[int, torch.Tensor] = {}
 
     def pass_node(self, leaving: Gradients, arriving: Gradients) -> None:
-        self._observer.run(self._whole, arriving, leaving)
+        self._observer.run(self._record_at_once, arriving, leaving)
 
     def pass_through(self, port: Port, gradients: Gradients) -> None:
-        """For a module that returns its input. This gradient includes that of the input's other users."""
+        """Record a module that returns its input. This gradient includes that of the input's other users."""
         self.unlike_original = ["input", "output"]
         leaving = [gradients[port.index] if slot == port.slot else None for slot in range(self._sizes["output"])]
-        self._observer.run(self._whole, [gradients[port.index]], leaving)
+        self._observer.run(self._record_at_once, [gradients[port.index]], leaving)
 
     def arrive(self, port: Port, gradients: Gradients) -> None:
         self._observer.run(self._arrive, port, gradients[port.index])
@@ -191,7 +189,7 @@ class _Backward:
     def depart(self, ports: list[Port], gradients: Gradients, _arrived: Gradients) -> None:
         self._observer.run(self._depart, ports, gradients)
 
-    def _whole(self, arriving: Gradients, leaving: Gradients) -> None:
+    def _record_at_once(self, arriving: Gradients, leaving: Gradients) -> None:
         self._sizes = {"input": len(arriving), "output": len(leaving)}
         if self._open(at_once=True):
             for side, gradients in (("input", arriving), ("output", leaving)):
@@ -202,9 +200,9 @@ class _Backward:
     def _arrive(self, port: Port, gradient: torch.Tensor | None) -> None:
         if self._open() and gradient is not None and port.slot not in self._arrived:
             self._arrived.add(port.slot)
-            self._put(
-                "input", port.slot, port.window.cut(gradient) if port.window and not is_batched(gradient) else gradient
-            )
+            if port.window and not is_batched(gradient):
+                gradient = port.window.cut(gradient)
+            self._put("input", port.slot, gradient)
             if not self._sizes["output"] and len(self._arrived) == self.arrivals:
                 self._close()
 
@@ -229,9 +227,10 @@ class _Backward:
             self._close()
 
     def _open(self, at_once: bool = False) -> bool:
+        """Begin the record if need be, and say whether it takes gradients in this backward pass."""
         step, this_pass = self._observer.step, torch._C._current_graph_task_id()
         if self._pass is None:
-            self._observer.catch_up(self._call)
+            self._observer.close_postponed(self._call)
             self._pass, self._record = this_pass, step.open(self._call, Phase.BACKWARD)
             if self._record:
                 self._was_wanted = True

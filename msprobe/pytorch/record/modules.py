@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -115,6 +115,7 @@ class ModuleCalls:
         self._stack.calls.append(_Running(module, forward, whole, enclosing, has_left_mode, sys.exc_info()[1], buffers))
 
     def _opaque_prefix(self, module: nn.Module) -> str | None:
+        """Return the prefix under which a module is recorded as one API call, if the calls inside cannot be seen."""
         if self._observer.position.hidden:
             return None
         if compiled.is_compiled(module):
@@ -132,7 +133,7 @@ class ModuleCalls:
         if running.has_left_mode and self._api_calls and observer.step.is_on:
             self._api_calls.join()
         error = sys.exc_info()[1]
-        observer.run(partial(self._end, running, result, None if error is running.earlier_error else error))
+        observer.run(self._end, running, result, None if error is running.earlier_error else error)
 
     def _end(self, running: _Running, result: Any, error: BaseException | None) -> None:
         parameters = {name: value for name, value in running.module._parameters.items() if value is not None}
@@ -158,7 +159,7 @@ def _argument_names(forward: object) -> tuple[str, ...]:
 
 
 def _may_fuse(module: nn.Module) -> bool:
-    """Whether PyTorch may run it as one fused kernel, as it does only while no torch function mode is on."""
+    """Say whether PyTorch may run it as one fused kernel, as it does only while no torch function mode is on."""
     attention = next((inner for inner in module.modules() if isinstance(inner, nn.MultiheadAttention)), None)
     if attention is None or attention.training or not attention.batch_first:
         return False

@@ -35,7 +35,7 @@ class Observer:
         return self.step.is_on and self.in_token_range
 
     def run(self, work: Callable[..., Result], *args: Any) -> Result | None:
-        """None when the recording is off, or when this work has ended it."""
+        """Do the recorder's own work, unseen by other modes. Return None if recording is off, or the work raised."""
         if not (self.step.is_on and self.in_token_range):
             return None
         try:
@@ -49,12 +49,12 @@ class Observer:
             return None
 
     def postpone(self, module: CallId, close: Callable[[], None], goes_first: bool = False) -> None:
-        """A module's records may be whole before those of the calls inside it, and are to follow them."""
+        """Close a module's record later. It must follow those of the calls inside, which may end after it."""
         with self._lock:
             self._postponed.insert(0 if goes_first else len(self._postponed), (module, close))
 
-    def catch_up(self, call: CallId | None) -> None:
-        """Closes the postponed modules that do not enclose `call`, innermost first."""
+    def close_postponed(self, call: CallId | None) -> None:
+        """Close the postponed modules that do not enclose `call`, innermost first."""
         with self._lock:
             postponed, self._postponed = self._postponed, []
             for module, close in postponed:
@@ -68,7 +68,7 @@ class Observer:
 
     def _end_of_pass(self, close: Callable[[], None]) -> None:
         if self._postponed:
-            self.catch_up(None)
+            self.close_postponed(None)
         close()
 
 

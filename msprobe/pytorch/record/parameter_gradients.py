@@ -17,17 +17,17 @@ from msprobe.pytorch.record.observer import Observer
 class ParameterGradients:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._modules: dict[str, _OfModule] = {}
+        self._modules: dict[str, _ModuleGradients] = {}
 
     def watch(self, call: CallId, parameters: Mapping[str, torch.Tensor]) -> None:
         trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         if trained:
             if call.operator not in self._modules:
-                self._modules[call.operator] = _OfModule(self._observer)
+                self._modules[call.operator] = _ModuleGradients(self._observer)
             self._modules[call.operator].watch(call, trained)
 
     def attach(self) -> None:
-        """The backward pass may come in a later window of the step than its forward."""
+        """Hook the parameters again: the backward pass may come after a later start() than its forward."""
         for module in self._modules.values():
             module.hook()
 
@@ -36,7 +36,7 @@ class ParameterGradients:
             module.unhook()
 
 
-class _OfModule:
+class _ModuleGradients:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._handles: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class _OfModule:
         self._missing: set[str] = set()
 
     def watch(self, call: CallId, parameters: Mapping[str, torch.Tensor]) -> None:
-        """Anew for each forward: FSDP puts other tensors in the parameters' places."""
+        """Hook the parameters anew for each forward, as FSDP puts other tensors in their places."""
         self._latest_forward, self._parameters = call, weakref.WeakValueDictionary(parameters)
         self.hook()
 
@@ -66,7 +66,7 @@ class _OfModule:
             self._close()
         if self._open is None:
             call = step.identify_parameter_gradients(forward)
-            self._observer.catch_up(call)
+            self._observer.close_postponed(call)
             self._open, self._missing = (call, step.open(call, Phase.PARAMETER_GRADIENTS)), set(self._handles)
             self._observer.after_backward(self._close)
         if (record := self._open[1]) and step.wants("output"):

@@ -57,7 +57,7 @@ class Recorder:
         self.end_module_dump()
         if self._apis:
             self._apis.leave()
-            self._observer.run(self._apis.collectives.land)
+            self._observer.run(self._apis.collectives.close_unawaited)
         self._modules.detach()
         self._replaced.restore_all()
 
@@ -95,7 +95,7 @@ class Recorder:
             self._replaced.wrap(torch.Tensor, "__setitem__", functools.partial(recorded, api, recorder))
 
     def _wrap_collectives(self, apis: ApiCalls) -> None:
-        """No mode sees the end of an asynchronous call, or a collective that does not dispatch."""
+        """Wrap what no mode sees: the end of an asynchronous call, and the collectives that do not dispatch."""
         self._replaced.wrap(dist.distributed_c10d.Work, "wait", apis.collectives.waiting_wrapper)
         for name in api_names.COLLECTIVES - {"isend", "irecv"}:  # `P2POp` knows these two by their identity
             function = getattr(dist, name, None)
@@ -104,7 +104,7 @@ class Recorder:
 
 
 def recorded(api: Api, recorder: Callable[[], Recorder | None], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, recorded as one call by whichever recorder is at work when it runs."""
+    """Wrap `function` so that whichever recorder is active when it runs records it as one call."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -32,23 +32,23 @@ class SavedValues:
                 self._awaited[gradients.name] = gradients
 
     def detach(self) -> None:
-        """At the end of the step. A gradient that never came is recorded as None."""
+        """Remove the hooks at the end of the step. A gradient that never came is recorded as None."""
         while self._handles:
             self._handles.pop().remove()
         for name in list(self._awaited):
             self._close(name)
 
     def _mirror(self, value: Any, record: PendingRecord, holder: Any, key: Any, slot: str, depth: int) -> None:
-        """Gives `holder[key]` the shape of `value`, with a None for each gradient to take the place of."""
+        """Give `holder[key]` the shape of `value`, with a None for each gradient to take the place of."""
         if isinstance(value, torch.Tensor) and value.requires_grad:
             hook = unserializable_hook(partial(self._run, self._arrive, record, holder, key, slot))  # type: ignore[no-untyped-call]
             self._handles.append(value.register_hook(hook))  # type: ignore[no-untyped-call]
         elif depth < _MAX_DEPTH and (members := members_of(value)) is not None:
-            is_mapping = isinstance(members, Mapping)
-            items = (
-                [(str(k), v) for k, v in members.items()] if isinstance(members, Mapping) else list(enumerate(members))
-            )
-            holder[key] = {name: None for name, _ in items} if is_mapping else [None] * len(items)
+            if isinstance(members, Mapping):
+                items: list[tuple[Any, Any]] = [(str(name), item) for name, item in members.items()]
+                holder[key] = {name: None for name, _ in items}
+            else:
+                items, holder[key] = list(enumerate(members)), [None] * len(members)
             for name, item in items:
                 self._mirror(item, record, holder[key], name, f"{slot}.{name}".lstrip("."), depth + 1)
 

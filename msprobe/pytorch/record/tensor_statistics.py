@@ -40,7 +40,7 @@ _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Pending(NamedTuple):
-    """A profile that is still on its device: a row for each chunk."""
+    """Statistics that are still on their device: a row for each chunk."""
 
     rows: list[torch.Tensor]  # max, min, sum, norm, the counts in two halves each, and the sums of `TensorStatistics`
     elements: int
@@ -48,7 +48,7 @@ class Pending(NamedTuple):
 
 
 def scan_on_host(tensor: torch.Tensor) -> bytes | None:
-    """For a contiguous tensor with elements. None where the C loop does not apply."""
+    """Return the C loop's output for a contiguous tensor with elements, or None where the loop does not apply."""
     code = _CODES.get(tensor.dtype) if tensor.is_cpu else None
     if code is None:
         return None
@@ -56,7 +56,7 @@ def scan_on_host(tensor: torch.Tensor) -> bytes | None:
 
 
 def statistics_of_scan(scan: bytes, tensor: torch.Tensor) -> TensorStatistics | None:
-    """None for integers that are too large for the loop to sum exactly."""
+    """Unpack the C loop's output. Return None for integers that are too large for it to sum exactly."""
     found = _SCAN.unpack_from(scan)
     high, low, total, squares = found[:4]
     if tensor.dtype is torch.int64 and max(high, -low) > _EXACT_INTEGERS:
@@ -69,10 +69,10 @@ def statistics_of_scan(scan: bytes, tensor: torch.Tensor) -> TensorStatistics | 
     return make_statistics((high, low, total, math.sqrt(squares)), counts, sums, tensor.numel(), scan[end:])
 
 
-def usual_json(scan: bytes, elements: int) -> str | None:
-    """Return what `fill_in` adds for the usual scan, as members of a JSON object, in a third of its time.
+def common_case_json(scan: bytes, elements: int) -> str | None:
+    """Return what `fill_in` adds for the common case, as members of a JSON object, in a third of its time.
 
-    The usual scan is that of more than 64 floats of at most 4 bytes, with none that the sketch leaves out.
+    That is a scan of more than 64 floats of at most 4 bytes, with none that the sketch leaves out.
     """
     high, low, total, squares, nan, positive_inf, negative_inf, masked, _, *sums = _SCAN.unpack_from(scan)
     if elements <= SIZE or nan or positive_inf or negative_inf or masked:
@@ -87,19 +87,19 @@ def usual_json(scan: bytes, elements: int) -> str | None:
     )
 
 
-def profile_on_device(tensor: torch.Tensor) -> Pending:
-    """Nothing here waits for the device. It avoids float64, which NPUs lack, and products, which TF32 would round."""
+def statistics_on_device(tensor: torch.Tensor) -> Pending:
+    """Queue the computation, without waiting. It avoids float64, which NPUs lack, and matmuls, which TF32 rounds."""
     flat = tensor.detach().reshape(-1)
     bits = flat.view(_SAME_SIZE[flat.element_size()])  # not every dtype can be indexed
     if flat.numel() <= SIZE:
         sample = bits.clone()
     else:  # the places are copied each time, since another stream might read a kept copy before it has arrived
         sample = bits.index_select(0, _places(tensor.shape).to(flat.device, non_blocking=True))
-    return Pending([_row(chunk) for chunk in torch.split(flat, _CHUNK)], flat.numel(), sample)
+    return Pending([_reduce_chunk(chunk) for chunk in torch.split(flat, _CHUNK)], flat.numel(), sample)
 
 
 def fetch(pending: Sequence[Pending]) -> Iterator[TensorStatistics]:
-    """One transfer for each device and dtype."""
+    """Yield the statistics, after one transfer to the host for each device and dtype."""
     groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for part in (part for one in pending for part in (*one.rows, one.sample)):
         groups.setdefault((part.device, part.dtype), []).append(part)
@@ -121,7 +121,7 @@ def _to_host(parts: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     return torch.split(torch.cat(parts).cpu(), [len(part) for part in parts])
 
 
-def _row(chunk: torch.Tensor) -> torch.Tensor:
+def _reduce_chunk(chunk: torch.Tensor) -> torch.Tensor:
     if not chunk.is_floating_point():
         values = chunk.long()
         summary, blocks = torch.stack([values.max(), values.min(), values.sum()]), _in_blocks(values)

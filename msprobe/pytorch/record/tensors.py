@@ -11,7 +11,7 @@ from torch._C import _functorch
 
 from msprobe.capture.step import KeepTensor
 from msprobe.capture.tensor_files import Snapshot
-from msprobe.capture.values import checksum, fill_in
+from msprobe.capture.values import apply_slices, checksum, fill_in
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics import sketch
 from msprobe.dump.write.journal import Encoded, encode_ahead
@@ -34,23 +34,26 @@ class TensorDescriber:
     def __init__(self, summary_mode: str, defers_saving: bool) -> None:
         """With `defers_saving`, few of the kept tensors will be saved."""
         self.slices: Sequence[Slice] = ()
-        self._checksum, self._defers_saving = summary_mode, defers_saving
+        self._summary_mode, self._defers_saving = summary_mode, defers_saving
         self._known: dict[Hashable, Encoded] = {}
         self._waiting: list[tuple[dict[str, Any], torch.dtype, tensor_statistics.Pending]] = []
 
     def tensor(self, tensor: torch.Tensor, row: str, keep: KeepTensor | None) -> dict[str, Any] | Encoded:
-        if keep is None and self._checksum == "statistics" and not self.slices and (plain := self._plain(tensor)):
+        if (
+            keep is None
+            and self._summary_mode == "statistics"
+            and not self.slices
+            and (plain := self._describe_plain(tensor))
+        ):
             return plain
         dense = _dense(tensor)
         if dense is None:
             shape = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
             return _blank_leaf(tensor, shape)
-        for cut in self.slices:
-            if -dense.dim() <= cut.dim < dense.dim() and cut.size in (None, dense.shape[cut.dim]):
-                dense = dense.detach()[(slice(None),) * (cut.dim % dense.dim()) + (slice(cut.begin, cut.end),)]
+        if self.slices:
+            dense = apply_slices(dense.detach(), self.slices)
 
-        needs_copy = keep is not None or self._checksum != "statistics"
-        if needs_copy:
+        if keep is not None or self._summary_mode != "statistics":
             device = dense.device if self._defers_saving else "cpu"
             dense = torch.empty(dense.shape, dtype=dense.dtype, device=device).copy_(dense.detach())
         elif not dense.is_contiguous() or dense.is_neg():
@@ -60,14 +63,14 @@ class TensorDescriber:
         scan = tensor_statistics.scan_on_host(reals) if reals.numel() else None
 
         leaf = _blank_leaf(tensor, dense.shape)
-        if scan and (profile := tensor_statistics.statistics_of_scan(scan, reals)):
-            _fill(leaf, reals.dtype, profile)
+        if scan and (statistics := tensor_statistics.statistics_of_scan(scan, reals)):
+            _fill(leaf, reals.dtype, statistics)
         elif reals.numel():
-            self._waiting.append((leaf, reals.dtype, tensor_statistics.profile_on_device(reals)))
+            self._waiting.append((leaf, reals.dtype, tensor_statistics.statistics_on_device(reals)))
             if reals.is_cpu:
                 self.fetch()
-        if self._checksum != "statistics":
-            leaf["md5"] = checksum(self._checksum, _bytes_of(dense))
+        if self._summary_mode != "statistics":
+            leaf["md5"] = checksum(self._summary_mode, _bytes_of(dense))
         if keep:
             keep(leaf, row, partial(_snapshot, dense))
         return leaf
@@ -80,11 +83,11 @@ class TensorDescriber:
             return
         waiting, self._waiting = self._waiting, []
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            profiles = list(tensor_statistics.fetch([pending for _, _, pending in waiting]))
-        for (leaf, dtype, _), profile in zip(waiting, profiles, strict=True):
-            _fill(leaf, dtype, profile)
+            fetched = list(tensor_statistics.fetch([pending for _, _, pending in waiting]))
+        for (leaf, dtype, _), statistics in zip(waiting, fetched, strict=True):
+            _fill(leaf, dtype, statistics)
 
-    def _plain(self, tensor: torch.Tensor) -> Encoded | None:
+    def _describe_plain(self, tensor: torch.Tensor) -> Encoded | None:
         """Describe an ordinary tensor in host memory, and return None for any other."""
         try:
             if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
@@ -102,11 +105,11 @@ class TensorDescriber:
         kind = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
         if known := self._known.get((scan, kind)):
             return known
-        if tensor.dtype in _NARROW_FLOATS and (numbers := tensor_statistics.usual_json(scan, tensor.numel())):
-            encoded = Encoded(f"{_opening(*kind)},{numbers}}}")
-        elif profile := tensor_statistics.statistics_of_scan(scan, dense):
+        if tensor.dtype in _NARROW_FLOATS and (numbers := tensor_statistics.common_case_json(scan, tensor.numel())):
+            encoded = Encoded(f"{_leaf_prefix(*kind)},{numbers}}}")
+        elif statistics := tensor_statistics.statistics_of_scan(scan, dense):
             leaf = _blank_leaf(tensor, kind[0])
-            _fill(leaf, tensor.dtype, profile)
+            _fill(leaf, tensor.dtype, statistics)
             encoded = encode_ahead(leaf)
         else:
             return None
@@ -117,11 +120,10 @@ class TensorDescriber:
 
 
 @lru_cache(maxsize=4096)
-def _opening(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> str:
+def _leaf_prefix(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> str:
     """Return the JSON of a leaf without its numbers and its closing bracket."""
-    return encode_ahead({"type": "torch.Tensor", "dtype": str(dtype), "shape": shape, "requires_grad": requires_grad})[
-        :-1
-    ]
+    leaf = {"type": "torch.Tensor", "dtype": str(dtype), "shape": shape, "requires_grad": requires_grad}
+    return encode_ahead(leaf)[:-1]
 
 
 def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
@@ -143,21 +145,21 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)
 
 
-def _fill(leaf: dict[str, Any], dtype: torch.dtype, profile: sketch.TensorStatistics) -> None:
+def _fill(leaf: dict[str, Any], dtype: torch.dtype, statistics: sketch.TensorStatistics) -> None:
     element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
     # A complex tensor was read as pairs of reals, and a quantized one as floats.
     if leaf["dtype"] != _dtype_name(dtype):
-        profile = profile._replace(sample=None)
-    fill_in(leaf, profile, element, is_wide=dtype is torch.float64)
+        statistics = statistics._replace(sample=None)
+    fill_in(leaf, statistics, element, is_wide=dtype is torch.float64)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's share of a `DTensor`, and any other tensor as it is."""
+    """Return this rank's share of a `DTensor`, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
-    """Inside `vmap` and its like, where a tensor has no values of its own, and not every operator works."""
+    """Say whether a tensor is inside `vmap` or its like, where it has no values of its own."""
     return _functorch.is_functorch_wrapped_tensor(tensor) or (
         # The older vmap, which vectorized Jacobians use. PyTorch 2.1 has no function that tells.
         not torch._C._has_storage(tensor) and "Batched" in torch._C._dispatch_key_set(tensor)
@@ -165,7 +167,7 @@ def is_batched(tensor: torch.Tensor) -> bool:
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
-    """An ordinary tensor with the same values, or None if there are none to be read."""
+    """Return an ordinary tensor with the same values, or None if there are none to be read."""
     if is_batched(tensor):
         return None
     if type(tensor) not in _PLAIN_TYPES:
@@ -193,7 +195,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Valid while the tensor lives, which must be a contiguous one in host memory."""
+    """Return the memory of a contiguous tensor on the host. It is valid only while the tensor lives."""
     size = tensor.numel() * tensor.element_size()
     return memoryview((ctypes.c_ubyte * size).from_address(tensor.data_ptr()) if size else b"")
 

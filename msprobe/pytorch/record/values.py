@@ -16,17 +16,17 @@ from msprobe.pytorch.record.tensors import TensorDescriber
 class ValueDescriber(TensorDescriber, ValueTree):
     tensor_type = torch.Tensor
 
-    def _other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
+    def _describe_other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.itemsize <= 8:
             copy = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
-            described = self._traced(copy, row, record)
+            described = self._describe_with_source(copy, row, record)
             leaf: dict[str, Any] = json.loads(described) if isinstance(described, str) else described
             leaf.update(type="numpy.ndarray", dtype=value.dtype.name)
             return leaf
         if dist.is_available() and isinstance(value, dist.P2POp):
             return {
                 "class_type": "torch.distributed.P2POp",
-                "tensor": self._traced(value.tensor, row, record),
+                "tensor": self._describe_with_source(value.tensor, row, record),
                 "op": value.op.__name__,
                 "peer": value.peer,
                 "tag": value.tag,

@@ -40,7 +40,7 @@ class Effects(NamedTuple):
     """What a call does with its arguments."""
 
     writes: Sequence[Write] = ()
-    only_filled: Sequence[int | str] = ()  # the positions and keywords of those that hold leftovers before it
+    only_filled: Sequence[int | str] = ()  # the positions and keywords of those that are uninitialized before it
     argument_names: Sequence[str] = ()
 
 

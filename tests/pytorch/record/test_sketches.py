@@ -18,7 +18,7 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int
 
 
 def by_operators(tensor):
-    return next(tensor_statistics.fetch([tensor_statistics.profile_on_device(tensor)]))
+    return next(tensor_statistics.fetch([tensor_statistics.statistics_on_device(tensor)]))
 
 
 def in_c(tensor):
@@ -90,7 +90,7 @@ def test_a_tensor_larger_than_a_chunk():
 
 
 def test_nothing_is_read_from_the_device_before_the_fetch():
-    pending = tensor_statistics.profile_on_device(
+    pending = tensor_statistics.statistics_on_device(
         torch.empty(100_000, device="meta")
     )  # any read of a meta tensor raises
 

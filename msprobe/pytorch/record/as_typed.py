@@ -23,7 +23,7 @@ _SITES = CallSites((torch.Tensor, torch.nn.Module))
 
 
 def find_caller() -> FrameType:
-    """The frame that made the call for which the torch function mode has been entered."""
+    """Return the frame that made the call for which the torch function mode has been entered."""
     frame = sys._getframe(1)
     while frame.f_code.co_name not in _DISPATCHERS and frame.f_back:
         frame = frame.f_back
@@ -43,6 +43,7 @@ def _only_forwards(frame: FrameType) -> bool:
 
 
 def typed_operator(api: Api, args: tuple[Any, ...], caller: FrameType) -> str:
+    """Return the operator as it was typed: a mode sees `a + b`, `2 + a` and `a.add(b)` all as `add`."""
     if api.prefix == "Tensor" and (api.name in _OPERATORS or api.name == "neg"):
         form = _SITES.spelling(caller).form
         if form is Form.CALL:
@@ -52,7 +53,7 @@ def typed_operator(api: Api, args: tuple[Any, ...], caller: FrameType) -> str:
         # `total += a`, with a number on the left, is reflected too.
         is_reflected = form in (Form.REFLECTED, Form.AUGMENTED) and api.name in ("add", "mul")
         is_reflected = is_reflected and not isinstance(args[-1], torch.Tensor)
-        return f"Tensor.__{'r' * is_reflected}{_OPERATORS[api.name]}__"
+        return f"Tensor.__{'r' if is_reflected else ''}{_OPERATORS[api.name]}__"
     if is_also_in_torch(api):
         names = caller.f_code.co_names
         if "torch" in names and "F" not in names and "functional" not in names:
@@ -61,7 +62,7 @@ def typed_operator(api: Api, args: tuple[Any, ...], caller: FrameType) -> str:
 
 
 def typed_arguments(api: Api, function: Any, arguments: Arguments, caller: FrameType) -> Arguments:
-    """A Python function hands the mode all of its parameters, most by keyword, whatever it was given."""
+    """Return the arguments as they were typed. A Python function gives the mode all its parameters, most by keyword."""
     args, kwargs = arguments
     # A default device is a mode that adds this keyword to constructors, and may be set in only one of two runs.
     if "device" in kwargs and not api.is_custom and "device" not in _SITES.spelling(caller).keywords:
@@ -87,7 +88,7 @@ def _is_default(value: object, default: object) -> bool:
 
 @cache
 def _defaults(function: Any) -> dict[str, object]:
-    """By parameter, in order. Empty for a built-in, whose arguments arrive as they were typed."""
+    """Return each parameter's default, in order. A built-in has none here: its arguments arrive as they were typed."""
     if not isinstance(function, FunctionType) or not isinstance(function := inspect.unwrap(function), FunctionType):
         return {}
     if function.__code__.co_name == "fn" and function.__closure__:  # `max_pool2d` chooses between two functions
