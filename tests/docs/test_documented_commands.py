@@ -145,3 +145,11 @@ def test_links_lead_to_pages_and_headings(page):
         assert path.exists()
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if heading else []
         assert not heading or heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md", "dump-format.md"])
+def test_the_paths_in_pages_about_the_code_exist(name):
+    paths = re.findall(r"`([a-z][\w/]*(?:/|\.py|\.c))`", (CHECKOUT / "docs" / name).read_text())
+
+    missing = [path for path in paths if not ((CHECKOUT / path).exists() or (CHECKOUT / "msprobe" / path).exists())]
+    assert paths and not missing
