@@ -79,6 +79,7 @@ def test_a_bad_argument_is_echoed_with_its_name(tmp_path, options):
     assert refusal.value.cause == f"{name} is {value!r}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["script.py", "-"], ids=["file", "no file, as in a notebook"])
 def test_a_script_without_a_main_guard_runs_once(tmp_path, source):
     two_sides(tmp_path, "tensor")

@@ -63,6 +63,7 @@ def test_an_interrupted_run_leaves_no_process_and_no_file(tmp_path, name, send, 
     assert list((tmp_path / "output").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_under_nohup_the_run_outlives_its_terminal(tmp_path):
     with halfway(tmp_path, signal.SIGHUP, signal.SIG_IGN) as process:
         os.killpg(process.pid, signal.SIGHUP)

@@ -71,6 +71,7 @@ def test_a_finite_run_gets_no_anomaly_file(tmp_path):
     assert (ran.status, list(tmp_path.glob("out/*"))) == (0, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["-i", "-tp"])
 def test_merging_sets_the_ranks_side_by_side(tmp_path, form):
     sides = record_root(tmp_path / "t", RANKS, "tensor", ["rank1"]), record_root(tmp_path / "b", RANKS, "tensor")

@@ -130,6 +130,7 @@ def without_figures(text):
     return re.sub(r"[0-9.]+e-[0-9]+", "", text)
 
 
+@pytest.mark.slow
 def test_the_tutorial_shows_what_the_commands_say(stage, tmp_path):
     ran = run("compare", stage / "npu_dump", stage / "gpu_dump", "-o", tmp_path, "--replay")
 

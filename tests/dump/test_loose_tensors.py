@@ -48,6 +48,7 @@ def test_two_single_files_pair_whatever_their_names(tmp_path):
     assert (summary["coverage"]["compared"], summary["findings"]) == (1, [])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_compared_to_its_depth(tmp_path):
     torch = pytest.importorskip("torch")
     for name, bias in (("target", 1.0), ("bench", 2.0)):

@@ -183,6 +183,7 @@ def test_parameter_gradients_pair_where_one_side_counts_them_across_steps(tmp_pa
     assert compare(tmp_path, *record_pair(tmp_path, model)).summary["verdict"] == "pass"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "word"), [(2, None), (3, "No")])
 def test_the_first_sheet_fails_for_a_fault_on_a_later_one(tmp_path, monkeypatch, factor, word):
     monkeypatch.setattr(xlsx_writer, "MAX_ROWS", 3)

@@ -59,6 +59,7 @@ def test_a_small_fault_is_named_and_later_rows_inherit_it(tmp_path, mode, withou
     assert ("Torch.tanh.2.forward.output.0" in screen, "Torch.mul" in screen) == (verdict == "error", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("without", [[], ["EucDist"]])
 def test_values_in_another_order_fail_although_their_statistics_agree(tmp_path, without):
     ran = compare(tmp_path, *record_pair(tmp_path, layers(lambda y: y[::-1].copy())), form="-tp")
@@ -86,6 +87,7 @@ def test_arguments_are_compared_but_not_dtypes_or_devices(tmp_path):
     assert verdict == "error" and "9.0 against 8.0" in screen and "Torch.sum" not in screen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "alone", "together"), [(0, "warning", "pass"), (0.05, "warning", "error")])
 def test_a_collective_is_decided_only_with_the_other_ranks_tables(tmp_path, fault, alone, together):
     for rank in range(2):

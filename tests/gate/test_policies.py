@@ -186,6 +186,7 @@ def test_an_update_is_accepted_at_its_first_weight_for_later_steps_too(ruled, tm
     assert ruling(ruled, sides, "Module.second") == (1, "error")
 
 
+@pytest.mark.slow
 def test_a_copy_that_only_the_target_makes_passes(ruled, tmp_path):
     def record(dump, is_target):
         if is_target:

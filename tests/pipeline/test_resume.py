@@ -42,6 +42,7 @@ def test_a_killed_comparison_goes_on_and_gives_the_same_tables(words, tmp_path):
     assert not list(tmp_path.glob("out/.*"))
 
 
+@pytest.mark.slow
 def test_a_file_that_changed_is_measured_again_though_it_kept_its_size_and_time(words, tmp_path):
     kill("measuring", *words, tmp_path / "out")
     path = tmp_path / "target/step0/rank0/dump_tensor_data/Torch.cos.0.forward.output.0.npy"
@@ -54,6 +55,7 @@ def test_a_file_that_changed_is_measured_again_though_it_kept_its_size_and_time(
     assert "23 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
 
 
+@pytest.mark.slow
 def test_damaged_notes_cost_only_their_own_measurements(words, tmp_path):
     run(*words, tmp_path / "whole")
     kill("measuring", *words, tmp_path / "out")

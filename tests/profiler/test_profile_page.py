@@ -24,6 +24,7 @@ def test_a_column_has_one_unit_in_which_its_shortest_time_still_shows(browser, t
     assert re.findall(r"^  \w+ +1 +(\S+ \w+)", ran.stdout, re.MULTILINE) == totals
 
 
+@pytest.mark.slow
 def test_a_diff_with_a_longer_elapsed_time_is_not_green_and_its_long_paths_fit(browser, tmp_path):
     target, bench = table(tmp_path / ("n" * 150) / "new.csv", 100_000_000), table(tmp_path / "old.csv")
     run("profile", "diff", target, bench, "-o", tmp_path)

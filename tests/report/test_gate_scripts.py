@@ -61,6 +61,7 @@ def test_a_users_gate_passes_a_clean_run_and_fails_a_fault_or_a_missing_rank(tmp
     assert found == {"clean": "pass", "faulty": "fail", "no rank 0": "fail", "no such rank": "fail"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["paths", "-i", "-tp"])
 def test_the_originals_columns_fail_a_fault_that_its_rules_pass(tmp_path, form):
     ran = compare(tmp_path, *two_sides(tmp_path, "tensor", 2.02), form=form)

@@ -40,6 +40,7 @@ def faults(dump, is_target):
         dump.forward(f"Torch.neg.{number}.forward", [X + number], [(-X - number) * (1 + is_target)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("record", "key", "label", "on_screen"),
     [

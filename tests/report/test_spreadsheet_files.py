@@ -95,6 +95,7 @@ def test_libreoffice_opens_the_workbook_with_every_cell_the_filter_and_no_formul
     assert formulas_in(theirs) == []
 
 
+@pytest.mark.slow
 def test_libreoffice_finds_no_formula_in_the_csv_file(tmp_path, resave):
     (ours,) = with_texts(tmp_path, FORMULAS, form="-tp").tables
 

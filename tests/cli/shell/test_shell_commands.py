@@ -222,6 +222,7 @@ def test_a_pickle_runs_nothing(home, command, protocol):
     assert parse(f"{command} trap.pkl").status == 2 and not (home / "sprung").exists()
 
 
+@pytest.mark.slow
 def test_calls_are_listed_searched_and_shown(home):
     run("demo", "-o", home)
     dump = "-d demo/target"

@@ -32,6 +32,7 @@ def test_from_a_pipe_the_status_is_the_last_commands(text, status):
     assert piped(text).returncode == status
 
 
+@pytest.mark.slow
 def test_a_finding_is_followed_up_in_three_commands(home):
     run("demo", "-o", home)
 
@@ -92,6 +93,7 @@ def test_tab_completes_commands_flags_paths_and_calls(terminal, home):
     enter(child, "\r", "[24, 176]")
 
 
+@pytest.mark.slow
 def test_history_outlives_the_shell_and_ctrl_d_leaves_it(terminal):
     child = terminal()
     enter(child, "pt a.npy\r", SUMMARY)
