@@ -72,9 +72,8 @@ def _describe_difference(target: Readable, bench: Readable, deviation: Deviation
         size = describe_excess(operand, limit)
     pattern = None
     if can_be_examined(dtype, bench.shape):
-        pattern, _ = examine_pair(
-            _as_source(target), _as_source(bench), deviation, limit.passing / (limit.scale or 1), False
-        )
+        allowed = limit.passing / (limit.scale or 1)
+        pattern, _ = examine_pair(_as_source(target), _as_source(bench), deviation, allowed, False)
     plain = Kind.NONFINITE if deviation.nonfinite_mismatches else Kind.UNEXPLAINED
     return f"{pattern.kind}: {size}; {pattern.text}" if pattern else f"{plain}: {size}"
 

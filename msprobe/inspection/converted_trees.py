@@ -2,7 +2,6 @@
 
 import math
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -69,16 +68,10 @@ def _with_metrics(row: FilePair, target: Readable, bench: Readable) -> FilePair:
             sizes = np.where(compared.bench == 0, bench.dtype.epsilon or FLOAT64.epsilon, np.abs(compared.bench))
             ratios = np.where(compared.gaps == 0, 0, compared.gaps / sizes)
         largest = np.maximum(largest, [compared.gaps.max(), ratios.max()])  # it keeps a NaN
-    is_identical = target.dtype == bench.dtype and not largest[0] and _checksum(target) == _checksum(bench)
+    same_bytes = (a.tobytes() == b.tobytes() for a, b in zip(target.blocks(), bench.blocks(), strict=True))
+    is_identical = target.dtype == bench.dtype and not largest[0] and all(same_bytes)
     max_abs, max_relative = largest.tolist()
     return row._replace(is_identical=is_identical, max_abs=max_abs, max_relative=max_relative)
-
-
-def _checksum(tensor: Readable) -> int:
-    checksum = 0
-    for block in tensor.blocks():
-        checksum = zlib.crc32(block.view(np.uint8).data, checksum)
-    return checksum
 
 
 def _files_by_place(root: Path) -> dict[_Place, list[Path]]:

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from itertools import chain, islice
 from pathlib import Path
-from types import TracebackType
 
 from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span
 
@@ -39,7 +38,7 @@ class Look(IntEnum):
 
 _FILLS = "".join(
     f'<fill><patternFill patternType="solid"><fgColor rgb="{colour}"/></patternFill></fill>'
-    for colour in ("FFFF0000", "00FFFF00", "FFE0E0E0")  # the first two are the original's, which scripts look for
+    for colour in ("FFFF0000", "00FFFF00", "FFE0E0E0")  # the first two are mindstudio-probe's, which scripts look for
 )
 _FONT = '<sz val="11"/><name val="Calibri"/>'
 _STYLES = (
@@ -58,7 +57,7 @@ StyledRow = tuple[Look, CellRow]
 
 
 class Workbook:
-    """Text always goes in as a shared string, which no spreadsheet program takes for a formula."""
+    """A workbook being written. Text goes in as shared strings, which no spreadsheet program takes for formulas."""
 
     def __init__(self, path: Path) -> None:
         self._zip = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
@@ -70,9 +69,7 @@ class Workbook:
     def __enter__(self) -> "Workbook":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._zip:
             if error is None:
                 self._write_index()
@@ -80,7 +77,7 @@ class Workbook:
     def add_table(
         self, header: tuple[str, ...], rows: Iterable[StyledRow], count: int, widths: Sequence[float], name: str
     ) -> None:
-        """With a frozen header and a filter. Past Excel's limit, on sheets named `part_0`, `part_1` and so on."""
+        """Add a sheet with a frozen header and a filter. Past Excel's limit, add `part_0`, `part_1` and so on."""
         rows = iter(rows)
         for part, start in enumerate(range(0, max(count, 1), MAX_ROWS)):
             size = min(count - start, MAX_ROWS)

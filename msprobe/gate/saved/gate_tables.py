@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -118,7 +117,7 @@ def _read_rows(table: _SavedTable, place: Place, checker: PolicyChecker) -> Tabl
     """Rule on a table of ours at once. Return one of the original's rebuilt, for it needs a diagnosis first."""
     ours, builder, stated = [], TableBuilder(), {}
     for cells in read_result_rows(table.path, table.add_other_sheet):
-        with _naming_the_row(table.path, cells):
+        try:
             is_marker = _MARKER.fullmatch(cells[NAME]) and cells.get("Bench Name") != cells[NAME]
             if "Verdict" in cells and is_marker:
                 table.markers.append(read_our_row(cells))
@@ -130,6 +129,11 @@ def _read_rows(table: _SavedTable, place: Place, checker: PolicyChecker) -> Tabl
                 stated[id(builder.add_row(cells))] = read_stated_cells(cells)
             else:
                 table.bench_only_rows.append(_read_bench_only_row(cells))
+        except (ValueError, OverflowError) as error:
+            raise UserError(
+                f"{table.path}: compare writes no row like {cells[NAME]!r:.120}: {error}",
+                remedy="gate the table as it was written, and accept differences with --policy",
+            ) from None
     table.is_ours = not (builder.rows or table.bench_only_rows)
     if table.is_ours:
         _rule_on_rows(table, ours, checker)
@@ -186,17 +190,6 @@ def _add_markers(table: _SavedTable) -> None:
             table.suite.add_incomplete(marker.reason)
         elif not (has_later_sheets and worst(table.found).reaches(marker.verdict)):
             table.suite.add_incomplete(f"{marker.name} stands for rows that this table lacks: {marker.reason}")
-
-
-@contextmanager
-def _naming_the_row(path: Path, cells: Cells) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OverflowError) as error:
-        raise UserError(
-            f"{path}: compare writes no row like {cells[NAME]!r:.120}: {error}",
-            remedy="gate the table as it was written, and accept differences with --policy",
-        ) from None
 
 
 def _rule_on_inherited_rows(table: _SavedTable, tables: Sequence[_SavedTable], checker: PolicyChecker) -> None:
