@@ -8,6 +8,7 @@ from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Ver
 from msprobe.diagnosis import rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checks import forms, one_sided, other_arguments
+from msprobe.diagnosis.checks.routing import judge_routed_modules
 from msprobe.diagnosis.checks.updates import WeightHistory
 from msprobe.diagnosis.checks.weights import Weights
 from msprobe.diagnosis.cross_rank import CrossRankErrors
@@ -85,7 +86,8 @@ class _Walk:
                 self._traces[id(row)] = trace
                 (results if is_result else inputs).append(trace)
                 if is_result and trace.carried and not self._sides.is_enclosed(call):
-                    trace.is_result = True
+                    # A result that the target's module leaves out is no loss, if the run goes on with its others.
+                    trace.is_result = row.target.content is not None or not self._sides.is_intermediate_module(call)
         if results and (call.is_module or not self._sides.is_fully_recorded):
             origins.note_result(call, results)
         if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
@@ -98,6 +100,8 @@ class _Walk:
         one_sided.judge_dtype_outliers(self._sides)
         one_sided.judge_lost_gradients(self._sides)
         one_sided.judge_recomputations(self._sides)
+        one_sided.judge_other_losses(self._sides)
+        judge_routed_modules(self._sides)
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
         first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
@@ -291,7 +295,7 @@ class _Walk:
             trace.carried[0].cause.inherit(row, self._table.place)
 
     def _judge_other(self, pair: CallPair, row: Row, inputs: list[Trace]) -> Trace | None:
-        judgement = other_arguments.judge_argument(pair, row, self._table.across_frameworks)
+        judgement = other_arguments.judge_argument(pair, row, self._sides)
         if judgement is None:
             return None
         is_result, recent = row.target.role is Role.OUTPUT, self._origins.recent

@@ -244,7 +244,7 @@ def more_than_a_cause_explains(case: Case) -> Judgement | None:
     """A tie or an accepted difference widens the limits after it, but must not hide a gross error behind it."""
     operand, limit, call = case.operand, case.limit, case.pair.target
     assert operand and limit
-    if case.link is not Link.RESULT or call.phase is not Phase.FORWARD or call.is_module or not _shows_a_cause(case):
+    if case.link not in (Link.RESULT, Link.OTHER_CALLS) or call.phase is not Phase.FORWARD or not _shows_a_cause(case):
         return None
     if operand.deviation.relative_l2 < GROSS or operand.rms <= limit.failing or _samples_agree(case):
         return None

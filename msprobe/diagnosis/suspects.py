@@ -7,7 +7,7 @@ from msprobe.diagnosis.case import Case, Link
 from msprobe.diagnosis.checks.forms import is_partly_filled
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Trace, carried_from
 from msprobe.diagnosis.noise.operands import Operand
-from msprobe.diagnosis.tolerances import CLEAR, COLLAPSE, NEGLIGIBLE
+from msprobe.diagnosis.tolerances import CLEAR, COLLAPSE, NEGLIGIBLE, UNSEEN_STEPS, rounding
 from msprobe.dump.model import Role
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -46,7 +46,9 @@ class Suspects:
         # Equal indices or a close loss do not show that the tensors before them agree.
         is_telling = case.mismatch or (operand and (operand.size > 1 or _is_free_of_noise(case, operand)))
         is_only_shown = call.is_module and case.row.target.role is Role.INPUT
-        if is_telling and not is_only_shown and case.link is not Link.UNTRACED:
+        # Many wrong tensors have the right sum: any probabilities add up to 1.
+        is_total = case.link is Link.RESULT and family_of(call.operator) in (Family.SUM, Family.MEAN)
+        if is_telling and not (is_only_shown or is_total) and case.link is not Link.UNTRACED:
             for parent in case.parents:
                 parent.is_read = True
         is_mostly_nonfinite = operand and operand.deviation.nonfinite_mismatches > operand.size / 2
@@ -54,7 +56,9 @@ class Suspects:
         for each in case.carried or carried_from(case.parents):
             if each.cause.kind is Kind.NONFINITE and each.cause.verdict is Verdict.WARNING and is_mostly_nonfinite:
                 each.cause.verdict = each.cause.row.verdict = Verdict.ERROR
-            has_ended = error <= CLEAR * min(each.noise, 0.1) + (operand.dtype.epsilon if operand else 0.0)
+            has_ended = error <= CLEAR * min(each.noise, 0.1) + (
+                rounding(operand.dtype, UNSEEN_STEPS) if operand else 0.0
+            )
             is_provisional = each.cause in self._provisional
             if has_ended and is_provisional and is_telling and case.link is not Link.UNTRACED:
                 before = max(parent.error for parent in case.parents if any(c is each.cause for c, _ in parent.carried))

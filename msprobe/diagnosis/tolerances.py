@@ -45,6 +45,7 @@ LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up 
 
 FLIPS_PER_ERROR = 16.0  # the share of values within reach of a threshold, as a multiple of their relative error
 SWAPS_PER_ERROR = 3.0  # the same for the best of normal scores, whose lead is a third of their deviation
+TIPPED_TOKEN_ERROR = 2.0  # of a token that went to another expert: two unrelated vectors of one length lie 1.4 apart
 MAX_FLIPPED = 0.75  # of all elements
 
 # Differences of form

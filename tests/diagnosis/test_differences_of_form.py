@@ -125,3 +125,76 @@ def test_a_close_loss_does_not_clear_a_difference_that_ruins_the_scores(runs, ta
     assert runs.compare(recorded(torch.bfloat16), bench).blamed == []
     faulty = runs.compare(recorded(torch.bfloat16, visible_keys=8), bench)
     assert faulty.blamed == ["Functional.scaled_dot_product_attention.0.forward"]
+
+
+def test_a_sum_that_agrees_does_not_clear_a_wrong_result(runs, task):
+    def recorded(norm):
+        x = normal(16, WIDTH) + 1
+        return runs.record(lambda: F.softmax(norm(torch.tanh(x)), -1).sum(-1), task=task)
+
+    bench = recorded(lambda x: 3 * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True)))
+
+    assert runs.compare(recorded(fused_norm), bench).blamed == ["Functional.layer_norm.0.forward"]
+
+
+def test_another_loss_function_is_a_fault_unless_it_gives_the_same_loss(runs, task):
+    scores, labels = normal(16, WIDTH), torch.arange(16)
+
+    def recorded(loss):
+        return runs.record(lambda: loss(torch.tanh(scores), labels), task=task)
+
+    bench = recorded(F.cross_entropy)
+
+    assert runs.compare(recorded(lambda x, y: F.nll_loss(F.log_softmax(x, -1), y)), bench).blamed == []
+    assert runs.compare(recorded(F.nll_loss), bench).blamed == ["Functional.nll_loss.0.forward"]
+
+
+def test_the_padding_that_an_encoders_fast_path_drops_is_no_fault(runs, task):
+    def recorded(is_fast, masks_result=True):
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(WIDTH, 2, 32, 0.0, batch_first=True)
+        model, x = torch.nn.TransformerEncoder(layer, 2).train(not is_fast), normal(2, TOKENS, WIDTH)
+        padding = torch.arange(TOKENS) >= torch.tensor([[5], [TOKENS]])
+
+        @torch.no_grad()
+        def work():
+            result = model(x, src_key_padding_mask=padding)
+            result * ~padding[..., None] if masks_result else result.tanh()
+
+        return runs.record(work, model, task=task)
+
+    assert runs.compare(recorded(True), recorded(False)).blamed == []
+    assert runs.compare(recorded(True, False), recorded(False, False)).summary.verdict == "error"
+
+
+class WithWeights(torch.nn.Module):
+    """Attention that returns its weights only in its eager form, as many do."""
+
+    def __init__(self, is_eager):
+        super().__init__()
+        self.is_eager = is_eager
+
+    def forward(self, x):
+        if not self.is_eager:
+            return F.scaled_dot_product_attention(x, x, x), None
+        weights = F.softmax(x @ x.transpose(-1, -2) * WIDTH**-0.5, -1)
+        return weights @ x, weights
+
+
+def test_a_result_that_one_form_lacks_is_no_fault_in_a_recomputation_either(runs, task):
+    from torch.utils.checkpoint import checkpoint
+
+    class Model(torch.nn.Module):
+        def __init__(self, is_eager):
+            super().__init__()
+            self.first, self.attention = torch.nn.Linear(WIDTH, WIDTH), WithWeights(is_eager)
+
+        def forward(self, x):
+            return checkpoint(lambda x: self.attention(x)[0].tanh(), self.first(x), use_reentrant=False)
+
+    def recorded(is_eager):
+        torch.manual_seed(0)
+        model, x = Model(is_eager), normal(2, 1, TOKENS, WIDTH)
+        return runs.record(lambda: model(x).sum().backward(), model, task=task)
+
+    assert runs.compare(recorded(False), recorded(True)).blamed == []

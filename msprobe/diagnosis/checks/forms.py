@@ -41,6 +41,8 @@ def may_be_another_form(case: Case) -> bool:
         return True
     if case.link is Link.UNTRACED and is_partly_filled(call, case.row):
         return True
+    if case.link is Link.UNTRACED and call.is_module:
+        return _differs_only_at_zeros(case)  # a fast path of the module around it may have dropped the padding
     if case.link is Link.UNTRACED and family_of(call.operator) is Family.OPAQUE and not call.is_module:
         return _has_result_like(call, case.row.target.content)  # it may be a buffer that the call only fills
     return case.link is Link.VIEW
@@ -72,16 +74,21 @@ def differs_only_in_padding(case: Case) -> bool:
     masked = (call for call in calls if call.phase is Phase.FORWARD and family_of(call.operator) is Family.ATTENTION)
     if not any(type(value.content) is Tensor and is_mask(call, value) for call in masked for value in call.values):
         return False
+    return _differs_only_at_zeros(case)
+
+
+def _differs_only_at_zeros(case: Case) -> bool:
+    """Say whether the sampled elements agree wherever neither side holds a zero."""
     target, bench = case.row.target.content, case.row.bench and case.row.bench.content
     if type(target) is not Tensor or type(bench) is not Tensor or not (case.operand and case.limit):
         return False
     from msprobe.dump.samples import decode_sample
 
-    ours, theirs = decode_sample(target), decode_sample(bench)
-    if ours is None or theirs is None:
+    targets, benches = decode_sample(target), decode_sample(bench)
+    if targets is None or benches is None:
         return False
-    gaps = (ours - theirs)[(ours != 0) & (theirs != 0)]
-    return len(gaps) >= len(ours) / 8 and bool((gaps * gaps).mean() ** 0.5 <= case.limit.passing / MARGIN * 2)
+    gaps = (targets - benches)[(targets != 0) & (benches != 0)]
+    return len(gaps) >= len(targets) / 8 and bool((gaps * gaps).mean() ** 0.5 <= case.limit.passing / MARGIN * 2)
 
 
 def first_computing(calls: Sequence[Call]) -> Call | None:

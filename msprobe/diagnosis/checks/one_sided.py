@@ -1,5 +1,6 @@
 """Judging what only one side does: calls of its own, a narrow dtype in a few places, and gradients that it lacks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ from msprobe.comparison.results import CallPair, Cause, Kind, Row, Verdict
 from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.nonfinite.search_rank import makes_nan_from_finite_inputs
-from msprobe.diagnosis.tolerances import GROSS
+from msprobe.diagnosis.tolerances import FORM_ERROR, GROSS
 from msprobe.dump.model import BareValue, Call, Content, Phase, Role, Tensor, dtype_of
 from msprobe.operators.copies import only_copies
 from msprobe.operators.entry import Family
@@ -60,7 +61,7 @@ def judge_dtype_outliers(sides: Sides) -> None:
         row = outliers[0][2]
         assert row.bench and type(row.target.content) is Tensor and type(row.bench.content) is Tensor
         reason = f"{row.target.content.dtype} against {row.bench.content.dtype}, where most such calls have one dtype"
-        _fail_together(sides, outliers, Kind.DTYPE, reason, "judge_dtype_outliers")
+        fail_together(sides, outliers, Kind.DTYPE, reason, "judge_dtype_outliers")
 
 
 def judge_lost_gradients(sides: Sides) -> None:
@@ -80,7 +81,32 @@ def judge_lost_gradients(sides: Sides) -> None:
     if lost:
         side, other = ("bench", "target") if next(iter(lost)) in trained[0] else ("target", "bench")
         reason = f"the {side} gives this module's parameters no gradient, and the {other} does"
-        _fail_together(sides, list(lost.values()), Kind.GRADIENT, reason, "judge_lost_gradients")
+        fail_together(sides, list(lost.values()), Kind.GRADIENT, reason, "judge_lost_gradients")
+
+
+def judge_other_losses(sides: Sides) -> None:
+    """Fail a loss that the two sides compute by different operators, if its values lie far apart."""
+    table = sides.table
+    own = [(position, pair) for position, pair in enumerate(sides.calls) if not pair.bench and _loss_of(pair.target)]
+    others = [call for call in table.bench_only_calls if _loss_of(call)]
+    if len(own) != 1 or len(others) != 1 or any(cause.verdict is Verdict.ERROR for cause in table.causes):
+        return
+    (position, pair), other = own[0], others[0]
+    target, bench = _loss_of(pair.target), _loss_of(other)
+    # A later call of one side may still turn its loss into the other's, by a factor or a further term.
+    is_read = sides.target.is_read(pair.target) or sides.bench.is_read(other)
+    if target and bench and not is_read and not math.isclose(target, bench, rel_tol=FORM_ERROR):
+        row = next(row for row in pair.rows if row.target.role is Role.OUTPUT)
+        reason = f"the loss is {target:.7g}, and the bench computes {bench:.7g} with {other.name}"
+        fail_together(sides, [(position, pair, row)], Kind.CALLS, reason, "judge_other_losses")
+
+
+def _loss_of(call: Call) -> float | None:
+    """Return the result of a forward call of a loss function, if that is one number."""
+    if call.phase is not Phase.FORWARD or family_of(call.operator) is not Family.LOSS:
+        return None
+    result = next((value.content for value in call.values if value.role is Role.OUTPUT), None)
+    return result.max if type(result) is Tensor and math.prod(result.shape) == 1 else None
 
 
 def judge_recomputations(sides: Sides) -> None:
@@ -103,7 +129,7 @@ def judge_recomputations(sides: Sides) -> None:
         if found := next(((row, error) for row, error in errors if error > GROSS), None):
             reason = f"run again on the same inputs, it is {found[1]:.1e} off its first run, {first.target.name}"
             if found[0].verdict is not Verdict.ERROR:
-                _fail_together(sides, [(position, pair, found[0])], Kind.RANDOM_STATE, reason, "judge_recomputations")
+                fail_together(sides, [(position, pair, found[0])], Kind.RANDOM_STATE, reason, "judge_recomputations")
             return
 
 
@@ -114,7 +140,8 @@ def _error_between(again: Content, first: Content) -> float:
     return deviation.relative_l2 if deviation else 0.0
 
 
-def _fail_together(sides: Sides, rows: Sequence[tuple[int, CallPair, Row]], kind: Kind, reason: str, rule: str) -> None:
+def fail_together(sides: Sides, rows: Sequence[tuple[int, CallPair, Row]], kind: Kind, reason: str, rule: str) -> None:
+    """Make the first row a cause, and let the others inherit it. Each comes with its call and that call's position."""
     (position, pair, first), *others = rows
     cause = Cause(sides.table.place, position, pair.target, first, kind, reason, rule=rule)
     sides.table.causes.append(cause)

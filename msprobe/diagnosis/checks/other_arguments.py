@@ -8,6 +8,7 @@ from msprobe.comparison.results import CallPair, Evidence, Kind, Row
 from msprobe.core.dtypes import FLOAT32
 from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.diagnosis.case import Judgement, Outcome
+from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import Trace
 from msprobe.diagnosis.tolerances import MARGIN
 from msprobe.dump.model import Constant, Content, Role, Tensor, Value
@@ -24,7 +25,7 @@ _LARGEST = {65504.0, 3.3895313892515355e38, 3.4028234663852886e38, 1.79769313486
 _TINIEST = {6.103515625e-05, 1.1754943508222875e-38, 2.2250738585072014e-308}
 
 
-def judge_argument(pair: CallPair, row: Row, across_frameworks: bool) -> Judgement | None:
+def judge_argument(pair: CallPair, row: Row, sides: Sides) -> Judgement | None:
     """Judge a row that does not hold two tensors. Return None if its two values mean the same."""
     assert row.bench
     target, bench = row.target.content, row.bench.content
@@ -32,12 +33,13 @@ def judge_argument(pair: CallPair, row: Row, across_frameworks: bool) -> Judgeme
     difference = describe_contrast(pair, row)
     if isinstance(target, Tensor) or isinstance(bench, Tensor):
         if is_result and bench is not None:
-            return Judgement(Outcome.SUSPECT if pair.target.parent else Outcome.FAULT, difference)
+            is_inside = pair.target.parent or sides.is_intermediate_module(pair.target)
+            return Judgement(Outcome.SUSPECT if is_inside else Outcome.FAULT, difference)
         # An absent mask may equal an empty one, and MindSpore gives gradients that PyTorch leaves out.
         return Judgement(Outcome.UNDECIDED, f"not checked: {difference}")
     if _mean_the_same(row.target.slot, target, bench):
         return None
-    if not is_result and (across_frameworks or _may_be_spelling(pair, row)):
+    if not is_result and (sides.table.across_frameworks or _may_be_spelling(pair, row)):
         return Judgement(Outcome.UNDECIDED, f"{difference}, which may be two ways to say the same")
     return Judgement(Outcome.FAULT, difference, None if is_result else Kind.ARGUMENT, Evidence.RECORDS)
 

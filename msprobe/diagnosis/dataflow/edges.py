@@ -29,6 +29,7 @@ class Dataflow:
         self._positions: dict[int, int] = {}
         self._call_of: dict[int, Call] = {}
         self._earlier: dict[int, Value] = {}  # the row that first showed the memory of this one
+        self._module_results: dict[int, Value] = {}  # the first that is the very tensor of this row
         self._overwriters: dict[int, Call] = {}
         self._readers: defaultdict[int, list[tuple[Call, Value]]] = defaultdict(list)
         self._holders: dict[Hashable, Value] = {}
@@ -51,6 +52,12 @@ class Dataflow:
         """Return the row that first showed this tensor, or the tensor that it is a view of."""
         return self._earlier.get(id(value))
 
+    def is_read(self, call: Call) -> bool:
+        """Say whether a later forward call reads one of this call's results."""
+        results = (self._earlier.get(id(value), value) for value in call.values if value.role is Role.OUTPUT)
+        readers = (reader for result in results for reader, _ in self._readers.get(id(result), ()))
+        return any(self._positions[id(reader)] > self._positions[id(call)] for reader in readers)
+
     def overwriter_of(self, value: Value) -> Call | None:
         """Return the call that changed this tensor since it was made, although nothing says that it writes."""
         return self._overwriters.get(id(value))
@@ -70,6 +77,10 @@ class Dataflow:
             if is_compared(parent):
                 values.append(parent)
                 continue
+            shown = self._module_results.get(id(parent))
+            if shown and is_compared(shown) and self._position_of(shown) < self._position_of(value):
+                values.append(shown)  # the calls inside that module differ, and have been judged by its result
+                continue
             call = self._call_of[id(parent)]
             more, is_further_sum = self._parents(parent)
             is_sum |= is_further_sum
@@ -79,6 +90,9 @@ class Dataflow:
             unvisited += more
         ordered = sorted(calls.values(), key=lambda call: self._positions[id(call)])
         return Ancestry(values, ordered, is_sum, is_certain and not unvisited)
+
+    def _position_of(self, value: Value) -> int:
+        return self._positions[id(self._call_of[id(value)])]
 
     def _add(self, call: Call) -> None:
         is_forward, is_module = call.phase is Phase.FORWARD, call.is_module
@@ -101,6 +115,8 @@ class Dataflow:
                 holder = None if is_made_here or extremes is None else self._holders.get(extremes)
             if holder is not None:
                 self._earlier[id(value)] = holder
+                if is_module and is_forward and value.role is Role.OUTPUT and holder.content is tensor:
+                    self._module_results.setdefault(id(holder), value)
             elif extremes is not None:
                 self._holders[extremes] = value
             if is_forward and value.role is not Role.OUTPUT:

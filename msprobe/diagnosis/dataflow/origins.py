@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from msprobe.comparison.results import CallPair, Row, Verdict
+from msprobe.comparison.results import CallPair, Kind, Row, Verdict
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.diagnosis.case import Case, Link
 from msprobe.diagnosis.checks import forms
 from msprobe.diagnosis.dataflow.sides import Sides
-from msprobe.diagnosis.dataflow.traces import Recent, Trace
+from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Recent, Trace
 from msprobe.diagnosis.noise import limits
 from msprobe.diagnosis.noise.operands import Mismatch, Operand
 from msprobe.diagnosis.noise.slopes import call_tensors
-from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, MARGIN
+from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, GROSS, MARGIN
 from msprobe.dump.model import UNINITIALIZED, Call, Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_weight
 from msprobe.operators.entry import Family
@@ -84,13 +84,18 @@ class Origins:
     ) -> Case:
         """For an input, or a module's result: an earlier row may have shown it."""
         case = Case(pair, row, operand, mismatch, Link.VIEW, ())
-        if not self._is_loose and self._follow(case):
+        if not self._is_loose and self._follow(case, inputs):
             return case
         if row.target.role is Role.OUTPUT:
             result = self.case_of_result(pair, row, operand, mismatch, [*inputs, *case.parents])
             result.target_calls, result.bench_calls = case.target_calls, case.bench_calls
             return result
         is_updated = self.has_begun_backward and self._sides.target.overwriter_of(row.target) is None
+        if self._sides.is_one_of_many_slices(row):
+            case.parents = self._other_choices() or [each for each in inputs if each.carried and each.error > GROSS]
+            if case.parents:  # the two calls may belong to different experts
+                case.link, case.limit = Link.UNTRACED, operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+                return case
         if not is_updated and not case.parents and self.weight_name(pair.target, row):
             case.link = Link.WEIGHT
             case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
@@ -112,7 +117,7 @@ class Origins:
                 kept.sort(key=lambda trace: (not trace.carried, -trace.error))
                 del kept[_INNER_TRACES:]
 
-    def _follow(self, case: Case) -> bool:
+    def _follow(self, case: Case, inputs: Sequence[Trace]) -> bool:
         """Fill in the parents that the dataflow gives. Return whether they settle where the tensor comes from."""
         sides, operand = self._sides, case.operand
         target, bench = sides.ancestries(case.row)
@@ -120,8 +125,12 @@ class Origins:
         case.parents = list(dict.fromkeys(filter(None, found)))
         case.target_calls = [pair for call in target.calls if (pair := sides.pairs[id(call)]).bench is None]
         case.bench_calls = bench.calls
-        calls, operands = [*target.calls, *bench.calls], _operands(case.parents)
-        if forms.first_computing(calls):
+        calls = [*target.calls, *bench.calls]
+        is_computed = forms.first_computing(calls)
+        if is_computed and case.row.target.role is Role.OUTPUT:  # a module's fused kernel may leave no edges
+            case.parents = [*case.parents, *(trace for trace in inputs if trace.carried)]
+        operands = _operands(case.parents)
+        if is_computed:
             case.link = Link.OTHER_CALLS
             if not (sides.is_fully_recorded and case.pair.target.phase is Phase.FORWARD):
                 typical, largest = self.recent.noise()
@@ -139,6 +148,8 @@ class Origins:
             rows = [{id(sides.rows[id(value)]) for value in side.values} for side in (target, bench)]
             if all(rows) and rows[0].isdisjoint(rows[1]):
                 case.other_sources = target.values[0].name, bench.values[0].name
+            if rows[0] != rows[1] and case.pair.bench and case.pair.bench.number != case.pair.target.number:
+                case.parents += self._other_choices()
             return True
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
             return True
@@ -175,10 +186,23 @@ class Origins:
                 trace for trace in candidates if trace.carried and trace.carried[0].cause.verdict is Verdict.ERROR
             )
         case.parents = [*case.parents, *(trace for trace in candidates if trace.carried and trace.error >= needed)]
-        if operand is None:  # an integer may have been picked by the latest floats, as the next token is
+        if operand is None and self._may_be_chosen_unseen(case):
             case.parents += [trace for trace in self.recent.traces if trace.operand][-2:]
             case.parents += [trace for trace in self.recent.traces if not (trace.operand or trace.carried)]
         return case
+
+    def _other_choices(self) -> list[Trace]:
+        """Return the latest indices or sizes that differ. After them, a loop over experts takes other turns."""
+        return [trace for trace in self.recent.traces if trace.error == UNBOUNDED and trace.carried][-1:]
+
+    def _may_be_chosen_unseen(self, case: Case) -> bool:
+        """Say whether an unrecorded call may have picked these integers by the latest floats, as `argmax` does."""
+        sides, call, source = self._sides, case.pair.target, case.row.target.source
+        if sides.is_fully_recorded:
+            return case.mismatch is not None and case.mismatch.kind is Kind.SHAPE
+        # Of the integers that a model is given, only the tokens come from its earlier scores. They index a weight.
+        indexes_a_weight = any(is_weight(call, value) for value in call.values)
+        return source is None or source not in sides.model_inputs or indexes_a_weight
 
     def _maker(self, case: Case) -> Call | None:
         """Without API calls, a module's input that the module around it was not given is that one's own work."""

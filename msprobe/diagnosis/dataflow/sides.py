@@ -1,5 +1,6 @@
 """A table together with the dataflow of its two dumps."""
 
+from collections import defaultdict
 from functools import cached_property
 
 from msprobe.comparison.order import causal_order
@@ -7,7 +8,7 @@ from msprobe.comparison.results import CallPair, Row, Table
 from msprobe.core.dtypes import Dtype
 from msprobe.diagnosis.dataflow.edges import Ancestry, Dataflow
 from msprobe.diagnosis.tolerances import TF32_EPSILON
-from msprobe.dump.model import Call, Dump, Format, Phase, Role, Value
+from msprobe.dump.model import Call, Dump, Format, Phase, Role, Tensor, Value
 from msprobe.operators.entry import Family
 from msprobe.operators.table import find_operator
 
@@ -55,12 +56,37 @@ class Sides:
         """The rows that have two values, by the `id` of either."""
         return {id(value): row for row in self.table.rows() if row.bench for value in (row.target, row.bench)}
 
+    @cached_property
+    def model_inputs(self) -> set[str | None]:
+        """The sources of the tensors that the target's outermost modules are given."""
+        models = (pair.target for pair in self.calls if pair.target.is_module and pair.target.parent is None)
+        return {value.source for call in models for value in call.values if value.role is Role.INPUT}
+
+    def is_one_of_many_slices(self, row: Row) -> bool:
+        """Say whether the row holds a part of a parameter that is read part by part, as stacked experts are."""
+        source, tensor = row.target.source, row.target.content
+        return type(tensor) is Tensor and (source, tensor.shape) in self._sliced_parameters
+
+    @cached_property
+    def _sliced_parameters(self) -> set[tuple[str, tuple[int, ...]]]:
+        contents: defaultdict[tuple[str, tuple[int, ...]], set[object]] = defaultdict(set)
+        for value in (value for pair in self.calls for value in pair.target.values if value.role is Role.INPUT):
+            if value.source and value.source.startswith("parameter:") and type(value.content) is Tensor:
+                contents[value.source, value.content.shape].add((value.content.max, value.content.min))
+        return {key for key, slices in contents.items() if len(slices) > 1}
+
     def is_enclosed(self, call: Call) -> bool:
         """Say whether a module around the call has results that are compared, so that the call's are not final."""
+        if call.first_run in self.by_name:  # what encloses a checkpoint does not run again
+            call = self.by_name[call.first_run].target
         around = self.by_name.get(call.parent) if call.parent else None
         return around is not None and any(
             row.bench and row.deviation for row in around.rows if row.target.role is Role.OUTPUT
         )
+
+    def is_intermediate_module(self, call: Call) -> bool:
+        """Say whether it is a module whose results go on into later calls, or a recomputation of one."""
+        return call.is_module and (call.first_run is not None or self.target.is_read(call))
 
     def forward_of(self, pair: CallPair) -> CallPair | None:
         forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from msprobe.comparison.results import CallPair, Row, Table
+from msprobe.diagnosis.checks.forms import first_computing
 from msprobe.diagnosis.noise.operands import operand_of
 from msprobe.dump.model import Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_ignored
@@ -17,15 +18,19 @@ def describe_effects(table: Table) -> list[str]:
     if table.place.format is not Format.RECORDS:
         return []
     forward = []
+    goes_on = False  # the target computes further after the last call that has a partner
     for pair in table.calls:
         if pair.target.phase is Phase.BACKWARD:
             break
         if pair.bench and pair.target.phase is Phase.FORWARD:
             forward.append(pair)
+            goes_on = False
+        elif not pair.bench and first_computing([pair.target]):
+            goes_on = True
     has_backward = any(pair.target.phase is Phase.BACKWARD for pair in table.calls)
     picks = [pair for pair in forward if _picks_a_token(pair)]
     if not picks:
-        return [*_last_result(forward, has_backward), *_parameter_gradients(table)]
+        return [*_last_result(forward, has_backward, goes_on), *_parameter_gradients(table)]
     # The scores after a token that differs belong to another text.
     other = next((number for number, pair in enumerate(picks) if _differs(pair.rows[-1])), None)
     return [
@@ -37,7 +42,7 @@ def describe_effects(table: Table) -> list[str]:
     ]
 
 
-def _last_result(forward: list[CallPair], has_backward: bool) -> Iterator[str]:
+def _last_result(forward: list[CallPair], has_backward: bool, goes_on: bool) -> Iterator[str]:
     for pair in reversed(forward):
         reads_a_tensor = any(
             _is_float(row) and not is_ignored(pair.target, row.target)
@@ -47,7 +52,8 @@ def _last_result(forward: list[CallPair], has_backward: bool) -> Iterator[str]:
         row = next((row for row in pair.rows if row.target.role is Role.OUTPUT and _is_float(row)), None)
         if row and (reads_a_tensor or pair.target.is_module):
             is_loss = has_backward and type(row.target.content) is Tensor and math.prod(row.target.content.shape) == 1
-            yield from _describe_result("the loss" if is_loss else "the last result", row)
+            what = "the last result that both sides compute" if goes_on else "the last result"
+            yield from _describe_result("the loss" if is_loss else what, row)
             return
 
 

@@ -1,0 +1,111 @@
+"""A tie that rounding tipped excuses what it explains, and nothing more."""
+
+import pytest
+from recorded_runs import normal, torch
+
+nn, F = torch.nn, torch.nn.functional
+WIDTH = 32
+TASKS = ["tensor", "statistics"]
+
+
+class Router(nn.Linear):
+    def forward(self, x):
+        return tuple(F.softmax(super().forward(x), -1).topk(2))
+
+
+class Experts(nn.Module):
+    """A mixture whose experts' weights are stacked in one parameter. It skips those that get no token."""
+
+    def __init__(self, count, activation):
+        super().__init__()
+        self.router, self.activation = Router(WIDTH, count), activation
+        self.weights = nn.Parameter(torch.randn(count, WIDTH, WIDTH) / WIDTH**0.5)
+
+    def forward(self, x):
+        shares, chosen = self.router(x)
+        result = torch.zeros_like(x)
+        for expert in sorted(set(chosen.flatten().tolist())):
+            tokens, places = torch.where(chosen == expert)
+            hidden = self.activation(F.linear(x[tokens], self.weights[expert]))
+            result.index_add_(0, tokens, hidden * shares[tokens, places, None])
+        return result
+
+
+def record_experts(runs, dtype, seed, tokens, count, activation=F.silu, **settings):
+    torch.manual_seed(seed)
+    model, x = nn.Sequential(Experts(count, activation)).to(dtype), normal(tokens, WIDTH, seed=seed).to(dtype)
+    return runs.record(torch.no_grad()(lambda: model(x)), model, **settings)
+
+
+def has_tie(compared):
+    return any("tipped" in warning for warning in compared.summary.warnings)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_experts_that_take_other_turns_after_a_tie_have_no_other_weights(runs, task):
+    def compared(seed):
+        dtypes = torch.bfloat16, torch.float32
+        return runs.compare(*(record_experts(runs, dtype, seed, 12, 48, task=task) for dtype in dtypes))
+
+    results = [compared(seed) for seed in range(8)]
+
+    assert any(map(has_tie, results))
+    assert [result.blamed for result in results] == [[]] * len(results)
+
+
+def test_a_few_tipped_tokens_do_not_hide_a_fault_in_all_experts(runs):
+    bench = record_experts(runs, torch.float32, 0, 512, 4, level="L0")
+    clean = runs.compare(record_experts(runs, torch.bfloat16, 0, 512, 4, level="L0"), bench)
+    faulty = runs.compare(record_experts(runs, torch.bfloat16, 0, 512, 4, torch.tanh, level="L0"), bench)
+
+    assert has_tie(clean) and clean.blamed == []
+    assert faulty.blamed == ["Module.0.Experts.forward.0"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_another_function_behind_a_tie_is_found(runs, task):
+    class Pick(nn.Embedding):
+        def forward(self, routed):
+            return super().forward(routed[1]).sum(1)
+
+    def recorded(dtype, last):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(Router(WIDTH, 16), Pick(16, WIDTH), last).to(dtype), normal(256, WIDTH).to(dtype)
+        return runs.record(lambda: model(x), model, task=task)
+
+    bench = recorded(torch.float32, nn.Sigmoid())
+
+    assert runs.compare(recorded(torch.bfloat16, nn.Tanh()), bench).blamed == ["Torch.tanh.0.forward"]
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.head, self.angles = nn.Embedding(300, WIDTH), nn.Linear(WIDTH, 300), Angles()
+
+    def forward(self, token, position):
+        return self.head(self.tokens(token) * self.angles(position))
+
+
+class Angles(nn.Module):
+    def forward(self, position):
+        return torch.cos(position[:, None] / 4).to(torch.bfloat16)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("level", "wrong"), [("mix", {"token": 90}), ("mix", {"position": 0}), ("L0", {"position": 0})], ids=str
+)
+def test_another_integer_that_nothing_picked_is_no_tie(runs, task, level, wrong):
+    def recorded(dtype, token=5, position=7):
+        torch.manual_seed(0)
+        model = Decoder().to(dtype)
+        steps = [(torch.tensor([1]), torch.tensor([6])), (torch.tensor([token]), torch.tensor([position]))]
+        return runs.record(lambda: [model(*step) for step in steps], model, task=task, level=level)
+
+    bench = recorded(torch.float32)
+
+    assert runs.compare(recorded(torch.bfloat16), bench).blamed == []
+    assert [each.kind for each in runs.compare(recorded(torch.bfloat16, **wrong), bench).summary.findings] == [
+        "other input data"
+    ]
