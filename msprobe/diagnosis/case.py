@@ -42,6 +42,8 @@ class Case:
 
 
 class Outcome(Enum):
+    """What a rule makes of a row."""
+
     EXPLAINED = auto()  # its parents account for it: it passes, or inherits what they carry
     UNDECIDED = auto()  # a warning for this row alone
     EXCUSED = auto()  # nobody's fault: a warning that later rows inherit
@@ -50,6 +52,8 @@ class Outcome(Enum):
 
 
 class Judgement(NamedTuple):
+    """A rule's answer."""
+
     outcome: Outcome
     reason: str = ""
     kind: Kind | None = None  # None leaves it to the pattern of the error

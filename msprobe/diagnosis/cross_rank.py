@@ -13,7 +13,7 @@ _SAME_ERROR = 1.5
 
 
 class CrossRankErrors:
-    """It keeps only the worst that went into each collective, so it does not grow with the number of ranks."""
+    """The errors that ranks send to each other. Only the worst input of each collective is kept, to bound memory."""
 
     def __init__(self) -> None:
         self.finished = Recent()  # the last tensors and the worst fault of the ranks that were judged for good
@@ -33,7 +33,7 @@ class CrossRankErrors:
             self.finished.absorb(recent)
 
     def withdraw(self, causes: Iterable[Cause]) -> None:
-        """Their ranks will be judged again. The errors that those ranks sent were measured, and still hold."""
+        """Forget causes whose ranks will be judged again. The errors that those ranks sent were measured, and hold."""
         self._withdrawn.update(causes)
 
     def join_collective(self, call: Call, inputs: Sequence[Trace]) -> list[Trace]:

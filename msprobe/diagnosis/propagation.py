@@ -16,7 +16,7 @@ from msprobe.diagnosis.dataflow.origins import Origins
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
 from msprobe.diagnosis.noise.operands import evidence_of, find_mismatch, operand_of
-from msprobe.diagnosis.suspects import Suspects
+from msprobe.diagnosis.suspects import CauseTracker
 from msprobe.diagnosis.tolerances import CLEAR
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
@@ -33,7 +33,7 @@ class CarriedError:
     cause: Cause | None = None
 
     def joined(self, other: "CarriedError") -> "CarriedError":
-        """Ranks share their weights, so each inherits from all."""
+        """Merge what two ranks leave. Ranks share their weights, so each inherits from all."""
         return CarriedError(
             Recent([self.recent, other.recent]), self.history.joined(other.history), self.cause or other.cause
         )
@@ -43,17 +43,17 @@ def diagnose_table(sides: Sides, earlier_steps: CarriedError, other_ranks: Cross
     """Set each row's verdict, and list the calls that introduce an error. Return what is left to later steps."""
     if other_ranks:
         other_ranks.start_rank()
-    walk = _Walk(sides, earlier_steps, other_ranks)
+    walk = _TableWalk(sides, earlier_steps, other_ranks)
     for position, pair in enumerate(sides.calls):
         walk.judge_call(position, pair)
     return walk.finish()
 
 
-class _Walk:
+class _TableWalk:
     def __init__(self, sides: Sides, earlier_steps: CarriedError, other_ranks: CrossRankErrors | None) -> None:
         self._sides, self._table, self._earlier, self._peers = sides, sides.table, earlier_steps, other_ranks
         self._origins = Origins(sides, Recent([earlier_steps.recent]))
-        self._traces, self._suspects = self._origins.traces, Suspects()
+        self._traces, self._suspects = self._origins.traces, CauseTracker()
         self._by_checksum = sides.table.mode is Mode.CHECKSUM
         self._by_content: dict[tuple[int, int], tuple[Row, Trace]] = {}
         self._scalars: deque[Trace] = deque(maxlen=64)
@@ -149,7 +149,7 @@ class _Walk:
         if type(target) is Tensor and type(bench) is Tensor:
             trace = self._judge_tensors(pair, row, target, bench, inputs)
         else:
-            trace = None if target == bench or row.unreadable else self._judge_other(pair, row, inputs)
+            trace = None if target == bench or row.unreadable else self._judge_non_tensor(pair, row, inputs)
         if row.unreadable:  # its statistics have stood in, or whatever follows would be blamed for its error
             row.verdict, row.reason = Verdict.ERROR, row.unreadable
         return trace
@@ -218,7 +218,9 @@ class _Walk:
         differs = mismatch or (operand and operand.rms and not is_exactly_checked)
         is_other_kernel = pair.bench is not None and pair.bench.operator != call.operator
         if differs and (forms.are_masks_in_other_forms(row) or (is_other_kernel and is_mask(call, row.target))):
-            self._doubt(row, f"not checked: a mask in two forms, {other_arguments.describe_contrast(pair, row)}")
+            self._mark_undecided(
+                row, f"not checked: a mask in two forms, {other_arguments.describe_contrast(pair, row)}"
+            )
             return None
         is_own = row.target.role is Role.OUTPUT and not call.is_module
         is_mixed = target.dtype != bench.dtype and operand is not None
@@ -290,11 +292,11 @@ class _Walk:
         return trace
 
     def _show_inherited(self, row: Row, trace: Trace) -> None:
-        """A cause's error can fade below the noise, and such a row passes."""
+        """Mark the row as inherited, unless the cause's error has faded below the noise."""
         if trace.carried and trace.error > CLEAR * trace.noise + (trace.operand.dtype.epsilon if trace.operand else 0):
             trace.carried[0].cause.inherit(row, self._table.place)
 
-    def _judge_other(self, pair: CallPair, row: Row, inputs: list[Trace]) -> Trace | None:
+    def _judge_non_tensor(self, pair: CallPair, row: Row, inputs: list[Trace]) -> Trace | None:
         judgement = other_arguments.judge_argument(pair, row, self._sides)
         if judgement is None:
             return None
@@ -311,7 +313,7 @@ class _Walk:
             carried[0].cause.inherit(row, self._table.place)
             return Trace(None, UNBOUNDED, 0.0, carried)
         if judgement.outcome is Outcome.UNDECIDED:
-            self._doubt(row, judgement.reason)
+            self._mark_undecided(row, judgement.reason)
             return None
         trace = Trace(
             None, UNBOUNDED, 0.0, self._introduce(pair, row, "other_argument", judgement, carried_from(inputs))
@@ -319,7 +321,7 @@ class _Walk:
         self._suspects.watch(trace)
         return trace
 
-    def _doubt(self, row: Row, reason: str) -> None:
+    def _mark_undecided(self, row: Row, reason: str) -> None:
         row.verdict, row.reason = Verdict.WARNING, reason
         if row.target.role is not Role.OUTPUT:
             self._doubts.append(f"{row.target.slot}: {reason.removeprefix('not checked: ')}")
@@ -370,7 +372,7 @@ def _side_remark(target: Tensor, bench: Tensor, is_checkpointed: bool) -> str:
 
 
 def _may_be_sent(call: Call, row: Row) -> bool:
-    """Dumps of modules alone show no sends. There, a pipeline's stage ends with a module that no other encloses."""
+    """Say whether another rank may receive this tensor: a send's input, or an outermost module's result."""
     if call.is_module:
         return call.parent is None and row.target.role is Role.OUTPUT
     is_send = family_of(call.operator) is Family.COLLECTIVE and not mixes_ranks(call.operator)

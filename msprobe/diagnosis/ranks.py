@@ -26,6 +26,7 @@ class StepDiagnosis:
         self._other_ranks = CrossRankErrors() if rank_count > 1 else None
 
     def judge(self, ranks: Iterable[Sides]) -> Iterator[Sides]:
+        """Judge the ranks' tables, and give each as soon as its verdicts are final."""
         waiting: list[tuple[tuple[int, int, int], int]] = []  # the order in which to judge again; the file offset
         withdrawn: list[Cause] = []
         with tempfile.TemporaryFile() as spill:
@@ -33,7 +34,7 @@ class StepDiagnosis:
                 table = sides.table
                 left = diagnose_table(sides, self._earlier_steps, self._other_ranks)
                 if self._other_ranks and (waiting or any(map(_may_be_imported, table.causes))):
-                    waiting.append((_urgency(table), spill.tell()))
+                    waiting.append((_rejudging_order(table), spill.tell()))
                     withdrawn += table.causes
                     _forget_verdicts(table)
                     pickle.dump((table, sides.dumps, sides.has_neighbouring_steps), spill, pickle.HIGHEST_PROTOCOL)
@@ -63,8 +64,8 @@ def _may_be_imported(cause: Cause) -> bool:
     return is_untraced or family_of(cause.call.operator) is Family.COLLECTIVE
 
 
-def _urgency(table: Table) -> tuple[int, int, int]:
-    """Ranks that surely began an error go first. Gradients flow from the last stage of a pipeline to the first."""
+def _rejudging_order(table: Table) -> tuple[int, int, int]:
+    """Return the sort key for judging again: ranks that surely began an error first, then a pipeline's last stage."""
     rank = table.place.rank or 0
     if not table.causes:
         return 2, 0, rank

@@ -1,6 +1,7 @@
 """The rules that judge a row whose two tensors differ. The first of `RULES` that answers decides.
 
 A difference is a fault until something explains it. A finding's `rule` is the name of the function that found it.
+Each rule's docstring states the situation in which it answers. In any other, it returns None.
 """
 
 import math
@@ -32,6 +33,7 @@ _RECORD_TENSORS = 'record with the task "tensor"'
 
 
 def uninitialized_memory(case: Case) -> Judgement | None:
+    """The tensor comes from `empty`, and nothing has written it yet."""
     is_empty = case.link is Link.RESULT and family_of(case.pair.target.operator) is Family.UNINITIALIZED
     # A kernel that the recorder cannot see may have filled it, so it is leftovers only to a call that fills it.
     is_filled = any(value.kept_source == UNINITIALIZED for value in case.pair.target.values)
@@ -113,7 +115,7 @@ def angles_too_large_for_dtype(case: Case) -> Judgement | None:
 
 
 def more_than_an_argument_explains(case: Case) -> Judgement | None:
-    """An argument that is nearly the same does not change everything. Accepting it must not accept this too."""
+    """An argument is nearly the same on both sides, and yet the result is wholly different."""
     if not case.operand or case.operand.error < GROSS or _is_verified(case.row.own_error):
         return None
     for cause, _ in case.carried:
@@ -179,7 +181,7 @@ def tipped_by_rounding(case: Case) -> Judgement | None:
 
 
 def infinite_at_a_pole(case: Case) -> Judgement | None:
-    """Rounding has moved a divisor onto zero, or next to it. `Suspects` makes this an error if it spreads."""
+    """Rounding has moved a divisor onto zero, or next to it. `CauseTracker` makes this an error if it spreads."""
     if case.mismatch and ties.is_at_a_pole(case):
         reason = f"{case.mismatch.reason}, where rounding decides how close to zero an input comes"
         return Judgement(Outcome.EXCUSED, reason, Kind.NONFINITE)
@@ -226,7 +228,7 @@ def reads_another_tensor(case: Case) -> Judgement | None:
 
 
 def gross_error(case: Case) -> Judgement | None:
-    """No limit that is this wide gives a pass, and no margin excuses such an error."""
+    """The error is 20% or more. No limit that is so wide gives a pass, and no margin excuses it."""
     operand, limit = case.operand, case.limit
     assert operand and limit
     if operand.deviation.relative_l2 < GROSS or _shows_a_cause(case):
@@ -241,7 +243,7 @@ def gross_error(case: Case) -> Judgement | None:
 
 
 def more_than_a_cause_explains(case: Case) -> Judgement | None:
-    """A tie or an accepted difference widens the limits after it, but must not hide a gross error behind it."""
+    """The error is gross, and an earlier tie, fault or accepted difference is too small to account for it."""
     operand, limit, call = case.operand, case.limit, case.pair.target
     assert operand and limit
     if case.link not in (Link.RESULT, Link.OTHER_CALLS) or call.phase is not Phase.FORWARD or not _shows_a_cause(case):
@@ -256,7 +258,7 @@ def within_limit(case: Case) -> Judgement | None:
     operand, limit = case.operand, case.limit
     assert operand and limit
     slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
-    error = operand.telling_rms
+    error = operand.judged_rms
     explained = case.row.own_error.explained * operand.scale if case.row.own_error and _samples_agree(case) else 0.0
     spike = operand.deviation.spike
     if error <= slack * max(limit.passing, SKETCH_SPREAD * explained) and spike <= slack * limit.spike:

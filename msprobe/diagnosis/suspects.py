@@ -13,8 +13,8 @@ from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 
-class Suspects:
-    """True while some difference may yet turn out to be one of form."""
+class CauseTracker:
+    """The causes of one table. It is true while one of them may yet turn out to be a difference of form."""
 
     def __init__(self) -> None:
         self._provisional: set[Cause] = set()
@@ -44,11 +44,11 @@ class Suspects:
         if operand and case.limit and not case.mismatch and operand.scale:
             error *= operand.scale / case.limit.scale
         # Equal indices or a close loss do not show that the tensors before them agree.
-        is_telling = case.mismatch or (operand and (operand.size > 1 or _is_free_of_noise(case, operand)))
+        is_conclusive = case.mismatch or (operand and (operand.size > 1 or _is_free_of_noise(case, operand)))
         is_only_shown = call.is_module and case.row.target.role is Role.INPUT
         # Many wrong tensors have the right sum: any probabilities add up to 1.
         is_total = case.link is Link.RESULT and family_of(call.operator) in (Family.SUM, Family.MEAN)
-        if is_telling and not (is_only_shown or is_total) and case.link is not Link.UNTRACED:
+        if is_conclusive and not (is_only_shown or is_total) and case.link is not Link.UNTRACED:
             for parent in case.parents:
                 parent.is_read = True
         is_mostly_nonfinite = operand and operand.deviation.nonfinite_mismatches > operand.size / 2
@@ -60,7 +60,7 @@ class Suspects:
                 rounding(operand.dtype, UNSEEN_STEPS) if operand else 0.0
             )
             is_provisional = each.cause in self._provisional
-            if has_ended and is_provisional and is_telling and case.link is not Link.UNTRACED:
+            if has_ended and is_provisional and is_conclusive and case.link is not Link.UNTRACED:
                 before = max(parent.error for parent in case.parents if any(c is each.cause for c, _ in parent.carried))
                 if before < COLLAPSE * error:
                     self._provisional.discard(each.cause)  # it has only faded, as a fault does

@@ -107,7 +107,10 @@ def _share_that_may_flip(family: Family, scores: list[Operand], result: Tensor, 
 
 
 def _most_flips(share: float, count: int) -> float:
-    """Flips are rare events, whose number varies by its own root. One swap is allowed, unless that is all there is."""
+    """Return how many of `count` elements rounding may tip, if each is tipped with the probability `share`.
+
+    The number of rare events varies by its own root. One swap is always allowed, unless that is all there is.
+    """
     expected = share * count
     return min(expected + 3 * math.sqrt(expected), MAX_FLIPPED * count) + (
         2 if count >= 16 else 1 if count > 4 or expected > 1e-3 else 0
@@ -129,7 +132,7 @@ def _has_same_sum(target: Tensor, bench: Tensor, scores: Operand) -> bool:
 
 
 def _is_still_a_ranking(family: Family, scores: list[Operand], target: Tensor, bench: Tensor) -> bool:
-    """A whole sort gives each index once, in whichever order."""
+    """Say whether a whole sort still gives each index once, as far as the mean of its indices shows."""
     is_sort = family is Family.SELECTION and all(x.shape == bench.shape for x in scores) and dtype_of(bench).is_exact
     if not (is_sort and scores) or target.mean is None or bench.mean is None:
         return True

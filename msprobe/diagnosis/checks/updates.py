@@ -72,11 +72,11 @@ def judge_updates(
     }
     if still := _side_that_stands_still([(before, now) for before, now, _ in known.values()]):
         reason = f"the {still}'s weights are those of the step before, bit for bit, and the other side's have changed"
-        return {id(rows[key]): _fault(reason, Evidence.RECORDS) for key, (_, _, x) in known.items() if x.rms}
+        return {id(rows[key]): _wrong_update(reason, Evidence.RECORDS) for key, (_, _, x) in known.items() if x.rms}
     updates = {key: _measure_update(*entry) for key, entry in known.items() if entry[2].rms}
     largest = max((update.size for update in updates.values() if update), default=0.0)
     return {
-        id(rows[key]): _judge(
+        id(rows[key]): _judge_update(
             known[key][0], known[key][2], update, largest, history.gradient_errors.get(key.name), noise
         )
         for key, update in updates.items()
@@ -84,7 +84,7 @@ def judge_updates(
 
 
 def _side_that_stands_still(weights: list[tuple[Weight, Weight]]) -> str | None:
-    """One update may be smaller than rounding, but rounding does not keep a whole model still on one side only."""
+    """Name the side whose weights did not change at all while most of the other's did. Rounding cannot do that."""
     target = sum(before.target[2:6] != now.target[2:6] for before, now in weights)
     bench = sum(before.bench[2:6] != now.bench[2:6] for before, now in weights)
     if min(target, bench) or max(target, bench) < max(2, len(weights) / 2):
@@ -92,7 +92,7 @@ def _side_that_stands_still(weights: list[tuple[Weight, Weight]]) -> str | None:
     return "bench" if target else "target"
 
 
-def _judge(
+def _judge_update(
     before: Weight, now: Operand, update: _Update | None, largest: float, gradient_error: float | None, noise: float
 ) -> Judgement:
     own_rounding = MARGIN * rounding(now.dtype, UNSEEN_STEPS) * now.scale
@@ -103,17 +103,17 @@ def _judge(
         reason = (
             f"its update is typically {update.error:.1e} off, where the error of its gradient explains {allowed:.1e}"
         )
-        return _fault(reason, Evidence.SAMPLES)
+        return _wrong_update(reason, Evidence.SAMPLES)
     # An element moves by no more than the largest step, even if it goes the opposite way.
     if now.rms > 2 * before.rms + own_rounding + MARGIN * largest:
-        return _fault(f"it is {now.rms:.1e} off, and its updates reach only {largest:.1e}", Evidence.SAMPLES)
+        return _wrong_update(f"it is {now.rms:.1e} off, and its updates reach only {largest:.1e}", Evidence.SAMPLES)
     return _FOLLOWS_NOISE if now.error > GROSS or (update.error or 0) > GROSS else Judgement(Outcome.EXPLAINED)
 
 
 def _judge_by_size(
     before: Weight, now: Operand, own_rounding: float, gradient_error: float | None, noise: float
 ) -> Judgement:
-    """Without samples the size of the update is not known, and the weight's own size stands in."""
+    """Judge an update against the weight's own size, for a dump that has no samples to show the update's."""
     error = max(gradient_error or 0.0, noise)
     passing = own_rounding + MARGIN * (before.rms + min(error, 2 * noise) * now.scale)
     if now.rms <= passing:
@@ -124,7 +124,7 @@ def _judge_by_size(
     reason = (
         f"relative error {now.error:.1e}, where the error of its gradient explains {passing / (now.scale or 1):.1e}"
     )
-    return _fault(reason, None)
+    return _wrong_update(reason, None)
 
 
 _FOLLOWS_NOISE = Judgement(
@@ -132,7 +132,7 @@ _FOLLOWS_NOISE = Judgement(
 )
 
 
-def _fault(reason: str, evidence: Evidence | None) -> Judgement:
+def _wrong_update(reason: str, evidence: Evidence | None) -> Judgement:
     return Judgement(Outcome.FAULT, reason, Kind.UPDATE, evidence, OPTIMIZER_STEP)
 
 

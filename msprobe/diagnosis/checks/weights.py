@@ -14,6 +14,8 @@ from msprobe.dump.model import Phase, Role, Tensor
 
 
 class Weights:
+    """Judges a table's weights by the step before, and notes what the next step needs to know of them."""
+
     def __init__(self, sides: Sides, origins: Origins, earlier: WeightHistory, noise: float) -> None:
         self._sides, self._origins, self._earlier = sides, origins, earlier
         self._history = WeightHistory()

@@ -22,6 +22,8 @@ class Ancestry(NamedTuple):
 
 
 class Dataflow:
+    """The edges between one side's tensors."""
+
     def __init__(self, calls: Iterable[Call], has_edges: bool) -> None:
         """`calls` come in the order in which they ran."""
         self.has_edges = has_edges
@@ -142,7 +144,7 @@ class Dataflow:
         return None
 
     def _gradient_with(self, extremes: Hashable) -> Value | None:
-        """Backward records have no edges, so a parameter's `grad` is recognised by its values."""
+        """Return the gradient that has this max and min. Backward records have no edges that could say so."""
         holder = self._holders.get(extremes)
         return holder if holder and self._call_of[id(holder)].phase is not Phase.FORWARD else None
 
@@ -157,7 +159,7 @@ class Dataflow:
         return shares, bool(shares)
 
     def _rest_of_memory(self, holder: Value) -> Iterator[Value]:
-        """A result that filled only a part of its memory, as a cache's does, leaves the rest to earlier rows."""
+        """Give the earlier rows that wrote the rest of a tensor which was filled in parts, as a cache is."""
         for _ in range(_MAX_VISITS):
             if holder.kept_source is None or (earlier := self._earlier.get(id(holder))) is None:
                 return

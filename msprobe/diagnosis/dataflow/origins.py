@@ -22,6 +22,8 @@ _INNER_TRACES = 4
 
 
 class Origins:
+    """Builds the `Case` of each row from the traces of the rows that were judged before it."""
+
     def __init__(self, sides: Sides, recent: Recent) -> None:
         self.traces: dict[int, Trace] = {}  # by the `id` of each row that has been judged
         self.recent = recent
@@ -53,11 +55,11 @@ class Origins:
     def case_of_result(
         self, pair: CallPair, row: Row, operand: Operand | None, mismatch: Mismatch | None, inputs: Sequence[Trace]
     ) -> Case:
-        """`inputs` are those of the call, and for a backward call also its forward's tensors."""
+        """Build the case of a call's own result. For a backward call, `inputs` include its forward's tensors."""
         sides, call = self._sides, pair.target
         case = Case(pair, row, operand, mismatch, Link.RESULT, inputs)
         if not sides.has_inputs:
-            return self._untraced(case)
+            return self._case_of_untraced(case)
         if family_of(call.operator) is Family.OPAQUE or family_of(call.operator) is Family.COLLECTIVE:
             case.parents = [*inputs, *self._inner.get(_module_key(call), ()), *self._inner.get(call.name, ())]
         if operand is None:
@@ -82,9 +84,9 @@ class Origins:
     def case_of_earlier_tensor(
         self, pair: CallPair, row: Row, operand: Operand | None, mismatch: Mismatch | None, inputs: Sequence[Trace]
     ) -> Case:
-        """For an input, or a module's result: an earlier row may have shown it."""
+        """Build the case of an input or of a module's result, which an earlier row may have shown."""
         case = Case(pair, row, operand, mismatch, Link.VIEW, ())
-        if not self._is_loose and self._follow(case, inputs):
+        if not self._is_loose and self._follow_edges(case, inputs):
             return case
         if row.target.role is Role.OUTPUT:
             result = self.case_of_result(pair, row, operand, mismatch, [*inputs, *case.parents])
@@ -100,7 +102,7 @@ class Origins:
             case.link = Link.WEIGHT
             case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
             return case
-        return self._untraced(case)
+        return self._case_of_untraced(case)
 
     def note_result(self, call: Call, traces: list[Trace]) -> None:
         """Keep a call's noisiest results for the module around it, whose own work on them may not be recorded."""
@@ -117,7 +119,7 @@ class Origins:
                 kept.sort(key=lambda trace: (not trace.carried, -trace.error))
                 del kept[_INNER_TRACES:]
 
-    def _follow(self, case: Case, inputs: Sequence[Trace]) -> bool:
+    def _follow_edges(self, case: Case, inputs: Sequence[Trace]) -> bool:
         """Fill in the parents that the dataflow gives. Return whether they settle where the tensor comes from."""
         sides, operand = self._sides, case.operand
         target, bench = sides.ancestries(case.row)
@@ -158,9 +160,13 @@ class Origins:
             for parent in case.parents
         )
 
-    def _untraced(self, case: Case) -> Case:
+    def _case_of_untraced(self, case: Case) -> Case:
+        """Complete the case of a tensor that no recorded call gave. The latest tensors stand in for its parents."""
         sides, operand, call = self._sides, case.operand, case.pair.target
-        case.link, case.maker = Link.UNTRACED, sides.target.overwriter_of(case.row.target) or self._maker(case)
+        case.link, case.maker = (
+            Link.UNTRACED,
+            sides.target.overwriter_of(case.row.target) or self._module_that_made(case),
+        )
         if self._is_loose:
             case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
             return case
@@ -204,8 +210,8 @@ class Origins:
         indexes_a_weight = any(is_weight(call, value) for value in call.values)
         return source is None or source not in sides.model_inputs or indexes_a_weight
 
-    def _maker(self, case: Case) -> Call | None:
-        """Without API calls, a module's input that the module around it was not given is that one's own work."""
+    def _module_that_made(self, case: Case) -> Call | None:
+        """Return the enclosing module if its own unrecorded code must have made this input of an inner module."""
         call, tensor = case.pair.target, case.row.target.content
         if self._sides.has_api_calls or call.parent is None or type(tensor) is not Tensor or dtype_of(tensor).is_exact:
             return None

@@ -39,12 +39,12 @@ class Sides:
 
     @cached_property
     def has_inputs(self) -> bool:
-        """False for dumps of results alone, as an Ascend device writes by default and `data_mode` can ask for."""
+        """Whether inputs were compared. An Ascend device dumps only results by default, and `data_mode` can too."""
         return any(row.bench and row.target.role is Role.INPUT for row in self.table.rows())
 
     @cached_property
     def pairs(self) -> dict[int, CallPair]:
-        """By the `id` of the target's call."""
+        """The paired calls, by the `id` of the target's call."""
         return {id(pair.target): pair for pair in self.calls}
 
     @cached_property
@@ -97,7 +97,7 @@ class Sides:
 
     @cached_property
     def _recomputations(self) -> dict[str, CallPair]:
-        """By the name of the first run. A backward call uses the tensors of the recomputation."""
+        """The recomputed calls, by the name of their first run. A backward call uses their tensors."""
         return {pair.target.first_run: pair for pair in self.calls if pair.target.first_run}
 
     def is_checkpointed(self, pair: CallPair) -> bool:

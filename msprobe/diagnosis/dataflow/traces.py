@@ -26,6 +26,8 @@ class Carried(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Trace:
+    """The error of a tensor whose row has been judged, and the causes that it descends from."""
+
     operand: Operand | None  # None unless it is a float tensor that could be measured
     error: float  # relative, against the terms of a sum where these cancelled
     noise: float  # the part of that which rounding explains

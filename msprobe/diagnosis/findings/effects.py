@@ -30,7 +30,7 @@ def describe_effects(table: Table) -> list[str]:
     has_backward = any(pair.target.phase is Phase.BACKWARD for pair in table.calls)
     picks = [pair for pair in forward if _picks_a_token(pair)]
     if not picks:
-        return [*_last_result(forward, has_backward, goes_on), *_parameter_gradients(table)]
+        return [*_describe_last_result(forward, has_backward, goes_on), *_describe_gradients(table)]
     # The scores after a token that differs belong to another text.
     other = next((number for number, pair in enumerate(picks) if _differs(pair.rows[-1])), None)
     return [
@@ -42,7 +42,7 @@ def describe_effects(table: Table) -> list[str]:
     ]
 
 
-def _last_result(forward: list[CallPair], has_backward: bool, goes_on: bool) -> Iterator[str]:
+def _describe_last_result(forward: list[CallPair], has_backward: bool, goes_on: bool) -> Iterator[str]:
     for pair in reversed(forward):
         reads_a_tensor = any(
             _is_float(row) and not is_ignored(pair.target, row.target)
@@ -57,7 +57,7 @@ def _last_result(forward: list[CallPair], has_backward: bool, goes_on: bool) -> 
             return
 
 
-def _parameter_gradients(table: Table) -> Iterator[str]:
+def _describe_gradients(table: Table) -> Iterator[str]:
     """Give the error of all parameters' gradients as one vector, since a fault in backward leaves the loss alone."""
     rows = (row for pair in table.calls if pair.target.phase is Phase.PARAMETER_GRADIENTS for row in pair.rows)
     gradients = list(filter(None, map(operand_of, rows)))

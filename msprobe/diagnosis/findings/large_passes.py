@@ -18,15 +18,15 @@ def explain_large_passes(table: Table) -> None:
     limits = {_tensor_key(deviation): row.allowed for row, deviation in large if row.allowed is not None}
     for row, deviation in large:
         allowed = limits.get(_tensor_key(deviation)) if row.allowed is None else row.allowed
-        row.reason = f"within rounding: {_why(deviation, allowed)}"
+        row.reason = f"within rounding: {_describe_pass(deviation, allowed)}"
 
 
 def _tensor_key(deviation: Deviation) -> str:
-    """Recognises a tensor after a transpose too, which can change the last digits of a sum."""
+    """Return a key that recognises a tensor even after a transpose, which can change the last digits of a sum."""
     return f"{deviation.rms:.4e} {deviation.scale:.4e}"
 
 
-def _why(deviation: Deviation, allowed: float | None) -> str:
+def _describe_pass(deviation: Deviation, allowed: float | None) -> str:
     if not deviation.scale:
         return f"the bench is all zeros, and the target reaches only {deviation.max_abs:.1e}"
     if allowed is None:

@@ -1,4 +1,4 @@
-"""The ranks of each step, grouped by the story that their tables tell."""
+"""The ranks of each step, grouped by the outcome of their tables."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -6,40 +6,41 @@ from collections.abc import Iterable
 from msprobe.comparison.results import RankGroup, Table, Verdict
 from msprobe.core.text import plural
 
-Story = tuple[int, str, Verdict]  # how near it is to the fault, from 0; its words; its verdict
+RankOutcome = tuple[int, str, Verdict]  # how near it is to the fault, from 0; its words; its verdict
 
 
 class RankGroups:
     def __init__(self) -> None:
-        self._stories: defaultdict[int, dict[int, Story]] = defaultdict(dict)  # by step and rank
+        self._outcomes: defaultdict[int, dict[int, RankOutcome]] = defaultdict(dict)  # by step and rank
 
     def add(self, table: Table) -> None:
-        """A rank may have several tables in a step, such as one for `debug.json`."""
+        """Note a table's outcome. Where a rank has several in a step, the one nearest to a fault counts."""
         if (rank := table.place.rank) is not None:  # a step that one side lacks belongs to no rank
-            by_rank, story = self._stories[table.place.step or 0], _story(table)
-            by_rank[rank] = min(story, by_rank.get(rank, story))
+            by_rank, outcome = self._outcomes[table.place.step or 0], _outcome_of(table)
+            by_rank[rank] = min(outcome, by_rank.get(rank, outcome))
 
     def groups(self) -> list[RankGroup]:
-        """Steps with the same ranks in a story share its group. There are none for a run of one rank."""
-        steps: defaultdict[tuple[Story, tuple[int, ...], bool], list[int]] = defaultdict(list)
-        for step, by_rank in sorted(self._stories.items()):
+        """Return the groups, or none for a run of one rank. Steps in which the same ranks agree share a group."""
+        steps: defaultdict[tuple[RankOutcome, tuple[int, ...], bool], list[int]] = defaultdict(list)
+        for step, by_rank in sorted(self._outcomes.items()):
             sizes = Counter(by_rank.values())
             ranks = defaultdict(list)
-            for rank, story in sorted(by_rank.items()):
-                ranks[story].append(rank)
+            for rank, outcome in sorted(by_rank.items()):
+                ranks[outcome].append(rank)
             most = max(sizes.values())
-            for story in sorted(ranks, key=lambda story: (story[0], sizes[story])):
-                is_odd = sizes[story] < most or (sizes[story] == 1 < len(sizes) and story[0] == 0)
-                steps[story, tuple(ranks[story]), is_odd].append(step)
-        if all(len(by_rank) == 1 for by_rank in self._stories.values()):
+            for outcome in sorted(ranks, key=lambda outcome: (outcome[0], sizes[outcome])):
+                is_odd = sizes[outcome] < most or (sizes[outcome] == 1 < len(sizes) and outcome[0] == 0)
+                steps[outcome, tuple(ranks[outcome]), is_odd].append(step)
+        if all(len(by_rank) == 1 for by_rank in self._outcomes.values()):
             return []
         return [
-            RankGroup(tuple(own), ranks, story[2], story[1], is_odd) for (story, ranks, is_odd), own in steps.items()
+            RankGroup(tuple(own), ranks, outcome[2], outcome[1], is_odd)
+            for (outcome, ranks, is_odd), own in steps.items()
         ]
 
 
 def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
-    """`ranks 0-16, 18-63`, from numbers in order."""
+    """Write sorted numbers as `ranks 0-16, 18-63`."""
     spans: list[list[int]] = []
     for number in numbers:
         if spans and spans[-1][1] == number - 1:
@@ -47,12 +48,13 @@ def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
         else:
             spans.append([number, number])
     words = [f"{first}-{last}" if last > first else str(first) for first, last in spans[:most]]
-    words += [f"and {sum(last - first + 1 for first, last in spans[most:]):,} more"] * (len(spans) > most)
+    if len(spans) > most:
+        words.append(f"and {sum(last - first + 1 for first, last in spans[most:]):,} more")
     return f"{plural(spans[-1][1] - spans[0][0] + 1, noun)} {', '.join(words)}"
 
 
 def describe_places(places: Iterable[tuple[int, int]]) -> str:
-    """`steps 0-1, ranks 0-7; step 2, rank 3`, from pairs of a step and a rank. None is left out."""
+    """Write pairs of a step and a rank as `steps 0-1, ranks 0-7; step 2, rank 3`."""
     ranks: defaultdict[int, list[int]] = defaultdict(list)
     for step, rank in sorted(set(places)):
         ranks[step].append(rank)
@@ -65,7 +67,7 @@ def describe_places(places: Iterable[tuple[int, int]]) -> str:
     )
 
 
-def _story(table: Table) -> Story:
+def _outcome_of(table: Table) -> RankOutcome:
     summary, here = table.summary, (table.place.step or 0, table.place.rank or 0)
     if own := next((finding for finding in summary.findings if (finding.step, finding.rank) == here), None):
         return 0, f"an error begins at {own.call} ({own.kind})", summary.verdict

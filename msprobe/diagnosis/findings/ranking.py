@@ -30,7 +30,7 @@ def describe_causes(table: Table) -> None:
     # Only the folder is resolved: the tensors lie beside dump.json, also where that is a link.
     dump = str(table.target.parent.resolve() / table.target.name) if table.target else ""
     for cause in table.causes:
-        cause.kind = cause.kind or _kind(cause)
+        cause.kind = cause.kind or _kind_of(cause)
         if cause.pattern:
             cause.reason = f"{cause.reason}; {cause.pattern.text}"
         forward = forwards.get((cause.call.operator, cause.call.number), cause.call)
@@ -55,18 +55,18 @@ class Ranking:
 
     def add(self, causes: Iterable[Cause]) -> None:
         first_of_call: dict[tuple[object, ...], Cause] = {}
-        for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_when):
+        for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_running_order):
             first_of_call.setdefault((cause.place, cause.call.name), cause)
-            self._ranks[_fault(cause)].add(cause.place.rank or 0)
+            self._ranks[_fault_key(cause)].add(cause.place.rank or 0)
         for cause in list(self._one_for_each_line(first_of_call.values())):
-            first = self._firsts.setdefault(_fault(cause), cause)
+            first = self._firsts.setdefault(_fault_key(cause), cause)
             if first is not cause:
-                self._firsts[_fault(cause)], repeat = sorted((first, cause), key=_order)
+                self._firsts[_fault_key(cause)], repeat = sorted((first, cause), key=_ranking_order)
                 self._repeats.append(repeat)
-        self._repeats = heapq.nsmallest(MAX_REPEATS, self._repeats, key=_order)
+        self._repeats = heapq.nsmallest(MAX_REPEATS, self._repeats, key=_ranking_order)
 
     def _one_for_each_line(self, causes: Iterable[Cause]) -> Iterator[Cause]:
-        """One wrong epsilon shows in every layer, and is one finding."""
+        """Give the first cause of each source line, and keep the others as its repeats."""
         firsts: dict[tuple[object, ...], Cause] = {}
         for cause in causes:
             frame, call = user_frame(cause.stack), cause.call
@@ -83,25 +83,27 @@ class Ranking:
                     first.reach = cause.reach
 
     def suspects(self) -> list[Cause]:
-        """The likeliest first. The order can change while later ranks and steps inherit from them."""
-        return sorted([*self._firsts.values(), *self._repeats], key=_order)
+        """Return the causes, the likeliest first. The order can change as later ranks and steps inherit from them."""
+        return sorted([*self._firsts.values(), *self._repeats], key=_ranking_order)
 
     def run_findings(self) -> list[Finding]:
-        """One for each suspect. A call that fails in the same way on several ranks or steps has one number."""
+        """Return a finding for each suspect. A call that fails alike on several ranks or steps has one number."""
         numbers: dict[tuple[str, Kind | None], int] = {}
         return [
-            self._finding(cause, attrgetter("inherited_rows"), numbers.setdefault(_fault(cause)[1:], len(numbers) + 1))
+            self._finding(
+                cause, attrgetter("inherited_rows"), numbers.setdefault(_fault_key(cause)[1:], len(numbers) + 1)
+            )
             for cause in self.suspects()
         ]
 
     def table_findings(self, inherited_rows: Counter[Cause]) -> list[Finding]:
-        """Without numbers, and with this table's inherited rows: later tables change both for the run."""
+        """Return the findings of one table, which have no numbers and count only that table's inherited rows."""
         return [self._finding(cause, inherited_rows.__getitem__, None) for cause in self.suspects()]
 
     def _finding(self, cause: Cause, count_inherited: Callable[[Cause], int], number: int | None) -> Finding:
         repeats = self._same_line.get(cause, [])
         inherited_rows = sum(map(count_inherited, [cause, *repeats]))
-        finding = _finding(cause, tuple(sorted(self._ranks[_fault(cause)])), inherited_rows, number)
+        finding = _finding(cause, tuple(sorted(self._ranks[_fault_key(cause)])), inherited_rows, number)
         return replace(finding, repeats=tuple(other.call.name for other in repeats))
 
 
@@ -110,21 +112,27 @@ def _error_of(cause: Cause) -> float:
     return deviation.relative_l2 if deviation and cause.kind is not Kind.ARGUMENT else math.inf
 
 
-def _fault(cause: Cause) -> _Fault:
+def _fault_key(cause: Cause) -> _Fault:
     return cause.place.step or 0, cause.call.name, cause.kind
 
 
-def _when(cause: Cause) -> tuple[int, ...]:
+def _running_order(cause: Cause) -> tuple[int, ...]:
     return cause.place.step or 0, cause.position, cause.place.rank or 0
 
 
-def _order(cause: Cause) -> tuple[float, ...]:
-    """The first step first. Within it faults rank by their share of the last results, and then by when they ran."""
+def _ranking_order(cause: Cause) -> tuple[float, ...]:
+    """Return the sort key: the first step first, then the share of the last results, then the order of running."""
     place, reach = cause.place, math.inf if cause.reach is None else cause.reach
-    return place.step or 0, cause.kind is Kind.ARGUMENT and _is_idle(cause), reach, cause.position, place.rank or 0
+    return (
+        place.step or 0,
+        cause.kind is Kind.ARGUMENT and _is_input_without_effect(cause),
+        reach,
+        cause.position,
+        place.rank or 0,
+    )
 
 
-def _is_idle(cause: Cause) -> bool:
+def _is_input_without_effect(cause: Cause) -> bool:
     return not cause.inherited_rows and cause.row.target.role is not Role.OUTPUT
 
 
@@ -156,7 +164,7 @@ def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: 
     )
 
 
-def _kind(cause: Cause) -> Kind:
+def _kind_of(cause: Cause) -> Kind:
     seen = cause.pattern.kind if cause.pattern else Kind.UNEXPLAINED
     if cause.call.phase in (Phase.BACKWARD, Phase.PARAMETER_GRADIENTS):
         return seen if seen is Kind.PRECISION else Kind.GRADIENT

@@ -8,8 +8,8 @@ from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.diagnosis.findings.rank_groups import describe_places
 
 
-class Remarks:
-    """Ranks mostly say the same, and a copy for each would grow the summary with the number of ranks."""
+class RepeatedSentences:
+    """Collects sentences with their places. A copy for each rank would grow the summary with the number of ranks."""
 
     def __init__(self) -> None:
         self._places: list[Place] = []

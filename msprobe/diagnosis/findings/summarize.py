@@ -9,7 +9,7 @@ from msprobe.diagnosis.findings.effects import describe_effects
 from msprobe.diagnosis.findings.large_passes import explain_large_passes
 from msprobe.diagnosis.findings.rank_groups import RankGroups
 from msprobe.diagnosis.findings.ranking import Ranking, describe_causes
-from msprobe.diagnosis.findings.repeated_sentences import Remarks
+from msprobe.diagnosis.findings.repeated_sentences import RepeatedSentences
 from msprobe.dump.model import Format
 
 Review = Callable[[Table], None]  # may change the verdicts of a table's rows and causes before they are counted
@@ -22,7 +22,7 @@ class Tally:
         self.summary = Summary()
         self._review, self._ranking, self._groups = review, Ranking(), RankGroups()
         self._has_failed = False
-        self._unmatched, self._warnings = Remarks(), Remarks()
+        self._unmatched, self._warnings = RepeatedSentences(), RepeatedSentences()
 
     def add(self, table: Table) -> None:
         describe_causes(table)
@@ -64,12 +64,12 @@ def summarize_table(table: Table) -> None:
     summary.warnings = _warnings(table) if summary.rows[Verdict.WARNING] else []
     # Causes from other ranks and steps count too: they are why this table's rows fail.
     ranking = Ranking({row.cause: None for row in flagged if row.cause})
-    heirs = Counter(row.cause for row in flagged if row.cause and row.cause.row is not row)
-    summary.findings = ranking.table_findings(heirs)
+    inherited = Counter(row.cause for row in flagged if row.cause and row.cause.row is not row)
+    summary.findings = ranking.table_findings(inherited)
 
 
 def _warnings(table: Table) -> list[str]:
-    """A sentence for each row that warns on its own account, unless `summary.unmatched` names it or its call."""
+    """Return a sentence for each row that is a warning of its own, unless `summary.unmatched` names it."""
     names_lone_values = table.bench and table.place.format is not Format.OPERATORS
     return [
         f"{row.target.name}: {row.reason}"
@@ -81,16 +81,18 @@ def _warnings(table: Table) -> list[str]:
 
 
 def _add_table(run: Summary, table: Table) -> None:
-    """All that does not have to wait until every table has been added."""
+    """Add a table's counts and sentences to the run's summary."""
     where = "/".join(table.place.label)
     own = table.summary
     run.coverage += own.coverage
     run.rows += own.rows
-    run.incomplete += [text if not where or _names(text, where) else f"{where}: {text}" for text in own.incomplete]
+    run.incomplete += [
+        text if not where or _names_place(text, where) else f"{where}: {text}" for text in own.incomplete
+    ]
     run.notes = list(dict.fromkeys([*run.notes, *own.notes]))
     run.settings += [setting for setting in own.settings if setting not in run.settings]
 
 
-def _names(text: str, where: str) -> bool:
-    """Whether the text says its place already. `rank10` does not say `rank1`, nor does `lora_rank1`."""
+def _names_place(text: str, where: str) -> bool:
+    """Say whether the text names its place already. `rank10` does not name `rank1`, nor does `lora_rank1`."""
     return where in text and re.search(rf"\b{re.escape(where)}\b", text) is not None

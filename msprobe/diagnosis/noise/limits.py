@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msprobe.core.dtypes import Dtype
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.noise.operands import Operand
-from msprobe.diagnosis.noise.slopes import BACKWARD, FORWARD, CallTensors, Response, largest_error
+from msprobe.diagnosis.noise.slopes import BACKWARD, FORWARD, CallTensors, ExpectedError, largest_error
 from msprobe.diagnosis.tolerances import CLEAR, MARGIN, OPAQUE_GAIN, SKETCH_SPREAD, SPIKE_HEIGHT, UNSEEN_STEPS
 from msprobe.dump.model import Call, Phase, Tensor
 from msprobe.operators.entry import Family
@@ -29,7 +29,7 @@ class Limit(NamedTuple):
 
     @property
     def failing(self) -> float:
-        """Between `passing` and this, the error neither passes nor fails."""
+        """The error from which the tensor fails. Between `passing` and this, it is undecided."""
         return max(MARGIN * CLEAR * self.inherited, SKETCH_SPREAD * self.worst) + MARGIN * self.rounding
 
 
@@ -48,10 +48,10 @@ def limit_of_unseen_work(
 ) -> Limit:
     """Return the limit for the result of a module, of an unknown operator, or of calls that only one side makes."""
     longest = max((max(operand.shape, default=1) for operand in (tensor, *ancestors)), default=1)
-    response = Response(
+    expected = ExpectedError(
         OPAQUE_GAIN * largest_error(ancestors), terms=terms, length=longest, steps=_unseen_steps(tensor)
     )
-    return _limit(response._replace(spikes=2 * MARGIN), ancestors, tensor, coarsest)
+    return _limit(expected._replace(spikes=2 * MARGIN), ancestors, tensor, coarsest)
 
 
 def limit_of_other_calls(
@@ -75,7 +75,7 @@ def limit_of_view(parents: Sequence[Operand], tensor: Operand, coarsest: Dtype |
     typical = max((parent.rms for parent in parents if parent.size > tensor.size), default=0.0)
     worst = max((parent.rms * math.sqrt(max(parent.size / tensor.size, 1)) for parent in parents), default=0.0)
     relative = largest_error(parents) / 2  # with the margin, that covers the spread of two sketches
-    return _limit(Response(relative, typical, worst, spikes=math.inf), parents, tensor, coarsest)
+    return _limit(ExpectedError(relative, typical, worst, spikes=math.inf), parents, tensor, coarsest)
 
 
 def limit_of_sum(shares: Sequence[Operand], gradient: Operand) -> Limit:
@@ -84,10 +84,10 @@ def limit_of_sum(shares: Sequence[Operand], gradient: Operand) -> Limit:
     weights = [math.sqrt(share.size / gradient.size) for share in shares]
     typical = sum(weight * share.rms for weight, share in zip(weights, shares, strict=True))
     terms = math.hypot(*(weight * share.scale for weight, share in zip(weights, shares, strict=True)))
-    response = Response(
+    expected = ExpectedError(
         largest_error(shares) / 2, typical, typical * max([1, *weights]), terms, len(shares), spikes=math.inf
     )
-    return _limit(response, shares, gradient, None)
+    return _limit(expected, shares, gradient, None)
 
 
 def limit_of_untraced(tensor: Operand, typical: float, largest: float, saved: Sequence[Operand] = ()) -> Limit:
@@ -97,8 +97,8 @@ def limit_of_untraced(tensor: Operand, typical: float, largest: float, saved: Se
     """
     largest = max(largest, math.sqrt(largest_error(saved)) / 2)
     worst = min(MARGIN * largest * tensor.scale, tolerances.GROSS * tensor.scale / SKETCH_SPREAD)
-    response = Response(OPAQUE_GAIN * typical, worst=worst, steps=_unseen_steps(tensor))
-    return _limit(response._replace(spikes=math.inf if largest else 1.0), (), tensor, None)
+    expected = ExpectedError(OPAQUE_GAIN * typical, worst=worst, steps=_unseen_steps(tensor))
+    return _limit(expected._replace(spikes=math.inf if largest else 1.0), (), tensor, None)
 
 
 def describe_excess(operand: Operand, limit: Limit) -> str:
@@ -111,7 +111,7 @@ def describe_excess(operand: Operand, limit: Limit) -> str:
             f"an element is off by {deviation.spike:.1e} of the values around it, "
             f"where rounding explains {limit.spike:.1e}"
         )
-    if operand.rms <= limit.passing < operand.telling_rms:
+    if operand.rms <= limit.passing < operand.judged_rms:
         return (
             f"its typical part is off by {operand.error:.1e}, which a few large values hide, "
             f"where rounding in {operand.dtype.name} explains {2 * limit.passing / operand.scale:.1e}"
@@ -122,21 +122,21 @@ def describe_excess(operand: Operand, limit: Limit) -> str:
     return f"{size} {deviation.relative_l2:.1e}, where rounding in {operand.dtype.name} explains {allowed:.1e}"
 
 
-def _limit(response: Response, ancestors: Sequence[Operand], tensor: Operand, coarsest: Dtype | None) -> Limit:
+def _limit(expected: ExpectedError, ancestors: Sequence[Operand], tensor: Operand, coarsest: Dtype | None) -> Limit:
     dtype = tensor.dtype if coarsest is None or coarsest.epsilon < tensor.dtype.epsilon else coarsest
     spike = 0.0
     for ancestor in ancestors:
         dtype = ancestor.dtype if ancestor.dtype.epsilon > dtype.epsilon else dtype
         spike = max(spike, ancestor.deviation.spike)
-    scale = max(tensor.scale, response.terms)
-    inherited = max(response.relative * scale, response.absolute)
-    steps = response.steps + tolerances.summation_steps(response.length)
+    scale = max(tensor.scale, expected.terms)
+    inherited = max(expected.relative * scale, expected.absolute)
+    steps = expected.steps + tolerances.summation_steps(expected.length)
     # Below its normal range a dtype keeps a fixed absolute step, so small float16 gradients lose most of their bits.
-    rounding = tolerances.rounding(dtype, steps) * scale * response.roundings + dtype.smallest / 2
-    if response.spikes == math.inf or not tensor.scale:
-        return Limit(inherited, rounding, response.worst, scale)
-    height = SPIKE_HEIGHT * max(MARGIN * (inherited + rounding), response.worst) / tensor.scale
-    return Limit(inherited, rounding, response.worst, scale, height + MARGIN * response.spikes * spike)
+    rounding = tolerances.rounding(dtype, steps) * scale * expected.roundings + dtype.smallest / 2
+    if expected.spikes == math.inf or not tensor.scale:
+        return Limit(inherited, rounding, expected.worst, scale)
+    height = SPIKE_HEIGHT * max(MARGIN * (inherited + rounding), expected.worst) / tensor.scale
+    return Limit(inherited, rounding, expected.worst, scale, height + MARGIN * expected.spikes * spike)
 
 
 def _rms(tensor: Tensor) -> float:
@@ -149,7 +149,7 @@ def _unseen_steps(tensor: Operand) -> float:
 
 
 def _gradient_terms(call: CallTensors, gradient: Operand) -> float:
-    """A parameter's gradient is a sum over the batch. It can cancel to nothing, as for a bias ahead of a softmax."""
+    """Return the RMS that a parameter's gradient would have if nothing in its sum over the batch cancelled."""
     if call.phase is not Phase.PARAMETER_GRADIENTS or not call.gradients:
         return 0.0
     arriving = call.gradients[0]

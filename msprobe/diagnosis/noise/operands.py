@@ -26,7 +26,7 @@ class Operand(NamedTuple):
     is_uneven: bool = False  # its error may lie in a few elements, as Adam leaves it where gradients are near zero
 
     @property
-    def telling_rms(self) -> float:
+    def judged_rms(self) -> float:
         """The error that limits are held against. Huge values elsewhere do not make that of the small ones pass."""
         return self.rms if self.deviation.estimated else max(self.rms, min(self.error, 1) * self.scale / 2)
 

@@ -35,22 +35,22 @@ def check_result(sides: Sequence[SideCall], dtype: Dtype) -> OwnError | None:
     for place in range(max(min(len(side.candidates) for side in sides), 1)):
         try:
             with np.errstate(all="ignore"):
-                found = _check(sides, place, dtype)
+                found = _check_both_sides(sides, place, dtype)
         except CANNOT_COMPUTE:
             continue
-        if found and (best is None or _misfit(found) < _misfit(best)):
+        if found and (best is None or _badness_of_fit(found) < _badness_of_fit(best)):
             best = found
-        if best and not any(_misfit(best)[:2]):
+        if best and not any(_badness_of_fit(best)[:2]):
             break
     return best
 
 
-def _misfit(own: OwnError) -> tuple[bool, bool, float]:
+def _badness_of_fit(own: OwnError) -> tuple[bool, bool, float]:
     last = own.bench or own.target
     return last.excess > 1, own.target.excess > 1, min(last.excess, own.target.excess)
 
 
-def _check(sides: Sequence[SideCall], place: int, dtype: Dtype) -> OwnError | None:
+def _check_both_sides(sides: Sequence[SideCall], place: int, dtype: Dtype) -> OwnError | None:
     shape = sides[0].checked.tensor.shape
     is_sampled = any(side.checked.file is None for side in sides) and math.prod(shape) > sample.SIZE
     axes = [{} if is_sampled else _axes(side) for side in sides]
@@ -93,7 +93,9 @@ def _check_side(
             values = (results if isinstance(results, tuple) else (results,))[side.index]
         if values is None:
             raise NotComputable("the reference does not give this result")
-        return _fitted(np.asarray(values), found.shape, may_sum=bool(side.gradient and side.operator.is_elementwise))
+        return _in_recorded_shape(
+            np.asarray(values), found.shape, may_sum=bool(side.gradient and side.operator.is_elementwise)
+        )
 
     expected, floats = compute(arguments), _float_dtypes(given)
     if reference.ranking and reference.ranking[0] == side.index and not side.gradient:
@@ -125,7 +127,7 @@ def _check_side(
     }
     if family in (Family.KINK, Family.SELECTION):  # any nudge would break exact ties, which is no rounding
         shares = {name: share for name, share in shares.items() if name == "gradient"}
-    spread = _spread(compute, arguments, expected, shares)
+    spread = _sensitivity(compute, arguments, expected, shares)
     if family is Family.SMOOTH and side.operator.is_elementwise:
         # In its tails such a function, and its slope, is a small difference of numbers near 1.
         near_one = arguments["gradient"] / 4 if side.gradient else arguments[next(iter(floats))] * min(fine, 1.0)
@@ -136,7 +138,7 @@ def _check_side(
     return residual.float_residual(found, expected.astype(np.float64), spread, epsilons * unit, floor), expected
 
 
-def _spread(
+def _sensitivity(
     compute: Callable[[dict[str, Any]], Array], arguments: dict[str, Any], expected: Array, shares: dict[str, float]
 ) -> Array:
     """Return how far each element moves for each relative step of the inputs, which is large where terms cancel."""
@@ -154,7 +156,7 @@ def _signs(shape: tuple[int, ...], number: int) -> Array:
 
 @cache
 def _random_signs(number: int) -> Array:
-    """Of a prime length, so that their repeats do not line up with a tensor's rows."""
+    """Return fixed random numbers. Their count is prime, so that repeats do not line up with a tensor's rows."""
     return np.random.default_rng(number).standard_normal(65_521).clip(-2, 2)
 
 
@@ -200,7 +202,7 @@ def _summed_terms(side: SideCall, axes: Axes, labels: Labels) -> float:
     )
 
 
-def _fitted(values: Array, shape: tuple[int, ...], may_sum: bool) -> Array:
+def _in_recorded_shape(values: Array, shape: tuple[int, ...], may_sum: bool) -> Array:
     """Give a reference's result the recorded shape. The gradient of a broadcast operand is a sum over its copies."""
     if may_sum and values.size > math.prod(shape):
         values = values.sum(tuple(range(values.ndim - len(shape))))

@@ -44,14 +44,14 @@ def measure_own_errors(sides: Sides, pool: Pool) -> None:
         return
     if not all(dump.mode is Mode.TENSOR or dump.has_edges for dump in dumps):
         return  # such a dump has neither tensors nor samples
-    checks = list(_checks(sides, dumps))
+    checks = list(_plan_checks(sides, dumps))
     for index, result in pool.run("msprobe.diagnosis.own_error.check:check_result", [task for _, task in checks]):
         row = checks[index][0]
         if not isinstance(result, Failure):
             row.own_error = result
         else:  # without the check, a wider limit would decide
             row.unreadable = f"{row.target.name} could not be computed again: {result.reason}"
-    formulas = list(_formulas(sides, dumps))
+    formulas = list(_plan_formulas(sides, dumps))
     for index, result in pool.run("msprobe.diagnosis.own_error.formulas:formula_gap", [task for _, task in formulas]):
         formulas[index][0].formula_gap = None if isinstance(result, Failure) else result
 
@@ -73,10 +73,10 @@ def is_in_doubt(sides: Sides, pair: CallPair, row: Row) -> bool:
     limit = limit_of_result(call_tensors(pair, forward, operand_of, sides.reduced_precision(pair.target)), operand)
     # A sample is too small to show a fault below the noise, so it is asked only where the call adds to the error.
     passing = 1.5 * limit.inherited + limit.rounding if operand.error > NEGLIGIBLE else limit.passing
-    return operand.telling_rms > min(passing, operand.scale / 10) or deviation.spike > limit.spike
+    return operand.judged_rms > min(passing, operand.scale / 10) or deviation.spike > limit.spike
 
 
-def _checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:
+def _plan_checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:
     for pair in sides.calls:
         call = pair.target
         if (call.is_module and sides.has_api_calls) or _operator_of(call) is None:
@@ -86,10 +86,10 @@ def _checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]
         for row in pair.rows:
             if row.target.role is Role.OUTPUT and (pair.bench is None or is_in_doubt(sides, pair, row)):
                 with suppress(NotRecorded):
-                    yield row, _check(sides, dumps, pair, row)
+                    yield row, _plan_check(sides, dumps, pair, row)
 
 
-def _check(sides: Sides, dumps: tuple[Dump, Dump], pair: CallPair, row: Row) -> Task:
+def _plan_check(sides: Sides, dumps: tuple[Dump, Dump], pair: CallPair, row: Row) -> Task:
     calls = [_side_call(dumps[0], pair.target, row.target, sides.target.forward_of(pair.target))]
     if pair.bench and row.bench:
         forward = sides.forward_of(pair)
@@ -109,7 +109,7 @@ def _check(sides: Sides, dumps: tuple[Dump, Dump], pair: CallPair, row: Row) -> 
 
 
 def _works_on_samples(call: SideCall) -> bool:
-    """The gradient of a broadcast operand is a sum over elements that no sample holds."""
+    """Say whether samples are enough. They are not for the gradient of a broadcast operand, which is a sum."""
     return call.operator.is_elementwise and (
         call.result is None or call.result.tensor.shape == call.checked.tensor.shape
     )
@@ -150,7 +150,7 @@ def _result_index(call: Call, result: Value) -> int:
     return [value for value in call.values if value.role is Role.OUTPUT].index(result)
 
 
-def _formulas(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:
+def _plan_formulas(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:
     """Give the rows at which calls of the target's own and of the bench's own meet again, with a task for each."""
     if not sides.table.bench_only_calls:
         return
@@ -164,7 +164,7 @@ def _formulas(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Tas
                 continue
             with suppress(NotRecorded):
                 steps = [
-                    _formula(sides, dumps, side, flow, ancestry.calls, value)
+                    _formula_steps(sides, dumps, side, flow, ancestry.calls, value)
                     for side, flow, ancestry, value in (
                         (0, sides.target, target, row.target),
                         (1, sides.bench, bench, row.bench),
@@ -179,7 +179,7 @@ def _formulas(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Tas
                     yield row, Task((*steps, is_sampled), 8 * sum(counts))
 
 
-def _formula(
+def _formula_steps(
     sides: Sides, dumps: tuple[Dump, Dump], side: int, flow: Dataflow, calls: list[Call], end: Value
 ) -> list[FormulaStep]:
     """Return one side's calls as steps that start from the bench's tensors. No view may lie between them."""

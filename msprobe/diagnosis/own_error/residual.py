@@ -96,5 +96,5 @@ def _rms(values: Array, axis: int | None = None) -> Array:
 
 
 def _slack(count: int) -> float:
-    """The mean of few errors varies more than that of many."""
+    """Return a factor on the limit for a mean of few errors, which varies more than that of many."""
     return 1 + 2 / math.sqrt(count)

@@ -17,7 +17,7 @@ _KEPT = 17  # of the worst elements, and of each side's extremes
 _NARROW_BITS = {"bfloat16": 8, "float16": 11}
 
 
-class Margin(NamedTuple):
+class AxisSums(NamedTuple):
     """Sums for each index of an axis, over all other axes. `gap` is target minus bench."""
 
     gap: Array
@@ -28,7 +28,7 @@ class Margin(NamedTuple):
 
 
 class Survey:
-    """Values are in units of `unit`, so that no square overflows. Mask constants count as zeros."""
+    """Sums of the error along each axis, in units of `unit` so that no square overflows. Masks count as zeros."""
 
     def __init__(self, target: Side, bench: Side, deviation: Deviation) -> None:
         self.shape = bench.stored.shape
@@ -41,12 +41,12 @@ class Survey:
         self.worst_gaps, self.worst_places = np.empty(0), np.empty(0, np.int64)  # the largest first
         self.extremes = [np.empty(0), np.empty(0)]  # the target's and the bench's, in rising order
         self.narrow = [set(_NARROW_BITS), set(_NARROW_BITS)]  # dtypes whose precision holds all of a side's values
-        by_row, by_column = np.zeros((len(Margin._fields), height)), np.zeros((len(Margin._fields), width))
+        by_row, by_column = np.zeros((len(AxisSums._fields), height)), np.zeros((len(AxisSums._fields), width))
         self._steps = math.ceil(height / _MAP_ROWS), math.ceil(width / _MAP_COLUMNS)
         self._cells = np.zeros((math.ceil(height / self._steps[0]), math.ceil(width / self._steps[1])))
 
         top = 0
-        for t, b in matrices(target, bench, width, deviation):
+        for t, b in read_row_blocks(target, bench, width, deviation):
             self._note_values(t, b)
             t, b = t / self.unit, b / self.unit
             gap = t - b
@@ -56,13 +56,13 @@ class Survey:
             self._note_gaps(np.abs(gap), top)
             top += len(gap)
 
-        self.rows = Margin(*by_row)
-        self.total = Margin(*by_column.sum(1))
-        self.axes = {self.last_axis: Margin(*by_column)}
+        self.rows = AxisSums(*by_row)
+        self.total = AxisSums(*by_column.sum(1))
+        self.axes = {self.last_axis: AxisSums(*by_column)}
         for axis in range(self.last_axis):
             if self.shape[axis] > 1:
                 split = by_row.reshape(len(by_row), math.prod(self.shape[:axis]), self.shape[axis], -1)
-                self.axes[axis] = Margin(*split.sum((1, 3)))
+                self.axes[axis] = AxisSums(*split.sum((1, 3)))
 
     def index_of(self, place: int) -> list[int]:
         return [int(index) for index in np.unravel_index(place, self.shape)]
@@ -92,8 +92,8 @@ class Survey:
             }
 
 
-def matrices(target: Side, bench: Side, width: int, deviation: Deviation) -> Iterator[tuple[Array, Array]]:
-    """Whole rows at a time. Where NaN or infinities disagree, only that is shown: as ones against zeros."""
+def read_row_blocks(target: Side, bench: Side, width: int, deviation: Deviation) -> Iterator[tuple[Array, Array]]:
+    """Give both tensors in blocks of whole rows. Where NaN or infinities disagree, give ones there against zeros."""
     length = max(BLOCK // width, 1) * width
     for blocks in zip(target.blocks(length), bench.blocks(length), strict=True):
         t, b = (block.astype(np.float64).reshape(-1, width) for block in blocks)
