@@ -1,5 +1,6 @@
-"""What a replay is asked for, and what it finds."""
+"""The options of a replay, and the records of what it finds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from msprobe.dump.model import Phase, Tensor
 
 
 class Status(str, Enum):
-    """The original's words, from the best to the worst."""
+    """The outcome of a check, spelled as mindstudio-probe does. The order is from best to worst."""
 
     PASS = "pass"
     SKIP = "SKIP"
@@ -20,20 +21,21 @@ class Status(str, Enum):
     __str__ = str.__str__
 
 
-def worst_status(statuses: list[Status]) -> Status:
-    return max(statuses, key=list(Status).index)
+def worst_checked(statuses: Iterable[Status]) -> Status:
+    """Return the worst status apart from `SKIP`, or `SKIP` if there is no other."""
+    return max(set(statuses) - {Status.SKIP}, key=list(Status).index, default=Status.SKIP)
 
 
 class ReplayOptions(NamedTuple):
     devices: tuple[str, ...] = ()  # the workers share these; with none, only what the dump recorded is judged
     threads: int = 1
     uses_jit: bool = False
-    with_columns: bool = False
-    with_evidence: bool = False
-    error_folder: str | None = None
+    with_columns: bool = False  # compute the columns of the details table
+    with_measurements: bool = False
+    error_folder: str | None = None  # where to save the tensors of calls that do not pass
 
 
-class Evidence(NamedTuple):
+class Measurements(NamedTuple):
     """What a comparison's table and page show of a tensor and its reference."""
 
     reference: Tensor
@@ -48,19 +50,19 @@ class OutputCheck(NamedTuple):
     reason: str = ""
     allowed: float | None = None  # the relative L2 error that rounding explains
     columns: dict[str, object] | None = None  # of the details table
-    evidence: Evidence | None = None
+    measurements: Measurements | None = None
     is_nonfinite: bool = False
-    residual: Residual | None = None  # None unless its values were held against the reference's
+    residual: Residual | None = None  # None unless its values were compared with the reference's
 
 
 @dataclass(slots=True)
 class PhaseCheck:
     outputs: list[OutputCheck] = field(default_factory=list)
-    remark: tuple[Status, str] | None = None  # of the call as a whole: why it was skipped, or that it raised
+    remark: tuple[Status, str] | None = None  # about the whole phase: why it was skipped, or what it raised
 
     @property
     def status(self) -> Status:
-        return worst_status([status for status, _ in self._verdicts()] or [Status.SKIP])
+        return max((status for status, _ in self._verdicts()), key=list(Status).index, default=Status.SKIP)
 
     @property
     def reason(self) -> str:
@@ -74,5 +76,7 @@ class PhaseCheck:
 CallCheck = dict[Phase, PhaseCheck]  # the forward, and the backward if the dump has one
 
 
-def not_checked(has_backward: bool, status: Status, reason: str) -> CallCheck:
-    return {phase: PhaseCheck(remark=(status, reason)) for phase in (Phase.FORWARD, Phase.BACKWARD)[: 1 + has_backward]}
+def check_without_outputs(has_backward: bool, status: Status, reason: str) -> CallCheck:
+    """Return a check that has no outputs, and the same status and reason for each phase of the call."""
+    phases = [Phase.FORWARD, Phase.BACKWARD] if has_backward else [Phase.FORWARD]
+    return {phase: PhaseCheck(remark=(status, reason)) for phase in phases}

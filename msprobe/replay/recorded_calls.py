@@ -10,15 +10,17 @@ from msprobe.dump.model import Dump, Format, Phase
 from msprobe.dump.names import parse_call_name
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
 from msprobe.dump.read.find_dumps import find_dumps
+from msprobe.operators.table import find_operator
 
 Record = dict[str, Any]
-# They bring values into a run, or onto a device, and compute nothing that a reference could.
+# These create a tensor or move it to a device, so there is no computation to check.
 _NOT_COMPUTING = re.compile(
     r"(Torch|Tensor)\.(rand(n|int)?(_like)?|randperm|random_|uniform_|(as_|new_)?tensor|asarray|cpu|cuda|mtia|npu|xpu)"
 )
-_SHORTCUTS = {
-    "conv": ("cudnn.allow_tf32", "npu.conv.allow_hf32"),
-    "matmul": ("cuda.matmul.allow_tf32", "npu.matmul.allow_hf32"),
+# The attributes of `torch` that let a device compute float32 operators in TF32 or HF32.
+TF32_SWITCHES = {
+    "conv": ("backends.cudnn.allow_tf32", "npu.conv.allow_hf32"),
+    "matmul": ("backends.cuda.matmul.allow_tf32", "npu.matmul.allow_hf32"),
 }
 
 
@@ -28,8 +30,8 @@ class RecordedCall(NamedTuple):
     forward: Record
     backward: Record | None
     tensor_folder: str
-    is_ours: bool = True  # in the original's, a call of several autograd nodes has other gradients than its inputs'
-    shortcuts: tuple[str, ...] = ()  # `conv` or `matmul`, where the run let the device compute in TF32 or HF32
+    is_msprobe_dump: bool  # and not mindstudio-probe's
+    tf32_kinds: tuple[str, ...]  # the keys of `TF32_SWITCHES` that were on when it was recorded
 
     @property
     def name(self) -> str:
@@ -37,28 +39,26 @@ class RecordedCall(NamedTuple):
 
     @property
     def api(self) -> str:
-        """As white and black lists name it."""
+        """The operator without its namespace, as `white_list` and `black_list` name it."""
         return self.operator.partition(".")[2]
 
     @property
     def unused_gradients(self) -> set[str]:
         """Return the slots of recorded gradients that no input takes. `cat` gives one to each of its parts."""
-        if self.api not in ("cat", "concat", "concatenate", "stack"):
+        if find_operator(self.operator).name not in ("cat", "stack"):
             return set()
         parts = tensor_leaves([self.forward.get("input_args"), self.forward.get("input_kwargs")])
         return {f"output.{place}" for place, (_, leaf) in enumerate(parts) if not leaf.get("requires_grad")}
 
 
-def one_dump_file(path: Path) -> Path:
-    files = [
-        file for file in find_dumps(path).files if file.format is Format.RECORDS and file.path.name != "debug.json"
-    ]
-    if len(files) != 1:
-        cause = f"{path} holds {len(files):,} dumps of steps and ranks" if files else f"{path} holds no dump.json"
-        raise UserError(
-            cause, remedy=f"name one, such as {files[0].path}" if files else "name a recording at level L1 or mix"
-        )
-    return files[0].path
+def find_single_dump(path: Path) -> Path:
+    files = [file.path for file in find_dumps(path).files if file.format is Format.RECORDS]
+    files = [file for file in files if file.name != "debug.json"]
+    if not files:
+        raise UserError(f"{path} holds no dump.json", remedy="name a recording at level L1 or mix")
+    if len(files) > 1:
+        raise UserError(f"{path} holds {len(files):,} dumps of steps and ranks", f"name one, such as {files[0]}")
+    return files[0]
 
 
 def read_calls(path: Path) -> tuple[Dump, list[RecordedCall]]:
@@ -77,11 +77,14 @@ def read_calls(path: Path) -> tuple[Dump, list[RecordedCall]]:
 def pair_records(
     records: Mapping[str, Any], folder: Path, environment: Mapping[str, Any] | None
 ) -> Iterator[RecordedCall]:
-    """Each API's forward with its backward. Modules, random constructors and transfers are left out."""
+    """Yield each API's forward record with its backward. Modules, random constructors and transfers are left out."""
     places = {parse_call_name(name): record for name, record in records.items() if not name.startswith("Module.")}
-    is_accelerated = not str((environment or {}).get("device", "cpu")).startswith("cpu")
-    shortcuts = tuple(
-        kind for kind, keys in _SHORTCUTS.items() if is_accelerated and any(map((environment or {}).get, keys))
+    settings = environment or {}
+    is_accelerated = not str(settings.get("device", "cpu")).startswith("cpu")
+    tf32_kinds = tuple(
+        kind
+        for kind, switches in TF32_SWITCHES.items()
+        if is_accelerated and any(settings.get(switch.removeprefix("backends.")) for switch in switches)
     )
     for (operator, number, phase), record in places.items():
         if _NOT_COMPUTING.fullmatch(operator):
@@ -91,11 +94,11 @@ def pair_records(
         if phase is Phase.FORWARD or (phase is Phase.BACKWARD and not has_forward):
             forward = record if has_forward and isinstance(record, dict) else {}
             backward = backward if isinstance(backward, dict) else None
-            yield RecordedCall(operator, number, forward, backward, str(folder), environment is not None, shortcuts)
+            yield RecordedCall(operator, number, forward, backward, str(folder), environment is not None, tf32_kinds)
 
 
 def tensor_leaves(node: Any, slot: str = "") -> Iterator[tuple[str, Record]]:
-    """In order, each with its slot."""
+    """Yield the slot and the record of each tensor within a nested record, in order."""
     if isinstance(node, dict) and isinstance(node.get("type"), str):
         if "shape" in node and "dtype" in node:
             yield slot, node

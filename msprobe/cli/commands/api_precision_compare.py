@@ -2,7 +2,7 @@
 
 import argparse
 
-from msprobe.cli.commands.run_ut import show_score
+from msprobe.cli.commands.run_ut import show_totals
 from msprobe.cli.status import ExitStatus
 from msprobe.core.files.reading import user_path
 from msprobe.replay.run_ut.precision_compare import compare_precision
@@ -20,4 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
     paths = map(user_path, (arguments.npu_csv_path, arguments.gpu_csv_path, arguments.out_path))
-    return show_score(*compare_precision(*paths), [])
+    return show_totals(*compare_precision(*paths))

@@ -10,7 +10,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 from msprobe.dump.model import Phase
 from msprobe.dump.read.find_dumps import find_dumps
-from msprobe.replay.recorded_calls import one_dump_file, read_calls
+from msprobe.replay.recorded_calls import find_single_dump, read_calls
 from msprobe.replay.workers import require_pytorch
 from msprobe.report.summary_text import Line
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
     require_pytorch("repro")
-    dump, calls = read_calls(one_dump_file(user_path(arguments.dump)))
+    dump, calls = read_calls(find_single_dump(user_path(arguments.dump)))
     by_name = {call.name: (call, Phase.FORWARD) for call in calls}
     by_name |= {f"{call.name}.forward": (call, Phase.FORWARD) for call in calls}
     by_name |= {f"{call.name}.backward": (call, Phase.BACKWARD) for call in calls if call.backward is not None}

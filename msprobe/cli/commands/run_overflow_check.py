@@ -9,7 +9,7 @@ from msprobe.comparison.results import Verdict
 from msprobe.diagnosis.nonfinite.kinds import kinds_of_numbers
 from msprobe.replay.outcomes import CallCheck, ReplayOptions, Status
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
-from msprobe.replay.run_ut.check_dump import Score
+from msprobe.replay.run_ut.check_dump import CheckTotals
 from msprobe.replay.workers import Replayer
 from msprobe.report.summary_text import Line
 
@@ -20,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
-    score = Score()
-    calls = read_api_calls(arguments, score)
+    totals = CheckTotals()
+    calls = read_api_calls(arguments, totals)
     with Replayer(ReplayOptions(uses_jit=arguments.jit_compile), len(arguments.device), arguments.timeout) as replayer:
         replayer.resolve_devices(distinct(arguments.device))
         lines = list(filter(None, map(_line, calls, replayer.check(calls))))
-    lines += console.labelled("Incomplete", score.incomplete, Verdict.ERROR)
+    lines += console.labelled("Incomplete", totals.incomplete, Verdict.ERROR)
     console.show(lines or [Line("Verdict", f"none of the {len(calls):,} calls gives NaN or an infinity", Verdict.PASS)])
     return ExitStatus.FAILED if any(line.tone is Verdict.ERROR for line in lines) else ExitStatus.OK
 

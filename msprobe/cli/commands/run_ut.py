@@ -15,9 +15,9 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.reading import optional_path, user_path
 from msprobe.core.text import counted
 from msprobe.dump.read.find_dumps import find_dumps
-from msprobe.replay.outcomes import ReplayOptions, Status
-from msprobe.replay.recorded_calls import RecordedCall, one_dump_file, read_calls
-from msprobe.replay.run_ut.check_dump import Choice, Score, check_calls, without_repeats
+from msprobe.replay.outcomes import ReplayOptions, Status, worst_checked
+from msprobe.replay.recorded_calls import RecordedCall, find_single_dump, read_calls
+from msprobe.replay.run_ut.check_dump import ApiFilter, CheckTotals, check_calls, without_repeats
 from msprobe.replay.run_ut.result_files import CheckTables
 from msprobe.replay.workers import TIMEOUT, Replayer
 from msprobe.report.summary_text import Line
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         with_columns=True,
         error_folder=str(errors) if arguments.save_error_data else None,
     )
-    choice, score = Choice(settings.white_list, settings.black_list), Score()
+    api_filter, totals = ApiFilter(settings.white_list, settings.black_list), CheckTotals()
     jobs = arguments.num_splits and max(arguments.num_splits, len(arguments.device))
     with Replayer(task, jobs, arguments.timeout) as replayer:
         if settings.is_online:
@@ -81,34 +81,35 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
             from msprobe.replay.online.receiver import Receiver
 
             show_messages()
-            files = Receiver(settings, choice, replayer, user_path(arguments.out_path), score).run()
-            return show_score(score, files, [])
-        calls, notes = read_api_calls(arguments, score), []
+            return show_totals(*Receiver(settings, api_filter, replayer, user_path(arguments.out_path)).run())
+        calls, notes = read_api_calls(arguments, totals), []
         used = {call.api for call in calls}
         notes += [
-            f'the dump has no call of "{api}"' for api in (*choice.white_list, *choice.black_list) if api not in used
+            f'the dump has no call of "{api}"'
+            for api in (*api_filter.white_list, *api_filter.black_list)
+            if api not in used
         ]
         if arguments.filter_api:
             repeats, calls = len(calls), without_repeats(calls)
             notes.append(f"{repeats - len(calls):,} calls repeat an earlier one, and were left out")
         replayer.resolve_devices(distinct(arguments.device))
-        tables, calls = _tables(arguments, calls, score)
+        tables, calls = _tables(arguments, calls, totals)
         with tables.failing_until_done(), closing(console.ProgressMeter(verb="replaying", unit="calls")) as meter:
-            check_calls(calls, choice, replayer, tables, score, lambda done: meter("", done, len(calls)))
-            for reason in score.incomplete:
-                tables.add_gap(reason)
-    return show_score(score, [tables.result, tables.details, *[errors] * errors.exists()], notes)
+            check_calls(calls, api_filter, replayer, tables, totals, lambda done: meter("", done, len(calls)))
+            for reason in totals.incomplete:
+                tables.mark_incomplete(reason)
+    return show_totals(totals, [tables.result, tables.details, *[errors] * errors.exists()], notes)
 
 
-def read_api_calls(arguments: argparse.Namespace, score: Score) -> list[RecordedCall]:
+def read_api_calls(arguments: argparse.Namespace, totals: CheckTotals) -> list[RecordedCall]:
     if arguments.api_info_file is None:
         raise UserError("there is no dump to replay", remedy="add -api_info dump.json")
-    dump, calls = read_calls(one_dump_file(user_path(arguments.api_info_file)))
+    dump, calls = read_calls(find_single_dump(user_path(arguments.api_info_file)))
     if not calls and dump.damage:
         raise UserError(dump.damage, remedy="copy the dump again, or record it again")
     if not calls:
         raise UserError(f"{dump.path} holds no API call", remedy="record at level L1 or mix")
-    score.incomplete += filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()])
+    totals.incomplete += filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()])
     return calls
 
 
@@ -118,16 +119,16 @@ def distinct(devices: list[str]) -> list[str]:
     return devices
 
 
-def show_score(score: Score, files: Sequence[Path], notes: list[str]) -> ExitStatus:
-    counts, failed = score.statuses, score.statuses[Status.ERROR]
-    if failed or score.incomplete or not score.has_checked:
+def show_totals(totals: CheckTotals, files: Sequence[Path], notes: Sequence[str] = ()) -> ExitStatus:
+    counts, failed = totals.statuses, totals.statuses[Status.ERROR]
+    if failed or totals.incomplete or counts.total() == counts[Status.SKIP]:
         wrong = f"{counted(failed, 'call is', 'calls are')} wrong"
         tone, headline = (
             Verdict.ERROR,
-            wrong if failed else "the check is incomplete" if score.incomplete else "nothing was checked",
+            wrong if failed else "the check is incomplete" if totals.incomplete else "nothing was checked",
         )
     else:
-        is_whole = not (score.skips or counts[Status.SKIP] or counts[Status.WARNING])
+        is_whole = not (totals.skips or counts[Status.SKIP] or counts[Status.WARNING])
         tone = Verdict.PASS if is_whole else Verdict.WARNING
         headline = "every call is right" if is_whole else "no call is wrong, but some were skipped or overflow"
     lines = [Line("Verdict", f"{tone}: {headline}", tone)]
@@ -135,24 +136,25 @@ def show_score(score: Score, files: Sequence[Path], notes: list[str]) -> ExitSta
         Line("Calls", ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status]) or "none")
     )
     lines += console.labelled(
-        "Wrong", console.abridged([f"{name}: {why}" for name, why in score.failures], _LISTED), Verdict.ERROR
+        "Wrong", console.abridged([f"{name}: {why}" for name, why in totals.failures], _LISTED), Verdict.ERROR
     )
     lines += console.labelled(
-        "Skipped", console.abridged([f"{n:,}: {why}" for why, n in score.skips.most_common()], _LISTED)
+        "Skipped", console.abridged([f"{n:,}: {why}" for why, n in totals.skips.most_common()], _LISTED)
     )
-    lines += [*console.labelled("Incomplete", score.incomplete, Verdict.ERROR), *console.labelled("Note", notes)]
+    lines += [*console.labelled("Incomplete", totals.incomplete, Verdict.ERROR), *console.labelled("Note", notes)]
     console.show([*lines, *console.file_lines(files)])
     return ExitStatus.FAILED if tone is Verdict.ERROR else ExitStatus.OK
 
 
 def _tables(
-    arguments: argparse.Namespace, calls: list[RecordedCall], score: Score
+    arguments: argparse.Namespace, calls: list[RecordedCall], totals: CheckTotals
 ) -> tuple[CheckTables, list[RecordedCall]]:
     """With the calls that they still lack."""
     if arguments.result_csv_path is None:
         return CheckTables.create(user_path(arguments.out_path)), calls
     tables, done = CheckTables.resume(user_path(arguments.result_csv_path))
     for name, statuses in done.items():
-        score.count(statuses)
-        score.failures += [(name, "see the earlier rows")] * (Status.ERROR in statuses)
+        totals.statuses[worst_checked(statuses)] += 1
+        if Status.ERROR in statuses:
+            totals.failures.append((name, "see the earlier rows"))
     return tables, [call for call in calls if call.name not in done]

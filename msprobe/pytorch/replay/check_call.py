@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,42 +12,39 @@ import torch
 
 from msprobe.core.files.output import replacing
 from msprobe.dump.model import Phase
-from msprobe.operators.entry import Family
-from msprobe.operators.table import family_of
 from msprobe.pytorch.record.tensors import write_pt
-from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.replay.detail_columns import detail_columns
-from msprobe.pytorch.replay.devices import own_device
-from msprobe.pytorch.replay.element_errors import errors
+from msprobe.pytorch.replay.devices import worker_device
+from msprobe.pytorch.replay.element_errors import element_errors
 from msprobe.pytorch.replay.find_function import Unreplayable
-from msprobe.pytorch.replay.float64_reference import Reference, first_line
-from msprobe.pytorch.replay.judge_result import evidence_of, judge, judge_dropout
-from msprobe.pytorch.replay.rebuilt_arguments import Damaged, load_tensor
+from msprobe.pytorch.replay.float64_reference import Reference, describe_error
+from msprobe.pytorch.replay.judge_result import judge_dropout, judge_result, measure
+from msprobe.pytorch.replay.rebuilt_arguments import UnreadableTensor, load_tensor
 from msprobe.pytorch.replay.run_call import Results, run_on
-from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, ReplayOptions, Status, not_checked
+from msprobe.replay.outcomes import CallCheck, OutputCheck, PhaseCheck, ReplayOptions, Status, check_without_outputs
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 
 _AUTOCAST_ERROR = 0.02
 _RANDOM = "it draws random numbers"
 
 
-class _Candidate(NamedTuple):
+class _Result(NamedTuple):
     slot: str
     tensor: torch.Tensor
     places: tuple[int, ...]  # among the reference's results
 
 
-def check_call(call: RecordedCall, task: ReplayOptions) -> CallCheck:
-    torch.set_num_threads(task.threads)
+def check_call(call: RecordedCall, options: ReplayOptions) -> CallCheck:
+    torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore")
     has_backward = call.backward is not None
     try:
         reference = Reference(call)
         if reference.is_random and reference.call.name != "dropout":
             raise Unreplayable(_RANDOM)
-        if not task.devices:
-            return _check_recorded(reference, task)
-        check = _check_device(reference, task)
+        if not options.devices:
+            return _check_recorded(reference, options)
+        check = _check_device(reference, options)
         # A kernel may go wrong in the model and not alone: on stale memory, or with other strides.
         with suppress(Unreplayable):
             for phase, recorded in _check_recorded(reference, ReplayOptions()).items():
@@ -54,65 +52,65 @@ def check_call(call: RecordedCall, task: ReplayOptions) -> CallCheck:
                     check[phase].remark = Status.ERROR, f"it was wrong when recorded, though not now: {recorded.reason}"
         return check
     except Unreplayable as reason:
-        return not_checked(has_backward, Status.SKIP, str(reason))
-    except Damaged as reason:
-        return not_checked(has_backward, Status.ERROR, str(reason))
+        return check_without_outputs(has_backward, Status.SKIP, str(reason))
+    except UnreadableTensor as reason:
+        return check_without_outputs(has_backward, Status.ERROR, str(reason))
 
 
 def run_as_recorded(reference: Reference, device: torch.device) -> tuple[Results, torch.dtype | None]:
-    """A dump does not say whether autocast was on. Its dtypes do. Returns the one that autocast had."""
+    """Run the call on a device, and return its results and the dtype of autocast, if it needed that.
+
+    A dump does not say whether autocast was on, but the dtypes of the results do.
+    """
     wanted = [leaf["dtype"] for leaf in reference.output_leaves]
     try:
         results = run_on(reference.call, device)
-        if not (reference.half and wanted) or [str(output.dtype) for output in results.outputs] == wanted:
+        if not (reference.autocast_dtype and wanted) or [str(output.dtype) for output in results.outputs] == wanted:
             return results, None
     except RuntimeError:
-        if not reference.half or len(reference.dtypes) < 2:
+        if not reference.autocast_dtype or len(reference.dtypes) < 2:
             raise
-    return run_on(reference.call, device, reference.half), reference.half
+    return run_on(reference.call, device, reference.autocast_dtype), reference.autocast_dtype
 
 
-def _check_device(reference: Reference, task: ReplayOptions) -> CallCheck:
-    device, has_backward = own_device(task.devices, task.uses_jit), reference.recorded.backward is not None
+def _check_device(reference: Reference, options: ReplayOptions) -> CallCheck:
+    device, has_backward = worker_device(options.devices, options.uses_jit), reference.recorded.backward is not None
     try:
         results, _ = run_as_recorded(reference, device)
     except Exception as error:
-        return not_checked(has_backward, *_failure(error, device))
-    outputs = [_Candidate(f"output.{n}", tensor, (n,)) for n, tensor in enumerate(results.outputs)]
-    check = {Phase.FORWARD: _judged(reference, Phase.FORWARD, outputs[: len(reference.results.outputs)], task)}
-    if len(outputs) != len(reference.results.outputs):
-        check[Phase.FORWARD].remark = (
-            Status.ERROR,
-            f"it gives {len(outputs)} results, and not {len(reference.results.outputs)}",
-        )
+        return check_without_outputs(has_backward, *_status_of_exception(error, device))
+    outputs = [_Result(f"output.{n}", tensor, (n,)) for n, tensor in enumerate(results.outputs)]
+    wanted = len(reference.results.outputs)
+    check = {Phase.FORWARD: _judge_phase(reference, Phase.FORWARD, outputs[:wanted], options)}
+    if len(outputs) != wanted:
+        check[Phase.FORWARD].remark = Status.ERROR, f"it gives {len(outputs)} results, and not {wanted}"
     if not has_backward:
         return check
     if reason := _why_no_backward(reference):
         return check | {Phase.BACKWARD: PhaseCheck(remark=(Status.SKIP, reason))}
     if results.backward_error:
-        return check | {Phase.BACKWARD: PhaseCheck(remark=_failure(results.backward_error, device))}
+        return check | {Phase.BACKWARD: PhaseCheck(remark=_status_of_exception(results.backward_error, device))}
     gradients = [
-        _Candidate(f"output.{n}", torch.zeros_like(expected) if own is None else own, (n,))
-        for n, expected in enumerate(reference.results.gradients)
-        for own in [results.gradients[n] if n < len(results.gradients) else None]
+        _Result(f"output.{n}", torch.zeros_like(expected) if own is None else own, (n,))
+        for n, (expected, own) in enumerate(zip_longest(reference.results.gradients, results.gradients))
         if expected is not None
     ]
-    return check | {Phase.BACKWARD: _judged(reference, Phase.BACKWARD, gradients, task)}
+    return check | {Phase.BACKWARD: _judge_phase(reference, Phase.BACKWARD, gradients, options)}
 
 
-def _failure(error: Exception, device: torch.device) -> tuple[Status, str]:
-    """The CPU lacks kernels for some narrow dtypes, which says nothing of a device that it stands in for."""
+def _status_of_exception(error: Exception, device: torch.device) -> tuple[Status, str]:
+    """Return an error, or a skip where the CPU only lacks a kernel for a narrow dtype, which a device would have."""
     is_absent = device.type == "cpu" and bool(re.search("not implemented|not supported|expected", str(error), re.I))
-    return Status.SKIP if is_absent else Status.ERROR, f"it raised on {device}: {first_line(error)}"
+    return Status.SKIP if is_absent else Status.ERROR, f"it raised on {device}: {describe_error(error)}"
 
 
-def _check_recorded(reference: Reference, task: ReplayOptions) -> CallCheck:
+def _check_recorded(reference: Reference, options: ReplayOptions) -> CallCheck:
     call = reference.recorded
     leaves = list(tensor_leaves(call.forward.get("output"), "output"))
-    if not (reference.call.is_real and all(leaf.get("data_name") for _, leaf in leaves)):
-        return not_checked(call.backward is not None, Status.SKIP, "the dump does not hold its tensors")
-    outputs = [_Candidate(slot, load_tensor(leaf, call.tensor_folder), (n,)) for n, (slot, leaf) in enumerate(leaves)]
-    check = {Phase.FORWARD: _judged(reference, Phase.FORWARD, outputs, task, is_recorded=True)}
+    if not (reference.call.has_real_inputs and all(leaf.get("data_name") for _, leaf in leaves)):
+        return check_without_outputs(call.backward is not None, Status.SKIP, "the dump does not hold its tensors")
+    outputs = [_Result(slot, load_tensor(leaf, call.tensor_folder), (n,)) for n, (slot, leaf) in enumerate(leaves)]
+    check = {Phase.FORWARD: _judge_phase(reference, Phase.FORWARD, outputs, options, is_recorded=True)}
     if reference.call.name.startswith(("lstm", "gru", "rnn")) and check[Phase.FORWARD].status is Status.ERROR:
         first = outputs[0].tensor
         exact = reference.expected(Phase.FORWARD, (0,))
@@ -123,10 +121,10 @@ def _check_recorded(reference: Reference, task: ReplayOptions) -> CallCheck:
     if call.backward is None:
         return check
     reason = _why_no_backward(reference)
-    if not (reason or call.is_ours or reference.results.is_one_node):
-        reason = "the original records the gradients of its last step, and not those of its inputs"
+    if not (reason or call.is_msprobe_dump or reference.results.is_one_node):
+        reason = "mindstudio-probe records the gradients of its last step, and not those of its inputs"
     gradients = [] if reason else list(_recorded_gradients(reference))
-    check[Phase.BACKWARD] = _judged(reference, Phase.BACKWARD, gradients, task, is_recorded=True)
+    check[Phase.BACKWARD] = _judge_phase(reference, Phase.BACKWARD, gradients, options, is_recorded=True)
     if not gradients:
         check[Phase.BACKWARD].remark = Status.SKIP, reason or "the dump holds no gradient of its inputs"
     return check
@@ -137,72 +135,67 @@ def _why_no_backward(reference: Reference) -> str | None:
     if reference.is_random:
         return _RANDOM
     if results.backward_error:
-        return f"its backward does not run on the CPU: {first_line(results.backward_error)}"
+        return f"its backward does not run on the CPU: {describe_error(results.backward_error)}"
     return None if any(own is not None for own in results.gradients) else "no recorded gradient fits its results"
 
 
-def _recorded_gradients(reference: Reference) -> Iterator[_Candidate]:
-    """A record lists them as its autograd node does, which differs by device. So each goes to the closest one."""
+def _recorded_gradients(reference: Reference) -> Iterator[_Result]:
+    """Match each recorded gradient with the closest expected one, since their order in a record differs by device."""
     call, expected = reference.recorded, reference.results.gradients
-    inputs = [tensor for tensor in tensors_in([reference.call.args, reference.call.kwargs]) if tensor.requires_grad]
-    live = [n for n, gradient in enumerate(expected) if gradient is not None]
-    twins = {
-        tuple(m for m in live if inputs[m].shape == inputs[n].shape and torch.equal(inputs[m], inputs[n])) for n in live
-    }
-    free = [*((n,) for n in live), *(places for places in twins if len(places) > 1)]
-    leaves = [
-        (slot, leaf)
-        for slot, leaf in tensor_leaves((call.backward or {}).get("output"), "output")
-        if leaf.get("data_name")
-    ]
-    tensors = {slot: load_tensor(leaf, call.tensor_folder) for slot, leaf in leaves}
+    inputs = [tensor for tensor in reference.call.inputs if tensor.requires_grad]
+    defined = [n for n, gradient in enumerate(expected) if gradient is not None]
+    repeated = {
+        tuple(m for m in defined if inputs[m].equal(inputs[n])) for n in defined
+    }  # inputs that are passed twice
+    candidates = [*((n,) for n in defined), *(places for places in repeated if len(places) > 1)]
+    leaves = tensor_leaves((call.backward or {}).get("output"), "output")
+    tensors = {slot: load_tensor(leaf, call.tensor_folder) for slot, leaf in leaves if leaf.get("data_name")}
     distances = sorted(
-        (float(errors(tensor, own, tensor.dtype).norm() / (own.nan_to_num(0, 0, 0).norm() + 1e-300)), slot, places)
+        (float(element_errors(tensor, own, tensor.dtype).norm() / (own.nan_to_num(0, 0, 0).norm() + 1e-300)), slot, at)
         for slot, tensor in tensors.items()
-        for places in free
-        if (own := reference.expected(Phase.BACKWARD, places)).shape == tensor.shape
+        for at in candidates
+        if (own := reference.expected(Phase.BACKWARD, at)).shape == tensor.shape
     )
     matched: dict[str, tuple[int, ...]] = {}
     for _, slot, places in distances:
         if slot not in matched and not any(set(places) & set(taken) for taken in matched.values()):
             matched[slot] = places
-    return (_Candidate(slot, tensor, matched[slot]) for slot, tensor in tensors.items() if slot in matched)
+    return (_Result(slot, tensor, matched[slot]) for slot, tensor in tensors.items() if slot in matched)
 
 
-def _judged(
-    reference: Reference, phase: Phase, candidates: list[_Candidate], task: ReplayOptions, is_recorded: bool = False
+def _judge_phase(
+    reference: Reference, phase: Phase, actual: list[_Result], options: ReplayOptions, is_recorded: bool = False
 ) -> PhaseCheck:
-    operator, outputs = reference.recorded.operator, []
-    for slot, tensor, places in candidates:
+    outputs = []
+    for slot, tensor, places in actual:
         expected = reference.expected(phase, places)
         if reference.is_random:
             output: OutputCheck = judge_dropout(reference, tensor)
             expected = tensor if output.status is Status.PASS else expected
         else:
-            output = judge(reference, phase, places, slot, tensor, is_recorded)
-        if task.with_columns:
-            output = output._replace(columns=detail_columns(operator, tensor, expected))
-        if task.with_evidence:
-            accumulates = family_of(operator) in (Family.CONTRACTION, Family.ATTENTION, Family.EXPONENTIAL)
-            output = output._replace(evidence=evidence_of(tensor, expected, output, accumulates))
+            output = judge_result(reference, phase, places, slot, tensor, is_recorded)
+        if options.with_columns:
+            output = output._replace(columns=detail_columns(reference.recorded.operator, tensor, expected))
+        if options.with_measurements:
+            output = output._replace(measurements=measure(tensor, expected, output, reference.call.entry.family))
         outputs.append(output)
     outcome = PhaseCheck(outputs)
-    if task.error_folder and outcome.status in (Status.ERROR, Status.WARNING):
-        _save(reference, phase, candidates, Path(task.error_folder))
+    if options.error_folder and outcome.status in (Status.ERROR, Status.WARNING):
+        _save_tensors(reference, phase, actual, Path(options.error_folder))
     return outcome
 
 
-def _save(reference: Reference, phase: Phase, candidates: list[_Candidate], folder: Path) -> None:
+def _save_tensors(reference: Reference, phase: Phase, actual: list[_Result], folder: Path) -> None:
     call = reference.call
     groups = {
-        "input": tensors_in([call.args, call.kwargs]) if phase is Phase.FORWARD else call.gradients,
-        "output.bench": [reference.expected(phase, candidate.places) for candidate in candidates],
-        "output.device": [candidate.tensor for candidate in candidates],
+        "input": call.inputs if phase is Phase.FORWARD else call.gradients,
+        "output.bench": [reference.expected(phase, result.places) for result in actual],
+        "output.device": [result.tensor for result in actual],
     }
     stem = re.sub(r"[^\w.]", "_", reference.recorded.name)
     files = {f"{stem}.{phase.value}.{name}": tensors for name, tensors in groups.items()}
     if phase is Phase.BACKWARD:  # a backward cannot be repeated without its forward's inputs
-        files[f"{stem}.forward.input"] = tensors_in([call.args, call.kwargs])
+        files[f"{stem}.forward.input"] = call.inputs
     folder.mkdir(parents=True, exist_ok=True)
     for name, tensors in files.items():
         for index, tensor in enumerate(tensors):

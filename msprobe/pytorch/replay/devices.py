@@ -11,17 +11,12 @@ import torch
 
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import WORKER_NUMBER
-
-_SHORTCUTS = (
-    "backends.cudnn.allow_tf32",
-    "backends.cuda.matmul.allow_tf32",
-    "npu.conv.allow_hf32",
-    "npu.matmul.allow_hf32",
-)
+from msprobe.replay.recorded_calls import TF32_SWITCHES
 
 
 def resolve_devices(wanted: Sequence[str]) -> tuple[str, ...]:
-    _load_plugins()
+    """Return the devices' full names, after checking that each can hold a tensor."""
+    _import_torch_npu()
     kinds = [kind for kind in ("npu", "cuda", "xpu") if getattr(getattr(torch, kind, None), "is_available", bool)()]
     if not kinds and any(map(str.isdecimal, wanted)):
         raise UserError("this machine has no NPU or GPU that PyTorch can use", "")
@@ -35,10 +30,10 @@ def resolve_devices(wanted: Sequence[str]) -> tuple[str, ...]:
 
 
 @cache
-def own_device(devices: tuple[str, ...], uses_jit: bool) -> torch.device:
-    _load_plugins()
+def worker_device(devices: tuple[str, ...], uses_jit: bool) -> torch.device:
+    _import_torch_npu()
     device = torch.device(devices[int(os.environ.get(WORKER_NUMBER, 0)) % len(devices)])
-    for path in _SHORTCUTS:  # a float32 kernel is held to float32
+    for path in (*TF32_SWITCHES["conv"], *TF32_SWITCHES["matmul"]):  # a float32 kernel must compute in float32
         owner, _, switch = path.rpartition(".")
         with contextlib.suppress(AttributeError):
             setattr(operator.attrgetter(owner)(torch), switch, False)
@@ -49,6 +44,6 @@ def own_device(devices: tuple[str, ...], uses_jit: bool) -> torch.device:
     return device
 
 
-def _load_plugins() -> None:
+def _import_torch_npu() -> None:
     with contextlib.suppress(ImportError):
         importlib.import_module("torch_npu")

@@ -3,8 +3,11 @@
 import torch
 
 
-def errors(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Infinite for a NaN on one side. Mask constants that agree, and overflow that `dtype` cannot avoid, count as 0."""
+def element_errors(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return each element's absolute error, which is infinite for a NaN on one side only.
+
+    Mask constants that agree, and overflow that `dtype` cannot avoid, count as 0.
+    """
     if not (dtype.is_floating_point or dtype.is_complex):
         return (actual != expected).double()
     if dtype.is_complex:

@@ -1,4 +1,4 @@
-"""Calls that only pick, order or compare their inputs. Rounding excuses nothing there; a tie, any choice."""
+"""Calls that only select, order or compare their inputs. They do not round, but may choose any of equal elements."""
 
 import re
 from dataclasses import replace
@@ -6,22 +6,24 @@ from typing import Any
 
 import torch
 
-from msprobe.pytorch.replay.rebuilt_arguments import Rebuilt
+from msprobe.core.text import words
+from msprobe.pytorch.replay.rebuilt_arguments import RebuiltCall
 
-_CHOOSES = re.compile(r"(arg|a|cum)?(max|min)|(arg)?sort|topk|kthvalue|median|(adaptive)?maxpool\dd(withindices)?")
-_COMPARES = re.compile(r"[gl][te]|eq|ne|(greater|less|not)?(equal)?|cl(amp|ip)(min|max)?|hardtanh|threshold")
-_IS_EXACT = re.compile(r"relu6?|abs|sign|m(ax|in)imum|where|maskedfill|floor|ceil|trunc|bucketize|searchsorted|nonzero")
-_GIVES_EACH_ONCE = ("sort", "argsort", "topk")
-
-
-def is_exact(call: Rebuilt) -> bool:
-    return any(pattern.fullmatch(call.name) for pattern in (_CHOOSES, _COMPARES, _IS_EXACT))
+# By their names in the operator table. Its families do not say which operators are exact: `Family.KINK` has `l1_loss`.
+_CHOOSES = words("max min amax amin argmax argmin cummax cummin sort argsort topk kthvalue median")
+_CHOOSES |= {f"{kind}_pool{axes}d" for kind in ("max", "adaptive_max") for axes in (1, 2, 3)}
+_COMPARES = words("eq ne gt ge lt le equal clamp clamp_min clamp_max hardtanh threshold")
+_OTHERS = words("relu relu6 abs sign maximum minimum where masked_fill floor ceil trunc bucketize searchsorted nonzero")
 
 
-def with_rounded_bounds(call: Rebuilt) -> Rebuilt:
-    """`x == 0.1` compares with the 0.1 of x's dtype."""
+def is_exact(call: RebuiltCall) -> bool:
+    return call.entry.name in _CHOOSES | _COMPARES | _OTHERS
+
+
+def with_rounded_bounds(call: RebuiltCall) -> RebuiltCall:
+    """Round the scalars of a comparison to the dtype of its tensor, as `x == 0.1` does."""
     first = call.args[0] if call.args else None
-    if not (_COMPARES.fullmatch(call.name) and isinstance(first, torch.Tensor) and first.is_floating_point()):
+    if not (call.entry.name in _COMPARES and isinstance(first, torch.Tensor) and first.is_floating_point()):
         return call
 
     def rounded(value: Any) -> Any:
@@ -32,9 +34,9 @@ def with_rounded_bounds(call: Rebuilt) -> Rebuilt:
     return replace(call, args=[*map(rounded, call.args)], kwargs={k: rounded(v) for k, v in call.kwargs.items()})
 
 
-def with_ties_broken(call: Rebuilt) -> list[Rebuilt]:
-    """Variants of the call whose choices differ only among equal elements: the first, the last, and some at random."""
-    if not (_CHOOSES.fullmatch(call.name) and call.args and call.args[0].is_floating_point()):
+def with_ties_broken(call: RebuiltCall) -> list[RebuiltCall]:
+    """Return variants of the call that choose differently among equal elements: the first, the last, or at random."""
+    if not (call.entry.name in _CHOOSES and call.args and call.args[0].is_floating_point()):
         return []
     values, generator = call.args[0].detach().double(), torch.Generator().manual_seed(0)
     ramp = torch.linspace(-1, 1, values.numel(), dtype=torch.float64).view(values.shape)
@@ -46,26 +48,26 @@ def with_ties_broken(call: Rebuilt) -> list[Rebuilt]:
     ]
 
 
-def as_the_reference_chooses(call: Rebuilt, indices: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """`indices`, with the expected one in the place of each that points at an equal element."""
-    if not (_CHOOSES.fullmatch(call.name) and call.args and indices.numel() and call.args[0].dim()):
+def resolve_tied_indices(call: RebuiltCall, indices: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return `indices`, with the expected index in place of each one that points at an equal element."""
+    if not (call.entry.name in _CHOOSES and call.args and indices.numel() and call.args[0].dim()):
         return indices
     values, place = call.args[0].detach(), 2 if call.name in ("topk", "kthvalue") else 1
     default = None if call.name in ("argmax", "argmin") else -1
     axis = [*call.args[place : place + 1], call.kwargs.get("dim", call.kwargs.get("axis", default))][0]
-    ours, theirs = indices.long(), expected.long()
+    given, wanted = indices.long(), expected.long()
     if pooling := re.search(r"pool(\d)d", call.name):
-        values, ours, theirs = (tensor.flatten(-int(pooling[1])) for tensor in (values, ours, theirs))
+        values, given, wanted = (tensor.flatten(-int(pooling[1])) for tensor in (values, given, wanted))
         axis = -1
     elif axis is None:
-        values, ours, theirs, axis = values.flatten(), ours.flatten(), theirs.flatten(), 0
+        values, given, wanted, axis = values.flatten(), given.flatten(), wanted.flatten(), 0
     elif type(axis) is not int:
         return indices
-    elif ours.dim() < values.dim():
-        ours, theirs = ours.unsqueeze(axis), theirs.unsqueeze(axis)
-    inside = ours.clamp(0, values.shape[axis] - 1)
-    is_tie = (values.gather(axis, inside) == values.gather(axis, theirs)) & (inside == ours)
-    if call.name in _GIVES_EACH_ONCE:
+    elif given.dim() < values.dim():
+        given, wanted = given.unsqueeze(axis), wanted.unsqueeze(axis)
+    inside = given.clamp(0, values.shape[axis] - 1)
+    is_tie = (values.gather(axis, inside) == values.gather(axis, wanted)) & (inside == given)
+    if call.name in ("sort", "argsort", "topk"):  # these give no index twice
         uses = torch.zeros(values.shape, dtype=torch.long).scatter_add_(axis, inside, torch.ones_like(inside))
         is_tie &= uses.gather(axis, inside) == 1
     return torch.where(is_tie.view(indices.shape), expected.to(indices.dtype), indices)

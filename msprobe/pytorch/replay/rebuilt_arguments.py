@@ -1,4 +1,4 @@
-"""A call's arguments and gradients, from its records."""
+"""Rebuilding a call's arguments and gradients from its records."""
 
 import math
 import zlib
@@ -12,11 +12,12 @@ from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.names import tensor_path
 from msprobe.formats.tensor_files.registry import locate_tensor
-from msprobe.operators.table import bare_name
+from msprobe.operators.entry import Operator
+from msprobe.operators.table import bare_name, find_operator
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import updated_statistics
-from msprobe.pytorch.replay.find_function import Operator, Unreplayable, find_function
-from msprobe.pytorch.replay.synthetic_tensors import synthesize
+from msprobe.pytorch.replay.find_function import TorchFunction, Unreplayable, find_function
+from msprobe.pytorch.replay.synthetic_tensors import synthesize_tensor
 from msprobe.replay.recorded_calls import Record, RecordedCall, tensor_leaves
 
 MAX_ELEMENTS = 2**30  # of one tensor: the reference takes 8 bytes for each, several times over
@@ -24,45 +25,48 @@ _SEED = 1234
 _NUMBERS = {"int": int, "uint": int, "float": float, "bool": bool}
 
 
-class Damaged(Exception):
+class UnreadableTensor(Exception):
     """A tensor file that the dump names cannot be read."""
 
 
 @dataclass(slots=True)
-class Rebuilt:
-    """Its tensors are on the CPU, in their recorded dtypes, and are never changed."""
+class RebuiltCall:
+    """A call that is ready to run. Its tensors are on the CPU, in their recorded dtypes, and are never changed."""
 
-    name: str  # bare
-    operator: Operator
+    name: str  # as `bare_name` gives it
+    entry: Operator
+    operator: TorchFunction
     args: list[Any]
     kwargs: dict[str, Any]
     gradients: list[torch.Tensor]  # those that arrived at its results
     gradient_places: list[int]  # the first result that each can belong to
-    is_real: bool  # whether all its tensors come from files
-    written: tuple[int, ...] = ()  # among its arguments' tensors, those that the record lists after its results
+    has_real_inputs: bool  # whether all its tensors come from files
+    written: tuple[int, ...]  # the places in `inputs` of the tensors that the record lists after its results
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        return tensors_in([self.args, self.kwargs])
 
 
-def rebuild(call: RecordedCall) -> Rebuilt:
+def rebuild_call(call: RecordedCall) -> RebuiltCall:
     # `type` is `to` for a dtype. It also takes the name of a class, which a dump is not to choose.
     operator, record = find_function("Tensor.to" if call.operator == "Tensor.type" else call.operator), call.forward
     if not isinstance(record.get("input_args"), list) or not isinstance(record.get("input_kwargs", {}), dict):
         raise Unreplayable("the dump does not hold its inputs")
-    builder, name = _Builder(call), bare_name(call.operator)
+    builder, name = _ArgumentBuilder(call), bare_name(call.operator)
     try:
         args = [builder.value(node) for node in record["input_args"]]
         kwargs = {key: builder.value(node) for key, node in record.get("input_kwargs", {}).items() if key != "out"}
         arrived = list(tensor_leaves((call.backward or {}).get("input")))
-        gradients, places = (
-            [builder.tensor(leaf).detach() for _, leaf in arrived],
-            [int(slot.partition(".")[0]) for slot, _ in arrived],
-        )
+        gradients = [builder.tensor(leaf).detach() for _, leaf in arrived]
+        places = [int(slot.partition(".")[0]) for slot, _ in arrived]
     except (KeyError, TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise Unreplayable(f"its record cannot be rebuilt ({error!r:.100})") from None
     if name in ("getitem", "setitem") and len(args) > 1 and isinstance(args[1], list):
         if name == "setitem" and all(type(index) is int for index in args[1]):
             raise Unreplayable("the dump does not say whether its indices are a list or a tuple")
         # JSON has no tuples. A tuple of integers gives a view, which msprobe does not record.
-        if not (call.is_ours and all(type(index) in (int, bool) for index in args[1])):
+        if not (call.is_msprobe_dump and all(type(index) in (int, bool) for index in args[1])):
             args[1] = tuple(args[1])
     if name == "to" and len(args) > 1 and type(args[1]) in (str, int):  # each run puts its own device in these places
         args[1] = torch.device("cpu")
@@ -71,7 +75,9 @@ def rebuild(call: RecordedCall) -> Rebuilt:
     if name == "rmsnorm" and [*args[3:], kwargs.get("eps")][0] is None:  # by default it goes by the dtype
         args, kwargs = args[:3], kwargs | {"eps": torch.finfo(torch.float32).eps}
     written = _written_places(call, args, kwargs)
-    return Rebuilt(name, operator, args, kwargs, gradients, places, builder.is_real, written)
+    return RebuiltCall(
+        name, find_operator(call.operator), operator, args, kwargs, gradients, places, builder.has_real_inputs, written
+    )
 
 
 def _written_places(call: RecordedCall, args: list[Any], kwargs: dict[str, Any]) -> tuple[int, ...]:
@@ -83,7 +89,7 @@ def _written_places(call: RecordedCall, args: list[Any], kwargs: dict[str, Any])
 
 
 def load_tensor(leaf: Record, folder: str) -> torch.Tensor:
-    """Through msprobe's own reader, which runs no pickle."""
+    """Read a recorded tensor with msprobe's own reader, which runs no pickle."""
     name = str(leaf["data_name"])
     try:
         stored = locate_tensor(tensor_path(folder, name), find_dtype(str(leaf["dtype"])))
@@ -91,9 +97,8 @@ def load_tensor(leaf: Record, folder: str) -> torch.Tensor:
             raise TensorFileError(f"it has shape {list(stored.shape)}, but the dump records {leaf['shape']}")
         array = stored.read().reshape(-1)
     except (TensorFileError, OSError) as error:
-        raise Damaged(
-            f"cannot read {name}: {error.cause if isinstance(error, TensorFileError) else error.strerror}"
-        ) from None
+        cause = error.cause if isinstance(error, TensorFileError) else error.strerror
+        raise UnreadableTensor(f"cannot read {name}: {cause}") from None
     if not array.size:
         return torch.empty(leaf["shape"], dtype=dtype_named(leaf["dtype"]))
     flat = torch.from_numpy(array.copy().view(np.uint8)).view(dtype_named(array.dtype.name))
@@ -107,9 +112,13 @@ def dtype_named(spelling: object) -> torch.dtype:
     return dtype
 
 
-class _Builder:
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+class _ArgumentBuilder:
     def __init__(self, call: RecordedCall) -> None:
-        self.is_real = True
+        self.has_real_inputs = True
         self._call = call
         # By name, so that a call gets the same inputs on any machine and in any worker.
         self._generator = torch.Generator().manual_seed(_SEED + zlib.crc32(call.name.encode(errors="replace")))
@@ -124,7 +133,7 @@ class _Builder:
             return dtype_named(results[0]["dtype"]) if results else None
         if not isinstance(kind := node.get("type"), str):
             raise Unreplayable("an argument is an object that the dump does not describe")
-        return self.tensor(node) if "shape" in node else _constant(kind, node)
+        return self.tensor(node) if "shape" in node else _rebuild_constant(kind, node)
 
     def tensor(self, leaf: Record) -> torch.Tensor:
         dtype, count = dtype_named(leaf["dtype"]), math.prod(leaf["shape"])
@@ -135,14 +144,12 @@ class _Builder:
         if leaf.get("data_name"):
             tensor = load_tensor(leaf, self._call.tensor_folder)
         else:
-            self.is_real &= not count
-            tensor = synthesize(leaf, dtype, self._call.operator, self._generator)
-        return tensor.requires_grad_(
-            leaf.get("requires_grad") is True and (dtype.is_floating_point or dtype.is_complex)
-        )
+            self.has_real_inputs &= not count
+            tensor = synthesize_tensor(leaf, dtype, self._call.operator, self._generator)
+        return tensor.requires_grad_(leaf.get("requires_grad") is True and is_inexact(dtype))
 
 
-def _constant(kind: str, leaf: Record) -> Any:
+def _rebuild_constant(kind: str, leaf: Record) -> Any:
     value = leaf.get("value")
     match kind:
         case "str" if isinstance(value, str):

@@ -1,4 +1,4 @@
-"""A script that shows one call's fault with nothing but PyTorch."""
+"""Writing a script that shows one call's fault and needs nothing but PyTorch."""
 
 import inspect
 import keyword
@@ -15,10 +15,10 @@ from msprobe.core.files.output import replacing, writing_into
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.tensors import write_pt
 from msprobe.pytorch.replay.check_call import run_as_recorded
-from msprobe.pytorch.replay.element_errors import errors
+from msprobe.pytorch.replay.element_errors import element_errors
 from msprobe.pytorch.replay.find_function import Unreplayable
-from msprobe.pytorch.replay.float64_reference import Reference, first_line
-from msprobe.pytorch.replay.rebuilt_arguments import Damaged
+from msprobe.pytorch.replay.float64_reference import Reference, describe_error
+from msprobe.pytorch.replay.rebuilt_arguments import UnreadableTensor
 from msprobe.pytorch.replay.run_call import CPU, Results
 from msprobe.replay.recorded_calls import RecordedCall
 
@@ -26,15 +26,15 @@ SCRIPT, TENSORS = "repro.py", "tensors.pt"
 
 
 def write_repro(call: RecordedCall, phase: Phase, device: str, folder: Path) -> bool:
-    """Whether its inputs are the recorded ones. `device` is the script's default."""
+    """Write the script and its tensors, and say whether these are the recorded ones. `device` is its default."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             reference = Reference(call)
             if reference.is_random:
                 raise Unreplayable("it draws random numbers")
-            text, saved = _script(reference, phase, device)
-    except (Unreplayable, Damaged) as reason:
+            text, saved = _build_script(reference, phase, device)
+    except (Unreplayable, UnreadableTensor) as reason:
         raise UserError(f"{call.name} cannot be run again: {reason}", remedy="choose another call") from None
     with writing_into(folder):
         if taken := [name for name in (SCRIPT, TENSORS) if (folder / name).exists()]:
@@ -43,20 +43,20 @@ def write_repro(call: RecordedCall, phase: Phase, device: str, folder: Path) -> 
             script.write(text.encode())
             script.flush()  # before the tensors appear, so that a full disk leaves neither file
             write_pt(saved, tensors)
-    return reference.call.is_real
+    return reference.call.has_real_inputs
 
 
-def _script(reference: Reference, phase: Phase, device: str) -> tuple[str, dict[str, Any]]:
+def _build_script(reference: Reference, phase: Phase, device: str) -> tuple[str, dict[str, Any]]:
     call, results, is_forward = reference.call, reference.results, phase is Phase.FORWARD
     try:
         usual, autocast = run_as_recorded(reference, CPU)
     except Exception as error:  # only the dtypes of its results are wanted of it
         if not reference.dtypes:
-            raise Unreplayable(first_line(error)) from None
+            raise Unreplayable(describe_error(error)) from None
         usual, autocast = results, None
     inputs: list[torch.Tensor] = []
-    arguments = [_source(value, inputs) for value in call.args]
-    arguments += [f"{_keyword(key)}={_source(value, inputs)}" for key, value in call.kwargs.items()]
+    arguments = [_python_source(value, inputs) for value in call.args]
+    arguments += [f"{_checked_keyword(key)}={_python_source(value, inputs)}" for key, value in call.kwargs.items()]
     expression = f"{call.operator.source}({', '.join(arguments)})"
     lines = [f"result = {expression}"] if call.name != "setitem" else [expression, "result = x[0]"]
     if autocast:
@@ -77,18 +77,15 @@ def _script(reference: Reference, phase: Phase, device: str) -> tuple[str, dict[
             'arriving = [g.to(root).reshape(root.shape) for g, root in zip(saved["gradients"], roots)]',
             f"results = torch.autograd.grad(roots, [{', '.join(f'inputs[{trained[n]}]' for n in places)}], arriving)",
         ]
-    limits = [
-        reference.limits(phase, (n,), _dtype_of(usual, reference, phase, n), None, is_recorded=False) for n in places
-    ]
+    dtypes = {n: _result_dtype(usual, reference, phase, n) for n in places}
+    limits = [reference.limits(phase, (n,), dtype, None, is_recorded=False) for n, dtype in dtypes.items()]
     text = Template(Path(__file__).with_name("repro.py.txt").read_text(encoding="utf-8")).substitute(
         name=f"{call.operator.source}, {phase.value}",
-        origin="those that the model gave it" if call.is_real else "made up, within the recorded ranges",
+        origin="those that the model gave it" if call.has_real_inputs else "made up, within the recorded ranges",
         device=repr(device),
-        errors=inspect.getsource(errors).rstrip(),
+        element_errors=inspect.getsource(element_errors).rstrip(),
         lines="\n".join(lines),
-        limits=", ".join(
-            f"({_source(float(f'{own.norm:.3g}'), [])}, {_source(float(f'{own.element:.3g}'), [])})" for own in limits
-        ),
+        limits=_python_source([tuple(float(f"{limit:.3g}") for limit in own) for own in limits], []),
         what="result" if is_forward else "gradient",
     )
     return text, {
@@ -98,27 +95,27 @@ def _script(reference: Reference, phase: Phase, device: str) -> tuple[str, dict[
     }
 
 
-def _dtype_of(usual: Results, reference: Reference, phase: Phase, place: int) -> torch.dtype:
+def _result_dtype(usual: Results, reference: Reference, phase: Phase, place: int) -> torch.dtype:
     has_it = phase is Phase.FORWARD or (place < len(usual.gradients) and usual.gradients[place] is not None)
     return reference.expected(phase, (place,), usual if has_it else None).dtype
 
 
-def _keyword(key: str) -> str:
+def _checked_keyword(key: str) -> str:
     if not key.isidentifier() or keyword.iskeyword(key):
         raise Unreplayable(f"{key!r:.60} is not the name of an argument")
     return key
 
 
-def _source(value: Any, inputs: list[torch.Tensor]) -> str:
-    """Python for a value. Text from the dump becomes a literal, and tensors go into `inputs`."""
+def _python_source(value: Any, inputs: list[torch.Tensor]) -> str:
+    """Return Python source for a value. Text from the dump becomes a literal, and tensors are added to `inputs`."""
     if isinstance(value, torch.Tensor):
         inputs.append(value)
         return f"x[{len(inputs) - 1}]"
     if isinstance(value, list | tuple):
-        items = ", ".join(_source(item, inputs) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        items = ", ".join(_python_source(item, inputs) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, float) and not math.isfinite(value):
         return f'float("{value}")'
     if isinstance(value, complex):
-        return f"complex({_source(value.real, inputs)}, {_source(value.imag, inputs)})"
+        return f"complex({_python_source(value.real, inputs)}, {_python_source(value.imag, inputs)})"
     return "device" if isinstance(value, torch.device) else ascii(value)

@@ -9,24 +9,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.replay.exact_calls import is_exact, with_rounded_bounds
-from msprobe.pytorch.replay.rebuilt_arguments import Rebuilt
+from msprobe.pytorch.replay.rebuilt_arguments import RebuiltCall
 
 CPU = torch.device("cpu")
-_BOUND_TO_THEIR_DTYPE = ("nantonum", "nextafter", "view", "frexp")
+_DEPEND_ON_THEIR_DTYPE = ("nantonum", "nextafter", "view", "frexp")
 
 
 class Results(NamedTuple):
     outputs: list[torch.Tensor]
     gradients: list[torch.Tensor | None]  # for each of the arguments' tensors that requires one
     arrivals: dict[int, int]  # which of the recorded gradients went into which output
-    is_one_node: bool
+    is_one_node: bool  # whether autograd sees the call as a single step
     backward_error: Exception | None = None
 
 
-class Rounding(TorchDispatchMode):
-    """Adds the noise of a narrow dtype to the inputs and to every step of a float64 run.
+class RoundingNoise(TorchDispatchMode):
+    """Adds the rounding noise of a narrow dtype to the inputs and to every step of a float64 run.
 
-    How far that moves the result is how far an honest kernel may be off: it sees sums cancel and quotients blow up.
+    A correct kernel may be off by as much as this moves the result, also where sums cancel or quotients blow up.
     """
 
     def __init__(self, epsilon: float, smallest: float, seed: int) -> None:
@@ -44,22 +44,22 @@ class Rounding(TorchDispatchMode):
         return result
 
 
-def run_on(call: Rebuilt, device: torch.device, autocast: torch.dtype | None = None) -> Results:
+def run_on(call: RebuiltCall, device: torch.device, autocast: torch.dtype | None = None) -> Results:
     with torch.autocast(device.type, autocast) if autocast else nullcontext():
-        leaves, outputs = _forward(call, device, lambda dtype: dtype)
-    return _backward(call, leaves, outputs)
+        leaves, outputs = _run_forward(call, device, lambda dtype: dtype)
+    return _run_backward(call, leaves, outputs)
 
 
-def run_in_float64(call: Rebuilt, rounding: Rounding | None = None) -> Results:
-    widen = (lambda dtype: dtype) if call.name in _BOUND_TO_THEIR_DTYPE else _widest
+def run_in_float64(call: RebuiltCall, rounding: RoundingNoise | None = None) -> Results:
+    widen = (lambda dtype: dtype) if call.name in _DEPEND_ON_THEIR_DTYPE else _widest
     with rounding if rounding and not is_exact(call) else nullcontext():
-        leaves, outputs = _forward(with_rounded_bounds(call), CPU, widen)
+        leaves, outputs = _run_forward(with_rounded_bounds(call), CPU, widen)
     with rounding or nullcontext():
-        return _backward(call, leaves, outputs)
+        return _run_backward(call, leaves, outputs)
 
 
-def _match_gradients(outputs: list[torch.Tensor], call: Rebuilt) -> dict[int, int]:
-    """In order and by size, since a record may leave out those that did not arrive."""
+def _match_gradients(outputs: list[torch.Tensor], call: RebuiltCall) -> dict[int, int]:
+    """Map each output to its recorded gradient, in order and by size: a record may omit those that did not arrive."""
     arrivals: dict[int, int] = {}
     for place, output in enumerate(outputs):
         later = range(max(arrivals.values(), default=-1) + 1, len(call.gradients))
@@ -70,21 +70,22 @@ def _match_gradients(outputs: list[torch.Tensor], call: Rebuilt) -> dict[int, in
     return arrivals
 
 
-def _forward(
-    call: Rebuilt, device: torch.device, widen: Callable[[torch.dtype], torch.dtype]
+def _run_forward(
+    call: RebuiltCall, device: torch.device, widen: Callable[[torch.dtype], torch.dtype]
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     leaves: list[torch.Tensor] = []
 
-    def placed(value: Any) -> Any:
+    def to_device(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             leaf = value.detach().to(device, widen(value.dtype)).requires_grad_(value.requires_grad)
-            leaves.extend([leaf] * value.requires_grad)
+            if value.requires_grad:
+                leaves.append(leaf)
             return leaf.clone()  # the call may work in place
         if isinstance(value, list | tuple):
-            return type(value)(map(placed, value))
+            return type(value)(map(to_device, value))
         return device if isinstance(value, torch.device) else widen(value) if isinstance(value, torch.dtype) else value
 
-    args, kwargs = placed(call.args), {key: placed(value) for key, value in call.kwargs.items()}
+    args, kwargs = to_device(call.args), {key: to_device(value) for key, value in call.kwargs.items()}
     with torch.device(device) if not tensors_in(args) else nullcontext():
         result = call.operator.function(*args, **kwargs)
     if isinstance(result, bool | int | float):
@@ -93,7 +94,7 @@ def _forward(
     return leaves, tensors_in(args[:1] if result is None else result) + written
 
 
-def _backward(call: Rebuilt, leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> Results:
+def _run_backward(call: RebuiltCall, leaves: list[torch.Tensor], outputs: list[torch.Tensor]) -> Results:
     results = [output.detach().cpu() for output in outputs]
     arrivals = _match_gradients(outputs, call)
     if not (arrivals and leaves):
@@ -102,10 +103,8 @@ def _backward(call: Rebuilt, leaves: list[torch.Tensor], outputs: list[torch.Ten
     feeding = (node for root in roots if root.grad_fn for node, _ in root.grad_fn.next_functions if node)
     is_one_node = all(type(node).__name__ == "CloneBackward0" for node in feeding)
     try:
-        given = [
-            call.gradients[index].to(root).reshape(root.shape).clone()
-            for root, index in zip(roots, arrivals.values(), strict=True)
-        ]
+        gradients = [call.gradients[index] for index in arrivals.values()]
+        given = [own.to(root).reshape(root.shape).clone() for root, own in zip(roots, gradients, strict=True)]
         found = torch.autograd.grad(roots, leaves, given, allow_unused=True)
         return Results(results, [None if own is None else own.to_dense().cpu() for own in found], arrivals, is_one_node)
     except Exception as error:  # the forward still counts

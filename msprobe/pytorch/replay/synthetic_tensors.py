@@ -1,4 +1,4 @@
-"""Made-up tensors for a dump that has only statistics. They keep to its ranges, and are valid for their call."""
+"""Synthetic inputs for a dump that has only statistics. They keep to its ranges, and are valid for their call."""
 
 import math
 from typing import Any
@@ -14,8 +14,10 @@ _DIVIDES = ("div", "mod", "remainder")
 _WANTS_ORDER = ("searchsorted", "bucketize", "embeddingbag")
 
 
-def synthesize(leaf: dict[str, Any], dtype: torch.dtype, operator: str, generator: torch.Generator) -> torch.Tensor:
-    """Uniform, with the minimum first and the maximum last."""
+def synthesize_tensor(
+    leaf: dict[str, Any], dtype: torch.dtype, operator: str, generator: torch.Generator
+) -> torch.Tensor:
+    """Return a uniformly random tensor whose first element is the recorded minimum, and whose last is the maximum."""
     shape, name = leaf["shape"], bare_name(operator)
     low, high = (float(default if leaf.get(key) is None else leaf[key]) for key, default in (("Min", 0), ("Max", 1)))
     draws = torch.rand(shape, dtype=torch.float64, generator=generator)
@@ -24,18 +26,16 @@ def synthesize(leaf: dict[str, Any], dtype: torch.dtype, operator: str, generato
     if dtype is torch.bool:
         values = _with_open_rows(draws < 0.5) if low < high else torch.full(shape, bool(high))
     elif dtype.is_floating_point or dtype.is_complex:
-        values = _floats(draws, low, high, leaf)
+        values = _random_floats(draws, low, high, leaf)
         values = torch.complex(values, values.flatten().roll(1).view(shape)) if dtype.is_complex else values
     else:
-        values = _integers(draws, int(low), int(high), name)
+        values = _random_integers(draws, int(low), int(high), name)
     return (values.sort().values if name in _WANTS_ORDER and shape else values).to(dtype)
 
 
-def _floats(draws: torch.Tensor, low: float, high: float, leaf: dict[str, Any]) -> torch.Tensor:
-    top = next(x for x in (high, leaf.get("Max_except_inf_nan"), 1.0) if isinstance(x, float) and math.isfinite(x))
-    bottom = next(
-        x for x in (low, leaf.get("Min_except_inf_nan"), -abs(top)) if isinstance(x, float) and math.isfinite(x)
-    )
+def _random_floats(draws: torch.Tensor, low: float, high: float, leaf: dict[str, Any]) -> torch.Tensor:
+    top = _first_finite(high, leaf.get("Max_except_inf_nan"), 1.0)
+    bottom = _first_finite(low, leaf.get("Min_except_inf_nan"), -abs(top))
     # Between a mask constant and the largest score there is nothing.
     is_masked = low <= MASK_CEILING and abs(high) < -low / 100
     bottom = -abs(top) if is_masked else bottom
@@ -48,7 +48,11 @@ def _floats(draws: torch.Tensor, low: float, high: float, leaf: dict[str, Any]) 
     return values
 
 
-def _integers(draws: torch.Tensor, low: int, high: int, name: str) -> torch.Tensor:
+def _first_finite(*candidates: object) -> float:
+    return next(x for x in candidates if isinstance(x, float) and math.isfinite(x))
+
+
+def _random_integers(draws: torch.Tensor, low: int, high: int, name: str) -> torch.Tensor:
     ignored = low if name in _TAKES_CLASSES and low < 0 <= high else None  # such as -100, with no class above it
     first = low if ignored is None else 0
     if name in _WRITES_AT_INDICES:  # which of two writes to one place wins is not defined
@@ -60,7 +64,7 @@ def _integers(draws: torch.Tensor, low: int, high: int, name: str) -> torch.Tens
 
 
 def _with_open_rows(mask: torch.Tensor) -> torch.Tensor:
-    """Both values in each row, since attention over a row that is all masked has no answer."""
+    """Put both values into each row of a mask, since attention over a fully masked row is undefined."""
     if mask.dim() and mask.shape[-1] > 1:
         mask[..., 0], mask[..., -1] = True, False
     return mask

@@ -24,27 +24,29 @@ def replay_doubtful_calls(sides: Sides, replayer: PairReplayer) -> None:
     table = sides.table
     if not table.can_be_replayed or table.mode is not Mode.TENSOR:
         return
-    doubtful = [(pair, rows) for pair in sides.calls if _can_decide(pair) and (rows := _undecided_rows(sides, pair))]
+    doubtful = [
+        (pair, rows) for pair in sides.calls if _can_replay_decide(pair) and (rows := _undecided_rows(sides, pair))
+    ]
     if len(doubtful) > MAX_CALLS:
-        doubtful.sort(key=lambda entry: -max(_doubt(sides, entry[0], row) for row in entry[1]))
+        doubtful.sort(key=lambda entry: -max(_share_of_limit(sides, entry[0], row) for row in entry[1]))
         table.summary.notes.append(
             f"--replay checked only the {MAX_CALLS:,} most doubtful calls of a table, and limits judged the others; "
             'to replay those, record fewer calls with "scope" or "list"'
         )
         del doubtful[MAX_CALLS:]
-    ours = replayer.check(table, "target", [pair.target for pair, _ in doubtful])
-    theirs = replayer.check(table, "bench", [pair.bench for pair, _ in doubtful])
-    for (pair, rows), own, other in zip(doubtful, ours, theirs, strict=True):
+    target_checks = replayer.check(table, "target", [pair.target for pair, _ in doubtful])
+    bench_checks = replayer.check(table, "bench", [pair.bench for pair, _ in doubtful])
+    for (pair, rows), target_check, bench_check in zip(doubtful, target_checks, bench_checks, strict=True):
         for row in rows:
             assert row.bench
-            target = _residual(own, pair.target.phase, row.target.slot)
-            bench = _residual(other, pair.target.phase, row.bench.slot)
+            target = _find_residual(target_check, pair.target.phase, row.target.slot)
+            bench = _find_residual(bench_check, pair.target.phase, row.bench.slot)
             if target and bench:
                 row.own_error = OwnError(Evidence.REPLAY, target, bench)
 
 
-def _can_decide(pair: CallPair) -> bool:
-    """That each side is right for its own inputs clears a call only if both compute one function of these."""
+def _can_replay_decide(pair: CallPair) -> bool:
+    """Say whether both sides compute the same fixed function of their inputs. Only then can a replay clear them."""
     target, bench = pair.target, pair.bench
     if bench is None or target.is_module or target.phase not in (Phase.FORWARD, Phase.BACKWARD):
         return False
@@ -60,14 +62,14 @@ def _undecided_rows(sides: Sides, pair: CallPair) -> list[Row]:
 
 
 def _is_decided(own: OwnError | None) -> bool:
-    """A reference that fits neither side says nothing of them, and a sample that fits both says little."""
+    """Say whether a NumPy reference settled it: not if it fits neither side, nor if only a sample fits both."""
     if own is None or own.bench is None:
         return False
     fitting = sum(side.excess <= 1 for side in (own.target, own.bench))
     return fitting == 1 if own.evidence is Evidence.SAMPLES else fitting > 0
 
 
-def _doubt(sides: Sides, pair: CallPair, row: Row) -> float:
+def _share_of_limit(sides: Sides, pair: CallPair, row: Row) -> float:
     """Return a result's error as a multiple of the most that would pass."""
     operand = operand_of(row)
     if operand is None or operand.deviation.nonfinite_mismatches:
@@ -77,7 +79,7 @@ def _doubt(sides: Sides, pair: CallPair, row: Row) -> float:
     return operand.rms / passing if passing else math.inf
 
 
-def _residual(check: CallCheck, phase: Phase, slot: str) -> Residual | None:
+def _find_residual(check: CallCheck, phase: Phase, slot: str) -> Residual | None:
     if phase is Phase.BACKWARD and check[Phase.FORWARD].status is Status.ERROR:
         return None  # a right backward that starts from the wrong results of its forward would look wrong too
     return next((output.residual for output in check[phase].outputs if output.slot == slot), None)

@@ -1,10 +1,10 @@
-"""`compare --replay`, after judging: each finding says what a replay makes of its call, and which side is wrong."""
+"""`compare --replay`, after judging: replaying the call of each finding, to say which side is wrong."""
 
 from msprobe.comparison.results import Cause, Evidence, Kind, Table, Verdict
 from msprobe.replay.compare.pair_replayer import PairReplayer
 from msprobe.replay.outcomes import PhaseCheck, Status
 
-_REPLAYED = 20  # of each table's causes, beside those that a replay has found
+_MAX_CAUSES = 20  # causes of each table, not counting those that a replay found
 
 
 def replay_suspects(table: Table, replayer: PairReplayer) -> None:
@@ -13,29 +13,30 @@ def replay_suspects(table: Table, replayer: PairReplayer) -> None:
     for number, cause in enumerate(cause for cause in table.causes if cause.verdict is Verdict.ERROR):
         if cause.kind is Kind.UPDATE:
             cause.replay = "not replayed: the optimizer's step is no recorded call"
-        elif number < _REPLAYED or cause.evidence is Evidence.REPLAY:
+        elif number < _MAX_CAUSES or cause.evidence is Evidence.REPLAY:
             causes.append(cause)
         else:
-            cause.replay = f"not replayed: only the first {_REPLAYED} suspects of a table are"
+            cause.replay = f"not replayed: only the first {_MAX_CAUSES} suspects of a table are"
     partners = {pair.target.name: pair.bench for pair in table.calls} if causes else {}
-    ours = replayer.check(table, "target", [cause.call for cause in causes])
-    theirs = replayer.check(table, "bench", [partners.get(cause.call.name) for cause in causes])
-    for cause, own, other in zip(causes, ours, theirs, strict=True):
-        cause.wrong_side, cause.replay = _conclusion(own[cause.call.phase], other[cause.call.phase])
-        if cause.wrong_side == "neither" and (side := _wrong_by_reference(cause)):
+    target_checks = replayer.check(table, "target", [cause.call for cause in causes])
+    bench_checks = replayer.check(table, "bench", [partners.get(cause.call.name) for cause in causes])
+    for cause, target, bench in zip(causes, target_checks, bench_checks, strict=True):
+        cause.wrong_side, cause.replay = _find_wrong_side(target[cause.call.phase], bench[cause.call.phase])
+        if cause.wrong_side == "neither" and (side := _wrong_side_by_numpy_reference(cause)):
             cause.wrong_side = side
             cause.replay = f"the {side} is within a replay's limit, which is wider than that of the NumPy reference"
     replayer.forget(table)
 
 
-def _wrong_by_reference(cause: Cause) -> str | None:
+def _wrong_side_by_numpy_reference(cause: Cause) -> str | None:
     own = cause.row.own_error
     if own is None or own.bench is None or (own.target.excess > 1) == (own.bench.excess > 1):
         return None
     return "target" if own.target.excess > 1 else "bench"
 
 
-def _conclusion(target: PhaseCheck, bench: PhaseCheck) -> tuple[str | None, str]:
+def _find_wrong_side(target: PhaseCheck, bench: PhaseCheck) -> tuple[str | None, str]:
+    """Return the side that is wrong (None if that is unknown), and a sentence that explains it."""
     is_wrong = [check.status is Status.ERROR and bool(check.outputs) for check in (target, bench)]
     is_right = [check.status in (Status.PASS, Status.WARNING) for check in (target, bench)]
     if all(is_wrong):

@@ -16,7 +16,7 @@ _NO_API_CALL = "only API calls can be replayed; record at level mix"
 
 
 class PairReplayer:
-    """It keeps a table's checks until `forget`: a rank may wait for others between its replay and its findings."""
+    """Caches a table's checks until `forget`, as a rank may wait for others between its replay and its findings."""
 
     def __init__(self, replayer: Replayer) -> None:
         self._replayer = replayer

@@ -19,28 +19,26 @@ _VERDICTS = {Status.PASS: Verdict.PASS, Status.ERROR: Verdict.ERROR}
 
 
 class SingleDumpRun:
-    """It stands in for a `Run`."""
+    """Produces result tables and a summary as the pipeline's `Run` does, from one dump."""
 
-    def __init__(self, request: Request, review: Review = lambda table: None) -> None:
+    def __init__(self, request: Request, review: Review) -> None:
         layout = find_dumps(request.target)
-        if layout.files[0].format is not Format.RECORDS:
-            raise UserError(
-                f"{request.target} holds {layout.files[0].format.value}", "only a dump.json can be replayed"
-            )
+        if (found := layout.files[0].format) is not Format.RECORDS:
+            raise UserError(f"{request.target} holds {found.value}", "only a dump.json can be replayed")
         self._plan = plan_comparison(layout, layout, request.ranks, request.steps)
-        self._replayer, self._tally = Replayer(ReplayOptions(with_evidence=True), request.jobs), Tally(review)
+        self._replayer, self._tally = Replayer(ReplayOptions(with_measurements=True), request.jobs), Tally(review)
         self.summary = self._tally.summary
-        self.summary.notes.append("there is no bench: each call was held against itself, in float64 on the CPU")
+        self.summary.notes.append("there is no bench: each call was compared with itself, in float64 on the CPU")
 
     def tables(self) -> Generator[Table, None, None]:
         with self._replayer:
             for pair in self._plan.pairs:
-                self._tally.add(table := self._table(pair))
+                self._tally.add(table := self._replay_dump(pair))
                 yield table
         self.summary.unmatched[:0] = self._plan.skipped
         self._tally.finish()
 
-    def _table(self, pair: DumpPair) -> Table:
+    def _replay_dump(self, pair: DumpPair) -> Table:
         table = Table(pair.place, pair.target, None, Mode.TENSOR, absent=list(self._plan.stale))
         try:
             if pair.target is None:
@@ -62,7 +60,7 @@ class SingleDumpRun:
             outcome = checks.get((call.operator, call.number), {}).get(call.phase)
             if slots := unused.get((call.operator, call.number, call.phase)):
                 call.values = [value for value in call.values if value.slot not in slots]
-            table.calls.append(_paired(call, outcome) if outcome else CallPair(call, None, [], []))
+            table.calls.append(_pair_with_reference(call, outcome) if outcome else CallPair(call, None, [], []))
             if outcome and outcome.status is Status.SKIP:
                 skipped.append(f"{call.name}: {outcome.reason}")
             elif outcome and outcome.remark and outcome.remark[0] is Status.ERROR:
@@ -71,7 +69,7 @@ class SingleDumpRun:
             outcome = checks.get((judged.target.operator, judged.target.number), {}).get(judged.target.phase)
             for output in outcome.outputs if outcome else ():
                 if output.status is Status.ERROR:
-                    table.causes.append(_cause(table, position, judged, output))
+                    _add_cause(table, position, judged, output)
         table.summary.unmatched += [*dump.skipped, *skipped]
         table.absent += filter(None, [dump.damage])
         if not any(row.bench for row in table.rows()):
@@ -79,46 +77,32 @@ class SingleDumpRun:
         return table
 
 
-def _paired(call: Call, outcome: PhaseCheck) -> CallPair:
+def _pair_with_reference(call: Call, outcome: PhaseCheck) -> CallPair:
     outputs, rows = {output.slot: output for output in outcome.outputs}, []
     for value in call.values:
         if value.role is not Role.OUTPUT or type(value.content) is not Tensor:
             continue
-        output = outputs.get(value.slot)
-        row = Row(
-            value, None, verdict=Verdict.WARNING, reason=f"not checked: {outcome.reason or 'it has no reference'}"
-        )
-        if output:
-            row.verdict, row.reason, row.allowed = (
-                _VERDICTS.get(output.status, Verdict.WARNING),
-                output.reason,
-                output.allowed,
-            )
-        if output and output.evidence:
-            reference = output.evidence.reference._replace(
-                dtype=value.content.dtype, requires_grad=value.content.requires_grad
-            )
+        if output := outputs.get(value.slot):
+            verdict = _VERDICTS.get(output.status, Verdict.WARNING)
+            row = Row(value, None, verdict=verdict, reason=output.reason, allowed=output.allowed)
+        else:
+            reason = f"not checked: {outcome.reason or 'it has no reference'}"
+            row = Row(value, None, verdict=Verdict.WARNING, reason=reason)
+        if output and output.measurements:
+            reference, difference, *_ = output.measurements
+            reference = reference._replace(dtype=value.content.dtype, requires_grad=value.content.requires_grad)
             row.bench = Value(f"{value.name} in float64", value.slot, value.role, reference)
-            row.difference, row.deviation = output.evidence.difference, output.evidence.difference.deviation
+            row.difference, row.deviation = difference, difference.deviation
         rows.append(row)
     return CallPair(call, replace(call, values=[row.bench for row in rows if row.bench]), rows, [])
 
 
-def _cause(table: Table, position: int, pair: CallPair, output: OutputCheck) -> Cause:
+def _add_cause(table: Table, position: int, pair: CallPair, output: OutputCheck) -> None:
     row = next(row for row in pair.rows if row.target.slot == output.slot)
-    row.cause = cause = Cause(
-        table.place,
-        position,
-        pair.target,
-        row,
-        None,
-        output.reason,
-        rule="replay",
-        evidence=Evidence.REPLAY,
-        error_in=0.0,
-    )
-    cause.kind = Kind.NONFINITE if output.is_nonfinite else None
+    kind = Kind.NONFINITE if output.is_nonfinite else None
+    row.cause = cause = Cause(table.place, position, pair.target, row, kind, output.reason, rule="replay")
+    cause.evidence, cause.error_in = Evidence.REPLAY, 0.0
     cause.wrong_side, cause.replay = "target", "it is wrong for its own inputs"
-    if output.evidence:
-        cause.pattern, cause.error_map = output.evidence.pattern, output.evidence.error_map
-    return cause
+    if output.measurements:
+        cause.pattern, cause.error_map = output.measurements.pattern, output.measurements.error_map
+    table.causes.append(cause)

@@ -21,7 +21,7 @@ class ReceivedStep:
         self._records: dict[str, Any] = {}
 
     def fill(self, link: Link) -> Header:
-        """Returns the first message that is not part of the step."""
+        """Receive the step's records and tensors, and return the first message that is not part of it."""
         while True:
             header, _ = link.receive()
             if header["kind"] == "tensor":
@@ -44,9 +44,8 @@ class ReceivedStep:
             if dtype:
                 write_array_header_2_0(file, {"descr": f"|V{dtype.size}", "fortran_order": False, "shape": shape})
             if not 0 <= (awaited := int(header["size"])) <= MAX_TENSOR_BYTES:
-                raise LinkError(
-                    f"{link.peer} sent a tensor of {math.prod(shape):,} elements, which is beyond the limit"
-                )
+                count = math.prod(shape)
+                raise LinkError(f"{link.peer} sent a tensor of {count:,} elements, which is beyond the limit")
             while awaited > 0:
                 piece, payload = link.receive()
                 if piece["kind"] != "bytes" or not 0 < len(payload) <= awaited:

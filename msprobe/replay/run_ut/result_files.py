@@ -44,7 +44,7 @@ class CheckTables:
 
     @classmethod
     def resume(cls, result: Path) -> tuple["CheckTables", dict[str, list[Status]]]:
-        """With the statuses of the calls that it lists. What a killed run left of a call is taken out."""
+        """Reopen a run's files, without partial rows. Return them, and the statuses of each finished call."""
         tables = cls(result)
         if not re.fullmatch(rf"{_RESULT}.*\.csv", result.name):
             raise UserError(f"{result} is not named like a result of run_ut", f"name an {_RESULT}_TIME.csv")
@@ -56,11 +56,11 @@ class CheckTables:
         kept = [row for row in results if row and row[_FORWARD] in words and row[_BACKWARD] in (*words, "")]
         kept = [row for row in kept if row[_CALL] != INCOMPLETE]
         done = {row[_CALL]: [words[word] for word in (row[_FORWARD], row[_BACKWARD]) if word in words] for row in kept}
-        _write_again(result, RESULT_COLUMNS, kept)
-        _write_again(tables.details, DETAIL_COLUMNS, [row for row in details if call_of(row[NAME]) in done])
+        _rewrite_table(result, RESULT_COLUMNS, kept)
+        _rewrite_table(tables.details, DETAIL_COLUMNS, [row for row in details if call_name_of(row[NAME]) in done])
         return tables, done
 
-    def add(self, name: str, check: CallCheck, lead: str = "") -> None:
+    def add(self, name: str, check: CallCheck, prefix: str = "") -> None:
         rows = []
         for phase, outcome in check.items():
             stem = f"{name}.{phase.value}"
@@ -70,27 +70,27 @@ class CheckTables:
             ]
             if not outcome.outputs:
                 rows.append({NAME: f"{stem}.output.0", STATUS: outcome.status, MESSAGE: outcome.reason})
-        self._append(self.details, ([spelled(row.get(column)) for column in DETAIL_COLUMNS] for row in rows))
+        self._append(self.details, ([format_cell(row.get(column)) for column in DETAIL_COLUMNS] for row in rows))
         statuses = [check[phase].status if phase in check else BLANK for phase in (Phase.FORWARD, Phase.BACKWARD)]
         reasons = {own.reason: phase for phase, own in reversed(check.items()) if own.status is not Status.PASS}
         message = "; ".join(f"{phase.value}: {reason}" for reason, phase in reversed(reasons.items()))
-        self._append(self.result, [[name, *statuses, *[lead + message] * bool(message)]])
+        self._append(self.result, [[name, *statuses, prefix + message] if message else [name, *statuses]])
 
-    def add_gap(self, reason: str) -> None:
+    def mark_incomplete(self, reason: str) -> None:
         """Add a failing row to both files, since `api_precision_compare` reads only the details."""
-        for path, row in self._gap_rows(reason).items():
+        for path, row in self._incomplete_rows(reason).items():
             self._append(path, [row])
 
     @contextmanager
     def failing_until_done(self) -> Iterator[None]:
         """Keep a failing row in both files until the block succeeds. A killed run cannot add one afterwards."""
-        self.add_gap(_UNFINISHED)
+        self.mark_incomplete(_UNFINISHED)
         yield
-        for path, row in self._gap_rows(_UNFINISHED).items():
+        for path, row in self._incomplete_rows(_UNFINISHED).items():
             with writing_into(path.parent), replacing(path) as file:
                 file.write(path.read_bytes().replace(csv_text(row, []).encode(), b"", 1))
 
-    def _gap_rows(self, reason: str) -> dict[Path, list[str]]:
+    def _incomplete_rows(self, reason: str) -> dict[Path, list[str]]:
         cells = {NAME: INCOMPLETE, STATUS: Status.ERROR, MESSAGE: reason}
         return {
             self.result: [INCOMPLETE, Status.ERROR, BLANK, reason],
@@ -103,7 +103,7 @@ class CheckTables:
             file.write(csv_text(first, rest).encode(errors="backslashreplace"))
 
 
-def _write_again(path: Path, columns: Sequence[str], rows: Sequence[Cells]) -> None:
+def _rewrite_table(path: Path, columns: Sequence[str], rows: Sequence[Cells]) -> None:
     """Write a table in the form that further rows will have. Columns that a user added are kept, at the end."""
     header = list(dict.fromkeys([*columns, *(rows[0] if rows else ())]))
     lines = []
@@ -111,19 +111,19 @@ def _write_again(path: Path, columns: Sequence[str], rows: Sequence[Cells]) -> N
         line = [_without_exponent(row[column]) if column in MEASURES else row[column] for column in header]
         if tuple(header) == RESULT_COLUMNS and not row[MESSAGE]:
             line.pop()  # as in `add`
-        lines.append(list(map(spelled, line)))
+        lines.append(list(map(format_cell, line)))
     with writing_into(path.parent), replacing(path) as file:
         file.write(csv_text(header, lines).encode("utf-8-sig"))
 
 
 def _without_exponent(cell: str) -> str | float:
-    """`csv_text` would take -1E-05 for a formula, and put an apostrophe ahead of it."""
+    """Parse a cell such as -1E-05, which `csv_text` would otherwise take for a formula and escape."""
     return float(cell) if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+", cell) else cell
 
 
-def call_of(row_name: str) -> str:
+def call_name_of(row_name: str) -> str:
     return re.sub(r"\.(forward|backward)\.output\..*", "", row_name)
 
 
-def spelled(value: object) -> str:
+def format_cell(value: object) -> str:
     return BLANK if value is None or value == "" else f"{value:.14f}" if isinstance(value, float) else str(value)
