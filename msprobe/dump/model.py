@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msprobe.core.dtypes import FLOAT32, Dtype, find_dtype
+from msprobe.core.errors import TensorFileError
 
 if TYPE_CHECKING:
     from msprobe.formats.lazy import Opener
@@ -102,6 +103,10 @@ class Malformed(NamedTuple):
 
     reason: str
     remedy: str = "copy the file again, or save it again"
+
+    @classmethod
+    def from_error(cls, error: TensorFileError | OSError) -> "Malformed":
+        return cls(error.strerror or str(error)) if isinstance(error, OSError) else cls(error.cause, error.remedy)
 
 
 Content = Tensor | Constant | Malformed | None

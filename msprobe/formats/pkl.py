@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import read_error, regular_file_size
+from msprobe.core.files.reading import reading_from, regular_file_size
 from msprobe.formats.pickles.pickle_machine import Name
 from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES, load_pickle
 
@@ -15,7 +15,7 @@ _MAX_LINE_BYTES = 16 << 20
 
 def read_records(path: Path) -> Iterator[Any]:
     """Yield a file's records one by one, so that those ahead of a damaged line are not lost."""
-    try:
+    with reading_from(path):
         size = regular_file_size(path)
         if not size:
             raise UserError(f"{path} is empty", remedy="copy the file again")
@@ -29,8 +29,6 @@ def read_records(path: Path) -> Iterator[Any]:
                 except (ValueError, RecursionError):
                     cause = f"{path}, line {number}, is not UTF-8 JSON: {line.decode(errors='replace').strip():.200}"
                     raise UserError(cause, "copy the file again; a run that was killed cuts its last line") from None
-    except OSError as error:
-        raise read_error(path, error) from None
 
 
 def _pickled_records(path: Path, file: Any, size: int) -> Iterator[Any]:

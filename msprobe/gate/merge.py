@@ -37,15 +37,13 @@ def merge_results(folder: Path, output: Path, choice: MergeChoice) -> Merged:
         raise UserError(f"no row in {folder} has any of the names under api in {choice.path}", "check their spelling")
     metrics = _choose_metrics(choice, [next(iter(rows.values())) for rows in ranks.values() if rows])
     header = (NAME, *(f"rank{rank}" for rank in ranks))
-    with ResultFolder(output) as results:
-        draft, final = results.stage("multi_ranks_compare_merge", "xlsx")
-        with Workbook(draft) as workbook:
-            for metric in metrics:
-                lines = ((name, *(_merged_cell(rows.get(name), metric) for rows in ranks.values())) for name in names)
-                widths = [64, *[22] * len(ranks)]
-                workbook.add_table(header, ((Look.PLAIN, line) for line in lines), len(names), widths, metric)
+    with ResultFolder(output) as results, Workbook(results.stage("multi_ranks_compare_merge", "xlsx")) as workbook:
+        for metric in metrics:
+            lines = ((name, *(_merged_cell(rows.get(name), metric) for rows in ranks.values())) for name in names)
+            widths = [64, *[22] * len(ranks)]
+            workbook.add_table(header, ((Look.PLAIN, line) for line in lines), len(names), widths, metric)
     unused = [api for api in choice.apis if not any(api in name for name in names)]
-    return Merged(final, len(ranks), len(names), unused)
+    return Merged(results.files[0], len(ranks), len(names), unused)
 
 
 def _tables_by_rank(folder: Path) -> dict[int, Path]:

@@ -13,8 +13,8 @@ import numpy as np
 from msprobe.ascend.files.dump_names import parse_dump_name
 from msprobe.core.dtypes import FLOAT64
 from msprobe.core.errors import UserError
+from msprobe.core.files.reading import walk
 from msprobe.core.statistics.elements import compare_elements
-from msprobe.dump.read.bare_files import walk
 from msprobe.formats.lazy import Readable
 from msprobe.inspection.distribution import describe
 from msprobe.inspection.opening import Reading, open_tensor
@@ -39,7 +39,7 @@ class FilePair(NamedTuple):
 
 
 def holds_dumps(root: Path) -> bool:
-    return any(parse_dump_name(name) or name.isdecimal() for _, names in _walk(root) for name in names)
+    return any(parse_dump_name(name) or name.isdecimal() for _, names in walk(root) for name in names)
 
 
 def compare_trees(target: Path, bench: Path) -> Iterator[FilePair]:
@@ -77,7 +77,7 @@ def _with_metrics(row: FilePair, target: Readable, bench: Readable) -> FilePair:
 def _files_by_place(root: Path) -> dict[_Place, list[Path]]:
     """Group the files by operator, run and slot, since times and task numbers differ between the sides."""
     runs: defaultdict[tuple[str, ...], list[tuple[float, list[Path]]]] = defaultdict(list)
-    for folder, names in _walk(root):
+    for folder, names in walk(root):
         parts = folder.relative_to(root).parts
         is_time = bool(parts) and parts[-1].isdecimal()
         if files := [folder / name for name in names if name.endswith(".npy")]:
@@ -98,10 +98,3 @@ def _slot_of(name: str) -> str:
     slot = _SLOT.search(name)
     dump = slot and parse_dump_name(name[: slot.start()])
     return f"{dump.operator if dump else ''}.{slot[1]}" if slot else ""
-
-
-def _walk(root: Path) -> list[tuple[Path, list[str]]]:
-    try:
-        return list(walk(root))
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}", "name a folder that you may read") from None

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 
 class ResultWriter(Protocol):
-    files: list[Path]
-
     def add_table(self, table: Table) -> None: ...
 
     def finish(self, summary: Summary) -> None: ...
@@ -65,7 +63,8 @@ def run_job(
             # Entered before the result folder, so that the saved measurements go only once the results are in place.
             saved = resume_folder(output.folder, request.target, request.bench)
             pool = resumable = stack.enter_context(ResumablePool(pool, saved, request.resumes))
-            results = writer(stack.enter_context(ResultFolder(output.folder, cleans_up=request.resumes)), output)
+            folder = stack.enter_context(ResultFolder(output.folder, cleans_up=request.resumes))
+            results = writer(folder, output)
         tables = run.tables(pool, progress) if isinstance(run, Run) else run.tables()
         count = 0
         for table in give_empty_tables_a_mode(stack.enter_context(closing(tables))):
@@ -82,7 +81,7 @@ def run_job(
         if request.resumes:
             run.summary.notes.append(f"{resumable.reused:,} measurements were taken over from an earlier run")
         results.finish(run.summary)
-        return Outcome(run.summary, count, results.files)
+        return Outcome(run.summary, count, folder.files)
 
 
 def _make_pool(request: Request, paths: list[Path]) -> AbstractContextManager[Pool]:

@@ -1,13 +1,11 @@
 """Writing the files of a comparison: a sheet for each table, the HTML report and the summary."""
 
-from pathlib import Path
-
 from msprobe.ascend.compare.operator_records import OperatorTable
 from msprobe.ascend.report.operator_sheet import OperatorSheet
 from msprobe.comparison.results import Summary, Table
 from msprobe.core.files.output import ResultFolder
 from msprobe.dump.model import Format
-from msprobe.report.advisor import write_advisor
+from msprobe.report.advisor import advisor_text
 from msprobe.report.page.document import Page
 from msprobe.report.result_names import Output, file_stem
 from msprobe.report.sheets.columns import Dialect
@@ -27,27 +25,20 @@ def sheet_for(table: Table, dialect: Dialect) -> Sheet:
 class ResultFilesWriter:
     def __init__(self, folder: ResultFolder, output: Output) -> None:
         self._folder, self._output = folder, output
-        self.files: list[Path] = []
         self._page = Page()
 
     def add_table(self, table: Table) -> None:
-        place, output = table.place, self._output
+        place, folder, output = table.place, self._folder, self._output
         sheet = sheet_for(table, output.dialect)
         stem = file_stem(place, "compare_result") + output.suffix
         if output.excel:
-            write_workbook(self._stage(stem, "xlsx"), sheet, output.highlight)
+            write_workbook(folder.stage(stem, "xlsx"), sheet, output.highlight)
         else:
-            write_csv(self._stage(stem, "csv"), sheet)
-        self._page.add_table(table, self.files[-1].relative_to(self._folder.folder).as_posix())
+            write_csv(folder.stage(stem, "csv"), sheet)
+        self._page.add_table(table, folder.files[-1].relative_to(output.folder).as_posix())
         if output.advisor:
-            write_advisor(self._stage(file_stem(place, "advisor") + output.suffix, "txt"), table)
+            folder.write(file_stem(place, "advisor") + output.suffix, "txt", advisor_text(table))
 
     def finish(self, summary: Summary) -> None:
-        self._page.write(self._stage("report", "html"), summary)
-        names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
-        write_summary(self._stage("summary", "json"), summary, names)
-
-    def _stage(self, stem: str, extension: str) -> Path:
-        draft, final = self._folder.stage(stem, extension)
-        self.files.append(final)
-        return draft
+        self._page.write(self._folder.stage("report", "html"), summary)
+        write_summary(self._folder, summary)

@@ -1,7 +1,6 @@
 """The advisor file: mindstudio-probe's three fields, for the first suspect."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.text import printable
@@ -11,10 +10,9 @@ from msprobe.report.summary_text import ADVICE, EVIDENCE, headline
 _LISTED = 2
 
 
-def write_advisor(path: Path, table: Table) -> None:
+def advisor_text(table: Table) -> str:
     line, suspect, advice = _advise(table)
-    text = f"Line: {line}\nSuspect Nodes: {printable(suspect)}\nExpert Advice: {printable(advice)}\n"
-    path.write_text(text, encoding="utf-8")
+    return f"Line: {line}\nSuspect Nodes: {printable(suspect)}\nExpert Advice: {printable(advice)}\n"
 
 
 def _advise(table: Table) -> tuple[int | str, str, str]:

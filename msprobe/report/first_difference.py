@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from msprobe.comparison.results import CallPair, Cause, Summary, Table, Verdict
@@ -22,7 +21,6 @@ _PEER_COLUMNS = ("NPU P2POp op", "Bench P2POp op", "NPU P2POp peer", "Bench P2PO
 class DiffAnalysis:
     def __init__(self, folder: ResultFolder, output: Output) -> None:
         self._folder = folder
-        self.files: list[Path] = []
         self._suspects: dict[tuple[int, int, str], list[Item]] = {}  # by step, rank and call
 
     def add_table(self, table: Table) -> None:
@@ -63,16 +61,10 @@ class DiffAnalysis:
                 )
         if found:
             self._write("diff_analyze", found)
-        names = [file.relative_to(self._folder.folder).as_posix() for file in self.files]
-        write_summary(self._stage("summary"), summary, names)
+        write_summary(self._folder, summary)
 
     def _write(self, stem: str, content: object) -> None:
-        self._stage(stem).write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="ascii")
-
-    def _stage(self, stem: str) -> Path:
-        draft, final = self._folder.stage(stem, "json")
-        self.files.append(final)
-        return draft
+        self._folder.write(stem, "json", json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def _items_of(cause: Cause, calls: dict[str, dict[str, Any]]) -> list[Item]:

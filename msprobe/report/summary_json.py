@@ -1,17 +1,17 @@
 """`summary_TS.json`: the outcome of a whole run, for programs."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, fields
-from pathlib import Path
 
 from msprobe.comparison.results import Finding, Summary, Verdict
+from msprobe.core.files.output import ResultFolder
 
 SCHEMA = 1
 _FINDING_KEYS = [field.name for field in fields(Finding)]  # `asdict` copies each stack, which is slow for many findings
 
 
-def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
+def write_summary(folder: ResultFolder, summary: Summary) -> None:
+    """Write the summary, which lists the files that `folder` holds so far."""
     content = {
         "schema": SCHEMA,
         "verdict": summary.verdict,
@@ -24,6 +24,6 @@ def write_summary(path: Path, summary: Summary, files: Sequence[str]) -> None:
         "incomplete": summary.incomplete,
         "unchecked": [*summary.unmatched, *summary.warnings],
         "notes": summary.notes,
-        "files": files,
+        "files": [file.relative_to(folder.folder).as_posix() for file in folder.files],
     }
-    path.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="ascii")
+    folder.write("summary", "json", json.dumps(content, indent=1, allow_nan=False) + "\n")

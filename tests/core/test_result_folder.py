@@ -10,9 +10,7 @@ from msprobe.core.files.output import ResultFolder
 
 
 def write(results, stem, text="new"):
-    draft, final = results.stage(stem, "csv")
-    draft.write_text(text)
-    return final
+    return results.write(stem, "csv", text)
 
 
 def files(folder):
@@ -57,7 +55,7 @@ def test_a_killed_run_leaves_nothing_that_looks_like_a_result(tmp_path):
 import os, pathlib, sys
 from msprobe.core.files.output import ResultFolder
 with ResultFolder(pathlib.Path(sys.argv[1])) as results:
-    results.stage("result", "csv")[0].write_text("half")
+    results.stage("result", "csv").write_text("half")
     os._exit(0)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -60,7 +60,7 @@ class DumpSide:
             is_joined = self.files.joins_slices and files[0].name.is_slice
             dump = join_slices(dumps) if is_joined else dumps[-1]
         except (TensorFileError, OSError) as error:
-            return [SlotTensor(path, key, "output.0", damage=_as_malformed(error))]
+            return [SlotTensor(path, key, "output.0", damage=Malformed.from_error(error))]
         if dumps[0].inputs and not dump.inputs:
             self.unjoined_inputs.add(key)
         return [SlotTensor(path, key, slot, tensor) for slot, tensor in dump.tensors().items()]
@@ -162,7 +162,7 @@ class Partners:
         try:
             fitted = fit(found)
         except (TensorFileError, OSError) as error:
-            value.content = _as_malformed(error)
+            value.content = Malformed.from_error(error)
             return None
         _set_content(value, fitted)
         return fitted
@@ -190,9 +190,3 @@ def _is_cast_across_kinds(own: SlotTensor, before_cast: SlotTensor) -> bool:
         return own.tensor is not None and own.tensor.dtype.is_exact != fitted_bench.dtype.is_exact
     except (TensorFileError, OSError):  # its row will say so
         return False
-
-
-def _as_malformed(error: TensorFileError | OSError) -> Malformed:
-    if isinstance(error, OSError):
-        return Malformed(error.strerror or str(error))
-    return Malformed(error.cause, error.remedy)

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.ascend.convert.conversion_options import ConversionOptions, ConversionResult
-from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name, require_existing
+from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import replacing, writing_into
+from msprobe.core.files.reading import require_existing, walk
 from msprobe.core.pools.pool import Failure, Task, WorkerPool, require_jobs
-from msprobe.dump.read.bare_files import walk
 from msprobe.formats.long_names import SHORT_NAMES_FILE
 
 FAILURES_FILE = "convert_failed_file_list.txt"
@@ -69,10 +69,7 @@ def convert_tree(root: Path, output: Path, progress: Progress | None = None) -> 
     require_existing(root)
     if not root.is_dir():
         raise UserError(f"{root} is a file", remedy="name a folder, or convert the file with dc")
-    try:
-        names = [item for folder, _ in walk(root) for item in list_folder(folder).items()]
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
+    names = [item for folder, _ in walk(root) for item in list_folder(folder).items()]
     sources = [
         _DumpFile(file, name, output / parsed.operator.replace(".", "_")[:200] / str(parsed.time))
         for file, name in names

@@ -13,14 +13,14 @@ from msprobe.ascend.convert.batch import record_long_names
 from msprobe.ascend.convert.conversion_options import ConversionResult
 from msprobe.ascend.convert.one_file import FileJob
 from msprobe.ascend.files.device_tensor import Payload
-from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name, require_existing
+from msprobe.ascend.files.dump_names import list_folder, long_name, parse_dump_name, parse_truth_name
 from msprobe.ascend.files.header_messages import header_class
 from msprobe.ascend.files.layout_conversion import as_stored
 from msprobe.ascend.files.slices import read_operator
 from msprobe.core.dtypes import DTYPES
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import writing_into
-from msprobe.core.files.reading import regular_file_size
+from msprobe.core.files.reading import regular_file_size, require_existing
 from msprobe.formats.cann_codes import DUMP_DTYPES, LAYOUTS
 from msprobe.formats.lazy import Readable, from_array
 from msprobe.formats.tensor_files.npy import locate_npy

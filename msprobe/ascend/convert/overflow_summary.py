@@ -29,7 +29,6 @@ class _File(NamedTuple):
 class OverflowSummary(NamedTuple):
     lines: list[str]
     file: Path
-    converted: ConversionResult
     problems: list[str]
     unseen: int  # how many later records were left out
 
@@ -58,10 +57,9 @@ def summarize_overflows(folder: Path, output: Path, count: int) -> OverflowSumma
                 problems.append(f"{record.path}: {error.cause if isinstance(error, TensorFileError) else error}")
                 lines.append(problems[-1])
         record_long_names(converted.long_names)
-        draft, final = results.stage("overflow_summary", "txt")
-        draft.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace")
+        final = results.write("overflow_summary", "txt", "\n".join(lines) + "\n")
     problems += [error.cause for errors in converted.failures.values() for error in errors]
-    return OverflowSummary(lines, final, converted, list(dict.fromkeys(problems)), max(len(records) - count, 0))
+    return OverflowSummary(lines, final, list(dict.fromkeys(problems)), max(len(records) - count, 0))
 
 
 def _describe_record(

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.core.errors import UserError
+from msprobe.core.files.reading import reading_from
 from msprobe.formats.long_names import SHORT_NAMES_FILE, read_long_names
 
 _FFTS_PLUS = "4"
@@ -71,17 +71,10 @@ def slice_number(name: DumpName) -> int:
     return int(by_hand[1]) if by_hand else name.thread or 0
 
 
-def require_existing(path: Path) -> None:
-    if not os.path.exists(path):
-        raise UserError(f"{path} does not exist", "check the path; a relative one starts at the working folder")
-
-
 def list_folder(folder: Path) -> dict[Path, str]:
     """Return the files directly in `folder`, each with the name that it had before it was shortened."""
-    try:
+    with reading_from(folder):
         entries = sorted(entry.name for entry in os.scandir(folder) if entry.name[0] != "." and not entry.is_dir())
-    except OSError as error:
-        raise UserError(f"cannot read {folder}: {error.strerror}", "check the path and its permissions") from None
     long_names = read_long_names(folder)
     return {folder / name: long_names.get(name, name) for name in entries if name != SHORT_NAMES_FILE}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msprobe.ascend.files import dump_names
 from msprobe.ascend.files.dump_names import DumpName, in_file_names, parse_dump_name, parse_truth_name
 from msprobe.core.errors import UserError
-from msprobe.dump.read.bare_files import walk
+from msprobe.core.files.reading import require_existing, walk
 from msprobe.formats.long_names import SHORT_NAMES_FILE
 
 _UNNAMED = "tensor"  # the operator that a file stands for, if the user gave the file itself and its name says nothing
@@ -47,18 +47,15 @@ def holds_operator_dumps(folder: Path) -> bool:
 
 def find_step_folders(root: Path) -> list[Path]:
     """Return `[root]` if it holds tensors itself, and else each `DEVICE/MODEL/ID/STEP` under it that does."""
-    dump_names.require_existing(root)
+    require_existing(root)
     if not root.is_dir():
         return [root]
     folders = []
-    try:
-        for folder, files in walk(root):
-            if any(name == SHORT_NAMES_FILE or parse_dump_name(name) or parse_truth_name(name) for name in files):
-                if folder == root:
-                    return [root]
-                folders.append(folder)
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
+    for folder, files in walk(root):
+        if any(name == SHORT_NAMES_FILE or parse_dump_name(name) or parse_truth_name(name) for name in files):
+            if folder == root:
+                return [root]
+            folders.append(folder)
     if not folders:
         raise _no_files_error(root)
     return folders

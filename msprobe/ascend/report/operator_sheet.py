@@ -7,10 +7,12 @@ from msprobe.ascend.report.msaccucmp_thresholds import FLOAT16_MAX, PRINTED_AS_Z
 from msprobe.comparison.results import CallPair, Metric, Row, Table, Verdict
 from msprobe.dump.model import Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow
+from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.report.sheets.columns import OURS, Dialect, our_cells, our_cells_without_values
 from msprobe.report.sheets.sheet import INCOMPLETE, Sheet
 
 NOT_COMPUTED = "NaN"  # lower-case `nan` means that the data holds a NaN
+_MAPPING_COLUMNS = ("Index", "OpType", "NPUDump", "GroundTruth", "TensorIndex", "NPUDumpPath", "GroundTruthPath")
 
 
 class OperatorSheet(Sheet):
@@ -76,6 +78,16 @@ class OperatorSheet(Sheet):
     def _row_without_metrics(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> CellRow:
         gap = [NOT_COMPUTED] * (len(self.columns) - len(lead) - 1 - len(OURS))
         return *lead, *gap, complaint, *our_cells_without_values(verdict, reason)
+
+
+def mapping_text(table: Table) -> str:
+    """Return the CSV file of `-map`, which lists the dump files that would be compared with each other."""
+    lines = []
+    for call, pair in operator_pairs(table):
+        files = [(r.target.name, r.target.file or "", (r.bench and r.bench.file) or NOT_COMPUTED) for r in pair.rows]
+        for cells in files or [(NOT_COMPUTED,) * 3]:
+            lines.append((call.group, call.type, call.name, call.originals_cell, *cells))
+    return csv_text(_MAPPING_COLUMNS, lines)
 
 
 def operator_pairs(table: Table) -> list[tuple[OperatorCall, CallPair]]:

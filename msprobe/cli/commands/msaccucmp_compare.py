@@ -6,9 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from msprobe.ascend.compare.operator_request import METRICS, NetworkOptions, OperatorRequest
-from msprobe.ascend.report.file_mapping import write_mapping
 from msprobe.ascend.report.operator_advice import advice_text
-from msprobe.ascend.report.operator_sheet import metric_cell
+from msprobe.ascend.report.operator_sheet import mapping_text, metric_cell
 from msprobe.cli import console
 from msprobe.cli.commands.convert import chosen_slot
 from msprobe.cli.options import metric_options
@@ -93,8 +92,7 @@ def run_files(arguments: argparse.Namespace) -> ExitStatus:
         causes = [*outcome.summary.incomplete, *(finding.message for finding in outcome.summary.findings)]
         raise TensorFileError(causes[0], remedy="name two sound files with equally many elements")
     with ResultFolder(user_path(arguments.output)) as results:
-        draft, final = results.stage("file_result", "txt")
-        draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        final = results.write("file_result", "txt", "".join(f"{line}\n" for line in lines))
     console.say("\n".join(lines))
     console.show(screen(outcome.summary, [final], False))
     return _status(outcome)
@@ -137,13 +135,11 @@ def _unmeasured(request: OperatorRequest) -> list[Table]:
 
 
 def _mapping(request: OperatorRequest, folder: Path) -> ExitStatus:
-    tables, lines = _unmeasured(request), []
+    tables = _unmeasured(request)
     with ResultFolder(folder) as results:
         for table in tables:
-            draft, final = results.stage(file_stem(table.place, "mapping"), "csv")
-            write_mapping(draft, table)
-            lines.append(Line("Files", str(final), is_path=True))
-    console.show(lines)
+            results.write(file_stem(table.place, "mapping"), "csv", mapping_text(table))
+    console.show(Line("Files", str(file), is_path=True) for file in results.files)
     return ExitStatus.OK
 
 

@@ -59,7 +59,8 @@ class ResultFolder:
     def __init__(self, folder: Path, cleans_up: bool = False) -> None:
         """With `cleans_up`, entering the block removes the drafts of runs that were killed."""
         self.folder, self._cleans_up = folder, cleans_up
-        self._staged: dict[Path, Path] = {}
+        self.files: list[Path] = []
+        self._staged: list[Path] = []  # the draft of each
 
     def __enter__(self) -> "ResultFolder":
         with writing_into(self.folder):
@@ -70,12 +71,17 @@ class ResultFolder:
         _try_to_lock(self._lock)
         return self
 
-    def stage(self, stem: str, extension: str) -> tuple[Path, Path]:
-        """Return the draft to write now, and the path under which it will appear: `STEM_STAMP.EXTENSION`."""
+    def stage(self, stem: str, extension: str) -> Path:
+        """Return the draft to write now. It will appear as `STEM_STAMP.EXTENSION`, which is added to `files`."""
+        self.files.append(self.folder / f"{stem}_{self.stamp}.{extension}")
         # A neutral name: what a killed run leaves behind must not match a gate's `compare_result_*`.
-        draft = self._drafts / f"{len(self._staged)}.part"
-        self._staged[draft] = self.folder / f"{stem}_{self.stamp}.{extension}"
-        return draft, self._staged[draft]
+        self._staged.append(self._drafts / f"{len(self._staged)}.part")
+        return self._staged[-1]
+
+    def write(self, stem: str, extension: str, text: str, encoding: str = "utf-8") -> Path:
+        """Stage a text file, and return the path under which it will appear."""
+        self.stage(stem, extension).write_bytes(text.encode(encoding, "backslashreplace"))
+        return self.files[-1]
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
@@ -109,7 +115,7 @@ class ResultFolder:
     def _publish(self) -> None:
         begun: list[tuple[Path, Path]] = []
         try:
-            for draft, final in self._staged.items():
+            for draft, final in zip(self._staged, self.files, strict=True):
                 final.parent.mkdir(parents=True, exist_ok=True)
                 if os.path.lexists(final):  # a rename would replace it without a word
                     raise FileExistsError(f"{final.name} already exists")

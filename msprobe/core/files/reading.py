@@ -3,6 +3,8 @@
 import errno
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msprobe.core.errors import UserError
@@ -36,18 +38,46 @@ def regular_file_size(path: PathLike) -> int:
     return status.st_size
 
 
-def read_error(path: Path, error: OSError) -> UserError:
-    return UserError(f"cannot read {path}: {error.strerror or error}", remedy="check the path and its permissions")
+def require_existing(path: Path) -> None:
+    if not os.path.exists(path):
+        raise UserError(f"{path} does not exist", "check the path; a relative one starts at the working folder")
+
+
+@contextmanager
+def reading_from(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the `with` block into an error for the user. `path` is named if the error names no file."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot read {error.filename or path}: {error.strerror or error}"
+        raise UserError(cause, remedy="check the path and its permissions") from None
+
+
+def reraise(error: OSError) -> None:
+    """The `onerror` for `os.walk`, which would skip a folder that it cannot read."""
+    raise error
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    try:
+    with reading_from(path):
         size = regular_file_size(path)
         if size <= limit:
             return path.read_bytes()
-    except OSError as error:
-        raise read_error(path, error) from None
     raise UserError(
         f"{path} holds {size:,} bytes, and the limit for this kind of file is {limit:,}",
         remedy="check that this is the file you meant",
     )
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder with its files' names. Links are followed, since leaving one out could hide a difference."""
+    seen = set()
+    with reading_from(root):
+        for folder, inner, names in os.walk(root, onerror=reraise, followlinks=True):
+            status = os.stat(folder)
+            if (status.st_dev, status.st_ino) in seen:
+                inner.clear()
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            inner[:] = sorted(name for name in inner if not name.startswith("."))
+            yield Path(folder), sorted(name for name in names if not name.startswith("."))  # macOS adds `._x.npy`

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from msprobe.formats.long_names import SHORT_NAMES_FILE
@@ -15,23 +14,6 @@ KERNEL_FILE = re.compile(
 )
 _NUMBER = re.compile("[0-9]{1,18}")
 _RANK = re.compile("rank_([0-9]{1,18})")
-
-
-def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder with its files' names. Links are followed, since leaving one out could hide a difference."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    seen = set()
-    for folder, inner, names in os.walk(root, onerror=fail, followlinks=True):
-        status = os.stat(folder)
-        if (status.st_dev, status.st_ino) in seen:
-            inner.clear()
-            continue
-        seen.add((status.st_dev, status.st_ino))
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        yield Path(folder), sorted(name for name in names if not name.startswith("."))  # macOS adds `._x.npy`
 
 
 def holds_kernels(folder: Path, names: list[str]) -> bool:

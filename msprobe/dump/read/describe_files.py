@@ -19,7 +19,7 @@ def list_file(path: str) -> Listing | Malformed:
     try:
         members = list_members(path)
     except (TensorFileError, OSError) as error:
-        return _malformed(error)
+        return Malformed.from_error(error)
     listing: Listing = []
     for key, member in members.items():
         if isinstance(member, StoredTensor):
@@ -39,7 +39,7 @@ def describe_tensor(path: str, key: str | None, dtype: str | None) -> Tensor | M
             Tensor(spelling, stored.shape, *statistics_of(stored)) if stored.count else Tensor(spelling, stored.shape)
         )
     except (TensorFileError, OSError) as error:
-        return _malformed(error)
+        return Malformed.from_error(error)
 
 
 def statistics_of(stored: Readable) -> tuple[float, float, float, float]:
@@ -53,9 +53,3 @@ def statistics_of(stored: Readable) -> tuple[float, float, float, float]:
             total += float(wide.sum())
             squares += float(wide @ wide)
     return float(highest), float(lowest), total / (stored.count * (1 + is_complex)), math.sqrt(squares)
-
-
-def _malformed(error: TensorFileError | OSError) -> Malformed:
-    if isinstance(error, OSError):
-        return Malformed(error.strerror or str(error))
-    return Malformed(error.cause, error.remedy)

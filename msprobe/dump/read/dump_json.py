@@ -116,6 +116,16 @@ def read_settings(path: Path) -> dict[str, Any]:
     return {key: header[key] for key in _SETTINGS if key in header}
 
 
+def read_record(path: Path, name: str) -> Any:
+    """Return one call as it was recorded, with the keys that `read_dump` drops. The file may be cut off after it."""
+    stream = JsonStream(_read_text(path))
+    for key in stream.keys():  # noqa: SIM118
+        if key == "data":
+            return next(record for other, record in ((n, stream.value()) for n in stream.keys()) if other == name)  # noqa: SIM118
+        stream.value()
+    return None
+
+
 def attach_stacks(dump: Dump, path: Path | None = None) -> None:
     """Give each call its stack, from `path` or from the `stack.json` beside the dump."""
     if path is not None and not os.path.exists(path):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.core.errors import UserError
+from msprobe.core.files.reading import reading_from, require_existing, walk
 from msprobe.dump.model import Format
-from msprobe.dump.read.bare_files import STATISTICS_FILE, graph_step_and_rank, holds_kernels, is_loose_file, walk
+from msprobe.dump.read.bare_files import STATISTICS_FILE, graph_step_and_rank, holds_kernels, is_loose_file
 from msprobe.dump.read.later_runs import describe_later_run
 
 DUMP_FILES = ("dump.json", "debug.json")
@@ -53,14 +54,10 @@ class FoundDumps(NamedTuple):
 
 
 def find_dumps(path: Path) -> FoundDumps:
-    try:
+    require_existing(path)
+    with reading_from(path):
         found = _find(path)
         found = found if found.files else _find_bare_files(path)
-    except OSError as error:
-        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
-        raise UserError(
-            f"{error.filename or path} {cause}", remedy="check the path; a relative one starts at the working folder"
-        ) from None
     if not found.files:
         raise UserError(f"{path} holds no dump.json, no rank folder, no step folder and no tensor file", _NAME_A_DUMP)
     return found
@@ -69,7 +66,6 @@ def find_dumps(path: Path) -> FoundDumps:
 def _find(path: Path) -> FoundDumps:
     whole = Path(os.path.abspath(path))  # `..` hides the folder's name
     if not path.is_dir():
-        path.stat()
         if path.name == STATISTICS_FILE:
             return FoundDumps(path, 0, [_graph_dump([path.parent])])
         if is_loose_file(path.name) or path.suffix == ".bin":

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from msprobe.core.errors import UserError
+from msprobe.core.files.reading import reading_from
 from msprobe.core.pools.pool import Pool
 from msprobe.dump.model import BareValue, Call, Dump, Format, Malformed, Mode, Phase, Role, Statistic, Tensor
 from msprobe.dump.read.bare_files import KERNEL_FILE, STATISTICS_FILE
@@ -35,10 +35,8 @@ class _Record(NamedTuple):
 def read_graph(file: DumpFile, pool: Pool) -> Dump:
     """Read all the graphs of one rank's step. Where there are `.npy` files, `statistic.csv` is not read."""
     dump = Dump(file.path, Mode.TENSOR, [], file.path, framework="mindspore", format=Format.GRAPH)
-    try:
+    with reading_from(file.path):
         files = [found for folder in file.parts for found in _tensor_records(folder, dump)]
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}", "check its permissions") from None
     describe_values([(record.value, dtype, size) for record, dtype, size in files], pool)
     records = [record for record, _, _ in files]
     with_tensors = {os.path.dirname(record.value.file or "") for record in records}

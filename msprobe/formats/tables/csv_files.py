@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import read_error, regular_file_size
+from msprobe.core.files.reading import reading_from, regular_file_size
 from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.lines import MAX_TITLE_LINES, Line
 
@@ -46,7 +46,7 @@ def split_each_line(path: Path) -> Iterator[Line]:
 
 
 def _read_lines(path: Path) -> Iterator[str]:
-    try:
+    with reading_from(path):
         regular_file_size(path)  # a pipe would block for ever
         with (
             path.open("rb") as raw,
@@ -56,8 +56,6 @@ def _read_lines(path: Path) -> Iterator[str]:
                 if len(text) == _MAX_LINE:
                     raise UserError(f"{path} has a line of over {_MAX_LINE:,} characters", "name a table")
                 yield text.replace("\0", "")
-    except OSError as error:
-        raise read_error(path, error) from None
 
 
 def _split(texts: Iterable[str], separator: str) -> Iterator[Line]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import read_error, regular_file_size
+from msprobe.core.files.reading import reading_from, regular_file_size
 from msprobe.formats.tables.lines import Line
 
 _MAX_BYTES = 16 << 30  # unpacked; a full sheet of a million rows takes about 1.5 GB
@@ -31,9 +31,10 @@ def _explaining_errors(path: Path) -> Iterator[None]:
     # About styles and extensions that openpyxl would not save. `catch_warnings` cannot span a generator's pauses.
     warnings.filterwarnings("ignore", module="openpyxl")
     try:
-        yield
-    except OSError as error:
-        raise read_error(path, error) from None
+        with reading_from(path):
+            yield
+    except UserError:
+        raise
     except Exception as error:  # openpyxl has no exception of its own for a damaged workbook
         remedy = "copy it again, or save it as .xlsx or as UTF-8 .csv"
         raise UserError(f"cannot read {path} as a workbook: {error!s:.200}", remedy) from None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msprobe.core.errors import UserError
+from msprobe.core.files.reading import reading_from, reraise
 from msprobe.core.text import natural_order
 from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.read_table import OtherSheet, read_whole_rows
@@ -42,8 +43,6 @@ def read_result_rows(path: Path, other_sheet: OtherSheet | None = None) -> Itera
 
 
 def _tables_under(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:  # skipping a folder would skip its failures
-        raise UserError(f"cannot read {error.filename}: {error.strerror}", remedy="check its permissions")
-
-    for parent, _, names in os.walk(folder, onerror=refuse):
-        yield from (Path(parent, name) for name in names if _TABLE_NAME.fullmatch(name))
+    with reading_from(folder):
+        for parent, _, names in os.walk(folder, onerror=reraise):
+            yield from (Path(parent, name) for name in names if _TABLE_NAME.fullmatch(name))

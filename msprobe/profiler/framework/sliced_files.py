@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from msprobe.core.errors import UserError
+from msprobe.core.files.reading import reading_from
 
 GRAPH, TASK, POINT, HWTS = "graph_desc_info", "task_desc_info", "point", "hwts"
 _PLACE = r"\.(?P<device>[0-9]{1,9})(\.(?P<job>.+))?\.slice_(?P<slice>[0-9]{1,9})"
@@ -74,10 +75,8 @@ def binary_file_error(path: Path) -> UserError:
 
 
 def _match_files(folder: Path, job: str | None) -> Iterator[tuple[Path, re.Match[str]]]:
-    try:
+    with reading_from(folder):
         names = sorted(os.listdir(folder)) if folder.is_dir() else []
-    except OSError as error:
-        raise UserError(f"cannot read {folder}: {error.strerror}", remedy="check its permissions") from None
     for name in names:
         match = _FRAMEWORK.fullmatch(name) or _HWTS.fullmatch(name) or _BINARY.fullmatch(name)
         if match and job in (None, match["job"]):

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
+from msprobe.core.files.reading import reading_from
 from msprobe.core.text import counted
 
 _MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
@@ -97,15 +98,14 @@ class EventStream:
         self._dropped_characters += len(used)
         self._dropped_lines += used.count("\n")
         self._at, pieces, wanted = 0, [], max(_WINDOW, len(self._text))
-        try:
-            for piece in self._pieces:
-                pieces.append(piece)
-                if (wanted := wanted - len(piece)) <= 0:
-                    break
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            self._cut = f"its compression is cut off or damaged ({error})"
-        except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}", "check its permissions") from None
+        with reading_from(self.path):
+            try:
+                for piece in self._pieces:
+                    pieces.append(piece)
+                    if (wanted := wanted - len(piece)) <= 0:
+                        break
+            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                self._cut = f"its compression is cut off or damaged ({error})"
         self._text += "".join(pieces)
         return any(pieces)
 

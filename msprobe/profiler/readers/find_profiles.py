@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import regular_file_size
-from msprobe.dump.read.bare_files import walk
+from msprobe.core.files.reading import reading_from, regular_file_size, require_existing, walk
 from msprobe.profiler.framework.job_folder import read_job
 from msprobe.profiler.framework.sliced_files import HWTS, is_framework_file
 from msprobe.profiler.profile_records import Profile
@@ -36,15 +35,13 @@ class Source(NamedTuple):
 
 
 def find_sources(root: Path) -> list[Source]:
-    try:
+    require_existing(root)
+    with reading_from(root):
         if not root.is_dir():
             if not regular_file_size(root):
                 raise UserError(f"{root} is empty", remedy="copy it again, or let the profiler finish its file")
             return [_single_file(root)]
         sources = list(_sources_under(root))
-    except OSError as error:
-        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read: {error.strerror}"
-        raise UserError(f"{error.filename or root} {cause}", remedy="check the path and its permissions") from None
     if not sources:
         raise UserError(
             f"{root} holds no kernel_details, op_summary or op_statistic CSV, no Chrome trace and no Framework.* file",

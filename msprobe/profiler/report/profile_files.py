@@ -15,19 +15,14 @@ _DIGITS = 4  # the finest that a profiler writes
 
 
 def write_files(document: Document, output: Path) -> list[Path]:
+    stem, first = document.stem, document.data[0]
+    gaps = [["(incomplete)", text, *[""] * (len(first.columns) - 2)] for text in document.incomplete]
     with ResultFolder(output) as folder:
-        staged = {kind: folder.stage(document.stem, kind) for kind in ("xlsx", "csv", "json", "html")}
-        _write_workbook(staged["xlsx"][0], document)
-        first = document.data[0]
-        gaps = [["(incomplete)", text, *[""] * (len(first.columns) - 2)] for text in document.incomplete]
-        texts = {
-            "csv": csv_text([column.heading for column in first.columns], [*_cells(first), *gaps]),
-            "json": json.dumps(_as_json(document), indent=1, allow_nan=False) + "\n",
-            "html": render_page(document),
-        }
-        for kind, text in texts.items():
-            staged[kind][0].write_bytes(text.encode(errors="backslashreplace"))
-    return [final for _, final in staged.values()]
+        _write_workbook(folder.stage(stem, "xlsx"), document)
+        folder.write(stem, "csv", csv_text([column.heading for column in first.columns], [*_cells(first), *gaps]))
+        folder.write(stem, "json", json.dumps(_as_json(document), indent=1, allow_nan=False) + "\n")
+        folder.write(stem, "html", render_page(document))
+    return folder.files
 
 
 def _write_workbook(path: Path, document: Document) -> None:

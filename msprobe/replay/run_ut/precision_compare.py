@@ -76,13 +76,10 @@ def compare_precision(npu: Path, gpu: Path, output: Path) -> tuple[CheckTotals, 
     details += [{s.NAME: INCOMPLETE, _RESULT: Status.ERROR, s.MESSAGE: reason} for reason in totals.incomplete]
     detail_rows = ([row.get(column, BLANK) for column in _COLUMNS] for row in details)
     texts = {"result": csv_text((s.NAME, *s.RESULT_COLUMNS[1:]), results), "details": csv_text(_COLUMNS, detail_rows)}
-    files = []
     with ResultFolder(output) as folder:
         for kind, text in texts.items():
-            draft, final = folder.stage(f"api_precision_compare_{kind}", "csv")
-            draft.write_bytes(text.encode("utf-8-sig"))
-            files.append(final)
-    return totals, files
+            folder.write(f"api_precision_compare_{kind}", "csv", text, "utf-8-sig")
+    return totals, folder.files
 
 
 def _judge_row(name: str, npu: Cells | None, gpu: Cells | None) -> Cells:
