@@ -184,3 +184,12 @@ class Dump:
     config: dict[str, Any] | None = None
     format_version: int | None = None  # None in the original's dumps
     has_edges: bool = False  # its values have a `source`
+
+    @property
+    def is_original(self) -> bool:
+        """Whether mindstudio-probe wrote it."""
+        return self.environment is None
+
+    @property
+    def is_format_2(self) -> bool:
+        return (self.format_version or 0) >= 2

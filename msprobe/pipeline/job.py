@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -57,7 +57,9 @@ def run_job(
         pool = stack.enter_context(_make_pool(request, paths))
         if isinstance(pool, WorkerPool) and paths and os.path.exists(paths[0].parent / "dump_tensor_data"):
             pool.start_early(MEASURE_PAIR)
-        stack.enter_context(_without_cycle_collection())
+        if gc.isenabled():  # the collector would walk a dump's millions of live objects again and again
+            gc.disable()
+            stack.callback(gc.enable)
         resumable = results = None
         if output:
             # Entered before the result folder, so that the saved measurements go only once the results are in place.
@@ -113,15 +115,3 @@ def _make_run(request: Request, review: Review, stack: ExitStack) -> "Run | Sing
         review(table)
 
     return Run(request, replay_and_review, lambda sides: replay_doubtful_calls(sides, replayer))
-
-
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would walk a dump's millions of live objects again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

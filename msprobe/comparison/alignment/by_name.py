@@ -3,9 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 
 from msprobe.comparison.alignment.renaming import MappingEntry, Usage
-from msprobe.comparison.alignment.sequences import pair_by_key
+from msprobe.comparison.alignment.sequences import Match, pair_by_key
 from msprobe.config.mappings import Matching
 from msprobe.dump.model import BareValue, Call
 
@@ -14,9 +15,8 @@ _Names = Sequence[str | None]  # of one call, the most exact first
 
 def pair_kernels(target: list[Call], bench: list[Call]) -> dict[str, Call]:
     """Pair by `OpName.TaskId`, and then by `OpName`: one more kernel on a side shifts every later task."""
-    return _pair_by_names(
-        target, bench, *([(c.name, c.name.rpartition(".")[0]) for c in calls] for calls in (target, bench))
-    )
+    names = ([(call.name, call.name.rpartition(".")[0]) for call in calls] for calls in (target, bench))
+    return _pair_by_names(target, bench, *names)
 
 
 def pair_loose_tensors(target: list[Call], bench: list[Call], matching: Matching, usage: Usage) -> dict[str, Call]:
@@ -39,7 +39,8 @@ def _loose_names(calls: list[Call], stamped: bool) -> list[_Names]:
     """
     names = []
     for call in calls:
-        key = _key(call)
+        (value,) = call.values
+        key = value.key if isinstance(value, BareValue) else None
         stem = os.path.splitext(call.name.removesuffix(key or "").removesuffix(":"))[0]
         if key is None:
             stem = stem.rsplit("_", 2)[0] if stamped else stem
@@ -50,20 +51,11 @@ def _loose_names(calls: list[Call], stamped: bool) -> list[_Names]:
     return [(whole, stem, last if counts[last] == 1 else None) for whole, stem, last in names]
 
 
-def _key(call: Call) -> str | None:
-    (value,) = call.values
-    assert isinstance(value, BareValue)
-    return value.key
-
-
 def _pair_by_names(
     target: list[Call], bench: list[Call], target_names: Sequence[_Names], bench_names: Sequence[_Names]
 ) -> dict[str, Call]:
     """Try each kind of name in turn. Calls of one name pair in order, if both sides have as many of them."""
-    partners: dict[int, int] = {}
+    matches: list[Match] = []
     for kind in range(len(target_names[0]) if target else 0):
-        taken = set(partners.values())
-        own = [None if index in partners else names[kind] for index, names in enumerate(target_names)]
-        others = [None if index in taken else names[kind] for index, names in enumerate(bench_names)]
-        partners.update(pair_by_key(own, others, lambda name: name))
-    return {target[i].name: bench[j] for i, j in partners.items()}
+        matches += pair_by_key(target_names, bench_names, itemgetter(kind), matches)
+    return {target[i].name: bench[j] for i, j in matches}

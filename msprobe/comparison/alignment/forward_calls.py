@@ -6,7 +6,7 @@ from msprobe.comparison.alignment import similarity
 from msprobe.comparison.alignment.one_sided_copies import pair_copies
 from msprobe.comparison.alignment.renaming import module_path
 from msprobe.comparison.alignment.sequences import AnchorKey, Match, line_up, pair_by_key, unmatched_ranges
-from msprobe.comparison.alignment.similarity import ALIKE, CallFeatures, inputs_gap, outputs_gap
+from msprobe.comparison.alignment.similarity import ALIKE, CallFeatures, inputs_gap, largest_gap, outputs_gap
 from msprobe.comparison.alignment.wiring import drop_pairs_with_other_inputs
 from msprobe.dump.model import Call
 from msprobe.dump.names import parse_call_name
@@ -37,7 +37,9 @@ def pair_forwards(
     if has_edges and len(matches) < max(len(own), len(others)):
         matches = drop_pairs_with_other_inputs(left, right, matches)
     matches += pair_copies(left, right, matches)
-    matches += _pair_mapped(left, right, matches, renamings)
+    if renamings:  # the rest of the calls that the user's mappings name pair too, however unlike a fault has made them
+        operators = [renamings.get(call.operator) for call in target], [call.operator for call in bench]
+        matches += pair_by_key(*operators, lambda operator: operator, matches)
     return [(target[i], bench[j]) for i, j in matches]
 
 
@@ -88,8 +90,7 @@ def _drop_pairs_in_other_formulas(
     has_gap_before = [bool(own or others) for own, others in unmatched_ranges(matches, len(left), len(right))]
 
     def differs(index: int) -> bool:
-        target, bench = left[matches[index][0]], right[matches[index][1]]
-        return max(inputs_gap(target, bench), outputs_gap(target, bench)) > ALIKE
+        return largest_gap(left[matches[index][0]], right[matches[index][1]]) > ALIKE
 
     dropped: set[int] = set()
     for start, (i, j) in enumerate(matches):
@@ -111,25 +112,7 @@ def _pair_reordered(left: list[CallFeatures], right: list[CallFeatures], matches
     """Pair the calls that both sides make in a different order, such as the key before the query."""
     found: list[Match] = []
     for key in (similarity.place_key, similarity.values_key, lambda call: (call.call.name, call.shapes)):
-        own, others = _unpaired(left, right, [*matches, *found])
-        for a, b in pair_by_key([left[i] for i in own], [right[j] for j in others], key):
-            target, bench = left[own[a]], right[others[b]]
-            if target.call.is_module or max(inputs_gap(target, bench), outputs_gap(target, bench)) <= ALIKE:
-                found.append((own[a], others[b]))
+        for i, j in pair_by_key(left, right, key, [*matches, *found]):
+            if left[i].call.is_module or largest_gap(left[i], right[j]) <= ALIKE:
+                found.append((i, j))
     return found
-
-
-def _pair_mapped(
-    left: list[CallFeatures], right: list[CallFeatures], matches: list[Match], renamings: Mapping[str, str]
-) -> list[Match]:
-    """Pair the rest of the calls that the user's mappings name, however unlike a fault has made them."""
-    if not renamings:
-        return []
-    own, others = _unpaired(left, right, matches)
-    operators = [renamings.get(left[i].call.operator) for i in own], [right[j].call.operator for j in others]
-    return [(own[a], others[b]) for a, b in pair_by_key(*operators, lambda operator: operator)]
-
-
-def _unpaired(left: list[CallFeatures], right: list[CallFeatures], matches: list[Match]) -> tuple[list[int], list[int]]:
-    own, others = {i for i, _ in matches}, {j for _, j in matches}
-    return [i for i in range(len(left)) if i not in own], [j for j in range(len(right)) if j not in others]

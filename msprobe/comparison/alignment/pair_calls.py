@@ -8,12 +8,7 @@ from msprobe.comparison.alignment.equivalents import FusedSlots, are_equivalents
 from msprobe.comparison.alignment.forward_calls import pair_forwards
 from msprobe.comparison.alignment.listed_rows import ListedRows
 from msprobe.comparison.alignment.one_sided_copies import differ_only_in_copies
-from msprobe.comparison.alignment.pair_values import (
-    SWAPPED_GRADIENTS,
-    SWAPPED_INPUTS,
-    has_swapped_operands,
-    pair_values,
-)
+from msprobe.comparison.alignment.pair_values import has_swapped_operands, pair_values
 from msprobe.comparison.alignment.recomputed_calls import link_marked_calls, link_unmarked_calls
 from msprobe.comparison.alignment.renaming import Usage, find_renamings
 from msprobe.comparison.alignment.slots import describe_absent_slots, slots_by_content, slots_by_rule
@@ -46,7 +41,9 @@ def align(target: Dump, bench: Dump, matching: Matching, usage: Usage) -> Alignm
     link_marked_calls(target.calls)
     if target.format is Format.GRAPH:
         partners = pair_kernels(*_without_listed(target.calls, bench.calls, listed.partners))
-    elif target.format is Format.LOOSE and _is_one_tensor(target) and _is_one_tensor(bench):
+    elif target.format is Format.LOOSE and all(
+        len(dump.calls) == 1 and dump.path.is_file() for dump in (target, bench)
+    ):
         partners = {target.calls[0].name: bench.calls[0]}  # named outright, so they pair whatever they are called
     elif target.format is Format.LOOSE:
         partners = pair_loose_tensors(*_without_listed(target.calls, bench.calls, listed.partners), matching, usage)
@@ -59,7 +56,11 @@ def align(target: Dump, bench: Dump, matching: Matching, usage: Usage) -> Alignm
             partners = _pair_same_names(target.calls, bench.calls)
         else:
             partners = _pair_by_alignment(target, bench, renamings, listed.partners, matching.fuzzy)
-            notes += _describe_renumbering(partners)
+            if count := sum(name != call.name and not is_copy(call.operator) for name, call in partners.items()):
+                notes.append(
+                    "the two sides made different calls, so they were aligned by operator, module and shapes: "
+                    f"{count:,} pair with a call of another name"
+                )
     partners.update(listed.partners)
     pairs = _pair_all_values(target, bench, partners, matching, renamings)
     notes += describe_absent_slots(pairs, matching)
@@ -70,16 +71,6 @@ def _pair_same_names(target: list[Call], bench: list[Call]) -> Partners:
     """Pair by the parts of the names, since mindstudio-probe 8.x gives the gradients of parameters no number."""
     places = {(call.operator, call.number, call.phase): call for call in bench}
     return {call.name: partner for call in target if (partner := places.get((call.operator, call.number, call.phase)))}
-
-
-def _describe_renumbering(partners: Partners) -> list[str]:
-    count = sum(name != partner.name and not is_copy(partner.operator) for name, partner in partners.items())
-    if not count:
-        return []
-    return [
-        "the two sides made different calls, so they were aligned by operator, module and shapes: "
-        f"{count:,} pair with a call of another name"
-    ]
 
 
 def _pair_all_values(
@@ -103,10 +94,10 @@ def _pair_all_values(
         ):
             slots = slots_by_content(call, partner)
         elif call.phase is Phase.FORWARD and has_swapped_operands(call, partner):
-            slots = SWAPPED_INPUTS
+            slots = {"input.0": "input.1", "input.1": "input.0"}
             swapped.add((call.operator, call.number))
         elif swapped and call.phase is Phase.BACKWARD and (call.operator, call.number) in swapped:
-            slots = SWAPPED_GRADIENTS
+            slots = {"output.0": "output.1", "output.1": "output.0"}
         pairs.append(pair_values(call, partner, slots))
     return pairs
 
@@ -116,10 +107,6 @@ def _have_other_signatures(target: Call, bench: Call, renamings: Mapping[str, st
         return False
     is_kernel = any(call.operator.startswith(("Aten.", "Primitive.")) for call in (target, bench))
     return is_kernel or common_name(renamings.get(target.operator, target.operator)) != common_name(bench.operator)
-
-
-def _is_one_tensor(dump: Dump) -> bool:
-    return len(dump.calls) == 1 and dump.path.is_file()
 
 
 def _without_listed(target: list[Call], bench: list[Call], listed: Partners) -> tuple[list[Call], list[Call]]:

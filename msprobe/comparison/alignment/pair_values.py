@@ -8,8 +8,6 @@ from msprobe.dump.model import Call, Content, Tensor, Value
 from msprobe.operators.table import common_name
 
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
-SWAPPED_INPUTS = {"input.0": "input.1", "input.1": "input.0"}
-SWAPPED_GRADIENTS = {"output.0": "output.1", "output.1": "output.0"}
 
 
 def pair_values(target: Call, bench: Call | None, slots: Mapping[str, str | None] | None = None) -> CallPair:

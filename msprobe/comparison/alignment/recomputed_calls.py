@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from itertools import groupby
 
-from msprobe.comparison.alignment.similarity import CallFeatures, extract_features, inputs_gap, outputs_gap
+from msprobe.comparison.alignment.similarity import CallFeatures, extract_features, largest_gap
 from msprobe.dump.model import Call, Phase, Role
 from msprobe.dump.names import parse_call_name
 
@@ -128,14 +128,12 @@ def _find_repeats(
             by_inputs.get(_inputs_key(call)),
         ]
         for index in candidates:
-            if index is not None and _is_repeat(call, first_runs[index]):
+            if index is None or first_runs[index].operator != call.operator:
+                continue
+            if largest_gap(call, first_runs[index]) < _MAX_REPEAT_GAP:
                 following = index + 1
                 yield call.call.name, first_runs[index].call
                 break
-
-
-def _is_repeat(call: CallFeatures, first: CallFeatures) -> bool:
-    return call.operator == first.operator and max(inputs_gap(call, first), outputs_gap(call, first)) < _MAX_REPEAT_GAP
 
 
 def _inputs_key(call: CallFeatures) -> Hashable:

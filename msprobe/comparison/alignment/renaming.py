@@ -14,9 +14,8 @@ class MappingEntry(NamedTuple):
     key: str
 
 
-Usage = dict[
-    MappingEntry, bool
-]  # the entries whose left side the target has, and whether the bench has their right side
+# The entries whose left side the target has, and whether the bench has their right side.
+Usage = dict[MappingEntry, bool]
 
 
 def module_path(operator: str) -> str | None:

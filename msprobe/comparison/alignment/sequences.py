@@ -58,12 +58,18 @@ def line_up(
     return sorted(matches)
 
 
-def pair_by_key(left: Sequence[Item], right: Sequence[Item], key: Callable[[Item], Hashable]) -> list[Match]:
-    """Pair the k-th item with the k-th, for each key that both sides use equally often. These pairs may cross."""
+def pair_by_key(
+    left: Sequence[Item], right: Sequence[Item], key: Callable[[Item], Hashable], paired: Sequence[Match] = ()
+) -> list[Match]:
+    """Pair the k-th item with the k-th, for each key that both sides use equally often. These pairs may cross.
+
+    Items that are `paired` already are left out.
+    """
     places: dict[Hashable, tuple[list[int], list[int]]] = {}
     for side, items in enumerate((left, right)):
+        taken = {match[side] for match in paired}
         for index, item in enumerate(items):
-            if (value := key(item)) is not None:
+            if index not in taken and (value := key(item)) is not None:
                 places.setdefault(value, ([], []))[side].append(index)
     return sorted(pair for a, b in places.values() if len(a) == len(b) for pair in zip(a, b, strict=True))
 

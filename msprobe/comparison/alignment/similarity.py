@@ -85,6 +85,10 @@ def make_scorer(by_name: bool) -> Callable[[CallFeatures, CallFeatures], float]:
     return score
 
 
+def largest_gap(target: CallFeatures, bench: CallFeatures) -> float:
+    return max(inputs_gap(target, bench), outputs_gap(target, bench))
+
+
 def inputs_gap(target: CallFeatures, bench: CallFeatures) -> float:
     """Return the largest gap from an input to the closest of the bench's, so that their order does not matter."""
     if len(target.inputs) > 8 or not bench.inputs:

@@ -6,11 +6,11 @@ samples, which msprobe's own recorder adds, improve on them.
 
 import math
 
-from msprobe.comparison.measure.sampled import refine_by_samples
+from msprobe.comparison.measure.sampled import refine_by_samples, without_masks_and_nonfinite
 from msprobe.comparison.measure.sketches import refine_by_sketches
 from msprobe.core.dtypes import FLOAT32, coarser, find_dtype
 from msprobe.core.statistics.difference import Deviation
-from msprobe.core.statistics.sums import MASK_CEILING, same_mask
+from msprobe.core.statistics.sums import MASK_CEILING, KernelOptions, same_mask
 from msprobe.dump.model import Statistic, Tensor, dtype_of
 
 _EMPTY = Deviation(0.0, 0.0, 0.0, 0.0, 0.0, 0)
@@ -52,11 +52,12 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
     # A mask constant or an infinity swamps the mean and the norm, and is no measure of the other elements.
     if b_min <= MASK_CEILING or not math.isfinite(t_max + t_min + b_max + b_min):
         mixed = find_dtype(target.dtype) != find_dtype(bench.dtype)
-        masked = [same_mask(t, b, dtype.epsilon, mixed) for t, b in ((t_max, b_max), (t_min, b_min))]
-        extremes = [pair for pair, mask in zip(((t_max, b_max), (t_min, b_min)), masked, strict=True) if not mask]
-        finite = [(t, b) for t, b in extremes if math.isfinite(t) and math.isfinite(b)]
-        if len(finite) < 2:
-            return _from_extremes(extremes, finite)
+        options = KernelOptions(zero_guard=0.0, mask_tolerance=dtype.epsilon, infinity_is_mask=mixed)
+        t_finite, b_finite, nonfinite = without_masks_and_nonfinite((t_max, t_min), (b_max, b_min), options)
+        if len(b_finite) < 2:
+            gap, size = (abs(t_finite[0] - b_finite[0]), abs(b_finite[0])) if b_finite else (0.0, 0.0)
+            relative = gap / size if size else 0.0
+            return Deviation(gap, size, size, gap, relative, int(gap > 0), *nonfinite, estimated=True)
 
     max_abs = max(abs(t_max - b_max), abs(t_min - b_min))
     if dtype.is_exact and type(t_max) is not type(b_max) and max_abs <= FLOAT32.epsilon * max(b_max, -b_min):
@@ -102,20 +103,3 @@ def _is_norm_usable(norm: Statistic, highest: float, lowest: float) -> bool:
 
 def _has_nonfinite_sums(mean: Statistic, norm: Statistic) -> bool:
     return not math.isfinite((mean or 0) + (norm or 0))
-
-
-def _from_extremes(extremes: list[tuple[float, float]], finite: list[tuple[float, float]]) -> Deviation:
-    nonfinite = [pair for pair in extremes if pair not in finite]
-    gap, size = max(((abs(t - b), abs(b)) for t, b in finite), default=(0.0, 0.0))
-    return Deviation(
-        rms=gap,
-        scale=size,
-        peak=size,
-        max_abs=gap,
-        max_relative=gap / size if size else 0.0,
-        differing=int(gap > 0),
-        nonfinite_mismatches=sum(t != b and not (math.isnan(t) and math.isnan(b)) for t, b in nonfinite),
-        target_nonfinite=sum(not math.isfinite(t) for t, _ in nonfinite),
-        bench_nonfinite=sum(not math.isfinite(b) for _, b in nonfinite),
-        estimated=True,
-    )

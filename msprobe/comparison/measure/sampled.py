@@ -33,7 +33,7 @@ def refine_by_samples(estimate: Deviation, target: Tensor, bench: Tensor) -> Dev
     options = KernelOptions.for_dtypes(target_dtype, bench_dtype)
     nonfinite = 0, 0, 0
     if not math.isfinite(distance) or min(bench_values) <= MASK_CEILING:
-        target_values, bench_values, nonfinite = _without_masks_and_nonfinite(target_values, bench_values, options)
+        target_values, bench_values, nonfinite = without_masks_and_nonfinite(target_values, bench_values, options)
     if count <= SIZE:
         whole = _measure_whole(target_values, bench_values, nonfinite, options)
         return whole._replace(nearest_zero=estimate.nearest_zero)
@@ -61,7 +61,7 @@ def _distinct_indices(shape: tuple[int, ...]) -> list[int] | None:
     return list(indices.values()) if len(indices) < SIZE else None
 
 
-def _without_masks_and_nonfinite(
+def without_masks_and_nonfinite(
     target: Sequence[float], bench: Sequence[float], options: KernelOptions
 ) -> tuple[list[float], list[float], tuple[int, int, int]]:
     """Return the other elements, and the counts of non-finite mismatches and of each side's non-finite values."""

@@ -3,14 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from msprobe.comparison.plan.unrecorded_calls import (
-    RECORDER,
-    UnrecordedCalls,
-    filters_of,
-    is_format_2,
-    is_original,
-    leaves_out,
-)
+from msprobe.comparison.plan.unrecorded_calls import RECORDER, UnrecordedCalls, filters_of, leaves_out
 from msprobe.comparison.results import CallPair
 from msprobe.core.text import counted
 from msprobe.dump.model import Call, Constant, Dump, Format, Phase, Role, Tensor, Value
@@ -87,13 +80,13 @@ class LeftOut:
 
 def _value_settings(dump: Dump) -> tuple[object, ...]:
     data_mode = filters_of(dump).get("data_mode", ["all"])
-    return is_format_2(dump), is_original(dump), dump.is_original_v1, data_mode
+    return dump.is_format_2, dump.is_original, dump.is_original_v1, data_mode
 
 
 def _make_explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | None], str | None]:
     """Return a function that says why `dump` has nothing, or only `partner`, for a value of a call of `other`."""
     data_mode = filters_of(dump).get("data_mode", [])
-    is_older = is_format_2(other) and not is_format_2(dump)
+    is_older = other.is_format_2 and not dump.is_format_2
 
     def why_missing(call: Call, value: Value, partner: Value | None) -> str | None:
         if call.phase not in (Phase.FORWARD, Phase.BACKWARD):
@@ -105,7 +98,7 @@ def _make_explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | N
             if value.role is Role.PARAMETER and dump.is_original_v1:
                 return RECORDER
             is_placement = type(value.content) is Constant and value.content.type in ("torch.dtype", "torch.device")
-            if is_placement and is_original(dump):  # the original has them only as keywords
+            if is_placement and dump.is_original:  # the original has them only as keywords
                 return RECORDER
             if is_older_forward and value.slot.startswith(("buffers.", "output.buffers.")):
                 return RECORDER

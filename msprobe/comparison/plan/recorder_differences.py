@@ -1,6 +1,5 @@
 """Differences between two dumps that come from how they were recorded, and not from what was computed."""
 
-from msprobe.comparison.plan.unrecorded_calls import is_original
 from msprobe.core.settings import compare_settings
 from msprobe.dump.model import Call, Constant, Dump, Phase, Tensor
 from msprobe.operators.arguments import argument_of
@@ -27,9 +26,9 @@ def differing_settings(target: Dump, bench: Dump) -> list[str]:
 
 def reconcile_recorders(target: Dump, bench: Dump) -> list[str]:
     """Where just one dump is the original's, drop the values that mean something else there. Return a note or none."""
-    if is_original(target) == is_original(bench) or target.framework != bench.framework:
+    if target.is_original == bench.is_original or target.framework != bench.framework:
         return []
-    own, original = (target, bench) if is_original(bench) else (bench, target)
+    own, original = (target, bench) if bench.is_original else (bench, target)
     has_dropped = _drop_unlike_gradients(own, original)
     _drop_overwritten_inputs(own, original)
     return [_GRADIENTS_NOTE] if has_dropped else []

@@ -29,8 +29,8 @@ class UnrecordedCalls:
         self._operators = {call.operator for call in dump.calls}
         self._positions = {call.name: index for index, call in enumerate(other.calls)}
         self._end = max((self._positions.get(name, 0) for name in self._names), default=0)
-        self._has_other_recorder = _recorder_of(dump) != _recorder_of(other)
-        self._only_dump_is_original = is_original(dump) and not is_original(other)
+        self._has_other_recorder = len({(side.format_version, side.is_original_v1) for side in (dump, other)}) > 1
+        self._only_dump_is_original = dump.is_original and not other.is_original
         self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
         own, others = filters_of(dump), filters_of(other)
         differing = {key: value for key, value in own.items() if value != others.get(key)}
@@ -42,7 +42,7 @@ class UnrecordedCalls:
         dump = self._dump
         if call.name in self._names or call.phase is Phase.SAVED:
             return None
-        if call.recomputed and is_original(self._other) and _has_no_result(call):
+        if call.recomputed and self._other.is_original and _has_no_result(call):
             return RECORDER  # 8.x keeps the calls in which checkpointing broke off its recomputation
         if dump.level == ("L1" if call.is_module else "L0"):
             return f'level "{dump.level}"'
@@ -63,7 +63,7 @@ class UnrecordedCalls:
             return RECORDER if is_lost else None
         if call.operator.split(".")[-2] != "root" or call.parent:
             return None
-        if not is_format_2(self._dump) and is_format_2(self._other):
+        if not self._dump.is_format_2 and self._other.is_format_2:
             return RECORDER
         return 'level "mix"' if (self._dump.level, self._other.level) == ("mix", "L0") else None
 
@@ -71,13 +71,13 @@ class UnrecordedCalls:
         operator = call.operator
         if self._risk is None or operator in self._operators:
             return None
-        if is_format_2(self._dump) and self._risk is Risk.ALL:  # it has all that writes values
+        if self._dump.is_format_2 and self._risk is Risk.ALL:  # it has all that writes values
             is_no_op = is_view(operator) or operator in _NO_OPS_IN_THE_ORIGINAL
             return RECORDER if is_no_op and self._has_other_recorder else None
         risk = _risk_of_operator(operator)
         if risk is None and self._has_other_recorder:
             return RECORDER
-        lacks_linear = is_original(self._dump) and self._risk is Risk.CORE
+        lacks_linear = self._dump.is_original and self._risk is Risk.CORE
         if risk is None or risk < self._risk or (lacks_linear and operator == _LINEAR):
             return f'risk_level "{self._risk.name}"'
         return RECORDER if self._only_dump_is_original and self._is_unknown_to_the_original(call) else None
@@ -138,15 +138,6 @@ class UnrecordedCalls:
             name = None if index is None else self._other.calls[index].parent
 
 
-def is_original(dump: Dump) -> bool:
-    """Say whether mindstudio-probe wrote the dump."""
-    return dump.environment is None
-
-
-def is_format_2(dump: Dump) -> bool:
-    return (dump.format_version or 0) >= 2
-
-
 def filters_of(dump: Dump) -> dict[str, list[str]]:
     """Return the `scope`, `list` and `data_mode` that the header shows, where they are not empty."""
     sections: list[dict[str, Any]] = [each for each in (dump.config or {}).values() if isinstance(each, dict)]
@@ -162,10 +153,6 @@ def leaves_out(data_mode: list[str], word: str) -> bool:
 
 def _has_no_result(call: Call) -> bool:
     return all(value.content is None for value in call.values if value.role is Role.OUTPUT)
-
-
-def _recorder_of(dump: Dump) -> tuple[int | None, bool]:
-    return dump.format_version, dump.is_original_v1
 
 
 @cache

@@ -1,7 +1,8 @@
 """Convolutions of any rank, as one matrix product for each place in the kernel."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -46,19 +47,7 @@ def _weight_gradient(windowed: Array, sums: Array, weight: Array, windows: Windo
     return gradient
 
 
-def _with_bias(result: Array, bias: Array | None, rank: int) -> Array:
-    return result if bias is None else result + bias.reshape(-1, *[1] * rank)
-
-
-def _bias_gradient(gradient: Array, bias: Array | None, rank: int) -> Gradients:
-    return {} if bias is None else {"bias": _in_groups(gradient, 1, rank).sum((0, 1, 3))}
-
-
-def _windows(input: Array, weight: Array, stride: Sizes, padding: Sizes | str, dilation: Sizes) -> Windows:
-    return slide(input.shape[2 - weight.ndim :], weight.shape[2:], stride, padding, dilation)
-
-
-def _conv(
+def _windows(
     input: Array,
     weight: Array,
     bias: Array | None = None,
@@ -66,22 +55,19 @@ def _conv(
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
-) -> Array:
-    windows = _windows(input, weight, stride, padding, dilation)
-    return _with_bias(_convolve(input, weight, windows, groups), bias, weight.ndim - 2)
-
-
-def _conv_backward(gradient: Array, input: Array, weight: Array, bias: Any, groups: int, **others: Any) -> Gradients:
-    windows = call_with(_windows, {"input": input, "weight": weight, **others})
-    return {
-        "input": _convolve_transposed(gradient, weight, windows, groups),
-        "weight": _weight_gradient(input, gradient, weight, windows, groups),
-        **_bias_gradient(gradient, bias, weight.ndim - 2),
-    }
+) -> Windows:
+    return slide(input.shape[2 - weight.ndim :], weight.shape[2:], stride, padding, dilation)
 
 
 def _transposed_windows(
-    input: Array, weight: Array, stride: Sizes, padding: Sizes, output_padding: Sizes, dilation: Sizes
+    input: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
 ) -> Windows:
     """Place the windows on the result: there is one for each element of the input."""
     rank, kernel = weight.ndim - 2, weight.shape[2:]
@@ -91,44 +77,38 @@ def _transposed_windows(
     return Windows(kernel, strides, gaps, pads, sizes, input.shape[-rank:])
 
 
-def _conv_transpose(
-    input: Array,
-    weight: Array,
-    bias: Array | None = None,
-    stride: Sizes = 1,
-    padding: Sizes = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Array:
-    windows = _transposed_windows(input, weight, stride, padding, output_padding, dilation)
-    return _with_bias(_convolve_transposed(input, weight, windows, groups), bias, weight.ndim - 2)
+def _convolution(place_windows: Callable[..., Windows], is_transposed: bool) -> Reference:
+    """Make a reference with the arguments of `place_windows`. Each kind of convolution is the other's backward."""
+    apply, reverse = (_convolve_transposed, _convolve) if is_transposed else (_convolve, _convolve_transposed)
 
+    @wraps(place_windows)
+    def forward(input: Array, weight: Array, bias: Array | None, groups: int, **others: Any) -> Array:
+        result = apply(input, weight, place_windows(input, weight, **others), groups)
+        return result if bias is None else result + bias.reshape(-1, *[1] * (weight.ndim - 2))
 
-def _conv_transpose_backward(
-    gradient: Array, input: Array, weight: Array, bias: Any, groups: int, **others: Any
-) -> Gradients:
-    windows = call_with(_transposed_windows, {"input": input, "weight": weight, **others})
-    return {
-        "input": _convolve(gradient, weight, windows, groups),
-        "weight": _weight_gradient(gradient, input, weight, windows, groups),
-        **_bias_gradient(gradient, bias, weight.ndim - 2),
-    }
+    def backward(gradient: Array, input: Array, weight: Array, bias: Any, groups: int, **others: Any) -> Gradients:
+        windows = call_with(place_windows, {"input": input, "weight": weight, **others})
+        windowed, sums = (gradient, input) if is_transposed else (input, gradient)
+        return {
+            "input": reverse(gradient, weight, windows, groups),
+            "weight": _weight_gradient(windowed, sums, weight, windows, groups),
+            **({} if bias is None else {"bias": _in_groups(gradient, 1, weight.ndim - 2).sum((0, 1, 3))}),
+        }
 
+    def axes(input: Array, weight: Array, bias: Array | None, groups: int) -> Axes:
+        batch, space = ("batch",) if input.ndim == weight.ndim else (), (None,) * (weight.ndim - 2)
+        channel = "channel" if groups == 1 else None
+        return {
+            "input": (*batch, None, *space),
+            "weight": (None, channel, *space) if is_transposed else (channel, None, *space),
+            **({} if bias is None else {"bias": (channel,)}),
+            RESULT: (*batch, channel, *space),
+        }
 
-def _axes(input: Array, weight: Array, bias: Array | None, groups: int, step: int = 1) -> Axes:
-    """Label the axes. `step` is -1 for a transposed convolution, whose weight has the result's channels second."""
-    batch, space = ("batch",) if input.ndim == weight.ndim else (), (None,) * (weight.ndim - 2)
-    channel = "channel" if groups == 1 else None
-    return {
-        "input": (*batch, None, *space),
-        "weight": (*(channel, None)[::step], *space),
-        **({} if bias is None else {"bias": (channel,)}),
-        RESULT: (*batch, channel, *space),
-    }
+    return Reference(forward, backward, axes, rounds_inside=True)
 
 
 REFERENCES = {
-    "conv": Reference(_conv, _conv_backward, _axes, rounds_inside=True),
-    "conv_transpose": Reference(_conv_transpose, _conv_transpose_backward, partial(_axes, step=-1), rounds_inside=True),
+    "conv": _convolution(_windows, is_transposed=False),
+    "conv_transpose": _convolution(_transposed_windows, is_transposed=True),
 }

@@ -9,7 +9,7 @@ import numpy as np
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.operators.references.axes import sum_to_shape
 from msprobe.operators.references.reference import RESULT, Axes, Gradients, Reference, call_with
-from msprobe.operators.references.softmax import log_softmax
+from msprobe.operators.references.softmax import log_softmax, log_softmax_backward
 from msprobe.operators.references.special import sigmoid
 
 Reduction = str | int
@@ -83,12 +83,7 @@ def _cross_entropy(
     axis = min(input.ndim - 1, 1)
     logs = log_softmax(input, axis)
     terms = _class_terms(logs, target, weight, ignore_index, reduction, label_smoothing)
-
-    def gradients(gradient: Array) -> Gradients:
-        to_logs = terms.gradients(gradient)["input"]
-        return {"input": to_logs - np.exp(logs) * to_logs.sum(axis, keepdims=True)}
-
-    return terms._replace(gradients=gradients)
+    return terms._replace(gradients=lambda given: log_softmax_backward(terms.gradients(given)["input"], logs, axis))
 
 
 def _class_axes(input: Array, target: Array, reduction: Reduction) -> Axes:

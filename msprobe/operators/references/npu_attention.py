@@ -65,10 +65,6 @@ def _blank_result(queries: list[Array], values: list[Array], layout: str) -> Arr
     return np.full([sizes[axis] for axis in layout], np.nan)
 
 
-def _key_heads(query: Array, key: Array, heads: int, layout: str) -> int:
-    return int(heads * key.shape[-1] // query.shape[-1] if layout.endswith("H") else key.shape[layout.index("N")])
-
-
 def _from_pages(cache: Array, block_table: Array, lengths: Lengths, heads: int, has_heads_first: bool) -> list[Array]:
     """Collect each sequence from a cache of [blocks, block size, ...], or of [blocks, heads, block size, head size]."""
     pages = cache.swapaxes(1, 2) if has_heads_first else cache.reshape(*cache.shape[:2], heads, -1)
@@ -111,7 +107,7 @@ def _fusion_attention(
 ) -> _Batch:
     require(keep_prob == 1, "dropout")
     layout = input_layout.upper()
-    key_heads = _key_heads(query, key, head_num, layout)
+    key_heads = head_num * key.shape[-1] // query.shape[-1] if layout.endswith("H") else key.shape[layout.index("N")]
     masking = _Masking(atten_mask, sparse_mode, pre_tockens, next_tockens)
     queries = _sequences(query, layout, head_num, actual_seq_qlen)
     keys, values = (_sequences(each, layout, key_heads, actual_seq_kvlen) for each in (key, value))

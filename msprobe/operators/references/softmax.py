@@ -34,7 +34,7 @@ def _softmax_axes(input: Array, dim: int | None) -> Axes:
     return along_axes(input, _axis(input, dim))
 
 
-def _log_softmax_backward(gradient: Array, result: Array, dim: int | None) -> Gradients:
+def log_softmax_backward(gradient: Array, result: Array, dim: int | None) -> Gradients:
     return {"input": gradient - np.exp(result) * gradient.sum(_axis(result, dim), keepdims=True)}
 
 
@@ -58,6 +58,6 @@ REFERENCES = {
         lambda gradient, result, dim: {"input": -softmax_gradient(gradient, result, dim)},
         _softmax_axes,
     ),
-    "log_softmax": Reference(log_softmax, _log_softmax_backward, _softmax_axes),
+    "log_softmax": Reference(log_softmax, log_softmax_backward, _softmax_axes),
     "logsumexp": Reference(_logsumexp, _logsumexp_backward, reduction_axes, rounds_inside=True),
 }
