@@ -1,4 +1,4 @@
-"""Talking to a person at a terminal, or to a log."""
+"""Printing to a terminal or to a log."""
 
 import contextlib
 import math
@@ -9,66 +9,62 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
-from msprobe.comparison.results import Table, Verdict
+from msprobe.comparison.results import Verdict
 from msprobe.core.errors import MsprobeError
 from msprobe.core.text import printable
-from msprobe.report.summary_text import LABEL_WIDTH, Line, as_text, row_lines
+from msprobe.report.summary_text import LABEL_WIDTH, Line, as_text
 
 _COLOURS = {Verdict.PASS: "bold green", Verdict.WARNING: "yellow", Verdict.ERROR: "bold red"}
 _MIN_LINE, _MAX_LINE = 60, 400  # columns
 
 
 def show(lines: Iterable[Line]) -> None:
+    """Print labelled lines. On a terminal they are coloured, and shortened to fit the screen."""
     shown = [line._replace(text=printable(line.text)) for line in lines]
     if not sys.stdout.isatty():
-        say(as_text(_shortened(shown, _MAX_LINE)))
+        echo(as_text(_shorten(shown, _MAX_LINE)))
         return
     from rich.console import Console  # it honours NO_COLOR
     from rich.text import Text
 
     console = Console(soft_wrap=True)
-    for label, text, tone, _ in _fitted(shown, console.width, console.height):
+    for label, text, tone, _ in _fit_to_screen(shown, console.width, console.height):
         console.print(Text.assemble((f"{label:<{LABEL_WIDTH}}", "bold"), (text, _COLOURS[tone] if tone else "")))
 
 
-def labelled(label: str, texts: Iterable[str], tone: Verdict | None = None) -> list[Line]:
-    return [Line("" if index else label, text, tone) for index, text in enumerate(texts)]
+def labelled(label: str, texts: Iterable[str], tone: Verdict | None = None, most: int | None = None) -> list[Line]:
+    """Return a line for each text, with the label on the first. Beyond `most` lines, the last one counts the rest."""
+    shown = list(texts)
+    if most is not None and len(shown) > most:
+        shown[most - 1 :] = [f"and {len(shown) - most + 1:,} more"]
+    return [Line("" if index else label, text, tone) for index, text in enumerate(shown)]
 
 
 def file_lines(files: Iterable[Path]) -> list[Line]:
     return [Line("" if number else "Files", str(file), is_path=True) for number, file in enumerate(files)]
 
 
-def abridged(texts: list[str], most: int) -> list[str]:
-    return texts if len(texts) <= most else [*texts[: most - 1], f"and {len(texts) - most + 1:,} more"]
-
-
-def say(text: str, stream: TextIO | None = None) -> None:
+def echo(text: str, stream: TextIO | None = None) -> None:
     with contextlib.suppress(BrokenPipeError):  # `| head` must not cost the result files or the exit status
         print(text, file=stream, flush=True)
 
 
-def say_all(lines: Iterable[str]) -> None:
-    say("\n".join(map(printable, lines)))
+def echo_escaped(*lines: str) -> None:
+    echo("\n".join(map(printable, lines)))
 
 
-def complain(error: MsprobeError) -> None:
-    say(f"msprobe: {printable(error.cause)}\n  try: {printable(error.remedy)}", sys.stderr)
+def echo_error(error: MsprobeError) -> None:
+    echo(f"msprobe: {printable(error.cause)}\n  try: {printable(error.remedy)}", sys.stderr)
 
 
-def as_columns(rows: Sequence[Sequence[str]], left: Collection[int] = ()) -> str:
-    """Aligned to the right, but for the columns in `left`."""
+def format_columns(rows: Sequence[Sequence[str]], left: Collection[int] = ()) -> str:
+    """Lay rows out as a table, aligned to the right except for the columns in `left`."""
     shown = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip_longest(*shown, fillvalue="")]
     padded = (
         (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)) for row in shown
     )
     return "\n".join(f"  {'  '.join(row)}".rstrip() for row in padded)
-
-
-def log_rows(table: Table) -> None:
-    for line in row_lines(table):
-        say(line)
 
 
 class ProgressMeter:
@@ -93,7 +89,7 @@ class ProgressMeter:
         elif time.monotonic() - self._last_line >= self._interval:
             self._last_line = time.monotonic()
             in_bytes = f"{done / 1e9:.1f} of {total / 1e9:.1f} GB"
-            say(f"{what}: {in_bytes if self._unit == 'B' else f'{done:,} of {total:,} {self._unit}'}", sys.stderr)
+            echo(f"{what}: {in_bytes if self._unit == 'B' else f'{done:,} of {total:,} {self._unit}'}", sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -101,19 +97,19 @@ class ProgressMeter:
             self._bar = None
 
 
-def _fitted(lines: list[Line], width: int, height: int) -> list[Line]:
-    """With the longest lines shortened until the verdict no longer scrolls away. The result files hold it all."""
+def _fit_to_screen(lines: list[Line], width: int, height: int) -> list[Line]:
+    """Shorten the longest lines until the verdict no longer scrolls away. The result files hold the whole text."""
     from rich.cells import cell_len  # a Chinese character takes two columns
 
     for limit in (_MAX_LINE, *(rows * width - LABEL_WIDTH for rows in (3, 2, 1))):
-        fitted = _shortened(lines, max(min(limit, _MAX_LINE), _MIN_LINE), cell_len)
+        fitted = _shorten(lines, max(min(limit, _MAX_LINE), _MIN_LINE), cell_len)
         if sum(math.ceil((LABEL_WIDTH + cell_len(line.text)) / width) for line in fitted) < height:
             break
     return fitted
 
 
-def _shortened(lines: list[Line], limit: int, columns: Callable[[str], int] = len) -> list[Line]:
-    """The paths of the result files stay whole, to be copied."""
+def _shorten(lines: list[Line], limit: int, columns: Callable[[str], int] = len) -> list[Line]:
+    """Cut the middle out of lines longer than `limit`. Paths stay whole, so that they can be copied."""
 
     def cut(text: str) -> str:
         kept, half = text, limit // 2

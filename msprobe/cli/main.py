@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 
 from msprobe import __version__
 from msprobe.cli.parsers import Parser, as_sentence
-from msprobe.cli.status import guarded
+from msprobe.cli.status import run_guarded
 from msprobe.core.errors import UserError
 
-# Each is a module of this package with `add_arguments(parser)` and `run(arguments)` or `main(parser, words)`.
+# Each is a module of `commands` with `add_arguments(parser)` and `run(arguments)` or `main(parser, words)`.
 _COMMANDS = {
     "compare": "compare two dumps, and name the call at fault",
     "config": "validate, create, show and compare configuration files",
@@ -38,7 +38,7 @@ _COMMANDS = {
     "demo": "record a small model twice with one planted fault, and compare the dumps",
     "completion": "print the script that completes these commands in bash or zsh",
 }
-_ONLY_IN_THE_ORIGINAL = ("config_check", "data2db", "graph_visualize", "install_deps", "offline_dump")
+_ONLY_IN_MINDSTUDIO_PROBE = ("config_check", "data2db", "graph_visualize", "install_deps", "offline_dump")
 _ALIASES = {"nan_analyze": "overflow_check", "acc_check": "run_ut", "multi_acc_check": "multi_run_ut"}
 
 
@@ -58,8 +58,8 @@ def run_msaccucmp() -> NoReturn:
     run(["msaccucmp"])
 
 
-def run(lead: Sequence[str] = ()) -> NoReturn:
-    """The entry point."""
+def run(prefix: Sequence[str] = ()) -> NoReturn:
+    """Run the command line, with `prefix` ahead of its words, and end the process."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -68,7 +68,7 @@ def run(lead: Sequence[str] = ()) -> NoReturn:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
     try:
-        status = main([*lead, *sys.argv[1:]])
+        status = main([*prefix, *sys.argv[1:]])
     except _Terminated as termination:
         status = 128 + termination.args[0]
     with contextlib.suppress(OSError):
@@ -78,7 +78,7 @@ def run(lead: Sequence[str] = ()) -> NoReturn:
 
 def main(words: Sequence[str]) -> int:
     try:
-        return guarded(lambda: _dispatch(words))
+        return run_guarded(lambda: _dispatch(words))
     except SystemExit as usage:
         if usage.code:
             from msprobe.cli.options.gate_options import fail_junit_of_refused_command
@@ -88,12 +88,12 @@ def main(words: Sequence[str]) -> int:
 
 
 def whole_parser() -> Parser:
-    """With every subcommand, which is too slow for anything but writing a shell's completion."""
+    """Build the parser of all subcommands. It imports them all, so only shell completion uses it."""
     parser = _root_parser()
     commands = parser.add_subparsers()
     for name, about in _COMMANDS.items():
         aliases = [alias for alias, command in _ALIASES.items() if command == name]
-        _module(name).add_arguments(commands.add_parser(name, help=about, aliases=aliases))
+        _import_command(name).add_arguments(commands.add_parser(name, help=about, aliases=aliases))
     return parser
 
 
@@ -109,7 +109,7 @@ def _root_parser() -> Parser:
     return parser
 
 
-def _module(name: str) -> ModuleType:
+def _import_command(name: str) -> ModuleType:
     return importlib.import_module(f"msprobe.cli.commands.{name}")
 
 
@@ -117,13 +117,13 @@ def _dispatch(words: Sequence[str]) -> int:
     parser = _root_parser()
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
     parser.add_argument("rest", nargs="*", metavar="...", help="see msprobe COMMAND --help")
-    if words and words[0] in _ONLY_IN_THE_ORIGINAL:
+    if words and words[0] in _ONLY_IN_MINDSTUDIO_PROBE:
         raise UserError(f"{words[0]} is a command of mindstudio-probe alone", "run that in an environment of its own")
     spelled = [_ALIASES.get(word, word) for word in words]
     split = next((index + 1 for index, word in enumerate(spelled) if word in _COMMANDS), len(words))
     name = parser.parse_args(spelled[:split] or ["--help"]).command
 
-    command, parser = _module(name), Parser(prog=f"msprobe {name}", description=as_sentence(_COMMANDS[name]))
+    command, parser = _import_command(name), Parser(prog=f"msprobe {name}", description=as_sentence(_COMMANDS[name]))
     if hasattr(command, "main"):
         return int(command.main(parser, list(words[split:])))
     command.add_arguments(parser)

@@ -17,15 +17,15 @@ class ExitStatus(IntEnum):
     INTERRUPTED = 130
 
 
-def guarded(command: Callable[[], int]) -> int:
-    """Its status, or that of what stopped it."""
+def run_guarded(command: Callable[[], int]) -> int:
+    """Run a command and return its status. If it raises, print the error and return the status for that."""
     try:
         return command()
     except MsprobeError as error:
-        from msprobe.cli.console import complain
+        from msprobe.cli.console import echo_error
 
         with suppress(OSError):
-            complain(error)
+            echo_error(error)
         return ExitStatus.UNUSABLE if isinstance(error, UserError) else ExitStatus.CRASHED
     except OSError as error:  # a full disk or a failing one, also under standard output
         with suppress(OSError):

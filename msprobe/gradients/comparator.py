@@ -1,11 +1,11 @@
-"""The comparison of two `grad_probe` runs, as scripts written for the original call it."""
+"""The comparison of two `grad_probe` runs, as scripts written for mindstudio-probe call it."""
 
 import logging
 
 from msprobe.capture.log_setup import show_messages
 from msprobe.core.files.reading import PathLike, user_path
 from msprobe.core.text import printable
-from msprobe.gradients.comparison import Divergence, Limits, compare_runs
+from msprobe.gradients.comparison import Divergence, Limits, compare_runs, divergences_by_step
 from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
 
 log = logging.getLogger("msprobe")
@@ -14,12 +14,12 @@ log = logging.getLogger("msprobe")
 class GradComparator:
     @classmethod
     def compare(cls, path1: PathLike, path2: PathLike, output_dir: PathLike) -> Divergence | None:
-        """Writes the similarities of two dumps, or of two ranks' folders. Returns where they first diverge."""
+        """Write the similarities of two dumps, or of two ranks' folders, and return where they first diverge."""
         comparisons, unmatched = compare_runs(user_path(path1), user_path(path2), Limits())
         write_comparisons(comparisons, user_path(output_dir), can_plot())
-        first = min((d for own in comparisons for d in own.divergences), key=lambda d: d.step, default=None)
+        first = next(iter(divergences_by_step(comparisons)), None)
         show_messages()
-        for remark in (*unmatched, *[NO_PLOTS] * (not can_plot())):
+        for remark in unmatched if can_plot() else [*unmatched, NO_PLOTS]:
             log.warning("%s", remark)
         log.info("%s", printable(f"the gradients diverge at {first}") if first else "no gradient diverges")
         return first

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msprobe.core.errors import TensorFileError, UserError
+from msprobe.core.text import natural_order
 from msprobe.dump.read.later_runs import describe_later_run
 from msprobe.formats.tables.headers import Columns
 from msprobe.formats.tables.lines import SUM_LABEL
@@ -18,7 +19,7 @@ from msprobe.formats.tensor_files.registry import locate_tensor
 from msprobe.gradients.gradient_folders import NAME, SUMMARY, directions_file, summary_file
 
 SUMMARY_ROW = "summary"
-# Rounding in bfloat16 turns about 1% of a clean model's directions, and moves its norms by less than that.
+# Rounding in bfloat16 flips about 1% of a clean model's directions, and moves its norms by less than that.
 MIN_SIMILARITY, NORM_TOLERANCE = 0.98, 0.02
 _NOISE_SHARE = 1e-5  # of the step's largest norm: below it a gradient is zero but for rounding, as a key's bias has
 _COLUMNS = Columns((NAME, "MD5", "max", "min", "norm"), [(NAME, "norm")], numbers=("max", "min", "norm"))
@@ -36,7 +37,7 @@ class Divergence(NamedTuple):
     reason: str
 
     def __str__(self) -> str:
-        return f"step {self.step}, {self.rank}{', ' * bool(self.rank)}{self.parameter}: {self.reason}"
+        return ", ".join(filter(None, [f"step {self.step}", self.rank, f"{self.parameter}: {self.reason}"]))
 
 
 @dataclass(slots=True)
@@ -48,63 +49,69 @@ class RankComparison:
 
 
 def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankComparison], list[str]]:
-    """Each path is a dump or one rank's folder. It also returns why the comparison is incomplete."""
-    ours, theirs = _ranks(target), _ranks(bench)
-    if "" in ours or "" in theirs:
-        if len(ours) + len(theirs) > 2:
+    """Compare two dumps, or two ranks' folders. Also return the reasons why the comparison is incomplete."""
+    targets, benches = _rank_folders(target), _rank_folders(bench)
+    if "" in targets or "" in benches:
+        if len(targets) + len(benches) > 2:
             raise UserError("one path is a rank's folder, and the other holds several", "name two of one kind")
-        ours, theirs = {"": next(iter(ours.values()))}, {"": next(iter(theirs.values()))}
-    unmatched = _one_sided(list(ours), list(theirs))
+        targets, benches = {"": next(iter(targets.values()))}, {"": next(iter(benches.values()))}
+    unmatched = _describe_one_sided(list(targets), list(benches))
     for side, other_side in ((target, bench), (bench, target)):
         folder = Path(os.path.abspath(side))  # `.` hides the folder's name
         root = folder.parent if re.fullmatch(r"rank[0-9]+", folder.name) else folder
         unmatched += filter(None, [describe_later_run(root, other_side)])
     comparisons = []
-    for rank in (rank for rank in ours if rank in theirs):
-        own, other = _steps(ours[rank]), _steps(theirs[rank])
-        unmatched += _one_sided(*([f"{rank} step {step}".strip() for step in side] for side in (own, other)))
+    for rank in (rank for rank in targets if rank in benches):
+        own, other = _recorded_steps(targets[rank]), _recorded_steps(benches[rank])
+        unmatched += _describe_one_sided(*([f"{rank} step {step}".strip() for step in side] for side in (own, other)))
         if steps := sorted(set(own) & set(other)):
-            comparisons.append(_compare_rank(RankComparison(rank, steps), ours[rank], theirs[rank], limits))
+            comparisons.append(_compare_rank(RankComparison(rank, steps), targets[rank], benches[rank], limits))
     if not comparisons:
         raise UserError(f"{target} and {bench} have no rank and step in common", "record the same ones on both sides")
     return comparisons, unmatched
 
 
-def _one_sided(ours: list[str], theirs: list[str]) -> list[str]:
-    sides = (("target", ours, set(theirs)), ("bench", theirs, set(ours)))
+def divergences_by_step(comparisons: list[RankComparison]) -> list[Divergence]:
+    return sorted((divergence for own in comparisons for divergence in own.divergences), key=lambda d: d.step)
+
+
+def _describe_one_sided(targets: list[str], benches: list[str]) -> list[str]:
+    sides = (("target", targets, set(benches)), ("bench", benches, set(targets)))
     return [f"{name} is only in the {side}" for side, own, other in sides for name in own if name not in other]
 
 
-def _ranks(root: Path) -> dict[str, Path]:
-    folders = [path for path in root.glob("rank*") if re.fullmatch(r"rank[0-9]+", path.name)]
-    ranks = {"": root} if _steps(root) else {path.name: path for path in sorted(folders, key=lambda p: int(p.name[4:]))}
+def _rank_folders(root: Path) -> dict[str, Path]:
+    """Return a dump's rank folders by name. If `root` is itself a rank's folder, its name is empty."""
+    if _recorded_steps(root):
+        return {"": root}
+    ranks = [path for path in root.glob("rank*") if re.fullmatch(r"rank[0-9]+", path.name)]
     if not ranks:
         cause = f"{root} holds no grad_summary_N.csv" if root.exists() else f"{root} does not exist"
         raise UserError(cause, remedy='name the "dump_path" of a run with the task "grad_probe", or a rank in it')
-    return ranks
+    return {path.name: path for path in sorted(ranks, key=natural_order)}
 
 
-def _steps(rank: Path) -> list[int]:
+def _recorded_steps(rank: Path) -> list[int]:
     return sorted(int(match[1]) for path in rank.glob("*.csv") if (match := SUMMARY.fullmatch(path.name)))
 
 
 def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Limits) -> RankComparison:
     pooled = {}
     for step in result.steps:
-        ours, theirs = _norms(target, step), _norms(bench, step)
-        if strangers := _one_sided(*([n for n in side if n not in result.similarities] for side in (ours, theirs))):
+        targets, benches = _read_norms(target, step), _read_norms(bench, step)
+        new = ([name for name in side if name not in result.similarities] for side in (targets, benches))
+        if lone := _describe_one_sided(*new):
             remedy = 'check that both train the same parameters, and record them with one "param_list"'
-            raise UserError(f"at step {step}, the gradient of {strangers[0]}", remedy)
-        noise = _NOISE_SHARE * max(filter(math.isfinite, theirs.values()), default=0)
+            raise UserError(f"at step {step}, the gradient of {lone[0]}", remedy)
+        noise = _NOISE_SHARE * max(filter(math.isfinite, benches.values()), default=0)
         equal = elements = 0
-        found = [
-            Divergence(step, result.rank, n, "it has a gradient on one side only") for n in sorted(ours.keys() ^ theirs)
-        ]
-        for name, norm in ((name, norm) for name, norm in ours.items() if name in theirs):
-            same, count = _equal_directions(*(directions_file(side, step, name) for side in (target, bench)))
+        one_sided = sorted(targets.keys() ^ benches)
+        found = [Divergence(step, result.rank, name, "it has a gradient on one side only") for name in one_sided]
+        for name, norm in ((name, norm) for name, norm in targets.items() if name in benches):
+            same, count = _count_equal_directions(*(directions_file(side, step, name) for side in (target, bench)))
             equal, elements = equal + same, elements + count
             similarity = result.similarities.setdefault(name, {})[step] = same / count if count else 1.0
-            if reason := _why_it_diverges(similarity, count - same, norm, theirs[name], noise, limits):
+            if reason := _why_it_diverges(similarity, count - same, norm, benches[name], noise, limits):
                 found.append(Divergence(step, result.rank, name, reason))
         result.divergences += reversed(found)
         pooled[step] = equal / elements if elements else 1.0
@@ -114,17 +121,18 @@ def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Lim
     return result
 
 
-def _why_it_diverges(similarity: float, turned: int, ours: float, theirs: float, noise: float, limits: Limits) -> str:
-    if ours <= noise and theirs <= noise:
+def _why_it_diverges(similarity: float, flipped: int, target: float, bench: float, noise: float, limits: Limits) -> str:
+    if target <= noise and bench <= noise:
         return ""
-    is_turned = similarity < limits.similarity and turned > 1  # one element near zero is 25% of a small bias
-    reasons = [f"{1 - similarity:.1%} of its directions differ"] * is_turned
-    if not abs(ours - theirs) <= limits.norm * theirs or math.isinf(theirs):
-        reasons.append(f"its norm is {ours:.4g}, against {theirs:.4g}")
+    reasons = []
+    if similarity < limits.similarity and flipped > 1:  # one element near zero is 25% of a small bias
+        reasons.append(f"{1 - similarity:.1%} of its directions differ")
+    if not abs(target - bench) <= limits.norm * bench or math.isinf(bench):
+        reasons.append(f"its norm is {target:.4g}, against {bench:.4g}")
     return ", and ".join(reasons)
 
 
-def _norms(rank: Path, step: int) -> dict[str, float]:
+def _read_norms(rank: Path, step: int) -> dict[str, float]:
     path = summary_file(rank, step)
     norms = {}
     for line, cells in read_whole_rows(path, _COLUMNS):
@@ -140,7 +148,7 @@ def _norms(rank: Path, step: int) -> dict[str, float]:
     return norms
 
 
-def _equal_directions(target: Path, bench: Path) -> tuple[int, int]:
+def _count_equal_directions(target: Path, bench: Path) -> tuple[int, int]:
     arrays = []
     for path in (target, bench):
         try:

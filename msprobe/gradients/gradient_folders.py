@@ -1,4 +1,4 @@
-"""Where a rank's gradients lie."""
+"""The paths of the files that `grad_probe` writes for one rank."""
 
 import re
 from pathlib import Path

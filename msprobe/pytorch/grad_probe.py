@@ -32,10 +32,10 @@ class GradientProbe(TorchControl):
         self._folder: Path | None = None
 
     def start(self, models: object, token_range: object, rank_id: object, tokens: Mapping[str, int] | None) -> None:
-        """Only `monitor` begins this task."""
+        """Do nothing: `monitor` starts this task."""
 
     def step(self) -> None:
-        """An optimizer's step counts instead."""
+        """Do nothing: the optimizer's steps are counted instead."""
 
     def monitor(self, watched: object) -> None:
         if not isinstance(watched, nn.Module):
@@ -63,7 +63,7 @@ class GradientProbe(TorchControl):
         pending = [optimizer]
 
         def probing_closure() -> Any:
-            """The gradients of this step exist only once it has run."""
+            """Run the closure first, as it computes the gradients of this step."""
             loss = closure()
             if pending:
                 self._probe(pending.pop())
@@ -83,7 +83,7 @@ class GradientProbe(TorchControl):
         self.session.step_number += 1
 
     def _record(self, model: nn.Module, scale: torch.Tensor | None) -> None:
-        """A `GradScaler` leaves it to a fused optimizer to divide by `scale`."""
+        """Write this step's files. `scale` is what a `GradScaler` leaves for a fused optimizer to divide by."""
         settings, step = self.session.config.grad_probe, self.session.step_number
         if self._folder is None:
             self._folder = self.session.claim(Path(f"rank{self._rank().number or 0}"))
@@ -98,23 +98,25 @@ class GradientProbe(TorchControl):
             values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
             if not values.numel():  # another rank holds all of it
                 continue
-            rows.append([name, *map(str, _figures(values, settings))])
+            rows.append([name, *map(str, _summary_cells(values, settings))])
             if settings.grad_level != "L0":
                 (path := directions_file(self._folder, step, name)).parent.mkdir(exist_ok=True)
                 np.save(path, (values > 0).cpu().numpy())
         with replacing(summary_file(self._folder, step)) as file:
-            text = csv_text(_columns(settings), rows).replace(",'=0,", ",=0,", 1)  # our own title, and no formula
+            text = csv_text(_summary_columns(settings), rows).replace(
+                ",'=0,", ",=0,", 1
+            )  # our own title, and no formula
             file.write(text.encode("utf-8-sig"))
 
 
-def _columns(settings: GradProbe) -> list[str]:
+def _summary_columns(settings: GradProbe) -> list[str]:
     edges = ["-inf", *settings.bounds, "inf"]
     intervals = [f"({low}, {high}{')' if high == 'inf' else ']'}" for low, high in pairwise(edges)]
     own = {"L0": ["MD5"], "L1": [], "L2": [*intervals, "=0"]}[settings.grad_level]
     return [NAME, *own, "max", "min", "norm", "shape"]
 
 
-def _figures(gradient: torch.Tensor, settings: GradProbe) -> list[object]:
+def _summary_cells(gradient: torch.Tensor, settings: GradProbe) -> list[object]:
     values = gradient if gradient.dtype is torch.float64 else gradient.float()
     own: list[object] = []
     if settings.grad_level == "L0":

@@ -32,6 +32,8 @@ class Replayer:
 
     def resolve_devices(self, wanted: Sequence[str]) -> None:
         """Check that the devices work, and replay on them from now on. A bare number is an accelerator's index."""
+        if len(set(wanted)) < len(wanted):
+            raise UserError(f"the devices are {' '.join(wanted)}", remedy="name each once")
         ((_, found),) = self._pool.run("msprobe.pytorch.replay.devices:resolve_devices", [pool.Task((wanted,), 0)])
         if isinstance(found, pool.Failure):
             raise UserError(found.reason, remedy="name one such as npu:0 or cuda:1; --device cpu needs no accelerator")

@@ -19,7 +19,7 @@ from msprobe.pipeline.job import Outcome, ResultWriter, run_job
 from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
 from msprobe.report.sheets.columns import Dialect
-from msprobe.report.summary_text import screen
+from msprobe.report.summary_text import row_lines, screen
 
 if TYPE_CHECKING:
     from msprobe.gate.review import PolicyReview
@@ -46,14 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
     with junit_guard(arguments):
-        review = _policy_review(arguments.policy)
+        review = _load_policy_review(arguments.policy)
         outcome = (_compare if arguments.junit is None else _compare_for_junit)(arguments, review)
     summary = outcome.summary
     policy_notes = list(review.checker.notes()) if review else []
-    told = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
-    lines = screen(told, outcome.files, outcome.table_count > 1)
+    shown = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
+    lines = screen(shown, outcome.files, outcome.table_count > 1)
     console.show([*lines, *console.labelled("Policy", policy_notes)])
-    # Scripts written for the original's command lines go on to read the table, and must not be stopped.
+    # Scripts written for mindstudio-probe's command lines go on to read the table, and must not be stopped.
     fail_on = arguments.fail_on or ("error" if arguments.paths else "never")
     return exit_status(summary.verdict, bool(summary.incomplete), fail_on)
 
@@ -68,10 +68,11 @@ def _compare(
     def on_table(table: Table) -> None:
         keep(table)
         if logs_rows:
-            console.log_rows(table)
+            for line in row_lines(table):
+                console.echo(line)
 
     with closing(console.ProgressMeter()) as meter:
-        return run_job(request, _output(arguments), on_table, meter, review, _writer(arguments))
+        return run_job(request, _output_settings(arguments), on_table, meter, review, _writer_class(arguments))
 
 
 def _compare_for_junit(arguments: argparse.Namespace, review: "PolicyReview | None") -> Outcome:
@@ -85,7 +86,7 @@ def _compare_for_junit(arguments: argparse.Namespace, review: "PolicyReview | No
     return outcome
 
 
-def _output(arguments: argparse.Namespace) -> Output:
+def _output_settings(arguments: argparse.Namespace) -> Output:
     output = Output(user_path(arguments.output_path))
     if arguments.input_path is not None:
         return replace(output, dialect=Dialect.V8, advisor=not arguments.compare_only)
@@ -94,7 +95,7 @@ def _output(arguments: argparse.Namespace) -> Output:
     return output
 
 
-def _writer(arguments: argparse.Namespace) -> Callable[[ResultFolder, Output], ResultWriter]:
+def _writer_class(arguments: argparse.Namespace) -> Callable[[ResultFolder, Output], ResultWriter]:
     if not arguments.diff_analyze:
         return ResultFilesWriter
     from msprobe.report.first_difference import DiffAnalysis
@@ -102,7 +103,7 @@ def _writer(arguments: argparse.Namespace) -> Callable[[ResultFolder, Output], R
     return DiffAnalysis
 
 
-def _policy_review(path: str | None) -> "PolicyReview | None":
+def _load_policy_review(path: str | None) -> "PolicyReview | None":
     if path is None:
         return None
     from msprobe.config.policy import load_policy

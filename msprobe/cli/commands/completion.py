@@ -21,5 +21,5 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
                 unvisited += action.choices.values()
             elif action.choices is None and action.type is None and action.nargs != 0:
                 vars(action)["complete"] = shtab.FILE
-    console.say(shtab.complete(root, arguments.shell))
+    console.echo(shtab.complete(root, arguments.shell))
     return ExitStatus.OK

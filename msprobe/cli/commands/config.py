@@ -42,27 +42,27 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     handler, fewest, most, usage = _HANDLERS[arguments.action]
     if not fewest <= len(arguments.files) <= most or (arguments.task and arguments.action != "init"):
         raise UserError(f"wrong arguments for config {arguments.action}", f"msprobe config {arguments.action} {usage}")
-    return handler([user_path(file) for file in arguments.files], arguments.task or "statistics")
+    paths = map(user_path, arguments.files)
+    return handler(*paths, task=arguments.task) if arguments.task else handler(*paths)
 
 
-def _validate(paths: list[Path], _task: str) -> ExitStatus:
+def _validate(*paths: Path) -> ExitStatus:
     status = ExitStatus.OK
     for path in paths:
         kind, remarks = check_file(path)
         errors = sum(remark.severity is Severity.ERROR for remark in remarks)
         outcome = counted(errors, "error") if errors else f"valid, as {kind}"
-        console.say(printable(f"{path}: {outcome}"))
+        console.echo_escaped(f"{path}: {outcome}")
         for remark in remarks:
-            console.say(
-                f"  {remark.severity.value}: {printable(describe_remark(remark))}\n    try: {printable(remark.remedy)}"
-            )
+            cause = f"  {remark.severity.value}: {describe_remark(remark)}"
+            console.echo_escaped(cause, f"    try: {remark.remedy}")
         status = ExitStatus.UNUSABLE if errors else status
     return status
 
 
-def _init(paths: list[Path], task: str) -> ExitStatus:
+def _init(path: Path | None = None, task: str = "statistics") -> ExitStatus:
     text = as_json(starter_config(task))
-    for path in paths:
+    if path is not None:
         if os.path.lexists(path):
             raise UserError(f"cannot create {path}: File exists", remedy="name another file")
         try:
@@ -70,33 +70,32 @@ def _init(paths: list[Path], task: str) -> ExitStatus:
                 file.write(f"{text}\n".encode())
         except OSError as error:
             raise write_error(f"cannot create {path}", error, remedy="name another file") from None
-    console.say(printable(f"wrote {paths[0]}") if paths else text)
+    console.echo(text if path is None else printable(f"wrote {path}"))
     return ExitStatus.OK
 
 
-def _show(paths: list[Path], _task: str) -> ExitStatus:
-    console.say(as_json(_effective(paths[0])))
+def _show(path: Path) -> ExitStatus:
+    console.echo(as_json(_effective_settings(path)))
     return ExitStatus.OK
 
 
-def _schema(_paths: list[Path], _task: str) -> ExitStatus:
+def _schema() -> ExitStatus:
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}
-    console.say(json.dumps(schema, indent=2))
+    console.echo(json.dumps(schema, indent=2))
     return ExitStatus.OK
 
 
-def _diff(paths: list[Path], _task: str) -> ExitStatus:
-    a, b = paths
+def _diff(a: Path, b: Path) -> ExitStatus:
     if _is_dump(a) != _is_dump(b):
         dump, other = (a, b) if _is_dump(a) else (b, a)
         reason = "is not a dump" if os.path.exists(other) else "does not exist"
         raise UserError(f"{dump} is a dump, and {other} {reason}", remedy="name two configs, or two dumps")
-    found = _dump_differences(a, b) if _is_dump(a) else compare_settings(_effective(a), _effective(b))
-    console.say("\n".join(map(printable, found)) or "no setting differs")
+    found = _dump_differences(a, b) if _is_dump(a) else compare_settings(_effective_settings(a), _effective_settings(b))
+    console.echo("\n".join(map(printable, found)) or "no setting differs")
     return ExitStatus.FAILED if found else ExitStatus.OK
 
 
-def _effective(path: Path) -> dict[str, Any]:
+def _effective_settings(path: Path) -> dict[str, Any]:
     return check_config_file(path).require(str(path)).effective()
 
 
@@ -105,14 +104,14 @@ def _is_dump(path: Path) -> bool:
 
 
 def _dump_differences(a: Path, b: Path) -> list[str]:
-    """Rank by rank, at the first step of each."""
-    ours, theirs = _settings_by_rank(a), _settings_by_rank(b)
-    for path, side in ((a, ours), (b, theirs)):
+    """List the settings in which two dumps differ, rank by rank, at the first step of each."""
+    ranks_a, ranks_b = _settings_by_rank(a), _settings_by_rank(b)
+    for path, side in ((a, ranks_a), (b, ranks_b)):
         if not any("environment" in settings for settings in side.values()):
-            console.say(printable(f"note: {path} does not record its environment, so little can be compared"))
-    pairs = [(ours[rank], theirs[rank]) for rank in ours if rank in theirs]
+            console.echo_escaped(f"note: {path} does not record its environment, so little can be compared")
+    pairs = [(ranks_a[rank], ranks_b[rank]) for rank in ranks_a if rank in ranks_b]
     found: dict[str, None] = {}
-    for pair in pairs or [(next(iter(ours.values())), next(iter(theirs.values())))]:
+    for pair in pairs or [(next(iter(ranks_a.values())), next(iter(ranks_b.values())))]:
         shared = [key for key in pair[0] if key in pair[1]]
         found |= dict.fromkeys(compare_settings(*({key: side[key] for key in shared} for side in pair)))
     return list(found)
@@ -128,7 +127,8 @@ def _settings_by_rank(path: Path) -> dict[int | None, dict[str, Any]]:
     return settings
 
 
-_HANDLERS: dict[str, tuple[Callable[[list[Path], str], ExitStatus], int, float, str]] = {
+# For each action: its function, the fewest and the most files that it takes, and its usage.
+_HANDLERS: dict[str, tuple[Callable[..., ExitStatus], int, float, str]] = {
     "validate": (_validate, 1, float("inf"), "FILE..."),
     "init": (_init, 0, 1, "[--task T] [FILE]"),
     "show": (_show, 1, 1, "FILE"),

@@ -50,12 +50,11 @@ def convert(paths: Sequence[Path], output: Path, options: ConversionOptions, job
 def show_converted(converted: ConversionResult, output: Path, lists_files: bool = True) -> ExitStatus:
     files = converted.files
     lines = [Line("Wrote", f"{counted(len(files), 'file')} into {output}", is_path=True)]
-    lines += [
-        Line("", str(file.relative_to(output)), is_path=True) for file in files if lists_files and len(files) <= _LISTED
-    ]
-    lines += console.labelled("Note", console.abridged(converted.remarks, _LISTED), Verdict.WARNING)
+    if lists_files and len(files) <= _LISTED:
+        lines += [Line("", str(file.relative_to(output)), is_path=True) for file in files]
+    lines += console.labelled("Note", converted.remarks, Verdict.WARNING, most=_LISTED)
     causes = [error.cause for errors in converted.failures.values() for error in errors]
-    lines += console.labelled("Failed", console.abridged(causes, _LISTED), Verdict.ERROR)
+    lines += console.labelled("Failed", causes, Verdict.ERROR, most=_LISTED)
     if causes and (output / FAILURES_FILE).exists():
         lines.append(Line("", f"they are listed in {output / FAILURES_FILE}", is_path=True))
     console.show(lines)

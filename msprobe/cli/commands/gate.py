@@ -35,15 +35,14 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         policy = Policy() if arguments.policy is None else load_policy(user_path(arguments.policy))
         gated = gate_results([user_path(path) for path in arguments.results], policy)
         if arguments.junit is not None:
-            write_junit(
-                user_path(arguments.junit), gated.suites, junit_level(arguments), [*gated.policy_notes, *gated.notes]
-            )
+            notes = [*gated.policy_notes, *gated.notes]
+            write_junit(user_path(arguments.junit), gated.suites, junit_level(arguments), notes)
     verdict = worst(suite.verdict for suite in gated.suites)
-    console.show(_screen(gated, verdict))
+    console.show(_summary_lines(gated, verdict))
     return exit_status(verdict, any(suite.is_incomplete for suite in gated.suites), arguments.fail_on or "error")
 
 
-def _screen(gated: Gated, verdict: Verdict) -> Iterator[Line]:
+def _summary_lines(gated: Gated, verdict: Verdict) -> Iterator[Line]:
     *tables, run = gated.suites
     is_incomplete = any(suite.is_incomplete for suite in gated.suites)
     headline = "the comparison is incomplete" if is_incomplete else _HEADLINES[verdict]
@@ -52,13 +51,13 @@ def _screen(gated: Gated, verdict: Verdict) -> Iterator[Line]:
     yield Line("Verdict", f"{verdict}: {headline}", verdict)
     rows = verdict_counts_text(sum((table.rows for table in tables), Counter[Verdict]())) or "none"
     yield Line("Rows", rows + (f", in {len(tables):,} tables" if len(tables) > 1 else ""))
-    for label, level, limit in (("Errors", Verdict.ERROR, 5), ("Warnings", Verdict.WARNING, 3)):
+    for label, level, limit in (("Errors", Verdict.ERROR, 6), ("Warnings", Verdict.WARNING, 4)):
         texts = [
             (f"{suite.name}: " if len(tables) > 1 and suite is not run else "") + f"{case.name}: {case.reason}"
             for suite in (run, *tables)
             for case in suite.cases
             if case.verdict is level
         ]
-        yield from console.labelled(label, console.abridged(texts, limit + 1), level)
+        yield from console.labelled(label, texts, level, most=limit)
     yield from console.labelled("Policy", gated.policy_notes)
     yield from console.labelled("Note", gated.notes)

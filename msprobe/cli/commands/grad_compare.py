@@ -7,7 +7,7 @@ from msprobe.cli.options.argument_types import tolerance
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import user_path
-from msprobe.gradients.comparison import MIN_SIMILARITY, NORM_TOLERANCE, Limits, compare_runs
+from msprobe.gradients.comparison import MIN_SIMILARITY, NORM_TOLERANCE, Limits, compare_runs, divergences_by_step
 from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
 from msprobe.report.summary_text import Line
 
@@ -31,20 +31,16 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     limits = Limits(arguments.min_similarity, arguments.norm_tolerance)
     comparisons, unmatched = compare_runs(user_path(arguments.target), user_path(arguments.bench), limits)
     files = write_comparisons(comparisons, user_path(arguments.output_path), can_plot() and not arguments.no_plots)
-    found = sorted((divergence for own in comparisons for divergence in own.divergences), key=lambda d: d.step)
+    found = divergences_by_step(comparisons)
     if found:
         verdict = f"error: the gradients diverge at step {found[0].step}"
     else:
         verdict = "error: the comparison is incomplete" if unmatched else "pass: no gradient diverges"
     others = [str(divergence) for divergence in found[1:] if divergence.step == found[0].step]
-    console.show(
-        [
-            Line("Verdict", verdict, Verdict.ERROR if found or unmatched else Verdict.PASS),
-            *console.labelled("First", map(str, found[:1])),
-            *console.labelled("Then", console.abridged(others, _LISTED)),
-            *console.labelled("Incomplete", console.abridged(unmatched, _LISTED), Verdict.ERROR),
-            *console.labelled("Note", [] if can_plot() or arguments.no_plots else [NO_PLOTS]),
-            *console.file_lines(files),
-        ]
-    )
+    lines = [Line("Verdict", verdict, Verdict.ERROR if found or unmatched else Verdict.PASS)]
+    lines += console.labelled("First", map(str, found[:1])) + console.labelled("Then", others, most=_LISTED)
+    lines += console.labelled("Incomplete", unmatched, Verdict.ERROR, most=_LISTED)
+    if not (can_plot() or arguments.no_plots):
+        lines.append(Line("Note", NO_PLOTS))
+    console.show(lines + console.file_lines(files))
     return ExitStatus.FAILED if found or unmatched else ExitStatus.OK

@@ -20,11 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> ExitStatus:
     choice = load_merge_choice(user_path(arguments.config_path))
     merged = merge_results(user_path(arguments.input_dir), user_path(arguments.output_dir), choice)
-    console.show(
-        [
-            Line("Rows", f"{merged.rows:,}, from {merged.ranks:,} ranks"),
-            *console.labelled("Note", [f'no row has "{api}" in its name' for api in merged.unused]),
-            Line("Files", str(merged.file), is_path=True),
-        ]
-    )
+    notes = console.labelled("Note", [f'no row has "{api}" in its name' for api in merged.unused])
+    rows = Line("Rows", f"{merged.rows:,}, from {merged.ranks:,} ranks")
+    console.show([rows, *notes, *console.file_lines([merged.file])])
     return ExitStatus.OK

@@ -2,30 +2,23 @@
 
 import argparse
 import time
-from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
 
 from msprobe.cli import console
-from msprobe.cli.commands import convert, msaccucmp_compare, overflow
+from msprobe.cli.commands import convert, overflow
+from msprobe.cli.commands import msaccucmp_compare as compare
 from msprobe.cli.parsers import as_sentence
 from msprobe.cli.status import ExitStatus
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.reading import user_path
 
 
-class OldStatus(IntEnum):
-    """Callers of the old script take 2 for a success, so msprobe's own statuses will not do here."""
+class MsaccucmpStatus(IntEnum):
+    """The exit statuses of CANN's script. Its callers take 2 for a success, so `ExitStatus` cannot be used."""
 
     OK = 0
     PARAMETER = 6
     BAD_DUMP = 11
-
-
-class _Action(NamedTuple):
-    about: str
-    add_arguments: Callable[[argparse.ArgumentParser], None]
-    run: Callable[[argparse.Namespace], ExitStatus]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "read or the comparison is incomplete; 3 when msprobe itself failed."
     )
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    for name, action in _ACTIONS.items():
-        action.add_arguments(actions.add_parser(name, help=action.about, description=as_sentence(action.about)))
+    for name, (about, add_own_arguments, _) in _ACTIONS.items():
+        add_own_arguments(actions.add_parser(name, help=about, description=as_sentence(about)))
 
 
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
@@ -45,12 +38,13 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         is_lenient = words[:1] == ["dump_data_conversion"]  # that script ignores what it does not know
         arguments = parser.parse_known_args(words or ["-h"])[0] if is_lenient else parser.parse_args(words or ["-h"])
     except SystemExit as usage:
-        return OldStatus.PARAMETER if usage.code else OldStatus.OK
+        return MsaccucmpStatus.PARAMETER if usage.code else MsaccucmpStatus.OK
+    *_, run = _ACTIONS[arguments.action]
     try:
-        return OldStatus.BAD_DUMP if _ACTIONS[arguments.action].run(arguments) else OldStatus.OK
+        return MsaccucmpStatus.BAD_DUMP if run(arguments) else MsaccucmpStatus.OK
     except UserError as error:
-        console.complain(error)
-        return OldStatus.BAD_DUMP if isinstance(error, TensorFileError) else OldStatus.PARAMETER
+        console.echo_error(error)
+        return MsaccucmpStatus.BAD_DUMP if isinstance(error, TensorFileError) else MsaccucmpStatus.PARAMETER
 
 
 def _add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,24 +58,19 @@ def _add_conversion_arguments(parser: argparse.ArgumentParser) -> None:
 def _convert_data(arguments: argparse.Namespace) -> ExitStatus:
     from msprobe.ascend.convert.dump_data_conversion import convert_dump_data
 
-    console.say("dump_data_conversion is deprecated: msprobe convert reads dumps, and compare takes .npy files")
+    console.echo("dump_data_conversion is deprecated: msprobe convert reads dumps, and compare takes .npy files")
     start, output = time.monotonic(), user_path(arguments.output)
     converted = convert_dump_data(user_path(arguments.input), output, arguments.type, arguments.target == "numpy")
     status = convert.show_converted(converted, output)
-    console.say(f"it took {time.monotonic() - start:.2f} seconds")
+    console.echo(f"it took {time.monotonic() - start:.2f} seconds")
     return status
 
 
+# For each action: what it does, the function that adds its arguments, and the function that runs it.
 _ACTIONS = {
-    "compare": _Action(
-        "compare a device's dumps with ground truth or other dumps",
-        msaccucmp_compare.add_arguments,
-        msaccucmp_compare.run,
-    ),
-    "convert": _Action("turn dumps into .npy, .pt or .bin files", convert.add_arguments, convert.run),
-    "file_compare": _Action(
-        "compare two .npy files", msaccucmp_compare.add_file_arguments, msaccucmp_compare.run_files
-    ),
-    "overflow": _Action("show the operators that overflowed", overflow.add_arguments, overflow.run),
-    "dump_data_conversion": _Action("the deprecated script of that name", _add_conversion_arguments, _convert_data),
+    "compare": ("compare a device's dumps with ground truth or other dumps", compare.add_arguments, compare.run),
+    "convert": ("turn dumps into .npy, .pt or .bin files", convert.add_arguments, convert.run),
+    "file_compare": ("compare two .npy files", compare.add_file_arguments, compare.run_files),
+    "overflow": ("show the operators that overflowed", overflow.add_arguments, overflow.run),
+    "dump_data_conversion": ("the deprecated script of that name", _add_conversion_arguments, _convert_data),
 }

@@ -18,7 +18,7 @@ from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import ResultFolder, replacing, writing_into
 from msprobe.core.files.reading import optional_path, user_path
 from msprobe.core.text import printable
-from msprobe.pipeline.job import Outcome, run_job
+from msprobe.pipeline.job import run_job
 from msprobe.report.result_names import Output, file_stem
 from msprobe.report.summary_text import Line, screen
 
@@ -63,27 +63,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
-    request, folder = _request(arguments, _options(arguments)), user_path(arguments.output)
+    request, folder = _read_request(arguments, _read_options(arguments)), user_path(arguments.output)
     if arguments.op_name is not None:
-        return _detail(request, arguments, folder)
+        return _run_detail(request, arguments, folder)
     if chosen_slot(arguments):
         raise UserError("a tensor was chosen without its operator", remedy="add -op OPERATOR")
     if arguments.mapping:
-        return _mapping(request, folder)
+        return _run_mapping(request, folder)
     tables: list[Table] = []
-    outcome = compare_operators(request, folder, tables)
+    status = compare_operators(request, folder, tables)
     if request.target.is_file():
-        console.say("\n".join(_metric_lines(tables)))
+        console.echo("\n".join(_metric_lines(tables)))
     if arguments.advisor:
         text = "".join(map(advice_text, tables))
         with writing_into(folder), replacing(folder / "advisor_summary.txt") as file:
             file.write(text.encode())
-        console.say(text.rstrip())
-    return _status(outcome)
+        console.echo(text.rstrip())
+    return status
 
 
 def run_files(arguments: argparse.Namespace) -> ExitStatus:
-    request = _request(arguments, NetworkOptions(metrics=_FILE_METRICS))
+    request = _read_request(arguments, NetworkOptions(metrics=_FILE_METRICS))
     if not all(path.suffix.lower() == ".npy" for path in (request.target, request.bench)):
         raise UserError("file_compare takes two .npy files", remedy="for dumps and folders, use msaccucmp compare")
     tables: list[Table] = []
@@ -93,23 +93,24 @@ def run_files(arguments: argparse.Namespace) -> ExitStatus:
         raise TensorFileError(causes[0], remedy="name two sound files with equally many elements")
     with ResultFolder(user_path(arguments.output)) as results:
         final = results.write("file_result", "txt", "".join(f"{line}\n" for line in lines))
-    console.say("\n".join(lines))
+    console.echo("\n".join(lines))
     console.show(screen(outcome.summary, [final], False))
-    return _status(outcome)
+    return ExitStatus.FAILED if outcome.summary.incomplete else ExitStatus.OK
 
 
-def compare_operators(request: OperatorRequest, folder: Path, tables: list[Table]) -> Outcome:
+def compare_operators(request: OperatorRequest, folder: Path, tables: list[Table]) -> ExitStatus:
+    """Compare, write and show the results, and add each result table to `tables`."""
     with closing(console.ProgressMeter()) as meter:
         outcome = run_job(request, Output(folder, excel=False), tables.append, meter)
     console.show(screen(outcome.summary, outcome.files, outcome.table_count > 1))
-    return outcome
+    return ExitStatus.FAILED if outcome.summary.incomplete else ExitStatus.OK
 
 
-def _request(arguments: argparse.Namespace, options: NetworkOptions) -> OperatorRequest:
+def _read_request(arguments: argparse.Namespace, options: NetworkOptions) -> OperatorRequest:
     return OperatorRequest(user_path(arguments.my_dump_path), user_path(arguments.golden_dump_path), network=options)
 
 
-def _options(arguments: argparse.Namespace) -> NetworkOptions:
+def _read_options(arguments: argparse.Namespace) -> NetworkOptions:
     scripts = optional_path(arguments.custom_script_path)
     custom = metric_options.custom_metrics(scripts, arguments.algorithm_options)
     selects = None if arguments.range is None else metric_options.operator_range(arguments.range)
@@ -127,15 +128,15 @@ def _options(arguments: argparse.Namespace) -> NetworkOptions:
     )
 
 
-def _unmeasured(request: OperatorRequest) -> list[Table]:
+def _pair_without_measuring(request: OperatorRequest) -> list[Table]:
     from msprobe.ascend.compare.network_pairing import NetworkPairing
 
     pairing = NetworkPairing(request)
     return [pairing.pair_calls(pair).table for pair in pairing.plan.pairs]
 
 
-def _mapping(request: OperatorRequest, folder: Path) -> ExitStatus:
-    tables = _unmeasured(request)
+def _run_mapping(request: OperatorRequest, folder: Path) -> ExitStatus:
+    tables = _pair_without_measuring(request)
     with ResultFolder(folder) as results:
         for table in tables:
             results.write(file_stem(table.place, "mapping"), "csv", mapping_text(table))
@@ -143,30 +144,25 @@ def _mapping(request: OperatorRequest, folder: Path) -> ExitStatus:
     return ExitStatus.OK
 
 
-def _detail(request: OperatorRequest, arguments: argparse.Namespace, folder: Path) -> ExitStatus:
+def _run_detail(request: OperatorRequest, arguments: argparse.Namespace, folder: Path) -> ExitStatus:
     from msprobe.ascend.report.operator_detail import DetailRequest, write_detail
 
-    table, *others = _unmeasured(request)
+    table, *others = _pair_without_measuring(request)
     if others:
         raise UserError(f"{request.target} holds several devices or models", remedy="with -op, name one step's folder")
     rows_per_file = None if arguments.ignore_single_op_result else arguments.max_line
     wanted = DetailRequest(arguments.op_name, chosen_slot(arguments) or "output.0", arguments.topn, rows_per_file)
     files, tops = write_detail(table, wanted, folder)
     for kind, lines in tops.items():
-        console.say(f"The largest {kind} errors")
-        console.say(console.as_columns([line.replace("\t", "").split(",") for line in lines]))
-    console.show(
-        [Line("Files", f"{len(files)} files in {folder}, and", is_path=True), Line("", str(files[-1]), is_path=True)]
-    )
+        console.echo(f"The largest {kind} errors")
+        console.echo(console.format_columns([line.replace("\t", "").split(",") for line in lines]))
+    count = Line("Files", f"{len(files)} files in {folder}, and", is_path=True)
+    console.show([count, Line("", str(files[-1]), is_path=True)])
     return ExitStatus.OK
 
 
 def _metric_lines(tables: list[Table]) -> Iterator[str]:
     rows = [row for table in tables for row in table.rows() if row.metrics]
     for row in rows:
-        lead = f"{row.target.name} " if len(rows) > 1 else ""
-        yield from (printable(f"{lead}{name}: {metric_cell(metric)}") for name, metric in (row.metrics or {}).items())
-
-
-def _status(outcome: Outcome) -> ExitStatus:
-    return ExitStatus.FAILED if outcome.summary.incomplete else ExitStatus.OK
+        prefix = f"{row.target.name} " if len(rows) > 1 else ""
+        yield from (printable(f"{prefix}{name}: {metric_cell(metric)}") for name, metric in (row.metrics or {}).items())

@@ -7,7 +7,6 @@ from msprobe.cli.options.argument_types import positive
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import user_path
-from msprobe.core.text import printable
 from msprobe.report.summary_text import Line
 
 
@@ -23,9 +22,9 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     from msprobe.ascend.convert.overflow_summary import summarize_overflows
 
     summary = summarize_overflows(user_path(arguments.dump_path), user_path(arguments.output), arguments.top_n)
-    console.say("\n".join(map(printable, summary.lines)))
+    console.echo_escaped(*summary.lines)
     lines = console.labelled("Incomplete", summary.problems, Verdict.ERROR)
     if summary.unseen:
         lines.append(Line("Note", f"{summary.unseen:,} more came later; -n shows them"))
-    console.show([*lines, Line("Files", str(summary.file), is_path=True)])
+    console.show([*lines, *console.file_lines([summary.file])])
     return ExitStatus.FAILED if summary.problems else ExitStatus.OK

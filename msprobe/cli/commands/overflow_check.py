@@ -1,4 +1,4 @@
-"""`msprobe overflow_check`, which 8.x calls `nan_analyze`."""
+"""`msprobe overflow_check`, which mindstudio-probe 8.x calls `nan_analyze`."""
 
 import argparse
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("path", nargs="?", metavar="DUMP", help="a dump root, step folder, rank folder or dump.json")
-    add("-i", "--input_path", metavar="DUMP", help="the same, as the original spells it")
+    add("-i", "--input_path", metavar="DUMP", help="the same, as mindstudio-probe spells it")
     add("-o", "--output_path", nargs="?", default="output", const="output", metavar="OUT", help="default: ./output")
     add_fail_on(parser, default="error, and never with -i")
 
@@ -37,13 +37,13 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         raise UserError("overflow_check needs one dump", remedy="msprobe overflow_check -i DUMP")
     report = find_anomalies(user_path(paths[0]))
     file = write_anomalies(report.anomalies, user_path(arguments.output_path)) if report.anomalies else None
-    verdict, headline = _verdict(report)
-    console.show([Line("Verdict", f"{verdict}: {headline}", verdict), *_details(report, file)])
+    verdict, headline = _verdict_and_headline(report)
+    console.show([Line("Verdict", f"{verdict}: {headline}", verdict), *_detail_lines(report, file)])
     fail_on = arguments.fail_on or ("never" if arguments.path is None else "error")
     return exit_status(verdict, bool(report.incomplete), fail_on)
 
 
-def _verdict(report: OverflowReport) -> tuple[Verdict, str]:
+def _verdict_and_headline(report: OverflowReport) -> tuple[Verdict, str]:
     if not all(anomaly.is_minus_inf for anomaly in report.anomalies):
         return Verdict.ERROR, "the run has NaN or infinities"
     if report.incomplete:
@@ -60,12 +60,12 @@ def _verdict(report: OverflowReport) -> tuple[Verdict, str]:
     return Verdict.PASS, f"no NaN or overflow in {report.checked:,} tensors"
 
 
-def _details(report: OverflowReport, file: Path | None) -> Iterator[Line]:
+def _detail_lines(report: OverflowReport, file: Path | None) -> Iterator[Line]:
     for index, anomaly in enumerate(report.anomalies[:_LISTED]):
         yield from _anomaly_lines("Also" if index else "Suspect", anomaly)
     if len(report.anomalies) > _LISTED:
         yield Line("Also", f"{len(report.anomalies) - _LISTED:,} more, in the file")
-    yield from console.labelled("Incomplete", console.abridged(report.incomplete, _LISTED), Verdict.ERROR)
+    yield from console.labelled("Incomplete", report.incomplete, Verdict.ERROR, most=_LISTED)
     if report.has_masks:
         yield Line("Note", "infinities that a call was asked to fill in, and -inf among the inputs, count as masks")
     if file:

@@ -1,4 +1,4 @@
-"""`msprobe parse`: the shell, one of its commands alone, or the converter of the original's 26.x."""
+"""`msprobe parse`: the shell, one of its commands alone, or the converter of mindstudio-probe 26.x."""
 
 import argparse
 
@@ -10,7 +10,7 @@ _FORMS = ("", " COMMAND [options]", " -d PATH [-t TYPE] [-o OUT]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """For completion alone. Each of the three forms has a parser of its own."""
+    """Describe all three forms in one parser. Only shell completion uses it: `main` parses each form separately."""
     _add_converter_arguments(parser)
     commands = parser.add_subparsers(prog=parser.prog)
     for name, (_, about) in COMMANDS.items():
@@ -45,6 +45,5 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     from msprobe.ascend.convert.conversion_options import ConversionOptions
     from msprobe.cli.commands.convert import convert
 
-    return convert(
-        [user_path(arguments.dump_path)], user_path(arguments.output_path), ConversionOptions(arguments.type)
-    )
+    source, output = user_path(arguments.dump_path), user_path(arguments.output_path)
+    return convert([source], output, ConversionOptions(arguments.type))

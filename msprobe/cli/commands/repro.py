@@ -37,13 +37,8 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         )
     from msprobe.pytorch.replay.repro_script import SCRIPT, TENSORS, write_repro
 
-    folder, recorded_on = (
-        user_path(arguments.output_path),
-        str((dump.environment or {}).get("device")).partition(":")[0],
-    )
-    is_real = write_repro(
-        *by_name[arguments.call], recorded_on if recorded_on in ("npu", "cuda", "xpu") else "cpu", folder
-    )
+    folder, device = user_path(arguments.output_path), str((dump.environment or {}).get("device")).partition(":")[0]
+    is_real = write_repro(*by_name[arguments.call], device if device in ("npu", "cuda", "xpu") else "cpu", folder)
     notes = [] if is_real else ["the dump holds no tensors, so the inputs are made up, and may not show the fault"]
     notes += filter(None, [find_dumps(dump.path).describe_staleness()])
     command = Line("Run", f"python {shlex.quote(str(folder / SCRIPT))} DEVICE", is_path=True)

@@ -1,15 +1,14 @@
-"""`msprobe run_overflow_check`: is a call's NaN or infinity the device's doing, or that of its inputs and its dtype?"""
+"""`msprobe run_overflow_check`: does the device cause a call's NaN or infinity, or do its inputs and its dtype?"""
 
 import argparse
 
 from msprobe.cli import console
-from msprobe.cli.commands.run_ut import add_device_arguments, distinct, read_api_calls
+from msprobe.cli.commands.run_ut import add_device_arguments, read_api_calls
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.diagnosis.nonfinite.kinds import kinds_of_numbers
 from msprobe.replay.outcomes import CallCheck, ReplayOptions, Status
 from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
-from msprobe.replay.run_ut.check_dump import CheckTotals
 from msprobe.replay.workers import Replayer
 from msprobe.report.summary_text import Line
 
@@ -20,17 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
-    totals = CheckTotals()
-    calls = read_api_calls(arguments, totals)
+    calls, incomplete = read_api_calls(arguments)
     with Replayer(ReplayOptions(uses_jit=arguments.jit_compile), len(arguments.device), arguments.timeout) as replayer:
-        replayer.resolve_devices(distinct(arguments.device))
-        lines = list(filter(None, map(_line, calls, replayer.check(calls))))
-    lines += console.labelled("Incomplete", totals.incomplete, Verdict.ERROR)
+        replayer.resolve_devices(arguments.device)
+        lines = list(filter(None, map(_overflow_line, calls, replayer.check(calls))))
+    lines += console.labelled("Incomplete", incomplete, Verdict.ERROR)
     console.show(lines or [Line("Verdict", f"none of the {len(calls):,} calls gives NaN or an infinity", Verdict.PASS)])
     return ExitStatus.FAILED if any(line.tone is Verdict.ERROR for line in lines) else ExitStatus.OK
 
 
-def _line(call: RecordedCall, check: CallCheck) -> Line | None:
+def _overflow_line(call: RecordedCall, check: CallCheck) -> Line | None:
     results = [call.forward.get("output"), (call.backward or {}).get("output")]
     extremes = [leaf.get(key) for _, leaf in tensor_leaves(results) for key in ("Max", "Min")]
     was_nonfinite = bool(kinds_of_numbers(extremes))

@@ -1,4 +1,4 @@
-"""`msprobe run_ut`, which 26.x calls `acc_check`, and `multi_run_ut`."""
+"""`msprobe run_ut`, which mindstudio-probe 26.x calls `acc_check`, and `multi_run_ut`."""
 
 import argparse
 import time
@@ -41,26 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser, workers: int | None = 1) -> N
     add_device_arguments(parser)
     add = parser.add_argument
     add("-o", "--out_path", "--output_path", default=".", metavar="OUT", help="default: the working folder")
-    add(
-        "-config",
-        "--config_path",
-        metavar="FILE",
-        help="a config.json with white and black lists, or for online checks",
-    )
-    add(
-        "-f", "--filter_api", action="store_true", help="leave out calls that differ from an earlier one only in values"
-    )
+    add("-config", "--config_path", metavar="FILE", help="a config.json: white and black lists, or an online check")
+    add("-f", "--filter_api", action="store_true", help="leave out calls that repeat an earlier one with other values")
     add("-save_error_data", action="store_true", help="save the tensors of calls that do not pass")
     add("-csv_path", "--result_csv_path", metavar="FILE", help="resume this result file")
-    add(
-        "-n",
-        "--num_splits",
-        "--jobs",
-        type=positive,
-        default=workers,
-        metavar="N",
-        help=f"worker processes, up to {_MAX_WORKERS}",
-    )
+    about = f"worker processes, up to {_MAX_WORKERS}"
+    add("-n", "--num_splits", "--jobs", type=positive, default=workers, metavar="N", help=about)
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
@@ -68,40 +54,36 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     if (arguments.num_splits or 1) > _MAX_WORKERS:
         raise UserError(f"-n is {arguments.num_splits}", remedy=f"ask for up to {_MAX_WORKERS} workers")
     errors = user_path(settings.error_data_path or ".") / f"ut_error_data{time.strftime('%Y%m%d%H%M%S')}"
-    task = ReplayOptions(
-        uses_jit=arguments.jit_compile,
-        with_columns=True,
-        error_folder=str(errors) if arguments.save_error_data else None,
-    )
-    api_filter, totals = ApiFilter(settings.white_list, settings.black_list), CheckTotals()
+    error_folder = str(errors) if arguments.save_error_data else None
+    options = ReplayOptions(uses_jit=arguments.jit_compile, with_columns=True, error_folder=error_folder)
+    api_filter = ApiFilter(settings.white_list, settings.black_list)
     jobs = arguments.num_splits and max(arguments.num_splits, len(arguments.device))
-    with Replayer(task, jobs, arguments.timeout) as replayer:
+    with Replayer(options, jobs, arguments.timeout) as replayer:
         if settings.is_online:
             from msprobe.capture.log_setup import show_messages
             from msprobe.replay.online.receiver import Receiver
 
             show_messages()
             return show_totals(*Receiver(settings, api_filter, replayer, user_path(arguments.out_path)).run())
-        calls, notes = read_api_calls(arguments, totals), []
-        used = {call.api for call in calls}
-        notes += [
-            f'the dump has no call of "{api}"'
-            for api in (*api_filter.white_list, *api_filter.black_list)
-            if api not in used
-        ]
+        calls, incomplete = read_api_calls(arguments)
+        totals, used = CheckTotals(incomplete=incomplete), {call.api for call in calls}
+        listed = (*settings.white_list, *settings.black_list)
+        notes = [f'the dump has no call of "{api}"' for api in listed if api not in used]
         if arguments.filter_api:
             repeats, calls = len(calls), without_repeats(calls)
             notes.append(f"{repeats - len(calls):,} calls repeat an earlier one, and were left out")
-        replayer.resolve_devices(distinct(arguments.device))
-        tables, calls = _tables(arguments, calls, totals)
+        replayer.resolve_devices(arguments.device)
+        tables, calls = _open_tables(arguments, calls, totals)
         with tables.failing_until_done(), closing(console.ProgressMeter(verb="replaying", unit="calls")) as meter:
             check_calls(calls, api_filter, replayer, tables, totals, lambda done: meter("", done, len(calls)))
             for reason in totals.incomplete:
                 tables.mark_incomplete(reason)
-    return show_totals(totals, [tables.result, tables.details, *[errors] * errors.exists()], notes)
+    files = [tables.result, tables.details]
+    return show_totals(totals, [*files, errors] if errors.exists() else files, notes)
 
 
-def read_api_calls(arguments: argparse.Namespace, totals: CheckTotals) -> list[RecordedCall]:
+def read_api_calls(arguments: argparse.Namespace) -> tuple[list[RecordedCall], list[str]]:
+    """Return the calls of the dump, and the reasons for which it is incomplete."""
     if arguments.api_info_file is None:
         raise UserError("there is no dump to replay", remedy="add -api_info dump.json")
     dump, calls = read_calls(find_single_dump(user_path(arguments.api_info_file)))
@@ -109,47 +91,35 @@ def read_api_calls(arguments: argparse.Namespace, totals: CheckTotals) -> list[R
         raise UserError(dump.damage, remedy="copy the dump again, or record it again")
     if not calls:
         raise UserError(f"{dump.path} holds no API call", remedy="record at level L1 or mix")
-    totals.incomplete += filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()])
-    return calls
-
-
-def distinct(devices: list[str]) -> list[str]:
-    if len(set(devices)) < len(devices):
-        raise UserError(f"the devices are {' '.join(devices)}", remedy="name each once")
-    return devices
+    return calls, list(filter(None, [dump.damage, find_dumps(dump.path).describe_staleness()]))
 
 
 def show_totals(totals: CheckTotals, files: Sequence[Path], notes: Sequence[str] = ()) -> ExitStatus:
-    counts, failed = totals.statuses, totals.statuses[Status.ERROR]
-    if failed or totals.incomplete or counts.total() == counts[Status.SKIP]:
-        wrong = f"{counted(failed, 'call is', 'calls are')} wrong"
-        tone, headline = (
-            Verdict.ERROR,
-            wrong if failed else "the check is incomplete" if totals.incomplete else "nothing was checked",
-        )
-    else:
-        is_whole = not (totals.skips or counts[Status.SKIP] or counts[Status.WARNING])
-        tone = Verdict.PASS if is_whole else Verdict.WARNING
-        headline = "every call is right" if is_whole else "no call is wrong, but some were skipped or overflow"
-    lines = [Line("Verdict", f"{tone}: {headline}", tone)]
-    lines.append(
-        Line("Calls", ", ".join(f"{counts[status]:,} {status}" for status in Status if counts[status]) or "none")
-    )
-    lines += console.labelled(
-        "Wrong", console.abridged([f"{name}: {why}" for name, why in totals.failures], _LISTED), Verdict.ERROR
-    )
-    lines += console.labelled(
-        "Skipped", console.abridged([f"{n:,}: {why}" for why, n in totals.skips.most_common()], _LISTED)
-    )
-    lines += [*console.labelled("Incomplete", totals.incomplete, Verdict.ERROR), *console.labelled("Note", notes)]
+    tone, headline = _verdict_and_headline(totals)
+    counts = ", ".join(f"{totals.statuses[status]:,} {status}" for status in Status if totals.statuses[status])
+    lines = [Line("Verdict", f"{tone}: {headline}", tone), Line("Calls", counts or "none")]
+    lines += console.labelled("Wrong", (f"{name}: {why}" for name, why in totals.failures), Verdict.ERROR, most=_LISTED)
+    lines += console.labelled("Skipped", (f"{n:,}: {why}" for why, n in totals.skips.most_common()), most=_LISTED)
+    lines += console.labelled("Incomplete", totals.incomplete, Verdict.ERROR) + console.labelled("Note", notes)
     console.show([*lines, *console.file_lines(files)])
     return ExitStatus.FAILED if tone is Verdict.ERROR else ExitStatus.OK
 
 
-def _tables(
+def _verdict_and_headline(totals: CheckTotals) -> tuple[Verdict, str]:
+    counts = totals.statuses
+    if counts[Status.ERROR]:
+        return Verdict.ERROR, f"{counted(counts[Status.ERROR], 'call is', 'calls are')} wrong"
+    if totals.incomplete or counts.total() == counts[Status.SKIP]:
+        return Verdict.ERROR, "the check is incomplete" if totals.incomplete else "nothing was checked"
+    if totals.skips or counts[Status.SKIP] or counts[Status.WARNING]:
+        return Verdict.WARNING, "no call is wrong, but some were skipped or overflow"
+    return Verdict.PASS, "every call is right"
+
+
+def _open_tables(
     arguments: argparse.Namespace, calls: list[RecordedCall], totals: CheckTotals
 ) -> tuple[CheckTables, list[RecordedCall]]:
-    """With the calls that they still lack."""
+    """Create or resume the result files, and return them with the calls that are still to be checked."""
     if arguments.result_csv_path is None:
         return CheckTables.create(user_path(arguments.out_path)), calls
     tables, done = CheckTables.resume(user_path(arguments.result_csv_path))

@@ -1,4 +1,4 @@
-"""The options of `msprobe compare` that say what to compare, in the original's two spellings and our own."""
+"""The options of `msprobe compare` that say what to compare, including both spellings of mindstudio-probe."""
 
 import argparse
 from pathlib import Path
@@ -22,8 +22,8 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-i", "--input_path", metavar="FILE", help="an input.json with npu_path and bench_path")
     add("-tp", "--target_path", metavar="TARGET", help="the run under test")
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
-    add("--rank", type=_numbers, metavar="LIST", help="only these ranks, such as 0,2,4-7")
-    add("--step", type=_numbers, metavar="LIST", help="only these steps")
+    add("--rank", type=_number_list, metavar="LIST", help="only these ranks, such as 0,2,4-7")
+    add("--step", type=_number_list, metavar="LIST", help="only these steps")
     add("--replay", action="store_true", help="compute the suspects again in float64; with TARGET alone, every call")
     add("-m", "--mode", choices=("auto", "offline_data"), help="offline_data: Ascend operator dumps")
 
@@ -32,9 +32,8 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-qfr", "--quant_fusion_rule_file", metavar="FILE", help="the quantiser's graph")
     add("-cfr", "--close_fusion_rule_file", metavar="FILE", help="the bench's graph, built with fusion off")
 
-    add = parser.add_argument_group(
-        "matching, where names differ (YAML files, with the target on the left)"
-    ).add_argument
+    group = parser.add_argument_group("matching, where names differ (YAML files, with the target on the left)")
+    add = group.add_argument
     optional: dict[str, Any] = {"nargs": "?", "const": True, "metavar": "FILE"}
     add("-am", "--api_mapping", **optional, help="APIs and their arguments; the built-in table is always on")
     add("-cm", "--cell_mapping", **optional, help="modules, by PATH.Class")
@@ -46,19 +45,15 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=int, metavar="N", help="worker processes (default: one for each usable CPU)")
     add("--scheduler", metavar="ADDRESS", help="measure on this Dask cluster; also takes its scheduler file")
     add("--resume", action="store_true", help="go on from what a stopped comparison into OUT had measured")
-    add(
-        "--timeout",
-        type=float,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="give up on a tensor pair after this long, plus as long again per GB (default: %(default).0f)",
-    )
+    about = "give up on a tensor pair after this long, plus as long again per GB (default: %(default).0f)"
+    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=about)
 
 
 def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
-    """The request, and whether each row is to be logged."""
+    """Return the request, and whether each row is to be logged."""
     given = _read_input(arguments)
     rules = arguments.fusion_rule_file, arguments.quant_fusion_rule_file, arguments.close_fusion_rule_file
+    mappings = arguments.api_mapping, arguments.cell_mapping, arguments.data_mapping, arguments.layer_mapping
     request = Request(
         given.target,
         given.bench,
@@ -67,38 +62,29 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
         stack=given.stack,
         jobs=arguments.jobs,
         timeout=arguments.timeout,
-        matching=load_matching(
-            arguments.fuzzy_match,
-            arguments.api_mapping,
-            arguments.cell_mapping,
-            arguments.data_mapping,
-            arguments.layer_mapping,
-            given.common,
-            given.map_dict,
-        ),
+        matching=load_matching(arguments.fuzzy_match, *mappings, given.common, given.map_dict),
         scheduler=arguments.scheduler,
         resumes=arguments.resume,
         replays=arguments.replay,
-        has_bench=not _is_alone(arguments),
+        has_bench=not _replays_one_dump(arguments),
     )
     request = with_operator_options(request, rules, is_asked_for=arguments.mode == "offline_data")
     return request, arguments.is_print_compare_log or given.log_rows
 
 
-def _is_alone(arguments: argparse.Namespace) -> bool:
+def _replays_one_dump(arguments: argparse.Namespace) -> bool:
     targets = len(arguments.paths) + (arguments.target_path is not None)
     return bool(arguments.replay and targets == 1 and arguments.golden_path is arguments.input_path is None)
 
 
 def _read_input(arguments: argparse.Namespace) -> CompareInput:
-    if _is_alone(arguments):
-        target = user_path(arguments.paths[0] if arguments.paths else arguments.target_path)
-        return CompareInput(target, target, None, False, None, None)
     flagged = [path for path in (arguments.target_path, arguments.golden_path) if path is not None]
     paths = [*arguments.paths, *flagged]
     if arguments.input_path is not None and not paths:
         return load_compare_input(user_path(arguments.input_path))
-    if arguments.input_path is not None or len(paths) != 2 or len(flagged) == 1:
+    if _replays_one_dump(arguments):
+        paths *= 2  # the dump stands in for its own bench
+    elif arguments.input_path is not None or len(paths) != 2 or len(flagged) == 1:
         is_input_file = len(paths) == 1 and paths[0].endswith(".json") and Path(paths[0]).name not in DUMP_FILES
         raise UserError(
             "compare needs the target and the bench, each named once",
@@ -107,7 +93,7 @@ def _read_input(arguments: argparse.Namespace) -> CompareInput:
     return CompareInput(user_path(paths[0]), user_path(paths[1]), None, False, None, None)
 
 
-def _numbers(text: str) -> list[int]:
+def _number_list(text: str) -> list[int]:
     numbers: list[int] = []
     for part in text.strip("[]").split(","):
         first, dash, last = (word.strip() for word in part.partition("-"))

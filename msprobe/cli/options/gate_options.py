@@ -19,11 +19,8 @@ def add_gate_arguments(parser: argparse.ArgumentParser, default: str) -> None:
 
 def add_fail_on(options: argparse._ActionsContainer, default: str) -> None:
     """Add `--fail-on`. Its value stays None unless given, and `default` is for the help."""
-    options.add_argument(
-        "--fail-on",
-        choices=("error", "warning", "never"),
-        help=f"exit with 1 when the verdict is this or worse (default: {default})",
-    )
+    about = f"exit with 1 when the verdict is this or worse (default: {default})"
+    options.add_argument("--fail-on", choices=("error", "warning", "never"), help=about)
 
 
 def exit_status(verdict: Verdict, is_incomplete: bool, fail_on: str) -> ExitStatus:

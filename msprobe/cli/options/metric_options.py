@@ -10,7 +10,7 @@ from msprobe.core.files.user_code import find_scripts
 
 
 def custom_metrics(folder: Path | None, settings: str | None) -> dict[str, CustomMetric]:
-    """`settings` is `Name:key=value,key=value;Other:key=value`."""
+    """Find the metric scripts in a folder. `settings` reads `Name:key=value,key=value;Other:key=value`."""
     scripts = find_scripts(folder / "algorithm", "alg_") if folder else {}
     if folder and not (scripts or find_scripts(folder / "format_convert", "convert_")):
         raise UserError(
@@ -32,7 +32,7 @@ def chosen_metrics(words: list[str], custom: dict[str, CustomMetric]) -> tuple[s
     spellings = {name.lower(): [name] for name in known} | {str(n): [name] for n, name in enumerate(METRICS)}
     spellings["all"] = list(known)
     chosen = re.findall(r"[^\s,]+", " ".join(words))
-    if unknown := [word for word in chosen if word.lower() not in spellings] or [""] * (not chosen):
+    if unknown := [word for word in chosen or [""] if word.lower() not in spellings]:
         raise UserError(f"there is no metric {unknown[0]!r}", remedy=f"choose all, 0 to 9, or {', '.join(known)}")
     return tuple(dict.fromkeys(name for word in chosen for name in spellings[word.lower()]))
 
@@ -51,7 +51,7 @@ def operator_list(text: str) -> "partial[bool]":
 
 
 def _is_in_range(start: int, end: int, step: int, sequence: int, last: int) -> bool:
-    """The end is always included, and -1 is the last operator."""
+    """Say whether a range selects an operator. Its end is always included, and -1 is the last operator."""
     end = last if end < 0 else min(end, last)
     return start <= sequence and (sequence == end or sequence in range(start, end, step))
 

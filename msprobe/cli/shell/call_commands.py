@@ -1,4 +1,4 @@
-"""`open`, `list`, `search` and `show`."""
+"""The shell's commands that browse a dump: `open`, `list`, `search` and `show`."""
 
 import argparse
 from collections.abc import Iterable
@@ -36,16 +36,15 @@ def add_open_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_open(arguments: argparse.Namespace, session: Session) -> ExitStatus:
-    dump = _dump(arguments, session)
+    dump = _current_dump(arguments, session)
     table = dump.table
     lines = [f"{table.target}: {len(table.calls):,} calls, {table.mode.value}"]
     if dump.has_bench:
-        lines.append(
-            f"{table.bench}: the bench, with a partner for {sum(bool(p.bench) for p in table.calls):,} of them"
-        )
+        paired = sum(pair.bench is not None for pair in table.calls)
+        lines.append(f"{table.bench}: the bench, with a partner for {paired:,} of them")
     if dump.others:
         lines.append(f"There are {dump.others:,} more steps or ranks: choose with --step and --rank.")
-    console.say_all([*lines, *dump.damage])
+    console.echo_escaped(*lines, *dump.damage)
     return ExitStatus.OK
 
 
@@ -55,8 +54,8 @@ def add_list_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_list(arguments: argparse.Namespace, session: Session) -> ExitStatus:
-    calls = (pair.target for pair in _dump(arguments, session).matching(arguments.pattern))
-    return _listed(([call.name, _first_output(call)] for call in calls), arguments.print)
+    calls = (pair.target for pair in _current_dump(arguments, session).matching(arguments.pattern))
+    return _print_rows(([call.name, _first_output(call)] for call in calls), arguments.print)
 
 
 def add_search_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,9 +64,9 @@ def add_search_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_search(arguments: argparse.Namespace, session: Session) -> ExitStatus:
-    found = _dump(arguments, session).searching(" ".join(arguments.text))
+    found = _current_dump(arguments, session).searching(" ".join(arguments.text))
     rows = ([pair.target.name, "" if fact == pair.target.name else fact] for pair, fact in found)
-    return _listed(rows, arguments.print)
+    return _print_rows(rows, arguments.print)
 
 
 def add_show_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,26 +75,29 @@ def add_show_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_show(arguments: argparse.Namespace, session: Session) -> ExitStatus:
-    dump = _dump(arguments, session)
+    dump = _current_dump(arguments, session)
     pair = dump.call(arguments.call)
     call = pair.target
-    partner = f"bench: {pair.bench.name if pair.bench else 'no such call'}"
-    console.say_all([call.name, *[f"in {call.parent}"] * bool(call.parent), *[partner] * dump.has_bench])
+    console.echo_escaped(call.name)
+    if call.parent:
+        console.echo_escaped(f"in {call.parent}")
+    if dump.has_bench:
+        console.echo_escaped(f"bench: {pair.bench.name if pair.bench else 'no such call'}")
     rows = [["Value", "Dtype", "Shape", "Max", "Min", "Mean", "Norm"]]
     for row in pair.rows:
-        rows.append([row.target.slot or row.target.name, *_cells(dump.content(row.target))])
+        rows.append([row.target.slot or row.target.name, *_content_cells(dump.content(row.target))])
         if dump.has_bench and row.bench:
-            rows.append(["  bench", *_cells(dump.content(row.bench))])
-    console.say(console.as_columns(rows, left=[0, 1, 2]))
+            rows.append(["  bench", *_content_cells(dump.content(row.bench))])
+    console.echo(console.format_columns(rows, left=[0, 1, 2]))
     if stack := call.stack or _forward_stack(dump, call):
         own = user_frame(stack)
         frames = [(parse_frame(text), " ".join(text.split())) for text in reversed(stack)]
         lines = [f"{'>' if frame and frame == own else ' '} {frame or text}" for frame, text in frames]
-        console.say_all([f"Stack{'' if call.stack else ' of its forward'}, the innermost last:", *lines])
+        console.echo_escaped(f"Stack{'' if call.stack else ' of its forward'}, the innermost last:", *lines)
     return ExitStatus.OK
 
 
-def _dump(arguments: argparse.Namespace, session: Session) -> OpenDump:
+def _current_dump(arguments: argparse.Namespace, session: Session) -> OpenDump:
     ranks, steps = ([] if number is None else [number] for number in (arguments.rank, arguments.step))
     if arguments.dump is not None:
         bench, fusion = optional_path(arguments.bench), optional_path(arguments.fusion_rule_file)
@@ -106,21 +108,21 @@ def _dump(arguments: argparse.Namespace, session: Session) -> OpenDump:
     return session.dump
 
 
-def _listed(rows: Iterable[list[str]], limit: int) -> ExitStatus:
+def _print_rows(rows: Iterable[list[str]], limit: int) -> ExitStatus:
     rest = iter(rows)
     shown, more = list(islice(rest, limit)), sum(1 for _ in rest)
-    console.say(console.as_columns(shown, left=[0, 1]) if shown else "no call fits")
+    console.echo(console.format_columns(shown, left=[0, 1]) if shown else "no call fits")
     if more:
-        console.say(f"and {more:,} more: -p N lists N")
+        console.echo(f"and {more:,} more: -p N lists N")
     return ExitStatus.OK if shown else ExitStatus.FAILED
 
 
 def _first_output(call: Call) -> str:
     outputs = (value.content for value in call.values if value.role is Role.OUTPUT and type(value.content) is Tensor)
-    return " ".join(_cells(tensor)[:2]) if (tensor := next(outputs, None)) else ""
+    return " ".join(_content_cells(tensor)[:2]) if (tensor := next(outputs, None)) else ""
 
 
-def _cells(content: Content) -> list[str]:
+def _content_cells(content: Content) -> list[str]:
     if isinstance(content, Tensor):
         statistics = content.max, content.min, content.mean, content.norm
         return [content.dtype, str(list(content.shape)), *("" if x is None else f"{x:.6g}" for x in statistics)]

@@ -43,7 +43,7 @@ class Session:
     def run(self, words: Sequence[str]) -> int:
         name, *rest = words
         if name == "help" and (not rest or rest[0] in BUILT_IN):
-            console.say(overview())
+            console.echo(overview())
             return ExitStatus.OK
         if name == "help":
             name, rest = rest[0], ["--help"]

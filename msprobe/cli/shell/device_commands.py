@@ -1,9 +1,10 @@
-"""`dc`, `cad` and `vc`."""
+"""The shell's commands for Ascend operator dumps: `dc`, `cad` and `vc`."""
 
 import argparse
 import os
 import time
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 from msprobe.ascend.compare.operator_request import OperatorRequest
@@ -21,17 +22,16 @@ from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.inspection.converted_trees import COLUMNS, compare_trees, holds_dumps
 from msprobe.report.summary_text import Line
 
-_HOME = Path("parse_data")
-_LISTED = 3
+_DEFAULT_FOLDER = Path("parse_data")
 
 
 def _add_common_arguments(parser: argparse.ArgumentParser, script_flag: str, default: str) -> None:
-    parser.add_argument("-out", "--output_path", metavar="FOLDER", help=f"default: {_HOME}/{default}")
+    parser.add_argument("-out", "--output_path", metavar="FOLDER", help=f"default: {_DEFAULT_FOLDER}/{default}")
     parser.add_argument(script_flag, "--msaccucmp_path", metavar="FILE", help="accepted, and never run")
 
 
-def _output(arguments: argparse.Namespace, default: str) -> Path:
-    return _HOME / default if arguments.output_path is None else user_path(arguments.output_path)
+def _output_folder(arguments: argparse.Namespace, default: str) -> Path:
+    return _DEFAULT_FOLDER / default if arguments.output_path is None else user_path(arguments.output_path)
 
 
 def add_dc_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +41,10 @@ def add_dc_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_dc(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
-    output = _output(arguments, "dump_convert")
+    output, options = _output_folder(arguments, "dump_convert"), ConversionOptions(layout=arguments.format)
     with closing(console.ProgressMeter(verb="converting")) as meter:
-        converted = convert_dumps(
-            dump_paths(arguments.name), output, ConversionOptions(layout=arguments.format), progress=meter
-        )
-    console.say_all([f"SrcFile: {arguments.name}", *(f" - {file.name}" for file in converted.files)])
+        converted = convert_dumps(dump_paths(arguments.name), output, options, progress=meter)
+    console.echo_escaped(f"SrcFile: {arguments.name}", *(f" - {file.name}" for file in converted.files))
     return show_converted(converted, output, lists_files=False)
 
 
@@ -56,9 +54,9 @@ def add_cad_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_cad(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
-    output = _output(arguments, "batch_dump_convert")
-    if arguments.output_path is None:
-        stamps = (time.strftime("%Y%m%d%H%M%S", time.localtime(moment)) for moment in _moments())
+    output = _output_folder(arguments, "batch_dump_convert")
+    if arguments.output_path is None:  # where a name is taken, the time stamp moves on
+        stamps = (time.strftime("%Y%m%d%H%M%S", time.localtime(moment)) for moment in count(int(time.time())))
         output = next(output / stamp for stamp in stamps if not os.path.lexists(output / stamp))
     with closing(console.ProgressMeter(verb="converting")) as meter:
         return show_converted(convert_tree(user_path(arguments.my_dump_path), output, meter), output)
@@ -74,12 +72,10 @@ def add_vc_arguments(parser: argparse.ArgumentParser) -> None:
 def run_vc(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
     target, bench = user_path(arguments.my_dump_path), user_path(arguments.golden_dump_path)
     if holds_dumps(target) or holds_dumps(bench):
-        request = OperatorRequest(target, bench)
-        outcome = compare_operators(request, _output(arguments, "compare_result"), [])
-        return ExitStatus.FAILED if outcome.summary.incomplete else ExitStatus.OK
-    pairs, output = list(compare_trees(target, bench)), _output(arguments, "batch_compare_result")
+        return compare_operators(OperatorRequest(target, bench), _output_folder(arguments, "compare_result"), [])
+    pairs, output = list(compare_trees(target, bench)), _output_folder(arguments, "batch_compare_result")
     with writing_into(output):
-        paths = (output / f"batch_compare_{moment}.csv" for moment in _moments())
+        paths = (output / f"batch_compare_{moment}.csv" for moment in count(int(time.time())))
         path = next(path for path in paths if not os.path.lexists(path))
         with replacing(path) as file:
             cells = (["" if cell is None else cell for cell in pair] for pair in pairs)
@@ -87,11 +83,6 @@ def run_vc(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
     gaps = [f"{pair.target or pair.bench}: {pair.reason}" for pair in pairs if pair.reason]
     identical = sum(pair.is_identical for pair in pairs)
     counts = f"{identical:,} identical, {len(pairs) - identical - len(gaps):,} differ, {len(gaps):,} not compared"
-    incomplete = console.labelled("Incomplete", console.abridged(gaps, _LISTED + 1), Verdict.ERROR)
-    console.show([Line("Tensors", counts), *incomplete, Line("Files", str(path), is_path=True)])
+    incomplete = console.labelled("Incomplete", gaps, Verdict.ERROR, most=4)
+    console.show([Line("Tensors", counts), *incomplete, *console.file_lines([path])])
     return ExitStatus.FAILED if gaps else ExitStatus.OK
-
-
-def _moments() -> range:
-    """From now on: where a name is taken, the time stamp moves on."""
-    return range(int(time.time()), 2**63 - 1)

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from msprobe.cli import console
 from msprobe.cli.shell.command_table import Session
-from msprobe.cli.status import ExitStatus, guarded
+from msprobe.cli.status import ExitStatus, run_guarded
 from msprobe.core.errors import UserError
 
 PROMPT = "Parse >>> "
 
 
 def run_shell() -> int:
-    """From a pipe, the status is that of the last command."""
+    """Run commands until the input ends. From a pipe, return the status of the last one."""
     gc.enable()  # other commands end before their garbage matters
     session, is_terminal = Session(), sys.stdin is not None and sys.stdin.isatty()
     status: int = ExitStatus.OK
@@ -26,12 +26,12 @@ def run_shell() -> int:
         if (line := line.strip()) in ("exit", "quit", "exit()", "quit()"):
             return ExitStatus.OK
         if line and not line.startswith("#"):
-            status = guarded(partial(_run_line, session, line))
+            status = run_guarded(partial(_run_line, session, line))
     return ExitStatus.OK if is_terminal else status
 
 
 def split_words(line: str) -> list[str]:
-    """As a POSIX shell does, but a slice may hold spaces without quotes."""
+    """Split a line as a POSIX shell does, except that a slice may hold spaces without quotes."""
     words: list[str] = []
     for word in shlex.split(line):
         if words and words[-1].count("[") > words[-1].count("]") and words[-1].endswith((",", "[", ":")):
@@ -76,7 +76,7 @@ def _typed_lines(session: Session) -> Iterator[str]:
         complete_while_typing=False,
         complete_style=CompleteStyle.READLINE_LIKE,
     )
-    console.say("help lists the commands, Tab completes, and Ctrl-D leaves.")
+    console.echo("help lists the commands, Tab completes, and Ctrl-D leaves.")
     while True:
         try:
             yield from prompt.prompt().splitlines()  # several, if they were pasted

@@ -1,4 +1,4 @@
-"""`pk`."""
+"""The shell's command `pk`, which prints the records of calls."""
 
 import argparse
 import sys
@@ -20,13 +20,15 @@ def run_pk(arguments: argparse.Namespace, _session: Session) -> ExitStatus:
     path, seen = user_path(arguments.file), set()
     for record in look_up(path, arguments.name):
         if isinstance(record, Stack):
-            console.say_all([f"Trace back({record.name}):"])
+            console.echo_escaped(f"Trace back({record.name}):")
             for file, line, function, code in reversed(record.frames):
-                console.say_all([f'  File "{file}", line {line}, in {function}', f"    {code}"])
+                console.echo_escaped(f'  File "{file}", line {line}, in {function}', f"    {code}")
         else:
             fields = "".join(f"[{key}: {value}]" for key, value in record.fields.items())
-            console.say_all([*["Statistic Info:"] * (type(record) not in seen), f"  [{record.name}]{fields}"])
+            if type(record) not in seen:
+                console.echo("Statistic Info:")
+            console.echo_escaped(f"  [{record.name}]{fields}")
         seen.add(type(record))
     if not seen:
-        console.say(printable(f"no name in {path} starts with {arguments.name}"), sys.stderr)
+        console.echo(printable(f"no name in {path} starts with {arguments.name}"), sys.stderr)
     return ExitStatus.OK

@@ -29,7 +29,7 @@ class ShellCompleter(Completer):
         begun = _unquoted(typed)
         fitting = (word for word in self._candidates(earlier, begun) if word.startswith(begun) and word.isprintable())
         for word in islice(fitting, _MOST):
-            yield Completion(_continued(typed, word[len(begun) :], is_whole=not word.endswith("/")), display=word)
+            yield Completion(_text_to_append(typed, word[len(begun) :], is_whole=not word.endswith("/")), display=word)
 
     def _candidates(self, earlier: list[str], begun: str) -> Iterable[str]:
         if earlier in ([], ["help"]):
@@ -46,13 +46,13 @@ class ShellCompleter(Completer):
         takes_name = not (option and option.nargs != 0) or option.dest in ("name", "my_dump_path", "golden_dump_path")
         if command in ("list", "search", "show") and takes_name:
             return dump.calls if dump else ()
-        return *_paths(begun), *(dump.rows if dump and command in ("pt", "cn") and takes_name else ())
+        return *_matching_paths(begun), *(dump.rows if dump and command in ("pt", "cn") and takes_name else ())
 
 
-def _paths(begun: str) -> Iterator[str]:
+def _matching_paths(begun: str) -> Iterator[str]:
     folder, slash, start = begun.rpartition("/")
     with suppress(OSError, ValueError), os.scandir(os.path.expanduser(folder + slash) or ".") as entries:
-        names = [entry.name + "/" * entry.is_dir() for entry in entries if entry.name.startswith(start)]
+        names = [f"{e.name}/" if e.is_dir() else e.name for e in entries if e.name.startswith(start)]
         yield from (folder + slash + name for name in sorted(names) if start or not name.startswith("."))
 
 
@@ -68,8 +68,7 @@ def _unquoted(typed: str) -> str:
         return typed
 
 
-def _continued(typed: str, rest: str, is_whole: bool) -> str:
-    """What to append to the word as it was typed."""
+def _text_to_append(typed: str, rest: str, is_whole: bool) -> str:
     if quote := _open_quote(typed):
-        return rest + quote * is_whole
+        return rest + quote if is_whole else rest
     return re.sub(r"""[\s"'\\]""", r"\\\g<0>", rest)

@@ -1,4 +1,4 @@
-"""`pt` and `cn`."""
+"""The shell's commands that print a tensor (`pt`) and compare two (`cn`)."""
 
 import argparse
 import math
@@ -49,27 +49,24 @@ def add_pt_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", nargs="?", const="", metavar="FILE", help="save a picture; default: ./NAME.png")
     one = parser.add_mutually_exclusive_group().add_argument
     one("--txt", nargs="?", const="", metavar="FILE", help="write the text file, however large")
-    one(
-        "--no-txt",
-        action="store_true",
-        help=f"do not write FILE.npy.txt, as is done up to {MAX_UNASKED_TEXT:,} elements",
-    )
+    about = f"do not write FILE.npy.txt, as is done up to {MAX_UNASKED_TEXT:,} elements"
+    one("--no-txt", action="store_true", help=about)
 
 
 def run_pt(arguments: argparse.Namespace, session: Session) -> ExitStatus:
     opened = _open(arguments.tensor if arguments.name is None else arguments.name, arguments, session)
     tensor, found = opened.tensor, describe(opened.tensor)
     if tensor.count:
-        console.say(console.as_columns(list(_value_rows(tensor))))
-    console.say_all([_summary_line(tensor, found), *_detail_lines(tensor, found), *_histogram_lines(tensor, found)])
-    console.say_all([f"Path: {opened.name}", *_remarks(opened)])
+        console.echo(console.format_columns(list(_value_rows(tensor))))
+    console.echo_escaped(_summary_line(tensor, found), *_detail_lines(tensor, found), *_histogram_lines(tensor, found))
+    console.echo_escaped(f"Path: {opened.name}", *_remarks(opened))
     if arguments.txt is not None or (opened.npy_file and not arguments.no_txt):
-        console.say_all([f"TextFile: {_export(opened, arguments.txt)}"])
+        console.echo_escaped(f"TextFile: {_write_text_file(opened, arguments.txt)}")
     if arguments.plot is not None:
         picture = user_path(arguments.plot or f"{_file_name(opened)}.png")
         with writing_into(picture.parent):
             write_plot(picture, opened.name, tensor, found)
-        console.say_all([f"Plot: {picture}"])
+        console.echo_escaped(f"Plot: {picture}")
     return ExitStatus.OK
 
 
@@ -91,58 +88,51 @@ def run_cn(arguments: argparse.Namespace, session: Session) -> ExitStatus:
     target, bench = (side.tensor for side in sides)
     result = measure_closeness(target, bench, arguments.atol, arguments.rtol, arguments.print)
     longer = target if target.count >= bench.count else bench
-    tables = {
-        "Top Item Table": result.first,
-        "Error Item Table": result.first_failing,
-        "Worst Item Table": result.worst,
-    }
-    for title, elements in tables.items():
+    for title, elements in (("Top", result.first), ("Error", result.first_failing), ("Worst", result.worst)):
         if elements:
-            console.say(
-                f"{title}\n{console.as_columns(_element_rows(elements, longer.shape, target, bench), left=[4])}"
-            )
+            rows = _element_rows(elements, longer.shape, target, bench)
+            console.echo(f"{title} Item Table\n{console.format_columns(rows, left=[4])}")
     for label, side in zip(("Left", "Right"), sides, strict=True):
-        text = [f"TxtFile: {_export(side, None)}"] if arguments.save else []
+        text = [f"TxtFile: {_write_text_file(side, None)}"] if arguments.save else []
         facts = [f"NpyFile: {side.name}", *text, f"NpySpec: {_summary_line(side.tensor, describe(side.tensor))}"]
-        console.say_all([f"{label}:", *(f"  {line}" for line in (*facts, *_remarks(side)))])
+        console.echo_escaped(f"{label}:", *(f"  {line}" for line in (*facts, *_remarks(side))))
     if target.shape != bench.shape:
         padding = ", and the shorter was padded with zeros" if target.count != bench.count else ""
-        console.say(f"Warning: the shapes differ, so both were flattened{padding}")
+        console.echo(f"Warning: the shapes differ, so both were flattened{padding}")
     is_close = not result.failing and target.count == bench.count
     difference = result.difference
     deviation = difference.deviation
     has_cosine = difference.cosine is not None and not deviation.target_nonfinite + deviation.bench_nonfinite
-    console.say_all(
-        [
-            f"NumCnt: {result.count}",
-            f"AllClose: {is_close}",
-            f"CosSim: {f'{difference.cosine:.8f}' if has_cosine else 'nan'}",
-            f"ErrorPer: {result.failing / max(result.count, 1)}  (rl= {arguments.rtol}, al= {arguments.atol})",
-            f"RelativeL2: {deviation.relative_l2:.3e}",
-            f"Kind: {result.kind}",
-        ]
+    console.echo_escaped(
+        f"NumCnt: {result.count}",
+        f"AllClose: {is_close}",
+        f"CosSim: {f'{difference.cosine:.8f}' if has_cosine else 'nan'}",
+        f"ErrorPer: {result.failing / max(result.count, 1)}  (rl= {arguments.rtol}, al= {arguments.atol})",
+        f"RelativeL2: {deviation.relative_l2:.3e}",
+        f"Kind: {result.kind}",
     )
     return ExitStatus.OK if is_close and target.shape == bench.shape else ExitStatus.FAILED
 
 
 def _open_both(arguments: argparse.Namespace, session: Session) -> tuple[Opened, Opened]:
-    names = [
-        name for name in (arguments.my_dump_path, *arguments.tensors, arguments.golden_dump_path) if name is not None
-    ]
-    is_value = len(names) == 1 and session.dump is not None and session.dump.row(_split(names[0])[0]) is not None
+    given = (arguments.my_dump_path, *arguments.tensors, arguments.golden_dump_path)
+    names = [name for name in given if name is not None]
+    is_value = (
+        len(names) == 1 and session.dump is not None and session.dump.row(_split_subscript(names[0])[0]) is not None
+    )
     if len(names) != 2 and not is_value:
         raise UserError("cn needs two tensors, or one value of the open dump", remedy="cn -m TARGET -g BENCH")
-    return _open(names[0], arguments, session), _open(names[-1], arguments, session, is_bench=True)
+    # A bench that is named apart from the target is a value of the open dump's target, unless that has a bench.
+    is_named_apart = arguments.golden_dump_path is not None or len(arguments.tensors) > 1
+    is_bench = not is_named_apart or (session.dump is not None and session.dump.has_bench)
+    return _open(names[0], arguments, session), _open(names[-1], arguments, session, is_bench)
 
 
 def _open(text: str, arguments: argparse.Namespace, session: Session, is_bench: bool = False) -> Opened:
-    name, subscript = _split(text)
+    name, subscript = _split_subscript(text)
     dump, path = session.dump, user_path(name)
     if dump and (row := dump.row(name)):
-        is_own_partner = (
-            getattr(arguments, "golden_dump_path", None) is None and len(getattr(arguments, "tensors", ())) < 2
-        )
-        opened = dump.tensor(row, is_bench and (dump.has_bench or is_own_partner))
+        opened = dump.tensor(row, is_bench)
     else:
         is_plain = path.suffix.lower() in (".npy", ".bin")  # of a pair, one side may have keys and layouts, and one not
         is_exempt = is_plain and hasattr(arguments, "tensors")
@@ -154,13 +144,13 @@ def _open(text: str, arguments: argparse.Namespace, session: Session, is_bench: 
     return opened
 
 
-def _split(text: str) -> tuple[str, str | None]:
+def _split_subscript(text: str) -> tuple[str, str | None]:
     match = None if os.path.exists(user_path(text)) else _SUBSCRIPTED.fullmatch(text)
     return (match[1], match[2]) if match else (text, None)
 
 
-def _export(opened: Opened, named: str | None) -> str:
-    """`named` is empty for the usual place, and None if nobody asked for this file by `--txt`."""
+def _write_text_file(opened: Opened, named: str | None) -> str:
+    """Write a tensor as text, and return the path or why not. `named` is the value of `--txt`, if that was given."""
     usual = Path(f"{opened.npy_file or _file_name(opened)}.txt")
     path, count = user_path(named) if named else usual, opened.tensor.count
     if named and path.suffix.lower() not in (".txt", ".csv", ".dat", ".log") and path.is_file():
@@ -186,8 +176,8 @@ def _remarks(opened: Opened) -> list[str]:
     return [f"{label}: {text}" for label, text in (("Device", opened.stored_as), ("Note", opened.remark)) if text]
 
 
-def _number(value: complex, dtype: Dtype) -> str:
-    """With the digits that tell it from its neighbours in float32, or in float64 where that is the dtype."""
+def _format_number(value: complex, dtype: Dtype) -> str:
+    """Format a value with the digits that tell it from its neighbours in float32, or in a wider dtype."""
     if isinstance(value, float) and dtype.size <= 4 and not 3.4e38 < abs(value) < math.inf:
         return str(np.float32(value))
     return f"{value:.7g}" if isinstance(value, complex) else str(value)
@@ -197,16 +187,14 @@ def _value_rows(tensor: Readable) -> Iterator[list[str]]:
     values = widened(next(tensor.blocks(_PER_ROW * _ROWS))).tolist()
     yield ["Index", "Data"]
     for start in range(0, len(values), _PER_ROW):
-        yield [
-            str(start),
-            *(f"{x:.6g}" if isinstance(x, float | complex) else str(x) for x in values[start:][:_PER_ROW]),
-        ]
+        row = values[start : start + _PER_ROW]
+        yield [str(start), *(f"{x:.6g}" if isinstance(x, float | complex) else str(x) for x in row)]
     if tensor.count > len(values):
         yield ["..."]
 
 
 def _summary_line(tensor: Readable, found: Distribution) -> str:
-    high, low, mean = (_number(value, tensor.dtype) for value in found.with_nonfinite())
+    high, low, mean = (_format_number(value, tensor.dtype) for value in found.with_nonfinite())
     return f"[Shape: {tensor.shape}] [Dtype: {tensor.dtype.name}] [Max: {high}] [Min: {low}] [Mean: {mean}]"
 
 
@@ -217,7 +205,7 @@ def _detail_lines(tensor: Readable, found: Distribution) -> Iterator[str]:
         is_partial = found.finite < tensor.count
         numbers = {"Max": found.max, "Min": found.min, "Mean": found.mean} if is_partial else {}
         numbers |= {"Std": found.deviation, "Norm": found.norm}
-        cells = " ".join(f"[{label}: {_number(value, tensor.dtype)}]" for label, value in numbers.items())
+        cells = " ".join(f"[{label}: {_format_number(value, tensor.dtype)}]" for label, value in numbers.items())
         yield f"Finite elements: {cells}" if is_partial else cells
     if tensor.dtype.kind == "complex":
         yield "The statistics are those of the magnitudes."
@@ -230,7 +218,7 @@ def _histogram_lines(tensor: Readable, found: Distribution) -> Iterator[str]:
         [f"{low:.{digits}g}", "to", f"{high:.{digits}g}", str(count), "#" * math.ceil(_BAR * count / max(counts))]
         for low, high, count in zip(edges, edges[1:], counts, strict=False)
     ]
-    yield from ["Histogram", *console.as_columns(rows, left=[4]).splitlines()] if rows else ()
+    yield from ["Histogram", *console.format_columns(rows, left=[4]).splitlines()] if rows else ()
 
 
 def _element_rows(
@@ -239,5 +227,13 @@ def _element_rows(
     rows = [["Index", "Left", "Right", "Diff", "At"]]
     for place, left, right, gap in elements:
         index = [int(axis) for axis in np.unravel_index(place, shape)]
-        rows.append([str(place), _number(left, target.dtype), _number(right, bench.dtype), f"{gap:.6g}", str(index)])
+        rows.append(
+            [
+                str(place),
+                _format_number(left, target.dtype),
+                _format_number(right, bench.dtype),
+                f"{gap:.6g}",
+                str(index),
+            ]
+        )
     return rows

@@ -1,1 +1,1 @@
-"""The original's comparison functions for PyTorch dumps."""
+"""mindstudio-probe's comparison functions for PyTorch dumps."""

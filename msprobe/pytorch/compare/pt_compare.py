@@ -14,14 +14,14 @@ def compare(
     fuzzy_match: bool = False,
     **kwargs: Any,
 ) -> None:
-    """As in the original's 1.x and 8.x: an Excel table and an advisor file."""
+    """Compare as mindstudio-probe 1.x and 8.x do, and write an Excel table and an advisor file."""
     from msprobe.original_calls import compare_as_v8
 
     compare_as_v8(input_param, output_path, auto_analyze=auto_analyze, fuzzy_match=fuzzy_match, **kwargs)
 
 
 def pt_compare(input_param: Mapping[str, Any], output_path: PathLike, **kwargs: Any) -> None:
-    """As in the original's 26.x: a CSV table, or Excel with `xlsx=True`."""
+    """Compare as mindstudio-probe 26.x does, and write a CSV table, or Excel with `xlsx=True`."""
     from msprobe.original_calls import compare_as_v26
 
     compare_as_v26(input_param, output_path, **kwargs)

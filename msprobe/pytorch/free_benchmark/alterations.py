@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
+from msprobe.pytorch.free_benchmark.consistency import THRESHOLDS
 from msprobe.pytorch.record.as_typed import Arguments
 from msprobe.pytorch.record.values import tensors_in
 
-NOISE = {torch.bfloat16: 1e-4, torch.float16: 1e-6, torch.float32: 1e-8, torch.float64: 1e-16}
 CHANGES_DTYPES = ("improve_precision", "to_cpu")
 _HALVES = (torch.float16, torch.bfloat16)
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """With `change` applied to all that is no plain container."""
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to everything within nested lists, tuples and dicts."""
     if type(value) in (list, tuple):
-        return type(value)(mapped(item, change) for item in value)
-    return {key: mapped(item, change) for key, item in value.items()} if type(value) is dict else change(value)
+        return type(value)(map_leaves(item, change) for item in value)
+    return {key: map_leaves(item, change) for key, item in value.items()} if type(value) is dict else change(value)
 
 
-def copied(arguments: Arguments) -> Arguments:
-    """Apart from the model's graph and memory, and alike in strides and `requires_grad`, which choose kernels."""
+def copy_arguments(arguments: Arguments) -> Arguments:
+    """Copy the tensors out of the model's graph, keeping strides and `requires_grad`, which decide the kernel."""
     copies: dict[int, torch.Tensor] = {}
 
     def copy(value: Any) -> Any:
@@ -31,31 +31,31 @@ def copied(arguments: Arguments) -> Arguments:
             copies[id(value)] = _copy(value)
         return copies.get(id(value), value)
 
-    return mapped(arguments, copy)  # type: ignore[no-any-return]
+    return map_leaves(arguments, copy)  # type: ignore[no-any-return]
 
 
-def altered(mode: str, arguments: Arguments) -> Arguments | None:
-    """None where the mode finds nothing to alter. The given tensors stay as they are, and may be among the result's."""
+def alter_arguments(mode: str, arguments: Arguments) -> Arguments | None:
+    """Return altered arguments, or None if the mode finds nothing to alter. The given tensors are not changed."""
     if mode == "no_change":
         return arguments
     if mode in CHANGES_DTYPES:
         if mode == "improve_precision" and not any(tensor.dtype in _HALVES for tensor in tensors_in(arguments)):
             return None
-        return mapped(arguments, _on_the_cpu if mode == "to_cpu" else _widened)  # type: ignore[no-any-return]
-    victim = next((tensor for tensor in tensors_in(arguments[0]) if tensor.dtype in NOISE), None)
-    values = _ALTERATIONS[mode](victim.detach()) if victim is not None and victim.numel() else None
-    if victim is None or values is None:
+        return map_leaves(arguments, _on_the_cpu if mode == "to_cpu" else _widened)  # type: ignore[no-any-return]
+    chosen = next((tensor for tensor in tensors_in(arguments[0]) if tensor.dtype in THRESHOLDS), None)
+    values = _ALTERATIONS[mode](chosen.detach()) if chosen is not None and chosen.numel() else None
+    if chosen is None or values is None:
         return None
-    replacement = victim.clone()
-    replacement.detach().copy_(values)  # its gradient still reaches the victim
+    replacement = chosen.clone()
+    replacement.detach().copy_(values)  # its gradient still reaches the original tensor
     remaining = [replacement]  # a tensor that is passed twice is altered once
-    return mapped(arguments, lambda v: remaining.pop() if v is victim and remaining else v)  # type: ignore[no-any-return]
+    return map_leaves(arguments, lambda v: remaining.pop() if v is chosen and remaining else v)  # type: ignore[no-any-return]
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     source = tensor.detach().resolve_conj().resolve_neg()
     span = 1 + sum((size - 1) * stride for size, stride in zip(source.shape, source.stride(), strict=True))
-    memory = source.as_strided([span * bool(source.numel())], [1]).requires_grad_(tensor.requires_grad)
+    memory = source.as_strided([span if source.numel() else 0], [1]).requires_grad_(tensor.requires_grad)
     return memory.clone().as_strided(source.shape, source.stride())
 
 
@@ -72,14 +72,15 @@ def _on_the_cpu(value: Any) -> Any:
 
 
 def _with_noise(values: torch.Tensor) -> torch.Tensor | None:
-    noise, sizes = NOISE[values.dtype], values.abs()
+    noise, sizes = THRESHOLDS[values.dtype].noise, values.abs()
     return None if sizes.max() < noise else torch.where(sizes > math.sqrt(noise), values + noise, values)
 
 
 def _with_last_bit_flipped(values: torch.Tensor) -> torch.Tensor | None:
     sizes, bits = values.abs(), values.view(_SAME_WIDTH[values.element_size()])
     is_flipped = (sizes > torch.finfo(values.dtype).tiny) & sizes.isfinite()  # an infinity would become NaN
-    return None if sizes.max() < NOISE[values.dtype] else (bits ^ is_flipped.to(bits.dtype)).view(values.dtype)
+    flipped = (bits ^ is_flipped.to(bits.dtype)).view(values.dtype)
+    return None if sizes.max() < THRESHOLDS[values.dtype].noise else flipped
 
 
 def _with_ends_swapped(values: torch.Tensor) -> torch.Tensor | None:

@@ -11,8 +11,8 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from msprobe.config.config_json.schema import FreeBenchmark
-from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, NOISE, mapped
-from msprobe.pytorch.free_benchmark.consistency import FLIPPED, agrees_with_cpu, default_threshold, ratio_of
+from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, map_leaves
+from msprobe.pytorch.free_benchmark.consistency import FLIPPED, THRESHOLDS, agrees_with_cpu, largest_ratio
 from msprobe.pytorch.free_benchmark.preheat import Preheat
 from msprobe.pytorch.free_benchmark.reruns import Rerun
 from msprobe.pytorch.record.as_typed import Arguments
@@ -32,8 +32,8 @@ class Inconsistency(NamedTuple):
     output_index: int | None
 
 
-class Checks:
-    """Of one step. Whatever goes wrong in a second run is a skip, and the model's own run goes on."""
+class CallChecker:
+    """Checks the calls of one step. An exception in a second run counts as a skip, and never reaches the model."""
 
     def __init__(
         self, settings: FreeBenchmark, preheat: Preheat | None, report: Callable[[Inconsistency], None]
@@ -43,14 +43,14 @@ class Checks:
         self.skips: Counter[str] = Counter()
         self._settings, self._mode, self._preheat, self._report = settings, settings.pert_mode, preheat, report
 
-    def call(self, operator: str, name: str, function: Callable[..., Any], arguments: Arguments) -> Any:
+    def run_call(self, operator: str, name: str, function: Callable[..., Any], arguments: Arguments) -> Any:
         is_sampled = self._preheat is not None and self._preheat.is_sampled(operator)
         usual = partial(function, *arguments[0], **arguments[1])
         if (self._preheat and self._preheat.only_counts) or not (rerun := self._attempt(Rerun, function, arguments)):
             return usual()
         if self._settings.handler_type == "fix":
-            return self._fixed(rerun, function, arguments)
-        modes = [self._mode, *["to_cpu"] * is_sampled]
+            return self._run_fixed(rerun, function, arguments)
+        modes = [self._mode, "to_cpu"] if is_sampled else [self._mode]
         if self._settings.fuzz_stage == "forward":
             # The second run goes first, since the model's own may change its inputs.
             seconds = [self._attempt(rerun.results, mode) for mode in modes]
@@ -77,7 +77,7 @@ class Checks:
             return False
 
     def _on_gradient(
-        self, operator: str, name: str, rerun: Rerun, modes: list[str], place: int, arriving: torch.Tensor | None
+        self, operator: str, name: str, rerun: Rerun, modes: Sequence[str], place: int, arriving: torch.Tensor | None
     ) -> None:
         if self.is_open and arriving is not None:
             with torch._C.DisableTorchFunction():
@@ -90,17 +90,20 @@ class Checks:
     ) -> None:
         second, on_cpu, *_ = *seconds, None
         if not second or (rerun.is_random and self._mode in CHANGES_DTYPES):
-            self.skips.update([_NOTHING_TO_ALTER] if second is None else [_RANDOM] if second else [])
+            if second is None or second:  # `_attempt` has counted a run that raised
+                self.skips[_RANDOM if second else _NOTHING_TO_ALTER] += 1
             return
         self.done += 1
         for index, (own, other) in enumerate(zip(usual, second, strict=True)):
-            if own is None or other is None or own.dtype not in NOISE or not own.numel() or own.shape != other.shape:
+            if own is None or other is None or own.shape != other.shape:
+                continue
+            if own.dtype not in THRESHOLDS or not own.numel():
                 continue
             own, other = own.detach(), other.detach()
             if self._mode == "to_cpu":
                 is_consistent, excess = agrees_with_cpu(own, other), None
             else:
-                ratio = ratio_of(own, other, is_backward=self._settings.fuzz_stage == "backward")
+                ratio = largest_ratio(own, other, is_backward=self._settings.fuzz_stage == "backward")
                 is_consistent = ratio <= self._threshold(operator, own.dtype)
                 excess = "symbol_flipping" if ratio == FLIPPED else math.inf if math.isnan(ratio) else ratio - 1
                 if self._preheat and on_cpu and not rerun.is_random:
@@ -111,23 +114,25 @@ class Checks:
     def _threshold(self, operator: str, dtype: torch.dtype) -> float:
         if self._mode == "no_change":
             return 1
-        floor = default_threshold(dtype)
+        floor = THRESHOLDS[dtype].ratio
         return self._preheat.threshold((operator, dtype), floor) if self._preheat else floor
 
-    def _fixed(self, rerun: Rerun, function: Callable[..., Any], arguments: Arguments) -> Any:
-        """A trial run on copies tells what the model expects of the call. The altered run is the one in its graph."""
+    def _run_fixed(self, rerun: Rerun, function: Callable[..., Any], arguments: Arguments) -> Any:
+        """Put the altered call into the model's graph, and cast its results to those of a trial run on copies."""
         trial = self._attempt(rerun.trial)
-        has_floats = trial and trial.is_replaceable and any(tensor.dtype in NOISE for tensor in trial.results)
-        is_bound = arguments[1].get("sparse") or "nan_to_num" in getattr(function, "__name__", "")  # to its dtype
-        changed = rerun.altered(self._mode, arguments) if has_floats and not (rerun.is_random or is_bound) else None
+        has_floats = trial and trial.is_replaceable and any(tensor.dtype in THRESHOLDS for tensor in trial.results)
+        needs_own_dtype = arguments[1].get("sparse") or "nan_to_num" in getattr(function, "__name__", "")
+        can_fix = has_floats and not (rerun.is_random or needs_own_dtype)
+        changed = rerun.alter_arguments(self._mode, arguments) if can_fix else None
         if changed is None or not self._attempt(rerun.results, self._mode):
-            self.skips.update([_RANDOM if rerun.is_random else _NOTHING_TO_ALTER] * (changed is None))
+            if changed is None:
+                self.skips[_RANDOM if rerun.is_random else _NOTHING_TO_ALTER] += 1
             return function(*arguments[0], **arguments[1])
-        with rerun.precision(self._mode):
+        with rerun.autocast_for(self._mode):
             result = function(*changed[0], **changed[1])
-        homes = {}
+        originals = {}
         for index, (own, copy) in enumerate(zip(tensors_in(arguments), tensors_in(changed), strict=True)):
-            homes[id(copy)] = own
+            originals[id(copy)] = own
             if index in trial.changed_inputs and own is not copy:
                 own.copy_(copy)
         self.done += 1
@@ -136,12 +141,8 @@ class Checks:
         def cast_back(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            like = next(expected)
-            return (
-                homes[id(value)]
-                if id(value) in homes and homes[id(value)].dtype is like.dtype
-                else value.to(like.device, like.dtype)
-            )
+            like, own = next(expected), originals.get(id(value))
+            return own if own is not None and own.dtype is like.dtype else value.to(like.device, like.dtype)
 
         is_named = isinstance(result, tuple) and type(result) is not tuple  # as `sort` and `max` give
-        return type(result)(mapped(tuple(result), cast_back)) if is_named else mapped(result, cast_back)
+        return type(result)(map_leaves(tuple(result), cast_back)) if is_named else map_leaves(result, cast_back)

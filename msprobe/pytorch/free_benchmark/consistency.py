@@ -1,23 +1,30 @@
-"""Whether a call's result is consistent with that of its second run. The formulas are the original's."""
+"""Whether a call's result is consistent with that of its second run. The formulas are mindstudio-probe's."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
-from msprobe.pytorch.free_benchmark.alterations import NOISE
 
+class Thresholds(NamedTuple):
+    noise: float  # what `add_noise` adds
+    ratio: float  # the largest ratio of the two results that is consistent, unless preheating finds a wider one
+    cpu_error: float  # the largest error against the CPU that is consistent
+
+
+THRESHOLDS = {
+    torch.bfloat16: Thresholds(1e-4, 1.004, 2**-8),
+    torch.float16: Thresholds(1e-6, 1.002, 2**-11),
+    torch.float32: Thresholds(1e-8, 1.0002, 2**-14),
+    torch.float64: Thresholds(1e-16, 1.0002, 2**-14),
+}
+FIRST_PREHEAT_RATIO = 2.05
 FLIPPED = math.inf  # the ratio of results whose signs differ
-_THRESHOLDS = {torch.float16: 1.002, torch.bfloat16: 1.004}
-_CPU_TOLERANCES = {torch.float16: 2**-11, torch.bfloat16: 2**-8}
 
 
-def default_threshold(dtype: torch.dtype) -> float:
-    return _THRESHOLDS.get(dtype, 1.0002)
-
-
-def ratio_of(usual: torch.Tensor, second: torch.Tensor, is_backward: bool) -> float:
-    """From 1 up: by how much an element's size differs at most. It is NaN where only one side is finite."""
-    usual, floor = usual.to(second), 1e-3 if is_backward else math.sqrt(NOISE[second.dtype])
+def largest_ratio(usual: torch.Tensor, second: torch.Tensor, is_backward: bool) -> float:
+    """Return the largest factor by which an element's size differs, or NaN if one is finite on one side only."""
+    usual, floor = usual.to(second), 1e-3 if is_backward else math.sqrt(THRESHOLDS[second.dtype].noise)
     if bool((usual * second < -(floor**2)).any()):
         return FLIPPED
     if bool((usual.isfinite() != second.isfinite()).any()):
@@ -27,8 +34,8 @@ def ratio_of(usual: torch.Tensor, second: torch.Tensor, is_backward: bool) -> fl
 
 
 def agrees_with_cpu(usual: torch.Tensor, on_cpu: torch.Tensor) -> bool:
-    """Elements that are not finite on the CPU say nothing of the device."""
-    tolerance, is_judged = _CPU_TOLERANCES.get(usual.dtype, 2**-14), on_cpu.isfinite()
+    """Say whether a result is close to the CPU's, ignoring the elements that are not finite on the CPU."""
+    tolerance, is_judged = THRESHOLDS[usual.dtype].cpu_error, on_cpu.isfinite()
     device, cpu = usual.cpu().double()[is_judged], on_cpu.double()[is_judged]
     gaps = device - cpu
     is_close = (gaps.abs() <= tolerance * torch.where(device.abs() < 1, 1, cpu.abs())).all()

@@ -1,4 +1,4 @@
-"""Which calls are perturbed, and the file of those that are inconsistent."""
+"""Intercepting the model's calls, and writing the inconsistent ones to `free_benchmark.csv`."""
 
 import logging
 from collections import Counter
@@ -12,7 +12,7 @@ from msprobe.config.config_json.schema import Slice
 from msprobe.core.text import printable
 from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.operators.risk import Risk
-from msprobe.pytorch.free_benchmark.checker import Checks, Inconsistency
+from msprobe.pytorch.free_benchmark.checker import CallChecker, Inconsistency
 from msprobe.pytorch.free_benchmark.preheat import Preheat
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_names import Api, Handling
@@ -39,8 +39,8 @@ class PerturbingControl(TorchControl):
 
     def _attach(self, models: Any, token_range: range | None, slices: list[Slice]) -> None:
         if self.session.is_due(self._rank()):
-            checks = Checks(self.session.config.free_benchmark, self._preheat, self._write)
-            self._calls = self._calls or _PerturbedCalls(self.session, checks)
+            checker = CallChecker(self.session.config.free_benchmark, self._preheat, self._write)
+            self._calls = self._calls or _PerturbedCalls(self.session, checker)
             self._calls.join()
 
     def _detach(self) -> None:
@@ -49,8 +49,8 @@ class PerturbingControl(TorchControl):
 
     def _forget_step(self) -> None:
         if self._calls:
-            self._calls.checks.is_open = False
-            self._sum_up(self._calls)
+            self._calls.checker.is_open = False
+            self._log_step_summary(self._calls)
             if self._preheat:
                 self._preheat.end_step()
         self._calls, self._file, self._inconsistent = None, None, {}
@@ -63,9 +63,8 @@ class PerturbingControl(TorchControl):
     def _write(self, found: Inconsistency) -> None:
         settings, rank, step = self.session.config.free_benchmark, self._rank().number or 0, self.session.step_number
         self._inconsistent[found.call] = None
-        cells = [
-            "" if cell is None else str(cell) for cell in (rank, settings.pert_mode, settings.fuzz_stage, step, *found)
-        ]
+        values = (rank, settings.pert_mode, settings.fuzz_stage, step, *found)
+        cells = ["" if value is None else str(value) for value in values]
         try:
             rows = [cells] if self._file else [list(_COLUMNS), cells]
             self._file = self._file or self.session.claim(Path(f"step{step}", f"rank{rank}")) / "free_benchmark.csv"
@@ -74,25 +73,25 @@ class PerturbingControl(TorchControl):
         except OSError as error:
             self.session.fail(error)
 
-    def _sum_up(self, calls: "_PerturbedCalls") -> None:
-        checks, settings, first = calls.checks, self.session.config.free_benchmark, next(iter(self._inconsistent), None)
+    def _log_step_summary(self, calls: "_PerturbedCalls") -> None:
+        checker, first = calls.checker, next(iter(self._inconsistent), None)
         if self._preheat and self._preheat.only_counts:
             outcome = "calls were only counted, for preheating"
-        elif settings.handler_type == "fix":
-            outcome = f"{checks.done:,} calls were replaced"
+        elif self.session.config.free_benchmark.handler_type == "fix":
+            outcome = f"{checker.done:,} calls were replaced"
         else:
-            outcome = f"{len(self._inconsistent):,} of {checks.done:,} calls are inconsistent"
-        remarks = [f"the first is {first}, in {self._file}"] * bool(first)
-        remarks += [f"{count:,} skipped, as {reason}" for reason, count in checks.skips.most_common(3)]
+            outcome = f"{len(self._inconsistent):,} of {checker.done:,} calls are inconsistent"
+        remarks = [f"the first is {first}, in {self._file}"] if first else []
+        remarks += [f"{count:,} skipped, as {reason}" for reason, count in checker.skips.most_common(3)]
         remarks += [f'no call is named like "{name}"' for name in calls.unused_names]
-        level = logging.WARNING if first or calls.unused_names or not checks.done else logging.INFO
+        level = logging.WARNING if first or calls.unused_names or not checker.done else logging.INFO
         log.log(level, "step %d: %s", self.session.step_number, printable("; ".join([outcome, *remarks])))
 
 
 class _PerturbedCalls(QuietMode):
-    def __init__(self, session: Session, checks: Checks) -> None:
+    def __init__(self, session: Session, checker: CallChecker) -> None:
         super().__init__()
-        self.checks, self._config, self._settings = checks, session.config, session.config.free_benchmark
+        self.checker, self._config, self._settings = checker, session.config, session.config.free_benchmark
         self.unused_names = dict.fromkeys([*self._settings.scope, *self._settings.names])
         self._apis: dict[Any, Api | None] = {}
         self._numbers: Counter[str] = Counter()
@@ -119,7 +118,7 @@ class _PerturbedCalls(QuietMode):
         self._numbers[operator] += 1
         if not (self._selects(name) and _can_run_twice(api, tensors_in([args, kwargs]))):
             return func(*args, **kwargs)
-        return self.checks.call(operator, name, func, (args, kwargs))
+        return self.checker.run_call(operator, name, func, (args, kwargs))
 
     def _selects(self, name: str) -> bool:
         scope, pieces = self._settings.scope, self._settings.names
@@ -131,7 +130,7 @@ class _PerturbedCalls(QuietMode):
 
 
 def _can_run_twice(api: Api, tensors: list[torch.Tensor]) -> bool:
-    """Operators of other namespaces may communicate, or keep a state."""
+    """Say whether a call is safe to repeat. Operators of other namespaces may communicate, or keep a state."""
     is_own = api.prefix in ("Functional", "Tensor", "Torch", "VF", "NPU")
     are_plain = all(
         type(tensor) in (torch.Tensor, torch.nn.Parameter)

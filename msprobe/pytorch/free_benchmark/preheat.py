@@ -1,10 +1,10 @@
-"""Learning each API's threshold in the first steps, from calls that are also held against the CPU."""
+"""Learning each API's threshold in the first steps, from calls that are also compared with the CPU."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
-_FIRST_THRESHOLD = 2.05
+from msprobe.pytorch.free_benchmark.consistency import FIRST_PREHEAT_RATIO
 
 
 class Preheat:
@@ -23,7 +23,7 @@ class Preheat:
         return self._step == 0
 
     def is_sampled(self, api: str) -> bool:
-        """To be asked once for each call. A step's samples are spread evenly, and each step takes other calls."""
+        """Count a call, and say whether it also runs on the CPU. Samples are spread evenly, and differ by step."""
         self._counts[api] += 1
         calls = self._usual_counts[api]
         if not (calls and self._step < self._steps):
@@ -33,7 +33,7 @@ class Preheat:
 
     def threshold(self, key: Hashable, floor: float) -> float:
         self._floors[key] = floor
-        return self._thresholds.get(key, _FIRST_THRESHOLD)
+        return self._thresholds.get(key, FIRST_PREHEAT_RATIO)
 
     def add(self, key: Hashable, ratio: float, agrees_with_cpu: bool) -> None:
         if math.isfinite(ratio):
@@ -41,10 +41,9 @@ class Preheat:
 
     def end_step(self) -> None:
         for key in self._samples.keys() - self._frozen:
-            threshold = self._thresholds.get(key, _FIRST_THRESHOLD)
-            good, bad = (
-                [ratio for ratio, agrees in self._samples[key] if agrees is wanted] for wanted in (True, False)
-            )
+            threshold = self._thresholds.get(key, FIRST_PREHEAT_RATIO)
+            good = [ratio for ratio, agrees in self._samples[key] if agrees]
+            bad = [ratio for ratio, agrees in self._samples[key] if not agrees]
             if not bad:
                 threshold = 1 + (threshold - 1) * (2 if max(good) > threshold else 0.5)
             elif min(bad) > max(good, default=0):

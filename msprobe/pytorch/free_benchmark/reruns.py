@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _pop_mode
 
-from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, altered, copied
+from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, alter_arguments, copy_arguments
 from msprobe.pytorch.record.as_typed import Arguments
 from msprobe.pytorch.record.values import tensors_in
 
@@ -19,21 +19,20 @@ class Trial(NamedTuple):
 
 
 class Rerun:
-    """A call, with the random state and the autocast of the moment at which this is made."""
+    """Repeats a call with the random state and the autocast of the moment at which this object was made."""
 
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self._function, self._arguments = function, arguments
         self._device = next((t.device for t in tensors_in(arguments) if not t.is_cpu), torch.device("cpu"))
-        self._generators = [
-            value for value in (*arguments[0], *arguments[1].values()) if isinstance(value, torch.Generator)
-        ]
+        values = (*arguments[0], *arguments[1].values())
+        self._generators = [value for value in values if isinstance(value, torch.Generator)]
         self._states, self._autocast = self._random_states(), _autocast_dtype(self._device.type)
         self.is_random = False
 
-    def trial(self) -> "Trial":
-        """What the unaltered call does."""
-        with _unseen():
-            arguments = copied(self._arguments)
+    def trial(self) -> Trial:
+        """Run the unaltered call on copies, to see what it returns and which inputs it changes."""
+        with _hidden_from_checkpointing():
+            arguments = copy_arguments(self._arguments)
             inputs, results = tensors_in(arguments), self._run("no_change", arguments) or []
         memories = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         fresh = [result for result in results if not any(result is tensor for tensor in inputs)]
@@ -46,19 +45,19 @@ class Rerun:
         return Trial(results, changed, not (gives_views or changes_weights))
 
     def keep_inputs(self) -> None:
-        """For a rerun after the model has moved on."""
-        with _unseen():
-            self._arguments = copied(self._arguments)
+        """Copy the arguments, for a rerun after the model may have changed them."""
+        with _hidden_from_checkpointing():
+            self._arguments = copy_arguments(self._arguments)
 
     def results(self, mode: str) -> list[torch.Tensor] | None:
-        """None where the mode has nothing to alter."""
-        with _unseen():
-            return self._run(mode, copied(self._arguments))
+        """Return the call's results under a mode, or None if the mode has nothing to alter."""
+        with _hidden_from_checkpointing():
+            return self._run(mode, copy_arguments(self._arguments))
 
     def gradients(self, mode: str, place: int, arriving: torch.Tensor) -> list[torch.Tensor | None] | None:
-        """Of the inputs that require one, from the gradient of one result."""
-        with _unseen(), torch.enable_grad():
-            arguments = copied(self._arguments)
+        """Return the gradients of the inputs that require one, given the gradient that arrives at one result."""
+        with _hidden_from_checkpointing(), torch.enable_grad():
+            arguments = copy_arguments(self._arguments)
             inputs = list({id(tensor): tensor for tensor in tensors_in(arguments) if tensor.requires_grad}.values())
             edges = [tensor._base if tensor._base is not None else tensor for tensor in inputs]
             leaves = [edge.grad_fn.next_functions[0][0].variable for edge in edges]  # type: ignore[union-attr]
@@ -70,18 +69,18 @@ class Rerun:
                 for flat, tensor in zip(found, inputs, strict=True)
             ]
 
-    def altered(self, mode: str, arguments: Arguments) -> Arguments | None:
-        """Under autocast, float32 arguments gain precision too."""
-        changed = altered(mode, arguments)
+    def alter_arguments(self, mode: str, arguments: Arguments) -> Arguments | None:
+        """Alter the arguments. Under autocast, `improve_precision` also applies to float32 ones, by turning it off."""
+        changed = alter_arguments(mode, arguments)
         return arguments if changed is None and mode == "improve_precision" and self._autocast else changed
 
     def _run(self, mode: str, arguments: Arguments) -> list[torch.Tensor] | None:
-        if (changed := self.altered(mode, arguments)) is None:
+        if (changed := self.alter_arguments(mode, arguments)) is None:
             return None
         now = self._random_states()
         self._set_random_states(self._states)
         try:
-            with self.precision(mode):
+            with self.autocast_for(mode):
                 result = self._function(*changed[0], **changed[1])
             self.is_random |= not all(map(torch.equal, self._states, self._random_states()))
         finally:
@@ -89,8 +88,8 @@ class Rerun:
         return tensors_in(changed[0][:1] if result is None else result)
 
     @contextmanager
-    def precision(self, mode: str) -> Iterator[None]:
-        """Autocast would undo a mode that widens the arguments."""
+    def autocast_for(self, mode: str) -> Iterator[None]:
+        """Restore the call's autocast, unless that would undo a mode that widens the arguments."""
         is_on = self._autocast is not None and mode not in CHANGES_DTYPES
         with torch.autocast(self._device.type, self._autocast, enabled=is_on):
             yield
@@ -109,13 +108,13 @@ class Rerun:
 
 
 def _has_changed(copy: torch.Tensor, own: torch.Tensor) -> bool:
-    """Batch norm changes its running statistics without counting up their versions."""
+    """Say whether the call wrote into a copy. Batch norm changes its statistics without raising their versions."""
     return bool((not copy.is_inference() and copy._version) or ((copy != own) & (own == own)).any())
 
 
 @contextmanager
-def _unseen() -> Iterator[None]:
-    """By checkpointing. It counts what is saved for backward, and its selective kind keeps results through a mode."""
+def _hidden_from_checkpointing() -> Iterator[None]:
+    """Bypass checkpointing, which counts the tensors saved for backward and may cache results in a dispatch mode."""
     modes = _replace_dispatch_modes([])
     _replace_dispatch_modes([mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"])
     try:
@@ -126,7 +125,7 @@ def _unseen() -> Iterator[None]:
 
 
 def _replace_dispatch_modes(modes: list[Any]) -> list[Any]:
-    """Returns those that were on, bottom first."""
+    """Set the stack of dispatch modes, and return the earlier one, bottom first."""
     earlier = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
     for mode in modes:
         torch._C._push_on_torch_dispatch_stack(mode)
@@ -134,7 +133,7 @@ def _replace_dispatch_modes(modes: list[Any]) -> list[Any]:
 
 
 def _autocast_dtype(device: str) -> torch.dtype | None:
-    """By asking an operator, since the functions that tell differ by version and by back end."""
+    """Find autocast's dtype by running an operator, as the functions that report it differ by version and device."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         probe = torch.empty(0, 0, dtype=torch.float32, device=device)
         dtype = torch.mm(probe, probe).dtype

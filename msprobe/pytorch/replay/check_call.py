@@ -35,6 +35,7 @@ class _Result(NamedTuple):
 
 
 def check_call(call: RecordedCall, options: ReplayOptions) -> CallCheck:
+    """Replay one call, and judge its forward and backward. This is the function that the workers run."""
     torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore")
     has_backward = call.backward is not None

@@ -97,6 +97,7 @@ def judge_dropout(reference: Reference, actual: torch.Tensor) -> OutputCheck:
 
 
 def measure(actual: torch.Tensor, expected: torch.Tensor, check: OutputCheck, family: Family) -> Measurements | None:
+    """Measure a result against its reference for the result table, and look for the pattern of a wrong one."""
     if actual.shape != expected.shape or not actual.numel():
         return None
     dtype, shape = find_dtype(str(actual.dtype)) or FLOAT32, tuple(actual.shape)

@@ -128,7 +128,7 @@ class _ArgumentBuilder:
             return None
         if isinstance(node, list):
             return list(map(self.value, node))
-        if node == {}:  # the original's record of a positional dtype or device
+        if node == {}:  # mindstudio-probe's record of a positional dtype or device
             results = [leaf for _, leaf in tensor_leaves(self._call.forward.get("output"))]
             return dtype_named(results[0]["dtype"]) if results else None
         if not isinstance(kind := node.get("type"), str):

@@ -54,6 +54,7 @@ class _RowPair(NamedTuple):
 
 
 def compare_precision(npu: Path, gpu: Path, output: Path) -> tuple[CheckTotals, list[Path]]:
+    """Judge the NPU's details table by the GPU's, write the two result files, and return them with the totals."""
     (npu_rows, npu_gaps), (gpu_rows, gpu_gaps) = _read_details(npu), _read_details(gpu)
     details = [_judge_row(name, npu_rows.get(name), gpu_rows.get(name)) for name in npu_rows | gpu_rows]
     calls: defaultdict[str, defaultdict[bool, list[Cells]]] = defaultdict(lambda: defaultdict(list))
