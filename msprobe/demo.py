@@ -50,7 +50,7 @@ class _Device:
     def _record(self, operator: str, args: tuple[Any, ...], output: Array) -> Array:
         callers = [caller for caller in reversed(traceback.extract_stack()[:-2]) if caller.filename == __file__]
         stack = [Frame(caller.filename, caller.lineno or 0, caller.name, caller.line or "") for caller in callers]
-        self._writer.add_forward(operator, args, {}, output, stack)
+        self._writer.add_forward(operator, args, output, stack)
         return output
 
 

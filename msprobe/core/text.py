@@ -1,6 +1,7 @@
-"""Small text helpers: escaping control characters, plurals and natural sort order."""
+"""Small text helpers: escaping control characters, plurals, short lists and natural sort order."""
 
 import re
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -16,6 +17,11 @@ def plural(count: int, singular: str, several: str | None = None) -> str:
 def counted(count: int, singular: str, several: str | None = None) -> str:
     """Return a number with its noun, such as `1 row` or `1,200 rows`."""
     return f"{count:,} {plural(count, singular, several)}"
+
+
+def first_few(texts: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Join the first texts, and count the rest: `a, b, and 3 more`."""
+    return separator.join([*texts[:most], f"and {len(texts) - most:,} more"] if len(texts) > most else texts)
 
 
 def natural_order(name: object) -> list[str | int]:

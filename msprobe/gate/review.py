@@ -6,8 +6,7 @@ from msprobe.comparison.results import Cause, Row, Table, Verdict
 from msprobe.config.policy import Defect, Policy
 from msprobe.diagnosis.nonfinite.shared_nan import is_shared_nan
 from msprobe.dump.model import Mode, Tensor, dtype_of
-from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker, Ruling
-from msprobe.gate.row_facts import IDENTICAL, ErrorSizes, RowFacts
+from msprobe.gate.policy_checker import IDENTICAL, NOTHING_CHECKED, ErrorSizes, PolicyChecker, RowFacts, Ruling
 
 
 class PolicyReview:

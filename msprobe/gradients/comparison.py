@@ -12,8 +12,7 @@ import numpy as np
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.text import natural_order
 from msprobe.dump.read.later_runs import describe_later_run
-from msprobe.formats.tables.headers import Columns
-from msprobe.formats.tables.lines import SUM_LABEL
+from msprobe.formats.tables.headers import SUM_LABEL, Columns
 from msprobe.formats.tables.read_table import read_whole_rows
 from msprobe.formats.tensor_files.registry import locate_tensor
 from msprobe.gradients.gradient_folders import NAME, SUMMARY, directions_file, summary_file

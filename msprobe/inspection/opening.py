@@ -12,6 +12,7 @@ from msprobe.ascend.files.slices import read_operator
 from msprobe.core.dtypes import Dtype, find_dtype
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.reading import regular_file_size
+from msprobe.core.text import first_few
 from msprobe.dump.read.bare_files import KERNEL_FILE
 from msprobe.formats.cann_codes import require_layout
 from msprobe.formats.lazy import Readable
@@ -117,9 +118,8 @@ def _choose_member(members: Mapping[str | None, Member], key: str | None) -> tup
     if None in members:
         raise TensorFileError("it holds one tensor, without a key", remedy="leave the key out")
     keys = sorted(map(str, members), key=lambda name: (key or "") not in name)
-    listed = ", ".join(keys[:_LISTED]) + (f" and {len(keys) - _LISTED:,} more" if len(keys) > _LISTED else "")
     cause = f"it holds {len(keys):,} tensors" if key is None else f"it has no tensor {key}"
-    raise TensorFileError(cause, remedy=f"choose with --key among {listed}")
+    raise TensorFileError(cause, remedy=f"choose with --key among {first_few(keys, _LISTED)}")
 
 
 def _parse_dtype(spelling: str | None) -> Dtype | None:

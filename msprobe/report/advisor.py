@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from msprobe.comparison.results import Summary, Table, Verdict
-from msprobe.core.text import printable
+from msprobe.core.text import first_few, printable
 from msprobe.report.sheets.sheet import INCOMPLETE
 from msprobe.report.summary_text import ADVICE, EVIDENCE, headline
 
@@ -48,7 +48,6 @@ def _advice_sentences(summary: Summary, is_here: bool) -> Iterator[str]:
     yield f"Evidence: {EVIDENCE[finding.evidence]}."
     yield f"Next: {ADVICE[finding.kind]}."
     if others:
-        more = f", and {len(others) - _LISTED:,} more" if len(others) > _LISTED else ""
-        yield f"Also at fault: {', '.join(f'{other.call} ({other.kind})' for other in others[:_LISTED])}{more}."
+        yield f"Also at fault: {first_few([f'{other.call} ({other.kind})' for other in others], _LISTED)}."
     if summary.incomplete:
         yield f"The comparison is incomplete: {summary.incomplete[0]}."

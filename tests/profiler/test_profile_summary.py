@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from profiles import EPOCH, ascend_trace, gpu_trace, kernel_details, profile, save, span, totals
 
-from msprobe.profiler.readers import event_stream, host, timeline, trace
+from msprobe.profiler.readers import event_stream, timeline
 from msprobe.profiler.task_names import ascend_work, gpu_work
 
 ROWS = [
@@ -210,8 +210,7 @@ def call_trees(draw, start=0, depth=0):
 def test_on_the_host_each_moment_counts_for_the_innermost_operator_alone(tmp_path_factory, tree):
     listed, own, end = tree
     with pytest.MonkeyPatch.context() as patch:
-        for module in (host, timeline, trace):
-            patch.setattr(module, "CHUNK", 3)
+        patch.setattr(timeline, "CHUNK", 3)
         result = profile("summary", save(tmp_path_factory.mktemp("trace") / "cpu.json", {"traceEvents": listed}))[1]
 
     assert {name: time for name, (_, time) in totals(result).items()} == own

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from msprobe.ascend.compare.operator_records import OperatorCall
 from msprobe.ascend.compare.operator_request import COSINE
-from msprobe.ascend.report.msaccucmp_thresholds import MIN_COSINE
-from msprobe.ascend.report.operator_sheet import operator_pairs, overflow_cell
+from msprobe.ascend.report.operator_sheet import MIN_COSINE, operator_pairs, overflow_cell
 from msprobe.comparison.results import Row, Table
 from msprobe.core.text import printable
 from msprobe.report.summary_text import ADVICE

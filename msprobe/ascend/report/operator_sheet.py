@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from msprobe.ascend.compare.operator_records import OperatorCall, OperatorTable, OperatorValue
-from msprobe.ascend.report.msaccucmp_thresholds import FLOAT16_MAX, PRINTED_AS_ZERO
 from msprobe.comparison.results import CallPair, Metric, Row, Table, Verdict
 from msprobe.dump.model import Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow
@@ -13,6 +12,11 @@ from msprobe.report.sheets.sheet import INCOMPLETE, Sheet
 
 NOT_COMPUTED = "NaN"  # lower-case `nan` means that the data holds a NaN
 _MAPPING_COLUMNS = ("Index", "OpType", "NPUDump", "GroundTruth", "TensorIndex", "NPUDumpPath", "GroundTruthPath")
+
+# msaccucmp's fixed thresholds. They fill its columns and its advice, and decide no verdict.
+FLOAT16_MAX = 65504  # the column OverFlow says YES for a float16 tensor that reaches this
+MIN_COSINE = 0.99  # `-advisor` names the first tensor whose cosine similarity is lower
+PRINTED_AS_ZERO = 0.001  # the column StandardDeviation shows a smaller mean or deviation as 0
 
 
 class OperatorSheet(Sheet):

@@ -10,7 +10,7 @@ from msprobe.cli import console
 from msprobe.cli.options.argument_types import positive
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
-from msprobe.config.config_json.run_ut_section import load_replay_settings
+from msprobe.config.config_json.validation import load_replay_settings
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import optional_path, user_path
 from msprobe.core.text import counted

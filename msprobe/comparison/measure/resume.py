@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from msprobe import __version__
-from msprobe.core.files.stamps import Stamp
 from msprobe.core.pools.pool import Failure, Pool, Task
+from msprobe.core.pools.worker import Stamp
 
 FORMAT_VERSION = 2
 _SECONDS_WORTH_KEEPING = 10
@@ -74,7 +74,7 @@ class ResumablePool:
                 self._folder.mkdir(exist_ok=True)
                 file = stack.enter_context(path.open("ab", buffering=0))
                 file.write(b"\n")  # the last line may have been cut off
-            for index, outcome in self._pool.run("msprobe.core.files.stamps:run_if_changed", checks):
+            for index, outcome in self._pool.run("msprobe.core.pools.worker:run_if_changed", checks):
                 if outcome is None:
                     self.reused += 1
                     yield index, known[keys[index]][1]

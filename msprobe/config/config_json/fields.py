@@ -1,13 +1,14 @@
 """The kinds of value in a `config.json`. A check raises `ValueError` with what to write instead."""
 
 import itertools
+import json
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
-from msprobe.config.config_json.number_ranges import MAX_NUMBER, RANGE, NumberRanges
 from msprobe.config.spelling import closest
 
 Summary = Literal["statistics", "md5", "xor"]
@@ -15,18 +16,56 @@ _GRAPH_SUMMARIES = (
     *("max", "min", "mean", "l2norm", "count", "zero count", "negative zero count", "positive zero count"),
     *("nan count", "negative inf count", "positive inf count", "hash", "md5"),
 )
+MAX_NUMBER = 1_000_000
+RANGE = r"^\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?$"
+
+
+@dataclass(frozen=True, slots=True)
+class NumberRanges:
+    """The ranks or steps that a config selects, such as `[0, "2-5"]`. Without any range, it selects every number."""
+
+    ranges: tuple[range, ...] = ()  # ascending, and apart
+
+    @classmethod
+    def parse(cls, items: object) -> "NumberRanges":
+        """Parse and merge numbers and ranges. Raises `ValueError` with the remedy."""
+        if not isinstance(items, list | tuple | range):
+            raise ValueError('make it a list, such as [3] or [0, "2-5"], or [] for all')
+        merged: list[range] = []
+        for span in sorted(map(_span, items), key=lambda span: span.start):
+            if merged and span.start <= merged[-1].stop:
+                merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
+            else:
+                merged.append(span)
+        return cls(tuple(merged))
+
+    def selects(self, number: int) -> bool:
+        return not self.ranges or any(number in span for span in self.ranges)
+
+    def items(self) -> list[int | str]:
+        return [span.start if len(span) == 1 else f"{span.start}-{span[-1]}" for span in self.ranges]
+
+    def __str__(self) -> str:
+        return json.dumps(self.items())
+
+
+def _span(item: object) -> range:
+    shown = f"{json.dumps(item, default=repr, ensure_ascii=False):.40}"
+    match = re.match(RANGE, str(item)) if type(item) in (int, str) else None
+    if match is None:
+        raise ValueError(f'in place of {shown}, write a whole number from 0 up, or a range such as "2-5"')
+    first, last = int(match[1]), int(match[2] or match[1])
+    if first > last:
+        raise ValueError(f'{shown} runs backwards: write "{last}-{first}"')
+    if last > MAX_NUMBER:
+        raise ValueError(f"in place of {shown}, write a number up to {MAX_NUMBER:,}")
+    return range(first, last + 1)
 
 
 def suggest_choice(word: object, choices: Collection[str]) -> str:
     listed = ", ".join(f'"{choice}"' for choice in choices)
     close = closest(word, choices)
     return f'did you mean "{close}"? The choices are {listed}' if close else f"use one of {listed}"
-
-
-def _parse_ranges(value: object) -> NumberRanges:
-    if not isinstance(value, list | tuple | range):
-        raise ValueError('make it a list, such as [3] or [0, "2-5"], or [] for all')
-    return NumberRanges.parse(value)
 
 
 def _check_names(names: list[str]) -> list[str]:
@@ -85,7 +124,7 @@ def _array(*kinds: dict[str, Any]) -> dict[str, Any]:
 
 NumberList = Annotated[
     NumberRanges,
-    PlainValidator(_parse_ranges),
+    PlainValidator(NumberRanges.parse),
     PlainSerializer(NumberRanges.items),
     WithJsonSchema(
         _array({"type": "integer", "minimum": 0, "maximum": MAX_NUMBER}, {"type": "string", "pattern": RANGE})

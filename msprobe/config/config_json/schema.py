@@ -12,12 +12,12 @@ from msprobe.config.config_json.fields import (
     Limit,
     Names,
     NumberList,
+    NumberRanges,
     PathText,
     Patterns,
     Port,
     SummaryMode,
 )
-from msprobe.config.config_json.number_ranges import NumberRanges
 
 Task = Literal[
     "statistics",

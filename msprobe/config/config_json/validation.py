@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from msprobe.config.config_json.cross_checks import cross_check
 from msprobe.config.config_json.fields import suggest_choice
-from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Load, Section, Slice
+from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Load, OnlineReplay, Section, Slice
 from msprobe.config.json_file import load_json
 from msprobe.config.remarks import Remark, Severity, describe_setting
 from msprobe.config.spelling import closest
@@ -34,6 +34,7 @@ _EXPECTED = {
     "too_short": "fill it in",
     "string_too_short": "fill it in",
 }
+_REPLAY_SECTIONS = ("run_ut", "acc_check")
 
 
 class CheckedConfig(NamedTuple):
@@ -58,6 +59,20 @@ def describe_remark(remark: Remark) -> str:
 
 def check_config_file(path: Path, overrides: Mapping[str, object] | None = None) -> CheckedConfig:
     return check_config(load_json(path, EXAMPLE), str(path), overrides)
+
+
+def load_replay_settings(path: Path | None) -> OnlineReplay:
+    """Read the `run_ut` section, whatever task the file names: one file often serves a recording and its replay."""
+    if path is None:
+        return OnlineReplay()
+    content = load_json(path, '{"task": "run_ut", "run_ut": {"white_list": []}}')
+    keys = content if isinstance(content, dict) else {}
+    task = next(
+        (name for name in (keys.get("task"), *keys) if name in _REPLAY_SECTIONS and name in keys), _REPLAY_SECTIONS[0]
+    )
+    section = check_config_file(path, {"task": task}).require(str(path)).section
+    assert isinstance(section, OnlineReplay)
+    return section
 
 
 def check_config(content: object, source: str, overrides: Mapping[str, object] | None = None) -> CheckedConfig:

@@ -17,6 +17,7 @@ from msprobe import __version__
 from msprobe.core.errors import ToolError, UserError
 from msprobe.core.pools.pool import Failure, Task, take_batch
 from msprobe.core.pools.worker import result_or_failure
+from msprobe.core.text import first_few
 
 _CONNECT_TIMEOUT = 10.0
 _LONGEST_TIMEOUT = 1e7  # neither Dask nor a lock takes an infinite one
@@ -209,9 +210,8 @@ def _try_briefly(cleanup: Callable[[], object]) -> None:
 
 
 def _setup_error(faults: list[str]) -> UserError:
-    more = f"; and {len(faults) - 5:,} more" if len(faults) > 5 else ""
     remedy = "give each worker this version of msprobe, and the dumps under the same paths"
-    return UserError("; ".join(faults[:5]) + more, remedy)
+    return UserError(first_few(faults, 5, "; "), remedy)
 
 
 def _cluster_error(cause: str) -> ToolError:

@@ -7,11 +7,13 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msprobe.core.errors import MsprobeError
 from msprobe.core.pools.pool import Failure
+
+Stamp = tuple[tuple[int, ...], ...]  # of each file: its size, and when its content and its status last changed
 
 
 def serve() -> None:
@@ -41,6 +43,20 @@ def result_or_failure(function: Callable[..., Any], arguments: tuple[Any, ...]) 
         return Failure(error.cause)
     except Exception as error:
         return Failure(f"{type(error).__name__}: {error}")
+
+
+def run_if_changed(
+    function: str, arguments: Any, files: Sequence[str], known: Stamp | None
+) -> tuple[Stamp, Any] | None:
+    """Return the files' stamp and the function's result, or None without calling it if the stamp is `known`.
+
+    The stamp is taken first, so a file that changes while it is read counts as changed next time.
+    """
+    try:
+        stamp = tuple((status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files))
+    except (OSError, ValueError):
+        stamp = ()
+    return None if stamp and stamp == known else (stamp, pkgutil.resolve_name(function)(*arguments))
 
 
 def _receive(batches: "queue.SimpleQueue[Any]") -> None:

@@ -2,12 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.dump.frames import Frame, format_frame
 
 
@@ -22,14 +23,12 @@ class DumpWriter:
         self._stacks: dict[tuple[str, ...], list[str]] = {}
         self._numbers: Counter[str] = Counter()
 
-    def add_forward(
-        self, operator: str, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, stack: Sequence[Frame]
-    ) -> None:
+    def add_forward(self, operator: str, args: Sequence[Array], output: Array, stack: Sequence[Frame]) -> None:
         name = f"{operator}.{self._numbers[operator]}.forward"
         self._numbers[operator] += 1
         self._records[name] = {
             "input_args": [self._describe(f"{name}.input.{index}", value) for index, value in enumerate(args)],
-            "input_kwargs": {key: self._describe(f"{name}.kwargs.{key}", value) for key, value in kwargs.items()},
+            "input_kwargs": {},
             "output": [self._describe(f"{name}.output.0", output)],
         }
         self._stacks.setdefault(tuple(map(format_frame, stack)), []).append(name)
@@ -44,9 +43,7 @@ class DumpWriter:
         for name, content in files.items():
             (self._folder / name).write_text(json.dumps(content, indent=1), encoding="utf-8")
 
-    def _describe(self, row: str, value: Any) -> dict[str, Any]:
-        if not isinstance(value, np.ndarray):
-            return {"type": type(value).__name__, "value": value}
+    def _describe(self, row: str, value: Array) -> dict[str, Any]:
         np.save(self._tensor_folder / f"{row}.npy", value)
         return {
             "type": "numpy.ndarray",

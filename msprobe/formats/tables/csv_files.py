@@ -10,8 +10,7 @@ from pathlib import Path
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import reading_from, regular_file_size
-from msprobe.formats.tables.headers import Columns
-from msprobe.formats.tables.lines import MAX_TITLE_LINES, Line
+from msprobe.formats.tables.headers import MAX_TITLE_LINES, Columns, Line
 
 SEPARATORS = ",;\t|"
 _MAX_HEADER = 1 << 16

@@ -1,4 +1,4 @@
-"""The columns that a kind of table has, and where a file's header puts them."""
+"""The lines of a CSV file or a sheet, the columns that a kind of table has, and where a header line puts them."""
 
 import re
 import unicodedata
@@ -6,6 +6,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 Cells = dict[str, str]  # one row, by the caller's name for each column
+MAX_TITLE_LINES = 100  # the header is looked for in this many
+SUM_LABEL = re.compile(r"(grand |sub)?(total|sum)s?:?|合计|总计", re.IGNORECASE)  # of a row that a user added
+
+
+class Line(NamedTuple):
+    number: int  # in the file; the last, for a row whose cells hold line breaks
+    cells: list[str]
+    has_end: bool = True  # false for a file's last line without a line end, which may have been cut off
+    fault: str = ""  # why it could not be split into cells
 
 
 class Columns:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.formats.tables.csv_files import SEPARATORS, split_csv
-from msprobe.formats.tables.headers import Cells, Columns, Header, simplified
-from msprobe.formats.tables.lines import MAX_TITLE_LINES, Line
+from msprobe.formats.tables.headers import MAX_TITLE_LINES, Cells, Columns, Header, Line, simplified
 from msprobe.formats.tables.spelled_numbers import NumberReader, is_number
 from msprobe.formats.tables.workbooks import split_workbook
 

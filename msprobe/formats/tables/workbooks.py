@@ -9,7 +9,7 @@ from typing import Any
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import reading_from, regular_file_size
-from msprobe.formats.tables.lines import Line
+from msprobe.formats.tables.headers import Line
 
 _MAX_BYTES = 16 << 30  # unpacked; a full sheet of a million rows takes about 1.5 GB
 _MAX_RATIO = 200

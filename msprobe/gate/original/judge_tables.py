@@ -14,8 +14,8 @@ from msprobe.dump.model import Mode, Tensor
 from msprobe.gate.original.absent_tables import defer_to_absent_tables
 from msprobe.gate.original.parse_cells import StatedCells
 from msprobe.gate.original.row_names import locate_table
+from msprobe.gate.policy_checker import RowFacts
 from msprobe.gate.review import facts_of_row
-from msprobe.gate.row_facts import RowFacts
 
 
 def diagnose_tables(paths: Sequence[Path], rebuild: Callable[[Path, Place], Table | None]) -> Iterator[Table]:

@@ -14,13 +14,11 @@ from msprobe.config.policy import Policy
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Tensor
 from msprobe.formats.tables import xlsx_writer
-from msprobe.formats.tables.headers import Cells
-from msprobe.formats.tables.lines import Line
+from msprobe.formats.tables.headers import Cells, Line
 from msprobe.gate.original.judge_tables import diagnose_tables, merge_stated_verdict
 from msprobe.gate.original.parse_cells import StatedCells, read_stated_cells
 from msprobe.gate.original.rebuild_table import TableBuilder
-from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker
-from msprobe.gate.row_facts import RowFacts
+from msprobe.gate.policy_checker import NOTHING_CHECKED, PolicyChecker, RowFacts
 from msprobe.gate.saved.saved_rows import holds_tensor, read_our_row
 from msprobe.gate.saved.saved_summaries import (
     SavedSummary,

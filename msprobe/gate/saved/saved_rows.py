@@ -9,7 +9,7 @@ from msprobe.config.policy import Defect
 from msprobe.core.dtypes import find_dtype
 from msprobe.dump.model import Tensor, dtype_of
 from msprobe.formats.tables.headers import Cells
-from msprobe.gate.row_facts import IDENTICAL, ErrorSizes, RowFacts
+from msprobe.gate.policy_checker import IDENTICAL, ErrorSizes, RowFacts
 from msprobe.gate.saved import sentences
 from msprobe.report.sheets.cells import ABSENT, UNSUPPORTED, parse_number
 from msprobe.report.sheets.columns import CHECKSUMS, NAME

@@ -16,7 +16,7 @@ from msprobe.comparison.results import Verdict
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import is_half_published, unfinished_stamps
 from msprobe.core.files.reading import read_bytes
-from msprobe.formats.tables.lines import Line
+from msprobe.formats.tables.headers import Line
 from msprobe.gate.saved import sentences
 from msprobe.gate.suites import Suite
 from msprobe.report.summary_json import SCHEMA

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import read_bytes
-from msprobe.profiler.framework import type_codes as codes
+from msprobe.formats.cann_codes import LAYOUTS
 from msprobe.profiler.framework.sliced_files import GRAPH, POINT, TASK, DeviceFiles, Slices, binary_file_error
 
 _MAX_SLICE_BYTES = 1 << 30
@@ -16,6 +16,23 @@ _SUBGRAPHS = ("Default", "Gradients")
 _FIRST_UNIQUE_TASK = 25_000  # smaller ids repeat across streams
 _TENSOR_FIELD = re.compile("(?:input|output)_(format|data_type|shape)")
 _NUMBER = re.compile("[0-9]{1,20}")
+
+# The names of the numbers by which the two back ends give dtypes and layouts.
+_VM = """BEGIN BOOL INT INT8 INT16 INT32 INT64 UINT UINT8 UINT16 UINT32 UINT64 FLOAT FLOAT16 FLOAT32 FLOAT64 END"""
+_GE = """FLOAT FLOAT16 INT8 INT32 UINT8 - INT16 UINT16 UINT32 INT64 UINT64 DOUBLE BOOL STRING DUAL_SUB_INT8
+    DUAL_SUB_UINT8 COMPLEX64 COMPLEX128 QINT8 QINT16 QINT32 QUINT8 QUINT16 RESOURCE STRING_REF DUAL UNDEFINED"""
+
+# Later releases moved every code up by 3. Their float16 and float32 lie beyond the last real code of the early table.
+VM_DTYPES = {
+    release: {str(code): f"NUMBER_TYPE_{name}" for code, name in enumerate(_VM.split(), first)}
+    for release, first in (("early", 26), ("late", 29))
+}
+ONLY_LATE = frozenset({"42", "43", "44", "45"})
+GE_DTYPES = {str(code): f"DT_{name}" for code, name in enumerate(_GE.split()) if name != "-"}
+
+_GE_SPELLINGS = {15: "FRACTAL_DECONV_SP_STRIDE8_TRANS", 38: "RESERVED", 39: "ALL"}
+_GE_SPELLINGS |= {code: f"HASHTABLE_{LAYOUTS[code]}" for code in range(20, 25)}
+GE_LAYOUTS = {str(code): f"FORMAT_{_GE_SPELLINGS.get(code, LAYOUTS[code]).upper()}" for code in range(40)}
 
 
 class DeviceTask(NamedTuple):
@@ -63,7 +80,7 @@ def read_description(device: int, files: DeviceFiles, type_codes: str | None = N
     """Parse one device's files. `type_codes`, `early` or `late`, overrides the guess at the vm dtype table."""
     if len(files.back_ends) > 1:
         raise UserError(f"device {device} has files of both the vm and the ge back end", "keep one job in each folder")
-    if type_codes not in (None, *codes.VM_DTYPES):
+    if type_codes not in (None, *VM_DTYPES):
         raise UserError(f"type_codes is {type_codes!r}", remedy='give "early" or "late", or leave it out')
     framework, is_vm = Framework(device), "vm" in files.back_ends
     readers: dict[str, Callable[[list[str]], None]] = {
@@ -78,9 +95,9 @@ def read_description(device: int, files: DeviceFiles, type_codes: str | None = N
             except ValueError:
                 framework.problems.append(f"{path}, line {number}: this is no {kind} line: {line.strip():.100}")
     tensors = [tensor for operator in framework.operators for tensor in operator.tensors.values()]
-    is_late = any(tensor.get("data_type") in codes.ONLY_LATE for tensor in tensors)
-    vm_tables = {"data_type": codes.VM_DTYPES[type_codes or ("late" if is_late else "early")]}
-    tables = vm_tables if is_vm else {"data_type": codes.GE_DTYPES, "format": codes.GE_LAYOUTS}
+    is_late = any(tensor.get("data_type") in ONLY_LATE for tensor in tensors)
+    vm_tables = {"data_type": VM_DTYPES[type_codes or ("late" if is_late else "early")]}
+    tables = vm_tables if is_vm else {"data_type": GE_DTYPES, "format": GE_LAYOUTS}
     for tensor in tensors:
         tensor.update({key: table.get(tensor[key], "UNKNOWN") for key, table in tables.items() if key in tensor})
     return framework

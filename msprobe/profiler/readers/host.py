@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.profiler.readers.timeline import CHUNK, Track
+from msprobe.profiler.readers.timeline import Track, in_chunks
 
 _OPERATOR = re.compile(r"(?!autograd::|torch::autograd)\w+::\S+")
 _MAX_CHAIN = 16
@@ -43,13 +43,11 @@ class HostThread:
         self.starts, self.lengths, self.contexts = track.columns()
         _sort_outer_first(self.starts, self.lengths, self.contexts)
         parents, stack, known = array("i"), [(float("inf"), -1, 0)], contexts.known
-        for begin in range(0, len(self.starts), CHUNK):
-            part = slice(begin, begin + CHUNK)
-            starts = self.starts[part] - self.starts[0]
+        for starts, lengths, names in in_chunks(self.starts, self.lengths, self.contexts):
             # By its middle, since rounded times let neighbours overlap a little, and children outlast their parents.
-            middles, ends = ((starts + self.lengths[part] * scale).tolist() for scale in (500, 1000))
-            numbers, names = [], self.contexts[part].tolist()
-            for index, (middle, end, name) in enumerate(zip(middles, ends, names, strict=True), begin):
+            middles, ends = ((starts - self.starts[0] + lengths * scale).tolist() for scale in (500, 1000))
+            numbers = []
+            for index, (middle, end, name) in enumerate(zip(middles, ends, names.tolist(), strict=True), len(parents)):
                 while stack[-1][0] <= middle:
                     stack.pop()
                 _, parent, enclosing = stack[-1]
@@ -57,13 +55,13 @@ class HostThread:
                 stack.append((end, index, context))
                 parents.append(parent)
                 numbers.append(context)
-            self.contexts[part] = numbers
+            names[:] = numbers
         self.parents = np.asarray(parents)
 
     def own_times(self) -> Array:
         times: Array = np.append(self.lengths, 0.0)  # the last stands for the parent -1
-        for begin in range(0, len(self.parents), CHUNK):
-            np.subtract.at(times, self.parents[begin : begin + CHUNK], self.lengths[begin : begin + CHUNK])
+        for parents, lengths in in_chunks(self.parents, self.lengths):
+            np.subtract.at(times, parents, lengths)
         np.maximum(times, 0, out=times)
         return times[:-1]
 

@@ -12,8 +12,7 @@ import numpy as np
 
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.formats.tables.headers import Cells, Columns
-from msprobe.formats.tables.lines import SUM_LABEL
+from msprobe.formats.tables.headers import SUM_LABEL, Cells, Columns
 from msprobe.formats.tables.read_table import NoHeaderError, read_rows
 from msprobe.formats.tables.spelled_numbers import NumberReader
 from msprobe.profiler.profile_records import Activity, Platform, Profile, Tally, Work

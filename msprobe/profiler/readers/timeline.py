@@ -52,9 +52,6 @@ class Tasks(NamedTuple):
     steps: Array
     own_times: Array | None = None  # where tasks nest: their lengths, less those of the tasks inside them
 
-    def chunk(self, start: int) -> "Tasks":
-        return Tasks._make(None if column is None else column[start : start + CHUNK] for column in self)
-
 
 class ProfileBuilder:
     """Adds tasks to a profile as they come. Of their places in time, it keeps only the spans that they cover."""
@@ -68,8 +65,8 @@ class ProfileBuilder:
         self._orders: dict[int, list[tuple[Array, Array]]] = {}  # of the last two steps: starts, and into `_unnumbered`
 
     def add(self, tasks: Tasks) -> None:
-        for start in range(0, len(tasks.starts), CHUNK):
-            self._add_chunk(tasks.chunk(start))
+        for columns in in_chunks(*(column for column in tasks if column is not None)):
+            self._add_chunk(Tasks(*columns))
 
     def finish(self, has_starts: bool = True) -> Profile:
         spans = {}
@@ -134,6 +131,12 @@ class ProfileBuilder:
             self._orders.setdefault(step, []).append((tasks.starts[members], numbers[members]))
         latest = sorted(self._orders.keys() - {NO_STEP})[-2:] or list(self._orders)
         self._orders = {step: self._orders[step] for step in latest}
+
+
+def in_chunks(*columns: Array) -> Iterator[list[Array]]:
+    """Yield the same part of each column in turn, so that the temporary arrays stay small."""
+    for start in range(0, len(columns[0]), CHUNK):
+        yield [column[start : start + CHUNK] for column in columns]
 
 
 def ends_of(starts: Array, lengths: Array) -> Array:

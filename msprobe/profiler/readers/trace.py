@@ -13,7 +13,7 @@ from msprobe.profiler.readers.ascend_streams import ascend_streams
 from msprobe.profiler.readers.event_stream import EventStream
 from msprobe.profiler.readers.host import Contexts, HostThread
 from msprobe.profiler.readers.overruns import Overruns
-from msprobe.profiler.readers.timeline import CHUNK, NO_STEP, ProfileBuilder, Stream, Tasks, look_up
+from msprobe.profiler.readers.timeline import NO_STEP, ProfileBuilder, Stream, Tasks, in_chunks, look_up
 from msprobe.profiler.readers.trace_events import Lane, Links, TraceEvents
 from msprobe.profiler.task_names import gpu_work, host_work
 
@@ -74,7 +74,7 @@ class _Launches:
             lane, links = by_lane.popitem()
             numbers.append(np.asarray(links.numbers))
             moments.append(own := np.asarray(links.moments))
-            for part in np.split(own, range(CHUNK, len(own), CHUNK)):
+            for (part,) in in_chunks(own):
                 contexts.append(threads[lane].contexts_at(part) if lane in threads else np.zeros(len(part), np.int32))
         threads.clear()  # the host's events take most of the memory, and are not needed again
         self._numbers: Array = np.concatenate(numbers)
@@ -111,9 +111,8 @@ def _add_device_tasks(
     described = cache(lambda describe, number: describe(number))
     for stream in streams:
         columns = stream.starts, overruns.shorten(stream.starts, stream.lengths, stream.is_serial), stream.names
-        for begin in range(0, len(stream.starts), CHUNK):
-            starts, lengths, numbers = (column[begin : begin + CHUNK] for column in columns)
-            is_known, moments, launchers = launches.find(stream.links[begin : begin + CHUNK], starts)
+        for starts, lengths, numbers, links in in_chunks(*columns, stream.links):
+            is_known, moments, launchers = launches.find(links, starts)
             keys, places = np.unique((numbers.astype(np.int64) << 32) + launchers, return_inverse=True)
             found = ((described(stream.describe, key >> 32), key & 0xFFFFFFFF) for key in keys.tolist())
             works[:] = [work and work._replace(launched_by=contexts.launcher(context)) for work, context in found]
@@ -128,7 +127,6 @@ def _host_profile(path: Path, threads: list[HostThread], contexts: Contexts, ste
     builder = ProfileBuilder(Profile(path, Platform.HOST), counted)
     for thread in threads:
         columns = thread.starts, thread.lengths, thread.contexts, thread.own_times()
-        for begin in range(0, len(thread.starts), CHUNK):
-            starts, lengths, numbers, own_times = (column[begin : begin + CHUNK] for column in columns)
+        for starts, lengths, numbers, own_times in in_chunks(*columns):
             builder.add(Tasks(starts, lengths, numbers, steps.at(starts, True), own_times))
     return builder.finish()

@@ -2,25 +2,23 @@
 
 from html import escape
 from pathlib import Path
-from string import Template
 
 from msprobe import __version__
 from msprobe.profiler.report.profile_document import Document, Section, Unit, Value
-from msprobe.report.page.assets import read_asset
+from msprobe.report.page.assets import page_head
 
-_HERE = Path(__file__).parent
 _OPEN_ROWS, _MAX_ROWS = 20, 2000
 
 
 def render_page(document: Document) -> str:
-    return Template((_HERE / "profile.html").read_text(encoding="utf-8")).substitute(
-        style=read_asset("page.css") + (_HERE / "profile.css").read_text(encoding="utf-8"),
-        tone=document.tone,
-        badge="incomplete" if document.incomplete else document.stem.removeprefix("profile_"),
-        headline=escape(document.headline),
-        facts="".join(f"<dt>{escape(label)}</dt><dd>{escape(text)}</dd>" for label, text in document.labelled_lines),
-        sections="\n".join(map(_render_section, document.shown)),
-        version=__version__,
+    head = page_head(document.headline, Path(__file__).with_name("profile.css").read_text(encoding="utf-8"))
+    badge = "incomplete" if document.incomplete else document.stem.removeprefix("profile_")
+    heading = f'<span class="badge {document.tone}">{badge}</span><h1>{escape(document.headline)}</h1>'
+    facts = "".join(f"<dt>{escape(label)}</dt><dd>{escape(text)}</dd>" for label, text in document.labelled_lines)
+    sections = "\n".join(map(_render_section, document.shown))
+    return (
+        f'{head}<main>\n  <header id="verdict">{heading}<dl>{facts}</dl></header>\n{sections}\n'
+        f'  <footer><p class="hint">msprobe {__version__}</p></footer>\n</main>\n</body>\n</html>\n'
     )
 
 

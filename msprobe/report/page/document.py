@@ -9,7 +9,7 @@ from msprobe import __version__
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table
 from msprobe.report.page import embedded_tables
-from msprobe.report.page.assets import read_asset
+from msprobe.report.page.assets import page_head, read_asset
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
 from msprobe.report.page.packed_rows import Numbering
 from msprobe.report.summary_text import as_text, screen
@@ -39,14 +39,12 @@ class Page:
             "maxTables": embedded_tables.MAX_TABLES,
         }
         page = Template(read_asset("page.html")).substitute(
-            title=html.escape(f"{summary.verdict}: {run['headline']}"),
-            style=read_asset("page.css"),
             plain=html.escape(as_text(screen(summary, [], len(self._tables) > 1))),
             run=json.dumps(run, allow_nan=False).replace("<", "\\u003c"),  # a name must not close the script
             script="\n".join(read_asset(f"{name}.js") for name in _SCRIPTS),
         )
         with path.open("w", encoding="utf-8") as file:
-            file.write(page)
+            file.write(page_head(f"{summary.verdict}: {run['headline']}", has_scripts=True) + page)
             for number, packed in self._embedded.packed_by_number().items():
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
 
