@@ -94,7 +94,7 @@ def _measure(paired: Paired, pool: Pool, progress: Progress) -> Paired:
     if dumps and table.mode is Mode.TENSOR:
         label = "/".join(table.place.label)
         if isinstance(table, OperatorTable):
-            from msprobe.ascend.compare.measure_operators import measure_operators
+            from msprobe.ascend.compare.operator_table import measure_operators
 
             measure_operators(table, *dumps, pool, partial(progress, label))
         else:

@@ -24,7 +24,7 @@ from small_runs import CULPRIT, record_root, two_sides
 
 from msprobe.comparison.results import Kind
 from msprobe.diagnosis.findings import ranking as findings
-from msprobe.report.page import embedded_tables
+from msprobe.report.page import document
 from msprobe.report.summary_text import ADVICE, EVIDENCE
 
 if not os.environ.get("CI"):
@@ -421,7 +421,7 @@ def test_a_finding_has_one_number_on_every_rank_and_step(browser, tmp_path, monk
 def test_past_its_limit_the_page_keeps_the_fault_and_says_what_it_left_out(
     browser, tmp_path, monkeypatch, limit, value, kept
 ):
-    monkeypatch.setattr(embedded_tables, limit, value)
+    monkeypatch.setattr(document, limit, value)
     target = record_root(tmp_path / "target", PLACES, faulty=["step1/rank2"])
 
     page = browser.open(report_of(compare(tmp_path, target, record_root(tmp_path / "bench", PLACES))))

@@ -1,17 +1,22 @@
 """Filling the table of one step of one model: its operators in the order in which they ran, and what is missing."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from msprobe.ascend.compare.operator_records import OperatorCall, OperatorTable
 from msprobe.ascend.compare.partners import DumpSide, Graphs, Partners, tensor_name
 from msprobe.ascend.graph.fusion import Node
+from msprobe.comparison.measure.rows import files_of, run_row_tasks, source_of
 from msprobe.comparison.results import CallPair, Row, Table
-from msprobe.dump.model import Phase, Role, Tensor
+from msprobe.core.pools.pool import Pool, Task
+from msprobe.dump.model import Dump, Phase, Role, Tensor
 
 _NO_NAME = "*"
 _FUSED = "Ascend.Fused"  # no known operator, so its error is judged like that of unrecorded work
+_MEASURE_ROW = "msprobe.ascend.compare.operator_metrics:measure_row"
+_SLOWER = 10  # a task's time limit follows its size, and these metrics take this much longer than the usual ones
 
 
 def fill_table(table: OperatorTable, target: DumpSide, bench: DumpSide, graphs: Graphs) -> None:
@@ -45,6 +50,27 @@ def fill_table(table: OperatorTable, target: DumpSide, bench: DumpSide, graphs: 
         summary.unmatched.append(f"one file may be the dump of any of {', '.join(ambiguous)}")
     may_stop_early = selects is None and graphs.target and not partners.by_name
     _record_gaps(table, {node.name for node in nodes if may_stop_early and partners.find_for_outputs(node)})
+
+
+def measure_operators(
+    table: OperatorTable, target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
+) -> None:
+    """Measure the statistics and metrics of each row in worker processes."""
+    rows, tasks = [], []
+    scripts = [metric.script for metric in table.network.custom_metrics.values()]
+    for row in table.rows():
+        sources = source_of(target, row.target), source_of(bench, row.bench)
+        if sources[0]:
+            size = sum(4 * math.prod(source[3]) for source in sources if source)
+            rows.append(row)
+            arguments = *sources, table.network.metrics, table.network.custom_metrics
+            tasks.append(Task(arguments, size * _SLOWER, (*files_of(sources), *scripts)))
+    results = run_row_tasks(pool, _MEASURE_ROW, rows, tasks, lambda n, total: progress(n // _SLOWER, total // _SLOWER))
+    for row, measured in results:
+        row.target.content, partner, row.difference, row.metrics = measured
+        row.deviation = row.difference and row.difference.deviation
+        if row.bench and partner:
+            row.bench.content = partner
 
 
 def _nodes_from_files(side: DumpSide) -> list[Node]:

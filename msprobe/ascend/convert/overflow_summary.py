@@ -17,6 +17,7 @@ from msprobe.ascend.files.overflow_records import Overflow, list_overflows, read
 from msprobe.ascend.files.slices import read_operator
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import ResultFolder
+from msprobe.dump.model import Malformed
 from msprobe.dump.read.describe_files import statistics_of
 
 
@@ -54,7 +55,7 @@ def summarize_overflows(folder: Path, output: Path, count: int) -> OverflowSumma
             try:
                 lines += _describe_record(record, files, output, converted, problems)
             except (TensorFileError, OSError) as error:
-                problems.append(f"{record.path}: {error.cause if isinstance(error, TensorFileError) else error}")
+                problems.append(f"{record.path}: {Malformed.from_error(error).reason}")
                 lines.append(problems[-1])
         record_long_names(converted.long_names)
         final = results.write("overflow_summary", "txt", "\n".join(lines) + "\n")

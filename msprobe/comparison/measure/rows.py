@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Row
@@ -50,15 +50,21 @@ def measure_tensors(
                 side = "bench" if row.target.file else "target"
                 row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
 
+    for row, difference in run_row_tasks(pool, MEASURE_PAIR, rows, tasks, progress):
+        row.difference, row.deviation = difference, difference.deviation
+
+
+def run_row_tasks(
+    pool: Pool, function: str, rows: list[Row], tasks: list[Task], progress: Callable[[int, int], None]
+) -> Iterator[tuple[Row, Any]]:
+    """Run one task for each row, and yield the rows with their results. A row whose task fails becomes unreadable."""
     done, total = 0, sum(task.size for task in tasks)
-    for index, result in pool.run(MEASURE_PAIR, tasks):
+    for index, result in pool.run(function, tasks):
         row = rows[index]
         if not isinstance(result, Failure):
-            row.difference, row.deviation = result, result.deviation
-        elif result.worker_lost:
-            row.unreadable = f"{row.target.file} was not measured: {result.reason}"
+            yield row, result
         else:
-            row.unreadable = result.reason
+            row.unreadable = (f"{row.target.file} was not measured: " if result.worker_lost else "") + result.reason
         done += tasks[index].size
         progress(done, total)
 

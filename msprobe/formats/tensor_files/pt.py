@@ -29,8 +29,6 @@ class _Archive(NamedTuple):
 
 def locate_pt(path: str, _declared: object = None) -> StoredTensor:
     with _open_archive(path) as archive:
-        if type(archive.content) is Name:
-            raise TensorFileError(_not_loaded(archive.content).reason, remedy="save plain tensors")
         if type(archive.content) is not View:
             kind = "dictionary" if isinstance(archive.content, dict) else type(archive.content).__name__
             raise TensorFileError(f"it holds a {kind}, not a tensor", remedy="save one tensor in each file")
@@ -41,8 +39,6 @@ def list_pt(path: str) -> Members:
     """Return all that a file holds. Nested keys are joined by dots: `optimizer.state.0.exp_avg`."""
     members: Members = {}
     with _open_archive(path) as archive:
-        if type(archive.content) is Name:
-            raise TensorFileError(_not_loaded(archive.content).reason, remedy="save tensors, or a model's state_dict()")
         for key, leaf in _leaves(archive.content):
             if key in members:
                 raise TensorFileError(f"two of its entries are both called {key:.200}", remedy="rename one of them")
@@ -57,7 +53,10 @@ def list_pt(path: str) -> Members:
 def _open_archive(path: str) -> Iterator[_Archive]:
     with open(path, "rb") as file:
         try:
-            yield _read_zip(file) if file.read(2) == b"PK" else _read_plain(file)
+            archive = _read_zip(file) if file.read(2) == b"PK" else _read_plain(file)
+            if type(archive.content) is Name:
+                raise TensorFileError(_not_loaded(archive.content).reason, "save plain tensors, or a state_dict()")
+            yield archive
         except (TensorFileError, OSError):
             raise
         except Exception as error:  # a damaged zip or pickle can raise nearly anything

@@ -95,11 +95,8 @@ def read_deviation(cells: Cells, target: Tensor, bench: Tensor) -> Deviation | N
 
 def _with_metrics(estimate: Deviation, cells: Cells, bench: Tensor, max_abs: float) -> Deviation:
     """Refine the estimate by `Cosine`, `EucDist` and `MaxAbsErr`, the only metrics that were computed in float64."""
-    count, distance, similarity = (
-        math.prod(bench.shape),
-        parse_number(cells.get("EucDist")),
-        parse_number(cells.get("Cosine")),
-    )
+    count = math.prod(bench.shape)
+    distance, similarity = parse_number(cells.get("EucDist")), parse_number(cells.get("Cosine"))
     if count == 1:
         distance = max(max_abs, estimate.max_abs)
     elif distance is None and not (max_abs or estimate.rms) and estimate.peak * 1e-6 > _ABSOLUTE_STEP:

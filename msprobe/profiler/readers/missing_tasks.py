@@ -3,15 +3,37 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msprobe.core.errors import UserError
-from msprobe.profiler.profile_records import Activity, Profile
+from msprobe.formats.tables.headers import Columns
+from msprobe.formats.tables.spelled_numbers import NumberReader
+from msprobe.profiler.profile_records import Activity, Profile, Step
 from msprobe.profiler.readers.last_step import describe_short_last_step
-from msprobe.profiler.readers.step_totals import StepTotals, read_step_totals
+from msprobe.profiler.readers.task_tables import filled_cells
 from msprobe.profiler.summary import sum_by
 
 _LACKING_SHARE = 0.01
 _ROUNDING, _START_ROUNDING = 1.0, 20.0  # microseconds; a spreadsheet keeps 15 digits of a start time's 16
+_TIMES = {
+    "computing": "Computing",
+    "communicating": "Communication",
+    "only_communicating": "Communication(Not Overlapped)",
+    "free": "Free",
+}
+_TITLES = _TIMES | {"step": "Step", "device": "Device_id"}
+_COLUMNS = Columns({key: [title] for key, title in _TITLES.items()}, needed=[list(_TIMES)])
+
+
+class StepTotals(NamedTuple):
+    """The Ascend profiler's own totals for one step, from `step_trace_time.csv`."""
+
+    device: str | None
+    step: Step
+    computing: float
+    communicating: float
+    only_communicating: float
+    free: float
 
 
 def check_against_export(
@@ -22,7 +44,7 @@ def check_against_export(
     The other forms are read only while a profile is undecided, since a trace takes long to read.
     """
     if step_totals:
-        totals = read_step_totals(step_totals)
+        totals = _read_step_totals(step_totals)
         for profile in profiles:
             own = [row for row in totals if _is_same_device(profile, row.device, len(profiles))]
             _check_against_totals(profile, own, step_totals)
@@ -114,3 +136,22 @@ def _count_kernels(profile: Profile) -> Counter[str]:
         if work.activity is Activity.COMPUTE:
             counts[work.type] += int(tally.tasks)
     return counts
+
+
+def _read_step_totals(path: Path) -> list[StepTotals]:
+    """Return the rows that can be read. The file only serves to check others, so its own damage is no error."""
+    try:
+        rows = [cells for _, cells in filled_cells(path, _COLUMNS) if cells]
+        numbers = NumberReader([cells[key] for cells in rows for key in _TIMES if key in cells], path)
+    except UserError:
+        return []
+    totals = []
+    for cells in rows:
+        try:
+            device, step = (int(numbers.read(cells[key])) if key in cells else None for key in ("device", "step"))
+            times = [float(numbers.read(cells[key])) for key in _TIMES]
+        except (ValueError, KeyError, ArithmeticError, UserError):
+            continue
+        totals.append(StepTotals(None if device is None else str(device), step, *times))
+    # Beside numbered steps, a row without a number is a sum that somebody added.
+    return [row for row in totals if row.step is not None] or totals

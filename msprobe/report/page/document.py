@@ -4,39 +4,48 @@ import html
 import json
 from pathlib import Path
 from string import Template
+from typing import NamedTuple
 
 from msprobe import __version__
 from msprobe.comparison.plan.dump_pairs import Place
-from msprobe.comparison.results import Cause, Finding, Summary, Table
-from msprobe.report.page import embedded_tables
+from msprobe.comparison.results import Cause, Finding, Summary, Table, Verdict
 from msprobe.report.page.assets import page_head, read_asset
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
-from msprobe.report.page.packed_rows import Numbering
+from msprobe.report.page.packed_rows import Numbering, pack_rows
 from msprobe.report.summary_text import as_text, screen
 
 # They become one module, in this order.
 _SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "tree", "search", "table", "main")
+MAX_ROWS = 1_000_000  # some 15 MB of page
+MAX_TABLES = 128
+
+
+class _Kept(NamedTuple):
+    priority: tuple[int, ...]  # the lowest is dropped last
+    number: int
+    row_count: int
+    packed: str
 
 
 class Page:
     def __init__(self) -> None:
         self._tables: list[Facts] = []
-        self._embedded = embedded_tables.EmbeddedTables()
+        self._kept: list[_Kept] = []
         self._numbers: dict[Place, int] = {}
 
     def add_table(self, table: Table, file: str) -> None:
         """Add a table to the page. `file` names the spreadsheet that holds the same rows."""
         number = self._numbers[table.place] = len(self._tables)
         self._tables.append(table_facts(table, file))
-        self._embedded.offer(number, table)
+        self._keep_rows(number, table)
 
     def write(self, path: Path, summary: Summary) -> None:
         run = run_facts(summary) | {
             "version": __version__,
             **self._findings(summary),
             "tables": self._tables,
-            "maxRows": embedded_tables.MAX_ROWS,
-            "maxTables": embedded_tables.MAX_TABLES,
+            "maxRows": MAX_ROWS,
+            "maxTables": MAX_TABLES,
         }
         page = Template(read_asset("page.html")).substitute(
             plain=html.escape(as_text(screen(summary, [], len(self._tables) > 1))),
@@ -45,8 +54,20 @@ class Page:
         )
         with path.open("w", encoding="utf-8") as file:
             file.write(page_head(f"{summary.verdict}: {run['headline']}", has_scripts=True) + page)
-            for number, packed in self._embedded.packed_by_number().items():
+            for _, number, _, packed in self._kept:
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
+
+    def _keep_rows(self, number: int, table: Table) -> None:
+        """Pack the rows if a browser has room, dropping tables that matter less. The first stays whatever its size."""
+        offered = _Kept(_priority(table), number, table.summary.rows.total(), "")
+        kept: list[_Kept] = []
+        room = MAX_ROWS
+        for entry in sorted([*self._kept, offered])[:MAX_TABLES]:
+            room -= entry.row_count
+            if kept and room < 0:
+                break
+            kept.append(entry._replace(packed=pack_rows(table)) if entry is offered else entry)
+        self._kept = kept
 
     def _findings(self, summary: Summary) -> Facts:
         """Describe one finding for each number, and list the stacks, which many findings share."""
@@ -61,3 +82,11 @@ class Page:
             for cause, alike in by_number.values()
         ]
         return {"findings": findings, "stacks": [[" ".join(frame.split()) for frame in stack] for stack in stacks]}
+
+
+def _priority(table: Table) -> tuple[int, ...]:
+    """Return a sort key: tables in which an error began, the earliest first; then those that fail, warn and pass."""
+    positions = [cause.position for cause in table.causes if cause.verdict is Verdict.ERROR]
+    if positions:
+        return 0, table.place.step or 0, min(positions)
+    return (len(Verdict) - list(Verdict).index(table.summary.verdict),)
