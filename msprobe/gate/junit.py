@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from msprobe.comparison.results import Verdict
 from msprobe.core.errors import MsprobeError, UserError
-from msprobe.core.files.output import replacing, write_error
+from msprobe.core.files.output import explaining_write_errors, replacing
 from msprobe.core.text import printable
 from msprobe.gate.suites import Case, Suite
 from msprobe.report.summary_text import verdict_counts_text
@@ -50,12 +50,10 @@ def write_junit(path: Path, suites: Sequence[Suite], fail_on: Verdict, notes: Se
     if notes and len(root):
         ElementTree.SubElement(root[0], "system-out").text = "\n".join(map(printable, notes))
     ElementTree.indent(root)
-    try:
+    with explaining_write_errors(f"cannot write {path}", remedy="name another file with --junit"):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
-    except OSError as error:
-        raise write_error(f"cannot write {path}", error, remedy="name another file with --junit") from None
 
 
 def _add_suite(root: ElementTree.Element, name: str, cases: Sequence[Case], fail_on: Verdict) -> dict[str, int]:

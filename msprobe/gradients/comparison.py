@@ -11,6 +11,7 @@ import numpy as np
 
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.text import natural_order
+from msprobe.dump.model import Malformed
 from msprobe.dump.read.later_runs import describe_later_run
 from msprobe.formats.tables.headers import SUM_LABEL, Columns
 from msprobe.formats.tables.read_table import read_whole_rows
@@ -153,7 +154,7 @@ def _count_equal_directions(target: Path, bench: Path) -> tuple[int, int]:
         try:
             arrays.append(locate_tensor(str(path)).read())
         except (TensorFileError, OSError) as error:
-            cause = error.cause if isinstance(error, TensorFileError) else error.strerror
+            cause = Malformed.from_error(error).reason
             raise UserError(f"cannot read {path}: {cause}", remedy="copy the whole dump") from None
     if arrays[0].shape != arrays[1].shape:
         shapes = f"{list(arrays[0].shape)}, and the bench's {list(arrays[1].shape)}"

@@ -11,7 +11,7 @@ from msprobe.comparison.results import Kind
 from msprobe.core.dtypes import coarser
 from msprobe.core.statistics.difference import Deviation, Difference
 from msprobe.core.statistics.elements import Element, WorstElements, compare_elements
-from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import BLOCK
 from msprobe.diagnosis.noise.limits import describe_excess, limit_of_untraced

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from msprobe.core.dtypes import DTYPES
 from msprobe.core.statistics import kernel, numpy_kernel
 from msprobe.core.statistics.difference import Difference
-from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.core.statistics.sums import BLOCK, SEGMENT, KernelOptions
 from msprobe.formats.stored import StoredTensor, numpy_dtype
 

@@ -12,7 +12,7 @@ from msprobe.formats.tensor_files.registry import locate_tensor
 # VmHWM, because `ru_maxrss` starts from the parent's peak.
 MEASURE_AND_PRINT_PEAK = """
 import re, sys
-from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.formats.tensor_files.registry import locate_tensor
 stored = locate_tensor(sys.argv[1])
 measure_blocks(stored.blocks(), stored.blocks(), stored.dtype, stored.dtype)

@@ -13,7 +13,7 @@ from msprobe.comparison.results import Metric
 from msprobe.core.errors import UserError
 from msprobe.core.files.user_code import load_function
 from msprobe.core.statistics.difference import Difference
-from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.dump.model import Tensor
 from msprobe.dump.read.describe_files import statistics_of

@@ -15,7 +15,7 @@ from msprobe.config.config_json.starter import EVERYDAY_KEYS, as_json, starter_c
 from msprobe.config.config_json.validation import check_config_file, describe_remark
 from msprobe.config.remarks import Severity
 from msprobe.core.errors import UserError
-from msprobe.core.files.output import replacing, write_error
+from msprobe.core.files.output import explaining_write_errors, replacing
 from msprobe.core.files.reading import user_path
 from msprobe.core.settings import compare_settings
 from msprobe.core.text import counted, printable
@@ -65,11 +65,8 @@ def _init(path: Path | None = None, task: str = "statistics") -> ExitStatus:
     if path is not None:
         if os.path.lexists(path):
             raise UserError(f"cannot create {path}: File exists", remedy="name another file")
-        try:
-            with replacing(path) as file:
-                file.write(f"{text}\n".encode())
-        except OSError as error:
-            raise write_error(f"cannot create {path}", error, remedy="name another file") from None
+        with explaining_write_errors(f"cannot create {path}", remedy="name another file"), replacing(path) as file:
+            file.write(f"{text}\n".encode())
     console.echo(text if path is None else printable(f"wrote {path}"))
     return ExitStatus.OK
 

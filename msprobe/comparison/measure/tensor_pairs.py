@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msprobe.core.dtypes import Dtype, find_dtype
 from msprobe.core.errors import TensorFileError
 from msprobe.core.statistics.difference import Difference
-from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import BLOCK
 from msprobe.dump.names import tensor_path

@@ -9,31 +9,34 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import BinaryIO
 
-from msprobe.core.errors import MsprobeError, ToolError, UserError
+from msprobe.core.errors import ToolError, UserError
 
 _DRAFTS, _LOCK = ".unfinished-", "lock"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # NumPy reports a short write without a number
 
 
-def write_error(what: str, error: OSError, remedy: str) -> MsprobeError:
-    """Return the error to show for a failed write. `remedy` is for a bad path; a full disk has its own."""
-    cause = f"{what}: {error.strerror or error}"
-    if error.errno in _DISK_FULL:
-        return ToolError(cause, remedy="free some space, or write to another disk")
-    return UserError(cause, remedy)
+@contextmanager
+def explaining_write_errors(what: str, remedy: str) -> Iterator[None]:
+    """Turn an `OSError` in the `with` block into an error for the user. A full disk has its own remedy."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"{what}: {error.strerror or error}"
+        if error.errno in _DISK_FULL:
+            raise ToolError(cause, remedy="free some space, or write to another disk") from None
+        raise UserError(cause, remedy) from None
 
 
 @contextmanager
 def writing_into(folder: Path) -> Iterator[None]:
     """Create the folder, and turn an `OSError` in the `with` block into an error for the user."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        remedy = "name an output folder that you may write to"
-        if isinstance(error, FileExistsError):
-            raise UserError(f"cannot write into {folder}: it is a file", remedy) from None
-        raise write_error(f"cannot write into {folder}", error, remedy) from None
+    what, remedy = f"cannot write into {folder}", "name an output folder that you may write to"
+    with explaining_write_errors(what, remedy):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            yield
+        except FileExistsError:
+            raise UserError(f"{what}: it is a file", remedy) from None
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 
 from msprobe.comparison.results import Residual
 from msprobe.core.dtypes import FLOAT32, find_dtype
-from msprobe.core.statistics.metrics import measure_blocks
+from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.diagnosis.patterns.examine import can_be_examined
 from msprobe.diagnosis.patterns.fits import examine_pair
 from msprobe.dump.model import Phase, Tensor

@@ -10,6 +10,7 @@ import torch
 
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError
+from msprobe.dump.model import Malformed
 from msprobe.dump.names import tensor_path
 from msprobe.formats.tensor_files.registry import locate_tensor
 from msprobe.operators.entry import Operator
@@ -97,7 +98,7 @@ def load_tensor(leaf: Record, folder: str) -> torch.Tensor:
             raise TensorFileError(f"it has shape {list(stored.shape)}, but the dump records {leaf['shape']}")
         array = stored.read().reshape(-1)
     except (TensorFileError, OSError) as error:
-        cause = error.cause if isinstance(error, TensorFileError) else error.strerror
+        cause = Malformed.from_error(error).reason
         raise UnreadableTensor(f"cannot read {name}: {cause}") from None
     if not array.size:
         return torch.empty(leaf["shape"], dtype=dtype_named(leaf["dtype"]))
