@@ -10,6 +10,7 @@ from msprobe.dump.model import Dump, Format, Phase
 from msprobe.dump.names import parse_call_name
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
 from msprobe.dump.read.find_dumps import find_dumps
+from msprobe.dump.tf32 import tf32_kinds
 from msprobe.operators.table import find_operator
 
 Record = dict[str, Any]
@@ -17,11 +18,6 @@ Record = dict[str, Any]
 _NOT_COMPUTING = re.compile(
     r"(Torch|Tensor)\.(rand(n|int)?(_like)?|randperm|random_|uniform_|(as_|new_)?tensor|asarray|cpu|cuda|mtia|npu|xpu)"
 )
-# The attributes of `torch` that let a device compute float32 operators in TF32 or HF32.
-TF32_SWITCHES = {
-    "conv": ("backends.cudnn.allow_tf32", "npu.conv.allow_hf32"),
-    "matmul": ("backends.cuda.matmul.allow_tf32", "npu.matmul.allow_hf32"),
-}
 
 
 class RecordedCall(NamedTuple):
@@ -79,13 +75,7 @@ def pair_records(
 ) -> Iterator[RecordedCall]:
     """Yield each API's forward record with its backward. Modules, random constructors and transfers are left out."""
     places = {parse_call_name(name): record for name, record in records.items() if not name.startswith("Module.")}
-    settings = environment or {}
-    is_accelerated = not str(settings.get("device", "cpu")).startswith("cpu")
-    tf32_kinds = tuple(
-        kind
-        for kind, switches in TF32_SWITCHES.items()
-        if is_accelerated and any(settings.get(switch.removeprefix("backends.")) for switch in switches)
-    )
+    reduced = tf32_kinds(environment)
     for (operator, number, phase), record in places.items():
         if _NOT_COMPUTING.fullmatch(operator):
             continue
@@ -94,7 +84,7 @@ def pair_records(
         if phase is Phase.FORWARD or (phase is Phase.BACKWARD and not has_forward):
             forward = record if has_forward and isinstance(record, dict) else {}
             backward = backward if isinstance(backward, dict) else None
-            yield RecordedCall(operator, number, forward, backward, str(folder), environment is not None, tf32_kinds)
+            yield RecordedCall(operator, number, forward, backward, str(folder), environment is not None, reduced)
 
 
 def tensor_leaves(node: Any, slot: str = "") -> Iterator[tuple[str, Record]]:

@@ -9,6 +9,7 @@ from msprobe.core.dtypes import Dtype
 from msprobe.diagnosis.dataflow.edges import Ancestry, Dataflow
 from msprobe.diagnosis.tolerances import TF32_EPSILON
 from msprobe.dump.model import Call, Dump, Format, Phase, Role, Tensor, Value
+from msprobe.dump.tf32 import tf32_kinds
 from msprobe.operators.entry import Family
 from msprobe.operators.table import find_operator
 
@@ -127,21 +128,13 @@ class Sides:
         operator = find_operator(call.operator)
         if operator.family not in (Family.CONTRACTION, Family.ATTENTION, Family.OPAQUE):
             return None
-        products, convolutions = self._reduced_switches
-        is_convolution = operator.name.startswith("conv")
-        is_on = convolutions if is_convolution else products or (convolutions and _has_filters(call))
+        products, convolutions = "matmul" in self._tf32_kinds, "conv" in self._tf32_kinds
+        is_on = convolutions if operator.name.startswith("conv") else products or (convolutions and _has_filters(call))
         return _TF32 if is_on else None
 
     @cached_property
-    def _reduced_switches(self) -> tuple[bool, bool]:
-        products = convolutions = False
-        for settings in (dump.environment or {} for dump in self.dumps or ()):
-            is_cpu = str(settings.get("device")).startswith("cpu")  # cuDNN's switch is on by default, also without it
-            products |= True in (settings.get("cuda.matmul.allow_tf32"), settings.get("npu.matmul.allow_hf32"))
-            products |= settings.get("cuda.matmul.fp32_precision") == "tf32"
-            convolutions |= settings.get("npu.conv.allow_hf32") is True
-            convolutions |= settings.get("cudnn.allow_tf32") is True and not is_cpu
-        return products, convolutions
+    def _tf32_kinds(self) -> set[str]:
+        return {kind for dump in self.dumps or () for kind in tf32_kinds(dump.environment)}
 
     def _is_compared(self, value: Value) -> bool:
         return id(value) in self.rows

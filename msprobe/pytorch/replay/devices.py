@@ -11,7 +11,7 @@ import torch
 
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import WORKER_NUMBER
-from msprobe.replay.recorded_calls import TF32_SWITCHES
+from msprobe.dump.tf32 import TF32_SWITCHES
 
 
 def resolve_devices(wanted: Sequence[str]) -> tuple[str, ...]:
