@@ -12,7 +12,7 @@ typedef struct {
  * without reordering a sum, which -ffast-math would do at the price of NaN and the infinities. */
 typedef struct {
     double target_peak[LANES], target_squares[LANES], product[LANES], gap_sum[LANES], max_relative[LANES];
-    double within_thousandth[LANES], within_five_thousandths[LANES], differing[LANES], sign_flips[LANES];
+    double within_thousandth[LANES], within_five_thousandths[LANES], differing[LANES];
 } Lanes;
 
 typedef struct {
@@ -86,7 +86,6 @@ INLINE Segment add_segment(const double *restrict target, const double *restrict
             total->within_thousandth[lane] += IS(relative < 0.001);
             total->within_five_thousandths[lane] += IS(relative < 0.005);
             total->differing[lane] += IS(gap != 0);
-            total->sign_flips[lane] += IS((t > 0) != (b > 0));
         }
     }
     return (Segment){lane_max(bench_peak), lane_sum(bench_squares), lane_max(max_abs), lane_sum(gap_squares)};
@@ -156,14 +155,14 @@ static PyObject *sum_block(const void *target, int target_code, const void *benc
     }
     double zeros_added = (double)(segment_count * SEGMENT - kept);
     return Py_BuildValue(
-        "(ndddddddddnnnndnddnnnn)", kept, target_peak, all.bench_peak, all.max_abs,
+        "(ndddddddddnnndnddnnnn)", kept, target_peak, all.bench_peak, all.max_abs,
         per(lane_sum(lanes.target_squares), target_peak * target_peak),
         per(all.bench_squares, all.bench_peak * all.bench_peak), per(all.gap_squares, all.max_abs * all.max_abs),
         per(lane_sum(lanes.product), target_peak * all.bench_peak), per(lane_sum(lanes.gap_sum), all.max_abs),
         lane_max(lanes.max_relative), (Py_ssize_t)(lane_sum(lanes.within_thousandth) - zeros_added),
         (Py_ssize_t)(lane_sum(lanes.within_five_thousandths) - zeros_added), (Py_ssize_t)lane_sum(lanes.differing),
-        (Py_ssize_t)lane_sum(lanes.sign_flips), segment_errors, live_segments, spike, spike_abs, found.masks,
-        found.target_nonfinite, found.bench_nonfinite, found.nonfinite_mismatches);
+        segment_errors, live_segments, spike, spike_abs, found.masks, found.target_nonfinite, found.bench_nonfinite,
+        found.nonfinite_mismatches);
 }
 
 static PyObject *block_sums(PyObject *module, PyObject *args) {

@@ -85,7 +85,6 @@ def _finite_sums(t: Array, b: Array, gap: Array, dropped: int, zero_guard: float
         within_thousandth=_count(relative < 0.001) - dropped,
         within_five_thousandths=_count(relative < 0.005) - dropped,
         differing=_count(gap_abs > 0),
-        sign_flips=_count((t.real > 0) != (b.real > 0)),
         segment_errors=float(segment_errors.sum()),
         live_segments=_count(differs | (local_peak > 0)),
         spike=float(heights.max()),

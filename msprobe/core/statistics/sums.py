@@ -47,7 +47,6 @@ class Sums(NamedTuple):
     within_thousandth: int
     within_five_thousandths: int
     differing: int
-    sign_flips: int  # positive on one side only: where a ReLU would open or close
     segment_errors: float  # the sum of each segment's relative L2 error, taken as 1 at most
     live_segments: int  # those that are not all zero on both sides
     spike: float  # the largest gap against its local scale: its segment's peak, or the block's RMS if that is more
