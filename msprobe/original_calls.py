@@ -20,16 +20,17 @@ _log = logging.getLogger("msprobe")
 _MATCHING_KEYWORDS = ("fuzzy_match", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping")
 
 
-def compare_as_v8(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:
-    if "xlsx" in keywords:  # only 26.x knows this keyword
-        compare_as_v26(input_param, output_path, **keywords)
+def compare_as_v8(input_param: Mapping[str, Any], output_path: PathLike, **kwargs: Any) -> None:
+    """Compare two dumps as mindstudio-probe 1.x and 8.x do, or with the `xlsx` keyword as its 26.x does."""
+    if "xlsx" in kwargs:
+        compare_as_v26(input_param, output_path, **kwargs)
     else:
-        keywords.setdefault("highlight", True)
-        _compare(input_param, output_path, Dialect.V8, xlsx=True, **keywords)
+        kwargs.setdefault("highlight", True)
+        _compare(input_param, output_path, Dialect.V8, xlsx=True, **kwargs)
 
 
-def compare_as_v26(input_param: Mapping[str, Any], output_path: PathLike, **keywords: Any) -> None:
-    _compare(input_param, output_path, Dialect.V26, **keywords)
+def compare_as_v26(input_param: Mapping[str, Any], output_path: PathLike, **kwargs: Any) -> None:
+    _compare(input_param, output_path, Dialect.V26, **kwargs)
 
 
 def _compare(

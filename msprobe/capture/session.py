@@ -194,18 +194,11 @@ class Session:
         self.config = self._sink.config = config
 
     def _selects(self, rank: Rank) -> bool:
-        wanted = self.config.rank
-        if rank.world_size is not None and wanted.ranges and not rank.number:
-            ranks = (
-                "a single process, which counts as rank 0"
-                if rank.number is None
-                else f"ranks 0 to {rank.world_size - 1}"
-            )
-            if wanted.ranges[-1].stop > rank.world_size:
-                outcome = (
-                    "nothing is recorded" if wanted.ranges[0].start >= rank.world_size else "some ranks are absent"
-                )
-                self.warn_once(f'{outcome}: "rank" is {wanted}, and this job has {ranks}')
+        wanted, size = self.config.rank, rank.world_size
+        if size is not None and wanted.ranges and not rank.number and wanted.ranges[-1].stop > size:
+            ranks = "a single process, which counts as rank 0" if rank.number is None else f"ranks 0 to {size - 1}"
+            outcome = "nothing is recorded" if wanted.ranges[0].start >= size else "some ranks are absent"
+            self.warn_once(f'{outcome}: "rank" is {wanted}, and this job has {ranks}')
         return wanted.selects(rank.number or 0)
 
     def claim(self, place: Path) -> Path:

@@ -22,9 +22,8 @@ log = logging.getLogger("msprobe")
 
 MAX_WAITING_CALLS = 20_000  # statistics leave the device once per step, or once this many calls wait for theirs
 KeepTensor = Callable[[dict[str, Any], str, Callable[[], Snapshot]], None]  # takes a tensor's JSON, row and content
-TraceSource = Callable[
-    [Any, str], tuple[str, str | None]
-]  # from a tensor and its row to its `source` and `kept_source`
+# From a tensor and its row to its `source` and `kept_source`.
+TraceSource = Callable[[Any, str], tuple[str, str | None]]
 
 
 class Rank(NamedTuple):

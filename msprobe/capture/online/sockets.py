@@ -27,10 +27,8 @@ class Connector:
         self._address, self._context = (settings.host, settings.port), _tls_context(settings, "client")
 
     def connect(self) -> Link:
-        peer, deadline = (
-            f"the checker at {self._address[0]}:{self._address[1]}",
-            time.monotonic() + timeout_seconds() / 4,
-        )
+        peer = f"the checker at {self._address[0]}:{self._address[1]}"
+        deadline = time.monotonic() + timeout_seconds() / 4
         while True:
             try:
                 return _link(socket.create_connection(self._address, timeout_seconds() / 4), self._context, peer)

@@ -6,20 +6,17 @@ from typing import Any
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import PathLike
+from msprobe.original_calls import compare_as_v8, compare_as_v26
 
 
 def ms_compare_distributed(
     npu_dump_dir: PathLike, bench_dump_dir: PathLike, output_path: PathLike, **kwargs: Any
 ) -> None:
-    from msprobe.original_calls import compare_as_v8
-
     compare_as_v8({"npu_path": npu_dump_dir, "bench_path": bench_dump_dir}, output_path, **kwargs)
 
 
 def ms_graph_compare(inputs: Mapping[str, Any] | Namespace, outputs: PathLike | None = None) -> None:
     """Compare two graph dumps, given an `input.json` dictionary and a folder, or as in 26.x the parsed arguments."""
-    from msprobe.original_calls import compare_as_v8, compare_as_v26
-
     if isinstance(inputs, Mapping):
         if outputs is None:
             raise UserError("ms_graph_compare was given no output folder", remedy='ms_graph_compare(inputs, "output")')

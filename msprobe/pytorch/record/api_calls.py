@@ -120,7 +120,7 @@ class ApiCalls(QuietMode):
         forward, writes, versions = begun
         for tensor, version in versions:  # a custom operator may write an argument without saying so
             # A kernel outside PyTorch leaves the version alone. It is given memory from `empty` to fill.
-            is_filled = not has_schema and self._observer.sources.is_uninitialized(tensor)
+            is_filled = not has_schema and self._observer.sources.peek(tensor) == UNINITIALIZED
             is_written = is_filled or version_of(tensor) != version
             if is_written and not any(tensor is write.tensor for write in writes):
                 writes = [*writes, Write(tensor)]

@@ -1,5 +1,6 @@
 """The record of one forward call, of an API or a module alike."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -10,8 +11,7 @@ from msprobe.capture.selection import CallId
 from msprobe.capture.step import PendingRecord, TraceSource
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.gradients import Inputs, watch_backward
-from msprobe.pytorch.record.observer import Observer
-from msprobe.pytorch.record.recomputation import is_recomputing
+from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.sources import Sources
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import Write
@@ -45,7 +45,7 @@ class Forward(NamedTuple):
             step.describe_inputs(record, args, kwargs)
             if argument_names and step.wants("input"):
                 record.data["argument_names"] = argument_names
-            if is_recomputing():
+            if _is_recomputing():
                 record.data["is_recompute"] = True
         may_have_backward = differentiable is not None and step.wants_backward and torch.is_grad_enabled()
         return cls(observer, call, record, Inputs(differentiable or ()) if may_have_backward else None)
@@ -105,3 +105,19 @@ def differentiable_inputs(operator: str, args: Sequence[Any], kwargs: Mapping[st
         args = [*args[:1], *args[3:]]
         kwargs = {key: value for key, value in kwargs.items() if not key.startswith("running_")}
     return [t for t in tensors_in([*args, *kwargs.values()]) if t.dtype.is_floating_point or t.dtype.is_complex]
+
+
+def _is_recomputing() -> bool:
+    """Say whether checkpointing is running a forward call again, as opposed to other work of a backward pass."""
+    if not is_in_backward():
+        return False
+    if torch.is_grad_enabled():
+        return True
+    # A recomputation has parts without gradients too: `no_grad` blocks, and the forward of a custom function.
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name not in ("recompute_fn", "backward"):
+        frame = frame.f_back
+    if frame is None:
+        return False
+    # The backward of a reentrant checkpoint, in PyTorch, Megatron or DeepSpeed, turns gradients on for the forward.
+    return frame.f_code.co_name == "recompute_fn" or "enable_grad" in frame.f_code.co_names

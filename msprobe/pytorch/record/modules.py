@@ -7,7 +7,8 @@ inference path of `nn.TransformerEncoderLayer`.
 import inspect
 import sys
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,10 +19,11 @@ from torch import nn
 from msprobe.capture.selection import CallId
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
-from msprobe.pytorch.record.buffers import BufferState, buffer_states, changed_buffers, own_buffers
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.parameter_gradients import ParameterGradients
+from msprobe.pytorch.record.sources import Sources, version_of
+from msprobe.pytorch.record.tensors import local_part
 
 _MAY_FUSE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
@@ -33,7 +35,7 @@ class _Running(NamedTuple):
     enclosing: CallId | None
     has_left_mode: bool
     earlier_error: BaseException | None
-    buffers: dict[str, BufferState]
+    buffers: dict[str, object]
 
 
 class _Stack(threading.local):
@@ -45,7 +47,7 @@ class _Stack(threading.local):
 class ModuleCalls:
     def __init__(self, observer: Observer, api_calls: ApiCalls | None) -> None:
         self._observer, self._api_calls = observer, api_calls
-        self._gradients = ParameterGradients(observer)
+        self._gradients = defaultdict[str, ParameterGradients](lambda: ParameterGradients(observer))  # by operator
         self._operators: dict[int, tuple[nn.Module, str]] = {}  # by id, since modules may define `==`
         self._roots: Sequence[nn.Module] = ()
         self._token_range: range | None = None
@@ -58,7 +60,8 @@ class ModuleCalls:
         self._observer.in_token_range = token_range is None
         self._stack.calls, self._stack.has_mode = [], True
         self._observer.position.module = None
-        self._gradients.attach()
+        for gradients in self._gradients.values():  # a backward pass may come after a later start() than its forward
+            gradients.hook()
         if not self._handles:
             self._handles = [
                 nn.modules.module.register_module_forward_pre_hook(self._before),
@@ -68,7 +71,8 @@ class ModuleCalls:
     def detach(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._gradients.detach()
+        for gradients in self._gradients.values():
+            gradients.unhook()
         self._handles, self._operators, self._roots = [], {}, ()
 
     def include(self, module: nn.Module, path: str) -> None:
@@ -98,14 +102,14 @@ class ModuleCalls:
             return
         kwargs = caller.f_locals.get("kwargs", {})  # a global hook is not given them
         enclosing, forward, whole, has_left_mode = position.module, None, None, False
-        buffers: dict[str, BufferState] = {}
+        buffers: dict[str, object] = {}
         if known:
             inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
             names = _argument_names(getattr(module.forward, "__func__", None))[: len(args)]
             forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs, names)
             if module._buffers:
-                forward.describe_buffers(own_buffers(module))
-                buffers = buffer_states(module, observer.sources)
+                forward.describe_buffers(_without_none(module._buffers))
+                buffers = _buffer_states(module, observer.sources)
             position.module = forward.call
         if prefix:
             operator = f"{prefix}.{type(getattr(module, '_orig_mod', module)).__name__}"
@@ -136,19 +140,21 @@ class ModuleCalls:
         observer.run(self._end, running, result, None if error is running.earlier_error else error)
 
     def _end(self, running: _Running, result: Any, error: BaseException | None) -> None:
-        parameters = {name: value for name, value in running.module._parameters.items() if value is not None}
+        parameters = _without_none(running.module._parameters)
         for forward in filter(None, (running.whole, running.forward)):
             if error:
                 forward.abort(error)
             elif forward is running.whole:
                 forward.end(result, dict(running.module.named_parameters()))
             elif running.module._buffers:
-                changed = changed_buffers(running.module, running.buffers, self._observer.sources)
+                changed = _changed_buffers(running.module, running.buffers, self._observer.sources)
                 forward.end(result, parameters, changed_buffers=changed)
             else:
                 forward.end(result, parameters)
         if running.forward and running.forward.inputs and not error:
-            self._gradients.watch(running.forward.call, parameters)
+            trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+            if trained:
+                self._gradients[running.forward.call.operator].watch(running.forward.call, trained)
 
 
 @lru_cache(maxsize=1024)
@@ -164,3 +170,27 @@ def _may_fuse(module: nn.Module) -> bool:
     if attention is None or attention.training or not attention.batch_first:
         return False
     return not (torch.is_grad_enabled() and attention.out_proj.weight.requires_grad)
+
+
+def _without_none(tensors: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _buffer_states(module: nn.Module, sources: Sources) -> dict[str, object]:
+    """Return for each buffer a value that changes when it is written or replaced."""
+    return {
+        name: (id(buffer), version_of(local_part(buffer)), sources.peek(buffer))
+        for name, buffer in _without_none(module._buffers).items()
+    }
+
+
+def _changed_buffers(module: nn.Module, before: dict[str, object], sources: Sources) -> dict[str, torch.Tensor]:
+    """Return the buffers that were written or replaced since `before`."""
+    buffers, after = _without_none(module._buffers), _buffer_states(module, sources)
+    changed = {name for name in after if after[name] != before.get(name)}
+    # The kernels that update running statistics leave the version alone, and at level L0 no API call is seen.
+    if isinstance(module, nn.modules.batchnorm._NormBase) and module.training and module.track_running_stats:
+        unseen = {"running_mean", "running_var"}.intersection(buffers) - changed
+        sources.end(buffers[name] for name in unseen)
+        changed |= unseen
+    return {name: buffer for name, buffer in buffers.items() if name in changed}

@@ -15,28 +15,8 @@ from msprobe.pytorch.record.observer import Observer
 
 
 class ParameterGradients:
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-        self._modules: dict[str, _ModuleGradients] = {}
+    """The hooks on one module's parameters."""
 
-    def watch(self, call: CallId, parameters: Mapping[str, torch.Tensor]) -> None:
-        trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-        if trained:
-            if call.operator not in self._modules:
-                self._modules[call.operator] = _ModuleGradients(self._observer)
-            self._modules[call.operator].watch(call, trained)
-
-    def attach(self) -> None:
-        """Hook the parameters again: the backward pass may come after a later start() than its forward."""
-        for module in self._modules.values():
-            module.hook()
-
-    def detach(self) -> None:
-        for module in self._modules.values():
-            module.unhook()
-
-
-class _ModuleGradients:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._handles: dict[str, Any] = {}

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from msprobe.dump.model import UNINITIALIZED
 from msprobe.pytorch.record.tensors import local_part
 
 _FIRST_SWEEP = 4096  # storages
@@ -97,9 +96,6 @@ class Sources:
     def peek(self, tensor: torch.Tensor) -> str | None:
         region = self._region(tensor)
         return region.source if region else None
-
-    def is_uninitialized(self, tensor: torch.Tensor) -> bool:
-        return self.peek(tensor) == UNINITIALIZED
 
     def _region(self, tensor: torch.Tensor) -> _Region | None:
         tensor = local_part(tensor)

@@ -19,6 +19,7 @@ from msprobe.pytorch.record import tensor_statistics
 
 _MAX_KNOWN = 20_000  # about 40 MB
 _MAX_DENSIFIED = 1 << 26  # elements of a sparse tensor, zeros included
+_dtype_name = cache(str)  # PyTorch builds the text anew each time
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NARROW_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _PACKED_DTYPES = frozenset(  # PyTorch can hold them, and cannot convert them
@@ -138,11 +139,6 @@ def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
         "Norm": None,
         "requires_grad": tensor.requires_grad,
     }
-
-
-@cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype)
 
 
 def _fill(leaf: dict[str, Any], dtype: torch.dtype, statistics: sketch.TensorStatistics) -> None:

@@ -145,9 +145,8 @@ def _recorded_gradients(reference: Reference) -> Iterator[_Result]:
     call, expected = reference.recorded, reference.results.gradients
     inputs = [tensor for tensor in reference.call.inputs if tensor.requires_grad]
     defined = [n for n, gradient in enumerate(expected) if gradient is not None]
-    repeated = {
-        tuple(m for m in defined if inputs[m].equal(inputs[n])) for n in defined
-    }  # inputs that are passed twice
+    # An input may be passed twice.
+    repeated = {tuple(m for m in defined if inputs[m].equal(inputs[n])) for n in defined}
     candidates = [*((n,) for n in defined), *(places for places in repeated if len(places) > 1)]
     leaves = tensor_leaves((call.backward or {}).get("output"), "output")
     tensors = {slot: load_tensor(leaf, call.tensor_folder) for slot, leaf in leaves if leaf.get("data_name")}

@@ -1,8 +1,9 @@
 """Finding the PyTorch function for a name in a dump. A dump is untrusted, so only tensor operators are found."""
 
+import pkgutil
 import re
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -57,9 +58,7 @@ def find_function(operator: str) -> TorchFunction:
     if prefix == "Torch" and name.startswith(("fft_", "special_", "linalg_")):
         places = [(f"torch.{name.partition('_')[0]}", name.partition("_")[2])]
     for space, member in places:
-        function = (
-            getattr(reduce(getattr, space.split(".")[1:], torch), member, None) if member.isidentifier() else None
-        )
+        function = getattr(pkgutil.resolve_name(space), member, None) if member.isidentifier() else None
         if callable(function) and _is_tensor_operator(space, member, function):
             return TorchFunction(function, f"{space}.{member}")
     raise Unreplayable(f"{operator:.80} is no tensor operator of this PyTorch")

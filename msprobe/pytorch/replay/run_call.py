@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.replay.exact_calls import is_exact, with_rounded_bounds
@@ -81,11 +82,9 @@ def _run_forward(
             if value.requires_grad:
                 leaves.append(leaf)
             return leaf.clone()  # the call may work in place
-        if isinstance(value, list | tuple):
-            return type(value)(map(to_device, value))
         return device if isinstance(value, torch.device) else widen(value) if isinstance(value, torch.dtype) else value
 
-    args, kwargs = to_device(call.args), {key: to_device(value) for key, value in call.kwargs.items()}
+    args, kwargs = tree_map(to_device, (call.args, call.kwargs))
     with torch.device(device) if not tensors_in(args) else nullcontext():
         result = call.operator.function(*args, **kwargs)
     if isinstance(result, bool | int | float):

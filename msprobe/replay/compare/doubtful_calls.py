@@ -34,9 +34,8 @@ def replay_doubtful_calls(sides: Sides, replayer: PairReplayer) -> None:
             'to replay those, record fewer calls with "scope" or "list"'
         )
         del doubtful[MAX_CALLS:]
-    target_checks = replayer.check(table, "target", [pair.target for pair, _ in doubtful])
-    bench_checks = replayer.check(table, "bench", [pair.bench for pair, _ in doubtful])
-    for (pair, rows), target_check, bench_check in zip(doubtful, target_checks, bench_checks, strict=True):
+    checks = replayer.check(table, [(pair.target, pair.bench) for pair, _ in doubtful])
+    for (pair, rows), (target_check, bench_check) in zip(doubtful, checks, strict=True):
         for row in rows:
             assert row.bench
             target = _find_residual(target_check, pair.target.phase, row.target.slot)

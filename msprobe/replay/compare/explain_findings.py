@@ -18,9 +18,8 @@ def replay_suspects(table: Table, replayer: PairReplayer) -> None:
         else:
             cause.replay = f"not replayed: only the first {_MAX_CAUSES} suspects of a table are"
     partners = {pair.target.name: pair.bench for pair in table.calls} if causes else {}
-    target_checks = replayer.check(table, "target", [cause.call for cause in causes])
-    bench_checks = replayer.check(table, "bench", [partners.get(cause.call.name) for cause in causes])
-    for cause, target, bench in zip(causes, target_checks, bench_checks, strict=True):
+    checks = replayer.check(table, [(cause.call, partners.get(cause.call.name)) for cause in causes])
+    for cause, (target, bench) in zip(causes, checks, strict=True):
         cause.wrong_side, cause.replay = _find_wrong_side(target[cause.call.phase], bench[cause.call.phase])
         if cause.wrong_side == "neither" and (side := _wrong_side_by_numpy_reference(cause)):
             cause.wrong_side = side

@@ -20,19 +20,20 @@ class PairReplayer:
 
     def __init__(self, replayer: Replayer) -> None:
         self._replayer = replayer
-        self._checks: dict[tuple[Place, str], dict[_Key, CallCheck]] = {}
+        self._checks: dict[Place, tuple[dict[_Key, CallCheck], dict[_Key, CallCheck]]] = {}
 
-    def check(self, table: Table, side: str, calls: Sequence[Call | None]) -> list[CallCheck]:
-        """Return a check for each call of the side `target` or `bench`. Each has an entry for every phase."""
-        known = self._checks.setdefault((table.place, side), {})
-        keys = [(call.operator, call.number) if call else ("", 0) for call in calls]
-        if new := [key for key in dict.fromkeys(keys) if key not in known]:
-            known.update(self._replay(table, table.target if side == "target" else table.bench, new))
-        return [known[key] for key in keys]
+    def check(self, table: Table, pairs: Sequence[tuple[Call, Call | None]]) -> list[tuple[CallCheck, CallCheck]]:
+        """Return the checks of each call of the target and its partner. Each has an entry for every phase."""
+        caches, checks = self._checks.setdefault(table.place, ({}, {})), []
+        for side, (known, path) in enumerate(zip(caches, (table.target, table.bench), strict=True)):
+            keys = [(call.operator, call.number) if (call := pair[side]) else ("", 0) for pair in pairs]
+            if new := [key for key in dict.fromkeys(keys) if key not in known]:
+                known.update(self._replay(table, path, new))
+            checks.append([known[key] for key in keys])
+        return list(zip(*checks, strict=True))
 
     def forget(self, table: Table) -> None:
-        for side in ("target", "bench"):
-            self._checks.pop((table.place, side), None)
+        self._checks.pop(table.place, None)
 
     def _replay(self, table: Table, path: Path | None, keys: list[_Key]) -> dict[_Key, CallCheck]:
         if path is None or table.place.format is not Format.RECORDS or table.mode is not Mode.TENSOR:

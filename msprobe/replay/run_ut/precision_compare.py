@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,13 +113,10 @@ def _judge_row(name: str, npu: Cells | None, gpu: Cells | None) -> Cells:
     return row
 
 
-def _rate_criteria(*columns: str) -> Callable[[_RowPair], Iterator[_Criterion]]:
-    def criteria(pair: _RowPair) -> Iterator[_Criterion]:
-        for column in columns:
-            rate = _read_number(pair.npu, column)
-            yield _Criterion({column: rate}, _RATES[column], rate == 0, f"{rate:.2%} of the elements fail by {column}")
-
-    return criteria
+def _rate_criteria(columns: Sequence[str], pair: _RowPair) -> Iterator[_Criterion]:
+    for column in columns:
+        rate = _read_number(pair.npu, column)
+        yield _Criterion({column: rate}, _RATES[column], rate == 0, f"{rate:.2%} of the elements fail by {column}")
 
 
 def _ulp_criteria(pair: _RowPair) -> Iterator[_Criterion]:
@@ -142,9 +140,9 @@ def _benchmark_criteria(pair: _RowPair) -> Iterator[_Criterion]:
         yield _Criterion({stem + _RATIO: ratio}, verdict, ratio <= s.MAX_RATIOS[column], failure, column != s.BALANCE)
 
 
-_CRITERIA = {
-    Standard.BINARY: _rate_criteria(s.UNEQUAL),
-    Standard.ABSOLUTE: _rate_criteria(s.NONFINITE_RATE, s.RELATIVE_RATE, s.ABSOLUTE_RATE),
+_CRITERIA: dict[Standard, Callable[[_RowPair], Iterator[_Criterion]]] = {
+    Standard.BINARY: partial(_rate_criteria, [s.UNEQUAL]),
+    Standard.ABSOLUTE: partial(_rate_criteria, [s.NONFINITE_RATE, s.RELATIVE_RATE, s.ABSOLUTE_RATE]),
     Standard.ULP: _ulp_criteria,
     Standard.THOUSANDTH: _thousandth_criteria,
     Standard.BENCHMARK: _benchmark_criteria,
