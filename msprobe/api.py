@@ -24,7 +24,7 @@ from msprobe.profiler.framework.sliced_files import choose_devices
 from msprobe.profiler.framework.task_descriptions import Framework, read_description
 from msprobe.report.result_names import Output
 from msprobe.report.sheets.columns import Dialect
-from msprobe.report.summary_text import as_text, screen
+from msprobe.report.summary_text import as_text
 
 if TYPE_CHECKING:
     import numpy
@@ -73,8 +73,7 @@ class Comparison:
         return to_dataframe(sheet_for(table, Dialect.V26) for table in self._tables)
 
     def __repr__(self) -> str:
-        summary, table_count, files = self._outcome
-        return as_text(screen(summary, files, table_count > 1))
+        return as_text(self._outcome.lines())
 
 
 def compare(

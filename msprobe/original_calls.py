@@ -14,7 +14,7 @@ from msprobe.core.files.reading import PathLike, user_path
 from msprobe.pipeline.job import run_job
 from msprobe.report.result_names import Output
 from msprobe.report.sheets.columns import Dialect
-from msprobe.report.summary_text import as_text, row_lines, screen
+from msprobe.report.summary_text import as_text, row_lines
 
 _log = logging.getLogger("msprobe")
 _MATCHING_KEYWORDS = ("fuzzy_match", "data_mapping", "cell_mapping", "api_mapping", "layer_mapping")
@@ -56,9 +56,9 @@ def _compare(
     request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack, matching=matching)
     output = Output(user_path(output_path), dialect, xlsx, highlight, auto_analyze and dialect is Dialect.V8, suffix)
     on_table = _log_rows if is_print_compare_log or given.log_rows else lambda table: None
-    summary, table_count, files = run_job(request, output, on_table)
-    level = logging.INFO if summary.verdict is Verdict.PASS else logging.WARNING
-    _log.log(level, "%s", as_text(screen(summary, files, table_count > 1)))
+    outcome = run_job(request, output, on_table)
+    level = logging.INFO if outcome.summary.verdict is Verdict.PASS else logging.WARNING
+    _log.log(level, "%s", as_text(outcome.lines()))
 
 
 def _log_rows(table: Table) -> None:

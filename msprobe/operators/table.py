@@ -104,8 +104,9 @@ def _by_spelling(definitions: Iterable[Definition]) -> dict[str, Operator]:
     for operator, spellings, orders in definitions:
         for spelling in spellings:
             _add(entries, spelling, operator)
-        for spelling, order in orders.items():
-            _add(entries, spelling, replace(operator, arguments=tuple(order.split())))
+        for reordered, order in orders.items():
+            for spelling in reordered.split():
+                _add(entries, spelling, replace(operator, arguments=tuple(order.split())))
     return entries
 
 

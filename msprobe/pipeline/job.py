@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from msprobe.diagnosis.findings.summarize import Review
 from msprobe.pipeline.stages import Run
 from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
+from msprobe.report.summary_text import Line, screen
 
 if TYPE_CHECKING:
     from msprobe.gate.review import PolicyReview
@@ -37,6 +38,10 @@ class Outcome(NamedTuple):
     summary: Summary
     table_count: int
     files: list[Path]
+
+    def lines(self) -> Iterator[Line]:
+        """Yield what a terminal shows of it."""
+        return screen(self.summary, self.files, self.table_count > 1)
 
 
 def run_job(

@@ -19,7 +19,7 @@ from msprobe.pipeline.job import Outcome, ResultWriter, run_job
 from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
 from msprobe.report.sheets.columns import Dialect
-from msprobe.report.summary_text import row_lines, screen
+from msprobe.report.summary_text import row_lines
 
 if TYPE_CHECKING:
     from msprobe.gate.review import PolicyReview
@@ -51,8 +51,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     summary = outcome.summary
     policy_notes = list(review.checker.notes()) if review else []
     shown = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
-    lines = screen(shown, outcome.files, outcome.table_count > 1)
-    console.show([*lines, *console.labelled("Policy", policy_notes)])
+    console.show([*outcome._replace(summary=shown).lines(), *console.labelled("Policy", policy_notes)])
     # Scripts written for mindstudio-probe's command lines go on to read the table, and must not be stopped.
     fail_on = arguments.fail_on or ("error" if arguments.paths else "never")
     return exit_status(summary.verdict, bool(summary.incomplete), fail_on)

@@ -38,13 +38,13 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
             notes = [*gated.policy_notes, *gated.notes]
             write_junit(user_path(arguments.junit), gated.suites, junit_level(arguments), notes)
     verdict = worst(suite.verdict for suite in gated.suites)
-    console.show(_summary_lines(gated, verdict))
-    return exit_status(verdict, any(suite.is_incomplete for suite in gated.suites), arguments.fail_on or "error")
-
-
-def _summary_lines(gated: Gated, verdict: Verdict) -> Iterator[Line]:
-    *tables, run = gated.suites
     is_incomplete = any(suite.is_incomplete for suite in gated.suites)
+    console.show(_summary_lines(gated, verdict, is_incomplete))
+    return exit_status(verdict, is_incomplete, arguments.fail_on or "error")
+
+
+def _summary_lines(gated: Gated, verdict: Verdict, is_incomplete: bool) -> Iterator[Line]:
+    *tables, run = gated.suites
     headline = "the comparison is incomplete" if is_incomplete else _HEADLINES[verdict]
     if verdict is Verdict.WARNING and all(table.verdict is Verdict.PASS for table in tables):
         headline = "all rows pass, but not everything could be checked"

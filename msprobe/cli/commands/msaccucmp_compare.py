@@ -1,22 +1,24 @@
 """`msaccucmp compare` and `msaccucmp file_compare`."""
 
 import argparse
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
-from msprobe.ascend.compare.operator_request import METRICS, NetworkOptions, OperatorRequest
+from msprobe.ascend.compare.operator_request import METRICS, CustomMetric, NetworkOptions, OperatorRequest
 from msprobe.ascend.report.operator_advice import advice_text
 from msprobe.ascend.report.operator_sheet import mapping_text, metric_cell
 from msprobe.cli import console
 from msprobe.cli.commands.convert import chosen_slot
-from msprobe.cli.options import metric_options
 from msprobe.cli.options.argument_types import index, positive
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Table
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.files.output import ResultFolder, replacing, writing_into
 from msprobe.core.files.reading import optional_path, user_path
+from msprobe.core.files.user_code import find_scripts
 from msprobe.core.text import printable
 from msprobe.pipeline.job import run_job
 from msprobe.report.result_names import Output, file_stem
@@ -102,7 +104,7 @@ def compare_operators(request: OperatorRequest, folder: Path, tables: list[Table
     """Compare, write and show the results, and add each result table to `tables`."""
     with closing(console.ProgressMeter()) as meter:
         outcome = run_job(request, Output(folder, excel=False), tables.append, meter)
-    console.show(screen(outcome.summary, outcome.files, outcome.table_count > 1))
+    console.show(outcome.lines())
     return ExitStatus.FAILED if outcome.summary.incomplete else ExitStatus.OK
 
 
@@ -112,16 +114,16 @@ def _read_request(arguments: argparse.Namespace, options: NetworkOptions) -> Ope
 
 def _read_options(arguments: argparse.Namespace) -> NetworkOptions:
     scripts = optional_path(arguments.custom_script_path)
-    custom = metric_options.custom_metrics(scripts, arguments.algorithm_options)
-    selects = None if arguments.range is None else metric_options.operator_range(arguments.range)
+    custom = _custom_metrics(scripts, arguments.algorithm_options)
+    selects = None if arguments.range is None else _operator_range(arguments.range)
     return NetworkOptions(
         fusion=optional_path(arguments.fusion_rule_file),
         quantization=optional_path(arguments.quant_fusion_rule_file),
         bench_fusion=optional_path(arguments.close_fusion_rule_file),
-        metrics=metric_options.chosen_metrics(arguments.algorithm, custom),
+        metrics=_chosen_metrics(arguments.algorithm, custom),
         custom_metrics=custom,
         layout_scripts=scripts,
-        selects=selects if arguments.select is None else metric_options.operator_list(arguments.select),
+        selects=selects if arguments.select is None else _operator_list(arguments.select),
         max_elements=arguments.max_cmp_size or None,
         joins_slices=not arguments.ffts,
         shows_overflow=arguments.overflow_detection or arguments.advisor,
@@ -166,3 +168,51 @@ def _metric_lines(tables: list[Table]) -> Iterator[str]:
     for row in rows:
         prefix = f"{row.target.name} " if len(rows) > 1 else ""
         yield from (printable(f"{prefix}{name}: {metric_cell(metric)}") for name, metric in (row.metrics or {}).items())
+
+
+def _custom_metrics(folder: Path | None, settings: str | None) -> dict[str, CustomMetric]:
+    """Find the metric scripts in a folder. `settings` reads `Name:key=value,key=value;Other:key=value`."""
+    scripts = find_scripts(folder / "algorithm", "alg_") if folder else {}
+    if folder and not (scripts or find_scripts(folder / "format_convert", "convert_")):
+        raise UserError(
+            f"{folder} holds no algorithm/alg_NAME.py and no format_convert/convert_SOURCE_to_TARGET.py",
+            remedy="name the folder that holds one of those two folders",
+        )
+    given: dict[str, dict[str, str]] = {}
+    for entry in filter(str.strip, (settings or "").split(";")):
+        name, _, listed = (part.strip() for part in entry.partition(":"))
+        pairs = [pair.partition("=") for pair in listed.split(",")]
+        if name not in (*scripts, *METRICS) or not all(key.strip() and equals for key, equals, _ in pairs):
+            raise UserError(f"cannot use {entry!r} in -a", remedy="write Name:key=value for a metric of -c")
+        given.setdefault(name, {}).update((key.strip(), value.strip()) for key, _, value in pairs)
+    return {name: CustomMetric(script, given.get(name, {})) for name, script in scripts.items()}
+
+
+def _chosen_metrics(words: list[str], custom: dict[str, CustomMetric]) -> tuple[str, ...]:
+    known = dict.fromkeys((*METRICS, *custom))
+    spellings = {name.lower(): [name] for name in known} | {str(n): [name] for n, name in enumerate(METRICS)}
+    spellings["all"] = list(known)
+    chosen = re.findall(r"[^\s,]+", " ".join(words))
+    if unknown := [word for word in chosen or [""] if word.lower() not in spellings]:
+        raise UserError(f"there is no metric {unknown[0]!r}", remedy=f"choose all, 0 to 9, or {', '.join(known)}")
+    return tuple(dict.fromkeys(name for word in chosen for name in spellings[word.lower()]))
+
+
+def _operator_range(text: str) -> Callable[[int, int], bool]:
+    match = re.fullmatch(r"([0-9]{0,9}),(-1|[0-9]{0,9}),([1-9][0-9]{0,8})?", text.replace(" ", ""))
+    if match is None or 0 <= int(match[2] or -1) < int(match[1] or 1):
+        raise UserError(f"cannot use the range {text!r}", remedy="write start,end,step, such as 1,-1,1")
+    return partial(_is_in_range, int(match[1] or 1), int(match[2] or -1), int(match[3] or 1))
+
+
+def _operator_list(text: str) -> Callable[[int, int], bool]:
+    if not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", text.replace(" ", "")):
+        raise UserError(f"cannot use the selection {text!r}", remedy="list operators' ids, such as 3,7")
+    chosen = set(map(int, text.split(",")))
+    return lambda sequence, last: sequence in chosen
+
+
+def _is_in_range(start: int, end: int, step: int, sequence: int, last: int) -> bool:
+    """Say whether a range selects an operator. Its end is always included, and -1 is the last operator."""
+    end = last if end < 0 else min(end, last)
+    return start <= sequence and (sequence == end or sequence in range(start, end, step))

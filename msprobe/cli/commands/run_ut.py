@@ -17,7 +17,7 @@ from msprobe.core.text import counted
 from msprobe.dump.read.find_dumps import find_dumps
 from msprobe.replay.outcomes import ReplayOptions, Status, worst_checked
 from msprobe.replay.recorded_calls import RecordedCall, find_single_dump, read_calls
-from msprobe.replay.run_ut.check_dump import ApiFilter, CheckTotals, check_calls, without_repeats
+from msprobe.replay.run_ut.check_dump import CheckTotals, check_calls, without_repeats
 from msprobe.replay.run_ut.result_files import CheckTables
 from msprobe.replay.workers import TIMEOUT, Replayer
 from msprobe.report.summary_text import Line
@@ -56,7 +56,6 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     errors = user_path(settings.error_data_path or ".") / f"ut_error_data{time.strftime('%Y%m%d%H%M%S')}"
     error_folder = str(errors) if arguments.save_error_data else None
     options = ReplayOptions(uses_jit=arguments.jit_compile, with_columns=True, error_folder=error_folder)
-    api_filter = ApiFilter(settings.white_list, settings.black_list)
     jobs = arguments.num_splits and max(arguments.num_splits, len(arguments.device))
     with Replayer(options, jobs, arguments.timeout) as replayer:
         if settings.is_online:
@@ -64,7 +63,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
             from msprobe.replay.online.receiver import Receiver
 
             show_messages()
-            return show_totals(*Receiver(settings, api_filter, replayer, user_path(arguments.out_path)).run())
+            return show_totals(*Receiver(settings, replayer, user_path(arguments.out_path)).run())
         calls, incomplete = read_api_calls(arguments)
         totals, used = CheckTotals(incomplete=incomplete), {call.api for call in calls}
         listed = (*settings.white_list, *settings.black_list)
@@ -75,7 +74,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         replayer.resolve_devices(arguments.device)
         tables, calls = _open_tables(arguments, calls, totals)
         with tables.failing_until_done(), closing(console.ProgressMeter(verb="replaying", unit="calls")) as meter:
-            check_calls(calls, api_filter, replayer, tables, totals, lambda done: meter("", done, len(calls)))
+            check_calls(calls, settings, replayer, tables, totals, lambda done: meter("", done, len(calls)))
             for reason in totals.incomplete:
                 tables.mark_incomplete(reason)
     files = [tables.result, tables.details]

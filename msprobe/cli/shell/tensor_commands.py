@@ -227,13 +227,6 @@ def _element_rows(
     rows = [["Index", "Left", "Right", "Diff", "At"]]
     for place, left, right, gap in elements:
         index = [int(axis) for axis in np.unravel_index(place, shape)]
-        rows.append(
-            [
-                str(place),
-                _format_number(left, target.dtype),
-                _format_number(right, bench.dtype),
-                f"{gap:.6g}",
-                str(index),
-            ]
-        )
+        numbers = _format_number(left, target.dtype), _format_number(right, bench.dtype), f"{gap:.6g}"
+        rows.append([str(place), *numbers, str(index)])
     return rows

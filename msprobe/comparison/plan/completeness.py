@@ -8,7 +8,7 @@ from itertools import groupby
 from msprobe.comparison.plan.early_stop import describe_calls, find_early_stop
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
-from msprobe.dump.model import Call, Content, Dump, Format, Malformed, Mode, Tensor
+from msprobe.dump.model import Content, Dump, Format, Malformed, Mode, Tensor
 from msprobe.dump.read.dump_json import read_dump
 from msprobe.operators.copies import only_copies
 
@@ -34,9 +34,10 @@ def record_unmatched(table: Table, target: Dump, bench: Dump, mapped_bench_ids: 
     is_loose = target.format is Format.LOOSE  # these have no order, so no side can stop early
     unmatched = [*target.skipped, *bench.skipped]
     unmatched += [
-        f"only the {side} has {describe_calls(run, 'values' if is_loose else 'calls')}"
+        f"only the {side} has {describe_calls(list(run), 'values' if is_loose else 'calls')}"
         for side, dump in (("target", target), ("bench", bench))
-        for run in _unmatched_runs(dump.calls, paired_ids)
+        for has_partner, run in groupby(dump.calls, lambda call: id(call) in paired_ids)
+        if not has_partner
     ]
     unmatched += [
         f"only the bench has {value.name}" for pair in table.calls for value in pair.bench_only if value.content
@@ -95,7 +96,3 @@ def _needs_tensors(table: Table, bench: Dump) -> bool:
     """Say whether a table without paired tensors compared nothing. Values saved by hand may be plain numbers."""
     values = [value for call in (*bench.calls, *(pair.target for pair in table.calls)) for value in call.values]
     return any(type(value.content) is Tensor for value in values) or not any(row.bench for row in table.rows())
-
-
-def _unmatched_runs(calls: Iterable[Call], paired_ids: set[int]) -> list[list[Call]]:
-    return [list(run) for has_partner, run in groupby(calls, lambda call: id(call) in paired_ids) if not has_partner]

@@ -11,7 +11,7 @@ class Definition(NamedTuple):
 
     operator: Operator
     spellings: tuple[str, ...]
-    orders: Mapping[str, str]  # the spellings that take the same arguments in another order, with that order
+    orders: Mapping[str, str]  # lists of spellings that take the same arguments in another order, with that order
 
 
 def define(

@@ -1,9 +1,15 @@
 """The fused operators of `torch_npu`, and those of ATB. The names of arguments are those of their schemas."""
 
-from msprobe.operators.entries.definition import define, define_each
+from typing import Any
+
+from msprobe.operators.entries.definition import Definition, define, define_each
 from msprobe.operators.entry import Family
 
-_SDPA = "scaled_dot_product_attention"
+
+def _attention(name: str, arguments: str = "query key value", masks: str = "atten_mask", **fields: Any) -> Definition:
+    equals = "scaled_dot_product_attention"
+    return define(name, Family.ATTENTION, arguments, "npu_attention", masks=masks, equals=equals, **fields)
+
 
 _LAYERS = [
     define("npu_rms_norm", Family.NORMALIZATION, "input gamma epsilon", "npu", weights="gamma", equals="rms_norm"),
@@ -51,36 +57,18 @@ _QUANTIZED_AND_EXPERTS = [
 
 _ATTENTION = [
     # Result 3 is empty. Without dropout, its seed and offset (4 and 5) are variables that nothing has set.
-    define(
+    _attention(
         "npu_fusion_attention",
-        Family.ATTENTION,
         "query key value head_num input_layout pse padding_mask atten_mask scale keep_prob pre_tockens next_tockens "
         "inner_precise prefix actual_seq_qlen actual_seq_kvlen sparse_mode gen_mask_parallel sync",
-        "npu_attention",
         also="npu_fusion_attention_v2 npu_fusion_attention_v3",
         masks="atten_mask padding_mask",
         meaningless=(3, 4, 5),
-        equals=_SDPA,
     ),
     # Its second result is a placeholder without `softmax_lse_flag`.
-    define(
-        "npu_fused_infer_attention_score",
-        Family.ATTENTION,
-        "query key value",
-        "npu_attention",
-        masks="atten_mask",
-        ignores="workspace",
-        meaningless=(1,),
-        equals=_SDPA,
-    ),
-    *define_each(
-        "npu_prompt_flash_attention npu_incre_flash_attention",
-        Family.ATTENTION,
-        "query key value",
-        "npu_attention",
-        masks="atten_mask",
-        equals=_SDPA,
-    ),
+    _attention("npu_fused_infer_attention_score", ignores="workspace", meaningless=(1,)),
+    _attention("npu_prompt_flash_attention"),
+    _attention("npu_incre_flash_attention"),
 ]
 
 # They write an argument, and return nothing. A reference's results are the written arguments.

@@ -9,6 +9,7 @@ _one = partial(define, reference="elementwise", is_elementwise=True)
 _each = partial(define_each, reference="elementwise", is_elementwise=True)
 _activation = partial(_one, reference="activations")
 _activations = partial(_each, reference="activations")
+_casts = partial(_each, reference="elementwise:to", ignores="other", keeps_infinities=True)
 
 _ARITHMETIC = [
     _one("add", Family.ADD, "input other alpha", also="iadd radd", keeps_infinities=True),
@@ -121,22 +122,8 @@ _COPIES = [
     _one("where", Family.MOVE, "condition input other", orders={"Tensor.where": "input condition other"}),
     _one("masked_fill", Family.MOVE, "input mask value"),
     # `to` takes a dtype, a device or a tensor first. Whatever follows is a dtype or a flag.
-    _one(
-        "to",
-        Family.MOVE,
-        "input other dtype non_blocking copy",
-        also="to_copy",
-        ignores="other",
-        keeps_infinities=True,
-    ),
-    *_each(
-        "type type_as",
-        Family.MOVE,
-        "input other non_blocking",
-        reference="elementwise:to",
-        ignores="other",
-        keeps_infinities=True,
-    ),
+    *_casts("to", Family.MOVE, "input other dtype non_blocking copy", also="to_copy"),
+    *_casts("type type_as", Family.MOVE, "input other non_blocking"),
     *_each("float half bfloat16", Family.MOVE, reference="elementwise:identity", keeps_infinities=True),
     *_each("double clone contiguous cpu positive", Family.MOVE, reference="elementwise:identity"),
     *_each("cuda npu", Family.MOVE, "input device non_blocking", reference="elementwise:identity"),

@@ -1,10 +1,25 @@
 """PyTorch's operators that combine many elements: products, norms, reductions, pooling, losses and optimizers."""
 
-from msprobe.operators.entries.definition import define, define_each
+from typing import Any
+
+from msprobe.operators.entries.definition import Definition, define, define_each
 from msprobe.operators.entry import Family
 
+
+def _layers(names: str, arguments: str, reference: str | None = None) -> list[Definition]:
+    return define_each(names, Family.CONTRACTION, arguments, reference, weights="weight bias")
+
+
+def _norm(name: str, arguments: str, weights: str = "weight bias", **fields: Any) -> Definition:
+    return define(name, Family.NORMALIZATION, arguments, "norms", weights=weights, **fields)
+
+
+def _max_pool(name: str, arguments: str) -> Definition:
+    return define(name, Family.KINK, f"{arguments} return_indices", "pooling", also=f"{name}_with_indices")
+
+
 _PRODUCTS = [
-    define("linear", Family.CONTRACTION, "input weight bias", "products", weights="weight bias"),
+    *_layers("linear", "input weight bias", "products"),
     define("matmul", Family.CONTRACTION, "input other", "products", also="mm bmm imatmul linalg_matmul"),
     define("rmatmul", Family.CONTRACTION, "other input", "products:matmul"),
     *define_each("mv dot vdot", Family.CONTRACTION, "input other", "products:matmul"),
@@ -16,31 +31,18 @@ _PRODUCTS = [
     define("outer", Family.MULTIPLY, "input other", "products", also="ger"),
     define("kron", Family.MULTIPLY, "input other"),
     define("einsum", Family.CONTRACTION, "equation first second third fourth", "products"),
-    define("bilinear", Family.CONTRACTION, "input1 input2 weight bias", weights="weight bias"),
+    *_layers("bilinear", "input1 input2 weight bias"),
     *define_each(
         "inner trilinear tensordot chain_matmul multi_dot vecdot scaled_mm int_mm grouped_mm", Family.CONTRACTION, ""
     ),
-    *define_each(
-        "conv1d conv2d conv3d",
-        Family.CONTRACTION,
-        "input weight bias stride padding dilation groups",
-        "convolutions:conv",
-        weights="weight bias",
-    ),
-    *define_each(
+    *_layers("conv1d conv2d conv3d", "input weight bias stride padding dilation groups", "convolutions:conv"),
+    *_layers(
         "conv_transpose1d conv_transpose2d conv_transpose3d",
-        Family.CONTRACTION,
         "input weight bias stride padding output_padding groups dilation",
         "convolutions:conv_transpose",
-        weights="weight bias",
     ),
-    define(
-        "convolution",
-        Family.CONTRACTION,
-        "input weight bias stride padding dilation transposed output_padding groups",
-        weights="weight bias",
-    ),
-    define("conv_tbc", Family.CONTRACTION, "input weight bias pad", weights="weight bias"),
+    *_layers("convolution", "input weight bias stride padding dilation transposed output_padding groups"),
+    *_layers("conv_tbc", "input weight bias pad"),
 ]
 
 _ATTENTION = [
@@ -69,59 +71,27 @@ _ATTENTION = [
 
 _TORCH_BATCH_NORM = "input weight bias running_mean running_var training momentum eps cudnn_enabled"
 _NORMS = [
-    define(
-        "layer_norm",
-        Family.NORMALIZATION,
-        "input normalized_shape weight bias eps cudnn_enable",
-        "norms",
-        also="native_layer_norm",
-        weights="weight bias",
-    ),
-    define(
-        "rms_norm",
-        Family.NORMALIZATION,
-        "input normalized_shape weight eps",
-        "norms",
-        also="fused_rms_norm",
-        weights="weight",
-    ),
-    define(
+    _norm("layer_norm", "input normalized_shape weight bias eps cudnn_enable", also="native_layer_norm"),
+    _norm("rms_norm", "input normalized_shape weight eps", also="fused_rms_norm", weights="weight"),
+    _norm(
         "group_norm",
-        Family.NORMALIZATION,
         "input num_groups weight bias eps cudnn_enabled",
-        "norms",
         orders={"native_group_norm": "input weight bias batch channels positions num_groups eps"},
-        weights="weight bias",
     ),
-    define(
+    _norm(
         "batch_norm",
-        Family.NORMALIZATION,
         "input running_mean running_var weight bias training momentum eps",
-        "norms",
-        orders=dict.fromkeys(
-            (
-                "Torch.batch_norm",
-                "Aten.batch_norm",
-                "native_batch_norm",
-                "cudnn_batch_norm",
-                "miopen_batch_norm",
-                "batch_norm_impl_index",
-            ),
-            _TORCH_BATCH_NORM,
-        ),
+        orders={
+            "Torch.batch_norm Aten.batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm "
+            "batch_norm_impl_index": _TORCH_BATCH_NORM
+        },
         writes="running_mean running_var",
-        weights="weight bias",
     ),
-    define(
+    _norm(
         "instance_norm",
-        Family.NORMALIZATION,
         "input running_mean running_var weight bias use_input_stats momentum eps",
-        "norms",
-        orders=dict.fromkeys(
-            ("Torch.instance_norm", "Aten.instance_norm"), _TORCH_BATCH_NORM.replace("training", "use_input_stats")
-        ),
+        orders={"Torch.instance_norm Aten.instance_norm": _TORCH_BATCH_NORM.replace("training", "use_input_stats")},
         writes="running_mean running_var",
-        weights="weight bias",
     ),
     define("normalize", Family.NORMALIZATION, "input p dim eps out", "norms"),
     *define_each("quantized_batch_norm local_response_norm cosine_similarity var_mean std_mean", Family.NORMALIZATION),
@@ -171,13 +141,7 @@ _POOLING = [
     definition
     for n in (1, 2, 3)
     for definition in (
-        define(
-            f"max_pool{n}d",
-            Family.KINK,
-            "input kernel_size stride padding dilation ceil_mode return_indices",
-            "pooling",
-            also=f"max_pool{n}d_with_indices",
-        ),
+        _max_pool(f"max_pool{n}d", "input kernel_size stride padding dilation ceil_mode"),
         define(
             f"avg_pool{n}d",
             Family.MEAN,
@@ -185,13 +149,7 @@ _POOLING = [
             "pooling",
         ),
         define(f"adaptive_avg_pool{n}d", Family.MEAN, "input output_size", "pooling"),
-        define(
-            f"adaptive_max_pool{n}d",
-            Family.KINK,
-            "input output_size return_indices",
-            "pooling",
-            also=f"adaptive_max_pool{n}d_with_indices",
-        ),
+        _max_pool(f"adaptive_max_pool{n}d", "input output_size"),
     )
 ]
 
@@ -221,9 +179,7 @@ _LOSSES = [
         Family.LOSS,
         "input target weight size_average ignore_index reduce reduction",
         "losses",
-        orders=dict.fromkeys(
-            ("Aten.nll_loss", "nll_loss_forward", "nll_loss2d"), "input target weight reduction ignore_index"
-        ),
+        orders={"Aten.nll_loss nll_loss_forward nll_loss2d": "input target weight reduction ignore_index"},
     ),
     define("mse_loss", Family.LOSS, "input target size_average reduce reduction", "losses"),
     define("l1_loss", Family.KINK, "input target size_average reduce reduction", "losses"),
@@ -236,10 +192,10 @@ _LOSSES = [
         Family.LOSS,
         "input target weight size_average reduce reduction pos_weight",
         "losses",
-        orders=dict.fromkeys(
-            ("Torch.binary_cross_entropy_with_logits", "Aten.binary_cross_entropy_with_logits"),
-            "input target weight pos_weight reduction",
-        ),
+        orders={
+            "Torch.binary_cross_entropy_with_logits": "input target weight pos_weight reduction",
+            "Aten.binary_cross_entropy_with_logits": "input target weight pos_weight reduction",
+        },
     ),
     *define_each("ctc_loss cosine_embedding_loss margin_ranking_loss triplet_margin_loss", Family.LOSS, ""),
 ]

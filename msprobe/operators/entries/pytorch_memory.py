@@ -1,6 +1,6 @@
 """PyTorch's operators that view, rearrange, look up, make or send tensors."""
 
-from msprobe.operators.entries.definition import define, define_each
+from msprobe.operators.entries.definition import Definition, define, define_each
 from msprobe.operators.entry import Family
 
 _VIEWS = [
@@ -49,9 +49,7 @@ _LOOKUPS = [
         Family.LOOKUP,
         "input weight padding_idx max_norm norm_type scale_grad_by_freq sparse",
         "indexing",
-        orders=dict.fromkeys(
-            ("Torch.embedding", "Aten.embedding"), "weight input padding_idx scale_grad_by_freq sparse"
-        ),
+        orders={"Torch.embedding Aten.embedding": "weight input padding_idx scale_grad_by_freq sparse"},
         weights="weight",
     ),
     define(
@@ -92,27 +90,23 @@ _CONSTRUCTORS = [
 
 ENTRIES = [*_VIEWS, *_REARRANGING, *_LOOKUPS, *_CONSTRUCTORS]
 
+
+def _receiving(names: str, arguments: str) -> list[Definition]:
+    """Describe collectives whose first argument is a buffer that they only fill."""
+    return define_each(names, Family.COLLECTIVE, arguments, ignores=arguments.split()[0])
+
+
 # Apart from the rest, since `gather` and `scatter` mean something else here.
 COLLECTIVES = [
     *define_each("all_reduce broadcast reduce send isend", Family.COLLECTIVE, "tensor"),
-    *define_each("recv irecv", Family.COLLECTIVE, "tensor", ignores="tensor"),
-    define("scatter", Family.COLLECTIVE, "tensor scatter_list", ignores="tensor"),
     define("gather", Family.COLLECTIVE, "tensor gather_list", ignores="gather_list"),
-    define("all_gather", Family.COLLECTIVE, "tensor_list tensor", ignores="tensor_list"),
-    *define_each(
-        "all_gather_into_tensor all_gather_base all_gather_single",
-        Family.COLLECTIVE,
-        "output_tensor input_tensor",
-        ignores="output_tensor",
-    ),
-    define("reduce_scatter", Family.COLLECTIVE, "output input_list", ignores="output"),
-    *define_each(
-        "reduce_scatter_tensor reduce_scatter_base reduce_scatter_single all_to_all_single",
-        Family.COLLECTIVE,
-        "output input",
-        ignores="output",
-    ),
-    define("all_to_all", Family.COLLECTIVE, "output_tensor_list input_tensor_list", ignores="output_tensor_list"),
     define("batch_isend_irecv", Family.COLLECTIVE, "p2p_op_list"),
+    *_receiving("recv irecv", "tensor"),
+    *_receiving("scatter", "tensor scatter_list"),
+    *_receiving("all_gather", "tensor_list tensor"),
+    *_receiving("all_gather_into_tensor all_gather_base all_gather_single", "output_tensor input_tensor"),
+    *_receiving("reduce_scatter", "output input_list"),
+    *_receiving("reduce_scatter_tensor reduce_scatter_base reduce_scatter_single all_to_all_single", "output input"),
+    *_receiving("all_to_all", "output_tensor_list input_tensor_list"),
 ]
 POINT_TO_POINT = frozenset({"send", "isend", "recv", "irecv", "batch_isend_irecv"})

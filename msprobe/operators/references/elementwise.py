@@ -57,11 +57,6 @@ def _add_quotient(input: Array, tensor1: Array, tensor2: Array, value: float = 1
     return input + value * tensor1 / tensor2
 
 
-def _clamp(input: Array, min: Any = None, max: Any = None) -> Array:
-    raised = input if min is None else np.maximum(input, min)
-    return raised if max is None else np.minimum(raised, max)
-
-
 def _nan_to_num(input: Array, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Any:
     # By default an infinity turns into the largest number of the dtype, which is not known here.
     high, low = (math.nan if bound is None else bound for bound in (posinf, neginf))
@@ -143,8 +138,8 @@ _ARITHMETIC = {
     "deg2rad": _unary(np.deg2rad, lambda: math.pi / 180),
     "rad2deg": _unary(np.rad2deg, lambda: 180 / math.pi),
     "clamp": pointwise(
-        _clamp,
-        input=lambda input, min, max: _clamp(input, min, max) == input,
+        lambda input, min=None, max=None: np.clip(input, min, max),
+        input=lambda input, min, max: np.clip(input, min, max) == input,
         min=lambda input, min, max: (input < min) & (max is None or min < max),
         max=lambda input, min, max: (input > max) | (min is not None and max < min),
     ),

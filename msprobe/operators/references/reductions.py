@@ -40,18 +40,14 @@ def _order(p: Order) -> float:
     return 2.0 if p is None or p == "fro" else float(p)
 
 
-def _norm(input: Array, p: Order = None, dim: Dims = None, keepdim: bool = False) -> Array:
-    _require_vectors(input, p, dim)
-    return vector_norm(input, p, dim, keepdim)
+def _of_vectors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Restrict a function of `vector_norm` to the arguments for which `torch.norm` is sure to mean the same."""
 
+    def restricted(input: Array, p: Order = None, dim: Dims = None, keepdim: bool = False) -> Any:
+        require(p in (None, "fro") or len(axes_of(dim, input.ndim)) != 2, "what may be the operator norm of a matrix")
+        return call_with(function, {"input": input, "p": p, "dim": dim, "keepdim": keepdim})
 
-def _norm_slope(input: Array, p: Order, dim: Dims) -> Any:
-    _require_vectors(input, p, dim)
-    return norm_slope(input, p, dim)
-
-
-def _require_vectors(input: Array, p: Order, dim: Dims) -> None:
-    require(p in (None, "fro") or len(axes_of(dim, input.ndim)) != 2, "what may be the operator norm of a matrix")
+    return restricted
 
 
 def _reduction(forward: Callable[..., Any], slope: Callable[..., Any] | None = None) -> Reference:
@@ -126,7 +122,7 @@ REFERENCES = {
     "count_nonzero": _numpy_reduction(np.count_nonzero),
     "var": _reduction(_var, _var_slope),
     "std": _reduction(followed_by(_var, lambda variance: np.asarray(np.sqrt(variance))), _std_slope),
-    "norm": _reduction(_norm, _norm_slope),
+    "norm": _reduction(_of_vectors(vector_norm), _of_vectors(norm_slope)),
     "vector_norm": _reduction(vector_norm, norm_slope),
     "cumsum": Reference(
         lambda input, dim: np.cumsum(input, dim).reshape(input.shape),

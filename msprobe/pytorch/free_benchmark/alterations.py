@@ -1,25 +1,17 @@
 """The six ways to alter a call's arguments."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from msprobe.pytorch.free_benchmark.consistency import THRESHOLDS
 from msprobe.pytorch.record.as_typed import Arguments
-from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.record.values import map_leaves, tensors_in
 
 CHANGES_DTYPES = ("improve_precision", "to_cpu")
 _HALVES = (torch.float16, torch.bfloat16)
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to everything within nested lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(item, change) for item in value)
-    return {key: map_leaves(item, change) for key, item in value.items()} if type(value) is dict else change(value)
 
 
 def copy_arguments(arguments: Arguments) -> Arguments:

@@ -11,12 +11,12 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from msprobe.config.config_json.schema import FreeBenchmark
-from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES, map_leaves
+from msprobe.pytorch.free_benchmark.alterations import CHANGES_DTYPES
 from msprobe.pytorch.free_benchmark.consistency import FLIPPED, THRESHOLDS, agrees_with_cpu, largest_ratio
 from msprobe.pytorch.free_benchmark.preheat import Preheat
 from msprobe.pytorch.free_benchmark.reruns import Rerun
 from msprobe.pytorch.record.as_typed import Arguments
-from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.record.values import map_leaves, tensors_in
 
 log = logging.getLogger("msprobe")
 

@@ -87,12 +87,10 @@ class Rerun:
             self._set_random_states(now)
         return tensors_in(changed[0][:1] if result is None else result)
 
-    @contextmanager
-    def autocast_for(self, mode: str) -> Iterator[None]:
+    def autocast_for(self, mode: str) -> torch.autocast:
         """Restore the call's autocast, unless that would undo a mode that widens the arguments."""
         is_on = self._autocast is not None and mode not in CHANGES_DTYPES
-        with torch.autocast(self._device.type, self._autocast, enabled=is_on):
-            yield
+        return torch.autocast(self._device.type, self._autocast, enabled=is_on)
 
     def _random_states(self) -> list[torch.Tensor]:
         states = [torch.get_rng_state(), *(generator.get_state() for generator in self._generators)]

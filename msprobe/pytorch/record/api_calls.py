@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from msprobe.capture.stacks import frame_text
 from msprobe.dump.model import OPTIMIZER_OMISSION, UNINITIALIZED
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_names import Api, Handling
 from msprobe.pytorch.record.as_typed import NEGATION, Arguments, find_caller, typed_arguments, typed_operator
 from msprobe.pytorch.record.collectives import Collectives
-from msprobe.pytorch.record.custom_functions import watch_custom_functions
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
 from msprobe.pytorch.record.function_mode import QuietMode
-from msprobe.pytorch.record.gradients import next_node_number
+from msprobe.pytorch.record.gradients import Node, next_node_number, watch_node
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.sources import address_of, version_of
 from msprobe.pytorch.record.values import tensors_in
@@ -57,7 +57,7 @@ class ApiCalls(QuietMode):
             return func(*args, **kwargs)
         if api.handling is Handling.LOOK_INSIDE:
             if api.name != "__rdiv__":
-                self._observer.run(watch_custom_functions, self._observer, args[0])
+                self._observer.run(_watch_custom_functions, self._observer, args[0])
             return self.run_inside(func, types, args, kwargs)
         if api.handling in (Handling.RECORD, Handling.COLLECTIVE):
             return self._record(api, func, (args, kwargs), find_caller(), is_typed=False)
@@ -184,3 +184,27 @@ def _is_inside_a_kernel() -> bool:
     while frame and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     return frame is not None
+
+
+def _watch_custom_functions(observer: Observer, roots: Any) -> None:
+    """Hook each `torch.autograd.Function` below the `roots` of a coming backward pass. No hook sees its `apply`."""
+    if not observer.step.wants_backward:
+        return
+    unvisited: list[Node] = [tensor.grad_fn for tensor in tensors_in(roots) if tensor.grad_fn]
+    seen = set(unvisited)
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                unvisited.append(node)
+    customs = [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
+    for node in sorted(customs, key=lambda node: node._sequence_nr()):
+        function = node._forward_cls  # type: ignore[attr-defined]
+        if function.__name__ == "CompiledFunction":
+            observer.step.omit(compiled.OMISSION)
+        # PyTorch's own compute nothing of the model: checkpoints, module hooks, FSDP.
+        if not function.__module__.startswith("torch.") and "msprobe" not in node.metadata:
+            node.metadata["msprobe"] = True
+            code = getattr(function.backward, "__code__", None)
+            stack = (frame_text(code, code.co_firstlineno),) if code else ()
+            watch_node(observer, observer.step.identify(f"Function.{function.__name__}"), node, stack)

@@ -1,6 +1,9 @@
 """PyTorch's part of the debugger's methods."""
 
+import operator
+import platform
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,15 +11,23 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.control import Control
+from msprobe.capture.environment import describe_environment
 from msprobe.capture.session import Session
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.step import Rank, Step
 from msprobe.core.errors import UserError
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record.api_names import Api
-from msprobe.pytorch.record.environment import environment
 from msprobe.pytorch.record.recorder import Recorder, recorded
 from msprobe.pytorch.record.values import ValueDescriber
+
+# PyTorch's settings that change results.
+_SWITCHES = (
+    *("backends.cudnn.deterministic", "backends.cudnn.benchmark", "backends.cudnn.allow_tf32"),
+    *("backends.cuda.matmul.allow_tf32", "backends.cuda.matmul.fp32_precision"),
+    *("backends.cuda.matmul.allow_fp16_reduced_precision_reduction", "npu.matmul.allow_hf32", "npu.conv.allow_hf32"),
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+)
 
 
 class TorchControl(Control):
@@ -44,7 +55,17 @@ class TorchControl(Control):
         return Rank(dist.get_rank(), dist.get_world_size()) if has_group else Rank(None, 1)
 
     def _environment(self) -> dict[str, Any]:
-        return environment()
+        questions: dict[str, Callable[[], object]] = {
+            "device": _device,
+            "world_size": lambda: dist.get_world_size() if dist.is_initialized() else 1,
+            "seed": torch.initial_seed,
+            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+            "float32_matmul_precision": torch.get_float32_matmul_precision,
+            **{name.removeprefix("backends."): partial(operator.attrgetter(name), torch) for name in _SWITCHES},
+            "default_dtype": lambda: str(torch.get_default_dtype()),
+            "threads": torch.get_num_threads,
+        }
+        return describe_environment(questions)
 
     def _new_describer(self, summary_mode: str, sink: Sink) -> ValueDescriber:
         return ValueDescriber(summary_mode, defers_saving=sink.keeps_few_calls)
@@ -64,3 +85,12 @@ class TorchControl(Control):
             return batch
 
         return fetch_and_step
+
+
+def _device() -> str:
+    """Name the accelerator that the script has started, or the CPU. Starting one would take memory and forbid forks."""
+    for kind in ("npu", torch._C._get_privateuse1_backend_name(), "cuda", "xpu"):
+        backend = getattr(torch, kind, None)
+        if backend and getattr(backend, "is_initialized", bool)():
+            return f"{kind}: {backend.get_device_name()}"
+    return f"cpu: {platform.machine()}"

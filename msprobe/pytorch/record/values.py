@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,13 @@ class ValueDescriber(TensorDescriber, ValueTree):
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return instances_in(torch.Tensor, value)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to everything within nested lists, tuples and dicts."""
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, change) for item in value)
+    return {key: map_leaves(item, change) for key, item in value.items()} if type(value) is dict else change(value)
 
 
 def _constant(value: Any) -> dict[str, Any] | None:

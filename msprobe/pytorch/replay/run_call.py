@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
 
-from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.record.values import map_leaves, tensors_in
 from msprobe.pytorch.replay.exact_calls import is_exact, with_rounded_bounds
 from msprobe.pytorch.replay.rebuilt_arguments import RebuiltCall
 
@@ -84,7 +83,7 @@ def _run_forward(
             return leaf.clone()  # the call may work in place
         return device if isinstance(value, torch.device) else widen(value) if isinstance(value, torch.dtype) else value
 
-    args, kwargs = tree_map(to_device, (call.args, call.kwargs))
+    args, kwargs = map_leaves((call.args, call.kwargs), to_device)
     with torch.device(device) if not tensors_in(args) else nullcontext():
         result = call.operator.function(*args, **kwargs)
     if isinstance(result, bool | int | float):

@@ -17,7 +17,7 @@ from msprobe.config.config_json.schema import OnlineReplay
 from msprobe.core.files.output import writing_into
 from msprobe.core.text import printable
 from msprobe.replay.online.received_step import ReceivedStep
-from msprobe.replay.run_ut.check_dump import ApiFilter, CheckTotals, check_calls
+from msprobe.replay.run_ut.check_dump import CheckTotals, check_calls
 from msprobe.replay.run_ut.result_files import CheckTables
 from msprobe.replay.workers import Replayer
 
@@ -30,8 +30,8 @@ DAMAGED_MESSAGE_ERRORS = (KeyError, TypeError, ValueError, OverflowError, Recurs
 class Receiver:
     """Serves each sender in a thread of its own. The main thread runs the checks and writes the files."""
 
-    def __init__(self, settings: OnlineReplay, api_filter: ApiFilter, replayer: Replayer, folder: Path) -> None:
-        self._settings, self._api_filter, self._replayer, self._folder = settings, api_filter, replayer, folder
+    def __init__(self, settings: OnlineReplay, replayer: Replayer, folder: Path) -> None:
+        self._settings, self._replayer, self._folder = settings, replayer, folder
         self._totals, self._heartbeat = CheckTotals(), timeout_seconds() / 6
         self._work: SimpleQueue[tuple[Callable[[], object], Future[Any]]] = SimpleQueue()
         self._tables: dict[int, CheckTables] = {}
@@ -124,7 +124,7 @@ class Receiver:
     def _check_step(self, rank: int, step: ReceivedStep) -> dict[str, object]:
         calls, failures, place = step.calls(), self._totals.failures, f"step {step.number}: "
         earlier = len(failures)
-        check_calls(calls, self._api_filter, self._replayer, self._tables[rank], self._totals, prefix=place)
+        check_calls(calls, self._settings, self._replayer, self._tables[rank], self._totals, prefix=place)
         wrong = [name for name, _ in failures[earlier:]]
         failures[earlier:] = [(f"rank {rank}, {place}{name}", why) for name, why in failures[earlier:]]
         summary = f"{len(wrong):,} wrong in {len(calls):,} calls" + (f", first {wrong[0]}" if wrong else "")

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msprobe.config.config_json.schema import OnlineReplay
 from msprobe.replay.outcomes import CallCheck, Status, check_without_outputs, worst_checked
 from msprobe.replay.recorded_calls import RecordedCall
 from msprobe.replay.run_ut.result_files import CheckTables
@@ -25,15 +26,10 @@ class CheckTotals:
         self.failures += [(f"{name}.{p.value}", own.reason) for p, own in check.items() if own.status is Status.ERROR]
 
 
-@dataclass(frozen=True, slots=True)
-class ApiFilter:
-    white_list: Collection[str] = ()
-    black_list: Collection[str] = ()
-
-    def skip_reason(self, call: RecordedCall) -> str | None:
-        if call.api in self.black_list:
-            return "it is on the black_list"
-        return "it is not on the white_list" if self.white_list and call.api not in self.white_list else None
+def _skip_reason(call: RecordedCall, settings: OnlineReplay) -> str | None:
+    if call.api in settings.black_list:
+        return "it is on the black_list"
+    return "it is not on the white_list" if settings.white_list and call.api not in settings.white_list else None
 
 
 def without_repeats(calls: Iterable[RecordedCall]) -> list[RecordedCall]:
@@ -47,17 +43,17 @@ def without_repeats(calls: Iterable[RecordedCall]) -> list[RecordedCall]:
 
 def check_calls(
     calls: Sequence[RecordedCall],
-    api_filter: ApiFilter,
+    settings: OnlineReplay,
     replayer: Replayer,
     tables: CheckTables,
     totals: CheckTotals,
     progress: Callable[[int], None] = lambda done: None,
     prefix: str = "",
 ) -> None:
-    """Replay the calls that the filter selects, and add all to `tables` and `totals`. `prefix` starts each message."""
-    checks = replayer.check([call for call in calls if not api_filter.skip_reason(call)])
+    """Replay the calls that `settings` select, and add all to `tables` and `totals`. `prefix` starts each message."""
+    checks = replayer.check([call for call in calls if not _skip_reason(call, settings)])
     for done, call in enumerate(calls, 1):
-        reason = api_filter.skip_reason(call)
+        reason = _skip_reason(call, settings)
         check = check_without_outputs(call.backward is not None, Status.SKIP, reason) if reason else next(checks)
         tables.add(call.name, check, prefix)
         totals.add(call.name, check)

@@ -107,9 +107,8 @@ def _judge_row(name: str, npu: Cells | None, gpu: Cells | None) -> Cells:
     row = row_with(Status.ERROR if failures else Status.PASS, "; ".join(failures)) | {_ALGORITHM: standard.value}
     for cells, verdict_column, is_met, _, is_required in criteria:
         row |= {column: format_cell(value) for column, value in cells.items()}
-        row[verdict_column + _VERDICT] = (
-            Status.PASS if is_met else Status.ERROR if is_required else Status.WARNING
-        ).value
+        status = Status.PASS if is_met else Status.ERROR if is_required else Status.WARNING
+        row[verdict_column + _VERDICT] = status.value
     return row
 
 
