@@ -1,4 +1,4 @@
-"""Small dumps in the original's format, written by hand for tests."""
+"""Small dumps in mindstudio-probe's format, written by hand for tests."""
 
 import json
 import zlib

@@ -11,17 +11,17 @@ def zero_tail(result):
 
 
 class Faulty(TorchDispatchMode):
-    """Spoils the result of one aten operator, except in float64."""
+    """Corrupts the result of one aten operator, except in float64."""
 
-    def __init__(self, operator, spoil=zero_tail):
+    def __init__(self, operator, corrupt=zero_tail):
         super().__init__()
-        self.operator, self.spoil = operator, spoil
+        self.operator, self.corrupt = operator, corrupt
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) else result
         if func.__name__.split(".")[0] == self.operator and first.dtype is not torch.float64:
-            self.spoil(first)
+            self.corrupt(first)
         return result
 
 

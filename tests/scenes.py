@@ -23,7 +23,7 @@ def compare(folder, record, mode="tensor", **options):
 
 
 def compare_outputs(folder, target, bench, name="Torch.tanh.0.forward", mode="tensor"):
-    """One call, which was handed the same input on both sides."""
+    """One call, which was given the same input on both sides."""
     given = normal(*bench.shape, seed=9)
     return compare(folder, lambda dump, is_target: dump.forward(name, [given], [target if is_target else bench]), mode)
 

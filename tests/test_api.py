@@ -1,4 +1,4 @@
-"""The Python functions: ours, and the original's."""
+"""The Python functions: ours, and mindstudio-probe's."""
 
 import gc
 import logging

@@ -39,7 +39,7 @@ class Environment:
         self._borrow = borrow_dependencies
 
     def install(self, *arguments, **variables):
-        options = ["--no-compile", *["--no-deps"] * self._borrow]
+        options = ["--no-compile", "--no-deps"] if self._borrow else ["--no-compile"]
         pip = sys.executable, "-m", "pip", "--python", self.python
         run(*pip, "install", *options, *arguments, cwd=self.folder, **variables)
         if self._borrow:

@@ -35,7 +35,7 @@ class Spelling(NamedTuple):
 
 class CallSites:
     def __init__(self, tensor_types: tuple[type, ...]) -> None:
-        """`tensor_types` are tensors, and the things that give tensors when they are called."""
+        """Set up the reader. `tensor_types` are the types of tensors, and of callables that return tensors."""
         self._tensor_types = tensor_types
         self._known: dict[tuple[int, int], tuple[CodeType, Spelling]] = {}  # the code is kept, so no id is reused
 

@@ -38,14 +38,14 @@ class Control(ABC):
         self.is_started = False
         self.replaced = Replacements()
         self._recorder: StepRecorder | None = None
-        self._models = self._weakly(models)
+        self._models = self._hold_weakly(models)
         self._rank_id: int | None = None
         self._error_at_start: BaseException | None = None
         self._follows_batches = False
 
     def start(self, models: object, token_range: object, rank_id: object, tokens: Mapping[str, int] | None) -> None:
         if models is not None:
-            self._models = self._weakly(models)
+            self._models = self._hold_weakly(models)
         if rank_id is not None:
             self._rank_id = _checked_number("rank_id", rank_id)
         if self._follows_batches:
@@ -176,8 +176,8 @@ class Control(ABC):
         is_regular = isinstance(error, GeneratorExit | StopIteration)
         return f"the run was interrupted by {type(error).__name__}" if is_new and not is_regular else None
 
-    def _weakly(self, models: Any) -> Callable[[], Any]:
-        """Return a function that gives the models while they live. A later start() may leave them out."""
+    def _hold_weakly(self, models: Any) -> Callable[[], Any]:
+        """Check the models' type, and return a function that gives them back without keeping them alive."""
         kind = self.model_type
         if models is None or isinstance(models, kind):
             return (lambda: None) if models is None else weakref.ref(models)
@@ -204,7 +204,7 @@ def _checked_range(ends: Any) -> range | None:
 
 
 def _slices(config: Config, scheduled_tokens: Mapping[str, int] | None) -> list[Slice] | None:
-    """Return the parts of each tensor to record, or None if the config's request is not about to run."""
+    """Return the parts of each tensor to record, or None if the config's `request_id` is not in this batch."""
     section = config.section
     if not isinstance(section, Values) or config.level == "debug":
         return []

@@ -36,7 +36,7 @@ class Debugger:
         from msprobe.capture.session import ConfigSource, Session
 
         if isinstance(model, list) and all(isinstance(item, int | str) for item in model):
-            model, step = None, step or model  # version 26 of the original has `step` in fifth place
+            model, step = None, step or model  # version 26 of mindstudio-probe has `step` in fifth place
         given = {"task": task, "dump_path": dump_path and os.fspath(dump_path), "level": level, "step": step}
         file = None if config_path is None else user_path(config_path).absolute()
         source = ConfigSource(file, {key: value for key, value in given.items() if value is not None})

@@ -108,8 +108,8 @@ class Session:
                 self.fail(error)
         return None if self._has_failed else self.step
 
-    def run_any_time(self, step: Step, work: Callable[[], object]) -> None:
-        """Do work for `save()`, which needs no start(). Then no stop() will come either, so this ends the files."""
+    def run_for_save(self, step: Step, work: Callable[[], object]) -> None:
+        """Run `work` for `save()`. Outside start() and stop(), also finish the step's files, as no stop() follows."""
         if self.step is not step or step.has_failed:
             return
         try:

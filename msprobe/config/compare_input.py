@@ -10,7 +10,7 @@ from msprobe.config.spelling import require_known_keys
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 
-# Each key's spellings: the original's Python functions take the second.
+# Each key's spellings: mindstudio-probe's Python functions take the second.
 _TARGET = ("npu_path", "npu_json_path")
 _BENCH = ("bench_path", "bench_json_path")
 _STACK = ("stack_path", "stack_json_path")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 class Severity(Enum):
     ERROR = "error"
     WARNING = "warning"  # it will run, though perhaps not as meant
-    NOTE = "note"  # valid for the original, and it stops a recording here
+    NOTE = "note"  # valid for mindstudio-probe, and it stops a recording here
 
 
 class Remark(NamedTuple):

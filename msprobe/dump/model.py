@@ -11,7 +11,7 @@ from msprobe.core.errors import TensorFileError
 if TYPE_CHECKING:
     from msprobe.formats.lazy import Opener
 
-FORMAT_VERSION = 2  # of the dumps that msprobe writes; the original's have none
+FORMAT_VERSION = 2  # of the dumps that msprobe writes; mindstudio-probe's have none
 UNINITIALIZED = "uninitialized"  # the source of memory from `empty` that no call was seen to write
 OPTIMIZER_OMISSION = "an optimizer's foreach or fused kernels are not recorded"  # as `Dump.skipped` says it
 
@@ -146,7 +146,7 @@ class Call:
     recomputed: bool = False
     parent: str | None = None  # the name of the enclosing module's call
     stack: tuple[str, ...] = ()  # innermost frame first
-    unlike_original: tuple[str, ...] = ()  # the sections in which the original would have recorded other gradients
+    unlike_original: tuple[str, ...] = ()  # the sections in which mindstudio-probe would have recorded other gradients
     argument_names: tuple[str, ...] = ()  # of the positional arguments, where the recorder knew them
     first_run: str | None = None  # the name of the forward call that this one recomputes; alignment sets it
 
@@ -180,9 +180,9 @@ class Dump:
     notes: list[str] = field(default_factory=list)
     format: Format = Format.RECORDS
     skipped: list[str] = field(default_factory=list)  # a sentence for each thing that cannot be compared
-    environment: dict[str, Any] | None = None  # None in the original's dumps
+    environment: dict[str, Any] | None = None  # None in mindstudio-probe's dumps
     config: dict[str, Any] | None = None
-    format_version: int | None = None  # None in the original's dumps
+    format_version: int | None = None  # None in mindstudio-probe's dumps
     has_edges: bool = False  # its values have a `source`
 
     @property

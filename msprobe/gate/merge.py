@@ -13,10 +13,10 @@ from msprobe.formats.tables.headers import Cells
 from msprobe.formats.tables.xlsx_writer import Look, Workbook
 from msprobe.gate.saved.saved_tables import find_tables, read_result_rows
 from msprobe.report.sheets.cells import ABSENT, UNSUPPORTED, parse_number
-from msprobe.report.sheets.columns import CHECKSUMS, DIFFS, METRICS, NAME, OUR_METRICS, SAME_GRAD
+from msprobe.report.sheets.columns import CHECKSUMS, DIFFS, METRICS, MSPROBE_METRICS, NAME, SAME_GRAD
 
 _RANK = re.compile(r"compare_result_(?:step[0-9]+_)?(?:rank|proc)([0-9]+)")
-_OFFERED = tuple(dict.fromkeys((*METRICS, *DIFFS, *CHECKSUMS, SAME_GRAD, *OUR_METRICS, "Verdict")))
+_OFFERED = tuple(dict.fromkeys((*METRICS, *DIFFS, *CHECKSUMS, SAME_GRAD, *MSPROBE_METRICS, "Verdict")))
 _NO_METRIC = (ABSENT, UNSUPPORTED, "Nan")
 
 

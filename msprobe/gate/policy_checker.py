@@ -69,11 +69,11 @@ class PolicyChecker:
         return self._rule_alone(row).verdict is Verdict.PASS
 
     def rule(self, row: RowFacts) -> Ruling:
-        """Rule on a row that did not inherit an error."""
+        """Apply the policy to a row that did not inherit an error."""
         return self._record(row, self._rule_alone(row))
 
     def rule_on_inherited(self, row: RowFacts, source: RowFacts | None) -> Ruling:
-        """Rule on a row that inherited its error from `source`, which is given as it was before any ruling."""
+        """Apply the policy to a row that inherited its error. `source` is the row it came from, before the policy."""
         waiver = self._rule_alone(source) if source else None
         own = self._rule_alone(row)
         if source is None or waiver is None or waiver.verdict is not Verdict.PASS or row.is_incomplete:
@@ -136,7 +136,7 @@ def _failure(excess: str, entry: PolicyRule | None) -> Ruling:
 
 
 def _apply_tolerance(row: RowFacts, sizes: ErrorSizes, entry: PolicyRule) -> Ruling | None:
-    """Rule by a tolerance, or return None where the row keeps its verdict."""
+    """Judge a row by the policy's tolerance, or return None where the row keeps its verdict."""
     if excess := _describe_excess(sizes, entry):
         return _failure(excess, entry)
     unknown = _unknown_limits(sizes, entry)

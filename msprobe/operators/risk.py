@@ -46,7 +46,7 @@ _NEVER = re.compile(
 
 
 def risk_of(name: str) -> Risk | None:
-    """Return the narrowest level that records an API, or None if the original never records it."""
+    """Return the narrowest level that records an API, or None if mindstudio-probe never records it."""
     if _NEVER.fullmatch(name):
         return None
     return Risk.ALL if name in _LOW_RISK else Risk.CORE if name in _CORE else Risk.FOCUS

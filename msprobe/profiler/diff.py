@@ -206,7 +206,7 @@ def _list_doubts(target: Profiles, bench: Profiles, times: StepTimes) -> Iterato
 
 
 def _doubt_early_ends(target: Profiles, bench: Profiles, counts: StepCounts) -> Iterator[str]:
-    """Yield a doubt for each table of the target that only begins as the bench does, if nothing else can check it."""
+    """Yield a message for each target table that may be cut off, because it has only the bench's first tasks."""
     for profile in target:
         # Ranks may do different work, as the stages of a pipeline do.
         partner = next((p for p in bench if (p.rank, p.device) == (profile.rank, profile.device)), bench[0])
@@ -224,7 +224,7 @@ def _doubt_early_ends(target: Profiles, bench: Profiles, counts: StepCounts) -> 
 
 
 def _doubt_bench_steps(target: Profiles, *works: Tallies) -> Iterator[str]:
-    """Yield a doubt if a bench without step marks has the kernels of several of the target's steps."""
+    """Yield a message if a bench without step marks has the kernels of several of the target's steps."""
     own, other = (sum_by((i for i in side if i[0].activity is Activity.COMPUTE), _type_key) for side in works)
     own_count, other_count = (sum(tally.tasks for tally in side.values()) for side in (own, other))
     repeats_each_type = all(other.get(kind, Tally()).tasks >= _SEVERAL * tally.tasks for kind, tally in own.items())

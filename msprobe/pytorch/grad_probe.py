@@ -40,7 +40,7 @@ class GradientProbe(TorchControl):
     def monitor(self, watched: object) -> None:
         if not isinstance(watched, nn.Module):
             raise UserError(f"monitor() was given a {type(watched).__name__}", remedy="give the model, an nn.Module")
-        self._models, names = self._weakly(watched), dict(watched.named_parameters())
+        self._models, names = self._hold_weakly(watched), dict(watched.named_parameters())
         for name in self.session.config.grad_probe.param_list:
             if name not in names:
                 self.session.warn_once(f'"{name}" in "param_list" is none of the model\'s named_parameters()')

@@ -43,8 +43,8 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
             (torch, _TORCH_DRAWS.split(), torch.manual_seed),
             (torch.Tensor, _TENSOR_DRAWS.split(), torch.manual_seed),
             (torch.nn.functional, _DROPOUTS, torch.manual_seed),
-            (random, _draws(random, random.Random), random.seed),
-            (np.random, _draws(np.random, np.random.RandomState), np.random.seed),
+            (random, _drawing_functions(random, random.Random), random.seed),
+            (np.random, _drawing_functions(np.random, np.random.RandomState), np.random.seed),
         ):
             for name in names:
                 _replaced.wrap(owner, name, functools.partial(_reseeded, functools.partial(reseed, seed)))
@@ -57,8 +57,8 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
             _replaced.wrap(layer, "forward", _recurrent_without_dropout)
 
 
-def _draws(module: object, generator: type) -> list[str]:
-    """Return the names of a module's functions that are methods of its hidden generator."""
+def _drawing_functions(module: object, generator: type) -> list[str]:
+    """Return the names of a module's functions that draw from its global random generator."""
     methods = [name for name, value in vars(module).items() if isinstance(getattr(value, "__self__", None), generator)]
     return [name for name in methods if name not in _NOT_DRAWS]
 

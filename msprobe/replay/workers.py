@@ -40,7 +40,7 @@ class Replayer:
         self._options = self._options._replace(devices=found)
 
     def check(self, calls: Sequence[RecordedCall]) -> Iterator[CallCheck]:
-        """Yield the check of each call, in the order of `calls` and as finished as that order allows."""
+        """Yield the check of each call in the order of `calls`, as soon as it and all earlier ones have finished."""
         tasks = [pool.Task((call, self._options), 0) for call in calls]
         finished: dict[int, CallCheck] = {}
         next_index = 0

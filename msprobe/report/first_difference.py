@@ -24,7 +24,7 @@ class DiffAnalysis:
         self._suspects: dict[tuple[int, int, str], list[Item]] = {}  # by step, rank and call
 
     def add_table(self, table: Table) -> None:
-        # The original gives the statistics' columns for tensor dumps too. Our verdicts still come from the tensors.
+        # mindstudio-probe gives the statistics' columns for tensor dumps too. Verdicts still come from the tensors.
         shown = replace(table, mode=Mode.STATISTICS) if table.mode is Mode.TENSOR else table
         sheet = Sheet(shown, Dialect.V26)
         rows = (dict(zip(sheet.columns, map(_json_value, flatten(row)), strict=True)) for row in sheet.rows())

@@ -99,7 +99,7 @@ def test_the_faulty_operator_is_the_only_finding(home, fault, with_inputs):
 
     result = compare()
 
-    assert [finding.call for finding in result.findings] == [fault] * bool(fault)
+    assert [finding.call for finding in result.findings] == ([fault] if fault else [])
     assert result.verdict == ("error" if fault else "pass")
 
 

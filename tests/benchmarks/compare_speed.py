@@ -1,4 +1,4 @@
-"""Time `msprobe compare` beside the original and beside `cat`: whole processes, from dumps to Excel.
+"""Time `msprobe compare` beside mindstudio-probe and beside `cat`: whole processes, from dumps to Excel.
 
     python tests/benchmarks/compare_speed.py --original ENV/bin/msprobe WORKLOAD [WORKLOAD ...]
 
@@ -33,7 +33,7 @@ def timed(command):
 def timed_to_excel(command):
     with tempfile.TemporaryDirectory() as out:
         result = timed([*command, "-o", out])
-        if not list(Path(out).glob("compare_result_*.xlsx")):  # the original can fail and still exit with 0
+        if not list(Path(out).glob("compare_result_*.xlsx")):  # mindstudio-probe can fail and still exit with 0
             sys.exit(f"{command[0]} wrote no workbook")
     return result
 
@@ -73,7 +73,7 @@ def benchmark(workload, ours, original, rounds, is_cold):
         medians[name] = statistics.median(seconds)
         print(f"  {name:<9}{medians[name]:7.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})  {max(memory):6.0f} MB")
     if original:
-        print(f"  {medians['original'] / medians['msprobe']:.1f} times as fast as the original")
+        print(f"  {medians['original'] / medians['msprobe']:.1f} times as fast as mindstudio-probe")
 
 
 def main():

@@ -1,4 +1,4 @@
-"""What recording costs, beside the original: CPU time on a small transformer, and disk for a tensor dump.
+"""What recording costs, beside mindstudio-probe: CPU time on a small transformer, and disk for a tensor dump.
 
     python tests/benchmarks/record_cost.py --original ENV/bin/python [--device cuda] [--large]
 
@@ -53,7 +53,9 @@ def measure(task, folder, device, large):
 def in_a_process(python, task, arguments):
     with tempfile.TemporaryDirectory() as folder:
         command = [python, __file__, "--measure", task, folder, "--device", arguments.device]
-        ran = subprocess.run(command + ["--large"] * arguments.large, capture_output=True, text=True, cwd=folder)
+        if arguments.large:
+            command.append("--large")
+        ran = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     if ran.returncode:
         sys.exit(ran.stderr[-2000:])
     return json.loads(next(line for line in ran.stderr.splitlines() if line.startswith('{"bare"')))
@@ -82,9 +84,7 @@ def main():
                 f"{task:11}{tool:9}bare {bare * 1e3:7.1f} ms  recorded {recorded * 1e3:7.1f} ms  {size / 1e6:7.1f} MB"
             )
         if "original" in added:
-            print(
-                f"{task:11}msprobe adds {added['msprobe'] / added['original']:.0%} of the time that the original adds"
-            )
+            print(f"{task:11}msprobe adds {added['msprobe'] / added['original']:.0%} of what mindstudio-probe adds")
     return None
 
 

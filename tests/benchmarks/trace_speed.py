@@ -52,7 +52,7 @@ def write(path, step, size):
     with path.open("w") as file:
         file.write('{"traceEvents": [')
         while file.tell() < size:
-            file.write(",\n" * bool(turn) + json.dumps([shifted(event, turn) for event in step])[1:-1])
+            file.write((",\n" if turn else "") + json.dumps([shifted(event, turn) for event in step])[1:-1])
             turn += 1
         file.write("]}")
     return turn * len(step)

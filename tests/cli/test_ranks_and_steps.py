@@ -134,7 +134,7 @@ def test_an_unclear_pairing_is_refused_and_not_guessed(tmp_path, target, bench, 
 def test_mindspores_two_execution_modes_go_into_folders_of_their_own(tmp_path):
     places = "pynative/step0/rank0 graph/step0/rank0"
     target, bench = roots(tmp_path, places, places)
-    (target / "rank0").mkdir()  # a stray that the original leaves behind
+    (target / "rank0").mkdir()  # a stray that mindstudio-probe leaves behind
 
     assert compare(tmp_path, target, bench).names == [
         "graph/step0/compare_result_rank0_TS.xlsx",

@@ -12,7 +12,7 @@ import msprobe
 
 
 class Recorder:
-    """Numbers each operator's calls, as the original does."""
+    """Numbers each operator's calls, as mindstudio-probe does."""
 
     def __init__(self, dump):
         self.dump, self._counts = dump, Counter()

@@ -69,7 +69,7 @@ def test_workers_are_reused_and_end_with_the_block():
     assert not any(map(is_running, first))
 
 
-def test_a_task_that_raises_spoils_only_its_own_result():
+def test_a_task_that_raises_affects_only_its_own_result():
     with WorkerPool(1) as pool:
         found = results(pool, ("raise", "bad"), ("refuse", "it is empty"), ("unpicklable",), ("echo", 1))
 

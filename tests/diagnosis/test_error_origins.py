@@ -1,18 +1,18 @@
-"""Error that a call introduced, error that it inherited, and honest operators that amplify rounding."""
+"""Error that a call introduced, error that it inherited, and correct operators that amplify rounding."""
 
 import numpy as np
 import pytest
 from scenes import blamed, compare, normal, rounded, rows
 
 
-def three_layers(spoil=lambda layer, y: y, weight=lambda layer, w: w, batch=lambda x: x):
+def three_layers(corrupt=lambda layer, y: y, weight=lambda layer, w: w, batch=lambda x: x):
     def record(dump, is_target):
         x = batch(normal(16, 32)) if is_target else normal(16, 32)
         for layer in range(3):
             w = normal(32, 32, seed=layer + 1) / 6
             w = weight(layer, w) if is_target else w
             y = rounded(x @ w.T, is_target)
-            y = spoil(layer, y) if is_target else y
+            y = corrupt(layer, y) if is_target else y
             dump.forward(f"Functional.linear.{layer}.forward", [x, w], [y], line=f"y = self.fc{layer}(x)")
             x = np.tanh(y)
             dump.forward(f"Torch.tanh.{layer}.forward", [y], [x])
@@ -73,7 +73,7 @@ def test_a_wrong_gradient_is_blamed_on_its_backward_call(tmp_path):
     assert "x @ w" in finding.source
 
 
-HONEST = {
+AMPLIFIERS = {
     "Torch.sum": (lambda x: x - x.mean(-1, keepdims=True), lambda x: x.sum(-1)),
     "Torch.rsqrt": (lambda x: np.abs(x) + np.float32(1e-9), lambda x: 1 / np.sqrt(x)),
     "Torch.log": (lambda x: 1 + x / 10_000, np.log),
@@ -82,9 +82,9 @@ HONEST = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("operator", HONEST)
-def test_an_honest_amplifier_raises_no_alarm(tmp_path, operator):
-    prepare, apply = HONEST[operator]
+@pytest.mark.parametrize("operator", AMPLIFIERS)
+def test_a_correct_amplifier_raises_no_alarm(tmp_path, operator):
+    prepare, apply = AMPLIFIERS[operator]
     x = normal(64, 256)
 
     def record(dump, is_target):

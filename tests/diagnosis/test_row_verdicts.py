@@ -50,7 +50,7 @@ def test_values_that_are_not_finite_must_agree(tmp_path, target, bench, verdict)
     result = compare_outputs(tmp_path, np.float32([1, target, 3]), np.float32([1, bench, 3]))
 
     assert result.verdict == verdict
-    assert blamed(result) == [(CALL, "overflow or NaN")] * (verdict == "error")
+    assert blamed(result) == ([(CALL, "overflow or NaN")] if verdict == "error" else [])
 
 
 def test_a_nan_on_both_sides_hides_no_other_element(tmp_path):
@@ -113,7 +113,7 @@ def test_arguments_that_are_no_tensors(tmp_path, key, target, bench, verdict):
     assert compare(tmp_path, record).verdict == verdict
 
 
-def test_a_damaged_file_spoils_its_own_row_only(tmp_path):
+def test_a_damaged_file_affects_its_own_row_only(tmp_path):
     x = normal(8, 8)
 
     def record(dump, is_target):

@@ -35,10 +35,9 @@ def documented():
         line for block in blocks for line in re.findall(r"(?:^|^\$ |&& )(msprobe [^:#&>\n]*)", block, re.MULTILINE)
     ]
     for program, words in EXAMPLES.items():
-        lead = "msprobe parse " if program in COMMANDS else "msprobe " * program.startswith("msaccucmp")
-        lines.append(
-            f"{lead}{program} {words.partition('>')[0]}" + " -d npu_dump" * (program in ("list", "search", "show"))
-        )
+        lead = "msprobe parse " if program in COMMANDS else "msprobe " if program.startswith("msaccucmp") else ""
+        dump = " -d npu_dump" if program in ("list", "search", "show") else ""
+        lines.append(f"{lead}{program} {words.partition('>')[0]}{dump}")
     return sorted({line.strip() for line in lines} - {"msprobe parse"})
 
 
@@ -46,8 +45,8 @@ def train(side):
     torch.manual_seed(0)
     model, turns = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(32, 32), nn.Tanh()))), iter(range(9))
     with PrecisionDebugger(task="tensor", level="mix", dump_path=f"{side}_dump").start(model, rank_id=0):
-        spoil = Faulty("addmm", lambda result: next(turns) == 3 and result[:, -1].zero_())
-        with spoil if side == "npu" else nullcontext():
+        corrupt = Faulty("addmm", lambda result: next(turns) == 3 and result[:, -1].zero_())
+        with corrupt if side == "npu" else nullcontext():
             model(torch.randn(8, 32)).sum().backward()
     PrecisionDebugger.close()
     PrecisionDebugger(task="grad_probe", dump_path=f"{side}_gradients", level="L1").monitor(model[0])

@@ -135,7 +135,7 @@ def test_each_kind_of_leaf_is_one_value(tmp_path, leaf, content):
     "fields",
     [{"shape": 2}, {"shape": [-1]}, {"shape": [1] * 65}, {"dtype": 3}, {"Max": "n/a"}, {"Max": [1]}, {"Min": 10**400}],
 )
-def test_a_malformed_tensor_spoils_only_its_own_value(tmp_path, fields):
+def test_a_malformed_tensor_affects_only_its_own_value(tmp_path, fields):
     values = values_of(tmp_path, {"output": [tensor(**fields), tensor()]})
 
     assert [type(value.content) for value in values] == [Malformed, Tensor]

@@ -35,7 +35,7 @@ def test_kernels_pair_whatever_their_time_stamps(tmp_path, kind, factor):
     assert run("gate", ran.folder).status == (factor != 2)
     assert ("NPU CSV File" in read_table(ran.tables[0])[0]) == (kind == "csv")
     assert summary["coverage"]["compared"] == 4
-    assert ["Mul" in finding["call"] for finding in summary["findings"]] == [True] * (factor != 2)
+    assert ["Mul" in finding["call"] for finding in summary["findings"]] == ([] if factor == 2 else [True])
 
 
 def test_the_originals_function_writes_a_table_for_each_rank_and_step(tmp_path):

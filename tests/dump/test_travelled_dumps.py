@@ -1,4 +1,4 @@
-"""Dumps arrive from other machines: moved, converted, and not always honest."""
+"""Dumps arrive from other machines: moved, converted, and sometimes wrong."""
 
 import codecs
 import json

@@ -216,7 +216,8 @@ def test_nan_on_both_sides_is_unchecked_and_an_error_at_the_end(tmp_path, mode, 
     ran = compare(tmp_path, *sides)
 
     assert ran.summary["verdict"] == verdict and ran.rows["Torch.tanh.0.forward.input.0"]["Verdict"] == "warning"
-    assert [finding["call"] for finding in ran.summary["findings"]] == ["Torch.div.0.forward"] * (verdict == "error")
+    expected = ["Torch.div.0.forward"] if verdict == "error" else []
+    assert [finding["call"] for finding in ran.summary["findings"]] == expected
     assert compare(tmp_path, *sides, "--policy", tmp_path / "policy.yaml").summary["verdict"] == verdict
     assert run("gate", ran.folder, "--policy", tmp_path / "policy.yaml").status == ran.status
 

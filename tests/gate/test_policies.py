@@ -33,7 +33,7 @@ def one_call(folder, output, name="Functional.gelu.0.forward"):
 
 
 @pytest.mark.slow
-def test_an_accepted_cause_passes_and_its_heirs_stay_unchecked(ruled, tmp_path):
+def test_an_accepted_cause_passes_and_its_inherited_rows_stay_unchecked(ruled, tmp_path):
     status, verdict, screen = ruled(
         two_sides(tmp_path, "tensor", 2.01), "accept: [{match: Torch.mul.*, reason: known to the vendor}]"
     )
@@ -119,7 +119,7 @@ def test_a_faulty_policy_is_refused(ruled, tmp_path, policy, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["compare", "gate"])
 @pytest.mark.parametrize("factor", [2, 20])
-def test_junit_fails_the_cause_and_not_its_heirs(tmp_path, command, factor):
+def test_junit_fails_the_cause_and_not_its_inherited_rows(tmp_path, command, factor):
     sides, junit = two_sides(tmp_path, "tensor", factor), tmp_path / "ci" / "junit.xml"
     if command == "compare":
         compare(tmp_path, *sides, "--junit", junit)

@@ -13,7 +13,7 @@ from small_runs import CULPRIT, record, record_root, two_sides
 
 from msprobe.formats.tables import xlsx_writer
 
-OURS = ["Verdict", "Origin", "Reason", "RelativeL2"]
+MSPROBE_COLUMNS = ["Verdict", "Origin", "Reason", "RelativeL2"]
 
 
 def save_csv(path, rows, encoding="utf-8", **dialect):
@@ -25,7 +25,7 @@ def save_csv(path, rows, encoding="utf-8", **dialect):
 
 
 def as_the_originals(table):
-    return [{key: cell for key, cell in row.items() if key not in OURS} for row in read_table(table)]
+    return [{key: cell for key, cell in row.items() if key not in MSPROBE_COLUMNS} for row in read_table(table)]
 
 
 @pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_table_is_judged_with_and_without_our_columns(tmp_path, form, mode, fa
 
 def test_an_error_of_a_tenth_fails_although_the_original_passed_it(tmp_path):
     rows = as_the_originals(compare(tmp_path, *two_sides(tmp_path, "statistics", 2.2), form="-tp").tables[0])
-    rows = [row | {"Result": "pass", "Err_message": "[]"} for row in rows]  # as the original's rules have it
+    rows = [row | {"Result": "pass", "Err_message": "[]"} for row in rows]  # as mindstudio-probe's rules have it
 
     assert run("gate", save_csv(tmp_path / "original.csv", rows)).status == 1
 
@@ -66,7 +66,8 @@ def test_a_table_with_nothing_checked_never_passes(tmp_path):
     rows = read_table(compare(tmp_path, *two_sides(tmp_path)).tables[0])
     (tmp_path / "header.csv").write_text(",".join(rows[0]) + "\n")
     unmatched = [
-        {key: "N/A" if key.startswith("Bench") else row[key] for key in row if key not in OURS} for row in rows
+        {key: "N/A" if key.startswith("Bench") else row[key] for key in row if key not in MSPROBE_COLUMNS}
+        for row in rows
     ]
 
     for path in (tmp_path / "header.csv", save_csv(tmp_path / "unmatched.csv", unmatched)):

@@ -82,7 +82,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         trial = Trial(Path(folder))
         blows = [(blow, Path(folder)) for blow in (trial.kill_the_run, trial.kill_a_worker, trial.share_a_folder)]
-        for blow, place in [*blows, *[(trial.fill_the_disk, given.small_disk)] * bool(given.small_disk)]:
+        if given.small_disk:
+            blows.append((trial.fill_the_disk, given.small_disk))
+        for blow, place in blows:
             for seed in range(given.count):
                 try:
                     blow(place / "out", Random(seed))

@@ -58,7 +58,8 @@ def _in_tree(tree, random):
         holder = unvisited.pop()
         for key in holder if isinstance(holder, dict) else range(len(holder)):
             places.append((holder, key))
-            unvisited += [holder[key]] * isinstance(holder[key], dict | list)
+            if isinstance(holder[key], dict | list):
+                unvisited.append(holder[key])
     (holder, key), (other_holder, other_key) = random.choice(places), random.choice(places)
     action = random.random()
     if action < 0.6 or holder is root:

@@ -87,7 +87,7 @@ def test_the_reference_agrees_with_pytorch(operator, args, kwargs):
 
 
 @pytest.mark.parametrize("hidden", [False, -np.inf, -65504.0, -3e38])
-def test_a_query_that_sees_no_key_may_give_anything_and_spoils_no_other(hidden):
+def test_a_query_that_sees_no_key_may_give_anything_and_affects_no_other(hidden):
     mask = np.ones((5, 6), bool) if hidden is False else np.zeros((5, 6))
     mask[2] = hidden
     reference, gradient = reference_of(SDPA), normal(3, 4, 5, 7) * (np.arange(5) != 2)[:, None]

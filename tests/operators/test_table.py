@@ -90,7 +90,7 @@ def test_a_kernel_whose_attributes_are_not_recorded_has_no_reference():
     assert [bool(find_operator(name).reference) for name in names] == [False, False, False, False, True]
 
 
-def test_collectives_are_told_from_their_namesakes_and_from_sends():
+def test_collectives_are_told_from_other_operators_of_the_same_name_and_from_sends():
     names = ("Distributed.gather", "Torch.gather", "Distributed.isend", "Distributed.batch_isend_irecv")
 
     assert list(map(mixes_ranks, names)) == [True, False, False, False]

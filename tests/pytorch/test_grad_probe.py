@@ -40,7 +40,7 @@ def test_each_level_has_its_columns(configure, tmp_path, level, columns, cells):
         ["weight", *cells, "2.0", "-2.0", str(torch.tensor(GRADIENT).norm().item()), "[2, 4]"],
     ]
     directions = [np.load(path).tolist() for path in tmp_path.glob("dump/rank0/step1/*")]
-    assert directions == [(np.array(GRADIENT) > 0).tolist()] * (level != "L0")
+    assert directions == ([] if level == "L0" else [(np.array(GRADIENT) > 0).tolist()])
 
 
 @pytest.fixture

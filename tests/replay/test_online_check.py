@@ -98,10 +98,10 @@ def test_the_checker_finds_the_senders_faulty_kernel(checker, transport, tmp_pat
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tls"], indirect=True)
 def test_a_wrong_certificate_is_refused_and_the_right_one_still_gets_in(checker, transport, tmp_path):
-    stranger = certificates(tmp_path / "stranger")
-    shutil.copy(tmp_path / "tls/ca.crt", stranger)
+    untrusted = certificates(tmp_path / "untrusted")
+    shutil.copy(tmp_path / "tls/ca.crt", untrusted)
 
-    steps, messages = train(tmp_path, transport | {"tls_path": stranger}).communicate(timeout=60)
+    steps, messages = train(tmp_path, transport | {"tls_path": untrusted}).communicate(timeout=60)
     train(tmp_path, transport).communicate(timeout=60)
 
     assert steps.count("step") == 2 and "the online check is incomplete" in messages

@@ -30,7 +30,7 @@ def widened(dump, number, x, is_target):
 
 
 def amplifier(dump, is_target):
-    """An honest inverse of a matrix that is nearly singular."""
+    """A correct inverse of a matrix that is nearly singular."""
     left, sizes, right = np.linalg.svd(X)
     x = widened(dump, 0, left * np.append(sizes[:-1], 0.002) @ right, is_target)
     dump.forward("Torch.inverse.0.forward", [x], [computed("inverse", x)])
@@ -52,7 +52,7 @@ def replayed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_replay_clears_an_honest_amplifier(tmp_path):
+def test_a_replay_clears_a_correct_amplifier(tmp_path):
     sides = record_pair(tmp_path, amplifier)
 
     assert msprobe.compare(*sides).verdict == "error"

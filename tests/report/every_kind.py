@@ -21,8 +21,8 @@ def _call(name, inputs, output):
     return record
 
 
-def _tanh(spoiled):
-    return _call("Torch.tanh", ([X], [X]), (spoiled, np.tanh(X)))
+def _tanh(corrupted):
+    return _call("Torch.tanh", ([X], [X]), (corrupted, np.tanh(X)))
 
 
 def _with(index, value):

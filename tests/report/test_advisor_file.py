@@ -1,4 +1,4 @@
-"""The advisor file tells the terminal's story."""
+"""The advisor file says what the terminal says."""
 
 import pytest
 from command import compare, read_table
@@ -52,7 +52,7 @@ def test_further_suspects_and_missing_tensors_are_told_too(tmp_path):
         assert fact.lower() in advice(ran)["Expert Advice"].lower()
 
 
-def test_each_rank_gets_its_own_story(tmp_path):
+def test_each_rank_gets_its_own_outcome(tmp_path):
     for rank, factor in enumerate((2.0, 20.0)):
         record(tmp_path / f"target/rank{rank}", factor=factor)
         record(tmp_path / f"bench/rank{rank}")

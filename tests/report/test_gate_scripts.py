@@ -1,4 +1,4 @@
-"""Gates of the kind that users wrote for the original, and the one that the manual teaches."""
+"""Gates of the kind that users wrote for mindstudio-probe, and the one that the manual teaches."""
 
 import re
 import shutil

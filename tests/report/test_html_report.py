@@ -270,9 +270,9 @@ def test_a_point_leads_to_its_row_and_dragging_zooms(browser, tmp_path):
 
 def test_the_map_shows_where_in_the_tensor_the_error_lies(browser, tmp_path):
     x = np.ones((2, 4, 16, 1), np.float32)
-    spoiled = x.copy()
-    spoiled[1, :2, 12:] = 4
-    sides = record_pair(tmp_path, lambda dump, bad: dump.forward("Torch.abs.0.forward", [x], [spoiled if bad else x]))
+    corrupted = x.copy()
+    corrupted[1, :2, 12:] = 4
+    sides = record_pair(tmp_path, lambda dump, bad: dump.forward("Torch.abs.0.forward", [x], [corrupted if bad else x]))
 
     page = browser.open(report_of(compare(tmp_path, *sides)))
 
@@ -334,7 +334,7 @@ def test_modules_that_enclose_each_other_do_not_hang_the_page(browser, tmp_path)
     ]
 
 
-def test_without_scripts_the_page_still_tells_the_story(browser, blocks):
+def test_without_scripts_the_page_still_shows_the_findings(browser, blocks):
     text = browser.open(report_of(blocks), scripts=False).one("main").text
 
     assert "Torch.tanh.1.forward" in text
@@ -377,7 +377,7 @@ def test_all_steps_and_ranks_share_one_page_that_opens_at_the_fault(browser, tmp
     assert page.texts("#explorer .notice") == ["There are no rows to show."]
 
 
-def test_ranks_that_tell_one_story_share_a_line_and_the_odd_one_is_bold(browser, tmp_path):
+def test_ranks_with_one_outcome_share_a_line_and_the_odd_one_is_bold(browser, tmp_path):
     places = " ".join(f"step0/rank{rank}" for rank in range(5))
     target = record_root(tmp_path / "target", places, faulty=["step0/rank3"])
 

@@ -1,4 +1,4 @@
-"""The original's columns and cell spellings: `-i` follows its 8.x, and `-tp` its 26.x."""
+"""mindstudio-probe's columns and cell spellings: `-i` follows its 8.x, and `-tp` its 26.x."""
 
 import json
 
@@ -62,10 +62,12 @@ def test_metrics_are_unrounded_number_cells(tmp_path):
         pytest.param(-X, X, "No", "error", "error", id="opposite"),
         pytest.param(floats(10, 22), floats(10, 20), "No", "error", "error", id="absolute error above 1"),
         pytest.param(floats(1, 0.2), floats(1, 0), "No", "error", "error", id="cosine under 0.99"),
-        pytest.param(floats(1, 0.1), floats(1, 0), "No", "error", "error", id="within the original's rules"),
+        pytest.param(floats(1, 0.1), floats(1, 0), "No", "error", "error", id="within mindstudio-probe's rules"),
         pytest.param(floats(0, 0), floats(0.5, 0), "No", "error", "error", id="zeros"),
         pytest.param(np.float32(9), np.float32(1), "No", "error", "error", id="0-d"),
-        pytest.param(floats(1e8 + 8, 2e8), floats(1e8, 2e8), "No", "pass", "pass", id="only the original's rules fail"),
+        pytest.param(
+            floats(1e8 + 8, 2e8), floats(1e8, 2e8), "No", "pass", "pass", id="only mindstudio-probe's rules fail"
+        ),
         pytest.param(X.astype(np.float16), X, "Yes", "error", "pass", id="another dtype"),
         pytest.param(floats(1, np.nan), floats(1, np.nan), "Yes", "pass", "pass", id="NaN agrees"),
         pytest.param(floats(1, 2), floats(1, np.nan), "No", "error", "error", id="NaN disagrees"),

@@ -38,7 +38,7 @@ def python_items(name, thing):
     if not inspect.isclass(thing):
         yield name, "()"
         for place, parameter in enumerate(inspect.signature(thing).parameters.values()):
-            position = f"{place}:" * (parameter.kind is parameter.POSITIONAL_OR_KEYWORD)
+            position = f"{place}:" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
             yield name, position + str(parameter.replace(annotation=parameter.empty)).replace(" ", "")
     elif issubclass(thing, enum.Enum):
         yield from ((name, f"{member.name}={member.value}") for member in thing)

@@ -38,7 +38,7 @@ def convert_dumps(
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> ConversionResult:
-    """Convert files, and the dumps directly in folders. A failure raises only if a single file was named."""
+    """Convert the named files, and the dumps directly inside named folders. Only a single file's failure raises."""
     sources, skipped = [], []
     is_single = len(paths) == 1 and not os.path.isdir(paths[0])
     if (options.slot or options.shape) and not is_single:

@@ -21,7 +21,7 @@ def matrix_axes(shape: Shape) -> Sizes:
 
 
 def fitting_axes(tensor: DeviceTensor, shape: Shape, likely: Iterable[str | None] = ()) -> list[Sizes]:
-    """Return each labelling of `shape` that would be packed as `tensor` is, with the `likely` layouts first.
+    """Return each way to name the axes of `shape` (N, C, H, W) that gives the stored shape, `likely` layouts first.
 
     A shape with too few axes gets the others with size 1: a bias is the C of an NC1HWC0.
     """

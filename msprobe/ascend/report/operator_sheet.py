@@ -7,7 +7,7 @@ from msprobe.comparison.results import CallPair, Metric, Row, Table, Verdict
 from msprobe.dump.model import Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow
 from msprobe.formats.tables.csv_writer import csv_text
-from msprobe.report.sheets.columns import OURS, Dialect, our_cells, our_cells_without_values
+from msprobe.report.sheets.columns import MSPROBE_COLUMNS, Dialect, msprobe_cells, msprobe_cells_without_values
 from msprobe.report.sheets.sheet import INCOMPLETE, Sheet
 
 NOT_COMPUTED = "NaN"  # lower-case `nan` means that the data holds a NaN
@@ -28,7 +28,7 @@ class OperatorSheet(Sheet):
         for side, has_address in zip(("NPUDump", "GroundTruth"), self._has_addresses, strict=True):
             columns += (side, "DataType", "Address") if has_address else (side, "DataType")
         columns += ("TensorIndex", "Shape", "OverFlow") if options.shows_overflow else ("TensorIndex", "Shape")
-        self.columns = (*columns, *options.metrics, "CompareFailReason", *OURS)
+        self.columns = (*columns, *options.metrics, "CompareFailReason", *MSPROBE_COLUMNS)
 
     def count_rows(self) -> int:
         counts = (len(pair.rows) if pair.bench else 1 for _, pair in operator_pairs(self.table))
@@ -57,7 +57,7 @@ class OperatorSheet(Sheet):
         cells = [*self._leading_cells(call, row), row.target.name, self._shape_cell(row)]
         if self._options.shows_overflow:
             cells.append(overflow_cell(row.target))
-        return *cells, *map(metric_cell, metrics), "; ".join(complaints), *our_cells(row)
+        return *cells, *map(metric_cell, metrics), "; ".join(complaints), *msprobe_cells(row)
 
     def _leading_cells(self, call: OperatorCall, row: Row | None) -> list[Cell]:
         kind = call.type if row or self._options.fusion else ""  # msaccucmp gives a row of one side no type
@@ -80,8 +80,8 @@ class OperatorSheet(Sheet):
         return _shape_text(target.content.shape) if type(target.content) is Tensor else NOT_COMPUTED
 
     def _row_without_metrics(self, lead: list[Cell], complaint: str, verdict: str, reason: str) -> CellRow:
-        gap = [NOT_COMPUTED] * (len(self.columns) - len(lead) - 1 - len(OURS))
-        return *lead, *gap, complaint, *our_cells_without_values(verdict, reason)
+        gap = [NOT_COMPUTED] * (len(self.columns) - len(lead) - 1 - len(MSPROBE_COLUMNS))
+        return *lead, *gap, complaint, *msprobe_cells_without_values(verdict, reason)
 
 
 def mapping_text(table: Table) -> str:

@@ -1,4 +1,4 @@
-"""What becomes of a recorded call. To add a task of `config.json`, subclass `base.Sink` and list the class here."""
+"""A sink decides which calls a `task` of `config.json` keeps. To add one, subclass `base.Sink` and list it here."""
 
 import pkgutil
 

@@ -1,4 +1,4 @@
-"""The interface of a task."""
+"""The base class of sinks: the methods by which a `task` of `config.json` chooses what is recorded."""
 
 from typing import TYPE_CHECKING
 
@@ -11,10 +11,10 @@ if TYPE_CHECKING:
 class Sink:
     """One task, from the first step to the last. The defaults record every call's statistics, and save no tensor."""
 
-    task_in_header: str | None = None  # if it is not the config's
+    task_in_header: str | None = None  # the task that `dump.json` names, if it is not the config's
     records_values = True  # or else only `stack.json` and `construct.json` are filled
     needs_inputs_and_outputs = False  # whatever "data_mode" says
-    keeps_few_calls = False  # so tensors stay on their device until they are saved, and an empty step is no surprise
+    keeps_few_calls = False  # if so, tensors stay on their device until saved, and an empty step is normal
     saves_tensors = False  # `dump.json` then names their folder
 
     def __init__(self, config: Config) -> None:

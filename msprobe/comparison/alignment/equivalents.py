@@ -31,7 +31,7 @@ class FusedSlots:
             self._forwards[target.operator, target.number] = target, bench
         else:
             forwards = self._forwards.get((target.operator, target.number), (None, None))
-        own, others = _meanings(target, forwards[0]), _meanings(bench, forwards[1])
+        own, others = _common_value_names(target, forwards[0]), _common_value_names(bench, forwards[1])
         by_meaning = {meaning: value for value, meaning in zip(bench.values, others, strict=True) if meaning}
         slots: Slots = {}
         for value, meaning in zip(target.values, own, strict=True):
@@ -42,8 +42,8 @@ class FusedSlots:
         return slots
 
 
-def _meanings(call: Call, forward: Call | None) -> list[str | None]:
-    """Name what each value stands for. Of the results only the first has a counterpart."""
+def _common_value_names(call: Call, forward: Call | None) -> list[str | None]:
+    """Return a name for each value that both operators share, such as `result`, or None if it has no counterpart."""
     if call.phase is Phase.FORWARD:
         return ["result" if value.slot == "output.0" else _argument_meaning(call, value) for value in call.values]
     gradients = {f"output.{place}": name for place, name in enumerate(_differentiated_arguments(call, forward))}

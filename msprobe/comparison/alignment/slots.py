@@ -95,7 +95,7 @@ def _torch_name(slot: str) -> str:
 
 def _distance(target: Value, bench: Value) -> float:
     assert type(target.content) is type(bench.content) is Tensor
-    return statistics_gap(target.content, bench.content) + (target.slot != bench.slot) * _MOVE_COST
+    return statistics_gap(target.content, bench.content) + (_MOVE_COST if target.slot != bench.slot else 0)
 
 
 def shapes_fit(target: Value, bench: Value) -> bool:

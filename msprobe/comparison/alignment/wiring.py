@@ -16,7 +16,7 @@ _TOLERANCE = 0.05  # of a statistic, against the tensor's peak or norm: more tha
 def drop_pairs_with_other_inputs(
     left: list[CallFeatures], right: list[CallFeatures], matches: list[Match]
 ) -> list[Match]:
-    """Drop the pairs that lie within two ways to compute one thing, and are given different things there.
+    """Drop the pairs whose inputs differ because the two sides compute one result by different formulas.
 
     A pair stays if its calls are given the same, whatever they make of it, or if another pair reads both results.
     It also stays if no later pair depends on it, since its difference would then be seen nowhere.
@@ -117,7 +117,7 @@ def _is_weight(value: Value) -> bool:
 
 
 def _numbers(call: Call) -> set[float]:
-    """Return the numbers that a call is given. All that mask a score count as one."""
+    """Return a call's numeric arguments. All attention-mask constants count as the same number."""
     constants = (value.content.value for value in call.values if type(value.content) is Constant)
     return {max(number, MASK_CEILING) for number in constants if isinstance(number, int | float)}
 

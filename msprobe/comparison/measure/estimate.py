@@ -61,7 +61,7 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
 
     max_abs = max(abs(t_max - b_max), abs(t_min - b_min))
     if dtype.is_exact and type(t_max) is not type(b_max) and max_abs <= FLOAT32.epsilon * max(b_max, -b_min):
-        max_abs = 0  # some versions of the original cast integers to float32 first
+        max_abs = 0  # some versions of mindstudio-probe cast integers to float32 first
     peak = max(b_max, -b_min)
     root_count = math.sqrt(count)
     has_norms = _is_norm_usable(t_norm, t_max, t_min) and _is_norm_usable(b_norm, b_max, b_min)

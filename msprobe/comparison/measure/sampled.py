@@ -14,7 +14,7 @@ from msprobe.dump.model import Tensor
 
 
 def refine_by_samples(estimate: Deviation, target: Tensor, bench: Tensor) -> Deviation:
-    """Raise `estimate` to what the sampled elements prove. It stands where they cannot be read."""
+    """Increase `estimate` to the error that the samples prove. Return it unchanged if they cannot be read."""
     if target.sample == bench.sample and not estimate.differing:
         return estimate
     count, target_dtype, bench_dtype = math.prod(bench.shape), find_dtype(target.dtype), find_dtype(bench.dtype)
@@ -64,7 +64,10 @@ def _distinct_indices(shape: tuple[int, ...]) -> list[int] | None:
 def without_masks_and_nonfinite(
     target: Sequence[float], bench: Sequence[float], options: KernelOptions
 ) -> tuple[list[float], list[float], tuple[int, int, int]]:
-    """Return the other elements, and the counts of non-finite mismatches and of each side's non-finite values."""
+    """Return both sides' elements without mask constants, NaN and infinities, and three counts.
+
+    The counts are of the non-finite mismatches, the target's non-finite values, and the bench's.
+    """
     kept_target, kept_bench = [], []
     mismatches = target_nonfinite = bench_nonfinite = 0
     for t, b in zip(target, bench, strict=True):

@@ -36,7 +36,7 @@ class _Estimate(NamedTuple):
 
 
 def refine_by_sketches(bound: Deviation, target: Tensor, bench: Tensor, extremes_gap: float) -> Deviation:
-    """Improve on `bound`, which is what the statistics show. It stands where the sketches cannot be compared.
+    """Refine `bound`, the error that the statistics show. Return it unchanged if the sketches cannot be compared.
 
     `extremes_gap` is how far the maxima or the minima lie apart, unless they are masks.
     """
@@ -147,7 +147,7 @@ def _estimate_distance(target: Sketch, bench: Sketch, tensors: _Tensors, count: 
     low = with_half if with_half.distance < without.distance / 2 else without
     if low.relative <= max(coarser(*map(dtype_of, tensors)).epsilon, _SUMMING_ERROR):  # the same mask
         return main
-    whole = _joined(main, low)._replace(distance=math.hypot(main.distance, low.distance))
+    whole = _join_estimates(main, low)._replace(distance=math.hypot(main.distance, low.distance))
     return whole if whole.relative >= main.relative else main  # the size of low values is not to hide other errors
 
 
@@ -170,7 +170,7 @@ def _with_moved_lows(
     if has_only_constants or (has_huge and lost):  # a dtype's lowest value stands against an ordinary one
         constant = min(-min(minima, default=sketch.HALF_LOWEST[1]), -sketch.SINGLE_LOWEST[1])
         return main._replace(distance=constant * math.sqrt(moved if has_only_constants else lost))
-    whole = _joined(main, _estimate_low_values(target, bench, count, has_half=not has_huge))
+    whole = _join_estimates(main, _estimate_low_values(target, bench, count, has_half=not has_huge))
     # Data that rounding takes across -9000 moves by little. A mask in another place moves by its whole size, and is
     # then measured against the elements that are no mask.
     is_rounding = whole.distance < -MASK_CEILING / 2 * math.sqrt(moved)
@@ -184,7 +184,7 @@ def _estimate_low_values(target: Sketch, bench: Sketch, count: int, has_half: bo
     return _Estimate(math.dist(t, b), t, b, bench.masked - (0 if has_half else bench.lowest))
 
 
-def _joined(main: _Estimate, low: _Estimate) -> _Estimate:
+def _join_estimates(main: _Estimate, low: _Estimate) -> _Estimate:
     """Estimate the distance over two sets of elements. Sketches are linear, so they can be added."""
     target, bench = _sum(main.target, low.target), _sum(main.bench, low.bench)
     return _Estimate(math.dist(target, bench), target, bench, main.elements + low.elements)

@@ -98,7 +98,7 @@ def _make_explainer(dump: Dump, other: Dump) -> Callable[[Call, Value, Value | N
             if value.role is Role.PARAMETER and dump.is_original_v1:
                 return RECORDER
             is_placement = type(value.content) is Constant and value.content.type in ("torch.dtype", "torch.device")
-            if is_placement and dump.is_original:  # the original has them only as keywords
+            if is_placement and dump.is_original:  # mindstudio-probe has them only as keywords
                 return RECORDER
             if is_older_forward and value.slot.startswith(("buffers.", "output.buffers.")):
                 return RECORDER

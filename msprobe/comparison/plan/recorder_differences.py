@@ -14,7 +14,7 @@ _GRADIENTS_NOTE = (
 
 
 def differing_settings(target: Dump, bench: Dump) -> list[str]:
-    """Describe each setting in which the two runs differ. The original's dumps record none."""
+    """Describe each setting in which the two runs differ. mindstudio-probe's dumps record none."""
     found = []
     if target.environment and bench.environment:
         found += compare_settings(target.environment, bench.environment)
@@ -25,7 +25,7 @@ def differing_settings(target: Dump, bench: Dump) -> list[str]:
 
 
 def reconcile_recorders(target: Dump, bench: Dump) -> list[str]:
-    """Where just one dump is the original's, drop the values that mean something else there. Return a note or none."""
+    """If mindstudio-probe wrote just one dump, drop the values that it records differently. Return a note or none."""
     if target.is_original == bench.is_original or target.framework != bench.framework:
         return []
     own, original = (target, bench) if bench.is_original else (bench, target)
@@ -37,7 +37,7 @@ def reconcile_recorders(target: Dump, bench: Dump) -> list[str]:
 def _drop_unlike_gradients(own: Dump, original: Dump) -> bool:
     """Drop the gradients that the two recorders take at different places, and say whether there were any.
 
-    For a call that is several autograd nodes, as `linear` is, the original records the gradients of the last node
+    For a call that is several autograd nodes, as `linear` is, mindstudio-probe records the gradients of the last node
     and msprobe those of the call's inputs.
     """
     unlike = {call.name: call.unlike_original for call in own.calls if call.unlike_original}
@@ -59,7 +59,7 @@ def _drop_unlike_gradients(own: Dump, original: Dump) -> bool:
 
 
 def _drop_overwritten_inputs(own: Dump, original: Dump) -> None:
-    """Drop the input of each module that works in place, which the original's 8.x reads too late."""
+    """Drop the input of each module that works in place, which mindstudio-probe 8.x reads too late."""
     late = {c.name: c for c in original.calls if c.is_module and c.phase is Phase.FORWARD and _returns_its_input(c)}
     for call in own.calls:
         if call.name in late and not _returns_its_input(call):
@@ -68,9 +68,9 @@ def _drop_overwritten_inputs(own: Dump, original: Dump) -> None:
 
 
 def _misplaced_gradients(original: Dump) -> set[str]:
-    """Name the backward records for which the original hooked another node than the call's own.
+    """Name the backward records for which mindstudio-probe hooked another node than the call's own.
 
-    A cast or a dropout that changes nothing has no node. Under the original's module hooks, a call that works in place
+    A cast or a dropout that changes nothing has no node. Under that tool's module hooks, a call that works in place
     changes a view, and its record shows the arriving gradient twice.
     """
     forwards = {(call.operator, call.number): call for call in original.calls if call.phase is Phase.FORWARD}

@@ -15,7 +15,7 @@ _NAMESPACES_OF_THE_ORIGINAL = (*_FILTERED_NAMESPACES, "Aten", "NPU", "MindSpeed"
 _UNKNOWN_TO_THE_ORIGINAL = ("Functional.rms_norm", "Torch.rms_norm", "Torch.fft_", "Torch.special_")
 _NEVER_BEFORE_FORMAT_2 = ("__neg__", "__invert__", "__getitem__", "__rmatmul__", "__rand__", "__rfloordiv__")
 _NO_OPS_IN_THE_ORIGINAL = ("Tensor.__getitem__", "Torch.ones_like")  # a slice in 1.x, and the seed of a backward pass
-_LINEAR = "Functional.linear"  # the original's level CORE lacks it
+_LINEAR = "Functional.linear"  # mindstudio-probe's level CORE lacks it
 RECORDER = "recorder"
 _MIN_ABSENT_OPERATORS = 3  # so many kinds of call that a dump lacks altogether are no accident of the run
 
@@ -57,7 +57,7 @@ class UnrecordedCalls:
     def _why_module_is_missing(self, call: Call) -> str | None:
         if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.is_original_v1:
             return RECORDER
-        # The original loses the backward of a module whose input or result is changed in place.
+        # mindstudio-probe loses the backward of a module whose input or result is changed in place.
         if call.operator in self._operators:
             is_lost = call.phase is Phase.BACKWARD and self._only_dump_is_original and self._has_later_call(call)
             return RECORDER if is_lost else None
@@ -101,7 +101,7 @@ class UnrecordedCalls:
         return self._guess_risk() or (Risk.ALL if self._has_other_recorder else None)
 
     def _guess_risk(self) -> Risk | None:
-        """Return `CORE` or `FOCUS` for a dump of the original that lacks all that this level leaves out."""
+        """Return `CORE` or `FOCUS` for a dump of mindstudio-probe that lacks all that this level leaves out."""
         own = {_risk_of_operator(operator) for operator in self._operators}
         if self._dump.is_original_v1 or Risk.ALL in own:
             return None
@@ -157,7 +157,7 @@ def _has_no_result(call: Call) -> bool:
 
 @cache
 def _risk_of_operator(operator: str) -> Risk | None:
-    """Return None for an API that only format 2 records, and that at the level `ALL`."""
+    """Return the narrowest risk level that records an operator, or None if only msprobe's level `ALL` does."""
     namespace, _, name = operator.partition(".")
     if namespace == "Aten":
         return None

@@ -60,7 +60,7 @@ class ResultFolder:
     """
 
     def __init__(self, folder: Path, cleans_up: bool = False) -> None:
-        """With `cleans_up`, entering the block removes the drafts of runs that were killed."""
+        """Prepare to write into `folder`. With `cleans_up`, entering the block removes the drafts of killed runs."""
         self.folder, self._cleans_up = folder, cleans_up
         self.files: list[Path] = []
         self._staged: list[Path] = []  # the draft of each

@@ -54,7 +54,7 @@ def reading_from(path: Path) -> Iterator[None]:
 
 
 def reraise(error: OSError) -> None:
-    """The `onerror` for `os.walk`, which would skip a folder that it cannot read."""
+    """Raise `error`. As the `onerror` of `os.walk`, this keeps an unreadable folder from being skipped."""
     raise error
 
 

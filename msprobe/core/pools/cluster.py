@@ -28,7 +28,10 @@ Answer = TypeVar("Answer")
 
 class ClusterPool:
     def __init__(self, scheduler: Any, timeout: float, paths: Sequence[Path]) -> None:
-        """`scheduler` is an address, a scheduler file or a `Client`, which stays open. Each worker must see `paths`."""
+        """Set up a pool on a Dask cluster, each of whose workers must be able to read `paths`.
+
+        `scheduler` is an address, a scheduler file or a `Client`. A `Client` is left open.
+        """
         self._scheduler, self._timeout = scheduler, min(timeout, _LONGEST_TIMEOUT)
         self._has_gone_silent = False
         self._paths = [os.path.abspath(path) for path in paths]
@@ -108,7 +111,7 @@ class ClusterPool:
     def _ask_scheduler(self, question: Callable[[], Answer]) -> Answer:
         seconds = max(self._timeout, _CONNECT_TIMEOUT)
         try:
-            return _within(seconds, question)
+            return _call_with_timeout(seconds, question)
         except futures.TimeoutError:
             cause = f"the Dask scheduler or one of its workers has not answered for {seconds:.0f} s"
             raise _cluster_error(cause) from None
@@ -117,7 +120,7 @@ class ClusterPool:
 
     def _result(self, future: Any) -> list[Any] | None:
         try:
-            outcomes: list[Any] | str = _within(self._timeout + _CONNECT_TIMEOUT, future.result)
+            outcomes: list[Any] | str = _call_with_timeout(self._timeout + _CONNECT_TIMEOUT, future.result)
         except self._worker_lost_error:
             return None
         except Exception as error:
@@ -183,14 +186,16 @@ def _connect(scheduler: object) -> Any:
         raise UserError(f"{address} does not exist", remedy="start the scheduler with --scheduler-file first")
     try:
         where = {"scheduler_file" if address.endswith(".json") else "address": address}
-        return _within(2 * _CONNECT_TIMEOUT, lambda: Client(**where, timeout=_CONNECT_TIMEOUT, set_as_default=False))
+        return _call_with_timeout(
+            2 * _CONNECT_TIMEOUT, lambda: Client(**where, timeout=_CONNECT_TIMEOUT, set_as_default=False)
+        )
     except Exception as error:  # for a damaged scheduler file, Dask raises whatever comes
         cause = str(error) or ("it names no address" if isinstance(error, AssertionError) else "there is no answer")
         remedy = "check that it runs there, and that the port is not that of its dashboard"
         raise UserError(f"cannot reach the Dask scheduler {address}: {cause}", remedy) from None
 
 
-def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
+def _call_with_timeout(seconds: float, call: Callable[[], Answer]) -> Answer:
     """Call a function with a time limit. Dask waits for ever on a frozen peer, and so would an executor at exit."""
     answer: futures.Future[Answer] = futures.Future()
 
@@ -206,7 +211,7 @@ def _within(seconds: float, call: Callable[[], Answer]) -> Answer:
 
 def _try_briefly(cleanup: Callable[[], object]) -> None:
     with contextlib.suppress(OSError, futures.TimeoutError):
-        _within(_CONNECT_TIMEOUT, cleanup)
+        _call_with_timeout(_CONNECT_TIMEOUT, cleanup)
 
 
 def _setup_error(faults: list[str]) -> UserError:

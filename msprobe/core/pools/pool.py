@@ -83,7 +83,7 @@ class WorkerPool:
     def __init__(
         self, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, max_lost: int = _MAX_LOST_WORKERS
     ) -> None:
-        """`timeout` is the seconds that a task may take, and as many again for each gigabyte that it reads."""
+        """Set up a pool. A task may take `timeout` seconds, and as many again for each gigabyte that it reads."""
         self._jobs = jobs or usable_cpus()
         self._timeout, self._max_lost = timeout, max_lost
         self._workers: list[_Worker] = []
@@ -114,7 +114,7 @@ class WorkerPool:
             if self._lost >= self._max_lost:
                 while waiting:
                     yield waiting.pop(), Failure(f"not tried, after {self._lost} workers were lost", worker_lost=True)
-            while waiting and (worker := self._idle_worker()):
+            while waiting and (worker := self._find_or_start_worker()):
                 batch = take_batch(waiting, tasks)
                 worker.send(function, batch, [tasks[index].arguments for index in batch])
             busy = [worker for worker in self._workers if worker.unanswered]
@@ -138,7 +138,8 @@ class WorkerPool:
             else:
                 worker.started = True
 
-    def _idle_worker(self) -> "_Worker | None":
+    def _find_or_start_worker(self) -> "_Worker | None":
+        """Return an idle worker, starting one if the pool has room, or None if all are busy."""
         idle = next((worker for worker in self._workers if not worker.unanswered), None)
         if idle is None and len(self._workers) < self._jobs:
             idle = _Worker(self._replies, min(set(range(self._jobs)) - {worker.number for worker in self._workers}))
@@ -210,7 +211,7 @@ class _Worker:
             threading.Thread(target=self._write, args=(message,), daemon=True).start()
 
     def stop(self, grace: float = 0) -> str:
-        """Kill the process if it still runs after `grace` seconds, and say cause it ended."""
+        """Kill the process if it still runs after `grace` seconds, and return how it ended."""
         assert self.process.stdin
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):

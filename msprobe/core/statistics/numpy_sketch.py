@@ -22,7 +22,7 @@ def statistics_of_array(flat: Array, sample: bytes | None) -> TensorStatistics:
             shift = block % ROWS
             signs = inner[: len(rows)] * outer[shift]
             if flat.dtype.kind == "f" and not (rows.min() > MASK_CEILING and rows.max() < np.inf):
-                rows, block_counts, low_parts = _leave_out(rows)
+                rows, block_counts, low_parts = _split_for_sketches(rows)
                 counts += block_counts
                 low += (low_parts * signs).sum(1)
             buckets += (rows * signs).sum(0)
@@ -32,8 +32,8 @@ def statistics_of_array(flat: Array, sample: bytes | None) -> TensorStatistics:
     return sketch.make_statistics(statistics, counts.tolist(), sums, flat.size, sample)
 
 
-def _leave_out(values: Array) -> tuple[Array, list[int], Array]:
-    """Return what the main sketch takes, the five counts, and what each of the low sketches takes."""
+def _split_for_sketches(values: Array) -> tuple[Array, list[int], Array]:
+    """Split values into the input of the main sketch, five counts of special values, and the low sketches' inputs."""
     is_low, is_finite = values <= MASK_CEILING, np.isfinite(values)
     is_masked = is_low & is_finite
     is_half = (values >= sketch.HALF_LOWEST[0]) & (values <= sketch.HALF_LOWEST[1])

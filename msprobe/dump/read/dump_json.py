@@ -93,7 +93,7 @@ def is_idle(path: Path) -> bool:
 
 
 def _number_parameter_gradients(calls: Collection[Call]) -> None:
-    """Count each module's `parameters_grad` from 0. Some versions of the original go on counting across steps."""
+    """Count each module's `parameters_grad` from 0. Some versions of mindstudio-probe count on across steps."""
     firsts: dict[str, int] = {}
     for call in calls:
         if call.phase is Phase.PARAMETER_GRADIENTS:

@@ -6,7 +6,7 @@ from typing import Any
 from msprobe.dump.model import Call, Constant, Content, Malformed, Phase, Role, Sketch, Statistic, Tensor, Value
 from msprobe.dump.names import is_plain_file_name, parse_call_name
 
-MAX_NESTING = 450  # the original records 400 levels at most
+MAX_NESTING = 450  # mindstudio-probe records 400 levels at most
 
 # In the order of the table's rows: the record's key, the word in row names, the role.
 _SECTIONS = (

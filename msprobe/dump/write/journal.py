@@ -18,7 +18,7 @@ _quoted = json.encoder.encode_basestring_ascii
 
 
 def _make_encoder() -> Callable[[object], str]:
-    """Return `json.dumps` for compact text. That builds a new encoder in each call, which takes as long as a leaf."""
+    """Return a compact `json.dumps` that reuses its encoder, since building one for each value is slow."""
     encoder = json.JSONEncoder(check_circular=False, separators=(",", ":"))
     try:
         chunks = json.encoder.c_make_encoder(None, encoder.default, _quoted, None, ":", ",", False, False, True)  # type: ignore[attr-defined]
@@ -106,6 +106,7 @@ class Journal:
         self._write("\n}" + "".join(f',\n"{key}": {_encode(text)}' for key, text in remarks.items() if text) + "\n}\n")
 
     def unseal(self) -> None:
+        """Remove the closing brackets that `seal` wrote, so that more calls can be appended."""
         self._file.truncate(self._end)
         self._file.seek(self._end)
         self._is_sealed = False

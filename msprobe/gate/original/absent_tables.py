@@ -18,7 +18,10 @@ _EARLIER_STEP = "an update may have caused it, so gate the table of the step bef
 
 
 def defer_to_absent_tables(table: Table, ranks: Collection[int | None], has_earlier_step: bool) -> None:
-    """Make a warning of each fault that another table may explain, unless it is gross. `ranks` are those at hand."""
+    """Turn into a warning each fault that a missing rank or step may explain, unless its error is very large.
+
+    `ranks` are those whose tables were given.
+    """
     lacks_ranks = len(ranks) < 2 or not _ranks_in_groups(table) <= set(ranks)
     lacks_step = not has_earlier_step and _follows_an_update(table)
     for cause in table.causes:

@@ -22,7 +22,7 @@ _WORDS = {
     "warning": Verdict.WARNING,
     **dict.fromkeys(("Yes", "pass", "None", ABSENT, ""), Verdict.PASS),
 }
-_COSINE_STEP = 5e-7  # the original rounds a cosine near 1 to six places
+_COSINE_STEP = 5e-7  # mindstudio-probe rounds a cosine near 1 to six places
 _ABSOLUTE_STEP = 5e-13  # and the largest error to twelve
 _MEASURES = ("Cosine", "EucDist", "MaxAbsErr", *STATISTICS)
 _DAMAGED_NUMBER = re.compile(r"#.*|[^j]*[0-9][^j]*")  # such as #NAME? or (1.5); a complex number has a j
@@ -38,7 +38,7 @@ class StatedCells(NamedTuple):
 
 
 def read_stated_cells(cells: Cells) -> StatedCells:
-    """Read the original's own verdict. Raises `ValueError`, with the cause, for a word that is none."""
+    """Read the verdict that mindstudio-probe gave a row. Raises `ValueError`, with the cause, for an unknown word."""
     column = ACCURACY if ACCURACY in cells else RESULT
     word, message = cells[column], cells.get(MESSAGE, "")
     if word not in _WORDS:
@@ -86,7 +86,7 @@ def read_deviation(cells: Cells, target: Tensor, bench: Tensor) -> Deviation | N
     estimate, max_abs = estimate_deviation(target, bench), parse_number(cells.get("MaxAbsErr"))
     if estimate is None or not math.prod(bench.shape):
         return estimate
-    if cells.get("MaxAbsErr") == ABSENT:  # the original's word for NaN or infinities in other places
+    if cells.get("MaxAbsErr") == ABSENT:  # mindstudio-probe's word for NaN or infinities in other places
         return estimate._replace(nonfinite_mismatches=1, estimated=True)
     if max_abs is None or estimate.nonfinite_mismatches or not _measures_ordinary_values(target, bench, max_abs):
         return estimate

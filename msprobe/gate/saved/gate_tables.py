@@ -59,7 +59,7 @@ class _SavedTable:
     path: Path
     suite: Suite
     is_ours: bool = True
-    stated: list[StatedCells] = field(default_factory=list)  # for each row of the original's table, until it is judged
+    stated: list[StatedCells] = field(default_factory=list)  # for each row of a mindstudio-probe table, until judged
     bench_only_rows: list[_JudgedRow] = field(default_factory=list)
     markers: list[RowFacts] = field(default_factory=list)
     found: Counter[Verdict] = field(default_factory=Counter)  # before the policy, and without marker rows
@@ -77,7 +77,7 @@ class _SavedTable:
 
 
 def gate_results(paths: Sequence[Path], policy: Policy) -> Gated:
-    """Read the tables at `paths`, rule on their rows, and check them against the summaries of their runs."""
+    """Read the tables at `paths`, apply the policy to their rows, and check them against their runs' summaries."""
     checker = PolicyChecker(policy)
     tables = _read_tables(find_tables(paths), checker)
     for table in tables:  # only now, since a rank can inherit from a later one
@@ -101,7 +101,7 @@ def _suite_names(files: Sequence[Path]) -> list[str]:
 
 
 def _read_tables(files: Sequence[Path], checker: PolicyChecker) -> list[_SavedTable]:
-    """Read the tables, and rule on all rows but those that inherited an error."""
+    """Read the tables, and apply the policy to all rows but those that inherited an error."""
     tables = {path: _SavedTable(path, Suite(name)) for path, name in zip(files, _suite_names(files), strict=True)}
     for rebuilt in diagnose_tables(files, lambda path, place: _read_rows(tables[path], place, checker)):
         assert rebuilt.target
@@ -112,7 +112,10 @@ def _read_tables(files: Sequence[Path], checker: PolicyChecker) -> list[_SavedTa
 
 
 def _read_rows(table: _SavedTable, place: Place, checker: PolicyChecker) -> Table | None:
-    """Rule on a table of ours at once. Return one of the original's rebuilt, for it needs a diagnosis first."""
+    """Read a saved table, and apply the policy to it if msprobe wrote it.
+
+    If mindstudio-probe wrote it, return it as a `Table` instead, since it must be diagnosed first.
+    """
     ours, builder, stated = [], TableBuilder(), {}
     for cells in read_result_rows(table.path, table.add_other_sheet):
         try:

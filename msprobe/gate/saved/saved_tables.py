@@ -10,7 +10,7 @@ from msprobe.core.files.reading import reading_from, reraise
 from msprobe.core.text import natural_order
 from msprobe.formats.tables.headers import Cells, Columns
 from msprobe.formats.tables.read_table import OtherSheet, read_whole_rows
-from msprobe.report.sheets.columns import ACCURACY, COLUMNS, DIFFS, METRICS, NAME, OUR_METRICS, RESULT, STATISTICS
+from msprobe.report.sheets.columns import ACCURACY, COLUMNS, DIFFS, METRICS, MSPROBE_METRICS, NAME, RESULT, STATISTICS
 
 _TABLE_NAME = re.compile(r"(debug_)?compare_result.*\.(xls[xm]?|csv|ods)", re.IGNORECASE)
 _TITLES = dict.fromkeys(title for titles in COLUMNS.values() for title in titles).keys()
@@ -18,7 +18,7 @@ _VERDICTS = ("Verdict", RESULT, ACCURACY)
 _COLUMNS = Columns(
     _TITLES,
     needed=[(NAME, verdict) for verdict in _VERDICTS],
-    numbers=dict.fromkeys((*METRICS, *DIFFS, *STATISTICS, *OUR_METRICS)),
+    numbers=dict.fromkeys((*METRICS, *DIFFS, *STATISTICS, *MSPROBE_METRICS)),
     may_end_early=_TITLES - {NAME, *_VERDICTS},
 )
 

@@ -80,7 +80,7 @@ class Recorder:
         self._save_any_time(name, gradients[index])
 
     def _save_any_time(self, name: str, value: object) -> None:
-        self._session.run_any_time(self._step, lambda: self._step.record_saved_value(name, value))
+        self._session.run_for_save(self._step, lambda: self._step.record_saved_value(name, value))
 
     def _wrap_all(self) -> None:
         self._replaced.wrap(Cell, "__call__", self._cell_wrapper)

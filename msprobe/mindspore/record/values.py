@@ -50,7 +50,7 @@ class ValueDescriber(ValueTree):
         return False
 
     def fetch(self) -> None:
-        """Nothing is left on the device."""
+        """Do nothing, since the statistics were computed on the host and need no fetching."""
 
     def _describe_other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
         is_dtype = isinstance(value, mindspore.dtype.Type)

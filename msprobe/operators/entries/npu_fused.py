@@ -1,4 +1,4 @@
-"""The fused operators of `torch_npu`, and those of ATB. The names of arguments are those of their schemas."""
+"""The fused operators of `torch_npu`, and of the Ascend Transformer Boost (ATB), with their schemas' argument names."""
 
 from typing import Any
 

@@ -9,7 +9,7 @@ _MISPLACED_SHARE = 0.1
 
 
 def is_beginning_of(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
-    """Tell whether one list of tasks is the other without its end, and not one with fewer or other operators.
+    """Tell whether `shorter` is a proper prefix of `longer`, either in all tasks or in the kernels alone.
 
     Collectives wait for their peers, so their places among the kernels differ from run to run.
     """
@@ -25,7 +25,7 @@ def _begins(shorter: Sequence[Work], longer: Sequence[Work]) -> bool:
 
 
 def describe_short_last_step(profile: Profile) -> str | None:
-    """Say how the last step falls short, if it only begins as the one before it, and no earlier step is as short."""
+    """Describe a last step that stops partway through the previous step's tasks, or return None if it does not."""
     if len(profile.steps) < 2 or len(profile.last_orders) < 2 or not is_beginning_of(*profile.last_orders[::-1]):
         return None
     *earlier, last = (_count_tasks(profile, step) for step in profile.steps)

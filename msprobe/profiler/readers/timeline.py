@@ -57,7 +57,10 @@ class ProfileBuilder:
     """Adds tasks to a profile as they come. Of their places in time, it keeps only the spans that they cover."""
 
     def __init__(self, profile: Profile, works: Sequence[Work | None]) -> None:
-        """Look each task's `Work` up in `works`, which may change between calls. None leaves a task out."""
+        """Prepare to add tasks to `profile`.
+
+        Each task's `Work` is looked up in `works`, which may change between calls. None leaves a task out.
+        """
         self._profile, self._works = profile, works
         self._kinds: dict[Work, Work] = {}  # so that all steps share one object for each
         self._spans: dict[Step, dict[bool, list[tuple[Array, Array]]]] = {}  # by whether they communicate

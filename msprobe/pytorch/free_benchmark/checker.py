@@ -141,8 +141,8 @@ class CallChecker:
         def cast_back(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            like, own = next(expected), originals.get(id(value))
-            return own if own is not None and own.dtype is like.dtype else value.to(like.device, like.dtype)
+            like, given = next(expected), originals.get(id(value))
+            return given if given is not None and given.dtype is like.dtype else value.to(like.device, like.dtype)
 
         is_named = isinstance(result, tuple) and type(result) is not tuple  # as `sort` and `max` give
         return type(result)(map_leaves(tuple(result), cast_back)) if is_named else map_leaves(result, cast_back)

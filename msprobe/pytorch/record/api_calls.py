@@ -127,7 +127,7 @@ class ApiCalls(QuietMode):
         forward.end(with_written(result, writes) if writes else result, writes=writes)
 
     def _after_call(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
-        """Deal with a call that needed nothing before it ran."""
+        """Record a call whose inputs were not recorded before it ran, or update the sources of what it wrote."""
         sources = self._observer.sources
         if api.handling is Handling.RECORD_IF_NEW:
             self._record_if_new(api, function, arguments, result, first_node)

@@ -32,7 +32,7 @@ class Api(NamedTuple):
     name: str
     risk: Risk = Risk.FOCUS
     handling: Handling = Handling.RECORD
-    is_added: bool = False  # the original records it at no risk level
+    is_added: bool = False  # mindstudio-probe records it at no risk level
     is_custom: bool = False  # from `torch.ops` or registered by the user, so that its name does not say what it writes
 
 
@@ -46,7 +46,7 @@ _PRIVATE = words("""
     _softmax_backward_data __and__ __bool__ __eq__ __floordiv__ __iand__ __ifloordiv__ __ilshift__ __ior__ __ipow__
     __irshift__ __ixor__ __lshift__ __or__ __rmod__ __ror__ __rpow__ __rshift__ __rsub__ __rxor__ __setitem__ __xor__
     """)
-# These write values, and the original never records them.
+# These write values, and mindstudio-probe never records them.
 _ADDED = words("""
     __invert__ __rand__ __reversed__ __rfloordiv__ __rlshift__ __rmatmul__ __rrshift__ apply_ as_strided_scatter clone
     copy_ new_full new_ones new_zeros ones ones_like rand rand_like randint randint_like randn randn_like random_
@@ -80,7 +80,7 @@ def identify(function: Any, listed_namespaces: tuple[str, ...]) -> Api | None:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     if (module, name) in (("torch._tensor", "backward"), ("torch.autograd", "backward"), ("torch.autograd", "grad")):
         return Api("", name, Risk.CORE, Handling.LOOK_INSIDE)
-    if module == "torch._tensor" and name == "__rdiv__":  # the original shows `2 / a` as a reciprocal and a product
+    if module == "torch._tensor" and name == "__rdiv__":  # mindstudio-probe records `2 / a` as reciprocal and mul
         return Api("", name, Risk.FOCUS, Handling.LOOK_INSIDE)
     if module == "torch.distributed.distributed_c10d" and name in COLLECTIVES:
         return collective(name)

@@ -13,7 +13,7 @@ from msprobe.pytorch.record.api_names import Api, is_also_in_torch
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-NEGATION = "Tensor.__neg__"  # `-a`, which the original does not record
+NEGATION = "Tensor.__neg__"  # `-a`, which mindstudio-probe does not record
 _DISPATCHERS = frozenset({"__torch_function__", "handle_torch_function"})
 _FORWARDERS = ("_jit_internal.py", "_tensor.py", "_ops.py", "c10d_logger.py", "seeding.py")  # they pass *args on
 _OPERATORS = {name: name for name in ("add", "sub", "mul", "pow", "matmul", "eq", "ne", "lt", "le", "gt", "ge")}

@@ -84,7 +84,7 @@ class Recorder:
 
     def _run_any_time(self, work: Callable[..., None], *args: Any) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            self._session.run_any_time(self._step, functools.partial(work, *args))
+            self._session.run_for_save(self._step, functools.partial(work, *args))
 
     def _wrap_assignments(self, apis: ApiCalls) -> None:
         def recorder() -> Recorder | None:

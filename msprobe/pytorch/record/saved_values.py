@@ -17,7 +17,7 @@ _MAX_DEPTH = 8
 
 class SavedValues:
     def __init__(self, step: Step, run: Callable[..., None]) -> None:
-        """`run` does a piece of work for the step whether or not it is between start() and stop()."""
+        """Set up one step's saved values. `run` calls a function for the step, even outside start() and stop()."""
         self._step, self._run = step, run
         self._handles: list[Any] = []
         self._awaited: dict[str, PendingRecord] = {}

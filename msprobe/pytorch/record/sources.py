@@ -112,7 +112,7 @@ class Sources:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """Return None for a tensor without one, such as a sparse one or one inside `vmap`."""
+    """Return a tensor's storage, or None if it has none, as for a sparse tensor or one inside `vmap`."""
     try:
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
     except RuntimeError:

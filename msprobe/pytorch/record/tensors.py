@@ -33,7 +33,7 @@ class TensorDescriber:
     """Its caller switches torch function and dispatch modes off: no other tool is to see this work."""
 
     def __init__(self, summary_mode: str, defers_saving: bool) -> None:
-        """With `defers_saving`, few of the kept tensors will be saved."""
+        """Set up the describing of tensors. Set `defers_saving` if few of the kept tensors will be saved."""
         self.slices: Sequence[Slice] = ()
         self._summary_mode, self._defers_saving = summary_mode, defers_saving
         self._known: dict[Hashable, Encoded] = {}

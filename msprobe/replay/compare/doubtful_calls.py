@@ -61,7 +61,7 @@ def _undecided_rows(sides: Sides, pair: CallPair) -> list[Row]:
 
 
 def _is_decided(own: OwnError | None) -> bool:
-    """Say whether a NumPy reference settled it: not if it fits neither side, nor if only a sample fits both."""
+    """Say whether a NumPy reference has judged the call: it fits a side, or exactly one if it used only samples."""
     if own is None or own.bench is None:
         return False
     fitting = sum(side.excess <= 1 for side in (own.target, own.bench))

@@ -108,7 +108,7 @@ def _rewrite_table(path: Path, columns: Sequence[str], rows: Sequence[Cells]) ->
     header = list(dict.fromkeys([*columns, *(rows[0] if rows else ())]))
     lines = []
     for row in rows:
-        line = [_without_exponent(row[column]) if column in MEASURES else row[column] for column in header]
+        line = [_parse_exponent_form(row[column]) if column in MEASURES else row[column] for column in header]
         if tuple(header) == RESULT_COLUMNS and not row[MESSAGE]:
             line.pop()  # as in `add`
         lines.append(list(map(format_cell, line)))
@@ -116,7 +116,7 @@ def _rewrite_table(path: Path, columns: Sequence[str], rows: Sequence[Cells]) ->
         file.write(csv_text(header, lines).encode("utf-8-sig"))
 
 
-def _without_exponent(cell: str) -> str | float:
+def _parse_exponent_form(cell: str) -> str | float:
     """Parse a cell such as -1E-05, which `csv_text` would otherwise take for a formula and escape."""
     return float(cell) if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+", cell) else cell
 

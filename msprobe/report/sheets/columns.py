@@ -1,7 +1,7 @@
-"""The columns of a result table: those of mindstudio-probe, in the order of its version 8.x, and then ours.
+"""The columns of a result table: those of mindstudio-probe, in the order of its version 8.x, and then msprobe's own.
 
-To add a column, append its title to `OURS` (through `OUR_METRICS` if it holds numbers) and its value to `our_cells`.
-The workbook, the CSV file and the DataFrame then have it, for every kind of dump.
+To add a column, append its title to `MSPROBE_COLUMNS` (through `MSPROBE_METRICS` if it holds numbers) and its value to
+`msprobe_cells`. The workbook, the CSV file and the DataFrame then have it, for every kind of dump.
 """
 
 from enum import Enum
@@ -19,19 +19,19 @@ class Dialect(Enum):
     V26 = "26.x"
 
 
-OUR_METRICS = ("RelativeL2",)
-OURS = ("Verdict", "Origin", "Reason", *OUR_METRICS)
+MSPROBE_METRICS = ("RelativeL2",)
+MSPROBE_COLUMNS = ("Verdict", "Origin", "Reason", *MSPROBE_METRICS)
 
 
-def our_cells(row: Row) -> tuple[Cell, ...]:
-    """Return a row's cells in the columns `OURS`."""
+def msprobe_cells(row: Row) -> tuple[Cell, ...]:
+    """Return a row's cells in the columns `MSPROBE_COLUMNS`."""
     error = spell_number(row.deviation.relative_l2) if row.deviation else ""
     return row.verdict, (row.cause and row.origin) or "", row.reason, error
 
 
-def our_cells_without_values(verdict: str, reason: str) -> tuple[Cell, ...]:
-    """Return the cells in the columns `OURS` for a line that stands for something that was not compared."""
-    return verdict, "", reason, *[""] * (len(OURS) - 3)
+def msprobe_cells_without_values(verdict: str, reason: str) -> tuple[Cell, ...]:
+    """Return the cells in the columns `MSPROBE_COLUMNS` for a line that stands for something that was not compared."""
+    return verdict, "", reason, *[""] * (len(MSPROBE_COLUMNS) - 3)
 
 
 NAME = "NPU Name"
@@ -56,19 +56,19 @@ CHECKSUMS = ("NPU MD5", "BENCH MD5")
 
 _TENSOR = (*IDENTITY, *GRAD, *METRICS, *STATISTICS)
 COLUMNS = {
-    Mode.TENSOR: (*_TENSOR, SAME_GRAD, ACCURACY, MESSAGE, STACK, "Data_name", RESULT, *OURS),
-    Mode.STATISTICS: (*IDENTITY, *GRAD, *DIFFS, *STATISTICS, SAME_GRAD, RESULT, MESSAGE, STACK, *OURS),
-    Mode.CHECKSUM: (*IDENTITY, *GRAD, *CHECKSUMS, SAME_GRAD, RESULT, STACK, MESSAGE, *OURS),
+    Mode.TENSOR: (*_TENSOR, SAME_GRAD, ACCURACY, MESSAGE, STACK, "Data_name", RESULT, *MSPROBE_COLUMNS),
+    Mode.STATISTICS: (*IDENTITY, *GRAD, *DIFFS, *STATISTICS, SAME_GRAD, RESULT, MESSAGE, STACK, *MSPROBE_COLUMNS),
+    Mode.CHECKSUM: (*IDENTITY, *GRAD, *CHECKSUMS, SAME_GRAD, RESULT, STACK, MESSAGE, *MSPROBE_COLUMNS),
 }
 _GRAPH = (*IDENTITY, *STATISTICS, ACCURACY, MESSAGE)
 GRAPH_COLUMNS = {
-    Mode.TENSOR: (*_GRAPH, *METRICS, *OURS),
-    Mode.STATISTICS: (*_GRAPH, *DIFFS, "NPU CSV File", "Bench CSV File", *OURS),
+    Mode.TENSOR: (*_GRAPH, *METRICS, *MSPROBE_COLUMNS),
+    Mode.STATISTICS: (*_GRAPH, *DIFFS, "NPU CSV File", "Bench CSV File", *MSPROBE_COLUMNS),
 }
 
 
 def failing_word(mode: Mode, dialect: Dialect) -> str:
-    """Return the word that marks a failed row in the original's verdict column."""
+    """Return the word that marks a failed row in mindstudio-probe's verdict column."""
     if dialect is Dialect.V26:
         return "error"
     return {Mode.TENSOR: "No", Mode.STATISTICS: "Warning", Mode.CHECKSUM: "Different"}[mode]

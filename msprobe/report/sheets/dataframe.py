@@ -7,10 +7,10 @@ import pandas
 
 from msprobe.formats.tables.cell_types import Cell, Flag, flatten
 from msprobe.report.sheets.cells import parse_number
-from msprobe.report.sheets.columns import DIFFS, METRICS, OUR_METRICS
+from msprobe.report.sheets.columns import DIFFS, METRICS, MSPROBE_METRICS
 from msprobe.report.sheets.sheet import Sheet
 
-_NUMERIC = {*METRICS, *DIFFS, *OUR_METRICS}
+_NUMERIC = {*METRICS, *DIFFS, *MSPROBE_METRICS}
 
 
 def to_dataframe(sheets: Iterable[Sheet]) -> pandas.DataFrame:

@@ -4,7 +4,7 @@ from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.dump.model import Mode, Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow
 from msprobe.report.sheets import cells, original_verdicts
-from msprobe.report.sheets.columns import GRAPH_COLUMNS, Dialect, our_cells
+from msprobe.report.sheets.columns import GRAPH_COLUMNS, Dialect, msprobe_cells
 from msprobe.report.sheets.sheet import Sheet
 
 
@@ -22,7 +22,7 @@ class GraphSheet(Sheet):
         accuracy, measures = _accuracy_and_metrics(row) if self.table.mode is Mode.TENSOR else _accuracy_and_diffs(row)
         if row.verdict is Verdict.ERROR:
             accuracy = "No"
-        return *identity, *target[3:], *bench[3:], accuracy, row.reason, *measures, *our_cells(row)
+        return *identity, *target[3:], *bench[3:], accuracy, row.reason, *measures, *msprobe_cells(row)
 
     def _describe_side(self, value: Value | None) -> tuple[Cell, ...]:
         """Return the name, the dtype, the shape and the four statistics."""

@@ -74,7 +74,7 @@ def row_complaints(target: Content, bench: Content, across_frameworks: bool) -> 
     if type(target) is Tensor and type(bench) is Tensor:
         if not _extremes_finite(target) and _extremes_finite(bench):
             found.append("the target's max or min is NaN or infinite, and the bench's are finite")
-        # The original leaves a pair of other dtypes unmatched, and passes it, unless both are floats.
+        # mindstudio-probe leaves a pair of other dtypes unmatched, and passes it, unless both are floats.
         kinds = dtype_of(target), dtype_of(bench)
         if kinds[0] is not kinds[1] and kinds[0].kind == kinds[1].kind == "float":
             found.append("the dtypes differ")

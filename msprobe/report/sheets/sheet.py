@@ -14,13 +14,13 @@ from msprobe.report.sheets.columns import (
     ACCURACY,
     COLUMNS,
     MESSAGE,
+    MSPROBE_COLUMNS,
     NAME,
-    OURS,
     RESULT,
     Dialect,
     failing_word,
-    our_cells,
-    our_cells_without_values,
+    msprobe_cells,
+    msprobe_cells_without_values,
 )
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
@@ -49,7 +49,7 @@ class Sheet:
         return sum(len(pair.rows) for pair in self.table.calls) + len(self.table.absent)
 
     def rows(self) -> Iterator[CellRow]:
-        """Yield the cells of each row. They end with those of the columns `OURS`."""
+        """Yield the cells of each row. They end with those of the columns `MSPROBE_COLUMNS`."""
         for pair in self.table.calls:
             yield from self._call_rows(pair)
         for reason in self.table.absent:
@@ -108,7 +108,7 @@ class Sheet:
                 result = result if is_v26 else original_verdicts.checksum_result(row)
                 middle = (result, stack, message)
             partner = row.bench.name if row.bench else ABSENT
-            rows.append((row.target.name, partner, head, *middle, *our_cells(row)))
+            rows.append((row.target.name, partner, head, *middle, *msprobe_cells(row)))
             stack = ABSENT
         return rows
 
@@ -148,8 +148,8 @@ class Sheet:
             RESULT: "error" if mode is Mode.TENSOR else self._failing_word,
             MESSAGE: json.dumps([f"error: {reason}"], ensure_ascii=False) if self.dialect is Dialect.V26 else reason,
         }
-        original = (row.get(column, ABSENT) for column in self.columns[: -len(OURS)])
-        return *original, *our_cells_without_values(Verdict.ERROR, reason)
+        original = (row.get(column, ABSENT) for column in self.columns[: -len(MSPROBE_COLUMNS)])
+        return *original, *msprobe_cells_without_values(Verdict.ERROR, reason)
 
 
 def _file_cell(value: Value | None) -> str:

@@ -9,7 +9,7 @@ from msprobe.formats.tables import xlsx_writer
 from msprobe.formats.tables.cell_types import CellRow, flatten
 from msprobe.formats.tables.csv_writer import write_csv_rows
 from msprobe.formats.tables.xlsx_writer import MAX_ROWS, Look, StyledRow, Workbook
-from msprobe.report.sheets.columns import MESSAGE, NAME, OURS, STACK, Dialect
+from msprobe.report.sheets.columns import MESSAGE, MSPROBE_COLUMNS, NAME, STACK, Dialect
 from msprobe.report.sheets.sheet import Sheet
 from msprobe.report.summary_text import summary_fields
 
@@ -38,7 +38,10 @@ def write_csv(path: Path, sheet: Sheet) -> None:
 
 def _with_colours(rows: Iterable[CellRow]) -> Iterator[StyledRow]:
     """Make the row that introduced an error red, the other errors yellow, and warnings grey."""
-    verdict, origin = OURS.index("Verdict") - len(OURS), OURS.index("Origin") - len(OURS)
+    verdict, origin = (
+        MSPROBE_COLUMNS.index("Verdict") - len(MSPROBE_COLUMNS),
+        MSPROBE_COLUMNS.index("Origin") - len(MSPROBE_COLUMNS),
+    )
     for row in rows:
         if row[verdict] is Verdict.PASS:
             yield Look.PLAIN, row

@@ -3,5 +3,5 @@
 import sys
 from pathlib import Path
 
-# The scripts in faults/ import each other by bare names, since they also run in the original's environment.
+# The scripts in faults/ import each other by bare names, since they also run in mindstudio-probe's environment.
 sys.path.append(str(Path(__file__).parents[1] / "faults"))

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="both tasks, and every precision and fault of `operators`")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep recordings here, and reuse those that are")
     parser.add_argument("--list", action="store_true", help="name the selected pairs, and record nothing")
-    parser.add_argument("--record-only", action="store_true", help="with --keep, as in the original's environment")
+    parser.add_argument("--record-only", action="store_true", help="with --keep, as in mindstudio-probe's environment")
     options = parser.parse_intermixed_args()
     if options.record_only and not options.keep:
         parser.error("--record-only needs --keep DIR")

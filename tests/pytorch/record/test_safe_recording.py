@@ -133,7 +133,7 @@ def masked_attention():
 
 
 @pytest.mark.parametrize(
-    ("work", "births"),
+    ("work", "origins"),
     [
         (masked_attention, []),
         (lambda: (masked_attention(), (X.exp() * 0 + 1).sum()), ["Tensor.exp.0.forward"]),
@@ -157,8 +157,8 @@ def masked_attention():
         "beside a mask",
     ],
 )
-def test_overflow_check_records_births_and_not_heirs(record, work, births):
-    assert record(work, task="overflow_check", overflow_nums=-1).names == births
+def test_overflow_check_records_where_nan_begins_and_not_where_it_spreads(record, work, origins):
+    assert record(work, task="overflow_check", overflow_nums=-1).names == origins
 
 
 @pytest.mark.parametrize(("level", "born"), [("L0", "Module.blocks.1.mlp.2.Linear"), ("mix", "Functional.linear.7")])

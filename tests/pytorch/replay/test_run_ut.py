@@ -69,7 +69,7 @@ def test_a_faulty_kernel_fails_its_operator_and_no_other(record, tmp_path, monke
 
 
 @pytest.mark.slow
-def test_a_call_that_crashes_its_worker_spoils_one_row(record, tmp_path, monkeypatch):
+def test_a_call_that_crashes_its_worker_affects_one_row(record, tmp_path, monkeypatch):
     recording = record(small)
     crash = "import os; Faulty('tanh', lambda _: os.abort()).__enter__()"
     monkeypatch.setenv("PYTHONPATH", planted_in_every_process(tmp_path / "site", crash))
@@ -154,7 +154,7 @@ TIED = torch.arange(640).view(10, 64).remainder(7).bfloat16()
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("operator", "spoil", "work", "status"),
+    ("operator", "corrupt", "work", "status"),
     [
         ("argmax", torch.Tensor.zero_, lambda: halves(4, 1000).argmax(-1), 1),
         ("argmax", take_the_last_of_equals, lambda: TIED.argmax(-1), 0),
@@ -169,9 +169,9 @@ TIED = torch.arange(640).view(10, 64).remainder(7).bfloat16()
         ("cumsum", lambda result: result.resize_(2), lambda: torch.ones(4).cumsum(0), 1),
     ],
 )
-def test_rounding_excuses_nothing_in_a_choice_and_a_tie_any(record, operator, spoil, work, status):
+def test_rounding_excuses_nothing_in_a_choice_and_a_tie_any(record, operator, corrupt, work, status):
     torch.manual_seed(0)
-    with Faulty(operator, spoil):
+    with Faulty(operator, corrupt):
         recording = record(work, task="tensor")
 
     assert (
@@ -180,7 +180,7 @@ def test_rounding_excuses_nothing_in_a_choice_and_a_tie_any(record, operator, sp
 
 
 @pytest.mark.slow
-def test_honest_kernels_that_amplify_rounding_pass(record, tmp_path):
+def test_correct_kernels_that_amplify_rounding_pass(record, tmp_path):
     def work():
         F.interpolate(torch.randn(1, 1, 300, 300), size=457, mode="bilinear")
         F.cross_entropy(torch.eye(8).mul(25).requires_grad_(), torch.arange(8)).backward()

@@ -46,8 +46,8 @@ class Trial:
 
     def measure_fault(self, fault: str) -> float:
         """The relative error of the tensor that the fault hits hardest."""
-        spoiled, right = self._run_bare(fault)[0], self._without_fault[0]
-        return max(float((x - y).norm() / y.norm()) for x, y in zip(spoiled, right, strict=True))
+        corrupted, right = self._run_bare(fault)[0], self._without_fault[0]
+        return max(float((x - y).norm() / y.norm()) for x, y in zip(corrupted, right, strict=True))
 
     def record(self, fault: str, task: str, level: str, folder: Path) -> Truth:
         target, bench = (self._build(dtype) for dtype in PRECISIONS[self.precision])

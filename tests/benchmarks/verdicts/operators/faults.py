@@ -1,4 +1,4 @@
-"""Ways to spoil a kernel's result, and a simulated device that does so beneath the recorder."""
+"""Ways to corrupt a kernel's result, and a simulated device that does so beneath the recorder."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,12 @@ Fault = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _tail(share: float, replace: Fault) -> Fault:
-    def spoil(x: torch.Tensor) -> torch.Tensor:
+    def corrupt(x: torch.Tensor) -> torch.Tensor:
         flat, length = x.flatten().clone(), max(1, round(x.numel() * share))
         flat[-length:] = replace(flat)[-length:]
         return flat.view(x.shape)
 
-    return spoil
+    return corrupt
 
 
 def _offset(share: float) -> Fault:
@@ -45,7 +45,7 @@ SUBTLE_FAULTS: dict[str, Fault] = {
 
 
 class FaultyDevice(Device):
-    """Counts the kernels that write values for the watched module, and spoils the one with the given number."""
+    """Counts the kernels that write values for the watched module, and corrupts the one with the given number."""
 
     def __init__(self, seed: int, site: torch.nn.Module, phase: str, fault: Fault | None = None, number: int = 0):
         super().__init__(seed)

@@ -23,7 +23,7 @@ from msprobe.pytorch import PrecisionDebugger, seed_all
 
 
 class Run(NamedTuple):
-    """One side of one case, by names, since a new process cannot be handed the case itself."""
+    """One side of one case, by names, since a new process cannot be given the case itself."""
 
     module: str  # the one that holds `CASES`
     name: str
