@@ -187,3 +187,16 @@ def test_an_optimizer_whose_kernels_leave_no_records_is_no_early_stop(runs, task
 
     assert runs.compare(recorded(foreach=True), bench).summary.verdict == "warning"
     assert runs.compare(recorded(foreach=True, lr=0.02), bench).blamed == ["Optimizer.step"]
+
+
+def test_a_tiny_gradient_is_no_rounding_unless_its_forward_call_shows_that(runs, task):
+    def recorded(gain):
+        x = (7 + normal(8, 8) / 10).requires_grad_()
+
+        def work():
+            with Kernel(lambda y: y * gain, "tanh_backward"):
+                torch.tanh(x).backward(normal(8, 8, seed=1))
+
+        return runs.record(work, task=task, data_mode=["backward"])
+
+    assert runs.compare(recorded(-1), recorded(1)).blamed == ["Torch.tanh.0.backward"]

@@ -295,6 +295,8 @@ def _error_of_smooth_gradient(call: CallTensors, gradient: Operand) -> ExpectedE
     if call.operator.family is Family.LOSS and gradient.scale:  # prediction minus label
         relative *= max(1.0, x.scale * arriving.scale * arriving.size / gradient.size / gradient.scale / 8)
     terms = arriving.scale / 2 if arriving.size == gradient.size else 0.0  # a saturated slope is 1 less nearly 1
+    if not (call.inputs or call.results):  # without the forward call, nothing shows that it is saturated
+        terms = min(terms, 16 * gradient.scale)
     length = max(gradient.shape, default=1)
     return ExpectedError(relative, terms=terms, length=length, steps=UNSEEN_STEPS, spikes=math.inf)
 
