@@ -46,7 +46,7 @@ class Outcome(Enum):
 
     EXPLAINED = auto()  # its parents account for it: it passes, or inherits what they carry
     UNDECIDED = auto()  # a warning for this row alone
-    EXCUSED = auto()  # nobody's fault: a warning that later rows inherit
+    EXCUSED = auto()  # correct runs differ like this too: a warning that later rows inherit
     SUSPECT = auto()  # a fault, unless the calls after it arrive at the same results
     FAULT = auto()
 

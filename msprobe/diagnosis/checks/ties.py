@@ -16,7 +16,7 @@ _SAMPLED = 64
 
 
 def describe_possible_ties(case: Case) -> str | None:
-    """Say why the differing elements of a result that jumps may be nobody's fault, or return None."""
+    """Say why the differing elements of a result that jumps may come from rounding, or return None."""
     deviation, target, bench = case.row.deviation, case.row.target.content, case.row.bench and case.row.bench.content
     if deviation is None or type(target) is not Tensor or type(bench) is not Tensor or not deviation.differing:
         return None
@@ -79,7 +79,7 @@ def is_size_that_ties_change(case: Case) -> bool:
     if type(target) is not Tensor or type(bench) is not Tensor or len(target.shape) != len(bench.shape):
         return False
     noise = max((parent.noise for parent in case.parents if parent.operand is None and not parent.error), default=0.0)
-    sizes = [(ours, theirs) for ours, theirs in zip(target.shape, bench.shape, strict=True) if ours != theirs]
+    sizes = [(own, other) for own, other in zip(target.shape, bench.shape, strict=True) if own != other]
     if len(sizes) != 1 or not noise:
         return False
     return abs(sizes[0][0] - sizes[0][1]) <= _most_flips(SWAPS_PER_ERROR * noise, sizes[0][1])

@@ -25,7 +25,7 @@ class Dataflow:
     """The edges between one side's tensors."""
 
     def __init__(self, calls: Iterable[Call], has_edges: bool) -> None:
-        """`calls` come in the order in which they ran."""
+        """Link the tensors of `calls`, which come in the order in which they ran."""
         self.has_edges = has_edges
         self.calls: dict[tuple[str, int, Phase], Call] = {}
         self._positions: dict[int, int] = {}

@@ -64,7 +64,7 @@ def operand_of(row: Row) -> Operand | None:
 
 
 def find_mismatch(row: Row, target: Tensor, bench: Tensor, by_checksum: bool) -> Mismatch | None:
-    """Return None where the tensors agree, or only the size of their error is left to judge."""
+    """Return a difference that has no size, or None if the tensors agree or differ only by an amount."""
     if target.shape != bench.shape:
         return Mismatch(Kind.SHAPE, f"shape {list(target.shape)} against {list(bench.shape)}")
     deviation = row.deviation

@@ -19,11 +19,11 @@ def formula_gap(target: Sequence[FormulaStep], bench: Sequence[FormulaStep], is_
     """Return the relative L2 distance between the results of the two, or None if a reference does not cover a call."""
     try:
         with np.errstate(all="ignore"):
-            ours, theirs = (_compute(steps, is_sampled) for steps in (target, bench))
-            gap = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+            target_result, bench_result = (_compute(steps, is_sampled) for steps in (target, bench))
+            gap = float(np.linalg.norm(target_result - bench_result) / np.linalg.norm(bench_result))
     except CANNOT_COMPUTE:
         return None
-    return gap if ours.shape == theirs.shape and np.isfinite(gap) else None
+    return gap if target_result.shape == bench_result.shape and np.isfinite(gap) else None
 
 
 def _compute(steps: Sequence[FormulaStep], is_sampled: bool) -> Array:
