@@ -86,8 +86,7 @@ class _TableWalk:
                 self._traces[id(row)] = trace
                 (results if is_result else inputs).append(trace)
                 if is_result and trace.carried and not self._sides.is_enclosed(call):
-                    # A result that the target's module leaves out is no loss, if the run goes on with its others.
-                    trace.is_result = row.target.content is not None or not self._sides.is_intermediate_module(call)
+                    trace.is_result = True
         if results and (call.is_module or not self._sides.is_fully_recorded):
             origins.note_result(call, results)
         if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):

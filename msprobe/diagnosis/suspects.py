@@ -52,11 +52,14 @@ class CauseTracker:
             for parent in case.parents:
                 parent.is_read = True
         is_mostly_nonfinite = operand and operand.deviation.nonfinite_mismatches > operand.size / 2
-        kept = []
-        for each in case.carried or carried_from(case.parents):
+        kept, carried = [], case.carried or carried_from(case.parents)
+        # Two suspected differences must not end each other, by counting as each other's noise.
+        are_all_provisional = all(each.cause in self._provisional for each in carried)
+        most_noise = CLEAR * max(parent.noise for parent in case.parents) if carried and are_all_provisional else 0.1
+        for each in carried:
             if each.cause.kind is Kind.NONFINITE and each.cause.verdict is Verdict.WARNING and is_mostly_nonfinite:
                 each.cause.verdict = each.cause.row.verdict = Verdict.ERROR
-            has_ended = error <= CLEAR * min(each.noise, 0.1) + (
+            has_ended = error <= CLEAR * min(each.noise, most_noise, 0.1) + (
                 rounding(operand.dtype, UNSEEN_STEPS) if operand else 0.0
             )
             is_provisional = each.cause in self._provisional

@@ -198,3 +198,16 @@ def test_a_result_that_one_form_lacks_is_no_fault_in_a_recomputation_either(runs
         return runs.record(lambda: model(x).sum().backward(), model, task=task)
 
     assert runs.compare(recorded(False), recorded(True)).blamed == []
+
+
+def test_leftovers_that_a_scatter_overwrites_are_no_fault(runs, task):
+    x, order = normal(16, WIDTH), normal(16, WIDTH, seed=1).argsort()
+
+    def recorded(leftover):
+        def work():
+            with Kernel(lambda y: torch.full(y.shape, leftover), "empty_like"):
+                torch.empty_like(x).scatter(-1, order, x).tanh()
+
+        return runs.record(work, task=task)
+
+    assert runs.compare(recorded(torch.nan), recorded(1.0)).blamed == []

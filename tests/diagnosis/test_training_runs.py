@@ -200,3 +200,34 @@ def test_a_tiny_gradient_is_no_rounding_unless_its_forward_call_shows_that(runs,
         return runs.record(work, task=task, data_mode=["backward"])
 
     assert runs.compare(recorded(-1), recorded(1)).blamed == ["Torch.tanh.0.backward"]
+
+
+@pytest.mark.parametrize("level", ["mix", "L0"])
+def test_a_running_mean_that_is_zero_but_for_rounding_is_no_fault(runs, task, level):
+    def recorded(autocast, shift=0.0):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(16), nn.Conv1d(16, 16, 1, bias=False), nn.BatchNorm1d(16))
+        x = normal(8, 16, 32)
+
+        def work():
+            with Kernel(lambda y: y + shift, "convolution"), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                model(x)
+
+        return runs.record(work, model, task=task, level=level)
+
+    bench = recorded(False)
+
+    assert runs.compare(recorded(True), bench).blamed == []
+    assert runs.compare(recorded(True, shift=0.2), bench).summary.verdict == "error"
+
+
+def test_the_gradient_of_a_scattered_maximum_may_go_to_another_element(runs, task):
+    def recorded(dtype):
+        x = (1 + normal(256, 16) / 8).to(dtype).requires_grad_()
+        empty, index = torch.zeros(32, 16, dtype=dtype), (torch.arange(256) % 32)[:, None].expand(-1, 16)
+        gradient = normal(32, 16, seed=1).to(dtype)
+        return runs.record(
+            lambda: empty.scatter_reduce(0, index, x, "amax", include_self=False).backward(gradient), task=task
+        )
+
+    assert runs.compare(recorded(torch.bfloat16), recorded(torch.float32)).blamed == []

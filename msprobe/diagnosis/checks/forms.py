@@ -31,13 +31,11 @@ def may_be_another_form(case: Case) -> bool:
     operand, call = case.operand, case.pair.target
     if operand and not case.mismatch and operand.error < FORM_ERROR:
         return False
-    if case.link is Link.OTHER_CALLS:
+    if case.link is Link.OTHER_CALLS or case.row.target.source == UNINITIALIZED:
         return True
     if case.row.deviation is None or case.row.deviation.is_partial:
         return False  # statistics agree by chance too often for later rows to clear it
-    if case.row.target.source == UNINITIALIZED or (
-        case.link is Link.RESULT and find_operator(call.operator).skips_last_rows
-    ):
+    if case.link is Link.RESULT and find_operator(call.operator).skips_last_rows:
         return True
     if case.link is Link.UNTRACED and is_partly_filled(call, case.row):
         return True

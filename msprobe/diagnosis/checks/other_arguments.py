@@ -11,7 +11,7 @@ from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import Trace
 from msprobe.diagnosis.tolerances import MARGIN
-from msprobe.dump.model import Constant, Content, Role, Tensor, Value
+from msprobe.dump.model import Constant, Content, Phase, Role, Tensor, Value
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -32,9 +32,10 @@ def judge_argument(pair: CallPair, row: Row, sides: Sides) -> Judgement | None:
     is_result = row.target.role is Role.OUTPUT and family_of(pair.target.operator) is not Family.COLLECTIVE
     difference = describe_contrast(pair, row)
     if isinstance(target, Tensor) or isinstance(bench, Tensor):
-        if is_result and bench is not None:
-            is_inside = pair.target.parent or sides.is_intermediate_module(pair.target)
-            return Judgement(Outcome.SUSPECT if is_inside else Outcome.FAULT, difference)
+        # Attention returns its weights in one form only. If the bench uses them, later rows differ.
+        is_optional = pair.target.phase is Phase.FORWARD and sides.is_intermediate_module(pair.target)
+        if is_result and bench is not None and not is_optional:
+            return Judgement(Outcome.SUSPECT if pair.target.parent else Outcome.FAULT, difference)
         # An absent mask may equal an empty one, and MindSpore gives gradients that PyTorch leaves out.
         return Judgement(Outcome.UNDECIDED, f"not checked: {difference}")
     if _mean_the_same(row.target.slot, target, bench):

@@ -134,7 +134,8 @@ class Origins:
         operands = _operands(case.parents)
         if is_computed:
             case.link = Link.OTHER_CALLS
-            if not (sides.is_fully_recorded and case.pair.target.phase is Phase.FORWARD):
+            # Gradients have no edges, so the calls that unscale or clip them may lead back to nothing.
+            if not sides.is_fully_recorded or self.has_begun_backward:
                 typical, largest = self.recent.noise()
                 case.limit = operand and limits.limit_of_untraced(operand, typical, largest)
             own = operand and limits.limit_of_other_calls(operands, operand, _coarsest(calls), calls)

@@ -87,7 +87,7 @@ class Sides:
 
     def is_intermediate_module(self, call: Call) -> bool:
         """Say whether it is a module whose results go on into later calls, or a recomputation of one."""
-        return call.is_module and (call.first_run is not None or self.target.is_read(call))
+        return call.is_module and bool(call.first_run or self.target.is_read(call))
 
     def forward_of(self, pair: CallPair) -> CallPair | None:
         forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)

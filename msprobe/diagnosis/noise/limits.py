@@ -39,8 +39,12 @@ def limit_of_result(call: CallTensors, result: Operand) -> Limit:
     slope = (FORWARD if is_forward else BACKWARD).get(call.operator.family)
     ancestors = [*call.inputs, *call.gradients, *call.results]
     if slope is None or not (call.inputs if is_forward else call.gradients):
-        return limit_of_unseen_work(ancestors, result, _gradient_terms(call, result), call.coarsest)
-    return _limit(slope(call, result), ancestors, result, call.coarsest)
+        terms = _channel_mean_terms(call, result) if is_forward else _gradient_terms(call, result)
+        return limit_of_unseen_work(ancestors, result, terms, call.coarsest)
+    expected = slope(call, result)
+    if is_forward and call.operator.family is Family.NORMALIZATION:
+        expected = expected._replace(terms=_channel_mean_terms(call, result))
+    return _limit(expected, ancestors, result, call.coarsest)
 
 
 def limit_of_unseen_work(
@@ -146,6 +150,13 @@ def _rms(tensor: Tensor) -> float:
 def _unseen_steps(tensor: Operand) -> float:
     may_be_sines = 0.99 < tensor.deviation.peak <= 1 and tensor.scale > 0.5
     return tolerances.SINE_STEPS if may_be_sines else UNSEEN_STEPS
+
+
+def _channel_mean_terms(call: CallTensors, result: Operand) -> float:
+    """Return the RMS that a running mean would have if nothing cancelled. After another norm, the mean is zero."""
+    x = call.inputs[0] if call.inputs else None
+    is_per_channel = x is not None and len(x.shape) > 1 and result.shape == x.shape[1:2]
+    return x.scale * math.sqrt(result.size / x.size) if x and is_per_channel else 0.0
 
 
 def _gradient_terms(call: CallTensors, gradient: Operand) -> float:

@@ -5,6 +5,7 @@ This decides only where no reference can be computed, as in a dump of statistics
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from msprobe.comparison.results import CallPair, Row
@@ -14,6 +15,9 @@ from msprobe.diagnosis.tolerances import UNSEEN_STEPS
 from msprobe.dump.model import Constant, Phase, Role
 from msprobe.operators.entry import Family, Operator
 from msprobe.operators.table import find_operator
+
+# With these arguments a scatter gives its gradient to the largest or smallest element, and rounding can tip which.
+_TAKES_EXTREMES = (Constant("str", "amax"), Constant("str", "amin"))
 
 
 class CallTensors(NamedTuple):
@@ -47,6 +51,9 @@ def call_tensors(
     if call.phase in (Phase.FORWARD, Phase.SAVED):
         return CallTensors(operator, Phase.FORWARD, operands(pair, False), (), (), number, coarsest)
     inputs, results = operands(forward, False), operands(forward, True)
+    if forward and any(value.content in _TAKES_EXTREMES for value in forward.target.values):
+        operator = replace(operator, family=Family.KINK)
+        inputs.sort(key=lambda each: -each.error)
     return CallTensors(operator, call.phase, inputs, operands(pair, False), results, number, coarsest)
 
 
