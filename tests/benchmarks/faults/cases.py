@@ -34,6 +34,7 @@ class Case:
     steps: int = 1
     optimizer: str | None = None
     records_optimizer: bool = True
+    is_fault_in_optimizer: bool = False
     parallel: str | None = None  # "data" or "tensor"
 
     @property
@@ -155,7 +156,14 @@ USER_MISTAKES = {
         Lstm, "float32", plant.optimizer_setting(momentum=0.5), (ARGUMENT,), steps=2, optimizer="sgd"
     ),
     "gru_learning_rate": Case(
-        Gru, "float32", plant.optimizer_setting(lr=0.2), (WEIGHTS,), steps=2, optimizer="sgd", records_optimizer=False
+        Gru,
+        "float32",
+        plant.optimizer_setting(lr=0.2),
+        (WEIGHTS,),
+        steps=2,
+        optimizer="sgd",
+        records_optimizer=False,
+        is_fault_in_optimizer=True,
     ),
     "lstm_gate_order": Case(Lstm, "bfloat16", plant.gates_in_onnx_order, (WEIGHTS, PERMUTED)),
     "moe_expert_not_loaded": Case(

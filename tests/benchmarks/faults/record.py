@@ -48,7 +48,10 @@ def locate_fault(case: Case, recording: Recording, folder: Path) -> dict:
         raise RecordingError("the fault changed nothing that was recorded")
     if origin.rank != case.world_size - 1:
         raise RecordingError(f"the fault first showed on rank {origin.rank}, where it was not planted")
-    place = {"accept": acceptable_calls(folder, origin), "rank": origin.rank, "step": origin.step}
+    accept = acceptable_calls(folder, origin)
+    if case.is_fault_in_optimizer and not case.records_optimizer:
+        accept.append("Optimizer.step")  # the name under which msprobe blames an update that was not recorded
+    place = {"accept": accept, "rank": origin.rank, "step": origin.step}
     truth = place | fault_and_noise(folder, origin)
     shutil.rmtree(folder / "control")
     return truth

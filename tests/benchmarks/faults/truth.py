@@ -51,7 +51,9 @@ def _divergence_on_rank(folder: Path, step: int, rank: int) -> Divergence | None
 
 
 def _fingerprint(dump: Dump, call: str) -> tuple:
-    return call, json.dumps(dump.calls[call]), [array.tobytes() for array in dump.tensors(call).values()]
+    # Planting a kernel fault wraps a module's `forward`, which hides the names of its arguments from the recorder.
+    record = {key: value for key, value in dump.calls[call].items() if key != "argument_names"}
+    return call, json.dumps(record), [array.tobytes() for array in dump.tensors(call).values()]
 
 
 def acceptable_calls(folder: Path, origin: Divergence) -> list[str]:
