@@ -258,7 +258,10 @@ def within_limit(case: Case) -> Judgement | None:
     operand, limit = case.operand, case.limit
     assert operand and limit
     slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
-    error = operand.judged_rms
+    # Parts of a gradient are often zero but for rounding, as the first token's query is under a causal mask. Where
+    # autograd has only rearranged or joined gradients, such parts can come to lie together and look like a fault.
+    is_rearranged = case.link is not Link.RESULT and case.pair.target.phase is not Phase.FORWARD
+    error = operand.rms if is_rearranged else operand.judged_rms
     explained = case.row.own_error.explained * operand.scale if case.row.own_error and _samples_agree(case) else 0.0
     spike = operand.deviation.spike
     if error <= slack * max(limit.passing, SKETCH_SPREAD * explained) and spike <= slack * limit.spike:

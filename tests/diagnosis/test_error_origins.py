@@ -198,3 +198,18 @@ def test_unrecorded_sines_may_have_the_error_of_their_large_angles(tmp_path, exc
         dump.forward("Torch.neg.0.forward", [table], [-table])
 
     assert bool(blamed(compare(tmp_path, record))) == is_blamed
+
+
+def test_joined_gradients_with_stretches_of_pure_rounding_raise_no_alarm(tmp_path):
+    """Under a causal mask the first token's query has no gradient, and each side leaves its own rounding there."""
+
+    def record(dump, is_target):
+        heads = [normal(4, 64, 64, seed=seed) * np.float32(size) for seed, size in ((1, 0.1), (2, 1))]
+        gradients = [part * (1 + is_target * np.float32(2e-6) * normal(4, 64, 64, seed=3)) for part in heads]
+        gradients[0][:, 0] = 1e-9 * normal(4, 64, seed=4 + is_target)
+        joined = np.concatenate([part.transpose(1, 0, 2).reshape(64, 256) for part in gradients], axis=1)
+        arriving = normal(4, 64, 64, seed=6) * (1 + is_target * np.float32(2e-6) * normal(4, 64, 64, seed=7))
+        dump.backward("Custom.attention.0.backward", [arriving], gradients)
+        dump.backward("Custom.projection.0.backward", [joined], [])
+
+    assert compare(tmp_path, record).verdict == "pass"
