@@ -87,7 +87,7 @@ class _TableWalk:
                 (results if is_result else inputs).append(trace)
                 if is_result and trace.carried and not self._sides.is_enclosed(call):
                     trace.is_result = True
-        if results and (call.is_module or not self._sides.is_fully_recorded):
+        if results and (not self._sides.is_fully_recorded or call.is_module):
             origins.note_result(call, results)
         if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
             self._last_results[call.phase is not Phase.FORWARD] = results[0]
@@ -179,7 +179,7 @@ class _TableWalk:
             self._peers.send(row, trace)
         if (
             row.verdict is Verdict.PASS
-            and target is not bench
+            and (target.requires_grad is not bench.requires_grad or target.dtype != bench.dtype)
             and (remark := _side_remark(target, bench, self._sides.is_checkpointed(pair)))
         ):
             row.verdict, row.reason = Verdict.WARNING, remark
@@ -192,13 +192,9 @@ class _TableWalk:
         return trace
 
     def _receive(self, pair: CallPair, row: Row) -> Trace | None:
-        is_collective = family_of(pair.target.operator) is Family.COLLECTIVE
-        if not (
-            self._peers
-            and row.deviation
-            and row.deviation.differing
-            and (row.target.role is Role.INPUT or is_collective)
-        ):
+        if not (self._peers and row.deviation and row.deviation.differing):
+            return None
+        if row.target.role is not Role.INPUT and family_of(pair.target.operator) is not Family.COLLECTIVE:
             return None
         if trace := self._peers.receive(row):
             self._show_inherited(row, trace)

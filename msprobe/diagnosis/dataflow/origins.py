@@ -60,12 +60,13 @@ class Origins:
         case = Case(pair, row, operand, mismatch, Link.RESULT, inputs)
         if not sides.has_inputs:
             return self._case_of_untraced(case)
-        if family_of(call.operator) is Family.OPAQUE or family_of(call.operator) is Family.COLLECTIVE:
+        family = family_of(call.operator)
+        if family is Family.OPAQUE or family is Family.COLLECTIVE:
             case.parents = [*inputs, *self._inner.get(_module_key(call), ()), *self._inner.get(call.name, ())]
         if operand is None:
             return case
         precision = sides.reduced_precision(call)
-        if len(case.parents) > len(inputs) or family_of(call.operator) is Family.COLLECTIVE:
+        if len(case.parents) > len(inputs) or family is Family.COLLECTIVE:
             case.limit = limits.limit_of_unseen_work(_operands(case.parents), operand, coarsest=precision)
             if call.phase is not Phase.PARAMETER_GRADIENTS:
                 return case

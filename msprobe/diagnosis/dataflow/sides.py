@@ -66,7 +66,7 @@ class Sides:
     def is_one_of_many_slices(self, row: Row) -> bool:
         """Say whether the row holds a part of a parameter that is read part by part, as stacked experts are."""
         source, tensor = row.target.source, row.target.content
-        return type(tensor) is Tensor and (source, tensor.shape) in self._sliced_parameters
+        return source is not None and type(tensor) is Tensor and (source, tensor.shape) in self._sliced_parameters
 
     @cached_property
     def _sliced_parameters(self) -> set[tuple[str, tuple[int, ...]]]:
@@ -126,7 +126,7 @@ class Sides:
     def reduced_precision(self, call: Call) -> Dtype | None:
         """Return the precision in which either side computes this call, if its header says that TF32 or HF32 is on."""
         operator = find_operator(call.operator)
-        if operator.family not in (Family.CONTRACTION, Family.ATTENTION, Family.OPAQUE):
+        if not self._tf32_kinds or operator.family not in (Family.CONTRACTION, Family.ATTENTION, Family.OPAQUE):
             return None
         products, convolutions = "matmul" in self._tf32_kinds, "conv" in self._tf32_kinds
         is_on = convolutions if operator.name.startswith("conv") else products or (convolutions and _has_filters(call))

@@ -156,16 +156,16 @@ class _Markup(dict[Cell | Span, str]):
 
     def __missing__(self, cell: Cell | Span) -> str:
         start = self._open
-        if isinstance(cell, Span):
+        if type(cell) is str and cell:
+            markup = f'{start} t="s"><v>{self._strings.setdefault(cell, len(self._strings))}</v></c>'
+        elif isinstance(cell, Span):
             markup = "".join([f"{start}><v>{x!r}</v></c>" if type(x) is float else self[x] for x in cell.cells])
         elif type(cell) is float or type(cell) is int:
             markup = f"{start}><v>{cell!r}</v></c>"
         elif isinstance(cell, Flag):
             markup = f'{start} t="b"><v>{cell.value:d}</v></c>'
-        elif cell:
-            markup = f'{start} t="s"><v>{self._strings.setdefault(str(cell), len(self._strings))}</v></c>'
         else:
-            markup = f"{start}/>"
+            markup = self[str(cell)] if cell else f"{start}/>"  # a `Verdict` is a subclass of str
         if len(self) > _CACHED_CELLS:
             self.clear()
         self[cell] = markup
