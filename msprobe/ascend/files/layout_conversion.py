@@ -7,7 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from msprobe.ascend.files import layouts
-from msprobe.ascend.files.axes import MAX_AXES, fitting_axes, groups_of, matrix_axes, numbered_axes, plain_layouts
+from msprobe.ascend.files.axis_letters import (
+    MAX_AXES,
+    fitting_axes,
+    groups_of,
+    matrix_axes,
+    numbered_axes,
+    plain_layouts,
+)
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.layout_scripts import LayoutScripts, run_script
 from msprobe.ascend.files.layouts import MATRIX, ND, PACKINGS, PLAIN, Shape, Sizes

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from msprobe.ascend.files.axes import fitting_axes
+from msprobe.ascend.files.axis_letters import fitting_axes
 from msprobe.ascend.files.container import OperatorDump, read_container
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.dump_names import DumpName
