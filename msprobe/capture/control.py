@@ -36,6 +36,7 @@ class Control(ABC):
     def __init__(self, session: Session, models: object) -> None:
         self.session = session
         self.is_started = False
+        self.next_dump_path: str | None = None  # assigned while recording, and in force from the next start()
         self.replaced = Replacements()
         self._recorder: StepRecorder | None = None
         self._models = self._hold_weakly(models)
@@ -44,8 +45,7 @@ class Control(ABC):
         self._follows_batches = False
 
     def start(self, models: object, token_range: object, rank_id: object, tokens: Mapping[str, int] | None) -> None:
-        if models is not None:
-            self._models = self._hold_weakly(models)
+        self.set_models(models)
         if rank_id is not None:
             self._rank_id = _checked_number("rank_id", rank_id)
         if self._follows_batches:
@@ -64,6 +64,24 @@ class Control(ABC):
     def set_step(self, number: int) -> None:
         if _checked_number("step", number) != self.session.step_number:
             self._go_to_step(number)
+
+    def set_models(self, models: object) -> None:
+        if models is not None:
+            self._models = self._hold_weakly(models)
+
+    def move_to(self, dump_path: str) -> None:
+        """Record into another folder. Calls that are being recorded stay in theirs until stop() or start()."""
+        is_new = dump_path != self.session.config.dump_path
+        self.next_dump_path = dump_path if is_new and self.is_started else None
+        if is_new and not self.is_started:
+            self.end_stage()
+            self.session.move_to(dump_path)
+
+    def end_stage(self) -> None:
+        """Remove the step's remaining hooks, and keep its record in case that its folder is used again."""
+        if not self.is_started:
+            self._forget_step()
+            self.session.set_step_aside()
 
     def monitor(self, watched: object) -> None:
         self.session.warn_once('monitor() does nothing, since the task is not "grad_probe"')
@@ -151,6 +169,8 @@ class Control(ABC):
             need = f'level "{config.level}"' if token_range is None else "token_range"
             raise UserError(f"{need} needs the model", remedy="call start(model)")
         slices = _slices(config, scheduled_tokens)
+        if self.next_dump_path:
+            self._stop("the next stage began before stop()")
         self.is_started, self._error_at_start = True, sys.exc_info()[1]
         try:
             if slices is not None:
@@ -163,6 +183,8 @@ class Control(ABC):
             self._detach()
             self.session.seal(incomplete)
         self.is_started, self._error_at_start = False, None
+        if self.next_dump_path:
+            self.move_to(self.next_dump_path)
 
     def _go_to_step(self, number: int) -> None:
         self._stop(self._interruption(sys.exc_info()[1]))

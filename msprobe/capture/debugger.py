@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from msprobe.capture.service import RootConfig, Service
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import PathLike, user_path
 
@@ -20,6 +21,8 @@ _open: dict[str, Any] = {}  # the debugger of each framework
 class Debugger:
     _framework: ClassVar[str]
     _control: "Control"
+    _service: Service
+    _config: RootConfig
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> Any:
         return _open.get(cls._framework) or super().__new__(cls)
@@ -42,13 +45,26 @@ class Debugger:
         source = ConfigSource(file, {key: value for key, value in given.items() if value is not None})
         if _open.get(self._framework) is not self:
             self._control = self._new_control(Session(source, self._framework), model)
+            self._service, self._config = Service(self._control), RootConfig(self._control)
             _open[self._framework] = self
             atexit.unregister(_close_all)
             atexit.register(_close_all)  # after the framework's own handlers, so that it runs before them
-        elif source not in (self._control.session.source, ConfigSource(None, {})):
+            return
+        self._control.set_models(model)
+        if source not in (self._control.session.source, ConfigSource(None, {})):
             self._control.session.warn_once(
                 "a PrecisionDebugger exists already, and keeps its settings; to change them, call close() first"
             )
+
+    @property
+    def service(self) -> Service:
+        """The state of the recording. Assign its `config.dump_path` to record the next stage into another folder."""
+        return self._service
+
+    @property
+    def config(self) -> RootConfig:
+        """The settings that the debugger was made with."""
+        return self._config
 
     @classmethod
     def start(
@@ -65,6 +81,7 @@ class Debugger:
         """
         cls._control_for("start").start(model, token_range, rank_id, scheduled_tokens)
         debugger: Self = _open[cls._framework]
+        debugger._service.first_start = False
         return debugger
 
     @classmethod

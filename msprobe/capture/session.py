@@ -24,6 +24,7 @@ log = logging.getLogger("msprobe")
 
 _NOT_SETTINGS = ("task", "level", "dump_path", "rank", "step", "dump_enable")  # they differ, or the header has them
 _SECONDS_BETWEEN_CHECKS = 0.5  # of a config file that has "dump_enable"
+_MAX_STEPS_ASIDE = 16  # each holds an open file, and verl goes through thousands of folders without a step()
 
 
 class ConfigSource(NamedTuple):
@@ -52,18 +53,22 @@ class ConfigSource(NamedTuple):
 
 
 class Session:
+    config: Config
+
     def __init__(self, source: ConfigSource, framework: str) -> None:
         show_messages()
         self.source = source
         self._sinks: dict[type[Sink], Sink] = {}  # several, if the task is changed in the file while the job runs
+        self._assigned_path: str | None = None  # it overrides the config's `dump_path`
         self._load_config()
         self.step_number = 0
         self.step: Step | None = None
+        self._aside: dict[str, Step] = {}  # this step's records in other folders, by `dump_path`, the oldest first
         self._framework = framework
         self._is_watching = source.file is not None and self.config.dump_enable is not None
         self._is_paused = self.config.dump_enable is False
         self._file_state, self._last_check = self._state_of_file(), time.monotonic()
-        self._run = 1
+        self._runs: dict[Path, int] = {}  # the N of `runN`, for each `dump_path` that held a recording
         self._has_failed = self._has_recorded = False
         self._selected_rank: Rank | None = None
         self._started_steps: list[int] = []  # the first and the latest
@@ -80,6 +85,16 @@ class Session:
         self._has_recorded |= is_due
         return is_due
 
+    def is_over(self) -> bool:
+        """Say whether neither this step nor any later one will be recorded."""
+        steps = self.config.step.ranges
+        return self._has_failed or self._sink.is_done() or bool(steps and self.step_number >= steps[-1].stop)
+
+    def move_to(self, dump_path: str) -> None:
+        """Put later records below another folder. Call `set_step_aside` first."""
+        self._assigned_path = dump_path
+        self.config = self._sink.config = self.config.model_copy(update={"dump_path": dump_path})
+
     def current_step(
         self,
         rank: Rank,
@@ -87,9 +102,18 @@ class Session:
         environment: Callable[[], Mapping[str, object]],
     ) -> Step | None:
         """Return the record of this step, begun if need be, or None if this rank is not to record now."""
+        if self._has_failed and (step := self._aside.pop(self.config.dump_path, None)):
+            step.fail("the recording had stopped when this folder was used again")
+            step.release()
         if not self.is_due(rank):
             return None
-        if self.step is None:
+        if self.step is None and self.config.dump_path in self._aside:
+            self.step = self._aside.pop(self.config.dump_path)
+            try:
+                self.step.sink.begin_step(self.step_number, rank, environment())
+            except LinkError as error:
+                self.fail(error)
+        elif self.step is None:
             config, sink = self.config, self._sink
             header = {
                 "task": sink.task_in_header or config.task,
@@ -127,7 +151,8 @@ class Session:
             except Exception as error:
                 self.fail(error)
 
-    def end_step(self) -> None:
+    def set_step_aside(self) -> None:
+        """End the current record for now. `current_step` goes on with it if this step uses its folder again."""
         if self.step is None:
             return
         if not self._has_failed:
@@ -136,8 +161,13 @@ class Session:
                 self.step.sink.end_step(self.step.incomplete)
             except LinkError as error:
                 self.fail(error)
-        self.step.release()
-        self.step = None
+        self._aside[self.step.config.dump_path], self.step = self.step, None
+        if len(self._aside) > _MAX_STEPS_ASIDE:
+            self._aside.pop(next(iter(self._aside))).release()
+
+    def end_step(self) -> None:
+        self.set_step_aside()
+        self._release_steps_aside()
 
     def finish(self, interruption: str | None) -> None:
         self.end_step()
@@ -182,12 +212,19 @@ class Session:
         """Let go of the open files and connections in a forked child, since they are the parent's."""
         if self.step:
             self.step.release()
+        self._release_steps_aside()
         for sink in self._sinks.values():
             sink.abandon()
         self.step, self._has_recorded = None, True
 
+    def _release_steps_aside(self) -> None:
+        while self._aside:
+            self._aside.popitem()[1].release()
+
     def _load_config(self) -> None:
         config = self.source.load()
+        if self._assigned_path:
+            config = config.model_copy(update={"dump_path": self._assigned_path})
         if (kind := sink_class(config)) not in self._sinks:
             self._sinks[kind] = kind(config)
         self._sink = self._sinks[kind]
@@ -204,10 +241,10 @@ class Session:
     def claim(self, place: Path) -> Path:
         """Create a folder below `dump_path`, or below its `runN` where an earlier recording is in the way."""
         root = Path(self.config.dump_path)
-        folder, run = claim_folder(root, place, self._run)
-        if run != self._run:
+        folder, run = claim_folder(root, place, self._runs.get(root, 1))
+        if run != self._runs.get(root, 1):
+            self._runs[root] = run
             log.warning("%s holds an earlier recording, which is kept. This one goes into %s", root, folder.parents[1])
-        self._run = run
         return folder
 
     def _report(self, step: Step) -> None:
