@@ -107,3 +107,26 @@ def test_the_demo_leaves_a_folder_of_the_users_alone(tmp_path):
 
     assert run("demo", "-o", tmp_path).status == 2
     assert (tmp_path / "demo/mine.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ("-m atb", "TARGET.bin BENCH.bin"),
+        ("--mode=torchair", "-m offline_data"),
+        ("-m offline_model --input_shape x:1,3", "offline_dump"),
+        ("-ofs False", "offline_dump"),
+        ("--consistent_check --backend fsdp", "--cell_mapping"),
+        ("--config rotations.yaml", "msprobe.load"),
+    ],
+)
+def test_an_option_that_is_left_out_is_refused_with_what_to_do_instead(tmp_path, options, remedy):
+    junit = tmp_path / "junit.xml"
+    ran = compare(tmp_path, *two_sides(tmp_path), *options.split(), "--junit", junit, form="-tp")
+
+    assert ran.status == 2 and "is left out" in ran.stderr and remedy in ran.stderr
+    assert not ran.folder.exists() and "refused" in junit.read_text()
+
+
+def test_options_that_are_left_out_take_no_abbreviation_away(tmp_path):
+    assert run("compare", *two_sides(tmp_path), "--output", tmp_path / "out", "--co").status == 0

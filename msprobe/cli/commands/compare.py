@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from msprobe.ascend.compare.operator_request import OperatorRequest
 from msprobe.cli import console
 from msprobe.cli.options.compare_request import FORMS, add_request_arguments, read_request
-from msprobe.cli.options.gate_options import add_gate_arguments, exit_status, junit_guard, junit_level
+from msprobe.cli.options.gate_options import (
+    add_gate_arguments,
+    exit_status,
+    fail_junit_of_refused_command,
+    junit_guard,
+    junit_level,
+)
+from msprobe.cli.options.left_out import refuse_left_out_options
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
@@ -42,6 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-tensor_log", "--is_print_compare_log", action="store_true", help="print a line for each row")
     add("-da", "--diff_analyze", action="store_true", help="write JSON on each call and the first to differ, no table")
     add_gate_arguments(parser, default="error, and never with -i or -tp")
+
+
+def main(parser: argparse.ArgumentParser, words: list[str]) -> ExitStatus:
+    try:
+        refuse_left_out_options(words)
+    except UserError:
+        fail_junit_of_refused_command(words)
+        raise
+    add_arguments(parser)
+    return run(parser.parse_intermixed_args(words))
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
