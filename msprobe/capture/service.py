@@ -51,7 +51,7 @@ class LiveConfig:
 
 
 class RootConfig(LiveConfig):
-    """The debugger's own settings, whose `dump_path` does not follow the service's: scripts join stages' names to it."""
+    """The debugger's settings. Its `dump_path` does not follow the service's, as scripts build each stage's on it."""
 
     _root: str
 
