@@ -26,6 +26,8 @@ from msprobe.cli.status import ExitStatus
 
 OTHER_NAMES = (
     "msprobe.comparison.results:Coverage",
+    "msprobe.core:SingleComparator",
+    "msprobe.core:SingleSave",
     "msprobe.core.grad_probe.grad_compare:GradComparator",
     "msprobe.mindspore.compare.distributed_compare:ms_compare_distributed",
     "msprobe.mindspore.compare.distributed_compare:ms_graph_compare",
