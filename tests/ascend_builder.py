@@ -13,6 +13,7 @@ DTYPE_CODES |= {"uint32": 9, "uint64": 10, "bool": 11, "float64": 12, "complex64
 DTYPE_CODES |= {"bfloat16": 27, "float8_e5m2": 34, "float8_e4m3fn": 35}
 LAYOUT_CODES = {"NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "HWCN": 16, "NDHWC": 27}
 LAYOUT_CODES |= {"FRACTAL_NZ": 29, "NCDHW": 30, "DHWCN": 31, "NDC1HWC0": 32, "FRACTAL_Z_3D": 33, "FRACTAL_ZN_LSTM": 38}
+LAYOUT_CODES |= {f"FRACTAL_NZ_C0_{c0}": code for code, c0 in enumerate((16, 32, 2, 4, 8), 50)}
 TIME = 1_700_000_000_000_000
 
 
@@ -22,7 +23,7 @@ def up(a, b):
 
 def placement(layout, shape, c0, groups=1):
     """The device's shape, and a function from a logical index to the device's. `shape` has its channels first."""
-    if layout == "FRACTAL_NZ":
+    if layout.startswith("FRACTAL_NZ"):
         *batch, m, k = shape
         return (*batch, up(k, c0), up(m, 16), 16, c0), lambda *i: (*i[:-2], i[-1] // c0, *divmod(i[-2], 16), i[-1] % c0)
     n, c, *depth, h, w = shape

@@ -98,6 +98,18 @@ def test_a_plain_tensor_can_be_packed(tmp_path, layout):
     np.testing.assert_array_equal(device, packed(X, layout, padding=0), strict=True)
 
 
+@pytest.mark.parametrize("c0", [2, 4, 8, 16, 32])
+def test_the_layouts_with_c0_in_their_name_convert_both_ways_or_are_refused_by_name(tmp_path, c0):
+    layout, matrix = f"FRACTAL_NZ_C0_{c0}", np.arange(19 * 37, dtype=np.float32).reshape(19, 37)
+    stored = [on_device(matrix, layout, c0=c0), Stored(matrix), on_device(matrix, layout, c0=2 * c0)]
+    path = write_dump(tmp_path / "dump", stored)
+
+    np.testing.assert_array_equal(msprobe.load(path, "output.0"), matrix, strict=True)
+    np.testing.assert_array_equal(msprobe.load(path, "output.1", layout=layout), packed(matrix, layout, c0, padding=0))
+    with pytest.raises(msprobe.UserError, match=f"does not fit {layout} "):
+        msprobe.load(path, "output.2", layout="ND")
+
+
 def test_the_default_layout_goes_by_rank_and_can_be_overridden(tmp_path):
     video, bias = X[:, :, None], np.arange(20, dtype=np.float32)
     vector = Stored(packed(bias.reshape(1, 20, 1, 1), "NC1HWC0"), "NC1HWC0", (20,))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from msprobe.ascend.files.device_tensor import DeviceTensor
-from msprobe.ascend.files.layouts import MATRIX, PACKINGS, PLAIN, Shape, Sizes, device_shape
+from msprobe.ascend.files.layouts import FIXED_C0, MATRICES, PACKINGS, PLAIN, Shape, Sizes, device_shape
 
 MAX_AXES = 26  # each gets a letter
 
@@ -27,9 +27,9 @@ def fitting_axes(tensor: DeviceTensor, shape: Shape, likely: Iterable[str | None
     """
     if not tensor.shape or not tensor.shape[-1] or len(shape) > MAX_AXES:
         return []
-    if tensor.layout == MATRIX:
+    if tensor.layout in MATRICES:
         sizes = matrix_axes(shape)
-        packed = device_shape(MATRIX, sizes, tensor.shape[-1])
+        packed = device_shape(tensor.layout, sizes, FIXED_C0.get(tensor.layout, tensor.shape[-1]))
         is_same = packed[-4:] == tensor.shape[-4:] and _without_ones(packed[:-4]) == _without_ones(tensor.shape[:-4])
         return [sizes] if is_same else []
     groups = groups_of(tensor)

@@ -17,7 +17,7 @@ from msprobe.ascend.files.axis_letters import (
 )
 from msprobe.ascend.files.device_tensor import DeviceTensor
 from msprobe.ascend.files.layout_scripts import LayoutScripts, run_script
-from msprobe.ascend.files.layouts import MATRIX, ND, PACKINGS, PLAIN, Shape, Sizes
+from msprobe.ascend.files.layouts import MATRICES, ND, PACKINGS, PLAIN, Shape, Sizes
 from msprobe.core.errors import TensorFileError
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.formats.lazy import LazyTensor, Readable, as_slice, from_array, permuted, reshaped, sliced, with_unit_axes
@@ -52,7 +52,7 @@ class Conversion:
         logical = _open_packed(tensor, sizes) if tensor.layout in PACKINGS else _open_plain(tensor, sizes)
         if self.layout not in PACKINGS:
             return with_unit_axes(logical, self.shape)
-        letters = "".join(matrix_axes(logical.shape) if self.layout == MATRIX else sizes)
+        letters = "".join(matrix_axes(logical.shape) if self.layout in MATRICES else sizes)
         array = logical.read().reshape((1,) * (len(letters) - len(sizes)) + logical.shape)
         groups = groups_of(replace(tensor, layout=self.layout))
         return from_array(layouts.pack(array, letters, self.layout, self.shape[-1], groups), tensor.dtype)
@@ -103,10 +103,10 @@ def plan_conversion(
     logical = _axes_of_packed(tensor, layout) if tensor.layout in PACKINGS else _axes_of_plain(tensor, layout, shape)
     sizes, own = logical.sizes, logical.letters
     if math.prod(logical.shape) == math.prod(tensor.shape) and own == ND and tensor.layout not in PACKINGS:
-        if layout != MATRIX:
+        if layout not in MATRICES:
             return Conversion(tensor, ND, logical.shape)
         tensor = replace(tensor, shape=logical.shape)
-    if layout == MATRIX or (layout in PACKINGS and sorted(own) == sorted(PACKINGS[layout].order)):
+    if layout in MATRICES or (layout in PACKINGS and sorted(own) == sorted(PACKINGS[layout].order)):
         return Conversion(tensor, layout, _packed_shape(tensor, layout, sizes), sizes, remark=logical.remark)
     if layout in PLAIN and sorted(own) == sorted(layout):
         own, sizes = layout, {letter: sizes[letter] for letter in layout}
@@ -158,11 +158,11 @@ def _packed_shape(tensor: DeviceTensor, layout: str, sizes: Sizes) -> Shape:
     groups = groups_of(replace(tensor, layout=layout))
     if len(sizes) > MAX_AXES:
         raise LayoutError(f"it has {len(sizes)} axes, and up to {MAX_AXES} can be packed", "keep it in ND")
-    if layout == MATRIX:
+    if layout in MATRICES:
         sizes = matrix_axes(tuple(sizes.values()))
     if sizes["N"] % groups:
         raise LayoutError(f"its {sizes['N']} filters do not make {groups} groups", "convert it to a plain layout")
-    return layouts.device_shape(layout, sizes, layouts.usual_c0(tensor.dtype.size), groups)
+    return layouts.device_shape(layout, sizes, layouts.usual_c0(layout, tensor.dtype.size), groups)
 
 
 def _shape_for_script(tensor: DeviceTensor, layout: str) -> Shape:

@@ -17,7 +17,8 @@ Sizes = dict[str, int]  # by axis letter, in the order of the logical axes. Thos
 N0 = 16  # a fractal's rows
 ND = "ND"  # any number of axes, in plain order
 PLAIN = ("NCHW", "NHWC", "HWCN", "CHWN", "NCDHW", "NDHWC", "DHWCN", "DHWNC")
-MATRIX = "FRACTAL_NZ"  # its rows count as axis N here, and its columns as C
+FIXED_C0 = {f"FRACTAL_NZ_C0_{c0}": c0 for c0 in (2, 4, 8, 16, 32)}  # FRACTAL_NZ, with one C0 for all dtypes
+MATRICES = ("FRACTAL_NZ", *FIXED_C0)  # their rows count as axis N here, and their columns as C
 
 
 class Packing(NamedTuple):
@@ -31,7 +32,9 @@ PACKINGS = {
     "NDC1HWC0": Packing("NDCHW", lambda n, d, c1, h, w, c0: (n, d, c1, h, w, c0)),
     "FRACTAL_Z": Packing("CHWN", lambda c1, h, w, n, c0: (c1 * h * w, n // N0, N0, c0), pads_rows=True),
     "FRACTAL_Z_3D": Packing("DCHWN", lambda d, c1, h, w, n, c0: (d * c1 * h * w, n // N0, N0, c0), pads_rows=True),
-    MATRIX: Packing("CN", lambda *tiled: (*tiled[:-2], tiled[-2] // N0, N0, tiled[-1]), pads_rows=True),
+    **dict.fromkeys(
+        MATRICES, Packing("CN", lambda *tiled: (*tiled[:-2], tiled[-2] // N0, N0, tiled[-1]), pads_rows=True)
+    ),
 }
 
 
@@ -89,8 +92,8 @@ def pack(logical: Array, letters: str, layout: str, c0: int, groups: int = 1) ->
     return np.moveaxis(split, axis + 1, -1).reshape(device_shape(layout, sizes, c0))
 
 
-def usual_c0(element_bytes: int) -> int:
-    return 32 if element_bytes == 1 else 16
+def usual_c0(layout: str, element_bytes: int) -> int:
+    return FIXED_C0.get(layout, 32 if element_bytes == 1 else 16)
 
 
 def _count_tiles(size: int, tile: int) -> int:
