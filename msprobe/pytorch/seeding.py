@@ -11,13 +11,14 @@ import torch
 
 from msprobe.capture.replacements import Replacements
 from msprobe.core.errors import UserError
+from msprobe.pytorch.dropout_removal import DROPOUTS, DropoutRemoval
+from msprobe.pytorch.optional_modules import import_if_installed
 
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _TORCH_DRAWS = "bernoulli multinomial normal poisson rand rand_like randint randint_like randn randn_like randperm"
 _TENSOR_DRAWS = "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ uniform_"
 _NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
 _NPU_VARIABLES = {"LCCL_DETERMINISTIC": "1", "CLOSE_MATMUL_K_SHIFT": "1", "ATB_LLM_LCOC_ENABLE": "0"}
-_replaced = Replacements()
+_replaced, _dropout_removal = Replacements(), DropoutRemoval()
 
 
 def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -> None:
@@ -29,6 +30,7 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
 
     os.environ["PYTHONHASHSEED"] = str(seed)  # for child processes
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    import_if_installed("torch_npu")  # `import torch` does that only from torch_npu 2.5.1
     if hasattr(torch, "npu"):
         os.environ.update(_NPU_VARIABLES, HCCL_DETERMINISTIC="True")
     torch.use_deterministic_algorithms(mode)
@@ -37,24 +39,20 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
     np.random.seed(seed)
     torch.manual_seed(seed)
 
+    _dropout_removal.turn_off()  # first, because its wrappers lie around the others
     _replaced.restore_all()
     if is_enhanced:
         for owner, names, reseed in (
             (torch, _TORCH_DRAWS.split(), torch.manual_seed),
             (torch.Tensor, _TENSOR_DRAWS.split(), torch.manual_seed),
-            (torch.nn.functional, _DROPOUTS, torch.manual_seed),
+            (torch.nn.functional, DROPOUTS, torch.manual_seed),
             (random, _drawing_functions(random, random.Random), random.seed),
             (np.random, _drawing_functions(np.random, np.random.RandomState), np.random.seed),
         ):
             for name in names:
                 _replaced.wrap(owner, name, functools.partial(_reseeded, functools.partial(reseed, seed)))
     if rm_dropout:
-        for name in _DROPOUTS:
-            _replaced.wrap(torch.nn.functional, name, functools.partial(_without_dropout, 1, "p"))
-        without = functools.partial(_without_dropout, 4, "dropout_p")
-        _replaced.wrap(torch.nn.functional, "scaled_dot_product_attention", without)
-        for layer in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
-            _replaced.wrap(layer, "forward", _recurrent_without_dropout)
+        _dropout_removal.turn_on()
 
 
 def _drawing_functions(module: object, generator: type) -> list[str]:
@@ -70,26 +68,3 @@ def _reseeded(reseed: Callable[[], object], draw: Callable[..., Any]) -> Callabl
         return draw(*args, **kwargs)
 
     return reseeded
-
-
-def _without_dropout(position: int, keyword: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def keep_all(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > position:
-            return function(*args[:position], 0.0, *args[position + 1 :], **kwargs)
-        is_on = keyword in kwargs or keyword == "p"  # attention's rate is 0 unless it is given
-        return function(*args, **{**kwargs, keyword: 0.0} if is_on else kwargs)
-
-    return keep_all
-
-
-def _recurrent_without_dropout(forward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def keep_all(layer: torch.nn.RNNBase, *args: Any, **kwargs: Any) -> Any:
-        rate, layer.dropout = layer.dropout, 0.0
-        try:
-            return forward(layer, *args, **kwargs)
-        finally:
-            layer.dropout = rate
-
-    return keep_all
