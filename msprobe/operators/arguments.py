@@ -55,7 +55,7 @@ def argument_of(call: Call, value: Value) -> str | None:
         return None
     if value.role is Role.PARAMETER:
         return value.slot.partition(".")[2]
-    return _argument_at(call.operator, value.slot, call.argument_names)
+    return argument_at(call.operator, value.slot, call.argument_names)
 
 
 def is_ignored(call: Call, value: Value) -> bool:
@@ -112,7 +112,8 @@ def _suggested_operator(class_name: str) -> Operator | None:
 
 
 @cache
-def _argument_at(operator: str, slot: str, recorded_names: tuple[str, ...]) -> str | None:
+def argument_at(operator: str, slot: str, recorded_names: tuple[str, ...]) -> str | None:
+    """Name the argument in a slot such as `input.2` or `input.dim`."""
     key, names = slot.partition(".")[2].partition(".")[0], find_operator(operator).arguments
     if key.isdecimal():
         position = int(key[:9])

@@ -16,8 +16,9 @@ from msprobe.pytorch.record.tensors import write_pt
 from msprobe.pytorch.replay.detail_columns import detail_columns
 from msprobe.pytorch.replay.devices import worker_device
 from msprobe.pytorch.replay.element_errors import element_errors
-from msprobe.pytorch.replay.find_function import Unreplayable
+from msprobe.pytorch.replay.find_function import NoKernel, Unreplayable, is_fused
 from msprobe.pytorch.replay.float64_reference import Reference, describe_error
+from msprobe.pytorch.replay.fused_reference import reference_for
 from msprobe.pytorch.replay.judge_result import judge_dropout, judge_result, measure
 from msprobe.pytorch.replay.rebuilt_arguments import UnreadableTensor, load_tensor
 from msprobe.pytorch.replay.run_call import Results, run_on
@@ -26,6 +27,7 @@ from msprobe.replay.recorded_calls import RecordedCall, tensor_leaves
 
 _AUTOCAST_ERROR = 0.02
 _RANDOM = "it draws random numbers"
+_NO_TENSORS = "the dump does not hold its tensors"
 
 
 class _Result(NamedTuple):
@@ -40,12 +42,15 @@ def check_call(call: RecordedCall, options: ReplayOptions) -> CallCheck:
     warnings.simplefilter("ignore")
     has_backward = call.backward is not None
     try:
-        reference = Reference(call)
+        reference = reference_for(call)
         if reference.is_random and reference.call.name != "dropout":
             raise Unreplayable(_RANDOM)
         if not options.devices:
             return _check_recorded(reference, options)
-        check = _check_device(reference, options)
+        try:
+            check = _check_device(reference, options)
+        except NoKernel:
+            return _check_without_kernel(reference, options)
         # A kernel may go wrong in the model and not alone: on stale memory, or with other strides.
         with suppress(Unreplayable):
             for phase, recorded in _check_recorded(reference, ReplayOptions()).items():
@@ -79,6 +84,8 @@ def _check_device(reference: Reference, options: ReplayOptions) -> CallCheck:
     try:
         results, _ = run_as_recorded(reference, device)
     except Exception as error:
+        if isinstance(error, NoKernel) or (is_fused(reference.recorded.operator) and device.type != "npu"):
+            raise NoKernel from None
         return check_without_outputs(has_backward, *_status_of_exception(error, device))
     outputs = [_Result(f"output.{n}", tensor, (n,)) for n, tensor in enumerate(results.outputs)]
     wanted = len(reference.results.outputs)
@@ -99,6 +106,17 @@ def _check_device(reference: Reference, options: ReplayOptions) -> CallCheck:
     return check | {Phase.BACKWARD: _judge_phase(reference, Phase.BACKWARD, gradients, options)}
 
 
+def _check_without_kernel(reference: Reference, options: ReplayOptions) -> CallCheck:
+    # The details get no measures, or `api_precision_compare` would take them for this device's.
+    check = _check_recorded(reference, options._replace(with_columns=False))
+    for own in check.values():
+        note = "it cannot be run on this device, so its recorded result was checked"
+        own.outputs = [each._replace(reason=f"{each.reason}; {note}" if each.reason else note) for each in own.outputs]
+        if own.remark and own.remark[1] == _NO_TENSORS:
+            own.remark = Status.SKIP, f"it cannot be run on this device, and {_NO_TENSORS}"
+    return check
+
+
 def _status_of_exception(error: Exception, device: torch.device) -> tuple[Status, str]:
     """Return an error, or a skip where the CPU only lacks a kernel for a narrow dtype, which a device would have."""
     is_absent = device.type == "cpu" and bool(re.search("not implemented|not supported|expected", str(error), re.I))
@@ -109,7 +127,7 @@ def _check_recorded(reference: Reference, options: ReplayOptions) -> CallCheck:
     call = reference.recorded
     leaves = list(tensor_leaves(call.forward.get("output"), "output"))
     if not (reference.call.has_real_inputs and all(leaf.get("data_name") for _, leaf in leaves)):
-        return check_without_outputs(call.backward is not None, Status.SKIP, "the dump does not hold its tensors")
+        return check_without_outputs(call.backward is not None, Status.SKIP, _NO_TENSORS)
     outputs = [_Result(slot, load_tensor(leaf, call.tensor_folder), (n,)) for n, (slot, leaf) in enumerate(leaves)]
     check = {Phase.FORWARD: _judge_phase(reference, Phase.FORWARD, outputs, options, is_recorded=True)}
     if reference.call.name.startswith(("lstm", "gru", "rnn")) and check[Phase.FORWARD].status is Status.ERROR:
@@ -167,7 +185,10 @@ def _judge_phase(
     reference: Reference, phase: Phase, actual: list[_Result], options: ReplayOptions, is_recorded: bool = False
 ) -> PhaseCheck:
     outputs = []
-    for slot, tensor, places in actual:
+    settled = reference.settled(phase, {result.places: result.tensor for result in actual})
+    for slot, _, places in actual:
+        if (tensor := settled.get(places)) is None:
+            continue
         expected = reference.expected(phase, places)
         if reference.is_random:
             output: OutputCheck = judge_dropout(reference, tensor)
@@ -180,6 +201,8 @@ def _judge_phase(
             output = output._replace(measurements=measure(tensor, expected, output, reference.call.entry.family))
         outputs.append(output)
     outcome = PhaseCheck(outputs)
+    if actual and not outputs:
+        outcome.remark = Status.SKIP, "its reference defines none of its results"
     if options.error_folder and outcome.status in (Status.ERROR, Status.WARNING):
         _save_tensors(reference, phase, actual, Path(options.error_folder))
     return outcome

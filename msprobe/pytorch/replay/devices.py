@@ -1,7 +1,6 @@
 """The device on which a worker replays."""
 
 import contextlib
-import importlib
 import operator
 import os
 from collections.abc import Sequence
@@ -12,11 +11,14 @@ import torch
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import WORKER_NUMBER
 from msprobe.dump.tf32 import TF32_SWITCHES
+from msprobe.pytorch.optional_modules import import_if_installed
+
+REDUCED_PRECISION_SWITCHES = (*TF32_SWITCHES["conv"], *TF32_SWITCHES["matmul"])
 
 
 def resolve_devices(wanted: Sequence[str]) -> tuple[str, ...]:
     """Return the devices' full names, after checking that each can hold a tensor."""
-    _import_torch_npu()
+    import_if_installed("torch_npu")
     kinds = [kind for kind in ("npu", "cuda", "xpu") if getattr(getattr(torch, kind, None), "is_available", bool)()]
     if not kinds and any(map(str.isdecimal, wanted)):
         raise UserError("this machine has no NPU or GPU that PyTorch can use", "")
@@ -31,12 +33,9 @@ def resolve_devices(wanted: Sequence[str]) -> tuple[str, ...]:
 
 @cache
 def worker_device(devices: tuple[str, ...], uses_jit: bool) -> torch.device:
-    _import_torch_npu()
+    import_if_installed("torch_npu")
     device = torch.device(devices[int(os.environ.get(WORKER_NUMBER, 0)) % len(devices)])
-    for path in (*TF32_SWITCHES["conv"], *TF32_SWITCHES["matmul"]):  # a float32 kernel must compute in float32
-        owner, _, switch = path.rpartition(".")
-        with contextlib.suppress(AttributeError):
-            setattr(operator.attrgetter(owner)(torch), switch, False)
+    turn_off_tf32(REDUCED_PRECISION_SWITCHES)
     if device.type == "npu":
         getattr(torch, "npu").set_compile_mode(jit_compile=uses_jit)  # noqa: B009 (mypy does not know it)
     if device.index is not None and hasattr(backend := getattr(torch, device.type, None), "set_device"):
@@ -44,6 +43,9 @@ def worker_device(devices: tuple[str, ...], uses_jit: bool) -> torch.device:
     return device
 
 
-def _import_torch_npu() -> None:
-    with contextlib.suppress(ImportError):
-        importlib.import_module("torch_npu")
+def turn_off_tf32(switches: tuple[str, ...]) -> None:
+    """Make float32 kernels compute in float32, and not in TF32 or in an NPU's HF32."""
+    for path in switches:
+        owner, _, switch = path.rpartition(".")
+        with contextlib.suppress(AttributeError):  # this PyTorch has no such device
+            setattr(operator.attrgetter(owner)(torch), switch, False)

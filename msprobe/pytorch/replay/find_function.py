@@ -10,16 +10,20 @@ import torch
 from torch.overrides import get_testing_overrides
 
 from msprobe.operators.entry import Family
-from msprobe.operators.table import family_of
+from msprobe.operators.table import family_of, find_operator
 
 
 class Unreplayable(Exception):
     """The call cannot be replayed, and is skipped. The message says why."""
 
 
+class NoKernel(Exception):
+    """A fused operator cannot be run here, so that only its recorded results can be checked."""
+
+
 class TorchFunction(NamedTuple):
     function: Callable[..., Any]
-    source: str  # as a script spells it
+    source: str  # as a script spells it, or empty if no script can call it
 
 
 _NAMESPACES = {
@@ -45,10 +49,18 @@ _NOT_ARITHMETIC = re.compile(
 )
 
 
+def is_fused(operator: str) -> bool:
+    """Say whether this is one of an NPU's own operators, and has a NumPy reference."""
+    entry = find_operator(operator)
+    return operator.startswith(("NPU.", "atb.", "MindSpeed.")) and "npu_" in entry.name and entry.reference is not None
+
+
 def find_function(operator: str) -> TorchFunction:
     prefix, _, name = operator.partition(".")
+    if is_fused(operator):
+        return _fused_function(prefix, name.partition(".")[0])
     if prefix not in _NAMESPACES:
-        raise Unreplayable(_WHY_NOT_REPLAYED.get(prefix, f"{prefix:.40} operators have no reference on the CPU"))
+        raise Unreplayable(_WHY_NOT_REPLAYED.get(prefix, f"{operator:.80} has no reference on the CPU"))
     if family_of(operator) is Family.UNINITIALIZED:
         raise Unreplayable("its result is uninitialised memory")
     if _NON_UNIQUE_FACTORS.fullmatch(name):
@@ -62,6 +74,18 @@ def find_function(operator: str) -> TorchFunction:
         if callable(function) and _is_tensor_operator(space, member, function):
             return TorchFunction(function, f"{space}.{member}")
     raise Unreplayable(f"{operator:.80} is no tensor operator of this PyTorch")
+
+
+def _fused_function(prefix: str, name: str) -> TorchFunction:
+    # ATB's operators and version 3 of the attention want some tensors on the host, and a dump does not say which.
+    can_be_run = prefix == "NPU" and name.isidentifier() and name.startswith("npu_") and not name.endswith("_v3")
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not (can_be_run and hasattr(torch.ops.npu, name)):
+            raise NoKernel
+        return getattr(torch.ops.npu, name)(*args, **kwargs)
+
+    return TorchFunction(run, f"torch.ops.npu.{name}" if can_be_run else "")
 
 
 def _is_tensor_operator(space: str, name: str, function: Any) -> bool:

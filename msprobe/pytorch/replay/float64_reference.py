@@ -37,21 +37,28 @@ class ErrorLimits(NamedTuple):
 
 class Reference:
     def __init__(self, recorded: RecordedCall) -> None:
-        self.recorded, self.call = recorded, rebuild_call(recorded)
+        self.recorded = recorded
+        self.output_leaves = [leaf for _, leaf in tensor_leaves(recorded.forward.get("output"))]
+        self.call = self._rebuild()
         state = torch.get_rng_state()
         try:
-            self.results = run_in_float64(self.call)
+            self.results = self._in_float64()
         except Exception as error:
             inputs = "its recorded arguments" if self.call.has_real_inputs else "made-up inputs"
             raise Unreplayable(f"it does not run on the CPU with {inputs}: {describe_error(error)}") from None
         self.is_random = not torch.equal(state, torch.get_rng_state())
-        self.output_leaves = [leaf for _, leaf in tensor_leaves(recorded.forward.get("output"))]
         shapes = [list(output.shape) for output in self.results.outputs]
         recorded_shapes = [leaf["shape"] for leaf in self.output_leaves]
         # Devices differ in their further results, and a dump does not tell a list of indices from a tuple.
         is_comparable = len(shapes) == len(recorded_shapes) == 1 and self.call.name != "getitem"
         if self.call.has_real_inputs and self.output_leaves and shapes != recorded_shapes and not is_comparable:
             raise Unreplayable("its recorded arguments give results of other shapes on the CPU")
+
+    def _rebuild(self) -> RebuiltCall:
+        return rebuild_call(self.recorded)
+
+    def _in_float64(self, noise: RoundingNoise | None = None) -> Results:
+        return run_in_float64(self.call, noise)
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
@@ -71,6 +78,14 @@ class Reference:
         tensors = results.outputs if phase is Phase.FORWARD else results.gradients
         first, *rest = (tensor for place in places if (tensor := tensors[place]) is not None)
         return sum(rest, first)
+
+    def undefined(self, phase: Phase, places: tuple[int, ...]) -> torch.Tensor:
+        """Mark the elements of a result that may hold anything."""
+        return torch.tensor(False)
+
+    def settled(self, phase: Phase, actual: dict[tuple[int, ...], torch.Tensor]) -> dict[tuple[int, ...], torch.Tensor]:
+        """Return the results that can be judged, by their places, with the expected values where a kernel is free."""
+        return actual
 
     def without_ties(self, phase: Phase, places: tuple[int, ...], actual: torch.Tensor) -> torch.Tensor:
         """Return `actual`, with the expected values wherever it only chose another of several equal elements."""
@@ -99,7 +114,7 @@ class Reference:
             if gaps is not None and limits.allow(gaps):
                 break
             try:
-                noisy = run_in_float64(self.call, RoundingNoise(epsilon, smallest, seed))
+                noisy = self._in_float64(RoundingNoise(epsilon, smallest, seed))
                 moved = element_errors(self.expected(phase, places, noisy), expected, dtype).nan_to_num(0, 0)
             except Exception:  # noise can make an input invalid, or change a shape
                 continue

@@ -15,9 +15,11 @@ from msprobe.core.files.output import replacing, writing_into
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.tensors import write_pt
 from msprobe.pytorch.replay.check_call import run_as_recorded
+from msprobe.pytorch.replay.devices import REDUCED_PRECISION_SWITCHES, turn_off_tf32
 from msprobe.pytorch.replay.element_errors import element_errors
-from msprobe.pytorch.replay.find_function import Unreplayable
+from msprobe.pytorch.replay.find_function import Unreplayable, is_fused
 from msprobe.pytorch.replay.float64_reference import Reference, describe_error
+from msprobe.pytorch.replay.fused_reference import reference_for
 from msprobe.pytorch.replay.rebuilt_arguments import UnreadableTensor
 from msprobe.pytorch.replay.run_call import CPU, Results
 from msprobe.replay.recorded_calls import RecordedCall
@@ -30,9 +32,11 @@ def write_repro(call: RecordedCall, phase: Phase, device: str, folder: Path) -> 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            reference = Reference(call)
+            reference = reference_for(call)
             if reference.is_random:
                 raise Unreplayable("it draws random numbers")
+            if not reference.call.operator.source:
+                raise Unreplayable("only its recorded results can be checked, which run_ut does")
             text, saved = _build_script(reference, phase, device)
     except (Unreplayable, UnreadableTensor) as reason:
         raise UserError(f"{call.name} cannot be run again: {reason}", remedy="choose another call") from None
@@ -51,7 +55,7 @@ def _build_script(reference: Reference, phase: Phase, device: str) -> tuple[str,
     try:
         usual, autocast = run_as_recorded(reference, CPU)
     except Exception as error:  # only the dtypes of its results are wanted of it
-        if not reference.dtypes:
+        if not (reference.dtypes or is_fused(reference.recorded.operator)):
             raise Unreplayable(describe_error(error)) from None
         usual, autocast = results, None
     inputs: list[torch.Tensor] = []
@@ -68,6 +72,7 @@ def _build_script(reference: Reference, phase: Phase, device: str) -> tuple[str,
     if call.written:
         lines.append(f"results += [{', '.join(f'x[{place}]' for place in call.written)}]")
     places = [n for n, tensor in enumerate(results.outputs if is_forward else results.gradients) if tensor is not None]
+    places = [n for n in places if not reference.undefined(phase, (n,)).all()]
     if not places:
         raise Unreplayable("it has no result" if is_forward else "the dump holds no gradient that fits its results")
     if not is_forward:
@@ -77,13 +82,20 @@ def _build_script(reference: Reference, phase: Phase, device: str) -> tuple[str,
             'arriving = [g.to(root).reshape(root.shape) for g, root in zip(saved["gradients"], roots)]',
             f"results = torch.autograd.grad(roots, [{', '.join(f'inputs[{trained[n]}]' for n in places)}], arriving)",
         ]
+    undefined = [reference.undefined(phase, (n,)) for n in places] if is_fused(reference.recorded.operator) else []
+    if undefined:
+        lines.insert(0, "import torch_npu  # it registers the operator")
+        if is_forward:
+            lines.append(f"results = [results[place] for place in {places}]  # those that have a reference")
+        lines.append('results = [each.cpu().masked_fill(free, 0) for each, free in zip(results, saved["undefined"])]')
     dtypes = {n: _result_dtype(usual, reference, phase, n) for n in places}
     limits = [reference.limits(phase, (n,), dtype, None, is_recorded=False) for n, dtype in dtypes.items()]
     text = Template(Path(__file__).with_name("repro.py.txt").read_text(encoding="utf-8")).substitute(
         name=f"{call.operator.source}, {phase.value}",
         origin="those that the model gave it" if call.has_real_inputs else "made up, within the recorded ranges",
         device=repr(device),
-        element_errors=inspect.getsource(element_errors).rstrip(),
+        functions=f"{inspect.getsource(turn_off_tf32)}\n\n{inspect.getsource(element_errors).rstrip()}",
+        switches=REDUCED_PRECISION_SWITCHES,
         lines="\n".join(lines),
         limits=_python_source([tuple(float(f"{limit:.3g}") for limit in own) for own in limits], []),
         what="result" if is_forward else "gradient",
@@ -92,6 +104,7 @@ def _build_script(reference: Reference, phase: Phase, device: str) -> tuple[str,
         "inputs": [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs],
         "gradients": [] if is_forward else [call.gradients[index].clone() for index in results.arrivals.values()],
         "expected": [reference.expected(phase, (n,)).clone() for n in places],
+        "undefined": undefined,
     }
 
 

@@ -9,6 +9,7 @@ import torch
 from command import run, run_on_full_disk
 from faulty_kernels import Faulty, planted_in_every_process
 from networks import Transformer
+from recordings import run_script
 
 import msprobe
 from msprobe.pytorch import seed_all
@@ -114,3 +115,25 @@ def test_copies_constructors_and_running_statistics_are_replayed(record, tmp_pat
     ran = run("compare", record(work, task="tensor").root, "--replay", "-o", tmp_path / "out")
 
     assert "Verdict    pass" in ran.stdout, ran.stdout
+
+
+@pytest.mark.slow
+def test_a_script_turns_off_tf32_and_hf32(record, tmp_path):
+    x, weight = torch.randn(1, 2, 5, 5), torch.randn(2, 2, 3, 3)
+    recording = record(lambda: torch.nn.functional.conv2d(x, weight), task="tensor")
+    run("repro", recording.root, recording.names[0], "-o", tmp_path / "repro")
+    script = """
+        import contextlib, runpy, torch
+        from types import SimpleNamespace as Switches
+
+        torch.npu = Switches(conv=Switches(allow_hf32=True), matmul=Switches(allow_hf32=True))
+        torch.backends.cuda.matmul.allow_tf32 = True
+        with contextlib.suppress(SystemExit):
+            runpy.run_path("repro/repro.py", run_name="__main__")
+        print(torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32)
+        print(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+    """
+
+    ran = run_script(tmp_path, script, "cpu")
+
+    assert ran.stdout.startswith("result 0: ok") and ran.stdout.split()[-4:] == ["False"] * 4, ran.stderr
