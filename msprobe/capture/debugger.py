@@ -139,6 +139,10 @@ class Debugger:
         raise NotImplementedError
 
     @classmethod
+    def _exists(cls) -> bool:
+        return cls._framework in _open
+
+    @classmethod
     def _control_for(cls, method: str) -> Any:
         if cls._framework not in _open:
             raise UserError(f"{method}() needs a debugger", remedy='first call PrecisionDebugger("config.json")')

@@ -19,6 +19,7 @@ from msprobe.core.errors import UserError
 
 # Each is a module of `commands` with `add_arguments(parser)` and `run(arguments)` or `main(parser, words)`.
 _COMMANDS = {
+    "record": "record a training or inference script without editing it",
     "compare": "compare two dumps, and name the call at fault",
     "config": "validate, create, show and compare configuration files",
     "repro": "write a script that shows one call's fault with nothing but PyTorch",

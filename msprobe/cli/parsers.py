@@ -4,6 +4,7 @@ import argparse
 
 EXAMPLES = {
     "msprobe": "demo -o out",
+    "msprobe record": "--step 0-1 -o npu_dump -- python train.py",
     "msprobe compare": "npu_dump/ gpu_dump/ -o out",
     "msprobe config": "init --task tensor config.json",
     "msprobe repro": "npu_dump/ Functional.linear.3.forward -o repro",

@@ -27,7 +27,7 @@ log = logging.getLogger("msprobe")
 class GradientProbe(TorchControl):
     def __init__(self, session: Session, models: object) -> None:
         super().__init__(session, models)
-        self.replaced.restore_all()  # batches are no steps either
+        self._remove_loop_hooks()  # batches are no steps either
         self._hook: Any = None
         self._folder: Path | None = None
 

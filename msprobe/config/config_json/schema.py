@@ -156,7 +156,9 @@ class Config(Section):
     )
     extra_info: bool = _key(True, "Write stack.json and construct.json.")
     dump_enable: bool | None = _key(None, "If given, this file is read again when it changes; false pauses.")
-    enable_dataloader: bool = _key(False, "Begin a new step at each DataLoader fetch.")
+    enable_dataloader: bool = _key(
+        False, "Follow the DataLoader and the optimizer, in place of start(), stop() and step()."
+    )
     custom_op_namespaces: Names = _key(["_C_ascend"], "Every torch.ops namespace is recorded; aten only if listed.")
     async_dump: bool = _key(False, "No effect: statistics always stay on the device until the step ends.")
     precision: Literal["low", "high"] = _key("low", "No effect: statistics are always summed in float32 or better.")

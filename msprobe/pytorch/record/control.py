@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.control import Control
+from msprobe.capture.early_steps import EarlySteps
 from msprobe.capture.environment import describe_environment
 from msprobe.capture.session import Session
 from msprobe.capture.sinks.base import Sink
@@ -18,7 +19,9 @@ from msprobe.capture.step import Rank, Step
 from msprobe.core.errors import UserError
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record.api_names import Api
+from msprobe.pytorch.record.loop_hooks import LoopHooks
 from msprobe.pytorch.record.recorder import Recorder, recorded
+from msprobe.pytorch.record.step_counter import StepCounter
 from msprobe.pytorch.record.values import ValueDescriber
 
 # PyTorch's settings that change results.
@@ -36,9 +39,37 @@ class TorchControl(Control):
 
     def __init__(self, session: Session, models: object) -> None:
         super().__init__(session, models)
-        self._follows_batches = session.config.enable_dataloader
-        if self._follows_batches:
-            self.replaced.wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._stepping_wrapper)
+        self._loop_hooks: LoopHooks | None = None
+        self._early_steps: EarlySteps | None = None
+        if session.config.enable_dataloader:
+            self.leave_steps_to_counter(None)
+            self._loop_hooks = LoopHooks(StepCounter(self, counts_batches=True))
+
+    def leave_steps_to_counter(self, rank: int | None) -> None:
+        """Prepare for a `StepCounter`, which calls the next four methods in place of start(), stop() and step()."""
+        self._follows_batches, self._rank_id, self._early_steps = True, rank, EarlySteps(self.session)
+
+    def resume_step(self, model: nn.Module | None) -> None:
+        if not self.is_started:
+            self._start(None, None)
+
+    def pause_step(self, incomplete: str | None = None) -> None:
+        self._stop(incomplete)
+
+    def next_step(self) -> None:
+        if self._early_steps:
+            self._early_steps.count_current()
+        self._go_to_step(self.session.step_number + 1)
+
+    def begin_training(self) -> None:
+        if self._early_steps:
+            self._early_steps.take_back()
+
+    def close(self) -> None:
+        self._remove_loop_hooks()
+        super().close()
+        if self._early_steps:
+            self._early_steps.remove_emptied_folders()
 
     def begin_module_dump(self, module: nn.Module, name: str) -> None:
         if not isinstance(module, nn.Module) or not isinstance(name, str):
@@ -76,15 +107,9 @@ class TorchControl(Control):
     def _as_one_call(self, prefix: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return recorded(Api(prefix, name, Risk.CORE, is_custom=True), lambda: self._recorder, function)
 
-    def _stepping_wrapper(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def fetch_and_step(iterator: Any) -> Any:
-            if self.is_started:
-                self._go_to_step(self.session.step_number + 1)
-            batch = fetch(iterator)
-            self._start(None, None)
-            return batch
-
-        return fetch_and_step
+    def _remove_loop_hooks(self) -> None:
+        if self._loop_hooks:
+            self._loop_hooks.remove()
 
 
 def _device() -> str:

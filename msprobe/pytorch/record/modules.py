@@ -75,8 +75,8 @@ class ModuleCalls:
             gradients.unhook()
         self._handles, self._operators, self._roots = [], {}, ()
 
-    def include(self, module: nn.Module, path: str) -> None:
-        self._operators.setdefault(id(module), (module, f"Module.{path}.{type(module).__name__}"))
+    def include(self, module: nn.Module, path: str, class_name: str | None = None) -> None:
+        self._operators.setdefault(id(module), (module, f"Module.{path}.{class_name or type(module).__name__}"))
 
     @compiled.never_compiled
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:

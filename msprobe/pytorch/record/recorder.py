@@ -37,15 +37,7 @@ class Recorder:
     def attach(self, roots: list[tuple[str, nn.Module]], token_range: range | None) -> None:
         self._modules.attach([root for _, root in roots], token_range)
         for prefix, root in roots:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self._observer.sources.name_weights(root, prefix)
-            if self._level != "L1":
-                modules = list(root.named_modules())[1:]
-                # At level mix, the API calls show what the root computes by itself.
-                if self._level == "L0" or not modules:
-                    modules.append(("root", root))
-                for path, module in modules:
-                    self._modules.include(module, prefix + path)
+            self._include_model(prefix, root)
         if self._apis:
             self._apis.join()
             if not sees_assignments():
@@ -81,6 +73,20 @@ class Recorder:
         if self._is_in_module_dump:
             self._is_in_module_dump = False
             self._observer.position.hidden -= 1
+
+    def _include_model(self, prefix: str, root: nn.Module) -> None:
+        self._name_weights(root, prefix)
+        if self._level != "L1":
+            modules = list(root.named_modules())[1:]
+            # At level mix, the API calls show what the root computes by itself.
+            if self._level == "L0" or not modules:
+                modules.append(("root", root))
+            for path, module in modules:
+                self._modules.include(module, prefix + path)
+
+    def _name_weights(self, module: nn.Module, prefix: str) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self._observer.sources.name_weights(module, prefix)
 
     def _run_any_time(self, work: Callable[..., None], *args: Any) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():

@@ -1,0 +1,53 @@
+"""`msprobe record`."""
+
+import argparse
+
+from msprobe.capture.session import ConfigSource
+from msprobe.cli import console
+from msprobe.config.config_json.fields import NumberRanges
+from msprobe.core.errors import UserError
+from msprobe.core.files.reading import user_path
+from msprobe.launcher.run import DEFAULT_LEVEL, DEFAULT_STEPS, record_command
+
+_TASKS = ("statistics", "tensor", "overflow_check", "structure", "free_benchmark")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", metavar="DUMP", help="the folder to record into; default: the config's dump_path")
+    add("--step", type=_items, metavar="LIST", help=f"such as 0,10-12, or all; default: {DEFAULT_STEPS}")
+    add("--rank", type=_items, metavar="LIST", help="such as 0,4-7; default: all")
+    add("--level", choices=("L0", "L1", "mix"), help=f"modules, API calls or both; default: {DEFAULT_LEVEL}")
+    add("--task", choices=_TASKS, help="what to keep of each call; default: statistics")
+    add("--config", metavar="FILE", help="a config.json, which the options above override")
+    add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="python, torchrun or any other command")
+
+
+def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
+    """Run the command, and return its exit status."""
+    add_arguments(parser)
+    arguments = parser.parse_args(words)
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise UserError("there is no command to record", "msprobe record -o DUMP -- python train.py")
+    if not (arguments.output or arguments.config):
+        raise UserError("there is no folder to record into", "give -o DUMP ahead of the command")
+    given = {key: getattr(arguments, key) for key in ("step", "rank", "level", "task")}
+    settings = {key: value for key, value in {**given, "dump_path": arguments.output}.items() if value is not None}
+    file = user_path(arguments.config).absolute() if arguments.config else None
+
+    outcome = record_command(command, ConfigSource(file, settings))
+    if outcome.problem:
+        console.echo_error(outcome.problem)
+    return outcome.status
+
+
+def _items(text: str) -> list[str]:
+    """Turn a list of numbers and ranges into that of a `config.json`, where an empty one selects all."""
+    if text == "all":
+        return []
+    try:
+        NumberRanges.parse(text.split(","))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text.split(",")

@@ -1,0 +1,1 @@
+"""Callbacks that start and step the recorder from inside a trainer. Each module needs its trainer's package."""
