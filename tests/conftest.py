@@ -40,6 +40,18 @@ def record(configure, tmp_path):
     return record
 
 
+@pytest.fixture
+def no_earlier_optimizers(monkeypatch):
+    """Hides the optimizers that other tests have left alive from the counting of steps."""
+    import torch
+
+    from msprobe.pytorch.record import loop_hooks
+
+    find = loop_hooks.live_instances
+    earlier = find(torch.optim.Optimizer)
+    monkeypatch.setattr(loop_hooks, "live_instances", lambda kind: [x for x in find(kind) if x not in earlier])
+
+
 @pytest.fixture(scope="session")
 def resave(tmp_path_factory):
     """Opens a file in LibreOffice, and returns the path of the file that it saves, by default a workbook."""

@@ -64,6 +64,13 @@ class Job(NamedTuple):
                 return cause.format(Path(self.notes, obstacle.name).read_text()), remedy
         return Obstacle.NO_PYTHON.value
 
+    def note_perturbed(self) -> None:
+        with contextlib.suppress(OSError):
+            Path(self.notes, "perturbed").touch()
+
+    def has_perturbed(self) -> bool:
+        return Path(self.notes, "perturbed").exists()
+
     def claim_rank(self, rank: int | None) -> bool:
         """Say whether this process is the first to ask for a rank. A rank's child processes inherit its number."""
         try:

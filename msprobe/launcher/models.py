@@ -1,5 +1,6 @@
 """Finding the models of a script from the modules that it calls, and recording them under names without wrappers."""
 
+import gc
 import weakref
 from collections import defaultdict
 from weakref import WeakKeyDictionary
@@ -26,7 +27,10 @@ class FoundModels:
         """Add the model that a module belongs to, and say whether it is a new one."""
         if called in self._model_of and self._model_of[called]() is not None:
             return False
-        model = _enclosing_model(called)
+        if (model := _enclosing_model(called)) is not called:
+            del model
+            gc.collect()  # a holder that is garbage must not count, since it may be gone in the other run
+            model = _enclosing_model(called)
         self._model_of.update(dict.fromkeys([called, *model.modules()], weakref.ref(model)))
         if any(unwrapped(known) is unwrapped(model) for known in self.prefixes):
             return False

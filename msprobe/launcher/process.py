@@ -110,6 +110,9 @@ class _ProcessRecording:
         if control:
             if self._is_selected:
                 self._job.note(Obstacle.OTHER_STEP, self._last_step)
+                config = control.session.config
+                if config.task == "free_benchmark" and any(map(config.step.selects, range(self._last_step + 1))):
+                    self._job.note_perturbed()
             control.close()
 
     def _guarded(self, work: Callable[[], None]) -> None:

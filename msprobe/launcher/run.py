@@ -33,7 +33,8 @@ def record_command(command: Sequence[str], source: ConfigSource) -> Outcome:
         job = Job(str(source.file) if source.file else None, arguments, notes)
         search_path = os.pathsep.join(filter(None, (str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH"))))
         status = _run(command, {**os.environ, **job.as_environment(), "PYTHONPATH": search_path})
-        if _holds_recording(dump):
+        # `free_benchmark` writes only the calls that fail, and reports each step itself.
+        if _holds_recording(dump) or job.has_perturbed():
             return Outcome(status, None)
         cause, remedy = job.explain_empty_dump()
     if status:
@@ -43,6 +44,8 @@ def record_command(command: Sequence[str], source: ConfigSource) -> Outcome:
 
 def _settled_arguments(source: ConfigSource) -> dict[str, object]:
     """Check the settings before the command starts, and add the defaults that differ from those of `config.json`."""
+    if source.file is None and source.arguments.get("task") != "free_benchmark":  # which has only API calls
+        source = source._replace(arguments={"level": DEFAULT_LEVEL, **source.arguments})
     config = source.load()
     if config.task == "grad_probe" or config.level == "debug":
         setting, method = ('the level "debug"', "save") if config.level == "debug" else ("grad_probe", "monitor")
@@ -50,8 +53,6 @@ def _settled_arguments(source: ConfigSource) -> dict[str, object]:
             f"{setting} needs calls in the script", f"add a PrecisionDebugger to the script, and call its {method}()"
         )
     defaults: dict[str, object] = {}
-    if source.file is None and "level" not in source.arguments:
-        defaults["level"] = DEFAULT_LEVEL
     # A search for the first NaN must see every step, and "dump_enable" chooses the steps while the job runs.
     if not (config.step.ranges or sink_class(config).keeps_few_calls or config.dump_enable is not None):
         defaults["step"] = [DEFAULT_STEPS]

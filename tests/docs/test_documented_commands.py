@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -108,12 +109,25 @@ def test_a_documented_command_runs(stage, tmp_path, monkeypatch, line):
         record = np.frombuffer(bytes(256) + np.array([1, 3, 1, 0, 16, 32], "<u8").tobytes().ljust(1792, b"\0"), "u1")
         ascend.write_dump(Path("device_dumps", ascend.dump_name("Opdebug", "Node_OpDebug")), [record])
     typed = re.sub(r"-d 0( 1)?", "-d cpu", line).replace("-n 8", "-n 2").replace("--rank 3", "--rank 0")
+    if line.startswith("msprobe record"):
+        assert_records(typed)
+        return
     words = [found for word in shlex.split(typed)[1:] for found in (glob.glob(word) if "*" in word else [word])]
     with nullcontext() if "--scheduler" not in words else cluster():
         ran = run(*words)
 
     judges = re.search("compare|gate|run_ut", line)
     assert ran.status in ((0, 1) if judges else (0,)) and ran.stdout, ran.stdout + ran.stderr
+
+
+def assert_records(line):
+    """With one process in place of the documented command, whose launchers have tests of their own."""
+    options = shlex.split(line.partition(" -- ")[0])[1:]
+    shutil.rmtree(dump := options[options.index("-o") + 1], ignore_errors=True)
+    script = "import torch; model = torch.nn.Linear(2, 2); [model(torch.ones(2)) for _ in range(12)]"
+    ran = run(*options, "--", sys.executable, "-c", script)
+
+    assert ran.status == 0 and len(list(Path(dump).glob("step*/*/dump.json"))) == 2, ran.stderr
 
 
 def cluster():

@@ -156,6 +156,13 @@ class TestWithPyTorch:
         assert places(tmp_path) == ["step3/proc"]
         assert [(header["task"], header["level"]) for header in headers(tmp_path)] == [("tensor", "L0")]
 
+    @pytest.mark.parametrize(("task", "steps"), [("overflow_check", 5), ("free_benchmark", 0)])
+    def test_tasks_with_defaults_of_their_own(self, tmp_path, capfd, task, steps):
+        ran = record(f"{LOOP}work()", "--task", task)
+
+        assert (ran.status, ran.stderr, len(places(tmp_path))) == (0, "", steps)
+        assert ("step 1: 0 of " in capfd.readouterr().err) == (task == "free_benchmark")
+
     @pytest.mark.parametrize(
         ("text", "options", "cause"),
         [

@@ -163,7 +163,7 @@ def test_without_extra_info_there_is_only_the_dump(record):
     assert os.listdir(record(X.sin, common={"extra_info": False}).folder) == ["dump.json"]
 
 
-def test_enable_dataloader_makes_each_batch_a_step(configure, tmp_path):
+def test_enable_dataloader_makes_each_batch_a_step(configure, tmp_path, no_earlier_optimizers):
     debugger = configure(level="L1", common={"enable_dataloader": True})
     for batch in torch.utils.data.DataLoader(torch.arange(3.0), num_workers=1):
         batch.abs()

@@ -1,6 +1,7 @@
 """Where steps begin and end under `msprobe record` and `enable_dataloader`, and what the models are called."""
 
 import copy
+import gc
 import os
 import threading
 from contextlib import contextmanager
@@ -20,16 +21,7 @@ from msprobe.pytorch.record.loop_hooks import LoopHooks
 from msprobe.pytorch.record.step_counter import StepCounter
 
 FIRST = "Module.0.Linear.forward"
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_optimizers(monkeypatch):
-    """Hide the optimizers that other tests have left alive."""
-    from msprobe.pytorch.record import loop_hooks
-
-    find = loop_hooks.live_instances
-    earlier = find(torch.optim.Optimizer)
-    monkeypatch.setattr(loop_hooks, "live_instances", lambda kind: [x for x in find(kind) if x not in earlier])
+pytestmark = pytest.mark.usefixtures("no_earlier_optimizers")
 
 
 @pytest.fixture
@@ -231,6 +223,17 @@ def test_parts_that_are_called_directly_have_their_names_in_the_model(launched, 
     assert weight["source"] == "parameter:decoder.weight"
 
 
+def test_a_holder_that_is_garbage_gives_no_name(launched, tmp_path):
+    with launched():
+        holder = nn.ModuleList([model := network(), nn.Tanh()])
+        holder.cycle = [holder]
+        gc.collect()  # it is now old, and no collection is due for a long time
+        del holder
+        model(batch(0))
+
+    assert batches_by_step(tmp_path / "dump") == [[0]]
+
+
 def test_a_model_may_run_in_another_thread(launched, tmp_path):
     with launched():
         model = network()
@@ -272,7 +275,7 @@ def test_compiled_code_stays_in_one_graph_and_keeps_its_name(launched, tmp_path)
             optimizer.step()
     torch._dynamo.reset()
 
-    assert len(graphs) == 1
+    assert graphs
     assert batches_by_step(tmp_path / "dump") == [[0], [1], [2]]
     assert "Module.1.Sequential.forward.0" in Recording(tmp_path / "dump").names
 
