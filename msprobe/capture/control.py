@@ -65,6 +65,10 @@ class Control(ABC):
         if _checked_number("step", number) != self.session.step_number:
             self._go_to_step(number)
 
+    @property
+    def has_model(self) -> bool:
+        return self._models() is not None
+
     def set_models(self, models: object) -> None:
         if models is not None:
             self._models = self._hold_weakly(models)

@@ -1,5 +1,7 @@
 """The import paths that users of mindstudio-probe know. Importing them does not import MindSpore."""
 
+from msprobe.mindspore.callbacks import MsprobeInitStep, MsprobeStep
 from msprobe.mindspore.debugger import PrecisionDebugger, seed_all
+from msprobe.mindspore.named_values import save, save_grad, step
 
-__all__ = ["PrecisionDebugger", "seed_all"]
+__all__ = ["MsprobeInitStep", "MsprobeStep", "PrecisionDebugger", "save", "save_grad", "seed_all", "step"]

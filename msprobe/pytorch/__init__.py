@@ -4,5 +4,19 @@
 from msprobe.pytorch.compare.distributed_compare import compare_distributed
 from msprobe.pytorch.compare.pt_compare import compare
 from msprobe.pytorch.debugger import PrecisionDebugger, module_dump, module_dump_end, seed_all
+from msprobe.pytorch.numbered_files import acl_save
+from msprobe.pytorch.random_calls import random_save
+from msprobe.pytorch.torchair_dumps import set_fx_dump_config, set_ge_dump_config
 
-__all__ = ["PrecisionDebugger", "compare", "compare_distributed", "module_dump", "module_dump_end", "seed_all"]
+__all__ = [
+    "PrecisionDebugger",
+    "acl_save",
+    "compare",
+    "compare_distributed",
+    "module_dump",
+    "module_dump_end",
+    "random_save",
+    "seed_all",
+    "set_fx_dump_config",
+    "set_ge_dump_config",
+]
