@@ -10,6 +10,35 @@ import pytest
 collect_ignore = [] if importlib.util.find_spec("torch") else ["pytorch"]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        help="make new tensors on this device, and run tests/device too: stand-in, or a real one such as cuda or npu",
+    )
+
+
+def pytest_configure(config):
+    if name := config.getoption("--device"):
+        import torch
+
+        if name == "stand-in":
+            import stand_in_device
+
+            stand_in_device.install()
+        elif name.startswith("npu"):
+            import torch_npu  # noqa: F401
+        torch.set_default_device("npu" if name == "stand-in" else name)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == config.rootpath / "tests/device" and not config.getoption("--device")) or None
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--device") and (mark := item.get_closest_marker("host_only")):
+        pytest.skip(*mark.args)
+
+
 @pytest.fixture
 def configure(tmp_path):
     """Makes the process's PyTorch debugger, in place of any earlier one. Keywords go into the task's section."""

@@ -3,6 +3,7 @@
 What it shares with a real device is what the recorder has to cope with. Its memory cannot be read as the host's,
 autograd runs it on a thread of its own, a kernel can refuse its arguments, and kernels can be captured into a graph.
 It counts launches and live bytes. Call `install()` once in a process, before any backward pass.
+It has no allocator, so `deepcopy` of its tensors crashes the process.
 """
 
 import contextlib
@@ -74,6 +75,7 @@ def install():
         own.impl(operator, functools.partial(_launch, operator), "PrivateUse1")
     for view in (aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default):
         own.impl(view, functools.partial(view.redispatch, _CPU_KEYS), "PrivateUse1")
+    own.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     _libraries.extend([everything, own, autocast])  # a library that is collected takes its kernels with it
 
 
@@ -102,6 +104,14 @@ def _backend_module():
         is_current_stream_capturing=lambda: _state.capturing is not None,
     )
     return npu
+
+
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    """PyTorch expects this fused kernel of every accelerator, and has none for the CPU."""
+    gates = input_gates + hidden_gates + (0 if input_bias is None else input_bias + hidden_bias)
+    admit, keep, new, emit = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
 
 
 def _synchronize(*_):

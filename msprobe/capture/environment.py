@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+SATURATES = "npu.saturates"  # present if an overflow gives the largest finite value, and no infinity
 _LIBRARIES = (
     *("msprobe", "torch", "torch_npu", "mindspore", "numpy", "transformers", "accelerate", "peft", "datasets"),
     "deepspeed",

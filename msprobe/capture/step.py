@@ -93,6 +93,10 @@ class Step:
     def wants_backward(self) -> bool:
         return "backward" in self._directions
 
+    @property
+    def has_omissions(self) -> bool:
+        return bool(self._omitted)
+
     def wants(self, side: str) -> bool:
         return side in self._sides
 

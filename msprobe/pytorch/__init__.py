@@ -4,11 +4,13 @@
 from msprobe.pytorch.compare.distributed_compare import compare_distributed
 from msprobe.pytorch.compare.pt_compare import compare
 from msprobe.pytorch.debugger import PrecisionDebugger, module_dump, module_dump_end, seed_all
+from msprobe.pytorch.graph_dumper import AclGraphDumper
 from msprobe.pytorch.numbered_files import acl_save
 from msprobe.pytorch.random_calls import random_save
 from msprobe.pytorch.torchair_dumps import set_fx_dump_config, set_ge_dump_config
 
 __all__ = [
+    "AclGraphDumper",
     "PrecisionDebugger",
     "acl_save",
     "compare",

@@ -17,7 +17,7 @@ from msprobe.core.statistics.sample import sample_values, stored_places
 from msprobe.core.statistics.sums import KernelOptions
 from msprobe.dump.read.dump_json import read_dump
 from msprobe.dump.samples import decode_sample
-from msprobe.pytorch.record import tensor_statistics
+from msprobe.pytorch.record import host_statistics
 
 GENERATOR = torch.Generator().manual_seed(0)
 SCORES, NOISE = torch.randn(2, 96, 96, generator=GENERATOR)
@@ -28,15 +28,15 @@ WIDE = SCORES * 3e4
 LOWEST = torch.finfo(torch.float32).min
 
 
-@pytest.fixture(params=["in C", "by operators"])
+@pytest.fixture(params=["in C", "in NumPy"])
 def describe(request, record, monkeypatch):
     """Gives tensors as a reader finds them. The first is always summarised as on the host."""
 
     def describe(*tensors):
         model, found = torch.nn.Identity(), []
         for index, tensor in enumerate(tensors):
-            if request.param == "by operators" and index == len(tensors) - 1:
-                monkeypatch.setattr(tensor_statistics, "_CODES", {})
+            if request.param == "in NumPy" and index == len(tensors) - 1:
+                monkeypatch.setattr(host_statistics, "_CODES", {})
             folder = record(lambda tensor=tensor: model(tensor), model, name=str(index)).folder
             found.append(read_dump(folder / "dump.json").calls[0].values[0].content)
         return found

@@ -131,7 +131,7 @@ def test_equal_bytes_of_another_shape_or_dtype_are_another_tensor(record):
     recording = record(lambda: [tensor.abs() for tensor in tensors], task="tensor")
 
     for number, tensor in enumerate(tensors):
-        torch.testing.assert_close(recording.tensor(f"Tensor.abs.{number}.forward.input.0"), tensor)
+        torch.testing.assert_close(recording.tensor(f"Tensor.abs.{number}.forward.input.0"), tensor.cpu())
 
 
 def test_any_key_gives_a_file_inside_the_dump(record):
@@ -163,6 +163,7 @@ def test_without_extra_info_there_is_only_the_dump(record):
     assert os.listdir(record(X.sin, common={"extra_info": False}).folder) == ["dump.json"]
 
 
+@pytest.mark.host_only("a forked worker cannot use a device")
 def test_enable_dataloader_makes_each_batch_a_step(configure, tmp_path, no_earlier_optimizers):
     debugger = configure(level="L1", common={"enable_dataloader": True})
     for batch in torch.utils.data.DataLoader(torch.arange(3.0), num_workers=1):

@@ -1,8 +1,10 @@
 """The task `overflow_check`: only the calls where NaN or infinity begins, with their tensors."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
+from msprobe.capture.environment import SATURATES
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.step import PendingRecord, Rank, Step
 from msprobe.config.config_json.schema import Config
@@ -36,6 +38,13 @@ class OverflowCheckSink(Sink):
     def begin_step(self, number: int, rank: Rank, environment: object) -> None:
         self._finder.begin_step()
         self._has_checked = True
+        saturates = isinstance(environment, Mapping) and SATURATES in environment
+        if saturates and not self._finder.saturates:
+            log.warning(
+                "this device saturates instead of giving infinities, so a result that reaches its dtype's largest "
+                "value counts as an overflow. One that stays inside a kernel cannot be seen"
+            )
+        self._finder.saturates = saturates
 
     def begin_call(self, step: Step, record: PendingRecord) -> bool:
         record.keep = _HeldTensors(self._finder.origin_count)

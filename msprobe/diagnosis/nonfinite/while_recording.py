@@ -12,6 +12,7 @@ from msprobe.dump.model import UNINITIALIZED, Phase
 from msprobe.operators.table import find_operator
 
 Leaf = dict[str, Any]
+_LARGEST = {"torch.float16": 65504.0, "torch.bfloat16": 3.38e38, "torch.float32": 3.4e38}
 
 
 class OriginFinder:
@@ -19,6 +20,7 @@ class OriginFinder:
 
     def __init__(self) -> None:
         self.origin_count = 0
+        self.saturates = False  # whether the device gives a dtype's largest value in place of an infinity
         self._has_filled_in_inf = False
         self.begin_step()
 
@@ -29,6 +31,8 @@ class OriginFinder:
     def add_call(self, operator: str, number: int, phase: Phase, data: dict[str, Any], origins_before: int) -> bool:
         """Say whether the call is an origin, and count it if so. `origins_before` is the count as the call began."""
         overflows = False
+        if self.saturates:
+            data = _with_infinities(data)
         if phase is Phase.PARAMETER_GRADIENTS:
             given, made = NAN if self.origin_count else NONE, _kinds_of_leaves(_leaves(data))
         else:
@@ -87,6 +91,20 @@ def _leaves(node: Any) -> Iterator[Leaf]:
     elif isinstance(node, dict | list):
         for child in node.values() if isinstance(node, dict) else node:
             yield from _leaves(child)
+
+
+def _with_infinities(node: Any) -> Any:
+    """Return a copy of a record in which a tensor that reaches its dtype's limit counts as having an infinity."""
+    if isinstance(node, list):
+        return list(map(_with_infinities, node))
+    if not isinstance(node, dict):
+        return node
+    if not isinstance(node.get("type"), str):
+        return {key: _with_infinities(child) for key, child in node.items()}
+    if not (node.get("nonfinite") and (limit := _LARGEST.get(node["dtype"]))):
+        return node
+    nan, positive, negative = node["nonfinite"]
+    return node | {"nonfinite": [nan, positive or int(node["Max"] >= limit), negative or node.get("lowest", 0)]}
 
 
 def _kinds_of_leaves(leaves: Iterable[Leaf]) -> NonFiniteKinds:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import compress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -111,6 +112,10 @@ class ApiCalls(QuietMode):
         inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
         writes, only_filled, names = effects_of(api, function, *arguments)
         versions = [(tensor, version_of(tensor)) for tensor in tensors_in(arguments)] if api.is_custom else ()
+        if api.prefix == api_names.TRITON:
+            sources = self._observer.sources
+            is_empty = [isinstance(value, torch.Tensor) and sources.peek(value) == UNINITIALIZED for value in args]
+            only_filled = list(compress(range(len(args)), is_empty))
         if only_filled:
             args = tuple(None if index in only_filled else value for index, value in enumerate(args))
             kwargs = {key: None if key in only_filled else value for key, value in kwargs.items()}
@@ -118,6 +123,7 @@ class ApiCalls(QuietMode):
 
     def _end(self, begun: _Begun, result: Any, has_schema: bool) -> None:
         forward, writes, versions = begun
+        self._observer.summaries.forget(tensor for tensor, _ in versions)
         for tensor, version in versions:  # a custom operator may write an argument without saying so
             # A kernel outside PyTorch leaves the version alone. It is given memory from `empty` to fill.
             is_filled = not has_schema and self._observer.sources.peek(tensor) == UNINITIALIZED

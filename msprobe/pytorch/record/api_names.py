@@ -36,6 +36,7 @@ class Api(NamedTuple):
     is_custom: bool = False  # from `torch.ops` or registered by the user, so that its name does not say what it writes
 
 
+TRITON = "Triton"  # the prefix of its kernels
 COLLECTIVES = words("""
     _all_gather_base _reduce_scatter_base all_gather all_gather_into_tensor all_gather_single all_reduce all_to_all
     all_to_all_single batch_isend_irecv broadcast gather irecv isend recv reduce reduce_scatter reduce_scatter_single

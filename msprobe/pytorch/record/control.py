@@ -12,13 +12,14 @@ from torch import nn
 
 from msprobe.capture.control import Control
 from msprobe.capture.early_steps import EarlySteps
-from msprobe.capture.environment import describe_environment
+from msprobe.capture.environment import SATURATES, describe_environment
 from msprobe.capture.session import Session
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.step import Rank, Step
 from msprobe.core.errors import UserError
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record.api_names import Api
+from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.loop_hooks import LoopHooks
 from msprobe.pytorch.record.recorder import Recorder, recorded
 from msprobe.pytorch.record.step_counter import StepCounter
@@ -93,6 +94,7 @@ class TorchControl(Control):
             "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
             "float32_matmul_precision": torch.get_float32_matmul_precision,
             **{name.removeprefix("backends."): partial(operator.attrgetter(name), torch) for name in _SWITCHES},
+            **({SATURATES: lambda: True} if backends.saturates() else {}),
             "default_dtype": lambda: str(torch.get_default_dtype()),
             "threads": torch.get_num_threads,
         }
@@ -114,8 +116,7 @@ class TorchControl(Control):
 
 def _device() -> str:
     """Name the accelerator that the script has started, or the CPU. Starting one would take memory and forbid forks."""
-    for kind in ("npu", torch._C._get_privateuse1_backend_name(), "cuda", "xpu"):
-        backend = getattr(torch, kind, None)
-        if backend and getattr(backend, "is_initialized", bool)():
+    for kind, backend in backends.accelerators().items():
+        if backends.is_started(backend):
             return f"{kind}: {backend.get_device_name()}"
     return f"cpu: {platform.machine()}"

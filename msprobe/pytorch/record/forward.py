@@ -65,6 +65,7 @@ class Forward(NamedTuple):
         """End the record. `writes` are those of the results that were arguments, and have been written."""
         observer, call, record, inputs = self
         step = observer.step
+        observer.summaries.forget(write.tensor for write in writes)
         if record and step.wants("output"):
             if not call.is_module:
                 record.trace = _result_trace(observer.sources, f"{record.name}.output.", writes)

@@ -13,6 +13,7 @@ import torch
 from msprobe.capture.selection import CallId
 from msprobe.capture.step import PendingRecord
 from msprobe.dump.model import Phase
+from msprobe.pytorch.record.main_gradients import parameter_ids
 from msprobe.pytorch.record.observer import Observer
 from msprobe.pytorch.record.tensors import is_batched, local_part
 
@@ -127,7 +128,10 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
 
 def watch_node(observer: Observer, call: CallId, node: Node, stack: tuple[str, ...] = ()) -> None:
     """Hook a call that is one node, whose gradients are the record as they stand."""
-    node.register_hook(_Backward(observer, call, 0, 0, stack).pass_node)
+    backward = _Backward(observer, call, 0, 0, stack)
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        backward.fused_parameters = parameter_ids(node)
+    node.register_hook(backward.pass_node)
 
 
 def _node_of(tensor: torch.Tensor) -> Node:
@@ -166,6 +170,7 @@ class _Backward:
         self.arrivals = 0
         self.departures: dict[int, int] = {}  # by slot, the shares that are still to come
         self.unlike_original: list[str] = []
+        self.fused_parameters: dict[int, int] = {}  # those whose gradients may be placeholders
         self._observer, self._call, self._stack = observer, call, stack
         self._sizes = {"input": arriving, "output": leaving}
         self._pass: int | None = None
@@ -175,6 +180,8 @@ class _Backward:
         self._sums: dict[int, torch.Tensor] = {}
 
     def pass_node(self, leaving: Gradients, arriving: Gradients) -> None:
+        if self.fused_parameters:
+            leaving = self._observer.main_gradients.of_node(self.fused_parameters, leaving)
         self._observer.run(self._record_at_once, arriving, leaving)
 
     def pass_through(self, port: Port, gradients: Gradients) -> None:

@@ -8,7 +8,12 @@ import torch
 
 from msprobe.capture.selection import CallId
 from msprobe.capture.step import Step
+from msprobe.pytorch.record.device import backends
+from msprobe.pytorch.record.main_gradients import MainGradients
 from msprobe.pytorch.record.sources import Sources
+from msprobe.pytorch.record.tensors import TensorDescriber
+
+CAPTURE_OMISSION = "the calls that were captured into a graph are not recorded"
 
 Result = TypeVar("Result")
 
@@ -23,7 +28,11 @@ class _Position(threading.local):
 class Observer:
     def __init__(self, step: Step, fail: Callable[[Exception], None]) -> None:
         self.step = step
-        self.sources = Sources()
+        assert isinstance(step.describer, TensorDescriber)
+        self.summaries = step.describer.on_device
+        self.sources = Sources(self.summaries.forget)
+        self.main_gradients = MainGradients(self)
+        self._accelerators = list(backends.accelerators().values())
         self.position = _Position()
         self.in_token_range = True
         self._fail = fail
@@ -35,10 +44,14 @@ class Observer:
         return self.step.is_on and self.in_token_range
 
     def run(self, work: Callable[..., Result], *args: Any) -> Result | None:
-        """Do the recorder's own work, unseen by other modes. Return None if recording is off, or the work raised."""
+        """Do the recorder's own work, unseen by other modes. Return None if it was not done, or raised."""
         if not (self.step.is_on and self.in_token_range):
             return None
         try:
+            # Captured kernels have not run, ours would become part of the graph, and a copy would spoil it.
+            if self._accelerators and any(map(backends.is_capturing, self._accelerators)):
+                self.step.omit(CAPTURE_OMISSION)
+                return None
             with torch._C.DisableTorchFunction():
                 if not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()):
                     return work(*args)

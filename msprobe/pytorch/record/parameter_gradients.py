@@ -50,6 +50,7 @@ class ParameterGradients:
             self._open, self._missing = (call, step.open(call, Phase.PARAMETER_GRADIENTS)), set(self._handles)
             self._observer.after_backward(self._close)
         if (record := self._open[1]) and step.wants("output"):
+            gradient = self._observer.main_gradients.of_parameter(self._parameters.get(name), gradient)
             record.data[name] = [step.describe(record, name, gradient)]
         self._missing.discard(name)
         if not self._missing:

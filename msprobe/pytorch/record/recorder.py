@@ -16,10 +16,14 @@ from msprobe.operators.risk import Risk
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.api_names import Api, Handling
+from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.function_mode import sees_assignments
 from msprobe.pytorch.record.modules import ModuleCalls
-from msprobe.pytorch.record.observer import Observer
+from msprobe.pytorch.record.observer import CAPTURE_OMISSION, Observer
+from msprobe.pytorch.record.outside_kernels import OutsideKernels
 from msprobe.pytorch.record.saved_values import SavedValues
+
+REPLAY_OMISSION = "the calls inside a replayed graph are not recorded; run without graphs, or use AclGraphDumper"
 
 
 class Recorder:
@@ -32,14 +36,22 @@ class Recorder:
         self._apis = ApiCalls(self._observer, risk, tuple(config.custom_op_namespaces)) if has_apis else None
         self._modules = ModuleCalls(self._observer, self._apis)
         self._replaced = Replacements()
+        self._outside_kernels = OutsideKernels(self._call_outside_kernel)
         self._is_in_module_dump = False
+        self._observer.summaries.sees_all_writes = lambda: has_apis and not step.has_omissions
 
     def attach(self, roots: list[tuple[str, nn.Module]], token_range: range | None) -> None:
+        self._observer.summaries.forget_all()
+        self._wrap_graphs()
+        if self._step.wants_backward:
+            measuring = self._observer.main_gradients.backward_wrapper
+            self._replaced.wrap(torch.autograd.function.BackwardCFunction, "apply", measuring)
         self._modules.attach([root for _, root in roots], token_range)
         for prefix, root in roots:
             self._include_model(prefix, root)
         if self._apis:
             self._apis.join()
+            self._outside_kernels.attach()
             if not sees_assignments():
                 self._wrap_assignments(self._apis)
             if dist.is_available():
@@ -51,6 +63,7 @@ class Recorder:
             self._apis.leave()
             self._observer.run(self._apis.collectives.close_unawaited)
         self._modules.detach()
+        self._outside_kernels.detach()
         self._replaced.restore_all()
 
     def save(self, value: object, name: str, with_gradients: bool) -> None:
@@ -89,8 +102,28 @@ class Recorder:
             self._observer.sources.name_weights(module, prefix)
 
     def _run_any_time(self, work: Callable[..., None], *args: Any) -> None:
+        if any(map(backends.is_capturing, backends.accelerators().values())):
+            self._step.omit(CAPTURE_OMISSION)
+            return
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._session.run_for_save(self._step, functools.partial(work, *args))
+
+    @compiled.never_compiled
+    def _call_outside_kernel(self, api: Api, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if compiled.is_tracing() or not self._apis:
+            return function(*args, **kwargs)
+        return self._apis.call_wrapped(api, function, (args, kwargs))
+
+    def _wrap_graphs(self) -> None:
+        for graph in backends.graph_classes():
+            self._replaced.wrap(graph, "replay", functools.partial(_preceded_by, self._note_replay))
+            if hasattr(graph, "capture_begin"):  # stop() may come during the capture, when nothing can be fetched
+                fetch = functools.partial(self._observer.run, self._step.describer.fetch)
+                self._replaced.wrap(graph, "capture_begin", functools.partial(_preceded_by, fetch))
+
+    def _note_replay(self) -> None:
+        if self._observer.is_on:
+            self._step.omit(REPLAY_OMISSION)
 
     def _wrap_assignments(self, apis: ApiCalls) -> None:
         def recorder() -> Recorder | None:
@@ -103,10 +136,21 @@ class Recorder:
     def _wrap_collectives(self, apis: ApiCalls) -> None:
         """Wrap what no mode sees: the end of an asynchronous call, and the collectives that do not dispatch."""
         self._replaced.wrap(dist.distributed_c10d.Work, "wait", apis.collectives.waiting_wrapper)
+        for name in [name for name in dir(dist.ProcessGroup) if name.endswith(("_coalesced", "_end_coalescing"))]:
+            self._replaced.wrap(dist.ProcessGroup, name, apis.collectives.coalescing_wrapper)
         for name in api_names.COLLECTIVES - {"isend", "irecv"}:  # `P2POp` knows these two by their identity
             function = getattr(dist, name, None)
             if function and "handle_torch_function" not in inspect.unwrap(function).__code__.co_names:
                 self._replaced.wrap(dist, name, functools.partial(recorded, api_names.collective(name), lambda: self))
+
+
+def _preceded_by(first: Callable[[], object], function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return function(*args, **kwargs)
+
+    return wrapper
 
 
 def recorded(api: Api, recorder: Callable[[], Recorder | None], function: Callable[..., Any]) -> Callable[..., Any]:

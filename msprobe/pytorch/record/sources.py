@@ -1,7 +1,7 @@
 """Where each tensor's values came from, followed by storage through views and in-place writes."""
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -26,7 +26,8 @@ class _Region:
 class Sources:
     """The sources of one step. Its caller switches torch function and dispatch modes off."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_unrecorded_write: Callable[[Iterable[torch.Tensor]], None]) -> None:
+        self._after_unrecorded_write = after_unrecorded_write
         # A weak reference keeps no tensor memory, yet no other storage can get the address while it exists.
         self._storages: dict[int, tuple[StorageWeakRef, list[_Region]]] = {}
         self._next_sweep = _FIRST_SWEEP
@@ -87,6 +88,7 @@ class Sources:
         """End the sources of tensors that a call without a record has written."""
         for tensor in tensors:
             self.write(tensor, None)
+            self._after_unrecorded_write([tensor])
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Keep the source of a tensor whose shape has changed in place, which PyTorch counts as a write."""

@@ -1,6 +1,8 @@
 """The JSON for one tensor, and the copy of it that goes into a file."""
 
+import contextlib
 import ctypes
+import logging
 import re
 from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache, partial
@@ -15,10 +17,15 @@ from msprobe.capture.values import apply_slices, checksum, fill_in
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics import sketch
 from msprobe.dump.write.journal import Encoded, encode_ahead
-from msprobe.pytorch.record import tensor_statistics
+from msprobe.pytorch.record import host_statistics
+from msprobe.pytorch.record.device.copies import copy_to_host
+from msprobe.pytorch.record.device.summaries import DeviceSummaries
+
+log = logging.getLogger("msprobe")
 
 _MAX_KNOWN = 20_000  # about 40 MB
 _MAX_DENSIFIED = 1 << 26  # elements of a sparse tensor, zeros included
+_MAX_COPY_ON_DEVICE = 32 << 20  # bytes
 _dtype_name = cache(str)  # PyTorch builds the text anew each time
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NARROW_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16})
@@ -37,56 +44,47 @@ class TensorDescriber:
         self.slices: Sequence[Slice] = ()
         self._summary_mode, self._defers_saving = summary_mode, defers_saving
         self._known: dict[Hashable, Encoded] = {}
-        self._waiting: list[tuple[dict[str, Any], torch.dtype, tensor_statistics.Pending]] = []
+        self.on_device = DeviceSummaries()
 
     def tensor(self, tensor: torch.Tensor, row: str, keep: KeepTensor | None) -> dict[str, Any] | Encoded:
-        if (
-            keep is None
-            and self._summary_mode == "statistics"
-            and not self.slices
-            and (plain := self._describe_plain(tensor))
-        ):
+        needs_copy = keep is not None or self._summary_mode != "statistics"
+        if not needs_copy and not self.slices and (plain := self._describe_plain(tensor)):
             return plain
-        dense = _dense(tensor)
-        if dense is None:
-            shape = [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
-            return _blank_leaf(tensor, shape)
-        if self.slices:
-            dense = apply_slices(dense.detach(), self.slices)
+        try:
+            dense = readable(tensor)
+            if dense is not None:
+                return self._describe_dense(tensor, apply_slices(dense.detach(), self.slices), row, keep, needs_copy)
+        except RuntimeError:  # the device refuses even to copy it, which is no reason to lose the other tensors
+            log.debug("cannot read %s", row, exc_info=True)
+        return blank_leaf(
+            tensor, [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
+        )
 
-        if keep is not None or self._summary_mode != "statistics":
-            device = dense.device if self._defers_saving else "cpu"
-            dense = torch.empty(dense.shape, dtype=dense.dtype, device=device).copy_(dense.detach())
-        elif not dense.is_contiguous() or dense.is_neg():
-            dense = dense.detach().resolve_neg().contiguous()
-        # As pairs of reals, so that the sketch sees the phase.
-        reals = torch.view_as_real(dense.detach().resolve_conj()) if dense.is_complex() else dense
-        scan = tensor_statistics.scan_on_host(reals) if reals.numel() else None
+    def is_waiting(self) -> bool:
+        return self.on_device.transfers.is_waiting()
 
-        leaf = _blank_leaf(tensor, dense.shape)
-        if scan and (statistics := tensor_statistics.statistics_of_scan(scan, reals)):
-            _fill(leaf, reals.dtype, statistics)
-        elif reals.numel():
-            self._waiting.append((leaf, reals.dtype, tensor_statistics.statistics_on_device(reals)))
-            if reals.is_cpu:
-                self.fetch()
+    def fetch(self) -> None:
+        if self.is_waiting():
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self.on_device.transfers.send_all()
+
+    def _describe_dense(
+        self, tensor: torch.Tensor, dense: torch.Tensor, row: str, keep: KeepTensor | None, needs_copy: bool
+    ) -> dict[str, Any]:
+        leaf = blank_leaf(tensor, dense.shape)
+        if needs_copy and not self._defers_saving:
+            dense = copy_to_host(dense)
+        if dense.numel() and dense.is_cpu:
+            fill_leaf(
+                leaf, dense.dtype, host_statistics.statistics_on_host(dense.resolve_neg().resolve_conj().contiguous())
+            )
+        elif dense.numel():
+            self.on_device.summarize(dense, partial(fill_leaf, leaf, dense.dtype))
         if self._summary_mode != "statistics":
             leaf["md5"] = checksum(self._summary_mode, _bytes_of(dense))
         if keep:
-            keep(leaf, row, partial(_snapshot, dense))
+            keep(leaf, row, partial(_snapshot, _copy_nearby(dense) if self._defers_saving else dense))
         return leaf
-
-    def is_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    def fetch(self) -> None:
-        if not self._waiting:
-            return
-        waiting, self._waiting = self._waiting, []
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            fetched = list(tensor_statistics.fetch([pending for _, _, pending in waiting]))
-        for (leaf, dtype, _), statistics in zip(waiting, fetched, strict=True):
-            _fill(leaf, dtype, statistics)
 
     def _describe_plain(self, tensor: torch.Tensor) -> Encoded | None:
         """Describe an ordinary tensor in host memory, and return None for any other."""
@@ -96,7 +94,7 @@ class TensorDescriber:
             if _functorch.is_functorch_wrapped_tensor(tensor) or not tensor.untyped_storage().nbytes():
                 return None
             dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-            scan = tensor_statistics.scan_on_host(dense)
+            scan = host_statistics.scan_on_host(dense)
         except (RuntimeError, ValueError):  # it has no storage, or no elements
             return None
         if scan is None:
@@ -106,11 +104,11 @@ class TensorDescriber:
         kind = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
         if known := self._known.get((scan, kind)):
             return known
-        if tensor.dtype in _NARROW_FLOATS and (numbers := tensor_statistics.common_case_json(scan, tensor.numel())):
+        if tensor.dtype in _NARROW_FLOATS and (numbers := host_statistics.common_case_json(scan, tensor.numel())):
             encoded = Encoded(f"{_leaf_prefix(*kind)},{numbers}}}")
-        elif statistics := tensor_statistics.statistics_of_scan(scan, dense):
-            leaf = _blank_leaf(tensor, kind[0])
-            _fill(leaf, tensor.dtype, statistics)
+        elif statistics := host_statistics.statistics_of_scan(scan, dense):
+            leaf = blank_leaf(tensor, kind[0])
+            fill_leaf(leaf, tensor.dtype, statistics)
             encoded = encode_ahead(leaf)
         else:
             return None
@@ -127,7 +125,7 @@ def _leaf_prefix(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool
     return encode_ahead(leaf)[:-1]
 
 
-def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
+def blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
     kind = "torch.Tensor" if local_part(tensor) is tensor else "torch.distributed.tensor.DTensor"
     return {
         "type": kind,
@@ -141,12 +139,12 @@ def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
     }
 
 
-def _fill(leaf: dict[str, Any], dtype: torch.dtype, statistics: sketch.TensorStatistics) -> None:
-    element = float if dtype.is_floating_point else bool if dtype is torch.bool else int
-    # A complex tensor was read as pairs of reals, and a quantized one as floats.
-    if leaf["dtype"] != _dtype_name(dtype):
+def fill_leaf(leaf: dict[str, Any], dtype: torch.dtype, statistics: sketch.TensorStatistics) -> None:
+    """Add the statistics of values of this dtype, which for a quantized tensor is not the leaf's."""
+    element = float if dtype.is_floating_point or dtype.is_complex else bool if dtype is torch.bool else int
+    if dtype.is_complex or leaf["dtype"] != _dtype_name(dtype):
         statistics = statistics._replace(sample=None)
-    fill_in(leaf, statistics, element, is_wide=dtype is torch.float64)
+    fill_in(leaf, statistics, element, is_wide=dtype in (torch.float64, torch.complex128))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -162,15 +160,15 @@ def is_batched(tensor: torch.Tensor) -> bool:
     )
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
+def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return an ordinary tensor with the same values, or None if there are none to be read."""
     if is_batched(tensor):
         return None
     if type(tensor) not in _PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
-            return _dense(local_part(tensor))
+            return readable(local_part(tensor))
         if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
-            return None if not getattr(tensor, "completed", False) else _dense(tensor.elem)  # type: ignore[attr-defined]
+            return None if not getattr(tensor, "completed", False) else readable(tensor.elem)  # type: ignore[attr-defined]
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         if torch.nn.parameter.is_lazy(tensor):
@@ -188,6 +186,14 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor if not tensor.numel() or (tensor.untyped_storage().nbytes() and tensor.data_ptr()) else None
     except (RuntimeError, NotImplementedError):  # it has no storage
         return None
+
+
+def _copy_nearby(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a contiguous copy on the tensor's device, or on the host if that would take much memory or is refused."""
+    if tensor.numel() * tensor.element_size() <= _MAX_COPY_ON_DEVICE:
+        with contextlib.suppress(RuntimeError):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return copy_to_host(tensor)
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:

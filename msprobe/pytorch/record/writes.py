@@ -29,6 +29,7 @@ _RUNNING_STATISTICS = {
 # A schema says that an argument is written, and not whether it is also read. Kernels' authors say that by its name.
 _ONLY_FILLED = words("out output result")
 _READS_ITS_OUT = words("npu_apply_adam npu_apply_adam_w npu_bert_apply_adam")
+_ADDS_INTO_GRAD = {"npu_matmul_add_fp32": 2, "npu_groupmatmul_add_fp32": 3}  # at these positions; they have no schema
 
 
 class Write(NamedTuple):
@@ -48,6 +49,8 @@ _NO_EFFECTS = Effects()
 
 
 def effects_of(api: Api, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Effects:
+    if api.prefix == "MindSpeed" and api.name in _ADDS_INTO_GRAD:
+        return Effects(_writes([*args[_ADDS_INTO_GRAD[api.name] :][:1], kwargs.get("grad")]))
     if api.is_custom:
         return _by_schema(api, function, args, kwargs)
     if kwargs.get("out") is not None:

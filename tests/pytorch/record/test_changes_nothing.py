@@ -15,6 +15,8 @@ from recordings import Recording
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from msprobe.dump.model import OPTIMIZER_OMISSION
+
 MODELS = {
     "transformer": Transformer,
     "resnet": ResNet,
@@ -43,7 +45,7 @@ def train(build, debugger=None, autocast=False):
             debugger.step()
         assert type(outcome) is Outcome
         left += [*outcome, *(p.grad for p in model.parameters()), *model.state_dict().values(), torch.get_rng_state()]
-    tensors = [(type(t), t.dtype, t.stride(), t.detach().double().numpy().tobytes()) for t in left]
+    tensors = [(type(t), t.dtype, t.stride(), t.detach().cpu().double().numpy().tobytes()) for t in left]
     return tensors, random.random(), np.random.random()
 
 
@@ -54,7 +56,8 @@ def test_training_is_bit_identical_at_every_level(configure, tmp_path, model, le
     assert train(MODELS[model], configure(level=level)) == train(MODELS[model])
     recording = Recording(tmp_path / "dump", step=1)
     assert any("backward" in name or "_grad" in name for name in recording.names)
-    assert {"incomplete", "omitted"}.isdisjoint(recording.header)
+    assert "incomplete" not in recording.header
+    assert recording.header.get("omitted", []) in ([], [] if torch.empty(0).is_cpu else [OPTIMIZER_OMISSION])
 
 
 @pytest.mark.slow
@@ -69,6 +72,7 @@ def test_training_is_bit_identical_under_every_task_with_autocast_and_all_apis(c
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+@pytest.mark.host_only("a default device is a mode, which turns the fused path off")
 def test_the_fused_inference_path_stays_on_and_is_one_call(record, level):
     model = Stock().eval()
     with torch.inference_mode():
@@ -81,6 +85,7 @@ def test_the_fused_inference_path_stays_on_and_is_one_call(record, level):
     assert "incomplete" not in recording.header
 
 
+@pytest.mark.host_only("the stand-in cannot copy a storage")
 def test_nothing_is_patched_and_nothing_stays_behind(configure):
     def state():
         hooks = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
@@ -135,6 +140,7 @@ def test_a_dispatch_mode_sees_the_same_operators(record):
     assert record(work, model, task="tensor").result == work()
 
 
+@pytest.mark.host_only("a default device is one more mode")
 def test_other_modes_may_begin_and_end_across_the_recording(configure, tmp_path):
     debugger = configure(level="L1", common={"risk_level": "FOCUS"})
     with torch.overrides.BaseTorchFunctionMode():

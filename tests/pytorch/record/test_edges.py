@@ -50,7 +50,10 @@ def rows_of(recording):
 @pytest.mark.parametrize(
     ("work", "operators"),
     [
-        (lambda: (X.view(6), X.T, X.t(), X[0], X[:, None], X.reshape(6), X.float(), X.to("cpu"), X.contiguous()), ""),
+        (
+            lambda: (X.view(6), X.T, X.t(), X[0], X[:, None], X.reshape(6), X.float(), X.to(X.device), X.contiguous()),
+            "",
+        ),
         (lambda: (X.split(1), X.expand(2, 2, 3), torch.empty(2), torch.tensor([1, 2]), X.type(), X.size()), ""),
         (lambda: (X.half(), X.to(torch.int8), X.clone()), "Tensor.half Tensor.to Tensor.clone"),
         (lambda: (X.T.contiguous(), X.T.reshape(6), X[INDEX]), "Tensor.contiguous Tensor.reshape Tensor.__getitem__"),
@@ -144,7 +147,7 @@ def test_no_memory_is_kept_and_no_address_is_mistaken(record):
         for _ in range(20):
             memory = StorageWeakRef(X.sin().untyped_storage())
             assert memory.expired()
-            torch.from_numpy(X.numpy().copy()).cos()
+            torch.from_numpy(X.cpu().numpy().copy()).cos()
 
     rows = rows_of(record(work))
 
@@ -167,6 +170,7 @@ def test_the_arguments_that_a_custom_operator_writes_are_its_outputs(record):
     assert [value.content.max for value in undeclared.values] == [10, 20, 20]
 
 
+@pytest.mark.host_only("it writes through NumPy")
 def test_a_registered_function_fills_the_empty_tensor_that_it_is_given(configure, tmp_path):
     library = types.SimpleNamespace(fill=lambda out: out.numpy().fill(3))
     with configure(level="L1") as debugger:
@@ -177,6 +181,7 @@ def test_a_registered_function_fills_the_empty_tensor_that_it_is_given(configure
     assert (given.source, made.source, made.content.min) == ("uninitialized", made.name, 3)
 
 
+@pytest.mark.host_only("it writes through NumPy")
 def test_leftovers_are_no_overflow_and_hide_none(record):
     def work():
         first, second = torch.empty(2, 3), torch.empty(2, 3)

@@ -139,7 +139,7 @@ def test_a_view_is_recorded_as_its_contiguous_copy(record, view):
         leaves = [call["input_args"][0] | {"data_name": None, "source": None} for call in recording.data.values()]
         assert leaves[0] == leaves[1]
     assert torch.equal(recording.tensor("Tensor.abs.0.forward.input.0"), copy)
-    assert leaves[0]["md5"] == f"{zlib.crc32(copy.view(torch.uint8).numpy()):08x}"
+    assert leaves[0]["md5"] == f"{zlib.crc32(copy.cpu().view(torch.uint8).numpy()):08x}"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int32])
@@ -154,6 +154,7 @@ def test_both_tasks_describe_a_tensor_alike(record, dtype):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("task", ["statistics", pytest.param("tensor", marks=since("2.3"))])  # to save float8
+@pytest.mark.host_only("few devices have quantized and sparse tensors")
 def test_unusual_tensors_do_not_end_the_recording(record, task):
     def work():
         freed = torch.ones(4)
@@ -310,6 +311,7 @@ def test_save_needs_no_start_and_records_gradients(configure, tmp_path):
     assert torch.equal(recording.tensor("batch_grad.0.debug.x"), x.grad)
 
 
+@pytest.mark.host_only("it writes through NumPy")
 def test_a_change_that_leaves_the_version_counter_alone_is_seen(record):
     x = torch.zeros(3)
     data = record(lambda: (x.abs(), x.numpy().fill(2), x.abs())).data

@@ -100,6 +100,7 @@ def test_a_second_run_leaves_the_first_and_a_comparison_points_at_it(record, tmp
     assert ran.summary["verdict"] == "error" and "run2 holds a later recording" in ran.stdout
 
 
+@pytest.mark.host_only("a forked worker cannot use a device")
 def test_forked_workers_write_nothing(record):
     class Squares(torch.utils.data.Dataset):
         def __len__(self):

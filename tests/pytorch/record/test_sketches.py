@@ -12,21 +12,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.kernel import KERNEL
 from msprobe.core.statistics.numpy_sketch import statistics_of_array
-from msprobe.pytorch.record import tensor_statistics
+from msprobe.pytorch.record import host_statistics
+from msprobe.pytorch.record.device import reduction
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int8, torch.bool]
 
 
 def by_operators(tensor):
-    return next(tensor_statistics.fetch([tensor_statistics.statistics_on_device(tensor)]))
+    return reduction.read_sums(reduction.launch_sums(tensor), tensor.numel())
 
 
 def in_c(tensor):
-    return tensor_statistics.statistics_of_scan(tensor_statistics.scan_on_host(tensor), tensor)
+    return host_statistics.statistics_of_scan(host_statistics.scan_on_host(tensor), tensor)
 
 
 def in_numpy(tensor):
-    return statistics_of_array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(), None)
+    return statistics_of_array((tensor.float() if tensor.dtype is torch.bfloat16 else tensor).flatten().numpy(), None)
 
 
 WAYS = [by_operators, in_numpy, *([in_c] if KERNEL == "C" else [])]
@@ -46,8 +47,10 @@ def by_definition(tensor, is_kept=lambda values: np.isfinite(values) & (values >
     return np.bincount(index % 31, np.where(is_kept(values), values, 0) * signs)
 
 
-@pytest.mark.parametrize("profile", WAYS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("profile", "dtype"),
+    [(way, dtype) for way in WAYS for dtype in DTYPES if way is not by_operators or reduction.can_reduce(dtype)],
+)
 @pytest.mark.parametrize("count", [1, 30, 32, 249, sketch.PERIOD, 3 * sketch.PERIOD + 5])
 def test_each_way_gives_the_defined_sketch_and_statistics(profile, dtype, count):
     tensor = (torch.randn(count, generator=torch.Generator().manual_seed(count)) * 20).to(dtype)
@@ -60,7 +63,7 @@ def test_each_way_gives_the_defined_sketch_and_statistics(profile, dtype, count)
         assert (found.mean, found.norm) == pytest.approx((wide.mean().item(), wide.norm().item()), rel=1e-5, abs=1e-5)
 
 
-@pytest.mark.parametrize("profile", WAYS)
+@pytest.mark.parametrize("profile", WAYS[1:])
 @pytest.mark.parametrize("dtype", DTYPES[:4])
 def test_nan_infinities_and_masks_are_counted_and_left_out(profile, dtype):
     odd = [math.nan] * 5000 + [math.inf] * 2 + [-math.inf] * 3 + [torch.finfo(dtype).min, -1e4]
@@ -81,20 +84,22 @@ def test_the_signs_never_change():
     )
 
 
+@pytest.mark.parametrize("odd", [math.nan, math.inf, -math.inf, -1e4, 1e20])
+def test_operators_give_no_statistics_that_would_be_wrong(odd):
+    assert by_operators(torch.tensor([1.0, odd, 2.0])) is None
+    assert by_operators(torch.tensor([1e-25, -1e-25])) is None
+
+
 @pytest.mark.slow
-def test_a_tensor_larger_than_a_chunk():
-    tensor = torch.ones(tensor_statistics._CHUNK + 1000, dtype=torch.bfloat16)
+def test_operators_follow_the_signs_and_weights_past_their_period():
+    tensor = torch.ones(sketch.PERIOD * (sketch.ROWS + 90) + 1000, dtype=torch.int8)
 
     found, expected = by_operators(tensor), WAYS[-1](tensor)
     assert [*found.buckets, *found.weighted] == [*expected.buckets, *expected.weighted]
 
 
-def test_nothing_is_read_from_the_device_before_the_fetch():
-    pending = tensor_statistics.statistics_on_device(
-        torch.empty(100_000, device="meta")
-    )  # any read of a meta tensor raises
-
-    assert [row.device.type for row in pending.rows] == ["meta"]
+def test_nothing_is_read_from_the_device_while_sums_are_launched():
+    assert reduction.launch_sums(torch.empty(100_000, device="meta")).is_meta  # any read of a meta tensor raises
 
 
 @pytest.mark.slow
@@ -110,9 +115,7 @@ def test_the_distance_of_sketches_estimates_that_of_tensors(error):
             "one column": bench * (torch.arange(128) != seed),
             "swap": bench.flip(0),
         }[error]
-        ratios.append(
-            math.dist(by_operators(target).buckets, by_operators(bench).buckets) / (target - bench).norm().item()
-        )
+        ratios.append(math.dist(in_numpy(target).buckets, in_numpy(bench).buckets) / (target - bench).norm().item())
 
     assert stats.mean(ratios) == pytest.approx(1, abs=0.2) and stats.stdev(ratios) < 0.25
 
@@ -132,15 +135,15 @@ class Rounding(TorchDispatchMode):
         return self.fault(result) if self.fault and self.countdown == -1 else result
 
 
-@pytest.fixture(params=["in C", "by operators"])
+@pytest.fixture(params=["in C", "in NumPy"])
 def sides(request, record, monkeypatch):
     def record_both(build, device, **settings):
         roots = []
         for name, mode in (("bench", torch.device("cpu")), ("target", device)):
             torch.manual_seed(0)
             model = build()
-            if name == "target" and request.param == "by operators":  # as an accelerator's would be
-                monkeypatch.setattr(tensor_statistics, "_CODES", {})
+            if name == "target" and request.param == "in NumPy":  # as without a compiler
+                monkeypatch.setattr(host_statistics, "_CODES", {})
 
             def work(model=model, mode=mode):
                 with mode:

@@ -27,7 +27,9 @@ def stale_view():
         pytest.param(lambda model: torch.jit.script(model)(X), marks=NEEDS_JIT),
         pytest.param(lambda model: torch.jit.trace(model, X)(X), marks=NEEDS_JIT),
         lambda model: torch.autograd.functional.jacobian(model, X[None], vectorize=True),
-        lambda model: torch.func.jacfwd(model)(X),
+        pytest.param(
+            lambda model: torch.func.jacfwd(model)(X), marks=pytest.mark.host_only("the stand-in fails in it")
+        ),
         lambda model: torch.func.functionalize(model)(X),
         lambda model: stale_view(),
     ],
@@ -42,6 +44,7 @@ def test_it_runs_as_ever_and_does_not_end_the_recording(record, work, task):
 
 
 @pytest.mark.parametrize("options", [{"foreach": True}, pytest.param({"fused": True}, marks=since("2.4")), {}])
+@pytest.mark.host_only("an accelerator's optimizers have other defaults")
 def test_an_optimizer_step_is_recorded_or_said_to_be_missing(record, options):
     weight = nn.Parameter(X.clone())
     weight.grad = X.clone()
@@ -51,6 +54,7 @@ def test_an_optimizer_step_is_recorded_or_said_to_be_missing(record, options):
     assert ("Tensor.addcdiv_.0.forward" in recording.names) != bool(options)
 
 
+@pytest.mark.host_only("few devices have sparse tensors")
 def test_a_huge_sparse_tensor_is_not_made_dense(record):
     sparse = torch.sparse_coo_tensor([[0], [1]], [2.0], (10**6, 10**6), check_invariants=True)
     (leaf, _) = record(lambda: sparse @ torch.ones(10**6, 1)).data["Tensor.__matmul__.0.forward"]["input_args"]

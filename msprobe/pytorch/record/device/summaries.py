@@ -1,0 +1,109 @@
+"""Choosing how a device tensor is summarised. The ways give the same numbers, up to the rounding of their sums."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from msprobe.core.statistics.sample import SIZE
+from msprobe.core.statistics.sketch import TensorStatistics
+from msprobe.pytorch.record.device import backends, fused, reduction
+from msprobe.pytorch.record.device.copies import copy_to_host
+from msprobe.pytorch.record.device.transfers import Transfers
+from msprobe.pytorch.record.host_statistics import statistics_on_host
+
+log = logging.getLogger("msprobe")
+
+SMALL = 1 << 17  # elements. The host scans so many in about the time that it takes to launch a reduction
+_MAX_STORAGES = 8192
+
+
+class _Known(NamedTuple):
+    version: int
+    probe: bytes  # 64 of its elements
+    statistics: TensorStatistics
+
+
+class DeviceSummaries:
+    """Its caller switches torch function and dispatch modes off."""
+
+    def __init__(self) -> None:
+        self.sees_all_writes: Callable[[], bool] = lambda: False  # only then may a summary be used again
+        self.transfers = Transfers()
+        # A weak reference keeps no tensor memory, yet no other storage can get the address while it exists.
+        self._known: dict[int, tuple[StorageWeakRef, dict[Hashable, _Known]]] = {}
+
+    def summarize(self, tensor: torch.Tensor, deliver: Callable[[TensorStatistics], None]) -> None:
+        """Give `deliver` the statistics, now or from `transfers`. Raises `RuntimeError` if it cannot be read at all."""
+        tensor = tensor.detach()
+        try:
+            if not backends.has_private_format(tensor):
+                self._summarize_on_device(tensor, deliver)
+                return
+        except RuntimeError:  # a kernel refuses the dtype, or the device has no memory to spare
+            log.debug("a tensor is summarised on the host", exc_info=True)
+        deliver(statistics_on_host(copy_to_host(tensor)))
+
+    def forget(self, written: Iterable[torch.Tensor]) -> None:
+        """Drop the summaries of all tensors that share memory with these."""
+        for tensor in written if self._known else ():
+            local = getattr(tensor, "_local_tensor", tensor)
+            if torch._C._has_storage(local):
+                self._known.pop(local.untyped_storage()._cdata, None)
+
+    def forget_all(self) -> None:
+        self._known.clear()
+
+    def _summarize_on_device(self, tensor: torch.Tensor, deliver: Callable[[TensorStatistics], None]) -> None:
+        device = tensor.device
+        if tensor.numel() <= SMALL:
+            self.transfers.add(
+                device,
+                tensor.dtype,
+                tensor.shape,
+                lambda slot: slot.copy_(tensor),
+                lambda host: deliver(statistics_on_host(host)),
+            )
+        elif fused.can_summarize(tensor):
+            elements, dtype = tensor.numel(), tensor.dtype  # the receiver must not keep the tensor alive
+            self.transfers.add(
+                device,
+                torch.float64,
+                (fused.RESULT_SIZE,),
+                lambda slot: fused.launch(tensor, slot),
+                lambda host: deliver(fused.read(host, elements, dtype)),
+            )
+        elif tensor.is_complex() or tensor.is_neg():
+            deliver(statistics_on_host(copy_to_host(tensor)))
+        else:
+            deliver(self._reuse_or_reduce(tensor))
+
+    def _reuse_or_reduce(self, tensor: torch.Tensor) -> TensorStatistics:
+        """Summarise a large tensor, unless it is unchanged since its last summary. Most are read several times."""
+        offsets = reduction.sample_offsets(tensor, tensor.shape, (tensor.numel(),))
+        gathered = reduction.launch_gather(tensor, offsets).cpu().numpy()
+        # A kernel outside PyTorch writes without a trace. If it writes most of the tensor, the probe shows that.
+        sample, probe = gathered[:SIZE].tobytes(), gathered[SIZE:].tobytes()
+        version = 0 if tensor.is_inference() else tensor._version
+        order = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
+        views, key = self._views_of(tensor), (tensor.storage_offset(), tensor.dtype, order)
+        known = views.get(key)
+        if not (known and known[:2] == (version, probe) and self.sees_all_writes()):
+            known = views[key] = _Known(version, probe, _reduce(tensor))
+        return known.statistics._replace(sample=sample)
+
+    def _views_of(self, tensor: torch.Tensor) -> dict[Hashable, _Known]:
+        storage = tensor.untyped_storage()
+        if len(self._known) >= _MAX_STORAGES:
+            self._known.clear()
+        return self._known.setdefault(storage._cdata, (StorageWeakRef(storage), {}))[1]  # type: ignore[no-untyped-call]
+
+
+def _reduce(tensor: torch.Tensor) -> TensorStatistics:
+    if reduction.can_reduce(tensor.dtype):
+        statistics = reduction.read_sums(reduction.launch_sums(tensor).cpu(), tensor.numel())
+        if statistics:
+            return statistics
+    return statistics_on_host(copy_to_host(tensor))

@@ -1,0 +1,1 @@
+"""Recording modules inside captured graphs, for `AclGraphDumper`."""

@@ -1,0 +1,99 @@
+"""The gradients that a fused backward adds straight into `parameter.main_grad`, as Megatron's linear layers do.
+
+Autograd then carries a placeholder of unwritten memory, or nothing. The gradient is what `main_grad` has gained.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from msprobe.pytorch.record.observer import Observer
+
+Gradient = torch.Tensor | None
+
+
+class MainGradients:
+    def __init__(self, observer: "Observer") -> None:
+        self._observer = observer
+        # By the id of each parameter, until its gradient has been accumulated:
+        self._latest: dict[int, torch.Tensor] = {}  # what the latest backward function has added
+        self._totals: dict[int, torch.Tensor] = {}  # what all have, for a weight that is used several times
+
+    def backward_wrapper(self, apply: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the method by which autograd runs the backward of every `torch.autograd.Function`."""
+
+        @wraps(apply)
+        def apply_and_measure(node: Any, *gradients: Any) -> Any:
+            parameters = _parameters_with_main_grad(node)
+            before = parameters and self._observer.run(_copy_main_grads, parameters)
+            returned = apply(node, *gradients)
+            if before:
+                self._observer.run(self._measure, node, parameters, before, returned)
+            return returned
+
+        return apply_and_measure
+
+    def of_node(self, node_parameters: dict[int, int], leaving: Sequence[Gradient]) -> list[Gradient]:
+        """Return a backward function's results, with true gradients for placeholders. See `parameter_ids`."""
+        return [self._latest.get(node_parameters.get(index, 0), given) for index, given in enumerate(leaving)]
+
+    def of_parameter(self, parameter: torch.Tensor | None, arrived: Gradient) -> Gradient:
+        """Return the gradient that this backward pass gives a parameter, where autograd has delivered `arrived`."""
+        added = self._totals.get(id(parameter))
+        if added is None:
+            return arrived
+        # A tied weight has zeros for a placeholder, so that autograd's sum is the share of its other uses.
+        is_share = getattr(parameter, "zero_out_wgrad", False) or not _is_flagged(parameter)
+        return added + arrived if is_share and arrived is not None else added
+
+    def _measure(
+        self, node: Any, parameters: dict[int, torch.Tensor], before: dict[int, torch.Tensor], returned: Any
+    ) -> None:
+        for index, parameter in parameters.items():
+            key = id(parameter)
+            self._latest.pop(key, None)
+            if not (_is_flagged(parameter) or _gives_no_gradient(parameter, returned)):
+                continue
+            added = torch.sub(parameter.main_grad.detach(), before[index], out=before[index])  # type: ignore[attr-defined]
+            self._latest[key] = added = added.view(parameter.shape)
+            if key in self._totals:
+                self._totals[key] = self._totals[key] + added
+            else:
+                self._totals[key] = added
+                self._release_after_accumulation(key, node.next_functions[index][0])
+
+    def _release_after_accumulation(self, key: int, accumulator: Any) -> None:
+        def release(*_: Any) -> None:
+            self._latest.pop(key, None)
+            self._totals.pop(key, None)
+            handle.remove()
+
+        handle = accumulator.register_prehook(release)  # it runs after the hooks on the parameter itself
+        self._observer.after_backward(release)  # `autograd.grad` runs no accumulator
+
+
+def parameter_ids(node: Any) -> dict[int, int]:
+    """Return the ids of a node's parameters that have a `main_grad`, by their place among its gradients."""
+    return {index: id(parameter) for index, parameter in _parameters_with_main_grad(node).items()}
+
+
+def _parameters_with_main_grad(node: Any) -> dict[int, torch.Tensor]:
+    leaves = ((index, getattr(target, "variable", None)) for index, (target, _) in enumerate(node.next_functions))
+    return {index: leaf for index, leaf in leaves if leaf is not None and getattr(leaf, "main_grad", None) is not None}
+
+
+def _copy_main_grads(parameters: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    return {index: parameter.main_grad.detach().clone() for index, parameter in parameters.items()}  # type: ignore[attr-defined]
+
+
+def _is_flagged(parameter: torch.Tensor | None) -> bool:
+    return bool(getattr(parameter, "grad_added_to_main_grad", False))
+
+
+def _gives_no_gradient(parameter: torch.Tensor, returned: Any) -> bool:
+    """Say whether a backward function has returned nothing of the parameter's shape."""
+    gradients = returned if isinstance(returned, tuple | list) else [returned]
+    return not any(isinstance(gradient, torch.Tensor) and gradient.shape == parameter.shape for gradient in gradients)
