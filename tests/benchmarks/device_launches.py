@@ -41,7 +41,7 @@ def measure(width):
         debugger and debugger.start(model)
         work()
         debugger and (debugger.stop(), debugger.step())
-        copies = device.launches.pop("to_host", 0)
+        copies = device.launches.pop("to_host", 0) + device.launches.pop("_local_scalar_dense", 0)
         return device.launches.total(), copies, device.memory.peak - before
 
     bare_kernels, bare_copies, _ = cost(train)
