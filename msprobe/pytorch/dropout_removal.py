@@ -20,8 +20,6 @@ _FUSED_NAMESPACES = ("npu", "mindspeed")
 # Their functions call compiled extensions, which have no schema.
 _MINDSPEED_MODULES = ("mindspeed.ops.fusion_attention_v2", "mindspeed.ops.dropout_add_layer_norm")
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 class _Rate(NamedTuple):
     keyword: str
@@ -77,27 +75,16 @@ class DropoutRemoval:
                     self._replaced.wrap(module, name, lambda function: wrappers[id(function)])
 
     def _wrapper(self, rates: Sequence[_Rate], function: Callable[..., Any]) -> Callable[..., Any]:
-        def without_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        @functools.wraps(function)
+        def keep_all(*args: Any, **kwargs: Any) -> Any:
             for keyword, position, off, is_on_by_default in rates if self._is_on else ():
                 if position is not None and position < len(args):
                     args = (*args[:position], off, *args[position + 1 :])
                 elif is_on_by_default or keyword in kwargs:
-                    kwargs = {**kwargs, keyword: off}
-            return args, kwargs
-
-        @functools.wraps(function)
-        def keep_all(*args: Any, **kwargs: Any) -> Any:
-            args, kwargs = without_dropout(args, kwargs)
+                    kwargs[keyword] = off
             return function(*args, **kwargs)
 
-        vars(keep_all)["without_dropout"] = without_dropout
         return keep_all
-
-
-def really_given(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """Return the arguments that a call of `function` passes on, for a recorder that wraps it from outside."""
-    change = getattr(function, "without_dropout", None)
-    return change(args, kwargs) if change else (args, kwargs)
 
 
 class _SameHash:

@@ -81,3 +81,5 @@ def test_rm_dropout_reaches_fused_operators_however_they_are_called(tmp_path):
     first, second, third = (recording.data[f"NPU.npu_fusion_attention.{n}.forward"] for n in range(3))
     rates = first["input_kwargs"]["keep_prob"], second["input_args"][9], third["input_kwargs"]["keep_prob"]
     assert [rate["value"] for rate in rates] == [1, 1, 1]
+    of_mindspeed = recording.data["MindSpeed.npu_fusion_attention.0.forward"]["input_kwargs"]["keep_prob"]
+    assert of_mindspeed["value"] == 1
