@@ -80,6 +80,7 @@ class Step:
         header = {**header, "dump_data_dir": str(tensor_folder) if sink.saves_tensors else None}
         file_name = "debug.json" if config.level == "debug" else "dump.json"
         self._journal = Journal(folder / file_name, header, writes_stack_and_construct)
+        self.module_spans = self._journal.module_spans
         self._files = TensorFiles(tensor_folder)
         self._lock = threading.RLock()  # backward runs in a thread for each device
         self._numbers: Counter[str] = Counter()

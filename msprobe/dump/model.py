@@ -136,6 +136,13 @@ class BareValue(Value):
     remark: str = ""  # why it has no partner, if its reader knows
 
 
+class InnerCalls(NamedTuple):
+    """The calls inside a module that is compared as a whole, because the other side has compiled it."""
+
+    count: int  # type: ignore[assignment]
+    coarsest: Dtype | None  # of their float tensors
+
+
 @dataclass(slots=True)
 class Call:
     name: str  # `Functional.linear.3.forward`
@@ -149,6 +156,8 @@ class Call:
     unlike_original: tuple[str, ...] = ()  # the sections in which mindstudio-probe would have recorded other gradients
     argument_names: tuple[str, ...] = ()  # of the positional arguments, where the recorder knew them
     first_run: str | None = None  # the name of the forward call that this one recomputes; alignment sets it
+    is_compiled: bool = False  # the forward call of a compiled module, whose inner calls are not recorded
+    inner: InnerCalls | None = None  # for the eager twin of such a module; pairing sets it
 
     @property
     def is_module(self) -> bool:
@@ -163,6 +172,21 @@ def enclosing_modules(call: Call, calls_by_name: dict[str, Call]) -> tuple[str, 
         chain[parent] = None
         parent = calls_by_name[parent].parent if parent in calls_by_name else None
     return tuple(reversed(chain))
+
+
+SourceAndShape = tuple[str, tuple[int, ...]]
+
+
+class ModuleSpan(NamedTuple):
+    """A module call that has no record of its own. `calls[first:end]` of its dump ran inside it."""
+
+    class_name: str
+    parent: int | None  # the index of the span around it
+    first: int
+    end: int
+    inputs: list[SourceAndShape | None]  # for each of its tensors; None where these two do not identify it
+    outputs: list[SourceAndShape | None]
+    parameters: dict[str, str]  # their sources by their names, for an outermost module if `start()` had no model
 
 
 @dataclass(slots=True)
@@ -184,6 +208,7 @@ class Dump:
     config: dict[str, Any] | None = None
     format_version: int | None = None  # None in mindstudio-probe's dumps
     has_edges: bool = False  # its values have a `source`
+    module_spans: Any = None  # as `dump.json` has them, since few comparisons need `read_module_spans`
 
     @property
     def is_original(self) -> bool:

@@ -77,6 +77,8 @@ class _BareNameRecorder(Recorder):
             self._name_weights(module, f"{prefix}{path}." if path else prefix)
             if self._level == "L0" or (self._level == "mix" and (path or len(parts) == 1)):
                 self._modules.include(boundary, prefix + (path or "root"), class_name)
+            elif self._level == "mix":
+                self._modules.include_if_compiled(boundary, f"{prefix}root")
 
 
 def _enclosing_model(called: nn.Module) -> nn.Module:

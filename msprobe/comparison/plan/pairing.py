@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msprobe.comparison.alignment.pair_calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
+from msprobe.comparison.plan.compiled_modules import fold_eager_twins
 from msprobe.comparison.plan.completeness import record_unmatched
 from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
@@ -50,6 +51,7 @@ class Pairing:
             table.absent.append(error.cause)
             return Paired(table)
 
+        folded = fold_eager_twins(target, bench)
         left_out = LeftOut(target, bench)
         left_out.remove_calls()
         reconciled = reconcile_recorders(target, bench)
@@ -62,7 +64,7 @@ class Pairing:
         table.across_frameworks = target.framework != bench.framework
         table.can_be_replayed = target.format is Format.RECORDS and target.framework == "pytorch"
         mode_notes = _mode_notes(target, bench, table.mode)
-        table.summary.notes = [*mode_notes, *reconciled, *alignment.notes, *target.notes, *bench.notes]
+        table.summary.notes = [*mode_notes, *folded, *reconciled, *alignment.notes, *target.notes, *bench.notes]
         table.summary.settings = differing_settings(target, bench)
         record_unmatched(table, target, bench, alignment.mapped_bench_ids)
         return Paired(table, (target, bench))

@@ -10,7 +10,7 @@ from msprobe.diagnosis.checks import forms
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Recent, Trace
 from msprobe.diagnosis.noise import limits
-from msprobe.diagnosis.noise.operands import Mismatch, Operand
+from msprobe.diagnosis.noise.operands import Mismatch, Operand, operand_of
 from msprobe.diagnosis.noise.slopes import call_tensors
 from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, GROSS, MARGIN
 from msprobe.dump.model import UNINITIALIZED, Call, Format, Phase, Role, Tensor, dtype_of
@@ -66,6 +66,11 @@ class Origins:
         if operand is None:
             return case
         precision = sides.reduced_precision(call)
+        if inner := call.inner or (pair.bench and pair.bench.inner):
+            results = (operand_of(own) for own in pair.rows if own.target.role is Role.OUTPUT)
+            largest = None if call.phase is Phase.FORWARD else max(each.scale for each in results if each)
+            case.limit = limits.limit_of_inner_calls(_operands(case.parents), operand, inner, precision, largest)
+            return case
         if len(case.parents) > len(inputs) or family is Family.COLLECTIVE:
             case.limit = limits.limit_of_unseen_work(_operands(case.parents), operand, coarsest=precision)
             if call.phase is not Phase.PARAMETER_GRADIENTS:

@@ -142,9 +142,8 @@ class Sides:
 
 def _has_filters(call: Call) -> bool:
     """Say whether a module has the weight of a convolution."""
-    return any(
-        value.slot == "parameters.weight" and len(getattr(value.content, "shape", ())) > 2 for value in call.values
-    )
+    weights = (value for value in call.values if value.role is Role.PARAMETER and value.slot.endswith(".weight"))
+    return any(len(getattr(value.content, "shape", ())) > 2 for value in weights)
 
 
 def _leaves_calls_out(dump: Dump) -> bool:

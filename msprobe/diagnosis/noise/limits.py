@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
-from msprobe.core.dtypes import Dtype
+from msprobe.core.dtypes import Dtype, coarser
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.noise.slopes import BACKWARD, FORWARD, CallTensors, ExpectedError, largest_error
-from msprobe.diagnosis.tolerances import CLEAR, MARGIN, OPAQUE_GAIN, SKETCH_SPREAD, SPIKE_HEIGHT, UNSEEN_STEPS
-from msprobe.dump.model import Call, Phase, Tensor
+from msprobe.diagnosis.tolerances import (
+    CLEAR,
+    MARGIN,
+    NEGLIGIBLE,
+    OPAQUE_GAIN,
+    SKETCH_SPREAD,
+    SPIKE_HEIGHT,
+    UNSEEN_STEPS,
+)
+from msprobe.dump.model import Call, InnerCalls, Phase, Tensor
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
@@ -56,6 +65,29 @@ def limit_of_unseen_work(
         OPAQUE_GAIN * largest_error(ancestors), terms=terms, length=longest, steps=_unseen_steps(tensor)
     )
     return _limit(expected._replace(spikes=2 * MARGIN), ancestors, tensor, coarsest)
+
+
+def limit_of_inner_calls(
+    ancestors: Sequence[Operand], tensor: Operand, inner: InnerCalls, coarsest: Dtype | None, largest: float | None
+) -> Limit:
+    """Return the limit for a result of a module that one side has compiled, so that its inner calls are not compared.
+
+    It passes as the result of any module does. It is undecided as far as the rounding of all those calls can reach.
+    For a gradient, `largest` is the RMS of the largest one that the call gives.
+    """
+    dtype = reduce(coarser, filter(None, (inner.coarsest, coarsest)), tensor.dtype)
+    unit = tolerances.rounding(dtype, UNSEEN_STEPS)
+    # Some gradients are zero but for rounding, as that of the keys' bias is. Their terms are like the other gradients.
+    is_noise = largest is not None and tensor.scale < MARGIN * unit * largest
+    limit = limit_of_unseen_work(ancestors, tensor, largest or 0.0 if is_noise and unit < NEGLIGIBLE else 0.0, dtype)
+    reach = math.sqrt(inner.count) / 2 * unit
+    if largest is not None:  # as in `limit_of_untraced`, a kink may have tipped
+        reach = max(reach, math.sqrt(max(largest_error(ancestors), dtype.epsilon)) / 2)
+    worst = min(reach, tolerances.GROSS / SKETCH_SPREAD) * tensor.scale + (
+        unit * largest if is_noise and largest else 0
+    )
+    spike = math.inf if largest is not None else limit.spike * max(1.0, reach / unit / MARGIN)
+    return limit._replace(worst=worst, spike=spike)
 
 
 def limit_of_other_calls(

@@ -8,7 +8,7 @@ from typing import Any
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import read_bytes
-from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode, Phase
+from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode, ModuleSpan, Phase
 from msprobe.dump.read.json_stream import JsonStream
 from msprobe.dump.read.records import MAX_NESTING, RecordReader
 
@@ -78,6 +78,7 @@ def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None)
         config=config if isinstance(config, dict) else None,
         format_version=header.get("format_version"),
         has_edges=header.get("has_edges") is True,
+        module_spans=header.get("module_spans"),
     )
 
 
@@ -150,6 +151,28 @@ def attach_parents(dump: Dump) -> None:
         if type(parent) is list and parent:  # under Megatron, with the micro-step
             parent = parent[0]
         call.parent = parent if type(parent) is str else None
+
+
+def read_module_spans(dump: Dump) -> list[ModuleSpan]:
+    """Return the dump's module spans. The comparison works without them, so bad ones only add a note to the dump."""
+
+    def tensors(keys: Any) -> list[Any]:
+        return [None if key is None else (str(key[0]), tuple(map(int, key[1]))) for key in keys]
+
+    spans: list[ModuleSpan] = []
+    try:
+        for entry in dump.module_spans or ():
+            parent, first = entry["parent"], int(entry["first"])
+            if parent is not None and not (type(parent) is int and 0 <= parent < len(spans)):
+                raise ValueError
+            inputs, outputs = tensors(entry["inputs"]), tensors(entry.get("outputs", ()))  # a call that raised has none
+            end, parameters = int(entry.get("end", first)), dict(entry.get("parameters", {}))
+            sources = {str(name): str(source) for name, source in parameters.items() if source}
+            spans.append(ModuleSpan(str(entry["class"]), parent, first, end, inputs, outputs, sources))
+    except (LookupError, OverflowError, TypeError, ValueError):
+        dump.notes.append(f'the "module_spans" of {dump.path} are damaged, and were left out')
+        return []
+    return spans
 
 
 def _read_optional_json(dump: Dump, path: Path) -> dict[str, Any]:

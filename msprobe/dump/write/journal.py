@@ -81,6 +81,7 @@ class Journal:
         self._separator = ""
         self._stacks: dict[tuple[str, ...], list[str]] = {}
         self._parents: dict[str, str | None] = {}
+        self.module_spans: list[dict[str, Any]] = []
         fields = {**header, "format_version": FORMAT_VERSION}
         self._append("{\n" + "".join(f"{_encode(k)}: {_encode(v)},\n" for k, v in fields.items()) + '"data": {')
 
@@ -101,7 +102,7 @@ class Journal:
             stacks = {str(index): [names, stack] for index, (stack, names) in enumerate(self._stacks.items())}
             self._replace("stack.json", stacks)
             self._replace("construct.json", self._parents)
-        remarks = {"incomplete": incomplete, "omitted": omitted}
+        remarks = {"incomplete": incomplete, "omitted": omitted, "module_spans": self.module_spans}
         self._is_sealed = True
         self._write("\n}" + "".join(f',\n"{key}": {_encode(text)}' for key, text in remarks.items() if text) + "\n}\n")
 

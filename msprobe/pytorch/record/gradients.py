@@ -93,7 +93,7 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
     if not live:
         return
     own = range(inputs.first_node, next_node_number())
-    is_module = call.operator.startswith("Module.")
+    is_module = call.operator.startswith(("Module.", "Compiled."))
     roots = {node for _, tensor, node in live if node._sequence_nr() in own and not inputs.has(tensor)}
     if not roots:
         if is_module and len(outputs) == 1 and (found := inputs.slot_at(None, (live[0][2], live[0][1].output_nr))):

@@ -5,6 +5,7 @@ inference path of `nn.TransformerEncoderLayer`.
 """
 
 import inspect
+import itertools
 import sys
 import threading
 from collections import defaultdict
@@ -20,12 +21,18 @@ from msprobe.capture.selection import CallId
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
+from msprobe.pytorch.record.module_spans import Span
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.parameter_gradients import ParameterGradients
 from msprobe.pytorch.record.sources import Sources, version_of
 from msprobe.pytorch.record.tensors import local_part
 
 _MAY_FUSE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_GLOBAL_HOOKS: tuple[dict[Any, Any], ...] = (
+    nn.modules.module._global_forward_pre_hooks,
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_hooks_always_called,
+)
 
 
 class _Running(NamedTuple):
@@ -36,6 +43,8 @@ class _Running(NamedTuple):
     has_left_mode: bool
     earlier_error: BaseException | None
     buffers: dict[str, object]
+    span: Span | None
+    is_compiled: bool
 
 
 class _Stack(threading.local):
@@ -49,11 +58,12 @@ class ModuleCalls:
         self._observer, self._api_calls = observer, api_calls
         self._gradients = defaultdict[str, ParameterGradients](lambda: ParameterGradients(observer))  # by operator
         self._operators: dict[int, tuple[nn.Module, str]] = {}  # by id, since modules may define `==`
+        self._if_compiled: dict[int, tuple[nn.Module, str]] = {}
         self._roots: Sequence[nn.Module] = ()
         self._token_range: range | None = None
         self._tokens = 0
         self._stack = _Stack()
-        self._handles: list[Any] = []
+        self._hook_key: int | None = None
 
     def attach(self, roots: Sequence[nn.Module], token_range: range | None) -> None:
         self._roots, self._token_range, self._tokens = roots, token_range, 0
@@ -62,21 +72,27 @@ class ModuleCalls:
         self._observer.position.module = None
         for gradients in self._gradients.values():  # a backward pass may come after a later start() than its forward
             gradients.hook()
-        if not self._handles:
-            self._handles = [
-                nn.modules.module.register_module_forward_pre_hook(self._before),
-                nn.modules.module.register_module_forward_hook(self._after, always_call=True),
-            ]
+        if self._hook_key is None:
+            # Compiled code guards on the hooks' keys. With PyTorch's own, which are never used again, each step would
+            # be compiled anew, until Dynamo gives up and runs the model eagerly.
+            self._hook_key = next(key for key in itertools.count(-1, -1) if key not in _GLOBAL_HOOKS[0])
+            for table, entry in zip(_GLOBAL_HOOKS, (self._before, self._after, True), strict=True):
+                table[self._hook_key] = entry
 
     def detach(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for table in _GLOBAL_HOOKS:
+            table.pop(self._hook_key, None)
         for gradients in self._gradients.values():
             gradients.unhook()
-        self._handles, self._operators, self._roots = [], {}, ()
+        self._hook_key, self._operators, self._if_compiled, self._roots = None, {}, {}, ()
 
     def include(self, module: nn.Module, path: str, class_name: str | None = None) -> None:
-        self._operators.setdefault(id(module), (module, f"Module.{path}.{class_name or type(module).__name__}"))
+        """Record the module's calls, under the name that they have if nothing is compiled."""
+        if not compiled.is_path_of_wrapped(path):
+            self._operators.setdefault(id(compiled.unwrapped(module)), (module, _operator(module, path, class_name)))
+
+    def include_if_compiled(self, module: nn.Module, path: str) -> None:
+        self._if_compiled[id(compiled.unwrapped(module))] = module, _operator(module, path)
 
     @compiled.never_compiled
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -88,35 +104,56 @@ class ModuleCalls:
             self._tokens += 1
         if not observer.is_on:
             return
-        if compiled.is_running():
+        own_runners = int(module.__dict__.get("_compiled_call_impl") is not None)
+        if compiled.is_running(own_runners):
             observer.step.omit(compiled.OMISSION)
-            return
+        elif own_runners:
+            compiled.outside_dynamo(self._enter, module, args, sys._getframe(1))
+        else:
+            self._enter(module, args, sys._getframe(1))
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+        observer = self._observer
         if self._api_calls and not (self._stack.has_mode or is_in_backward()):
             observer.step.omit("the API calls of threads that have not called start() are not recorded")
-        observer.run(self._begin, module, args, sys._getframe(1))
+        observer.run(self._begin, module, args, caller)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
         observer, position = self._observer, self._observer.position
-        known, prefix = self._operators.get(id(module)), self._opaque_prefix(module)
-        if not (known or prefix):
+        prefix, key = self._opaque_prefix(module), id(compiled.unwrapped(module))
+        is_compiled, known = prefix == "Compiled", self._operators.get(key)
+        has_span = self._api_calls is not None and not (known or position.hidden)
+        if not (known or prefix or has_span):
             return
         kwargs = caller.f_locals.get("kwargs", {})  # a global hook is not given them
-        enclosing, forward, whole, has_left_mode = position.module, None, None, False
+        enclosing, forward, whole, span, has_left_mode = position.module, None, None, None, False
+        if has_span:
+            around = next((running.span for running in reversed(self._stack.calls) if running.span), None)
+            span = Span.begin(observer, compiled.class_name(module), around, (args, kwargs))
         buffers: dict[str, object] = {}
-        if known:
+        if known := known or (self._if_compiled.get(key) if is_compiled else None):
+            inner = compiled.unwrapped(module)
             inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-            names = _argument_names(getattr(module.forward, "__func__", None))[: len(args)]
+            if span:  # a twin that is made of API calls has its gradients in their order
+                inputs = differentiable_inputs("", args, kwargs)
+            names = _argument_names(getattr(inner.forward, "__func__", None))[: len(args)]
             forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs, names)
-            if module._buffers:
-                forward.describe_buffers(_without_none(module._buffers))
-                buffers = _buffer_states(module, observer.sources)
+            if inner._buffers:
+                forward.describe_buffers(_without_none(inner._buffers))
+                buffers = _buffer_states(inner, observer.sources)
             position.module = forward.call
+        if prefix and not (is_compiled and forward):
+            inputs = differentiable_inputs("", args, kwargs) + (list(module.parameters()) if is_compiled else [])
+            whole = Forward.begin(observer, f"{prefix}.{compiled.class_name(module)}", args, kwargs, caller, inputs)
+        if is_compiled and (begun := forward or whole) and begun.record:
+            begun.record.data["is_compiled"] = True
         if prefix:
-            operator = f"{prefix}.{type(getattr(module, '_orig_mod', module)).__name__}"
-            whole = Forward.begin(observer, operator, args, kwargs, caller, differentiable_inputs("", args, kwargs))
             position.hidden += 1
             has_left_mode = self._api_calls is not None and self._api_calls.leave()
-        self._stack.calls.append(_Running(module, forward, whole, enclosing, has_left_mode, sys.exc_info()[1], buffers))
+        error = sys.exc_info()[1]
+        self._stack.calls.append(
+            _Running(module, forward, whole, enclosing, has_left_mode, error, buffers, span, is_compiled)
+        )
 
     def _opaque_prefix(self, module: nn.Module) -> str | None:
         """Return the prefix under which a module is recorded as one API call, if the calls inside cannot be seen."""
@@ -131,30 +168,49 @@ class ModuleCalls:
     def _after(self, module: nn.Module, _args: tuple[Any, ...], result: Any) -> None:
         if compiled.is_tracing() or not self._stack.calls or self._stack.calls[-1].module is not module:
             return
+        if self._stack.calls[-1].is_compiled:
+            compiled.outside_dynamo(self._leave, result)
+        else:
+            self._leave(result)
+
+    def _leave(self, result: Any) -> None:
         observer, running = self._observer, self._stack.calls.pop()
         observer.position.module = running.enclosing
-        observer.position.hidden -= running.whole is not None
+        observer.position.hidden -= running.whole is not None or running.is_compiled
         if running.has_left_mode and self._api_calls and observer.step.is_on:
             self._api_calls.join()
         error = sys.exc_info()[1]
         observer.run(self._end, running, result, None if error is running.earlier_error else error)
 
     def _end(self, running: _Running, result: Any, error: BaseException | None) -> None:
-        parameters = _without_none(running.module._parameters)
+        module = compiled.unwrapped(running.module)
+        parameters = _all_parameters(module) if running.is_compiled else _without_none(module._parameters)
         for forward in filter(None, (running.whole, running.forward)):
             if error:
                 forward.abort(error)
             elif forward is running.whole:
-                forward.end(result, dict(running.module.named_parameters()))
-            elif running.module._buffers:
-                changed = _changed_buffers(running.module, running.buffers, self._observer.sources)
+                forward.end(result, _all_parameters(module))
+            elif module._buffers:
+                changed = _changed_buffers(module, running.buffers, self._observer.sources)
                 forward.end(result, parameters, changed_buffers=changed)
             else:
                 forward.end(result, parameters)
+        if running.span and not error:
+            running.span.end(self._observer, result)
+            if not (self._roots or self._stack.calls):
+                running.span.name_parameters(self._observer, _all_parameters(module))
         if running.forward and running.forward.inputs and not error:
             trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
             if trained:
                 self._gradients[running.forward.call.operator].watch(running.forward.call, trained)
+
+
+def _operator(module: nn.Module, path: str, class_name: str | None = None) -> str:
+    return f"Module.{compiled.eager_path(path)}.{class_name or compiled.class_name(module)}"
+
+
+def _all_parameters(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {compiled.eager_path(name): parameter for name, parameter in module.named_parameters()}
 
 
 @lru_cache(maxsize=1024)

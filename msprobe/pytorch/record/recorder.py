@@ -94,6 +94,8 @@ class Recorder:
             # At level mix, the API calls show what the root computes by itself.
             if self._level == "L0" or not modules:
                 modules.append(("root", root))
+            else:
+                self._modules.include_if_compiled(root, f"{prefix}root")
             for path, module in modules:
                 self._modules.include(module, prefix + path)
 

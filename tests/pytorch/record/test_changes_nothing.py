@@ -184,6 +184,6 @@ def test_compiled_code_runs_as_it_would_and_the_dump_says_what_it_lacks(record, 
     recording = record(work, inner)
 
     assert (recording.result, graphs) == (bare, bare_graphs)
-    opaque = ["Compiled.Sequential.0.forward", "Compiled.Sequential.1.forward"] if what == "module" else []
+    opaque = [f"Module.root.Sequential.forward.{number}" for number in (0, 1)] if what == "module" else []
     assert recording.names == [*opaque, "Tensor.sum.0.forward"]
     assert "torch.compile" in recording.header["omitted"][0]

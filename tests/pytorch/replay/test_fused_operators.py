@@ -64,9 +64,9 @@ def with_kernels(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
 
 
-def run_ut(dump, out):
+def run_ut(dump, out, device="cpu"):
     """Return the exit status, and the status of each fused call's forward and backward."""
-    ran = run("run_ut", "-api_info", dump, "-d", "cpu", "-o", out)
+    ran = run("run_ut", "-api_info", dump, "-d", device, "-o", out)
     with next(out.glob("*_result_*.csv")).open(encoding="utf-8-sig") as file:
         rows = [row for row in csv.reader(file) if row[0].startswith("NPU.")]
     phases = {f"{row[0]}.{phase}": row[n] for row in rows for n, phase in ((1, "forward"), (2, "backward"))}
@@ -129,3 +129,15 @@ def test_a_script_fails_while_the_fused_kernel_is_wrong(dumps, tmp_path, with_ke
 
     assert (right.returncode, wrong.returncode) == (0, 1), right.stdout + right.stderr
     assert "WRONG" in wrong.stdout
+
+
+def test_on_an_npu_a_fused_kernel_runs_again_and_must_not_raise(dumps, tmp_path, with_kernels, monkeypatch):
+    site = tmp_path / "site/torch_npu.py"
+    broken = 'LIBRARY.impl("npu_rotary_mul", lambda *_: 1 / 0, "AutogradPrivateUse1")'
+    site.write_text(f"import stand_in_device\nstand_in_device.install()\n{site.read_text()}\n{broken}\n")
+    monkeypatch.setenv("FAULTY_KERNEL", "npu_swiglu")
+
+    _, phases = run_ut(dumps / "right", tmp_path / "out", "npu:0")
+
+    assert {name.split(".")[1] for name, status in phases.items() if status != "pass"} == {"npu_swiglu", "npu_rotary_mul"}
+    assert phases["NPU.npu_swiglu.0.forward"] == phases["NPU.npu_rotary_mul.0.forward"] == "error"
