@@ -1,0 +1,1 @@
+"""`PrecisionChecker`: compiled modules against their eager twins, in one process."""

@@ -1,0 +1,125 @@
+"""Running a module on copies of its arguments, so that the real call finds everything as it was."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from msprobe.core.dtypes import DTYPES, Dtype, coarser, find_dtype
+from msprobe.dump.model import InnerCalls
+from msprobe.dump.tf32 import TF32_SWITCHES, tf32_kinds
+from msprobe.pytorch.record.values import tensors_in
+
+
+class SideRun(NamedTuple):
+    """A run whose graph is its own. It shares only the parameters with the real call."""
+
+    inputs: dict[int, torch.Tensor]  # those that need a gradient, by their place among the arguments' tensors
+    parameters: dict[str, nn.Parameter]  # those that need a gradient. After the call, FSDP puts others in their places
+    outputs: list[torch.Tensor]
+    is_random: bool
+
+
+def run_aside(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> SideRun:
+    given = tensors_in([args, kwargs])
+    with _CopyingTensors() as copying:
+        own_args, own_kwargs = copy.deepcopy((args, kwargs))  # a cache of keys is an argument that the call changes
+    inputs = {place: copying.leaves[id(tensor)] for place, tensor in enumerate(given) if id(tensor) in copying.leaves}
+    parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+    devices = {tensor.device for tensor in (*given, *module.parameters())}
+    # These hooks replace those of activation checkpointing, which counts the tensors that are saved.
+    own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with random_state_kept(devices) as has_drawn, _copies_of_buffers(module), own_saving:
+        return SideRun(inputs, parameters, tensors_in(forward(*own_args, **own_kwargs)), has_drawn())
+
+
+class CountingCalls(TorchDispatchMode):
+    """Sums up the kernels that run, for the limit on the error that their rounding explains."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._count, self._dtypes = 0, set[Dtype]()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return function(*args, **kwargs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and (floats := [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]):
+            self._count += 1
+            self._dtypes.update(filter(None, (find_dtype(str(tensor.dtype)) for tensor in floats)))
+            if _may_use_tf32(func.__name__, floats[0].device):
+                self._dtypes.add(DTYPES["float16"])  # it has as many bits of fraction
+        return result
+
+    @property
+    def inner(self) -> InnerCalls:
+        return InnerCalls(self._count, reduce(coarser, self._dtypes) if self._dtypes else None)
+
+
+@contextmanager
+def random_state_kept(devices: set[torch.device]) -> Iterator[Callable[[], bool]]:
+    """Put the generators back afterwards. Yield a function that says whether any has drawn so far."""
+    backends = {device: getattr(torch, device.type) for device in devices if device.type not in ("cpu", "meta")}
+
+    def states() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *(backend.get_rng_state(device) for device, backend in backends.items())]
+
+    def has_drawn() -> bool:
+        return not all(map(torch.equal, before, states()))
+
+    before = states()
+    try:
+        yield has_drawn
+    finally:
+        torch.set_rng_state(before[0])
+        for (device, backend), state in zip(backends.items(), before[1:], strict=True):
+            backend.set_rng_state(state, device)
+
+
+class _CopyingTensors(TorchFunctionMode):
+    """Lets `deepcopy` copy tensors that lie within a graph, which it refuses to do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leaves: dict[int, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        leaf = args[0].detach()
+        if args[0].requires_grad:
+            self.leaves[id(args[0])] = leaf.requires_grad_()
+        return leaf.clone()  # the call may work in place
+
+
+@contextmanager
+def _copies_of_buffers(module: nn.Module) -> Iterator[None]:
+    originals = [(inner, dict(inner._buffers)) for inner in module.modules()]
+    for inner, buffers in originals:
+        inner._buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
+    try:
+        yield
+    finally:
+        for inner, buffers in originals:
+            inner._buffers.update(buffers)
+
+
+def _may_use_tf32(kernel: str, device: torch.device) -> bool:
+    kind = "conv" if "conv" in kernel else "matmul" if "mm" in kernel or "matmul" in kernel else None
+    if kind is None or device.type == "cpu":
+        return False
+    settings = {}
+    for path in TF32_SWITCHES[kind]:
+        with suppress(AttributeError, RuntimeError):  # there is no such device, or it was set in the newer way
+            settings[path.removeprefix("backends.")] = operator.attrgetter(path)(torch)
+    settings["cuda.matmul.fp32_precision"] = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return kind in tf32_kinds(settings)
