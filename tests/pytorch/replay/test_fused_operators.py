@@ -139,5 +139,8 @@ def test_on_an_npu_a_fused_kernel_runs_again_and_must_not_raise(dumps, tmp_path,
 
     _, phases = run_ut(dumps / "right", tmp_path / "out", "npu:0")
 
-    assert {name.split(".")[1] for name, status in phases.items() if status != "pass"} == {"npu_swiglu", "npu_rotary_mul"}
+    assert {name.split(".")[1] for name, status in phases.items() if status != "pass"} == {
+        "npu_swiglu",
+        "npu_rotary_mul",
+    }
     assert phases["NPU.npu_swiglu.0.forward"] == phases["NPU.npu_rotary_mul.0.forward"] == "error"
