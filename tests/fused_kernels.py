@@ -23,7 +23,7 @@ def kernel(schema):
                 first = (first * 1.1).to(first.dtype)
             elif os.environ.get("FAULTY_KERNEL") == f"{name}_backward":
                 first = first.detach() + (first - first.detach()) * 1.1
-            return (first, *rest) if rest else first
+            return (first, *rest) if rest else [first] if schema.endswith("[]") else first
 
         LIBRARY.define(name + schema)
         LIBRARY.impl(name, run, "CompositeImplicitAutograd")
@@ -76,6 +76,24 @@ def npu_moe_gating_top_k_softmax(x, finished=None, k=1):
     values, indices = x.float().softmax(-1).flip(-1).sort(stable=True, descending=True)  # the last of equal scores
     indices = x.shape[-1] - 1 - indices[:, :k]
     return values[:, :k].to(x.dtype), indices.int(), torch.arange(indices.numel()).view(k, -1).T.int()
+
+
+@kernel("(Tensor x1, Tensor x2, Tensor gamma) -> (Tensor, Tensor, Tensor)")
+def npu_add_rms_norm(x1, x2, gamma):
+    total = x1 + x2
+    result = F.layer_norm(torch.cat([total, -total], -1), [2 * len(gamma)], eps=1e-6)[..., : len(gamma)] * gamma
+    return result, torch.full((*total.shape[:-1], 1), 77.0), total  # some chips do not write the second
+
+
+@kernel("(Tensor[] x, Tensor[] weight, *, Tensor group_list, int split_item, int group_type) -> Tensor[]")
+def npu_grouped_matmul(x, weight, group_list, split_item, group_type):
+    *groups, unused = x[0].tensor_split(group_list.tolist())
+    return torch.cat([*(rows @ own for rows, own in zip(groups, weight[0], strict=True)), unused * 77])
+
+
+@kernel("(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None) -> Tensor")
+def npu_moe_token_unpermute(tokens, indices, probs):
+    return (tokens[indices].view(*probs.shape, -1) * probs[..., None]).sum(1)
 
 
 @kernel("(Tensor self, float p) -> Tensor")

@@ -14,8 +14,14 @@ import msprobe
 
 pytestmark = pytest.mark.slow
 
-DIFFERENTIABLE = ("npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "npu_fusion_attention")
-OPERATORS = (*DIFFERENTIABLE, "npu_dynamic_quant", "npu_moe_gating_top_k_softmax")
+DIFFERENTIABLE = ("npu_rms_norm", "npu_swiglu", "npu_rotary_mul", "npu_fusion_attention", "npu_moe_token_unpermute")
+OPERATORS = (
+    *DIFFERENTIABLE,
+    "npu_dynamic_quant",
+    "npu_moe_gating_top_k_softmax",
+    "npu_add_rms_norm",
+    "npu_grouped_matmul",
+)
 FAULTS = [*OPERATORS, *(f"{name}_backward" for name in DIFFERENTIABLE)]
 SCRIPT = f"""
     import os, torch
@@ -34,6 +40,10 @@ SCRIPT = f"""
         npu.npu_swiglu(q).backward(arriving[..., :8])
         npu.npu_rotary_mul(q, cos, sin).backward(arriving)
         npu.npu_fusion_attention(q, k, v, 2, "BNSD", atten_mask=mask, scale=0.25)[0].backward(arriving)
+        npu.npu_moe_token_unpermute(q[0, 0], torch.randperm(24), k[0, 0, :12, :2]).backward(arriving[0, 0, :12])
+        npu.npu_add_rms_norm(cos, sin, gamma.detach())
+        groups = torch.tensor([5, 20])  # the last four rows belong to none
+        npu.npu_grouped_matmul([cos[0, 0]], [sin[0, :, :16]], group_list=groups, split_item=2, group_type=0)
         npu.npu_dynamic_quant(cos)
         npu.npu_moe_gating_top_k_softmax(logits, k=2)
 
@@ -107,7 +117,9 @@ def test_with_the_kernels_they_run_again_also_on_made_up_inputs(dumps, tmp_path,
 
     status, phases = run_ut(dumps / "statistics", tmp_path / "out")
 
-    wrong = {name: status for name, status in phases.items() if status != "pass"}
+    with_indices = {name for name in phases if "grouped" in name or "unpermute" in name}
+    assert {phases[name] for name in with_indices} == {"SKIP"}
+    wrong = {name: status for name, status in phases.items() if status != "pass" and name not in with_indices}
     assert (status, wrong) == (1, {f"NPU.npu_fusion_attention.{number}.backward": "error" for number in (0, 1)})
 
 
