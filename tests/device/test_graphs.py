@@ -125,6 +125,17 @@ def test_the_debugger_may_stop_during_a_capture(configure, capture, tmp_path):
     assert Recording(tmp_path / "dump").data["Tensor.tanh.0.forward"]["input_args"][0]["Max"] == 1
 
 
+def test_nothing_is_fetched_during_a_capture_of_an_unknown_kind(configure, stand_in, backend, monkeypatch, tmp_path):
+    debugger = configure(level="L1")
+    debugger.start()
+    torch.ones(4).tanh()
+    monkeypatch.setattr(backend, "is_current_stream_capturing", lambda: True)
+
+    debugger.stop()
+
+    assert not stand_in.launches["to_host"] and "Tensor.tanh.0.forward" in Recording(tmp_path / "dump").names
+
+
 @pytest.mark.parametrize("level", ["L0", "L1"])
 def test_a_replay_that_was_not_seen_is_no_pass(record, capture, model, level):
     tokens = torch.arange(40)

@@ -58,7 +58,7 @@ class MainGradients:
             if not (_is_flagged(parameter) or _gives_no_gradient(parameter, returned)):
                 continue
             added = torch.sub(parameter.main_grad.detach(), before[index], out=before[index])  # type: ignore[attr-defined]
-            self._latest[key] = added = added.view(parameter.shape)
+            self._latest[key] = added = added.reshape(parameter.shape)
             if key in self._totals:
                 self._totals[key] = self._totals[key] + added
             else:
@@ -82,7 +82,13 @@ def parameter_ids(node: Any) -> dict[int, int]:
 
 def _parameters_with_main_grad(node: Any) -> dict[int, torch.Tensor]:
     leaves = ((index, getattr(target, "variable", None)) for index, (target, _) in enumerate(node.next_functions))
-    return {index: leaf for index, leaf in leaves if leaf is not None and getattr(leaf, "main_grad", None) is not None}
+    return {index: leaf for index, leaf in leaves if leaf is not None and _has_main_grad(leaf)}
+
+
+def _has_main_grad(parameter: torch.Tensor) -> bool:
+    main_grad = getattr(parameter, "main_grad", None)
+    with torch._C.DisableTorchFunction():
+        return type(main_grad) is torch.Tensor and main_grad.numel() == parameter.numel()
 
 
 def _copy_main_grads(parameters: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:

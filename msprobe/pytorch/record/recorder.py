@@ -104,7 +104,7 @@ class Recorder:
             self._observer.sources.name_weights(module, prefix)
 
     def _run_any_time(self, work: Callable[..., None], *args: Any) -> None:
-        if any(map(backends.is_capturing, backends.accelerators().values())):
+        if backends.is_any_capturing():
             self._step.omit(CAPTURE_OMISSION)
             return
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():

@@ -18,6 +18,7 @@ from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics import sketch
 from msprobe.dump.write.journal import Encoded, encode_ahead
 from msprobe.pytorch.record import host_statistics
+from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.device.copies import copy_to_host
 from msprobe.pytorch.record.device.summaries import DeviceSummaries
 
@@ -64,7 +65,8 @@ class TensorDescriber:
         return self.on_device.transfers.is_waiting()
 
     def fetch(self) -> None:
-        if self.is_waiting():
+        # A copy would spoil a capture whose beginning was not seen. The tensors that wait then get no statistics.
+        if self.is_waiting() and not backends.is_any_capturing():
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
                 self.on_device.transfers.send_all()
 

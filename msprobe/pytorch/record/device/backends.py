@@ -27,6 +27,10 @@ def is_capturing(backend: Any) -> bool:
     return is_started(backend) and bool(getattr(backend, "is_current_stream_capturing", bool)())
 
 
+def is_any_capturing() -> bool:
+    return any(map(is_capturing, accelerators().values()))
+
+
 def graph_classes() -> list[type]:
     """Return the classes whose `replay` runs a captured graph."""
     found = (getattr(backend, name, None) for backend in accelerators().values() for name in _GRAPH_CLASSES)

@@ -111,7 +111,7 @@ class GraphRecording(TorchControl):
         self._model, self._modules = None, {}
 
     def _observe(self, operator: str, form: str, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> None:
-        is_captured = any(map(backends.is_capturing, backends.accelerators().values()))
+        is_captured = backends.is_any_capturing()
         if is_captured and self._capturing is None:
             self._omissions[_UNKNOWN_CAPTURE] = None
         elif is_captured or self._is_due:  # a graph serves the later steps too
