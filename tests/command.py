@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -24,7 +25,9 @@ def run_on_full_disk(folder, *words, room=64):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
-    done = subprocess.run([*MSPROBE, *map(str, words)], cwd=folder, capture_output=True, text=True, preexec_fn=limit)
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # Python would leave cut-off files in its cache
+    command = [*MSPROBE, *map(str, words)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, preexec_fn=limit)
     return Ran(done.returncode, done.stdout, done.stderr)
 
 

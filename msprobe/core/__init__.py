@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 __all__ = ["SingleComparator", "SingleSave"]
 
 if TYPE_CHECKING:
-    from msprobe.single_values.comparator import SingleComparator
     from msprobe.single_values.saver import SingleSave
+    from msprobe.single_values.single_comparator import SingleComparator
 
 # Imported on first use: every command and every worker process passes through this file.
-_MODULES = {"SingleComparator": "msprobe.single_values.comparator", "SingleSave": "msprobe.single_values.saver"}
+_MODULES = {"SingleComparator": "msprobe.single_values.single_comparator", "SingleSave": "msprobe.single_values.saver"}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.log_setup import show_messages
-from msprobe.launcher.job import Job, Obstacle
+from msprobe.launcher.messages import Job, Obstacle
 from msprobe.pytorch.debugger import PrecisionDebugger
 from msprobe.pytorch.record.loop_hooks import LoopHooks
 from msprobe.pytorch.record.step_counter import StepCounter

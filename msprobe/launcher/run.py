@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msprobe.capture.session import ConfigSource
 from msprobe.capture.sinks import sink_class
 from msprobe.core.errors import UserError
-from msprobe.launcher.job import Job
+from msprobe.launcher.messages import Job
 
 DEFAULT_LEVEL = "mix"
 DEFAULT_STEPS = "0-1"  # the weights of the second step show the update of the first

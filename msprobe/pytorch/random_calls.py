@@ -16,7 +16,6 @@ from msprobe.capture.replacements import Replacements
 from msprobe.core.files.output import writing_into
 from msprobe.core.files.reading import PathLike, user_path
 
-_NOT_DRAWS = ("seed", "getstate", "setstate", "get_state", "set_state")
 _replaced = Replacements()
 _is_drawing = ContextVar("is_drawing", default=False)
 
@@ -31,22 +30,20 @@ def random_save(output_path: PathLike = "./output") -> None:
 
     from msprobe.operators.entry import Family
     from msprobe.operators.table import find_operator
+    from msprobe.pytorch.seeding import drawing_functions
 
-    def is_random_operator(name: str, function: object) -> bool:
-        return callable(function) and name[0] != "_" and find_operator(f"Torch.{name}").family is Family.RANDOM
-
-    def is_method_of_generator(name: str, function: object) -> bool:
-        generator = getattr(function, "__self__", None)
-        return isinstance(generator, random.Random | np.random.RandomState) and name not in _NOT_DRAWS
+    def random_operators(owner: object) -> list[str]:
+        names = [name for name, member in vars(owner).items() if callable(member) and name[0] != "_"]
+        return [name for name in names if find_operator(f"Torch.{name}").family is Family.RANDOM]
 
     calls = _CallList(user_path(output_path).absolute())
-    for prefix, owner, members, draws in (
-        ("python_random", random, vars(random), is_method_of_generator),
-        ("numpy_random", np.random, vars(np.random), is_method_of_generator),
-        ("torch_random", torch, vars(torch), is_random_operator),
-        ("tensor_random", torch.Tensor, vars(torch.Tensor.__base__), is_random_operator),
+    for prefix, owner, names in (
+        ("python_random", random, drawing_functions(random, random.Random)),
+        ("numpy_random", np.random, drawing_functions(np.random, np.random.RandomState)),
+        ("torch_random", torch, random_operators(torch)),
+        ("tensor_random", torch.Tensor, random_operators(torch.Tensor.__base__)),
     ):
-        for name in [name for name, member in members.items() if draws(name, member)]:
+        for name in names:
             _replaced.wrap(owner, name, functools.partial(calls.listing_wrapper, f"{prefix}.{name}"))
 
 

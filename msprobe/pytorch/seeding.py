@@ -46,8 +46,8 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
             (torch, _TORCH_DRAWS.split(), torch.manual_seed),
             (torch.Tensor, _TENSOR_DRAWS.split(), torch.manual_seed),
             (torch.nn.functional, DROPOUTS, torch.manual_seed),
-            (random, _drawing_functions(random, random.Random), random.seed),
-            (np.random, _drawing_functions(np.random, np.random.RandomState), np.random.seed),
+            (random, drawing_functions(random, random.Random), random.seed),
+            (np.random, drawing_functions(np.random, np.random.RandomState), np.random.seed),
         ):
             for name in names:
                 _replaced.wrap(owner, name, functools.partial(_reseeded, functools.partial(reseed, seed)))
@@ -55,7 +55,7 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
         _dropout_removal.turn_on()
 
 
-def _drawing_functions(module: object, generator: type) -> list[str]:
+def drawing_functions(module: object, generator: type) -> list[str]:
     """Return the names of a module's functions that draw from its global random generator."""
     methods = [name for name, value in vars(module).items() if isinstance(getattr(value, "__self__", None), generator)]
     return [name for name in methods if name not in _NOT_DRAWS]

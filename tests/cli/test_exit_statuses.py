@@ -1,9 +1,7 @@
 import json
-import resource
-import subprocess
 
 import pytest
-from command import MSPROBE, compare, run
+from command import compare, run, run_on_full_disk
 from small_runs import CULPRIT, record, record_root, two_sides
 
 
@@ -109,13 +107,8 @@ def test_a_usage_error_exits_with_2(words):
 
 
 def test_results_that_cannot_be_written_exit_with_3_and_leave_nothing(tmp_path):
-    done = subprocess.run(
-        [*MSPROBE, "compare", *two_sides(tmp_path), "-o", tmp_path / "out"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),  # as on a full disk
-        capture_output=True,
-        text=True,
-    )
+    done = run_on_full_disk(tmp_path, "compare", *two_sides(tmp_path), "-o", tmp_path / "out", room=1000)
 
-    assert (done.returncode, len(done.stderr.splitlines())) == (3, 2)
+    assert (done.status, len(done.stderr.splitlines())) == (3, 2)
     assert "could not write the results" in done.stderr
     assert not list((tmp_path / "out").iterdir())

@@ -16,7 +16,7 @@ from msprobe.cli.options.gate_options import (
     junit_guard,
     junit_level,
 )
-from msprobe.cli.options.left_out import refuse_left_out_options
+from msprobe.cli.options.refused import refuse_left_out_options
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.output import replacing, writing_into
 from msprobe.dump.model import InnerCalls, Phase
+from msprobe.pytorch.compile_accuracy_checker.checks import ModuleDiff, TensorDiff
 from msprobe.pytorch.compile_accuracy_checker.judge_tensors import judge_tensors
-from msprobe.pytorch.compile_accuracy_checker.results import ModuleDiff, TensorDiff
 from msprobe.pytorch.compile_accuracy_checker.side_runs import CountingCalls, SideRun, run_aside
 from msprobe.pytorch.record.values import tensors_in
 

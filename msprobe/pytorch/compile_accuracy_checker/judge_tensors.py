@@ -14,7 +14,7 @@ from msprobe.diagnosis.propagation import CarriedError, diagnose_table
 from msprobe.dump.model import Call, Constant, InnerCalls, Mode, Phase, Role, Tensor, Value
 from msprobe.dump.read.describe_files import statistics_of
 from msprobe.formats.lazy import Readable, from_array
-from msprobe.pytorch.compile_accuracy_checker.results import TensorDiff
+from msprobe.pytorch.compile_accuracy_checker.checks import TensorDiff
 from msprobe.pytorch.record.tensors import local_part
 
 

@@ -19,8 +19,8 @@ from msprobe.core.text import counted
 from msprobe.dump.model import Phase
 from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.pytorch.compile_accuracy_checker.checked_forward import CheckedForward, Compiler, in_autocast
+from msprobe.pytorch.compile_accuracy_checker.checks import COLUMNS, IGNORED, CompareResult, ModuleDiff, TensorDiff
 from msprobe.pytorch.compile_accuracy_checker.judge_tensors import judge_tensors
-from msprobe.pytorch.compile_accuracy_checker.results import COLUMNS, IGNORED, CompareResult, ModuleDiff, TensorDiff
 from msprobe.pytorch.compile_accuracy_checker.side_runs import CountingCalls, random_state_kept
 
 __all__ = ["CompareResult", "ModuleDiff", "PrecisionChecker", "TensorDiff"]

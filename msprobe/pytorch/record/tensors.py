@@ -19,7 +19,7 @@ from msprobe.core.statistics import sketch
 from msprobe.dump.write.journal import Encoded, encode_ahead
 from msprobe.pytorch.record import host_statistics
 from msprobe.pytorch.record.device import backends
-from msprobe.pytorch.record.device.copies import copy_to_host
+from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.device.summaries import DeviceSummaries
 
 log = logging.getLogger("msprobe")

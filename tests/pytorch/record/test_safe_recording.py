@@ -65,6 +65,7 @@ def test_a_full_disk_stops_the_recording_and_not_the_training(tmp_path, task):
     from msprobe.pytorch import PrecisionDebugger
 
     model, debugger = Transformer(width=128), PrecisionDebugger(task=sys.argv[1], dump_path="dump", level="mix")
+    sys.dont_write_bytecode = True  # Python would leave cut-off files in its cache
     resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
     for _ in range(3):
         with debugger.start(model):

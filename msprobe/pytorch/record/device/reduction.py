@@ -15,7 +15,7 @@ from msprobe.core.statistics import sketch
 from msprobe.core.statistics.sample import stored_places
 from msprobe.core.statistics.sketch import BUCKETS, PERIOD, ROWS, WEIGHTED_SUMS, TensorStatistics
 from msprobe.core.statistics.sums import MASK_CEILING
-from msprobe.pytorch.record.device.copies import copy_elements
+from msprobe.pytorch.record.device.piecewise import copy_elements
 
 _PLANES = 2 + WEIGHTED_SUMS  # the values, the values with their signs, and with each of their weights
 _CHUNK_BLOCKS = 100  # of `PERIOD` elements. Their planes take 48 MiB

@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from msprobe.core.statistics.sample import SIZE
 from msprobe.core.statistics.sketch import TensorStatistics
 from msprobe.pytorch.record.device import backends, fused, reduction
-from msprobe.pytorch.record.device.copies import copy_to_host
+from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.device.transfers import Transfers
 from msprobe.pytorch.record.host_statistics import statistics_on_host
 

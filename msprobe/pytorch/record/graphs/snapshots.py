@@ -8,7 +8,7 @@ import torch
 
 from msprobe.capture.step import PendingRecord
 from msprobe.pytorch.record.device import backends, reduction
-from msprobe.pytorch.record.device.copies import copy_to_host
+from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.tensors import fill_leaf, readable
 from msprobe.pytorch.record.values import ValueDescriber
 
