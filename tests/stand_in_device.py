@@ -29,14 +29,17 @@ _state = types.SimpleNamespace(capturing=None, streams=threading.local())
 
 
 class Stream:
-    """Kernels run at once, so a stream only counts how often the host has waited for it."""
+    """Kernels run at once. Only a copy to the host with `non_blocking` arrives when the host waits for its stream."""
 
     def __init__(self):
-        self.waits = 0
+        self.waits, self.copies = 0, []
 
     def synchronize(self):
         _refuse_in_capture("a wait")
         self.waits += 1
+        while self.copies:
+            with _below_autograd():
+                aten.copy_(*self.copies.pop(0))
 
 
 _default_stream = Stream()
@@ -155,6 +158,9 @@ def _below_autograd():
 def _launch(operator, *args, **kwargs):
     """Run the CPU's kernel on the host memory behind the arguments, and give its results device memory."""
     with _below_autograd():
+        if operator is aten.copy_.default and args[0].is_cpu and any([*args[2:], *kwargs.values()]):
+            _current_stream().copies.append((args[0].zero_(), _to_host({}, args[1]).clone()))
+            return args[0]
         name = _count(operator, args, kwargs)
         twins = {}  # by the id of each host tensor: itself, and the tensor that the caller gave
         host_args, host_kwargs = tree_map(functools.partial(_to_host, twins), (_as_tensors(operator, args), kwargs))

@@ -23,6 +23,9 @@ OPERATORS.define("saturating(Tensor x, int factor) -> Tensor")
 OPERATORS.impl(
     "saturating", lambda x, factor: (x.float() * factor).clamp(-65504, 65504).half(), "CompositeExplicitAutograd"
 )
+CACHES = []
+OPERATORS.define("attend(Tensor query) -> ()")
+OPERATORS.impl("attend", lambda query: (CACHES.pop().data[2, 100].add_(1), None)[1], "CompositeExplicitAutograd")
 look = torch.ops.device_tests.look
 
 
@@ -110,6 +113,22 @@ def test_a_large_tensor_is_summarised_again_after_a_write(record, write, mode):
 
     assert_same(after, expected)
     assert after["sketch"] != before["sketch"]
+
+
+def test_a_custom_operator_may_write_a_cache_that_it_is_not_given(record):
+    CACHES.append(cache := on_device(normal(*LARGE)))
+
+    before, after = leaves(record(lambda: (cache.amax(), torch.ops.device_tests.attend(torch.ones(1)), cache.amax())))
+
+    assert after["sketch"] != before["sketch"]
+
+
+def test_a_copy_to_the_host_is_read_after_it_has_arrived(record):
+    x, host = torch.ones(4), normal(4)
+
+    (call,) = record(lambda: host.copy_(x, non_blocking=True)).data.values()
+
+    assert call["output"][0]["Min"] == call["output"][0]["Max"] == 1
 
 
 def test_a_write_that_nothing_announces_is_noticed(record):

@@ -1,5 +1,6 @@
 """Captured graphs: `PrecisionDebugger` keeps out of them and says so, and `AclGraphDumper` records inside them."""
 
+import enum
 import json
 import math
 
@@ -170,6 +171,64 @@ def test_a_fault_inside_a_graph_is_named(new_dumper, configure, capture, model, 
 
     comparison = msprobe.compare(tmp_path / "graph", tmp_path / "eager", jobs=1)
     assert comparison.findings[0].call == "Module.layers.1.activation.GELU.forward.0"
+
+
+def test_a_masked_tensor_that_could_not_be_summed_is_no_pass(new_dumper, capture, model, tmp_path):
+    model.layers[1].activation.forward = lambda x: x.masked_fill(x < -1, -1e4)
+
+    for name in ("target", "bench"):
+        dumper = new_dumper(name)
+        serve(dumper, model, capture)
+        dumper.close()
+
+    assert msprobe.compare(tmp_path / "target", tmp_path / "bench", jobs=1).verdict == "warning"
+
+
+def test_the_hooks_cause_no_recompilation(new_dumper, tmp_path):
+    torch.compiler.reset()
+    blocks, compilations = nn.ModuleList(Layer(8) for _ in range(13)), []
+    dumper = new_dumper()
+    dumper.start(blocks)
+
+    def backend(graph, _):
+        compilations.append(graph)
+        return graph
+
+    for block in blocks[:12]:
+        block.compile(fullgraph=True, backend=backend)
+    whole = torch.compile(lambda *args, **kwargs: blocks[12](*args, **kwargs), fullgraph=True, backend=backend)
+
+    for number, block in enumerate(blocks[:12]):
+        block(torch.ones(2, 8))
+        whole(torch.ones(2, 8), {"lengths": [1] * number}, layer=f"number {number}")
+    dumper.step()
+
+    assert len(compilations) == 2
+    assert sum(".Layer." in name for name in Recording(tmp_path / "graph").names) == 24
+
+
+def test_unusual_arguments_are_recorded_as_the_debugger_records_them(new_dumper, record, tmp_path):
+    layer, kind = Layer(8), enum.Enum("Kind", {"PREFILL": "prefill"}, type=str)
+    odd = [kind.PREFILL, 2**64 - 1, torch.Size([2]), slice(1, 2), torch.float16, torch.ones(0), object()]
+    eager = record(lambda: layer(torch.ones(2, 8), odd), layer, level="L0")
+    dumper = new_dumper()
+    dumper.start(layer)
+
+    layer(torch.ones(2, 8), odd)
+    dumper.step()
+
+    assert msprobe.compare(tmp_path / "graph", eager.root, jobs=1).verdict == "pass"
+
+
+def test_a_lack_of_memory_after_a_replay_does_not_reach_the_program(new_dumper, capture, model, stand_in, tmp_path):
+    def refuse(name, _):
+        if name == "cat":
+            raise RuntimeError("out of memory")
+
+    stand_in.refusals.append(refuse)
+    serve(new_dumper(), model, capture)
+
+    assert "out of memory" in Recording(tmp_path / "graph").header["omitted"][0]
 
 
 def test_pieces_of_a_model_in_several_graphs_make_one_step(new_dumper, configure, capture, model, tmp_path):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from device.run_all import TESTS, pytest_command
+from check_device import TESTS, pytest_command
 from recordings import since
 
 

@@ -26,6 +26,7 @@ from msprobe.pytorch.record.writes import Write, effects_of, with_written
 _UNSEEN: Any = object()
 # They make placeholders, the first gradient, and seeds for workers, none of which is the model's work.
 _NOT_THE_MODEL = ("torch.autograd", "torch.utils.checkpoint", "torch.utils.data.dataloader", "torch.utils.data.sampler")
+_MAY_NOT_BLOCK = frozenset({"copy_", "to", "type", "_to_copy"})
 
 
 class _Begun(NamedTuple):
@@ -96,6 +97,8 @@ class ApiCalls(QuietMode):
             typed = arguments if is_typed else typed_arguments(api, function, arguments, caller)
             observer.run(self.collectives.end_or_await, api, forward, typed, result)
         elif begun:
+            if api.name in _MAY_NOT_BLOCK:
+                observer.run(_await_copy_to_host, arguments, result)
             observer.run(self._end, begun, result, not is_typed)
         return result
 
@@ -123,7 +126,8 @@ class ApiCalls(QuietMode):
 
     def _end(self, begun: _Begun, result: Any, has_schema: bool) -> None:
         forward, writes, versions = begun
-        self._observer.summaries.forget(tensor for tensor, _ in versions)
+        if versions:  # a custom operator may also write what it was not given, such as a cache
+            self._observer.summaries.forget_all()
         for tensor, version in versions:  # a custom operator may write an argument without saying so
             # A kernel outside PyTorch leaves the version alone. It is given memory from `empty` to fill.
             is_filled = not has_schema and self._observer.sources.peek(tensor) == UNINITIALIZED
@@ -147,6 +151,8 @@ class ApiCalls(QuietMode):
     def _record_if_new(self, api: Api, function: Any, arguments: Arguments, result: Any, first_node: int) -> None:
         observer, operator = self._observer, f"{api.prefix}.{api.name}"
         if _has_new_memory(result, arguments) and not _is_from_outside(api, arguments):
+            if api.name in _MAY_NOT_BLOCK:
+                _await_copy_to_host(arguments, result)
             caller = find_caller()
             args, kwargs = typed_arguments(api, function, arguments, caller)
             inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
@@ -158,6 +164,13 @@ class ApiCalls(QuietMode):
         observer.step.identify(operator)  # another run may have to copy here, and later numbers are to agree
         if api.name.endswith("_") and not api.name.endswith("__"):
             observer.sources.keep(result)
+
+
+def _await_copy_to_host(arguments: Arguments, result: Any) -> None:
+    """Wait for a copy from a device, which with `non_blocking` returns before its data has arrived."""
+    if isinstance(result, torch.Tensor) and result.is_cpu:
+        for device in {tensor.device for tensor in tensors_in(arguments) if not (tensor.is_cpu or tensor.is_meta)}:
+            torch.empty(1, device=device).cpu()  # on any backend, this waits for the current stream alone
 
 
 def _module_of(frame: FrameType) -> str:

@@ -5,7 +5,7 @@ Autograd then carries a placeholder of unwritten memory, or nothing. The gradien
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,23 @@ if TYPE_CHECKING:
     from msprobe.pytorch.record.observer import Observer
 
 Gradient = torch.Tensor | None
+_MAX_EPSILONS = 4  # of a tensor's dtype: so much rounding is within what a comparison allows any result
+
+
+class _Gain(NamedTuple):
+    values: torch.Tensor
+    noise: float  # as a norm: the rounding of the running sum, which the subtraction cannot undo
+
+    def as_recorded(self, parameter: torch.Tensor) -> torch.Tensor:
+        """Return the values in a dtype that claims no more precision than they have, or a tensor without values."""
+        allowed = _MAX_EPSILONS * _norm(self.values)
+        is_zero = not allowed and self.values.element_size() >= 4  # as for an expert that has got no token
+        # NaN fails these comparisons, and is recorded as it is.
+        if is_zero or not self.noise > allowed * max(_epsilon(parameter.dtype), _epsilon(self.values.dtype)):
+            return self.values
+        if self.noise <= allowed * _epsilon(torch.bfloat16):
+            return self.values.bfloat16()
+        return torch.empty_like(self.values, device="meta")
 
 
 class MainGradients:
@@ -20,7 +37,7 @@ class MainGradients:
         self._observer = observer
         # By the id of each parameter, until its gradient has been accumulated:
         self._latest: dict[int, torch.Tensor] = {}  # what the latest backward function has added
-        self._totals: dict[int, torch.Tensor] = {}  # what all have, for a weight that is used several times
+        self._totals: dict[int, _Gain] = {}  # what all have, for a weight that is used several times
 
     def backward_wrapper(self, apply: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap the method by which autograd runs the backward of every `torch.autograd.Function`."""
@@ -42,27 +59,28 @@ class MainGradients:
 
     def of_parameter(self, parameter: torch.Tensor | None, arrived: Gradient) -> Gradient:
         """Return the gradient that this backward pass gives a parameter, where autograd has delivered `arrived`."""
-        added = self._totals.get(id(parameter))
-        if added is None:
+        if parameter is None or (gain := self._totals.get(id(parameter))) is None:
             return arrived
         # A tied weight has zeros for a placeholder, so that autograd's sum is the share of its other uses.
-        is_share = getattr(parameter, "zero_out_wgrad", False) or not _is_flagged(parameter)
-        return added + arrived if is_share and arrived is not None else added
+        if arrived is not None and (getattr(parameter, "zero_out_wgrad", False) or not _is_flagged(parameter)):
+            gain = gain._replace(values=gain.values + arrived)
+        return gain.as_recorded(parameter)
 
     def _measure(
         self, node: Any, parameters: dict[int, torch.Tensor], before: dict[int, torch.Tensor], returned: Any
     ) -> None:
         for index, parameter in parameters.items():
-            key = id(parameter)
+            key, main_grad = id(parameter), parameter.main_grad.detach()  # type: ignore[attr-defined]
             self._latest.pop(key, None)
-            if not (_is_flagged(parameter) or _gives_no_gradient(parameter, returned)):
+            if not _is_flagged(parameter) and _returned_for(node, index, returned) is not None:
                 continue
-            added = torch.sub(parameter.main_grad.detach(), before[index], out=before[index])  # type: ignore[attr-defined]
-            self._latest[key] = added = added.reshape(parameter.shape)
-            if key in self._totals:
-                self._totals[key] = self._totals[key] + added
+            noise = _epsilon(main_grad.dtype) * _norm(before[index])
+            gain = _Gain(torch.sub(main_grad, before[index], out=before[index]).reshape(parameter.shape), noise)
+            self._latest[key] = gain.as_recorded(parameter)
+            if earlier := self._totals.get(key):
+                self._totals[key] = _Gain(earlier.values + gain.values, earlier.noise + noise)
             else:
-                self._totals[key] = added
+                self._totals[key] = gain
                 self._release_after_accumulation(key, node.next_functions[index][0])
 
     def _release_after_accumulation(self, key: int, accumulator: Any) -> None:
@@ -95,11 +113,20 @@ def _copy_main_grads(parameters: dict[int, torch.Tensor]) -> dict[int, torch.Ten
     return {index: parameter.main_grad.detach().clone() for index, parameter in parameters.items()}  # type: ignore[attr-defined]
 
 
-def _is_flagged(parameter: torch.Tensor | None) -> bool:
+def _is_flagged(parameter: torch.Tensor) -> bool:
     return bool(getattr(parameter, "grad_added_to_main_grad", False))
 
 
-def _gives_no_gradient(parameter: torch.Tensor, returned: Any) -> bool:
-    """Say whether a backward function has returned nothing of the parameter's shape."""
-    gradients = returned if isinstance(returned, tuple | list) else [returned]
-    return not any(isinstance(gradient, torch.Tensor) and gradient.shape == parameter.shape for gradient in gradients)
+def _returned_for(node: Any, index: int, returned: Any) -> object:
+    """Return a backward function's result for one edge. It has a result for each argument, be that a tensor or not."""
+    wanted = [place for place, is_needed in enumerate(node.needs_input_grad) if is_needed]
+    place = wanted[sum(target is not None for target, _ in node.next_functions[:index])]
+    return returned[place] if isinstance(returned, tuple | list) else returned
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps

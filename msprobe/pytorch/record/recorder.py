@@ -16,7 +16,7 @@ from msprobe.operators.risk import Risk
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.api_names import Api, Handling
-from msprobe.pytorch.record.device import backends
+from msprobe.pytorch.record.device import backends, fused
 from msprobe.pytorch.record.function_mode import sees_assignments
 from msprobe.pytorch.record.modules import ModuleCalls
 from msprobe.pytorch.record.observer import CAPTURE_OMISSION, Observer
@@ -42,6 +42,8 @@ class Recorder:
 
     def attach(self, roots: list[tuple[str, nn.Module]], token_range: range | None) -> None:
         self._observer.summaries.forget_all()
+        if self._step.config.task in ("statistics", "overflow_check"):
+            self._observer.run(fused.load_kernels)
         self._wrap_graphs()
         if self._step.wants_backward:
             measuring = self._observer.main_gradients.backward_wrapper

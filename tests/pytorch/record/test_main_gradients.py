@@ -43,7 +43,7 @@ class Layer(nn.Module):
 
 @pytest.fixture
 def train(record):
-    def train(name, fusion, leftovers=math.nan, fault=1.0, is_tied=False, **settings):
+    def train(name, fusion, leftovers=math.nan, fault=1.0, is_tied=False, rows=8, last_scale=1.0, **settings):
         torch.manual_seed(0)
         model = nn.Sequential(
             nn.Embedding(16, 16), Layer(fusion, leftovers), nn.Tanh(), Layer(fusion, leftovers, fault)
@@ -51,8 +51,13 @@ def train(record):
         if is_tied:
             model[0].weight = model[3].weight
             model[0].weight.zero_out_wgrad = True
-        batches = torch.randint(16, (3, 8))
-        return record(lambda: [model(batch).square().sum().backward() for batch in batches], model, name, **settings)
+        batches = torch.randint(16, (3, rows))
+
+        def work():
+            for batch, scale in zip(batches, (1.0, 1.0, last_scale), strict=True):
+                (model(batch).square().sum() * scale).backward()
+
+        return record(work, model, name, **settings)
 
     return train
 
@@ -77,6 +82,19 @@ def test_a_wrong_fused_gradient_is_named(train, level, culprit):
     target, bench = train("target", "flagged", 7.0, fault=2.0, level=level), train("bench", "flagged", 0.5, level=level)
 
     assert msprobe.compare(target.root, bench.root, jobs=1).findings[0].call == culprit
+
+
+def test_an_input_of_the_weights_shape_does_not_hide_a_fused_gradient(train):
+    target, bench = (train(str(fault), "unflagged", fault=fault, rows=16, level="L0") for fault in (2.0, 1.0))
+
+    assert msprobe.compare(target.root, bench.root, jobs=1).findings[0].call == "Module.3.Layer.parameters_grad.0"
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1e-3, "pass"), (1e-6, "warning")])
+def test_the_rounding_of_the_running_sum_is_no_fault(train, scale, verdict):
+    fused, plain = (train(str(each), each, last_scale=scale, level="L0") for each in ("flagged", None))
+
+    assert msprobe.compare(fused.root, plain.root, jobs=1).verdict == verdict
 
 
 def test_nan_in_the_placeholder_is_no_overflow(train):

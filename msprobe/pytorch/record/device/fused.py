@@ -32,6 +32,13 @@ def can_summarize(tensor: torch.Tensor) -> bool:
     return len(axes) <= _MAX_AXES and max(span, tensor.numel()) < _MAX_INDEX and works(tensor.device, tensor.dtype)
 
 
+def load_kernels() -> None:
+    """Compile and load the kernels ahead of a step. Loading one can wait for the whole device."""
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        for dtype in _DTYPES:
+            works(torch.device("cuda", torch.cuda.current_device()), dtype)
+
+
 @cache
 def works(device: torch.device, dtype: torch.dtype) -> bool:
     """Try the kernel on this device, against the host's result. Triton may be absent, or lack its compiler."""

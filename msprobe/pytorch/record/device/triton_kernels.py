@@ -16,7 +16,8 @@ TILE = tl.constexpr(32)  # rows, and columns: one for each bucket, and a spare o
 PART = tl.constexpr(5 * 32)
 
 
-@triton.jit(do_not_specialize=["count", "size1", "size2", "size3", "stride0", "stride1", "stride2", "stride3"])
+# Triton would compile a variant for each alignment, and for sizes of 1, in the middle of a step.
+@triton.jit(do_not_specialize=["tensor", "count", "size1", "size2", "size3", *(f"stride{axis}" for axis in range(4))])
 def sum_blocks(
     tensor, signs, weights, parts, count, size1, size2, size3, stride0, stride1, stride2, stride3, IS_FLAT: tl.constexpr
 ):
@@ -94,7 +95,7 @@ def _with_sum(singles, column, tile):
     return tl.where(tl.arange(0, TILE) == column, tl.sum(tile).to(tl.float64), singles)
 
 
-@triton.jit(do_not_specialize=["programs"])
+@triton.jit(do_not_specialize=["tensor", "programs"])
 def join_parts(tensor, sample_offsets, parts, result, programs):
     """Add up the programs' rows, or take their maximum for the extremes, and append the sample."""
     columns, rows = tl.arange(0, 256), tl.arange(0, 16)

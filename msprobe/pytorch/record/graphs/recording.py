@@ -2,8 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count, islice
+from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,28 +14,29 @@ from msprobe.capture.selection import CallId
 from msprobe.capture.session import ConfigSource, Session
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.step import PendingRecord, Step
-from msprobe.capture.values import apply_slices
 from msprobe.config.config_json.schema import Values
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.control import TorchControl
 from msprobe.pytorch.record.device import backends, reduction
 from msprobe.pytorch.record.graphs import hooks
-from msprobe.pytorch.record.graphs.snapshots import Replayed, Snapshot, SnapshotDescriber, take_snapshot
+from msprobe.pytorch.record.graphs.snapshots import Kept, Snapshot, SnapshotDescriber, replace_leaves, take_snapshot
 
 _UNKNOWN_GRAPH = "a graph was replayed that had been captured before start(), and its modules are not recorded"
 _UNKNOWN_CAPTURE = "modules were captured into a graph of a kind whose replays cannot be followed"
 _NOTHING_SEEN = "no module was seen; if the model is compiled, clear the compiler's cache, which lacks the hooks"
-_numbers = count()
+_ONLY_EXTREMES = (
+    "a large tensor with NaN, infinities or a mask has only its max and min; list its module in tensor_list"
+)
+_hook_keys = count(-1000, -1)  # PyTorch counts up from 0
 
 
 class _Event(NamedTuple):
     """The beginning or the end of a module's call."""
 
     operator: str
-    form: str
+    values: dict[str, Any]  # as a `hooks.Listener` gets them, with a snapshot for each tensor
     snapshots: list[Snapshot]
-    integers: Sequence[int]
 
 
 class GraphRecording(TorchControl):
@@ -47,13 +48,13 @@ class GraphRecording(TorchControl):
                 remedy="change the config, or run without graphs and use PrecisionDebugger",
             )
         super().__init__(session, None)
-        self._number = next(_numbers)
+        self._hook_key = next(_hook_keys)
         self._model: nn.Module | None = None
         self._modules: dict[str, nn.Module] = {}  # by operator
-        self._handles: list[Any] = []
+        self._hooks: list[hooks.ModuleHooks] = []
         self._graphs: weakref.WeakKeyDictionary[object, list[_Event]] = weakref.WeakKeyDictionary()
         self._capturing: list[_Event] | None = None
-        self._ran: list[tuple[list[_Event], Replayed]] = []
+        self._ran: list[tuple[list[_Event], Kept]] = []
         self._omissions: dict[str, None] = {}
         self._is_due = False
 
@@ -77,8 +78,8 @@ class GraphRecording(TorchControl):
             path = ".".join(part for part in path.split(".") if part != "_orig_mod")
             operator = f"Module.{path or 'root'}.{type(module).__name__}"
             self._modules[operator] = module
-            self._handles += hooks.hook_module(module, operator, self._number, order)
-        hooks.listeners[self._number] = self._observe
+            listener = functools.partial(self._observe, operator)
+            self._hooks.append(hooks.ModuleHooks(module, self._hook_key, order, listener))
         for graph in backends.graph_classes():
             self.replaced.wrap(graph, "capture_begin", self._beginning_wrapper)
             self.replaced.wrap(graph, "capture_end", self._ending_wrapper)
@@ -87,7 +88,7 @@ class GraphRecording(TorchControl):
     def end_step(self, is_kept: bool) -> None:
         ran, self._ran = self._ran, []
         omissions = list(self._omissions)
-        self._omissions.pop(_UNKNOWN_GRAPH, None)  # the others hold for all later steps
+        self._omissions = dict.fromkeys({_UNKNOWN_CAPTURE}.intersection(omissions))  # that one holds for later steps
         if not is_kept:
             return
         if self._is_due and (step := self.session.current_step(self._rank(), self._new_describer, self._environment)):
@@ -105,34 +106,40 @@ class GraphRecording(TorchControl):
         return SnapshotDescriber(summary_mode, defers_saving=False)
 
     def _unhook(self) -> None:
-        hooks.listeners.pop(self._number, None)
-        while self._handles:
-            self._handles.pop().remove()
+        while self._hooks:
+            self._hooks.pop().remove()
         self._model, self._modules = None, {}
 
-    def _observe(self, operator: str, form: str, tensors: Sequence[torch.Tensor], integers: Sequence[int]) -> None:
+    def _observe(self, operator: str, values: dict[str, Any]) -> None:
         is_captured = backends.is_any_capturing()
         if is_captured and self._capturing is None:
             self._omissions[_UNKNOWN_CAPTURE] = None
-        elif is_captured or self._is_due:  # a graph serves the later steps too
-            with torch._C.DisableTorchFunction():
-                event = _Event(operator, form, [self._snapshot(operator, tensor) for tensor in tensors], integers)
-                if is_captured and self._capturing is not None:
-                    self._capturing.append(event)
-                else:
-                    self._ran.append(([event], Replayed(event.snapshots, must_copy=False)))
+        elif is_captured and self._capturing is not None:  # due or not: a graph serves the later steps too
+            self._capturing.append(self._new_event(operator, values))
+        elif self._is_due:
+            self._keep([self._new_event(operator, values)], is_replay=False)
 
-    def _snapshot(self, operator: str, tensor: torch.Tensor) -> Snapshot:
-        section = self.session.config.section
+    def _new_event(self, operator: str, values: dict[str, Any]) -> _Event:
+        config, snapshots = self.session.config, []
+        section = config.section
         assert isinstance(section, Values)
-        is_tensor_task = self.session.config.task == "tensor"
-        pieces = section.names if is_tensor_task else self.session.config.statistics.tensor_list
+        pieces = section.names if config.task == "tensor" else config.statistics.tensor_list
         name = f"{operator}.forward."
-        is_whole = any(piece in name or piece.startswith(name) for piece in pieces) or (is_tensor_task and not pieces)
+        is_listed = any(piece in name or piece.startswith(name) for piece in pieces)
+        is_whole = is_listed or (config.task == "tensor" and not pieces) or section.summary_mode != "statistics"
+
+        def take(tensor: torch.Tensor) -> Snapshot:
+            snapshots.append(take_snapshot(tensor, section.slices, is_whole))
+            return snapshots[-1]
+
+        return _Event(operator, replace_leaves(values, torch.Tensor, take), snapshots)
+
+    def _keep(self, events: list[_Event], is_replay: bool) -> None:
         try:
-            return take_snapshot(apply_slices(tensor, section.slices), is_whole or section.summary_mode != "statistics")
-        except RuntimeError:  # the device refuses it
-            return Snapshot(tuple(tensor.shape), tensor.dtype, None)
+            with torch._C.DisableTorchFunction():
+                self._ran.append((events, Kept([each for event in events for each in event.snapshots], is_replay)))
+        except RuntimeError as error:  # such as a lack of memory, which must not end the user's program
+            self._omissions[f"a replay could not be recorded: {error}"] = None
 
     def _beginning_wrapper(self, begin: Callable[..., Any]) -> Callable[..., Any]:
         def begin_and_collect(graph: object, *args: Any, **kwargs: Any) -> Any:
@@ -154,14 +161,12 @@ class GraphRecording(TorchControl):
             if (events := self._graphs.get(graph)) is None:
                 self._omissions[_UNKNOWN_GRAPH] = None
             elif self._is_due and events:
-                with torch._C.DisableTorchFunction():
-                    snapshots = [snapshot for event in events for snapshot in event.snapshots]
-                    self._ran.append((events, Replayed(snapshots, must_copy=True)))
+                self._keep(events, is_replay=True)
             return outcome
 
         return replay_and_keep
 
-    def _write(self, step: Step, ran: list[tuple[list[_Event], Replayed]], omissions: list[str]) -> None:
+    def _write(self, step: Step, ran: list[tuple[list[_Event], Kept]], omissions: list[str]) -> None:
         for omission in omissions if ran or omissions else [_NOTHING_SEEN]:
             step.omit(omission)
         running: list[tuple[CallId, PendingRecord | None]] = []
@@ -184,10 +189,12 @@ class GraphRecording(TorchControl):
                     break
         for call, record in reversed(running):
             step.close(call, Phase.FORWARD, record)
+        if isinstance(step.describer, SnapshotDescriber) and step.describer.has_weak_rows:
+            step.omit(_ONLY_EXTREMES)
 
 
-def _values_on_host(ran: list[tuple[list[_Event], Replayed]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for events, replayed in ran:
-        snapshots = replayed.on_host()
-        for operator, form, own, integers in events:
-            yield operator, hooks.rebuild(form, list(islice(snapshots, len(own))), integers)
+def _values_on_host(ran: list[tuple[list[_Event], Kept]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for events, kept in ran:
+        with_content = kept.fetch()
+        for event in events:
+            yield event.operator, replace_leaves(event.values, Snapshot, with_content)

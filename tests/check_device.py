@@ -1,6 +1,6 @@
 """Run all that needs an accelerator, and print a report to send back.
 
-    python tests/device/run_all.py cuda > report.txt      # or npu, or stand-in
+    python tests/check_device.py cuda > report.txt      # or npu, or stand-in
 
 It runs the recorder's tests on the device, compares the device with the CPU on real architectures, and measures the
 cost of recording. It needs the `test` extra and transformers, downloads nothing, and exits with 1 if a part fails.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-TESTS = Path(__file__).resolve().parents[1]
+TESTS = Path(__file__).resolve().parent
 RECORDER_TESTS = [
     "device",
     "pytorch/test_debugger.py",
