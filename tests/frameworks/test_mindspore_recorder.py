@@ -75,6 +75,37 @@ def test_each_call_has_its_own_share_of_a_gradient(record):
     assert [stored(dump, leaf) for leaf in shares] == [[2, 4], [3, 3]]
 
 
+class Scaled(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.ReLU()
+
+    def construct(self, x):
+        return self.inner(x) * 3
+
+
+@pytest.mark.parametrize("is_given_to_grad", [True, False])
+def test_the_root_has_a_backward_record(record, is_given_to_grad):
+    model = Scaled()
+    gradient_of = mindspore.grad(model if is_given_to_grad else lambda x: model(x))
+
+    _, dump = record(lambda: gradient_of(Tensor([1.0, -2.0])), model, level="L0")
+
+    backward = dump["data"]["Cell.root.Scaled.backward.0"]
+    assert [stored(dump, backward[side][0]) for side in ("input", "output")] == [[1, 1], [3, 0]]
+
+
+@pytest.mark.parametrize("level", ["L0", "mix"])
+def test_what_the_root_computes_by_itself_is_recorded_once(record, level):
+    model = Scaled()
+
+    _, dump = record(lambda: model(Tensor([1.0, -2.0])), model, level=level)
+
+    results = {name: stored(dump, call["output"][0]) for name, call in dump["data"].items()}
+    wanted = "Cell.root.Scaled.forward.0" if level == "L0" else "Tensor.__mul__.0.forward"
+    assert [name for name, result in results.items() if result == [3, 0]] == [wanted]
+
+
 def test_values_are_written_as_the_original_does(record):
     half = Tensor([1.5, -np.inf]).astype(mindspore.bfloat16)
 

@@ -47,8 +47,11 @@ class Recorder:
             for _, cell in cells:
                 primitives = {**vars(cell), **getattr(cell, "_primitives", {})}.items()
                 self._names |= {id(own): name for name, own in primitives if isinstance(own, mindspore.ops.Primitive)}
-            # The root has no record of its own, unless it is all there is.
-            for path, cell in cells[1:] or [("root", root)] if self._step.config.level != "L1" else ():
+            recorded = cells[1:]
+            # At level mix, the API calls show what the root computes by itself.
+            if self._step.config.level == "L0" or not recorded:
+                recorded.append(("root", root))
+            for path, cell in recorded if self._step.config.level != "L1" else ():
                 self._names[id(cell)] = f"Cell.{prefix}{path}.{type(cell).__name__}"
         self._wrap_all()
 
@@ -130,7 +133,9 @@ class Recorder:
             if id(cell) not in self._names or not (self._step.is_on and self._is_in_range):
                 return function(cell, *args, **kwargs)
             parameters = {name: parameter for name, parameter in cell._params.items() if parameter is not None}
-            return self._record(self._names[id(cell)], functools.partial(function, cell), (args, kwargs), parameters)
+            run = functools.partial(function, cell)
+            starts_graph = cell.requires_grad and not _COMPILER._pynative_executor.grad_flag()
+            return self._record(self._names[id(cell)], run, (args, kwargs), parameters, starts_graph)
 
         return wrapper
 
@@ -149,8 +154,18 @@ class Recorder:
 
         return wrapper
 
-    def _record(self, operator: str, function: Function, arguments: Any, parameters: Mapping[str, Any] | None) -> Any:
-        """Run a call and record it. `parameters` are None for an API call."""
+    def _record(
+        self,
+        operator: str,
+        function: Function,
+        arguments: Any,
+        parameters: Mapping[str, Any] | None,
+        starts_graph: bool = False,
+    ) -> Any:
+        """Run a call and record it. `parameters` are None for an API call.
+
+        A cell that is given to `grad` starts the graph within its call, so its inputs have their nodes only afterwards.
+        """
         position, (args, kwargs) = self._position, arguments
         enclosing, call = position.cell, self._step.identify(operator, position.cell)
         begun: list[tuple[PendingRecord | None, Inputs | None]] = []
@@ -165,6 +180,8 @@ class Recorder:
         finally:
             position.cell = enclosing
         for record, inputs in begun:
+            if starts_graph and self._step.wants_backward:
+                inputs = Inputs([own for own in tensors_in(arguments) if own._grad_node and own._grad_node.is_leaf()])
             self._run(self._end, call, record, inputs, result, parameters)
         return result
 
