@@ -17,8 +17,10 @@ from msprobe.comparison.results import Verdict
 from msprobe.core.files.output import replacing, writing_into
 from msprobe.dump.model import InnerCalls, Phase
 from msprobe.pytorch.compile_accuracy_checker.checks import ModuleDiff, TensorDiff
-from msprobe.pytorch.compile_accuracy_checker.judge_tensors import judge_tensors
+from msprobe.pytorch.compile_accuracy_checker.judge_tensors import allow_for_cancellation, judge_tensors
+from msprobe.pytorch.compile_accuracy_checker.side_gradients import gradients_of
 from msprobe.pytorch.compile_accuracy_checker.side_runs import CountingCalls, SideRun, run_aside
+from msprobe.pytorch.compile_accuracy_checker.written_state import WrittenPair, pair_written, state_of
 from msprobe.pytorch.record.values import tensors_in
 
 _GRAPH_LIMITS = ("cache_size_limit", "accumulated_cache_size_limit")
@@ -78,7 +80,9 @@ class CheckedForward:
             return self._run_compiled(*args, **kwargs)
         has_backward = any(tensor.requires_grad for tensor in eager.outputs) and torch.is_grad_enabled()
         # The real call's gradients are mixed with those of other calls that use the same tensors.
-        compiled = run_aside(self._module, self._run_compiled, args, kwargs) if has_backward else None
+        compiled = (
+            run_aside(self._module, self._run_compiled, args, kwargs)._replace(state={}) if has_backward else None
+        )
         runs, judge = self._compiler.runs, partial(_judged, counting.inner, eager.is_random)
         result = self._run_compiled(*args, **kwargs)
         outputs = tensors_in(result)
@@ -86,10 +90,12 @@ class CheckedForward:
             diff.note = "not checked: torch.compile made no graph of it"
         elif len(outputs) != len(eager.outputs):
             reason = f"it gives {len(outputs)} tensors, and its eager twin {len(eager.outputs)}"
-            diff.add("fwd_output", [TensorDiff(math.nan, math.nan, math.nan, (), Verdict.ERROR, reason)])
+            diff.add("fwd_output", [_failure(reason)])
         else:
-            diff.add("fwd_output", judge(outputs, eager.outputs, Phase.FORWARD))
+            written = list(pair_written(state_of(self._module, args, kwargs), eager.state))
+            _judge_forward(diff, judge, outputs, eager.outputs, written)
             if compiled:
+                eager = eager._replace(state={})  # its copies need not live until the backward pass
                 return _with_check(result, partial(self._check_backward, diff, judge, compiled, eager), diff)
         return result
 
@@ -105,7 +111,11 @@ class CheckedForward:
         parameters = eager.parameters
         if not (arriving and (eager.inputs or parameters)):
             return
-        sides = (_gradients(run, arriving) for run in (compiled, eager))
+        try:
+            sides = [gradients_of(run, arriving) for run in (compiled, eager)]
+        except Exception as error:  # reentrant checkpointing inside the module refuses `autograd.grad`
+            diff.note = f"its backward was not checked: a run on copies of its arguments raised {error!r:.200}"
+            return
         found, count = judge(*sides, Phase.BACKWARD), len(eager.inputs)
         diff.add("grad_input", [own._replace(index=n) for own, n in zip(found[:count], eager.inputs, strict=True)])
         of_parameters = enumerate(zip(found[count:], parameters, strict=True))
@@ -143,12 +153,25 @@ class _Arrival(torch.autograd.Function):
         return None, None, *gradients
 
 
-def _gradients(run: SideRun, arriving: dict[int, torch.Tensor]) -> list[torch.Tensor]:
-    inputs = [*run.inputs.values(), *run.parameters.values()]
-    live = {place: own.clone() for place, own in arriving.items() if run.outputs[place].requires_grad}
-    roots = [run.outputs[place] for place in live]
-    found = torch.autograd.grad(roots, inputs, list(live.values()), allow_unused=True) if live else [None] * len(inputs)
-    return [torch.zeros_like(tensor) if own is None else own for own, tensor in zip(found, inputs, strict=True)]
+def _judge_forward(
+    diff: ModuleDiff, judge: Judge, outputs: list[torch.Tensor], eager: list[torch.Tensor], written: list[WrittenPair]
+) -> None:
+    paired = [pair for pair in written if pair.compiled is not None and pair.eager is not None]
+    sides = [*outputs, *(pair.compiled for pair in paired)], [*eager, *(pair.eager for pair in paired)]
+    found = judge(*sides, Phase.FORWARD)
+    diff.add("fwd_output", found[: len(outputs)])
+    by_path = {
+        pair.path: allow_for_cancellation(own, twin, eager)
+        for pair, twin, own in zip(paired, sides[1][len(outputs) :], found[len(outputs) :], strict=True)
+        if twin is not None
+    }
+    for index, pair in enumerate(written):
+        own = by_path.get(pair.path) or _failure(f"only the {'compiled' if pair.eager is None else 'eager'} run has it")
+        diff.add("fwd_written", [own._replace(index=index, name=pair.path, shape=pair.shape)])
+
+
+def _failure(reason: str) -> TensorDiff:
+    return TensorDiff(math.nan, math.nan, math.nan, (), Verdict.ERROR, reason)
 
 
 def _judged(

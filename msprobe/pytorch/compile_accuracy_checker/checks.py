@@ -25,8 +25,8 @@ class TensorDiff(NamedTuple):
     shape: tuple[int, ...]
     verdict: Verdict
     reason: str = ""
-    index: int = 0  # type: ignore[assignment]  # among the module's results, its inputs or its parameters
-    name: str = ""  # of a parameter
+    index: int = 0  # type: ignore[assignment]  # among the results, inputs, parameters or written tensors
+    name: str = ""  # of a parameter, or of a tensor that the call writes
 
     @property
     def allclose(self) -> bool:
@@ -45,6 +45,11 @@ class ModuleDiff:
     # Both runs are given the same inputs and gradients, so these two stay None.
     fwd_input: None = None
     grad_output: None = None
+    fwd_written: list[TensorDiff] | None = None  # the arguments, buffers and other tensors that the call writes
+
+    @property
+    def is_compared(self) -> bool:
+        return bool(self.fwd_output or self.fwd_written)
 
     @property
     def verdict(self) -> Verdict:
@@ -52,14 +57,15 @@ class ModuleDiff:
         return worst([unchecked, *(diff.verdict for _, diff in self.tensors())])
 
     def tensors(self) -> Iterator[tuple[str, TensorDiff]]:
-        for kind in ("fwd_output", "grad_input", "grad_param"):
+        for kind in ("fwd_output", "fwd_written", "grad_input", "grad_param"):
             yield from ((kind, diff) for diff in getattr(self, kind) or ())
 
     def add(self, kind: str, diffs: list[TensorDiff]) -> None:
         ranked = sorted(
             [*(getattr(self, kind) or ()), *diffs], key=lambda own: (_ORDER.index(own.verdict), own.max_abs)
         )
-        setattr(self, kind, sorted({own.index: own for own in ranked}.values(), key=lambda own: own.index) or None)
+        worst_of_each = {own.name or own.index: own for own in ranked}
+        setattr(self, kind, sorted(worst_of_each.values(), key=lambda own: own.index) or None)
 
 
 @dataclass(slots=True)
@@ -77,7 +83,7 @@ class CompareResult:
     @property
     def verdict(self) -> Verdict:
         """The worst verdict. It is `error` if nothing was compared."""
-        if not any(diff.fwd_output for diff in self.diffs):
+        if not any(diff.is_compared for diff in self.diffs):
             return Verdict.ERROR
         return worst([*(diff.verdict for diff in self.diffs), self.loss.verdict if self.loss else Verdict.PASS])
 
@@ -88,7 +94,7 @@ class CompareResult:
     def rows(self) -> Iterator[list[str]]:
         """Yield the rows of the CSV file. The status of the first is that of the whole result."""
         losses, gap = f"compiled={self.loss_compiled:.6f}", "N/A"
-        note = "single_pass mode" if any(diff.fwd_output for diff in self.diffs) else "no compiled module was checked"
+        note = "single_pass mode" if any(diff.is_compared for diff in self.diffs) else "no compiled module was checked"
         if self.loss:
             losses, gap, note = f"eager={self.loss_eager:.6f} {losses}", f"{self.loss_diff:.6e}", self.loss.reason
         yield ["LOSS", "loss", "0", _STATUSES[self.verdict], gap, "N/A", "N/A", losses, note]

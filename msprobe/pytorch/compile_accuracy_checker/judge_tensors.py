@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from msprobe.comparison.plan.dump_pairs import Place
-from msprobe.comparison.results import CallPair, Row, Table
+from msprobe.comparison.results import CallPair, Row, Table, Verdict
 from msprobe.core.dtypes import FLOAT32, find_dtype
 from msprobe.core.statistics.kernel import measure_blocks
 from msprobe.diagnosis.dataflow.sides import Sides
@@ -43,6 +43,20 @@ def judge_tensors(
     )
     diagnose_table(Sides(table, None), CarriedError(), None)
     return [TensorDiff(*own, row.verdict, row.reason, n) for n, (own, row) in enumerate(zip(gaps, rows, strict=True))]
+
+
+def allow_for_cancellation(diff: TensorDiff, written: torch.Tensor, results: Sequence[torch.Tensor]) -> TensorDiff:
+    """Make an error in a written tensor a warning if it is smaller than one rounding of the call's results.
+
+    The running mean of centred values is a sum that cancels, and holds nothing but rounding.
+    """
+    if diff.verdict is not Verdict.ERROR or not written.is_floating_point():
+        return diff
+    floats = (result for result in results if result.is_floating_point() and result.numel())
+    steps = (torch.finfo(result.dtype).eps * float(_on_host(result).abs().mean()) for result in floats)
+    if not any(diff.max_abs <= step < math.inf for step in steps):
+        return diff
+    return diff._replace(verdict=Verdict.WARNING, reason=f"not decided: it may be a sum that cancels; {diff.reason}")
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

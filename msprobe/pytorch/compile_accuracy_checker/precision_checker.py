@@ -118,7 +118,7 @@ class PrecisionChecker:
         diffs, loss, self._loss = [diff for diff, _ in self._installed], self._loss if loss is None else loss, None
         for place, (diff, forward) in enumerate(self._installed):
             if forward:
-                diff.note = diff.note or ("" if diff.fwd_output else _NOT_CALLED)
+                diff.note = diff.note or ("" if diff.is_compared else _NOT_CALLED)
                 forward.diff = ModuleDiff(diff.name)
                 self._installed[place] = forward.diff, forward
         return CompareResult(diffs, _number(loss), cast_dtype=self._cast_dtype)
@@ -151,7 +151,7 @@ class PrecisionChecker:
     def report(self, result: CompareResult, csv_path: PathLike | None = None) -> None:
         """Print the verdict with each row that did not pass, and write all rows to `csv_path`."""
         rows = list(result.rows())
-        checked = counted(sum(bool(diff.fwd_output) for diff in result.diffs), "compiled module")
+        checked = counted(sum(diff.is_compared for diff in result.diffs), "compiled module")
         lines = [f"Verdict  {result.verdict}: {checked} compared", f"Loss     {rows[0][7]}"]
         lines += [f"{row[3]:8} {row[0]} {row[1]} {row[2]}: {row[8]}" for row in rows[1:] if row[3] != "PASS"]
         if csv_path is not None:

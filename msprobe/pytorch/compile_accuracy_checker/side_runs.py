@@ -15,29 +15,39 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from msprobe.core.dtypes import DTYPES, Dtype, coarser, find_dtype
 from msprobe.dump.model import InnerCalls
 from msprobe.dump.tf32 import TF32_SWITCHES, tf32_kinds
+from msprobe.pytorch.compile_accuracy_checker.written_state import Kept, keep, state_kept, state_of
 from msprobe.pytorch.record.values import tensors_in
 
 
 class SideRun(NamedTuple):
-    """A run whose graph is its own. It shares only the parameters with the real call."""
+    """A run whose graph is its own. It shares with the real call only parameters, and tensors that need no gradient."""
 
     inputs: dict[int, torch.Tensor]  # those that need a gradient, by their place among the arguments' tensors
     parameters: dict[str, nn.Parameter]  # those that need a gradient. After the call, FSDP puts others in their places
     outputs: list[torch.Tensor]
     is_random: bool
+    state: dict[str, Kept]
 
 
 def run_aside(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> SideRun:
     given = tensors_in([args, kwargs])
-    with _CopyingTensors() as copying:
-        own_args, own_kwargs = copy.deepcopy((args, kwargs))  # a cache of keys is an argument that the call changes
-    inputs = {place: copying.leaves[id(tensor)] for place, tensor in enumerate(given) if id(tensor) in copying.leaves}
+    # These are put back, and not copied. A copy would lack a parameter's `main_grad`, and share no memory with a view.
+    state = state_of(module, args, kwargs).values()
+    shared = [own for own in (*given, *module.parameters(), *state) if isinstance(own, nn.Parameter)]
+    leaves: dict[int, torch.Tensor] = {id(own): own for own in shared if own.requires_grad}
+    uncopied = {id(own): own for own in (*shared, *module.modules(), *(t for t in state if not t.requires_grad))}
+    with _CopyingTensors() as copying:  # a cache of keys is an argument that the call changes
+        own_args, own_kwargs = copy.deepcopy((args, kwargs), uncopied)
+    leaves |= copying.leaves
+    inputs = {place: leaves[id(tensor)] for place, tensor in enumerate(given) if id(tensor) in leaves}
     parameters = {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
     devices = {tensor.device for tensor in (*given, *module.parameters())}
     # These hooks replace those of activation checkpointing, which counts the tensors that are saved.
     own_saving = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with random_state_kept(devices) as has_drawn, _copies_of_buffers(module), own_saving:
-        return SideRun(inputs, parameters, tensors_in(forward(*own_args, **own_kwargs)), has_drawn())
+    with random_state_kept(devices) as has_drawn, state_kept(module, args, kwargs) as before, own_saving:
+        # A result may be a buffer, whose values are about to be put back.
+        outputs = [tensor.clone() for tensor in tensors_in(forward(*own_args, **own_kwargs))]
+        return SideRun(inputs, parameters, outputs, has_drawn(), keep(state_of(module, own_args, own_kwargs), before))
 
 
 class CountingCalls(TorchDispatchMode):
@@ -99,18 +109,6 @@ class _CopyingTensors(TorchFunctionMode):
         if args[0].requires_grad:
             self.leaves[id(args[0])] = leaf.requires_grad_()
         return leaf.clone()  # the call may work in place
-
-
-@contextmanager
-def _copies_of_buffers(module: nn.Module) -> Iterator[None]:
-    originals = [(inner, dict(inner._buffers)) for inner in module.modules()]
-    for inner, buffers in originals:
-        inner._buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
-    try:
-        yield
-    finally:
-        for inner, buffers in originals:
-            inner._buffers.update(buffers)
 
 
 def _may_use_tf32(kernel: str, device: torch.device) -> bool:
