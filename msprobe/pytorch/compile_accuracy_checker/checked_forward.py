@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch import nn
+from torch._dynamo.backends.registry import lookup_backend
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from msprobe.comparison.results import Verdict
@@ -34,7 +35,7 @@ class Compiler:
 
     def __init__(self, backend: str | Callable[..., Any], graph_folder: Path | None) -> None:
         self.runs = 0
-        self._backend, self._folder = torch._dynamo.lookup_backend(backend), graph_folder
+        self._backend, self._folder = lookup_backend(backend), graph_folder
         self._numbers = count()
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
@@ -66,7 +67,9 @@ class CheckedForward:
         self.diff = diff  # None for a module that is compiled, and not judged
         self._module, self._compiler = module, compiler
         self._eager = partial(in_autocast, module, dtype, module.forward)
-        self._compiled = partial(in_autocast, module, dtype, torch.compile(module.forward, backend=compiler))
+        # PyTorch 2.1 unwraps a method that Dynamo has decorated, and loses its `self`.
+        forward = partial(module.forward) if hasattr(module.forward, "_torchdynamo_orig_callable") else module.forward
+        self._compiled = partial(in_autocast, module, dtype, torch.compile(forward, backend=compiler))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         diff = self.diff

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import ResNet, Transformer
-from recordings import Recording
+from recordings import Recording, since
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
@@ -56,7 +56,10 @@ def rows_of(recording):
         ),
         (lambda: (X.split(1), X.expand(2, 2, 3), torch.empty(2), torch.tensor([1, 2]), X.type(), X.size()), ""),
         (lambda: (X.half(), X.to(torch.int8), X.clone()), "Tensor.half Tensor.to Tensor.clone"),
-        (lambda: (X.T.contiguous(), X.T.reshape(6), X[INDEX]), "Tensor.contiguous Tensor.reshape Tensor.__getitem__"),
+        (lambda: (X.T.contiguous(), X.T.reshape(6)), "Tensor.contiguous Tensor.reshape"),
+        (lambda: X[:, INDEX], "Tensor.__getitem__"),
+        # PyTorch 2.1 shows this to no mode. A wrapper on `Tensor.__getitem__` would break `torch.tensor([x, y])`.
+        pytest.param(lambda: X[INDEX], "Tensor.__getitem__", marks=since("2.2")),
         (lambda: (-X, ~INDEX, X.clamp(0), X.tril()), "Tensor.__neg__ Tensor.__invert__ Tensor.clamp Tensor.tril"),
         (lambda: (torch.cat([X, X]), X.repeat(1, 2), torch.arange(2)), "Torch.cat Tensor.repeat Torch.arange"),
         (lambda: torch.empty(2, 3).zero_().fill_(1).copy_(X), "Tensor.zero_ Tensor.fill_ Tensor.copy_"),

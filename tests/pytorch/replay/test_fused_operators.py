@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from command import run
-from recordings import Recording, run_script
+from recordings import Recording, run_script, since
 
 import msprobe
 
@@ -143,6 +143,7 @@ def test_a_script_fails_while_the_fused_kernel_is_wrong(dumps, tmp_path, with_ke
     assert "WRONG" in wrong.stdout
 
 
+@since("2.10")  # for the stand-in device
 def test_on_an_npu_a_fused_kernel_runs_again_and_must_not_raise(dumps, tmp_path, with_kernels, monkeypatch):
     site = tmp_path / "site/torch_npu.py"
     broken = 'LIBRARY.impl("npu_rotary_mul", lambda *_: 1 / 0, "AutogradPrivateUse1")'

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from device import Device
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 Fault = Callable[[torch.Tensor], torch.Tensor]
 
@@ -73,4 +73,4 @@ def _written_values(func, phase: str, result: object) -> torch.Tensor | None:
         return None
     if phase == "backward" and func.overloadpacket.__name__ in ("add", "add_"):
         return None  # autograd adding up the gradients of a tensor that was used twice, which is no call's work
-    return next((x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
+    return next((x for x in tree_flatten(result)[0] if isinstance(x, torch.Tensor) and x.is_floating_point()), None)
