@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-pytest.importorskip("torch")
+pytest.importorskip("torch", minversion="2.4")  # one of the operators is a `torch.library.custom_op`
 
 from benchmarks.verdicts.operators.cases import list_pairs
 from benchmarks.verdicts.operators.faults import SUBTLE_FAULTS
