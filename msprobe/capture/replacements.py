@@ -1,5 +1,6 @@
 """Putting a wrapper in an attribute's place, and taking it out again."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,3 +28,14 @@ class Replacements:
     def restore_all(self) -> None:
         for (_, name), (owner, _) in list(self._originals.items()):
             self.restore(owner, name)
+
+
+def preceded_by(first: Callable[[], object], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that `first` is called before it."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return function(*args, **kwargs)
+
+    return wrapper

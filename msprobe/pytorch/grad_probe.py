@@ -19,7 +19,7 @@ from msprobe.core.files.output import replacing
 from msprobe.formats.tables.csv_writer import csv_text
 from msprobe.gradients.gradient_folders import NAME, directions_file, summary_file
 from msprobe.pytorch.record.control import TorchControl
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.storages import local_part
 
 log = logging.getLogger("msprobe")
 

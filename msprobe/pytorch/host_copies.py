@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.storages import local_part
 
 
 def current_rank() -> int | None:

@@ -3,13 +3,11 @@
 import functools
 import os
 import random
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
-from msprobe.capture.replacements import Replacements
+from msprobe.capture.replacements import Replacements, preceded_by
 from msprobe.core.errors import UserError
 from msprobe.pytorch.dropout_removal import DROPOUTS, DropoutRemoval
 from msprobe.pytorch.optional_modules import import_if_installed
@@ -50,7 +48,7 @@ def fix_randomness(seed: int, mode: bool, rm_dropout: bool, is_enhanced: bool) -
             (np.random, drawing_functions(np.random, np.random.RandomState), np.random.seed),
         ):
             for name in names:
-                _replaced.wrap(owner, name, functools.partial(_reseeded, functools.partial(reseed, seed)))
+                _replaced.wrap(owner, name, functools.partial(preceded_by, functools.partial(reseed, seed)))
     if rm_dropout:
         _dropout_removal.turn_on()
 
@@ -59,12 +57,3 @@ def drawing_functions(module: object, generator: type) -> list[str]:
     """Return the names of a module's functions that draw from its global random generator."""
     methods = [name for name, value in vars(module).items() if isinstance(getattr(value, "__self__", None), generator)]
     return [name for name in methods if name not in _NOT_DRAWS]
-
-
-def _reseeded(reseed: Callable[[], object], draw: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(draw)
-    def reseeded(*args: Any, **kwargs: Any) -> Any:
-        reseed()
-        return draw(*args, **kwargs)
-
-    return reseeded

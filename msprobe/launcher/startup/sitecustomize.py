@@ -1,7 +1,7 @@
 """Switches recording on when the process imports PyTorch. Python runs this file as it starts.
 
 Every Python process of the command runs it, also one of another version or without msprobe. It therefore imports
-nothing of msprobe until it must, and repeats two names from `msprobe.launcher.messages.py`.
+nothing of msprobe until it must, and repeats two names from `msprobe.launcher.messages`.
 """
 
 import contextlib

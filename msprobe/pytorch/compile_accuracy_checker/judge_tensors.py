@@ -15,7 +15,7 @@ from msprobe.dump.model import Call, Constant, InnerCalls, Mode, Phase, Role, Te
 from msprobe.dump.read.describe_files import statistics_of
 from msprobe.formats.lazy import Readable, from_array
 from msprobe.pytorch.compile_accuracy_checker.checks import TensorDiff
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.storages import local_part
 
 
 def judge_tensors(

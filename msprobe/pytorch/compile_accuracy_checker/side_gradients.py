@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from msprobe.pytorch.compile_accuracy_checker.side_runs import SideRun, random_state_kept
-
-_FLAG = "grad_added_to_main_grad"
+from msprobe.pytorch.record.main_gradients import FLAG, autograd_has_a_share, is_flagged
 
 
 def gradients_of(run: SideRun, arriving: dict[int, torch.Tensor]) -> list[torch.Tensor]:
@@ -35,8 +34,8 @@ def _set_apart(tensor: Any) -> Iterator[None]:
         hooks.clear()  # autograd holds this very dict
         if main_grad is not None:
             main_grad.zero_()  # in place, since a compiled graph may hold it
-        if _FLAG in attributes:
-            setattr(tensor, _FLAG, False)
+        if FLAG in attributes:
+            setattr(tensor, FLAG, False)
         yield
     finally:
         hooks.update(registered)
@@ -47,13 +46,11 @@ def _set_apart(tensor: Any) -> Iterator[None]:
 
 
 def _whole_gradient(tensor: torch.Tensor, arrived: torch.Tensor | None) -> torch.Tensor:
-    added, is_flagged = _main_grad(tensor), getattr(tensor, _FLAG, False)
-    if added is None or not (is_flagged or added.any()):
+    added = _main_grad(tensor)
+    if added is None or not (is_flagged(tensor) or added.any()):
         return torch.zeros_like(tensor) if arrived is None else arrived
-    # A fused backward gives autograd unwritten memory, or zeros if the weight has other uses.
-    is_share = getattr(tensor, "zero_out_wgrad", False) or not is_flagged
     added = added.reshape(tensor.shape)
-    return added + arrived if is_share and arrived is not None else added.clone()
+    return added + arrived if autograd_has_a_share(tensor) and arrived is not None else added.clone()
 
 
 def _main_grad(tensor: torch.Tensor) -> torch.Tensor | None:

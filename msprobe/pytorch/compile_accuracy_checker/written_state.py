@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from msprobe.capture.values import members_of
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.storages import local_part
 
 _MAX_DEPTH = 8
 _CODE = (type, ModuleType, FunctionType, MethodType)

@@ -19,7 +19,7 @@ from msprobe.pytorch.record.forward import Forward, differentiable_inputs
 from msprobe.pytorch.record.function_mode import QuietMode
 from msprobe.pytorch.record.gradients import Node, next_node_number, watch_node
 from msprobe.pytorch.record.observer import Observer, is_in_backward
-from msprobe.pytorch.record.sources import address_of, version_of
+from msprobe.pytorch.record.storages import address_of, version_of
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.record.writes import Write, effects_of, with_written
 

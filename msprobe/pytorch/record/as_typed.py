@@ -16,7 +16,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 NEGATION = "Tensor.__neg__"  # `-a`, which mindstudio-probe does not record
 _DISPATCHERS = frozenset({"__torch_function__", "handle_torch_function"})
 # They pass *args on.
-_FORWARDERS = ("_jit_internal.py", "_tensor.py", "_ops.py", "c10d_logger.py", "seeding.py", "dropout_removal.py")
+_FORWARDERS = ("_jit_internal.py", "_tensor.py", "_ops.py", "c10d_logger.py", "replacements.py", "dropout_removal.py")
 _OPERATORS = {name: name for name in ("add", "sub", "mul", "pow", "matmul", "eq", "ne", "lt", "le", "gt", "ge")}
 _OPERATORS |= {"div": "truediv", "remainder": "mod", "add_": "iadd", "sub_": "isub", "mul_": "imul", "pow_": "ipow"}
 _OPERATORS |= {"div_": "itruediv", "remainder_": "imod", "floor_divide_": "ifloordiv"}

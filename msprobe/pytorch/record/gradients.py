@@ -15,7 +15,8 @@ from msprobe.capture.step import PendingRecord
 from msprobe.dump.model import Phase
 from msprobe.pytorch.record.main_gradients import parameter_ids
 from msprobe.pytorch.record.observer import Observer
-from msprobe.pytorch.record.tensors import is_batched, local_part
+from msprobe.pytorch.record.storages import local_part
+from msprobe.pytorch.record.tensors import is_batched
 
 Node = Any  # `torch.autograd.graph.Node`, with its private methods
 Gradients = Sequence[torch.Tensor | None]

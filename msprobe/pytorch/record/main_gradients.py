@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from msprobe.pytorch.record.observer import Observer
 
 Gradient = torch.Tensor | None
+FLAG = "grad_added_to_main_grad"  # the attribute that a fused backward sets on its parameter
 _MAX_EPSILONS = 4  # of a tensor's dtype: so much rounding is within what a comparison allows any result
 
 
@@ -61,8 +62,7 @@ class MainGradients:
         """Return the gradient that this backward pass gives a parameter, where autograd has delivered `arrived`."""
         if parameter is None or (gain := self._totals.get(id(parameter))) is None:
             return arrived
-        # A tied weight has zeros for a placeholder, so that autograd's sum is the share of its other uses.
-        if arrived is not None and (getattr(parameter, "zero_out_wgrad", False) or not _is_flagged(parameter)):
+        if arrived is not None and autograd_has_a_share(parameter):
             gain = gain._replace(values=gain.values + arrived)
         return gain.as_recorded(parameter)
 
@@ -72,7 +72,7 @@ class MainGradients:
         for index, parameter in parameters.items():
             key, main_grad = id(parameter), parameter.main_grad.detach()  # type: ignore[attr-defined]
             self._latest.pop(key, None)
-            if not _is_flagged(parameter) and _returned_for(node, index, returned) is not None:
+            if not is_flagged(parameter) and _returned_for(node, index, returned) is not None:
                 continue
             noise = _epsilon(main_grad.dtype) * _norm(before[index])
             gain = _Gain(torch.sub(main_grad, before[index], out=before[index]).reshape(parameter.shape), noise)
@@ -113,8 +113,16 @@ def _copy_main_grads(parameters: dict[int, torch.Tensor]) -> dict[int, torch.Ten
     return {index: parameter.main_grad.detach().clone() for index, parameter in parameters.items()}  # type: ignore[attr-defined]
 
 
-def _is_flagged(parameter: torch.Tensor) -> bool:
-    return bool(getattr(parameter, "grad_added_to_main_grad", False))
+def is_flagged(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, FLAG, False))
+
+
+def autograd_has_a_share(parameter: torch.Tensor) -> bool:
+    """Say whether what autograd delivers counts beside the gain of `main_grad`, or is unwritten memory.
+
+    A tied weight has zeros for a placeholder, so that autograd's sum is the share of its other uses.
+    """
+    return getattr(parameter, "zero_out_wgrad", False) or not is_flagged(parameter)
 
 
 def _returned_for(node: Any, index: int, returned: Any) -> object:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from msprobe.pytorch.record.observer import Observer
-from msprobe.pytorch.record.sources import Sources, storage_of
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.sources import Sources
+from msprobe.pytorch.record.storages import local_part, storage_of
 from msprobe.pytorch.record.values import tensors_in
 
 

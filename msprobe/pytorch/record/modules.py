@@ -24,8 +24,8 @@ from msprobe.pytorch.record.forward import Forward, differentiable_inputs
 from msprobe.pytorch.record.module_spans import Span
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.parameter_gradients import ParameterGradients
-from msprobe.pytorch.record.sources import Sources, version_of
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.sources import Sources
+from msprobe.pytorch.record.storages import local_part, version_of
 
 _MAY_FUSE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _GLOBAL_HOOKS: tuple[dict[Any, Any], ...] = (

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from msprobe.capture.replacements import Replacements
+from msprobe.capture.replacements import Replacements, preceded_by
 from msprobe.capture.session import Session
 from msprobe.capture.step import Step
 from msprobe.operators.risk import Risk
@@ -120,10 +120,10 @@ class Recorder:
 
     def _wrap_graphs(self) -> None:
         for graph in backends.graph_classes():
-            self._replaced.wrap(graph, "replay", functools.partial(_preceded_by, self._note_replay))
+            self._replaced.wrap(graph, "replay", functools.partial(preceded_by, self._note_replay))
             if hasattr(graph, "capture_begin"):  # stop() may come during the capture, when nothing can be fetched
                 fetch = functools.partial(self._observer.run, self._step.describer.fetch)
-                self._replaced.wrap(graph, "capture_begin", functools.partial(_preceded_by, fetch))
+                self._replaced.wrap(graph, "capture_begin", functools.partial(preceded_by, fetch))
 
     def _note_replay(self) -> None:
         if self._observer.is_on:
@@ -146,15 +146,6 @@ class Recorder:
             function = getattr(dist, name, None)
             if function and "handle_torch_function" not in inspect.unwrap(function).__code__.co_names:
                 self._replaced.wrap(dist, name, functools.partial(recorded, api_names.collective(name), lambda: self))
-
-
-def _preceded_by(first: Callable[[], object], function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        first()
-        return function(*args, **kwargs)
-
-    return wrapper
 
 
 def recorded(api: Api, recorder: Callable[[], Recorder | None], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from msprobe.pytorch.record.tensors import local_part
+from msprobe.pytorch.record.storages import address_of, local_part, storage_of, version_of
 
 _FIRST_SWEEP = 4096  # storages
 
@@ -111,25 +111,6 @@ class Sources:
                     self._storages.pop(address, None)
             self._next_sweep = max(_FIRST_SWEEP, 2 * len(self._storages))
         self._storages[storage._cdata] = StorageWeakRef(storage), [region]  # type: ignore[no-untyped-call]
-
-
-def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """Return a tensor's storage, or None if it has none, as for a sparse tensor or one inside `vmap`."""
-    try:
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
-    except RuntimeError:
-        return None
-
-
-def address_of(tensor: torch.Tensor) -> int | None:
-    """Return a number that a tensor shares with its views while it lives."""
-    storage = storage_of(local_part(tensor))
-    return None if storage is None else storage._cdata
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Return PyTorch's count of in-place changes, which it does not keep for inference tensors."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _first_source(tensor: torch.Tensor, row: str) -> str:

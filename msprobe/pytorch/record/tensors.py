@@ -21,6 +21,7 @@ from msprobe.pytorch.record import host_statistics
 from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.device.summaries import DeviceSummaries
+from msprobe.pytorch.record.storages import local_part
 
 log = logging.getLogger("msprobe")
 
@@ -57,7 +58,7 @@ class TensorDescriber:
                 return self._describe_dense(tensor, apply_slices(dense.detach(), self.slices), row, keep, needs_copy)
         except RuntimeError:  # the device refuses even to copy it, which is no reason to lose the other tensors
             log.debug("cannot read %s", row, exc_info=True)
-        return blank_leaf(
+        return _blank_leaf(
             tensor, [] if tensor.is_nested else [size if type(size) is int else 0 for size in tensor.shape]
         )
 
@@ -73,7 +74,7 @@ class TensorDescriber:
     def _describe_dense(
         self, tensor: torch.Tensor, dense: torch.Tensor, row: str, keep: KeepTensor | None, needs_copy: bool
     ) -> dict[str, Any]:
-        leaf = blank_leaf(tensor, dense.shape)
+        leaf = _blank_leaf(tensor, dense.shape)
         if needs_copy and not self._defers_saving:
             dense = copy_to_host(dense)
         if dense.numel() and dense.is_cpu:
@@ -109,7 +110,7 @@ class TensorDescriber:
         if tensor.dtype in _NARROW_FLOATS and (numbers := host_statistics.common_case_json(scan, tensor.numel())):
             encoded = Encoded(f"{_leaf_prefix(*kind)},{numbers}}}")
         elif statistics := host_statistics.statistics_of_scan(scan, dense):
-            leaf = blank_leaf(tensor, kind[0])
+            leaf = _blank_leaf(tensor, kind[0])
             fill_leaf(leaf, tensor.dtype, statistics)
             encoded = encode_ahead(leaf)
         else:
@@ -127,7 +128,7 @@ def _leaf_prefix(shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool
     return encode_ahead(leaf)[:-1]
 
 
-def blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
+def _blank_leaf(tensor: torch.Tensor, shape: Sequence[int]) -> dict[str, Any]:
     kind = "torch.Tensor" if local_part(tensor) is tensor else "torch.distributed.tensor.DTensor"
     return {
         "type": kind,
@@ -147,11 +148,6 @@ def fill_leaf(leaf: dict[str, Any], dtype: torch.dtype, statistics: sketch.Tenso
     if dtype.is_complex or leaf["dtype"] != _dtype_name(dtype):
         statistics = statistics._replace(sample=None)
     fill_in(leaf, statistics, element, is_wide=dtype in (torch.float64, torch.complex128))
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return this rank's share of a `DTensor`, and any other tensor as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_batched(tensor: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ from msprobe.pytorch.record.device.piecewise import copy_elements
 _PLANES = 2 + WEIGHTED_SUMS  # the values, the values with their signs, and with each of their weights
 _CHUNK_BLOCKS = 100  # of `PERIOD` elements. Their planes take 48 MiB
 _SAFE_PEAKS = (1e-15, 1e15)  # between these, sums of squares stay within the range of float32
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # not every dtype can be indexed
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # not every dtype can be indexed
 
 
 def can_reduce(dtype: torch.dtype) -> bool:
@@ -80,7 +80,7 @@ def read_sums(results: torch.Tensor, elements: int) -> TensorStatistics | None:
 def launch_gather(tensor: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """Queue a copy of the bits of the elements at `offsets`, which `sample_offsets` gives."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).view(BITS[tensor.element_size()]).index_select(0, offsets)
+    return tensor.as_strided((span,), (1,)).view(_BITS[tensor.element_size()]).index_select(0, offsets)
 
 
 def sample_offsets(tensor: torch.Tensor, *shapes: Sequence[int]) -> torch.Tensor:

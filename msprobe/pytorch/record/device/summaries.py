@@ -13,6 +13,7 @@ from msprobe.pytorch.record.device import backends, fused, reduction
 from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.device.transfers import Transfers
 from msprobe.pytorch.record.host_statistics import statistics_on_host
+from msprobe.pytorch.record.storages import address_of, version_of
 
 log = logging.getLogger("msprobe")
 
@@ -49,9 +50,8 @@ class DeviceSummaries:
     def forget(self, written: Iterable[torch.Tensor]) -> None:
         """Drop the summaries of all tensors that share memory with these."""
         for tensor in written if self._known else ():
-            local = getattr(tensor, "_local_tensor", tensor)
-            if torch._C._has_storage(local):
-                self._known.pop(local.untyped_storage()._cdata, None)
+            if (address := address_of(tensor)) is not None:
+                self._known.pop(address, None)
 
     def forget_all(self) -> None:
         self._known.clear()
@@ -86,7 +86,7 @@ class DeviceSummaries:
         gathered = reduction.launch_gather(tensor, offsets).cpu().numpy()
         # A kernel outside PyTorch writes without a trace. If it writes most of the tensor, the probe shows that.
         sample, probe = gathered[:SIZE].tobytes(), gathered[SIZE:].tobytes()
-        version = 0 if tensor.is_inference() else tensor._version
+        version = version_of(tensor)
         order = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
         views, key = self._views_of(tensor), (tensor.storage_offset(), tensor.dtype, order)
         known = views.get(key)

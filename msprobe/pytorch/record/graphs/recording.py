@@ -17,6 +17,7 @@ from msprobe.capture.step import PendingRecord, Step
 from msprobe.config.config_json.schema import Values
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Phase
+from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.control import TorchControl
 from msprobe.pytorch.record.device import backends, reduction
 from msprobe.pytorch.record.graphs import hooks
@@ -73,9 +74,9 @@ class GraphRecording(TorchControl):
         for dtype in (torch.float32, torch.int32):  # during a capture, nothing can be copied to the device
             reduction.tables(device, dtype)
         for path, module in model.named_modules():
-            if "_orig_mod" in module._modules:  # the wrapper of `torch.compile`, which the eager model lacks
+            if compiled.unwrapped(module) is not module:  # the wrapper of `torch.compile`, which the eager model lacks
                 continue
-            path = ".".join(part for part in path.split(".") if part != "_orig_mod")
+            path = compiled.eager_path(f"{path}.").removesuffix(".")
             operator = f"Module.{path or 'root'}.{type(module).__name__}"
             self._modules[operator] = module
             listener = functools.partial(self._observe, operator)
