@@ -6,6 +6,7 @@ from numbers import Integral
 from pathlib import Path
 
 from msprobe.config.mappings import Matching
+from msprobe.config.parallel_sizes import ParallelSizes
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import DEFAULT_TIMEOUT, require_jobs
 
@@ -26,6 +27,7 @@ class Request:
     has_bench: bool = True  # without one, all calls are replayed, and `bench` is not used
     scheduler: object = None  # the address, the file or the client of a Dask cluster
     resumes: bool = False
+    sizes: tuple[ParallelSizes, ParallelSizes] | None = None  # for dumps that do not record their layout
 
     def __post_init__(self) -> None:
         require_jobs(self.jobs)

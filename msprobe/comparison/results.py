@@ -253,6 +253,7 @@ class Summary:
     warnings: list[str] = field(default_factory=list)  # why rows that have a partner were not passed
     notes: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # those in which the two runs differ
+    layouts: list[str] = field(default_factory=list)  # how each side was put together, if they are no twins
     effects: list[str] = field(default_factory=list)  # how far the last results lie apart
     suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
     rank_groups: list[RankGroup] = field(default_factory=list)

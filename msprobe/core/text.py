@@ -1,7 +1,7 @@
 """Small text helpers: escaping control characters, plurals, short lists and natural sort order."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -22,6 +22,20 @@ def counted(count: int, singular: str, several: str | None = None) -> str:
 def first_few(texts: Sequence[str], most: int, separator: str = ", ") -> str:
     """Join the first texts, and count the rest: `a, b, and 3 more`."""
     return separator.join([*texts[:most], f"and {len(texts) - most:,} more"] if len(texts) > most else texts)
+
+
+def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
+    """Write sorted numbers as `ranks 0-16, 18-63`."""
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    words = [f"{first}-{last}" if last > first else str(first) for first, last in spans[:most]]
+    if len(spans) > most:
+        words.append(f"and {sum(last - first + 1 for first, last in spans[most:]):,} more")
+    return f"{plural(spans[-1][1] - spans[0][0] + 1, noun)} {', '.join(words)}"
 
 
 def natural_order(name: object) -> list[str | int]:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.comparison.results import Evidence, Finding, Kind, RankGroup, Summary, Table, Verdict
-from msprobe.core.text import counted, plural, printable
-from msprobe.diagnosis.findings.rank_groups import as_ranges
+from msprobe.core.text import as_ranges, counted, plural, printable
 
 ADVICE = {
     Kind.WEIGHTS: "load the same checkpoint on both sides, and check any code that converts it",
@@ -122,6 +121,7 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Ite
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
     yield from _first_lines("Effect", summary.effects, 2)
     yield from _first_lines("Settings", summary.settings, _LISTED, Verdict.WARNING)
+    yield from _first_lines("Layout", summary.layouts, 2)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
         yield from finding_lines(summary.findings[0], several_tables)
@@ -171,6 +171,7 @@ def _all_fields(table: Table) -> Iterator[tuple[str, str]]:
     yield "Verdict", f"{summary.verdict}: {headline(summary)}"
     yield from (("Effect", text) for text in summary.effects)
     yield from (("Setting", text) for text in summary.settings)
+    yield from (("Layout", text) for text in summary.layouts)
     yield "Target", str(table.target or "")
     yield "Bench", str(table.bench or "")
     yield "Rows", coverage_text(summary)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from msprobe.comparison.results import RankGroup, Table, Verdict
-from msprobe.core.text import plural
+from msprobe.core.text import as_ranges
 
 RankOutcome = tuple[int, str, Verdict]  # how near it is to the fault, from 0; its words; its verdict
 
@@ -37,20 +37,6 @@ class RankGroups:
             RankGroup(tuple(own), ranks, outcome[2], outcome[1], is_odd)
             for (outcome, ranks, is_odd), own in steps.items()
         ]
-
-
-def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
-    """Write sorted numbers as `ranks 0-16, 18-63`."""
-    spans: list[list[int]] = []
-    for number in numbers:
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
-    words = [f"{first}-{last}" if last > first else str(first) for first, last in spans[:most]]
-    if len(spans) > most:
-        words.append(f"and {sum(last - first + 1 for first, last in spans[most:]):,} more")
-    return f"{plural(spans[-1][1] - spans[0][0] + 1, noun)} {', '.join(words)}"
 
 
 def describe_places(places: Iterable[tuple[int, int]]) -> str:

@@ -90,6 +90,7 @@ def _add_table(run: Summary, table: Table) -> None:
         text if not where or _names_place(text, where) else f"{where}: {text}" for text in own.incomplete
     ]
     run.notes = list(dict.fromkeys([*run.notes, *own.notes]))
+    run.layouts = run.layouts or own.layouts
     run.settings += [setting for setting in own.settings if setting not in run.settings]
 
 
