@@ -1,11 +1,13 @@
 """Reading back what the recorder wrote."""
 
 import json
+import math
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +25,13 @@ class Recording:
 
     def tensor(self, row):
         return torch.load(self.folder / "dump_tensor_data" / f"{row}.pt")
+
+    def row_sums(self, leaf):
+        """The numbers that a leaf points at, read as the page on the dump format says."""
+        (offset, kept), shape, dtype = leaf["row_sums"], leaf["shape"], leaf["dtype"]
+        shape = shape if kept == len(shape) else [*shape[:kept], 3]
+        stored = "<f8" if dtype == "torch.float64" or "int" in dtype else "<f4"
+        return np.fromfile(self.folder / "row_sums.bin", stored, math.prod(shape), offset=offset).reshape(shape)
 
 
 def run_script(folder, text, *arguments, wait=True):

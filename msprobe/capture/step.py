@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
+from msprobe.capture.layout import Layout, Pass
 from msprobe.capture.selection import CallId, Selection
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.stacks import Stacks
@@ -17,6 +18,7 @@ from msprobe.capture.tensor_files import Snapshot, TensorFiles
 from msprobe.config.config_json.schema import Config, Filters, Slice
 from msprobe.dump.model import Phase
 from msprobe.dump.write.journal import Journal
+from msprobe.dump.write.row_sums_file import RowSumsFile
 
 log = logging.getLogger("msprobe")
 
@@ -24,6 +26,8 @@ MAX_WAITING_CALLS = 20_000  # statistics leave the device once per step, or once
 KeepTensor = Callable[[dict[str, Any], str, Callable[[], Snapshot]], None]  # takes a tensor's JSON, row and content
 # From a tensor and its row to its `source` and `kept_source`.
 TraceSource = Callable[[Any, str], tuple[str, str | None]]
+StoreRowSums = Callable[[bytes], int]  # from a tensor's numbers to their offset in the file
+_LOGICAL_OPERATORS = ("Module.", "Optimizer.", "Model.")
 
 
 class Rank(NamedTuple):
@@ -55,6 +59,12 @@ class PendingRecord:
     trace: TraceSource | None = None
     data: Any = field(default_factory=dict)  # what `dump.json` gets under the call's name
     stack: tuple[str, ...] = ()
+    store_row_sums: StoreRowSums | None = None
+
+    @property
+    def is_at_module_boundary(self) -> bool:
+        """Say whether this is the record of a module, a pass or an optimizer, which any layout of a run has."""
+        return self.call.operator.startswith(_LOGICAL_OPERATORS) and self.phase is not Phase.SAVED
 
 
 class Step:
@@ -72,6 +82,7 @@ class Step:
         self._sides = {"input", "output"} if sink.records_values else set()
         if not sink.needs_inputs_and_outputs:
             self._sides = self._sides.intersection(filters.data_mode) or self._sides
+        self._is_filtered = bool(filters.names or filters.scope or set(filters.data_mode) - {"all"})
         self._has_modules = config.level in ("L0", "mix")
         writes_stack_and_construct = config.level != "debug" and (config.extra_info or not sink.records_values)
         self._stacks = Stacks() if writes_stack_and_construct else None
@@ -82,6 +93,8 @@ class Step:
         self._journal = Journal(folder / file_name, header, writes_stack_and_construct)
         self.module_spans = self._journal.module_spans
         self._files = TensorFiles(tensor_folder)
+        self._row_sums = RowSumsFile(folder)
+        self.layout: Layout | None = None  # set by a recorder that can find it out
         self._lock = threading.RLock()  # backward runs in a thread for each device
         self._numbers: Counter[str] = Counter()
         self._waiting: list[PendingRecord] = []
@@ -126,6 +139,8 @@ class Step:
         record = PendingRecord(name, call, phase)
         if not self.sink.begin_call(self, record):
             return None
+        if record.is_at_module_boundary:
+            self._give_row_sums(record)
         if caller and self._stacks:
             record.stack = self._stacks.current(caller)
         return record
@@ -157,6 +172,30 @@ class Step:
             if not self.describer.is_waiting() or len(self._waiting) >= MAX_WAITING_CALLS:
                 self._flush()
 
+    def begin_pass(
+        self, model: str, class_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Pass, PendingRecord] | None:
+        """Begin the record of a call of the model with this prefix, or return None if passes are not recorded.
+
+        The filters choose among the calls in `data`, and leave a pass only without its tensor files.
+        """
+        if not (self.layout and self._has_modules and self.sink.keeps_layout):
+            return None
+        call = self.identify(f"Model.{model}root.{class_name}")
+        record = PendingRecord(f"{call.operator}.forward.{call.number}", call, Phase.FORWARD)
+        if self.config.task == "tensor" and not self._is_filtered:
+            record.keep = self.save_tensor
+        self._give_row_sums(record)
+        record.data["input_args"] = self.describe(record, "input", list(args))
+        record.data["input_kwargs"] = self.describe(record, "kwargs", kwargs)
+        self.layout.passes.append(begun := Pass(record.name, model, record.data, self.recorded))
+        return begun, record
+
+    def end_pass(self, begun: Pass, record: PendingRecord, result: Any, has_raised: bool) -> None:
+        if not has_raised:
+            record.data["output"] = self.describe(record, "output", listed_results(result))
+        begun.end = self.recorded
+
     def record_saved_value(self, name: str, value: object) -> CallId:
         """Record a value that the user gave to `save()`."""
         call = self.identify(name)
@@ -185,13 +224,15 @@ class Step:
             self.incomplete = self.incomplete or incomplete
             self._flush()
             self._files.drain()
+            self._write_layout()
             self._journal.seal(self.incomplete, list(self._omitted))
 
     def fail(self, reason: str) -> None:
         """Write what can still be written, marked as incomplete. A file that stays cut off says the same."""
         with self._lock:
             self.is_on, self.has_failed = False, True
-            for attempt in (self._flush, self._files.drain, partial(self._journal.seal, reason, list(self._omitted))):
+            seal_journal = partial(self._journal.seal, reason, list(self._omitted))
+            for attempt in (self._flush, self._files.drain, seal_journal, self._write_layout):
                 try:
                     attempt()
                 except Exception:
@@ -205,6 +246,15 @@ class Step:
     def release(self) -> None:
         self.is_on = False
         self._journal.close()
+        self._row_sums.close()
+
+    def _give_row_sums(self, record: PendingRecord) -> None:
+        if self.sink.keeps_layout and not self.describer.slices:
+            record.store_row_sums = self._row_sums.add
+
+    def _write_layout(self) -> None:
+        if self.layout:
+            self._journal.write_layout(self.layout.to_json(self.recorded))
 
     def _flush(self) -> None:
         self.describer.fetch()

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from msprobe.capture.step import KeepTensor, PendingRecord
+from msprobe.capture.step import PendingRecord
 from msprobe.config.config_json.schema import Slice
 from msprobe.core.statistics import sketch
 from msprobe.core.statistics.sample import SIZE
@@ -24,7 +24,7 @@ class ValueTree(ABC):
     tensor_type: ClassVar[type]
 
     @abstractmethod
-    def tensor(self, tensor: Any, row: str, keep: KeepTensor | None) -> Any: ...
+    def tensor(self, tensor: Any, row: str, record: PendingRecord) -> Any: ...
 
     @abstractmethod
     def _describe_other(self, value: Any, row: str, record: PendingRecord) -> dict[str, Any] | None:
@@ -32,7 +32,7 @@ class ValueTree(ABC):
 
     def _describe_with_source(self, tensor: Any, row: str, record: PendingRecord) -> Any:
         """Describe a tensor, with its source where the record has sources."""
-        leaf = self.tensor(tensor, row, record.keep)
+        leaf = self.tensor(tensor, row, record)
         if record.trace is None:
             return leaf
         # A source is spelled as readers name the row: after its file, or else with `input` for a keyword.

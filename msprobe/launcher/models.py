@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from msprobe.capture.session import Session
-from msprobe.capture.step import Step
+from msprobe.capture.step import Rank, Step
 from msprobe.pytorch.record.bare_names import bare_modules, unwrapped
 from msprobe.pytorch.record.control import TorchControl
 from msprobe.pytorch.record.loop_hooks import live_instances
+from msprobe.pytorch.record.named_model import NamedModel
 from msprobe.pytorch.record.recorder import Recorder
 
 
@@ -59,16 +60,21 @@ class FindingControl(TorchControl):
         self._found = FoundModels()
 
     def _new_recorder(self, step: Step) -> Recorder:
-        return _BareNameRecorder(self.session, step, self._found)
+        return _BareNameRecorder(self.session, step, self._rank(), self._found)
 
     def _warn_if_nothing_recorded(self) -> None:
         """Leave that to `msprobe record`, which knows of all processes."""
 
 
 class _BareNameRecorder(Recorder):
-    def __init__(self, session: Session, step: Step, found: FoundModels) -> None:
-        super().__init__(session, step)
+    def __init__(self, session: Session, step: Step, rank: Rank, found: FoundModels) -> None:
+        super().__init__(session, step, rank)
         self._found = found
+
+    def _name_model(self, _prefix: str, root: nn.Module) -> NamedModel:
+        *inner, whole = bare_modules(root)
+        modules = [(part.path, part.module) for part in (whole, *inner)]
+        return NamedModel(root, whole.boundary, self._found.prefixes[root], whole.class_name, modules)
 
     def _include_model(self, _prefix: str, root: nn.Module) -> None:
         prefix, parts = self._found.prefixes[root], list(bare_modules(root))

@@ -15,6 +15,7 @@ class Sink:
     records_values = True  # or else only `stack.json` and `construct.json` are filled
     needs_inputs_and_outputs = False  # whatever "data_mode" says
     keeps_few_calls = False  # if so, tensors stay on their device until saved, and an empty step is normal
+    keeps_layout = False  # row sums and passes, by which runs that are laid out differently are compared
     saves_tensors = False  # `dump.json` then names their folder
 
     def __init__(self, config: Config) -> None:

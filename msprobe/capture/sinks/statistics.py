@@ -5,6 +5,8 @@ from msprobe.capture.step import PendingRecord, Rank, Step
 
 
 class StatisticsSink(Sink):
+    keeps_layout = True
+
     @property
     def saves_tensors(self) -> bool:  # type: ignore[override]
         return bool(self.config.statistics.tensor_list)

@@ -5,7 +5,7 @@ from msprobe.capture.step import PendingRecord, Step
 
 
 class TensorSink(Sink):
-    saves_tensors = True
+    saves_tensors = keeps_layout = True
 
     def begin_call(self, step: Step, record: PendingRecord) -> bool:
         record.keep = step.save_tensor

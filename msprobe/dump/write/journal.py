@@ -106,6 +106,11 @@ class Journal:
         self._is_sealed = True
         self._write("\n}" + "".join(f',\n"{key}": {_encode(text)}' for key, text in remarks.items() if text) + "\n}\n")
 
+    def write_layout(self, content: dict[str, Any]) -> None:
+        with replacing(self._path.with_name("layout.json")) as file:
+            lines = (f"\n{_quoted(key)}: {_to_json(value)}" for key, value in content.items())
+            file.write(("{" + ",".join(lines) + "\n}\n").encode())
+
     def unseal(self) -> None:
         """Remove the closing brackets that `seal` wrote, so that more calls can be appended."""
         self._file.truncate(self._end)

@@ -7,7 +7,7 @@ from typing import Any
 import mindspore
 import numpy as np
 
-from msprobe.capture.step import KeepTensor, PendingRecord
+from msprobe.capture.step import PendingRecord
 from msprobe.capture.tensor_files import Snapshot
 from msprobe.capture.values import ValueTree, apply_slices, checksum, fill_in, instances_in, python_constant
 from msprobe.config.config_json.schema import Slice
@@ -25,7 +25,7 @@ class ValueDescriber(ValueTree):
         self.slices: Sequence[Slice] = ()
         self._summary_mode = summary_mode
 
-    def tensor(self, tensor: Any, row: str, keep: KeepTensor | None) -> dict[str, Any]:
+    def tensor(self, tensor: Any, row: str, record: PendingRecord) -> dict[str, Any]:
         with mindspore._no_grad():  # MindSpore hands bfloat16 to NumPy only in some versions of the two
             array = (tensor.astype(mindspore.float32) if tensor.dtype == mindspore.bfloat16 else tensor).asnumpy()
         array = apply_slices(array, self.slices)
@@ -42,8 +42,10 @@ class ValueDescriber(ValueTree):
             fill_in(leaf, statistics, _ELEMENTS.get(reals.dtype.kind, float), is_wide=reals.itemsize > 4)
         if self._summary_mode in ("md5", "xor"):
             leaf["md5"] = checksum(self._summary_mode, content)
-        if keep:
-            keep(leaf, row, lambda: Snapshot((array.dtype, array.shape), content, ".npy", partial(np.save, arr=array)))
+        if record.keep:
+            record.keep(
+                leaf, row, lambda: Snapshot((array.dtype, array.shape), content, ".npy", partial(np.save, arr=array))
+            )
         return leaf
 
     def is_waiting(self) -> bool:

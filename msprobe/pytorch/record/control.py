@@ -104,7 +104,7 @@ class TorchControl(Control):
         return ValueDescriber(summary_mode, defers_saving=sink.keeps_few_calls)
 
     def _new_recorder(self, step: Step) -> Recorder:
-        return Recorder(self.session, step)
+        return Recorder(self.session, step, self._rank())
 
     def _as_one_call(self, prefix: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return recorded(Api(prefix, name, Risk.CORE, is_custom=True), lambda: self._recorder, function)

@@ -19,6 +19,7 @@ else:
 
 _COUNTS = 5
 _SCAN = struct.Struct(f"=4d{_COUNTS}q{BUCKETS + WEIGHTED_SUMS}d")
+_NAN_AND_POSITIVE_INF = struct.Struct("=32x2q")
 _LOW_SCAN = struct.Struct(f"={3 * BUCKETS}d")
 _NARROW_SUMS = struct.Struct(f"<{BUCKETS + WEIGHTED_SUMS}f")
 _EXACT_INTEGERS = 2.0**31  # sums of these are exact in float64
@@ -58,6 +59,11 @@ def statistics_of_scan(scan: bytes, tensor: torch.Tensor) -> TensorStatistics | 
         sums += _LOW_SCAN.unpack_from(scan, end)
         end += _LOW_SCAN.size
     return make_statistics((high, low, total, math.sqrt(squares)), counts, sums, tensor.numel(), scan[end:])
+
+
+def has_nan_or_positive_inf(scan: bytes) -> bool:
+    """Say whether the tensor has elements that the scan counts, without showing their places."""
+    return any(_NAN_AND_POSITIVE_INF.unpack_from(scan))
 
 
 def common_case_json(scan: bytes, elements: int) -> str | None:

@@ -17,11 +17,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from msprobe.capture.layout import Pass
 from msprobe.capture.selection import CallId
+from msprobe.capture.step import PendingRecord
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
+from msprobe.pytorch.record.layout.facts import LayoutFacts
 from msprobe.pytorch.record.module_spans import Span
+from msprobe.pytorch.record.named_model import NamedModel
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.parameter_gradients import ParameterGradients
 from msprobe.pytorch.record.sources import Sources
@@ -45,6 +49,7 @@ class _Running(NamedTuple):
     buffers: dict[str, object]
     span: Span | None
     is_compiled: bool
+    begun_pass: tuple[Pass, PendingRecord] | None
 
 
 class _Stack(threading.local):
@@ -54,19 +59,20 @@ class _Stack(threading.local):
 
 
 class ModuleCalls:
-    def __init__(self, observer: Observer, api_calls: ApiCalls | None) -> None:
-        self._observer, self._api_calls = observer, api_calls
+    def __init__(self, observer: Observer, api_calls: ApiCalls | None, facts: LayoutFacts) -> None:
+        self._observer, self._api_calls, self._facts = observer, api_calls, facts
         self._gradients = defaultdict[str, ParameterGradients](lambda: ParameterGradients(observer))  # by operator
         self._operators: dict[int, tuple[nn.Module, str]] = {}  # by id, since modules may define `==`
         self._if_compiled: dict[int, tuple[nn.Module, str]] = {}
-        self._roots: Sequence[nn.Module] = ()
+        self._roots: dict[int, NamedModel] = {}
         self._token_range: range | None = None
         self._tokens = 0
         self._stack = _Stack()
         self._hook_key: int | None = None
 
-    def attach(self, roots: Sequence[nn.Module], token_range: range | None) -> None:
-        self._roots, self._token_range, self._tokens = roots, token_range, 0
+    def attach(self, models: Sequence[NamedModel], token_range: range | None) -> None:
+        self._roots = {id(model.called): model for model in models}
+        self._token_range, self._tokens = token_range, 0
         self._observer.in_token_range = token_range is None
         self._stack.calls, self._stack.has_mode = [], True
         self._observer.position.module = None
@@ -84,7 +90,7 @@ class ModuleCalls:
             table.pop(self._hook_key, None)
         for gradients in self._gradients.values():
             gradients.unhook()
-        self._hook_key, self._operators, self._if_compiled, self._roots = None, {}, {}, ()
+        self._hook_key, self._operators, self._if_compiled, self._roots = None, {}, {}, {}
 
     def include(self, module: nn.Module, path: str, class_name: str | None = None) -> None:
         """Record the module's calls, under the name that they have if nothing is compiled."""
@@ -99,7 +105,7 @@ class ModuleCalls:
         if compiled.is_tracing():
             return
         observer = self._observer
-        if self._token_range is not None and any(module is root for root in self._roots):
+        if self._token_range is not None and id(module) in self._roots:
             observer.in_token_range = self._tokens in self._token_range
             self._tokens += 1
         if not observer.is_on:
@@ -123,9 +129,10 @@ class ModuleCalls:
         prefix, key = self._opaque_prefix(module), id(compiled.unwrapped(module))
         is_compiled, known = prefix == "Compiled", self._operators.get(key)
         has_span = self._api_calls is not None and not (known or position.hidden)
-        if not (known or prefix or has_span):
+        if not (known or prefix or has_span or id(module) in self._roots):
             return
         kwargs = caller.f_locals.get("kwargs", {})  # a global hook is not given them
+        begun_pass = self._begin_pass(module, args, kwargs, caller) if id(module) in self._roots else None
         enclosing, forward, whole, span, has_left_mode = position.module, None, None, None, False
         if has_span:
             around = next((running.span for running in reversed(self._stack.calls) if running.span), None)
@@ -152,8 +159,20 @@ class ModuleCalls:
             has_left_mode = self._api_calls is not None and self._api_calls.leave()
         error = sys.exc_info()[1]
         self._stack.calls.append(
-            _Running(module, forward, whole, enclosing, has_left_mode, error, buffers, span, is_compiled)
+            _Running(module, forward, whole, enclosing, has_left_mode, error, buffers, span, is_compiled, begun_pass)
         )
+
+    def _begin_pass(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], caller: FrameType
+    ) -> tuple[Pass, PendingRecord] | None:
+        if is_in_backward() or any(running.module is model for running in self._stack.calls):
+            return None  # a recomputation, or a model that calls itself
+        named = self._roots[id(model)]
+        self._facts.add_callers(named.prefix, caller)
+        begun = self._observer.step.begin_pass(named.prefix, named.class_name, args, kwargs)
+        if begun and (names := _model_argument_names(model)[: len(args)]):
+            begun[1].data["argument_names"] = names
+        return begun
 
     def _opaque_prefix(self, module: nn.Module) -> str | None:
         """Return the prefix under which a module is recorded as one API call, if the calls inside cannot be seen."""
@@ -195,6 +214,8 @@ class ModuleCalls:
                 forward.end(result, parameters, changed_buffers=changed)
             else:
                 forward.end(result, parameters)
+        if running.begun_pass:
+            self._observer.step.end_pass(*running.begun_pass, result, has_raised=error is not None)
         if running.span and not error:
             running.span.end(self._observer, result)
             if not (self._roots or self._stack.calls):
@@ -218,6 +239,13 @@ def _argument_names(forward: object) -> tuple[str, ...]:
     """Return the names of the positional parameters of the function behind a module's `forward` method."""
     code = getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
     return code.co_varnames[1 : code.co_argcount] if code else ()
+
+
+def _model_argument_names(model: nn.Module) -> tuple[str, ...]:
+    """Return the names of a model's positional parameters. A wrapper such as DDP takes those of its only child."""
+    model = compiled.unwrapped(model)
+    names, children = _argument_names(getattr(model.forward, "__func__", None)), list(model.children())
+    return _model_argument_names(children[0]) if not names and len(children) == 1 else names
 
 
 def _may_fuse(module: nn.Module) -> bool:

@@ -29,7 +29,7 @@ class Observer:
     def __init__(self, step: Step, fail: Callable[[Exception], None]) -> None:
         self.step = step
         assert isinstance(step.describer, TensorDescriber)
-        self.summaries = step.describer.on_device
+        self.summaries, self.meshes = step.describer.on_device, step.describer.meshes
         self.sources = Sources(self.summaries.forget)
         self.main_gradients = MainGradients(self)
         self._accelerators = list(backends.accelerators().values())

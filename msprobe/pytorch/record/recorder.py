@@ -11,14 +11,16 @@ from torch import nn
 
 from msprobe.capture.replacements import Replacements, preceded_by
 from msprobe.capture.session import Session
-from msprobe.capture.step import Step
+from msprobe.capture.step import Rank, Step
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.api_names import Api, Handling
 from msprobe.pytorch.record.device import backends, fused
 from msprobe.pytorch.record.function_mode import sees_assignments
+from msprobe.pytorch.record.layout.facts import LayoutFacts
 from msprobe.pytorch.record.modules import ModuleCalls
+from msprobe.pytorch.record.named_model import NamedModel
 from msprobe.pytorch.record.observer import CAPTURE_OMISSION, Observer
 from msprobe.pytorch.record.outside_kernels import OutsideKernels
 from msprobe.pytorch.record.saved_values import SavedValues
@@ -27,14 +29,17 @@ REPLAY_OMISSION = "the calls inside a replayed graph are not recorded; run witho
 
 
 class Recorder:
-    def __init__(self, session: Session, step: Step) -> None:
+    def __init__(self, session: Session, step: Step, rank: Rank) -> None:
         config = step.config
         self._step, self._session, self._level = step, session, config.level
         self._saved_values = SavedValues(step, self._run_any_time)
         self._observer = Observer(step, session.fail)
         risk, has_apis = Risk[config.risk_level], config.level in ("L1", "mix")
         self._apis = ApiCalls(self._observer, risk, tuple(config.custom_op_namespaces)) if has_apis else None
-        self._modules = ModuleCalls(self._observer, self._apis)
+        self._facts = LayoutFacts(rank, step.layout)
+        if config.level != "debug":
+            step.layout = self._facts.layout
+        self._modules = ModuleCalls(self._observer, self._apis, self._facts)
         self._replaced = Replacements()
         self._outside_kernels = OutsideKernels(self._call_outside_kernel)
         self._is_in_module_dump = False
@@ -48,7 +53,9 @@ class Recorder:
         if self._step.wants_backward:
             measuring = self._observer.main_gradients.backward_wrapper
             self._replaced.wrap(torch.autograd.function.BackwardCFunction, "apply", measuring)
-        self._modules.attach([root for _, root in roots], token_range)
+        models = [self._name_model(prefix, root) for prefix, root in roots]
+        self._modules.attach(models, token_range)
+        self._note_layout(self._facts.add_models, models)
         for prefix, root in roots:
             self._include_model(prefix, root)
         if self._apis:
@@ -65,6 +72,7 @@ class Recorder:
             self._apis.leave()
             self._observer.run(self._apis.collectives.close_unawaited)
         self._modules.detach()
+        self._note_layout(self._facts.add_meshes, self._observer.meshes)
         self._outside_kernels.detach()
         self._replaced.restore_all()
 
@@ -89,6 +97,9 @@ class Recorder:
             self._is_in_module_dump = False
             self._observer.position.hidden -= 1
 
+    def _name_model(self, prefix: str, root: nn.Module) -> NamedModel:
+        return NamedModel.as_given(prefix, root)
+
     def _include_model(self, prefix: str, root: nn.Module) -> None:
         self._name_weights(root, prefix)
         if self._level != "L1":
@@ -104,6 +115,11 @@ class Recorder:
     def _name_weights(self, module: nn.Module, prefix: str) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._observer.sources.name_weights(module, prefix)
+
+    def _note_layout(self, note: Callable[[Any], None], found: object) -> None:
+        if self._step.is_on:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self._session.run_for_save(self._step, functools.partial(note, found))
 
     def _run_any_time(self, work: Callable[..., None], *args: Any) -> None:
         if backends.is_any_capturing():

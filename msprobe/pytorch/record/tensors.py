@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import re
+import sys
 from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, BinaryIO
@@ -11,7 +12,7 @@ from typing import Any, BinaryIO
 import torch
 from torch._C import _functorch
 
-from msprobe.capture.step import KeepTensor
+from msprobe.capture.step import PendingRecord, StoreRowSums
 from msprobe.capture.tensor_files import Snapshot
 from msprobe.capture.values import apply_slices, checksum, fill_in
 from msprobe.config.config_json.schema import Slice
@@ -21,6 +22,8 @@ from msprobe.pytorch.record import host_statistics
 from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.device.summaries import DeviceSummaries
+from msprobe.pytorch.record.layout.placements import describe_distribution
+from msprobe.pytorch.record.row_sums import RowSums, kept_axes_of, row_sums_on_host
 from msprobe.pytorch.record.storages import local_part
 
 log = logging.getLogger("msprobe")
@@ -46,16 +49,25 @@ class TensorDescriber:
         self.slices: Sequence[Slice] = ()
         self._summary_mode, self._defers_saving = summary_mode, defers_saving
         self._known: dict[Hashable, Encoded] = {}
+        self._row_offsets: dict[Hashable, int] = {}
+        self._distributions: dict[Hashable, dict[str, Any]] = {}
+        self.meshes: set[Any] = set()  # of the DTensors that were described
         self.on_device = DeviceSummaries()
 
-    def tensor(self, tensor: torch.Tensor, row: str, keep: KeepTensor | None) -> dict[str, Any] | Encoded:
-        needs_copy = keep is not None or self._summary_mode != "statistics"
-        if not needs_copy and not self.slices and (plain := self._describe_plain(tensor)):
+    def tensor(self, tensor: torch.Tensor, row: str, record: PendingRecord) -> dict[str, Any] | Encoded:
+        needs_copy = record.keep is not None or self._summary_mode != "statistics"
+        if not needs_copy and not self.slices and (plain := self._describe_plain(tensor, row, record)):
             return plain
+        leaf = self._describe_any(tensor, row, record, needs_copy)
+        if local_part(tensor) is not tensor and not self.slices:
+            leaf |= self._distribution(tensor)
+        return leaf
+
+    def _describe_any(self, tensor: torch.Tensor, row: str, record: PendingRecord, needs_copy: bool) -> dict[str, Any]:
         try:
-            dense = readable(tensor)
+            dense = readable(tensor, may_wait=record.is_at_module_boundary)
             if dense is not None:
-                return self._describe_dense(tensor, apply_slices(dense.detach(), self.slices), row, keep, needs_copy)
+                return self._describe_dense(tensor, apply_slices(dense.detach(), self.slices), row, record, needs_copy)
         except RuntimeError:  # the device refuses even to copy it, which is no reason to lose the other tensors
             log.debug("cannot read %s", row, exc_info=True)
         return _blank_leaf(
@@ -72,24 +84,28 @@ class TensorDescriber:
                 self.on_device.transfers.send_all()
 
     def _describe_dense(
-        self, tensor: torch.Tensor, dense: torch.Tensor, row: str, keep: KeepTensor | None, needs_copy: bool
+        self, tensor: torch.Tensor, dense: torch.Tensor, row: str, record: PendingRecord, needs_copy: bool
     ) -> dict[str, Any]:
         leaf = _blank_leaf(tensor, dense.shape)
         if needs_copy and not self._defers_saving:
             dense = copy_to_host(dense)
+        store = record.store_row_sums
+        kept = None if tensor.is_quantized else kept_axes_of(dense, row, record)
         if dense.numel() and dense.is_cpu:
-            fill_leaf(
-                leaf, dense.dtype, host_statistics.statistics_on_host(dense.resolve_neg().resolve_conj().contiguous())
-            )
+            values = dense.resolve_neg().resolve_conj().contiguous()
+            fill_leaf(leaf, dense.dtype, statistics := host_statistics.statistics_on_host(values))
+            if store and kept is not None:
+                leaf["row_sums"] = [self._row_sums_offset(values, kept, store, _content_key(statistics)), kept]
         elif dense.numel():
-            self.on_device.summarize(dense, partial(fill_leaf, leaf, dense.dtype))
+            rows = RowSums(kept, store, leaf) if store and kept is not None else None
+            self.on_device.summarize(dense, partial(fill_leaf, leaf, dense.dtype), rows)
         if self._summary_mode != "statistics":
             leaf["md5"] = checksum(self._summary_mode, _bytes_of(dense))
-        if keep:
-            keep(leaf, row, partial(_snapshot, _copy_nearby(dense) if self._defers_saving else dense))
+        if record.keep:
+            record.keep(leaf, row, partial(_snapshot, _copy_nearby(dense) if self._defers_saving else dense))
         return leaf
 
-    def _describe_plain(self, tensor: torch.Tensor) -> Encoded | None:
+    def _describe_plain(self, tensor: torch.Tensor, row: str, record: PendingRecord) -> Encoded | None:
         """Describe an ordinary tensor in host memory, and return None for any other."""
         try:
             if type(tensor) not in _PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
@@ -102,6 +118,14 @@ class TensorDescriber:
             return None
         if scan is None:
             return None
+        encoded = self._encode_scan(tensor, dense, scan)
+        if encoded and record.store_row_sums and (kept := kept_axes_of(dense, row, record)) is not None:
+            content = None if host_statistics.has_nan_or_positive_inf(scan) else scan
+            offset = self._row_sums_offset(dense, kept, record.store_row_sums, content)
+            return Encoded(f'{encoded[:-1]},"row_sums":[{offset},{kept}]}}')
+        return encoded
+
+    def _encode_scan(self, tensor: torch.Tensor, dense: torch.Tensor, scan: bytes) -> Encoded | None:
         # Most tensors come several times, and writing their numbers out costs more than the scan. Only the scan can
         # tell that one is unchanged: fused optimizers and `.data` leave its version counter alone.
         kind = tuple(tensor.shape), tensor.dtype, tensor.requires_grad
@@ -119,6 +143,29 @@ class TensorDescriber:
             self._known.clear()
         self._known[scan, kind] = encoded
         return encoded
+
+    def _row_sums_offset(self, values: torch.Tensor, kept: int, store: StoreRowSums, content: Hashable | None) -> int:
+        """Store a host tensor's row sums, unless those of the same `content` are known. None stands for any content."""
+        key = content, values.shape, values.dtype, kept
+        if content is None or (offset := self._row_offsets.get(key)) is None:
+            if len(self._row_offsets) >= _MAX_KNOWN:
+                self._row_offsets.clear()
+            offset = self._row_offsets[key] = store(row_sums_on_host(values, kept))
+        return offset
+
+    def _distribution(self, tensor: Any) -> dict[str, Any]:
+        key = tensor.device_mesh, tuple(tensor.placements), tensor.shape, local_part(tensor).shape
+        if (known := self._distributions.get(key)) is None:
+            known = self._distributions[key] = describe_distribution(tensor)
+            self.meshes.add(tensor.device_mesh)
+        return known
+
+
+def _content_key(statistics: sketch.TensorStatistics) -> Hashable | None:
+    """Return what tells a tensor from others of its shape, or None if it has elements whose places no sum shows."""
+    if statistics.nan or statistics.positive_inf or statistics.low:
+        return None
+    return *statistics[:4], *statistics.buckets, *statistics.weighted, statistics.sample
 
 
 @lru_cache(maxsize=4096)
@@ -158,15 +205,18 @@ def is_batched(tensor: torch.Tensor) -> bool:
     )
 
 
-def readable(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Return an ordinary tensor with the same values, or None if there are none to be read."""
+def readable(tensor: torch.Tensor, may_wait: bool = False) -> torch.Tensor | None:
+    """Return an ordinary tensor with the same values, or None if there are none to be read.
+
+    The result of a functional collective has none until it has been waited for, which `may_wait` allows.
+    """
     if is_batched(tensor):
         return None
     if type(tensor) not in _PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
-            return readable(local_part(tensor))
-        if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
-            return None if not getattr(tensor, "completed", False) else readable(tensor.elem)  # type: ignore[attr-defined]
+            return readable(local_part(tensor), may_wait)
+        if hasattr(tensor, "trigger_wait"):
+            return _result_of_collective(tensor, may_wait)
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None
         if torch.nn.parameter.is_lazy(tensor):
@@ -184,6 +234,15 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor if not tensor.numel() or (tensor.untyped_storage().nbytes() and tensor.data_ptr()) else None
     except (RuntimeError, NotImplementedError):  # it has no storage
         return None
+
+
+def _result_of_collective(tensor: Any, may_wait: bool) -> torch.Tensor | None:
+    if not getattr(tensor, "completed", False):
+        if not may_wait or readable(tensor.elem) is None:
+            return None
+        # Not `trigger_wait`: the wrapper is to stay as it is, and its own wait will then return at once.
+        sys.modules[type(tensor).__module__].wait_tensor(tensor.elem.detach())
+    return readable(tensor.elem)
 
 
 def _copy_nearby(tensor: torch.Tensor) -> torch.Tensor:

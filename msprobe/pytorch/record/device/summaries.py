@@ -1,6 +1,7 @@
 """Choosing how a device tensor is summarised. The ways give the same numbers, up to the rounding of their sums."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -9,22 +10,26 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from msprobe.core.statistics.sample import SIZE
 from msprobe.core.statistics.sketch import TensorStatistics
-from msprobe.pytorch.record.device import backends, fused, reduction
+from msprobe.pytorch.record.device import backends, fused, reduction, row_reduction
 from msprobe.pytorch.record.device.piecewise import copy_to_host
 from msprobe.pytorch.record.device.transfers import Transfers
 from msprobe.pytorch.record.host_statistics import statistics_on_host
+from msprobe.pytorch.record.row_sums import RowSums, row_sums_on_host
 from msprobe.pytorch.record.storages import address_of, version_of
 
 log = logging.getLogger("msprobe")
 
 SMALL = 1 << 17  # elements. The host scans so many in about the time that it takes to launch a reduction
 _MAX_STORAGES = 8192
+Deliver = Callable[[TensorStatistics], None]
 
 
 class _Known(NamedTuple):
     version: int
     probe: bytes  # 64 of its elements
     statistics: TensorStatistics
+    was_reduced: bool  # or else float32 could not sum it, and the host did
+    row_sums: dict[Hashable, RowSums]  # by shape and kept axes
 
 
 class DeviceSummaries:
@@ -36,16 +41,19 @@ class DeviceSummaries:
         # A weak reference keeps no tensor memory, yet no other storage can get the address while it exists.
         self._known: dict[int, tuple[StorageWeakRef, dict[Hashable, _Known]]] = {}
 
-    def summarize(self, tensor: torch.Tensor, deliver: Callable[[TensorStatistics], None]) -> None:
-        """Give `deliver` the statistics, now or from `transfers`. Raises `RuntimeError` if it cannot be read at all."""
+    def summarize(self, tensor: torch.Tensor, deliver: Deliver, rows: RowSums | None) -> None:
+        """Deliver the statistics and any row sums, now or from `transfers`.
+
+        Raises `RuntimeError` if the tensor cannot be read at all.
+        """
         tensor = tensor.detach()
         try:
             if not backends.has_private_format(tensor):
-                self._summarize_on_device(tensor, deliver)
+                self._summarize_on_device(tensor, deliver, rows)
                 return
         except RuntimeError:  # a kernel refuses the dtype, or the device has no memory to spare
             log.debug("a tensor is summarised on the host", exc_info=True)
-        deliver(statistics_on_host(copy_to_host(tensor)))
+        _summarize_on_host(copy_to_host(tensor), deliver, rows)
 
     def forget(self, written: Iterable[torch.Tensor]) -> None:
         """Drop the summaries of all tensors that share memory with these."""
@@ -56,15 +64,15 @@ class DeviceSummaries:
     def forget_all(self) -> None:
         self._known.clear()
 
-    def _summarize_on_device(self, tensor: torch.Tensor, deliver: Callable[[TensorStatistics], None]) -> None:
+    def _summarize_on_device(self, tensor: torch.Tensor, deliver: Deliver, rows: RowSums | None) -> None:
         device = tensor.device
-        if tensor.numel() <= SMALL:
+        if tensor.numel() <= SMALL or (rows and rows.kept == tensor.ndim):  # its elements go to the host anyway
             self.transfers.add(
                 device,
                 tensor.dtype,
                 tensor.shape,
                 lambda slot: slot.copy_(tensor),
-                lambda host: deliver(statistics_on_host(host)),
+                lambda host: _summarize_on_host(host, deliver, rows),
             )
         elif fused.can_summarize(tensor):
             elements, dtype = tensor.numel(), tensor.dtype  # the receiver must not keep the tensor alive
@@ -75,12 +83,24 @@ class DeviceSummaries:
                 lambda slot: fused.launch(tensor, slot),
                 lambda host: deliver(fused.read(host, elements, dtype)),
             )
+            if rows:
+                self._launch_row_sums(tensor, rows)
         elif tensor.is_complex() or tensor.is_neg():
-            deliver(statistics_on_host(copy_to_host(tensor)))
+            _summarize_on_host(copy_to_host(tensor), deliver, rows)
         else:
-            deliver(self._reuse_or_reduce(tensor))
+            deliver(self._reuse_or_reduce(tensor, rows))
 
-    def _reuse_or_reduce(self, tensor: torch.Tensor) -> TensorStatistics:
+    def _launch_row_sums(self, tensor: torch.Tensor, rows: RowSums) -> None:
+        count = math.prod(tensor.shape[: rows.kept])
+        self.transfers.add(
+            tensor.device,
+            torch.float32,
+            (row_reduction.result_size(tensor.shape, rows.kept),),
+            lambda slot: row_reduction.launch(tensor, rows.kept, slot),
+            lambda host: rows.deliver(row_reduction.read(host, count)),
+        )
+
+    def _reuse_or_reduce(self, tensor: torch.Tensor, rows: RowSums | None) -> TensorStatistics:
         """Summarise a large tensor, unless it is unchanged since its last summary. Most are read several times."""
         offsets = reduction.sample_offsets(tensor, tensor.shape, (tensor.numel(),))
         gathered = reduction.launch_gather(tensor, offsets).cpu().numpy()
@@ -89,9 +109,18 @@ class DeviceSummaries:
         version = version_of(tensor)
         order = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
         views, key = self._views_of(tensor), (tensor.storage_offset(), tensor.dtype, order)
-        known = views.get(key)
+        known, host = views.get(key), None
         if not (known and known[:2] == (version, probe) and self.sees_all_writes()):
-            known = views[key] = _Known(version, probe, _reduce(tensor))
+            statistics = _reduce(tensor) or statistics_on_host(host := copy_to_host(tensor))
+            known = views[key] = _Known(version, probe, statistics, host is None, {})
+        if rows and (earlier := known.row_sums.get((tensor.shape, rows.kept))):
+            earlier.share_with(rows)
+        elif rows:
+            if known.was_reduced:
+                self._launch_row_sums(tensor, rows)
+            else:
+                rows.deliver(row_sums_on_host(copy_to_host(tensor) if host is None else host, rows.kept))
+            known.row_sums[tensor.shape, rows.kept] = rows
         return known.statistics._replace(sample=sample)
 
     def _views_of(self, tensor: torch.Tensor) -> dict[Hashable, _Known]:
@@ -101,9 +130,14 @@ class DeviceSummaries:
         return self._known.setdefault(storage._cdata, (StorageWeakRef(storage), {}))[1]  # type: ignore[no-untyped-call]
 
 
-def _reduce(tensor: torch.Tensor) -> TensorStatistics:
-    if reduction.can_reduce(tensor.dtype):
-        statistics = reduction.read_sums(reduction.launch_sums(tensor).cpu(), tensor.numel())
-        if statistics:
-            return statistics
-    return statistics_on_host(copy_to_host(tensor))
+def _reduce(tensor: torch.Tensor) -> TensorStatistics | None:
+    """Return the statistics from the device's own sums, or None if these cannot give them."""
+    if not reduction.can_reduce(tensor.dtype):
+        return None
+    return reduction.read_sums(reduction.launch_sums(tensor).cpu(), tensor.numel())
+
+
+def _summarize_on_host(host: torch.Tensor, deliver: Deliver, rows: RowSums | None) -> None:
+    deliver(statistics_on_host(host))
+    if rows:
+        rows.deliver(row_sums_on_host(host, rows.kept))

@@ -94,8 +94,8 @@ class SnapshotDescriber(ValueDescriber):
         shape, dtype, memory, sums_dtype, requires_grad = value
         if memory is not None and sums_dtype is None:
             tensor = memory.view(dtype).view(shape).requires_grad_(requires_grad)
-            return self.tensor(tensor, row, record.keep)
-        leaf = self.tensor(torch.empty(shape, dtype=dtype, device="meta", requires_grad=requires_grad), row, None)
+            return self.tensor(tensor, row, record)
+        leaf = self.tensor(torch.empty(shape, dtype=dtype, device="meta", requires_grad=requires_grad), row, record)
         assert isinstance(leaf, dict)
         if memory is not None and sums_dtype is not None:
             sums, elements = memory.view(sums_dtype), math.prod(shape)
