@@ -159,8 +159,8 @@ def test_structure_has_the_tree_and_no_values(record):
     assert recording.read("construct.json")["Torch.tanh.0.forward"] == "Module.1.0.Tanh.forward.0"
 
 
-def test_without_extra_info_there_is_only_the_dump(record):
-    assert os.listdir(record(X.sin, common={"extra_info": False}).folder) == ["dump.json"]
+def test_without_extra_info_there_are_no_stacks_and_no_construct(record):
+    assert sorted(os.listdir(record(X.sin, common={"extra_info": False}).folder)) == ["dump.json", "layout.json"]
 
 
 @pytest.mark.host_only("a forked worker cannot use a device")

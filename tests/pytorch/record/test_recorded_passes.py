@@ -64,7 +64,12 @@ def test_a_recomputation_is_no_pass(record):
 def test_a_pass_that_raised_has_no_output(record):
     model = Tiny()
 
-    recording = record(lambda: (pytest.raises(IndexError, model, IDS + 9), model(IDS)), model)
+    def work():
+        with pytest.raises(IndexError):
+            model(IDS + 9)
+        model(IDS)
+
+    recording = record(work, model)
 
     assert ["output" in each["record"] for each in recording.read("layout.json")["passes"]] == [False, True]
 

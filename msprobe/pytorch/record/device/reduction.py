@@ -28,13 +28,17 @@ def can_reduce(dtype: torch.dtype) -> bool:
     return dtype.itemsize <= 4 if dtype.is_floating_point else dtype.itemsize == 1
 
 
-def launch_sums(tensor: torch.Tensor) -> torch.Tensor:
-    """Queue the work, and return the flat tensor that will hold its results. `_split` says how they lie in it."""
+def launch_sums(tensor: torch.Tensor, spare: int = 0) -> torch.Tensor:
+    """Queue the work, and return the flat tensor that will hold its results. `_split` says how they lie in it.
+
+    After them it has room for `spare` more numbers of 4 bytes, which must be cut off before it is read.
+    """
     dtype = torch.float32 if tensor.is_floating_point() else torch.int32
     signs, weights = tables(tensor.device, dtype)
     blocks, chunks = _blocks_and_chunks(tensor.numel())
-    results = tensor.new_empty(2 * chunks + blocks * (1 + _PLANES * BUCKETS), dtype=dtype)
-    extremes, norms, sums = _split(results, tensor.numel())
+    size = 2 * chunks + blocks * (1 + _PLANES * BUCKETS)
+    results = tensor.new_empty(size + spare, dtype=dtype)
+    extremes, norms, sums = _split(results[:size], tensor.numel())
     scratch = tensor.new_empty(_PLANES * min(blocks, _CHUNK_BLOCKS) * PERIOD, dtype=dtype)
     for chunk, first in enumerate(range(0, blocks, _CHUNK_BLOCKS)):
         count = min(_CHUNK_BLOCKS, blocks - first)
@@ -77,10 +81,11 @@ def read_sums(results: torch.Tensor, elements: int) -> TensorStatistics | None:
     return sketch.make_statistics((high, low, float(planes[0].sum()), norm), [0] * 5, sums, elements, None)
 
 
-def launch_gather(tensor: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """Queue a copy of the bits of the elements at `offsets`, which `sample_offsets` gives."""
+def launch_gather(tensor: torch.Tensor, offsets: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    """Queue a copy of the bits of the elements at `offsets`, which `sample_offsets` gives. `out` has any dtype."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((span,), (1,)).view(_BITS[tensor.element_size()]).index_select(0, offsets)
+    bits = tensor.as_strided((span,), (1,)).view(_BITS[tensor.element_size()])
+    return torch.index_select(bits, 0, offsets, out=None if out is None else out.view(bits.dtype))
 
 
 def sample_offsets(tensor: torch.Tensor, *shapes: Sequence[int]) -> torch.Tensor:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from msprobe.core.statistics.sample import SIZE
 from msprobe.core.statistics.sketch import TensorStatistics
 from msprobe.pytorch.record.device import backends, fused, reduction, row_reduction
 from msprobe.pytorch.record.device.piecewise import copy_to_host
@@ -103,25 +102,35 @@ class DeviceSummaries:
     def _reuse_or_reduce(self, tensor: torch.Tensor, rows: RowSums | None) -> TensorStatistics:
         """Summarise a large tensor, unless it is unchanged since its last summary. Most are read several times."""
         offsets = reduction.sample_offsets(tensor, tensor.shape, (tensor.numel(),))
-        gathered = reduction.launch_gather(tensor, offsets).cpu().numpy()
-        # A kernel outside PyTorch writes without a trace. If it writes most of the tensor, the probe shows that.
-        sample, probe = gathered[:SIZE].tobytes(), gathered[SIZE:].tobytes()
         version = version_of(tensor)
         order = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
         views, key = self._views_of(tensor), (tensor.storage_offset(), tensor.dtype, order)
         known, host = views.get(key), None
-        if not (known and known[:2] == (version, probe) and self.sees_all_writes()):
-            statistics = _reduce(tensor) or statistics_on_host(host := copy_to_host(tensor))
+        if known and known.version == version and self.sees_all_writes():
+            sample, probe = _sample_and_probe(reduction.launch_gather(tensor, offsets).cpu())
+            # A kernel outside PyTorch writes without a trace. If it writes most of the tensor, the probe shows that.
+            known = known if probe == known.probe else None
+        else:
+            known = None
+        if known is None:
+            statistics, gathered = _reduce(tensor, offsets)
+            sample, probe = _sample_and_probe(gathered)
+            statistics = statistics or statistics_on_host(host := copy_to_host(tensor))
             known = views[key] = _Known(version, probe, statistics, host is None, {})
-        if rows and (earlier := known.row_sums.get((tensor.shape, rows.kept))):
-            earlier.share_with(rows)
-        elif rows:
-            if known.was_reduced:
-                self._launch_row_sums(tensor, rows)
-            else:
-                rows.deliver(row_sums_on_host(copy_to_host(tensor) if host is None else host, rows.kept))
-            known.row_sums[tensor.shape, rows.kept] = rows
+        if rows:
+            self._reuse_or_sum_rows(tensor, rows, known, host)
         return known.statistics._replace(sample=sample)
+
+    def _reuse_or_sum_rows(self, tensor: torch.Tensor, rows: RowSums, known: _Known, host: torch.Tensor | None) -> None:
+        """Deliver the row sums of a summarised tensor. `host` is its copy, if one has just been made."""
+        if earlier := known.row_sums.get((tensor.shape, rows.kept)):
+            earlier.share_with(rows)
+            return
+        if known.was_reduced:
+            self._launch_row_sums(tensor, rows)
+        else:
+            rows.deliver(row_sums_on_host(copy_to_host(tensor) if host is None else host, rows.kept))
+        known.row_sums[tensor.shape, rows.kept] = rows
 
     def _views_of(self, tensor: torch.Tensor) -> dict[Hashable, _Known]:
         storage = tensor.untyped_storage()
@@ -130,11 +139,20 @@ class DeviceSummaries:
         return self._known.setdefault(storage._cdata, (StorageWeakRef(storage), {}))[1]  # type: ignore[no-untyped-call]
 
 
-def _reduce(tensor: torch.Tensor) -> TensorStatistics | None:
-    """Return the statistics from the device's own sums, or None if these cannot give them."""
+def _reduce(tensor: torch.Tensor, offsets: torch.Tensor) -> tuple[TensorStatistics | None, torch.Tensor]:
+    """Return the statistics, or None if the device's sums cannot give them, and the elements at `offsets`."""
     if not reduction.can_reduce(tensor.dtype):
-        return None
-    return reduction.read_sums(reduction.launch_sums(tensor).cpu(), tensor.numel())
+        return None, reduction.launch_gather(tensor, offsets).cpu()
+    spare = len(offsets) * tensor.element_size() // 4  # the elements come in the same copy as the sums
+    results = reduction.launch_sums(tensor, spare)
+    reduction.launch_gather(tensor, offsets, out=results[-spare:])
+    host = results.cpu()
+    return reduction.read_sums(host[:-spare], tensor.numel()), host[-spare:]
+
+
+def _sample_and_probe(gathered: torch.Tensor) -> tuple[bytes, bytes]:
+    content = gathered.numpy().tobytes()
+    return content[: len(content) // 2], content[len(content) // 2 :]
 
 
 def _summarize_on_host(host: torch.Tensor, deliver: Deliver, rows: RowSums | None) -> None:

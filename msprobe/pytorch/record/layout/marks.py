@@ -25,8 +25,7 @@ def layer_numbers(model: NamedModel) -> dict[str, int]:
         model.prefix + path: number - 1
         for path, module in model.modules
         # The attention and the router inside a layer have its number too.
-        if path.rpartition(".")[2].isdecimal()
-        and type(number := vars(module).get("layer_number")) is int
+        if path.rpartition(".")[2].isdecimal() and type(number := vars(module).get("layer_number")) is int
     }
     return found if min(found.values(), default=0) >= 0 else {}  # or else it does not count from 1, as Megatron does
 
