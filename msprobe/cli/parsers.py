@@ -6,6 +6,7 @@ EXAMPLES = {
     "msprobe": "demo -o out",
     "msprobe record": "--step 0-1 -o npu_dump -- python train.py",
     "msprobe compare": "npu_dump/ gpu_dump/ -o out",
+    "msprobe graph_visualize": "-tp npu_dump/ -gp gpu_dump/ -o out",
     "msprobe config": "init --task tensor config.json",
     "msprobe repro": "npu_dump/ Functional.linear.3.forward -o repro",
     "msprobe run_ut": "-api_info npu_dump/step0/rank0/dump.json -d 0 -o out",

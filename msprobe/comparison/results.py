@@ -139,6 +139,7 @@ class Row:
     is_left_out: bool = False  # its values mean nothing, such as those of a buffer that its call only fills
     cause: "Cause | None" = None  # where its error came from, if rounding does not explain it
     allowed: float | None = None  # the relative L2 error that rounding explains
+    makers: tuple[Value, ...] = ()  # the target's earlier results of which this tensor is a view or the sum
 
     @property
     def origin(self) -> Origin | None:
@@ -277,10 +278,12 @@ class Table:
     causes: list[Cause] = field(default_factory=list)  # those that entered in this table
     summary: Summary = field(default_factory=Summary)
     absent: list[str] = field(default_factory=list)  # what could not be compared, where no row can say so
+    bench_calls: list[Call] = field(default_factory=list)  # all of them, in the bench's order
     bench_only_calls: list[Call] = field(default_factory=list)
     bench_only_rows: int = 0
     is_original_v1: bool = False  # mindstudio-probe 1.x wrote both dumps
     across_frameworks: bool = False
+    has_edges: bool = False  # the rows' `makers` were recorded for the forward pass, and not inferred
     can_be_replayed: bool = False  # the target is a PyTorch dump.json
 
     def rows(self) -> Iterator[Row]:

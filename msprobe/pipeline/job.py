@@ -18,6 +18,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
 from msprobe.core.pools.pool import Pool, WorkerPool
 from msprobe.diagnosis.findings.summarize import Review
+from msprobe.pipeline.call_trees import CallTreeRequest, CallTreeRun
 from msprobe.pipeline.stages import Run
 from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
@@ -99,7 +100,9 @@ def _make_pool(request: Request, paths: list[Path]) -> AbstractContextManager[Po
     return ClusterPool(request.scheduler, request.timeout, paths)
 
 
-def _make_run(request: Request, review: Review, stack: ExitStack) -> "Run | SingleDumpRun":
+def _make_run(request: Request, review: Review, stack: ExitStack) -> "Run | CallTreeRun | SingleDumpRun":
+    if isinstance(request, CallTreeRequest):
+        return CallTreeRun(request, review)
     if isinstance(request, OperatorRequest) and request.scheduler is not None:  # these paths reach the workers
         request = replace(request, target=request.target.absolute(), bench=request.bench.absolute())
     if not request.replays:

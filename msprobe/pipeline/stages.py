@@ -15,6 +15,7 @@ from msprobe.comparison.plan.pairing import Paired, Pairing
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
 from msprobe.core.pools.pool import Pool
+from msprobe.diagnosis.dataflow.makers import link_makers
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
@@ -65,6 +66,7 @@ class Run:
         def finished(sides: Sides) -> Table:
             judge_shared_nan(sides.table)
             sides.table.forget_settled_calls()
+            link_makers(sides)
             if sides.dumps:
                 examine_causes(sides.table.causes, *sides.dumps, pool)
             self._tally.add(sides.table)

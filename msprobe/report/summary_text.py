@@ -119,13 +119,13 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
 def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Iterator[Line]:
     """Yield the summary of a run, short enough for one terminal screen."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
-    yield from _first_lines("Effect", summary.effects, 2)
-    yield from _first_lines("Settings", summary.settings, _LISTED, Verdict.WARNING)
-    yield from _first_lines("Layout", summary.layouts, 2)
+    yield from first_lines("Effect", summary.effects, 2)
+    yield from first_lines("Settings", summary.settings, _LISTED, Verdict.WARNING)
+    yield from first_lines("Layout", summary.layouts, 2)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
         yield from finding_lines(summary.findings[0], several_tables)
-        yield from _first_lines(
+        yield from first_lines(
             "Also", [f"{other.call} ({other.kind})" for other in _distinct_findings(summary.findings)[1:]], 2
         )
     if len(summary.rank_groups) > 1:
@@ -133,10 +133,10 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Ite
         groups = sorted(
             summary.rank_groups, key=lambda g: (first not in g.steps, g.verdict is Verdict.PASS, not g.is_odd)
         )
-        yield from _first_lines("Ranks", list(map(rank_group_text, groups)), _LISTED)
-    yield from _first_lines("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
-    yield from _first_lines("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
-    yield from _first_lines("Note", summary.notes, _LISTED)
+        yield from first_lines("Ranks", list(map(rank_group_text, groups)), _LISTED)
+    yield from first_lines("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
+    yield from first_lines("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
+    yield from first_lines("Note", summary.notes, _LISTED)
     if len(files) > 4:
         named = [file for file in files[:-1] if file.suffix == ".html"] + [files[-1]]
         yield Line("Files", f"{len(files) - len(named)} files in {files[-1].parent}, and")
@@ -190,7 +190,7 @@ def _distinct_findings(findings: Sequence[Finding]) -> list[Finding]:
     return list(firsts.values())
 
 
-def _first_lines(label: str, texts: Sequence[str], limit: int, tone: Verdict | None = None) -> Iterator[Line]:
+def first_lines(label: str, texts: Sequence[str], limit: int, tone: Verdict | None = None) -> Iterator[Line]:
     for index, text in enumerate(texts[:limit]):
         more = f" (and {len(texts) - limit:,} more)" if index == limit - 1 and len(texts) > limit else ""
         yield Line("" if index else label, text + more, tone)

@@ -118,31 +118,31 @@ def test_rows_can_be_searched_filtered_sorted_and_stepped_through(browser, block
     page.click(".filters button", "Origins")
     assert page.texts(NAMES) == ["Torch.tanh.1.forward.output.0"]
     page.click(".filters button", "All")
-    page.one("input").send_keys("SQUASH0")
+    page.one(".rows input").send_keys("SQUASH0")
     assert page.texts(NAMES) == ["Torch.tanh.0.forward.input.0", "Torch.tanh.0.forward.output.0"]
     page.click(".titles button")
     assert page.texts(NAMES) == ["Torch.tanh.0.forward.output.0", "Torch.tanh.0.forward.input.0"]
-    page.one(".scroller").send_keys(Keys.DOWN)
+    page.one(".rows .scroller").send_keys(Keys.DOWN)
     assert "Torch.tanh.0.forward.input.0" in page.one(".detail").text
-    page.one("input").send_keys(" nowhere")
+    page.one(".rows input").send_keys(" nowhere")
     assert page.texts(".lines") == ["No row matches."]
 
 
 def test_the_details_follow_a_search(browser, blocks):
     page = browser.open(report_of(blocks))
 
-    page.one("input").send_keys("squash2")
+    page.one(".rows input").send_keys("squash2")
     assert page.texts(".line.selected .name") == page.texts(".detail code")[:1] == ["Torch.tanh.2.forward.input.0"]
-    page.one("input").send_keys(" nowhere")
+    page.one(".rows input").send_keys(" nowhere")
     assert page.texts(".detail") == [""]
 
 
 def test_a_search_for_a_module_finds_the_calls_inside_it(browser, blocks):
     page = browser.open(report_of(blocks))
 
-    page.one("input").send_keys("h.2.Block")
+    page.one(".rows input").send_keys("h.2.Block")
     assert page.texts(NAMES) == [name for name in blocks.rows if ".2." in name]
-    page.one("input").send_keys(Keys.CONTROL, "a", Keys.NULL, "Net.forward.0")
+    page.one(".rows input").send_keys(Keys.CONTROL, "a", Keys.NULL, "Net.forward.0")
     assert page.texts(NAMES) == list(blocks.rows)
 
 
@@ -192,9 +192,9 @@ def test_the_copied_repro_command_names_the_dump_from_any_folder(browser, tmp_pa
 
     page.click("button.copy")
     assert page.texts("button.copy") == ["Copied"]
-    page.one("input").send_keys(Keys.CONTROL, "v")
+    page.one(".rows input").send_keys(Keys.CONTROL, "v")
 
-    pasted = shlex.split(page.one("input").get_attribute("value"))
+    pasted = shlex.split(page.one(".rows input").get_attribute("value"))
     assert pasted == ["msprobe", "repro", str(target / "dump.json"), CULPRIT, "-o", "repro"]
 
 
@@ -253,7 +253,7 @@ def test_a_point_leads_to_its_row_and_dragging_zooms(browser, tmp_path):
             )
 
     page = browser.open(report_of(compare(tmp_path, *record_pair(tmp_path, chain))), height=500)
-    page.one("input").send_keys("neg.3.")
+    page.one(".rows input").send_keys("neg.3.")
     left, top, right, bottom = page.painted(CHART, "error")
 
     page.point_at(CHART, (left + right) / 2, (top + bottom) / 2).perform()
@@ -348,10 +348,10 @@ def test_100_000_rows_are_all_within_reach_of_a_few_elements(browser, tmp_path):
     page = browser.open(report_of(compare(tmp_path, dump.save(), dump.folder / "dump.json", form="-tp")))
 
     assert page.texts(".count") == ["100,000 rows"]
-    page.evaluate("arguments[0].scrollTop = 1e9", page.one(".scroller"))
+    page.evaluate("arguments[0].scrollTop = 1e9", page.one(".rows .scroller"))
     assert page.settled().texts(NAMES)[-1] == "Torch.add.9999.forward.output.0"
-    assert page.evaluate("document.querySelectorAll('*').length") < 500
-    page.one("input").send_keys("add.7654. output")
+    assert page.evaluate("document.querySelectorAll('*').length") < 800
+    page.one(".rows input").send_keys("add.7654. output")
     assert page.texts(NAMES) == ["Torch.add.7654.forward.output.0"]
 
 

@@ -12,8 +12,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 from msprobe.diagnosis.nonfinite.search_dump import Anomaly, OverflowReport, find_anomalies
 from msprobe.dump.frames import user_frame
-from msprobe.dump.model import Role
-from msprobe.report.overflow_report import write_anomalies
+from msprobe.report.overflow_report import describe_place, verdict_and_headline, write_anomalies
 from msprobe.report.summary_text import Line
 
 _LISTED = 3
@@ -37,27 +36,10 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
         raise UserError("overflow_check needs one dump", remedy="msprobe overflow_check -i DUMP")
     report = find_anomalies(user_path(paths[0]))
     file = write_anomalies(report.anomalies, user_path(arguments.output_path)) if report.anomalies else None
-    verdict, headline = _verdict_and_headline(report)
+    verdict, headline = verdict_and_headline(report)
     console.show([Line("Verdict", f"{verdict}: {headline}", verdict), *_detail_lines(report, file)])
     fail_on = arguments.fail_on or ("never" if arguments.path is None else "error")
     return exit_status(verdict, bool(report.incomplete), fail_on)
-
-
-def _verdict_and_headline(report: OverflowReport) -> tuple[Verdict, str]:
-    if not all(anomaly.is_minus_inf for anomaly in report.anomalies):
-        return Verdict.ERROR, "the run has NaN or infinities"
-    if report.incomplete:
-        return Verdict.ERROR, "the search is incomplete"
-    if report.anomalies:
-        return Verdict.WARNING, "no NaN or inf, but a -inf, which may be meant"
-    if report.unchecked:
-        return Verdict.WARNING, f"none found, but {report.unchecked:,} tensors have no statistics"
-    if report.uncounted:
-        return Verdict.WARNING, (
-            f"none found, but in {report.uncounted:,} float16 results a mask would hide an overflow: "
-            "record them with msprobe, or as tensors"
-        )
-    return Verdict.PASS, f"no NaN or overflow in {report.checked:,} tensors"
 
 
 def _detail_lines(report: OverflowReport, file: Path | None) -> Iterator[Line]:
@@ -73,13 +55,9 @@ def _detail_lines(report: OverflowReport, file: Path | None) -> Iterator[Line]:
 
 
 def _anomaly_lines(label: str, anomaly: Anomaly) -> Iterator[Line]:
-    file, origin, modules = anomaly
-    step = "" if file.step is None else f"step {file.step}, "
-    yield Line(label, f"{origin.call.name}  ({step}rank {file.rank or 0})", Verdict.ERROR)
-    remark = "and no input does" if origin.value.role is Role.OUTPUT else "which no recorded call made"
-    if origin.is_behind_mask:
-        remark = "in more places than its inputs do"
-    yield Line("", f"{origin.value.slot or 'it'} holds {origin.kinds}, {remark}")
+    _, origin, modules = anomaly
+    yield Line(label, f"{origin.call.name}  ({describe_place(anomaly)})", Verdict.ERROR)
+    yield Line("", f"{origin.value.slot or 'it'} {origin.describe()}")
     if frame := user_frame(origin.call.stack):
         yield Line("", f"at {frame}")
     if modules:

@@ -17,6 +17,7 @@ def record_unmatched(table: Table, target: Dump, bench: Dump, mapped_bench_ids: 
     """Note what only one side has, in the table's `absent`, `bench_only_*` and `summary.unmatched`."""
     paired_ids = {id(pair.bench) for pair in table.calls}
     paired_ids.update(id(pair.target) for pair in table.calls if pair.bench)
+    table.bench_calls = bench.calls
     alone = table.bench_only_calls = [call for call in bench.calls if id(call) not in paired_ids]
     unmapped = [sum(id(value) not in mapped_bench_ids for value in call.values) for call in alone]
     table.bench_only_rows = sum(unmapped) + sum(len(pair.bench_only) for pair in table.calls)

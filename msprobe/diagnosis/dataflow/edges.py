@@ -54,6 +54,18 @@ class Dataflow:
         """Return the row that first showed this tensor, or the tensor that it is a view of."""
         return self._earlier.get(id(value))
 
+    def makers_of(self, call: Call, value: Value) -> tuple[Value, ...]:
+        """Return the earlier results that one of this call's tensors is a view of, or for a gradient the sum of."""
+        if holder := self._earlier.get(id(value)):
+            if holder.role is Role.OUTPUT:
+                return (holder,)
+            value, call = holder, self._call_of[id(holder)]
+        if call.phase is Phase.FORWARD:
+            return ()
+        # A module hands on the share of a call inside it, which must not count twice.
+        shares = (self._earlier.get(id(share), share) for share in self._parents(value)[0])
+        return tuple({id(share): share for share in shares if share.role is Role.OUTPUT}.values())
+
     def is_read(self, call: Call) -> bool:
         """Say whether a later forward call reads one of this call's results."""
         results = (self._earlier.get(id(value), value) for value in call.values if value.role is Role.OUTPUT)

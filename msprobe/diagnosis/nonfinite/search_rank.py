@@ -27,6 +27,13 @@ class NonFiniteOrigin(NamedTuple):
     collective: CollectiveId | None
     is_behind_mask: bool  # the inputs have infinities too, but fewer
 
+    def describe(self) -> str:
+        """Say what the value holds, as the rest of a sentence about it."""
+        if self.is_behind_mask:
+            return f"holds {self.kinds}, in more places than its inputs do"
+        remark = "and no input does" if self.value.role is Role.OUTPUT else "which no recorded call made"
+        return f"holds {self.kinds}, {remark}"
+
 
 class RankSearch(NamedTuple):
     origins: list[NonFiniteOrigin]  # up to the first NaN or inf. Before it comes the first -inf, which may be harmless

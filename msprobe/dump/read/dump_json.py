@@ -133,7 +133,7 @@ def attach_stacks(dump: Dump, path: Path | None = None) -> None:
         dump.notes.append(f"{path} does not exist, so the stack.json beside the dump stands in, if there is one")
         path = None
     stacks: dict[str, tuple[str, ...]] = {}
-    for key, entry in _read_optional_json(dump, path or dump.path.with_name("stack.json")).items():
+    for key, entry in read_optional_json(dump, path or dump.path.with_name("stack.json")).items():
         match entry:
             case [list(names), list(frames)]:  # from 8.x on, calls with the same stack share an entry
                 stacks.update(dict.fromkeys(map(str, names), tuple(map(str, frames))))
@@ -145,7 +145,7 @@ def attach_stacks(dump: Dump, path: Path | None = None) -> None:
 
 def attach_parents(dump: Dump) -> None:
     """Give each call the module that encloses it, from the `construct.json` beside the dump."""
-    parents = _read_optional_json(dump, dump.path.with_name("construct.json"))
+    parents = read_optional_json(dump, dump.path.with_name("construct.json"))
     for call in dump.calls:
         parent = parents.get(call.name)
         if type(parent) is list and parent:  # under Megatron, with the micro-step
@@ -175,7 +175,7 @@ def read_module_spans(dump: Dump) -> list[ModuleSpan]:
     return spans
 
 
-def _read_optional_json(dump: Dump, path: Path) -> dict[str, Any]:
+def read_optional_json(dump: Dump, path: Path) -> dict[str, Any]:
     """Read a JSON object. The comparison works without these files, so a bad one only adds a note to the dump."""
     if not os.path.exists(path):
         return {}

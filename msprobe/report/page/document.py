@@ -9,13 +9,17 @@ from typing import NamedTuple
 from msprobe import __version__
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table, Verdict
+from msprobe.report.call_trees import TreeView
 from msprobe.report.page.assets import page_head, read_asset
-from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts
-from msprobe.report.page.packed_rows import Numbering, pack_rows
+from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts, tree_view_facts
+from msprobe.report.page.packed_rows import Numbering, pack_rows, packed_size
 from msprobe.report.summary_text import as_text, screen
 
 # They become one module, in this order.
-_SCRIPTS = ("elements", "rows", "error_map", "findings", "overview", "chart", "tree", "search", "table", "main")
+_SCRIPTS = (
+    *("elements", "line_list", "rows", "error_map", "findings", "overview", "chart", "tree", "search", "table"),
+    *("call_nodes", "input_path", "call_detail", "call_trees", "main"),
+)
 MAX_ROWS = 1_000_000  # some 15 MB of page
 MAX_TABLES = 128
 
@@ -28,19 +32,25 @@ class _Kept(NamedTuple):
 
 
 class Page:
-    def __init__(self) -> None:
+    def __init__(self, view: TreeView | None = None) -> None:
+        """With a `view`, the page is that of `graph_visualize`, and also holds each tensor's statistics."""
+        self._view = view
         self._tables: list[Facts] = []
         self._kept: list[_Kept] = []
         self._numbers: dict[Place, int] = {}
 
     def add_table(self, table: Table, file: str) -> None:
-        """Add a table to the page. `file` names the spreadsheet that holds the same rows."""
+        """Add a table to the page. `file` names the spreadsheet that holds the same rows, if one does."""
         number = self._numbers[table.place] = len(self._tables)
-        self._tables.append(table_facts(table, file))
+        nonfinite = self._view.nonfinite_calls(table.place) if self._view else []
+        self._tables.append(table_facts(table, file) | {"nonfinite": nonfinite})
         self._keep_rows(number, table)
 
     def write(self, path: Path, summary: Summary) -> None:
-        run = run_facts(summary) | {
+        view = self._view
+        lines = (view.lines if view else screen)(summary, [], len(self._tables) > 1)
+        run: Facts = run_facts(summary) | {
+            **(tree_view_facts(view, summary) if view else {}),
             "version": __version__,
             **self._findings(summary),
             "tables": self._tables,
@@ -48,25 +58,25 @@ class Page:
             "maxTables": MAX_TABLES,
         }
         page = Template(read_asset("page.html")).substitute(
-            plain=html.escape(as_text(screen(summary, [], len(self._tables) > 1))),
+            plain=html.escape(as_text(lines)),
             run=json.dumps(run, allow_nan=False).replace("<", "\\u003c"),  # a name must not close the script
             script="\n".join(read_asset(f"{name}.js") for name in _SCRIPTS),
         )
         with path.open("w", encoding="utf-8") as file:
-            file.write(page_head(f"{summary.verdict}: {run['headline']}", has_scripts=True) + page)
+            file.write(page_head(": ".join(filter(None, (run["verdict"], run["headline"]))), has_scripts=True) + page)
             for _, number, _, packed in self._kept:
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
 
     def _keep_rows(self, number: int, table: Table) -> None:
         """Pack the rows if a browser has room, dropping tables that matter less. The first stays whatever its size."""
-        offered = _Kept(_priority(table), number, table.summary.rows.total(), "")
+        offered = _Kept(_priority(table), number, packed_size(table), "")
         kept: list[_Kept] = []
         room = MAX_ROWS
         for entry in sorted([*self._kept, offered])[:MAX_TABLES]:
             room -= entry.row_count
             if kept and room < 0:
                 break
-            kept.append(entry._replace(packed=pack_rows(table)) if entry is offered else entry)
+            kept.append(entry._replace(packed=pack_rows(table, self._view is not None)) if entry is offered else entry)
         self._kept = kept
 
     def _findings(self, summary: Summary) -> Facts:

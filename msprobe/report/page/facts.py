@@ -5,8 +5,9 @@ from typing import Any
 
 from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table, Verdict
 from msprobe.diagnosis.findings.rank_groups import describe_places
-from msprobe.dump.model import Tensor, Value
-from msprobe.report.page.packed_rows import describe_content
+from msprobe.dump.model import Value
+from msprobe.report.call_trees import TreeView
+from msprobe.report.page.packed_rows import describe_content, describe_statistics
 from msprobe.report.result_names import table_label
 from msprobe.report.summary_text import ADVICE, coverage_text, evidence_text, headline, rank_group_text
 
@@ -22,13 +23,30 @@ def run_facts(summary: Summary) -> Facts:
         "incomplete": summary.incomplete,
         "unchecked": [*summary.unmatched, *summary.warnings],
         "settings": summary.settings,
+        "layouts": summary.layouts,
         "ranks": [
             {"text": rank_group_text(group), "verdict": group.verdict, "isOdd": group.is_odd}
             for group in summary.rank_groups
         ],
         "notes": summary.notes,
         "advice": ADVICE,
+        "hasBench": True,
+        "comparesValues": True,
+        "nonfinite": [],
     }
+
+
+def tree_view_facts(view: TreeView, summary: Summary) -> Facts:
+    """Return what `graph_visualize` says in place of some of the `run_facts`."""
+    verdict, text = view.heading(summary)
+    facts = {
+        "verdict": verdict,
+        "headline": text,
+        "hasBench": view.has_bench,
+        "comparesValues": view.compares_values,
+        "nonfinite": view.nonfinite_origins(),
+    }
+    return facts if view.compares_values else facts | {"coverage": "", "ranks": []}
 
 
 def table_facts(table: Table, file: str) -> Facts:
@@ -44,6 +62,8 @@ def table_facts(table: Table, file: str) -> Facts:
         "verdict": table.summary.verdict,
         "coverage": coverage_text(table.summary),
         "isOrigin": any(cause.verdict is Verdict.ERROR for cause in table.causes),
+        "hasEdges": table.has_edges,
+        "callCount": len(table.calls) + len(table.bench_only_calls),
         "rowCount": table.summary.rows.total(),
     }
 
@@ -86,9 +106,8 @@ def evidence_facts(cause: Cause) -> Facts:
 def _describe_side(value: Value | None) -> list[str]:
     if value is None:
         return ["absent"]
-    content = value.content
-    statistics = (content.max, content.min, content.mean, content.norm) if isinstance(content, Tensor) else ()
-    return [describe_content(content), *("" if statistic is None else f"{statistic:.6g}" for statistic in statistics)]
+    statistics = describe_statistics(value)
+    return [describe_content(value.content), *(statistics.split(",") if statistics else ())]
 
 
 def _error_map_facts(error_map: ErrorMap) -> Facts:

@@ -17,8 +17,8 @@ function findingNumber(row) {
   return startsError(row) && row.finding && element("span.number", { title: `finding ${row.finding.number}` }, `${row.finding.number}`);
 }
 
-/** Builds the card of one finding. It links to `showRows(finding)` if the page holds the finding's table. */
-function findingCard(run, finding, showRows) {
+/** Builds the card of one finding. It links to `showRows(finding)` and `showPath(finding)` if the page holds the finding's table. */
+function findingCard(run, finding, showRows, showPath) {
   const card = element(
     "details.finding.card",
     { open: finding.number === 1 },
@@ -36,7 +36,7 @@ function findingCard(run, finding, showRows) {
     card.append(
       element(
         "div.body",
-        element("div.explanation", element("p.message", finding.message), findingFields(run, finding, showRows)),
+        element("div.explanation", element("p.message", finding.message), findingFields(run, finding, showRows, showPath)),
         element("div.evidence", errorBudget(finding), finding.map && errorMapFigure(finding)),
       ),
     );
@@ -46,7 +46,7 @@ function findingCard(run, finding, showRows) {
   return card;
 }
 
-function findingFields(run, finding, showRows) {
+function findingFields(run, finding, showRows, showPath) {
   const table = run.tables[finding.table];
   const show = run.tables.length > 1 ? `Show the rows of ${table.label}` : "Show the rows";
   const inherited = finding.inheritedRows ? `${counted(finding.inheritedRows, "later row")} inherited it. ` : "No later row inherited it. ";
@@ -55,9 +55,10 @@ function findingFields(run, finding, showRows) {
     ["At", finding.source && [sourceLine(finding.source), stackList(run.stacks[finding.stack])]],
     ["In", finding.modules.length > 0 && moduleChain(finding.modules)],
     ["Repeats", finding.repeats.length > 0 && repeatList(finding.repeats)],
-    ["Evidence", element("span.basis", capitalized(finding.evidence), ".")],
-    ["Values", finding.sides && sidesTable(finding.sides)],
-    ["Reach", [inherited, table.packed && element("button.link", { onclick: () => showRows(finding) }, show)]],
+    ["Evidence", run.comparesValues && element("span.basis", capitalized(finding.evidence), ".")],
+    ["Values", finding.sides && sidesTable(finding.sides.slice(0, run.hasBench ? 2 : 1))],
+    ["Reach", run.comparesValues && [inherited, table.packed && element("button.link", { onclick: () => showRows(finding) }, show)]],
+    ["Inputs", table.packed && element("button.link", { onclick: () => showPath(finding) }, "Follow them in the call tree")],
     ["Replay", finding.replay && [capitalized(finding.replay), "."]],
     ["Try", element("strong", capitalized(run.advice[finding.kind]), ".")],
     ["Repro", finding.repro && commandLine(finding.repro)],
@@ -102,7 +103,7 @@ function sidesTable(sides) {
   const hasStatistics = sides.some((side) => side.slice(1).some(Boolean));
   const line = (tag, texts) => element("tr", texts.slice(0, hasStatistics ? 6 : 2).map((text) => element(tag, text)));
   const head = hasStatistics && line("th", ["", "", "max", "min", "mean", "norm"]);
-  return element("div.sides", element("table", head, line("td", ["target", ...sides[0]]), line("td", ["bench", ...sides[1]])));
+  return element("div.sides", element("table", head, line("td", ["target", ...sides[0]]), sides[1] && line("td", ["bench", ...sides[1]])));
 }
 
 function errorBudget({ errorIn, allowed, errorOut, isNonfinite }) {

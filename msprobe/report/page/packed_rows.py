@@ -12,12 +12,14 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
 from msprobe.comparison.order import causal_order
-from msprobe.comparison.results import CallPair, Cause, Table, Verdict
+from msprobe.comparison.results import CallPair, Cause, Row, Table, Verdict
 from msprobe.dump.frames import user_frame
-from msprobe.dump.model import Constant, Content, Malformed, Tensor
+from msprobe.dump.model import BareValue, Constant, Content, Malformed, Phase, Role, Tensor, Value
 
 _BATCH = 500  # calls
 _MAX_CONSTANT = 200  # characters
+_OUTPUT = Role.OUTPUT
+_WEIGHTS = ("parameter:", "buffer:")  # how their sources begin
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -31,14 +33,20 @@ class Numbering(dict[_Key, int]):
         return list(map(self.__getitem__, keys))
 
 
-def pack_rows(table: Table) -> str:
+def packed_size(table: Table) -> int:
+    """Count what a table adds to the page: its rows, the bench's rows without a partner, and calls without rows."""
+    empty = sum(not pair.rows for pair in table.calls) + sum(not call.values for call in table.bench_only_calls)
+    return table.summary.rows.total() + table.bench_only_rows + empty
+
+
+def pack_rows(table: Table, with_statistics: bool = False) -> str:
     """Return one deflated stream as Base64: the columns and numbers of each batch, then the texts they refer to."""
-    packer, deflater = _Packer(), zlib.compressobj(level=1)
+    packer, deflater = _Packer(with_statistics), zlib.compressobj(level=1)
     calls = causal_order(table.calls)
     packed = bytearray()
     for start in range(0, len(calls), _BATCH):
         packed += deflater.compress(packer.pack_batch(calls[start : start + _BATCH]))
-    packed += deflater.compress(packer.pack_glossary()) + deflater.flush()
+    packed += deflater.compress(packer.pack_glossary(table)) + deflater.flush()
     return base64.b64encode(packed).decode("ascii")
 
 
@@ -51,8 +59,19 @@ def describe_content(content: Content) -> str:
     return "malformed" if isinstance(content, Malformed) else "None"
 
 
+def describe_statistics(value: Value | None) -> str | None:
+    """Return a tensor's max, min, mean and norm with commas between them. One that was not recorded is empty."""
+    if value is None or type(tensor := value.content) is not Tensor:
+        return None
+    statistics = tensor.max, tensor.min, tensor.mean, tensor.norm
+    return ",".join(["" if statistic is None else f"{statistic:.6g}" for statistic in statistics])
+
+
 class _Packer:
-    def __init__(self) -> None:
+    def __init__(self, with_statistics: bool) -> None:
+        self._with_statistics = with_statistics
+        self._row_count = 0
+        self._results: dict[int, int] = {}  # the numbers of the rows that hold results, by the `id` of the value
         self._words: Numbering[str | None] = Numbering()
         self._stacks: Numbering[tuple[str, ...]] = Numbering()
         self._contents: Numbering[Any] = Numbering()  # a tensor by its dtype and shape alone
@@ -63,9 +82,12 @@ class _Packer:
         rows = [row for pair in pairs for row in pair.rows]
         words = self._words.of
         self._causes.update((row.cause.number, row.cause) for row in rows if row.cause)
-        columns = {
+        columns: dict[str, Any] = {
             "calls": {
                 "name": [call.name for call in calls],
+                # 0 for the same name as the target's, and null for no partner
+                "benchName": [p.bench and (p.bench.name if p.bench.name != p.target.name else 0) for p in pairs],
+                "benchParent": words([pair.bench.parent if pair.bench else None for pair in pairs]),
                 "number": [call.number for call in calls],
                 "size": [len(pair.rows) for pair in pairs],
                 "operator": words([call.operator for call in calls]),
@@ -84,9 +106,21 @@ class _Packer:
                 "verdict": words([row.verdict for row in rows]),
                 "reason": words([row.reason for row in rows]),
                 "cause": [row.cause.number if row.cause else 0 for row in rows],
+                "makers": self._link_makers(rows),
+            },
+            "remarks": {
+                index: words([_remark(row.target), _remark(row.bench)])
+                for index, row in enumerate(rows)
+                if type(row.target) is not Value or (row.bench and type(row.bench) is not Value)
+            },
+            "benchOnly": {
+                index: self._lone_values(pair.bench_only) for index, pair in enumerate(pairs) if pair.bench_only
             },
             "introduced": [index for index, row in enumerate(rows) if row.cause and row.cause.row is row],
         }
+        if self._with_statistics:
+            columns["rows"]["targetStatistics"] = words([describe_statistics(row.target) for row in rows])
+            columns["rows"]["benchStatistics"] = words([describe_statistics(row.bench) for row in rows])
         # A NaN in the target leaves the error of the finite elements small, and would sit inside the band.
         errors = [
             math.nan if (seen := row.deviation) is None else math.inf if seen.nonfinite_mismatches else seen.relative_l2
@@ -95,9 +129,10 @@ class _Packer:
         limits = [math.nan if row.allowed is None else row.allowed for row in rows]
         return _json_frame(columns) + struct.pack(f"<{2 * len(rows)}d", *errors, *limits)
 
-    def pack_glossary(self) -> bytes:
+    def pack_glossary(self, table: Table) -> bytes:
         return _json_frame(
             {
+                "benchOnlyCalls": self._bench_only_calls(table),  # first, since it adds to the numberings
                 "words": list(self._words),
                 # The findings are numbered after the last table, so the page finds a cause's number by these.
                 "faults": {
@@ -106,6 +141,7 @@ class _Packer:
                     if cause.verdict is Verdict.ERROR
                 },
                 "sources": [str(user_frame(stack) or "") for stack in self._stacks],
+                "areTensors": [type(key) is tuple for key in self._contents],
                 "contents": [
                     _describe_tensor(*key) if type(key) is tuple else None if key == "" else describe_content(key)
                     for key in self._contents
@@ -113,8 +149,49 @@ class _Packer:
             }
         )
 
+    def _link_makers(self, rows: list[Row]) -> list[int | list[int] | str]:
+        """Return for each row how many rows back its makers lie, or else its name as a weight, or 0.
+
+        Distances repeat from layer to layer, and so they compress.
+        """
+        results, links = self._results, list[int | list[int] | str]()
+        for at, row in enumerate(rows, self._row_count):
+            value, makers = row.target, row.makers
+            if len(makers) == 1:
+                links.append(at - results.get(id(makers[0]), at))
+            elif makers:
+                links.append([at - results.get(id(maker), at) for maker in makers])
+            else:
+                links.append(value.source if value.source and value.source.startswith(_WEIGHTS) else 0)
+            if value.role is _OUTPUT:
+                results[id(value)] = at
+        self._row_count += len(rows)
+        return links
+
+    def _bench_only_calls(self, table: Table) -> list[Any]:
+        """List the calls that only the bench makes, each with the last call before it that has a partner."""
+        alone = set(map(id, table.bench_only_calls))
+        listed, before = [], None
+        for call in table.bench_calls if alone else ():
+            if id(call) in alone:
+                own = call.name, call.operator, call.number, call.phase.value, call.is_module
+                listed.append([*own, self._words[call.parent], before, self._lone_values(call.values)])
+            elif call.phase is not Phase.PARAMETER_GRADIENTS:  # those are recorded out of order
+                before = call.name
+        return listed
+
+    def _lone_values(self, values: list[Value]) -> list[tuple[int, ...]]:
+        """Describe values of the bench that have no row: the content, the slot, the statistics and the remark."""
+        contents = self._number_contents([value.content for value in values])
+        texts = ((v.slot, describe_statistics(v) if self._with_statistics else None, _remark(v)) for v in values)
+        return [(content, *self._words.of(text)) for content, text in zip(contents, texts, strict=True)]
+
     def _number_contents(self, contents: list[Any]) -> list[int]:
         return self._contents.of([content[:2] if type(content) is Tensor else content for content in contents])
+
+
+def _remark(value: Value | None) -> str | None:
+    return value.remark if isinstance(value, BareValue) else None
 
 
 def _describe_tensor(dtype: str, shape: tuple[int, ...]) -> str:

@@ -1,9 +1,7 @@
-// Every row, with search, filters and sorting. Only the lines in view exist as elements.
+// Every row, with search, filters and sorting.
 
-const LINE_HEIGHT = 26; // as in page.css
 const VISIBLE_LINES = 16;
 const LINES_ABOVE = 4; // a row that was scrolled to
-const MAX_SCROLL = 8e6; // pixels; browsers cut off taller elements
 
 const ROW_FILTERS = {
   All: () => true,
@@ -26,9 +24,8 @@ class RowTable {
     this.chip = element("button.chip", { title: "Show all rows again", onclick: () => this.setScope(null) });
     this.count = element("span.hint.count", { ariaLive: "polite" });
     this.sorter = element("button.link", { title: "Sort by error", onclick: () => this.change({ isSorted: !this.isSorted, selected: null }) });
-    this.lines = element("div.lines");
-    this.spacer = element("div", this.lines);
-    this.scroller = element("div.scroller", { tabIndex: 0, onscroll: () => this.draw(), onkeydown: (event) => this.step(event) }, this.spacer);
+    this.list = new LineList("lines", VISIBLE_LINES, (row) => this.line(row), "No row matches.");
+    this.list.node.onkeydown = (event) => this.step(event);
     this.detail = element("div.detail");
 
     const titles = ["", "Name", "Target", this.sorter, "Rounding", "Reason"];
@@ -37,7 +34,7 @@ class RowTable {
       element("div.heading", element("h2", "Rows"), this.chip, this.count),
       element("div.tools", this.search, element("div.filters", this.filters)),
       element("div.line.titles", titles.map((title) => element("span", title))),
-      this.scroller,
+      this.list.node,
       this.detail,
     );
     this.refresh();
@@ -54,7 +51,7 @@ class RowTable {
     Object.assign(this, changes);
     this.refresh();
     const line = Math.max(this.shown.indexOf(this.selected), 0);
-    this.scrollToLine(line - LINES_ABOVE);
+    this.list.scrollToLine(line - LINES_ABOVE);
     this.select(this.shown[line] ?? null);
   }
 
@@ -70,46 +67,25 @@ class RowTable {
     fill(this.sorter, this.isSorted ? "Error ↓" : "Error");
     const total = counted(this.rows.length, "row");
     fill(this.count, this.shown.length === this.rows.length ? total : `${withCommas(this.shown.length)} of ${total}`);
-    this.range = Math.min(this.hiddenLines() * LINE_HEIGHT, MAX_SCROLL);
-    const height = clamp(this.rows.length, 2, VISIBLE_LINES) * LINE_HEIGHT;
-    this.scroller.style.height = this.lines.style.height = `${height}px`;
-    this.spacer.style.height = `${height + this.range}px`;
-    this.scroller.scrollTop = 0;
-    this.draw();
+    this.list.setItems(this.shown, this.rows.length);
   }
 
-  hiddenLines() {
-    return Math.max(this.shown.length - VISIBLE_LINES, 0);
-  }
-
-  firstLine() {
-    return this.range && Math.round(clamp(this.scroller.scrollTop / this.range, 0, 1) * this.hiddenLines());
-  }
-
-  scrollToLine(line) {
-    this.scroller.scrollTop = this.range && (line / this.hiddenLines()) * this.range;
-  }
-
-  draw() {
-    const first = this.firstLine();
-    const lines = this.shown.slice(first, first + VISIBLE_LINES).map((row) =>
-      element(
-        `div.line.${row === this.selected ? "selected" : ""}.${startsError(row) ? "origin" : ""}`,
-        { onclick: () => this.select(row) },
-        verdictMark(row.verdict),
-        Object.assign(shortName(row.name), { title: printable(row.name) }),
-        element("span.quiet", row.target),
-        element("span.figure", scientific(row.error)),
-        element("span.figure.quiet", scientific(row.allowed)),
-        element("span.reason", { title: printable(row.reason) }, row.reason),
-      ),
+  line(row) {
+    return element(
+      `div.line.${row === this.selected ? "selected" : ""}.${startsError(row) ? "origin" : ""}`,
+      { onclick: () => this.select(row) },
+      verdictMark(row.verdict),
+      Object.assign(shortName(row.name), { title: printable(row.name) }),
+      element("span.quiet", row.target),
+      element("span.figure", scientific(row.error)),
+      element("span.figure.quiet", scientific(row.allowed)),
+      element("span.reason", { title: printable(row.reason) }, row.reason),
     );
-    fill(this.lines, lines.length ? lines : element("p.hint", "No row matches."));
   }
 
   select(row) {
     this.selected = row;
-    this.draw();
+    this.list.draw();
     fill(this.detail, row && rowDetail(row));
     this.onSelect(row);
   }
@@ -117,13 +93,13 @@ class RowTable {
   /** Selects a row and scrolls to it. Filters that hide it are lifted. */
   reveal(row) {
     if (!this.shown.includes(row)) this.showOnly(null);
-    this.scrollToLine(this.shown.indexOf(row) - LINES_ABOVE);
+    this.list.scrollToLine(this.shown.indexOf(row) - LINES_ABOVE);
     this.select(row);
   }
 
   /** Scrolls the page to the card, and to the selected row where the card is taller than the window. */
   bringIntoView() {
-    for (const node of [this.node, this.lines.querySelector(".selected")]) node?.scrollIntoView({ block: "nearest" });
+    for (const node of [this.node, this.list.lines.querySelector(".selected")]) node?.scrollIntoView({ block: "nearest" });
   }
 
   showOnly(scope) {
@@ -137,7 +113,7 @@ class RowTable {
     if (!stride || !this.shown.length) return;
     event.preventDefault();
     const line = clamp(this.shown.indexOf(this.selected) + stride, 0, this.shown.length - 1);
-    this.scrollToLine(clamp(this.firstLine(), line - VISIBLE_LINES + 1, line));
+    this.list.keepInView(line);
     this.select(this.shown[line]);
   }
 }
@@ -145,8 +121,8 @@ class RowTable {
 function rowDetail(row) {
   const limit = row.allowed >= 0 && `, where rounding explains ${scientific(row.allowed)}`;
   return fields([
-    ["Target", [element("code", row.name), " ", element("span.quiet", row.target)]],
-    ["Bench", row.bench === null ? "no partner" : [element("code", row.benchName ?? row.name), " ", element("span.quiet", row.bench)]],
+    ["Target", [element("code", row.name), " ", element("span.quiet", row.target), row.targetRemark && element("div.remark", row.targetRemark)]],
+    ["Bench", row.bench === null ? "no partner" : [element("code", row.benchName ?? row.name), " ", element("span.quiet", row.bench), row.benchRemark && element("div.remark", row.benchRemark)]],
     ["Error", row.error >= 0 && [scientific(row.error), limit]],
     ["Verdict", [row.verdict, row.reason && `: ${row.reason}`]],
     ["Finding", row.finding && [element("span.number", `${row.finding.number}`), " ", element("code", row.finding.call)]],
