@@ -114,7 +114,7 @@ def test_recorded_edges_tell_equal_tensors_apart_and_gradients_lead_back_to_the_
 
     model = torch.nn.Sequential(torch.nn.Linear(4, 4))
     with PrecisionDebugger(task="statistics", level="mix", dump_path=str(tmp_path / "dump")).start(model):
-        hidden = model(torch.ones(2, 4))
+        hidden = model(torch.ones(2, 4))  # the first gradient has the same max and min
         first, second = torch.sin(hidden), torch.sin(hidden)
         (torch.exp(first) + second).sum().backward()
     PrecisionDebugger.close()
@@ -127,6 +127,9 @@ def test_recorded_edges_tell_equal_tensors_apart_and_gradients_lead_back_to_the_
     assert "parameter:0.weight" in page.one(".values").text
     page.one(SEARCH).send_keys(Keys.CONTROL, "a", Keys.NULL, "linear.0.backward")
     assert sorted(page.texts(".made-by button")) == ["Torch.sin.0.backward", "Torch.sin.1.backward"]
+    assert page.texts(PATH)[-1] == "Tensor.sum.0.backward"
+    page.click(".call-detail dd button")
+    assert page.texts(CHOSEN) == ["Functional.linear.0.forward"]
 
 
 def test_calls_without_a_partner_keep_their_places_on_their_own_side(browser, tmp_path):

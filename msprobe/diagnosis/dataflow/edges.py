@@ -56,12 +56,15 @@ class Dataflow:
 
     def makers_of(self, call: Call, value: Value) -> tuple[Value, ...]:
         """Return the earlier results that one of this call's tensors is a view of, or for a gradient the sum of."""
-        if holder := self._earlier.get(id(value)):
-            if holder.role is Role.OUTPUT:
-                return (holder,)
-            value, call = holder, self._call_of[id(holder)]
+        holder = self._earlier.get(id(value))
         if call.phase is Phase.FORWARD:
+            return (holder,) if holder and holder.role is Role.OUTPUT else ()
+        # The first gradient is 1, and has the max and min of any tensor of ones in the forward pass.
+        if holder and call.phase is not Phase.SAVED and self._call_of[id(holder)].phase is Phase.FORWARD:
             return ()
+        if holder and holder.role is Role.OUTPUT:
+            return (holder,)
+        value = holder or value
         # A module hands on the share of a call inside it, which must not count twice.
         shares = (self._earlier.get(id(share), share) for share in self._parents(value)[0])
         return tuple({id(share): share for share in shares if share.role is Role.OUTPUT}.values())

@@ -3,7 +3,7 @@
 const LISTED_VALUES = 24;
 const STATISTICS = ["max", "min", "mean", "norm"];
 
-/** `follow(node)` gets the call that made a tensor, when the reader asks for it. */
+/** `follow(node)` gets the call that a link leads to. */
 function callDetail(node, view, follow) {
   const { call } = node;
   if (node.title) return element("p.hint", `${counted(node.children.length, "call")} that no recorded module encloses.`);
@@ -15,6 +15,7 @@ function callDetail(node, view, follow) {
       [view.hasBench ? "Target" : "Call", name(node.target)],
       ["Bench", view.hasBench && name(node.bench)],
       ["Finding", finding && [findingNumber(node.origin), " ", finding.kind]],
+      ["Forward", call?.forward && element("button.link", { onclick: () => follow(call.forward.callNode) }, call.forward.name)],
       ["At", call?.source && sourceLine(call.source)],
     ]),
     values?.length

@@ -27,7 +27,7 @@ function inputToFollow(call) {
 
 const isRead = (row) => !row.isOutput || row.call.phase === "parameters_grad";
 
-/** The row that fails by most. If none fails, it is the one with the longest chain of calls behind it, and so no mask. */
+/** The row that fails by most. If none fails, it is the one with the longest chain of calls behind it. */
 function likeliestOf(rows) {
   const weights = (row) => [
     row.verdict === "error" ? 1 + Math.min(row.error || 0, Number.MAX_VALUE) : 0,
@@ -37,9 +37,10 @@ function likeliestOf(rows) {
   return rows.reduce((best, row) => (!best || isAhead(row, best) ? row : best), null);
 }
 
-/** A tensor from outside counts as one call, so that the model's input comes ahead of a constant. */
+const FROM_OUTSIDE = 1e9; // calls; a chain that begins at the model's input comes ahead of any that builds a mask
+
 function chainBehind(row) {
-  const own = Number(isRead(row) && row.isTensor && !row.isWeight);
+  const own = isRead(row) && row.isTensor && !row.isWeight && !row.makers.length ? FROM_OUTSIDE : 0;
   return row.makers.reduce((longest, maker) => Math.max(longest, maker.call.chain ?? 0), own);
 }
 
@@ -67,7 +68,7 @@ function pathPanel(steps, view, choose) {
           element("span.figure", scientific(input.error)),
         ),
     );
-  const end = !input ? "reads no tensor but weights" : input.isWeight ? "reads a weight that differs" : "reads a tensor that no recorded call made";
+  const end = !input ? "reads no tensor, or only weights" : input.isWeight ? "reads a weight that differs" : "reads a tensor that no recorded call made";
   const isRecorded = view.hasEdges && steps.every((step) => step.node.call.phase === "forward");
   return [
     element("h3", "Path to the inputs"),

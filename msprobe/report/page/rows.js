@@ -100,6 +100,7 @@ function copySourcesToBackwardCalls(calls) {
     const key = `${call.number} ${call.operator}`;
     if (call.phase === "forward") forwards.set(key, call);
     else if (forwards.has(key)) {
+      call.forward = forwards.get(key);
       call.source ||= forwards.get(key).source;
       call.parent = forwards.get(key).parent ?? call.parent;
       if (call.phase === "backward") call.around ??= call.parent?.replace(/\.forward(\.\d+)$/, ".backward$1");
