@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from msprobe.config.config_json.schema import Filters
-from msprobe.dump.model import Phase
+from msprobe.dump.model import OPTIMIZER_PREFIX, Phase
 
 _LISTED = 12
 
@@ -19,7 +19,7 @@ class CallId(NamedTuple):
 
     @property
     def is_module(self) -> bool:
-        return self.operator.startswith(("Module.", "Cell."))
+        return self.operator.startswith(("Module.", "Cell.", OPTIMIZER_PREFIX))
 
     def name(self, phase: Phase) -> str:
         # `value` is a property written in Python, and this runs several times for each call.

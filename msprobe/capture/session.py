@@ -251,14 +251,14 @@ class Session:
         warnings = step.unused_settings()
         if warnings and self.config.risk_level != "ALL" and self.config.level != "L0":
             warnings[-1] += f'. Note that "risk_level" is "{self.config.risk_level}", which leaves out some APIs'
-        if not (step.recorded or warnings or step.sink.keeps_few_calls):
+        if not (step.record_count or warnings or step.sink.keeps_few_calls):
             warnings = [
                 "no call was recorded; does the model run between start() and stop(), and within any token_range?"
             ]
         for warning in warnings:
             log.warning("step %d: %s", self.step_number, printable(warning))
-        if step.recorded:
-            log.info("step %d: %s records are in %s", self.step_number, f"{step.recorded:,}", step.folder)
+        if step.record_count:
+            log.info("step %d: %s records are in %s", self.step_number, f"{step.record_count:,}", step.folder)
 
     def _reload_if_changed(self) -> None:
         if not self._is_watching or time.monotonic() - self._last_check < _SECONDS_BETWEEN_CHECKS:

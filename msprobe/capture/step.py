@@ -16,7 +16,7 @@ from msprobe.capture.sinks.base import Sink
 from msprobe.capture.stacks import Stacks
 from msprobe.capture.tensor_files import Snapshot, TensorFiles
 from msprobe.config.config_json.schema import Config, Filters, Slice
-from msprobe.dump.model import Phase
+from msprobe.dump.model import OPTIMIZER_PREFIX, Phase
 from msprobe.dump.write.journal import Journal
 from msprobe.dump.write.row_sums_file import RowSumsFile
 
@@ -98,6 +98,8 @@ class Step:
         self._lock = threading.RLock()  # backward runs in a thread for each device
         self._numbers: Counter[str] = Counter()
         self._waiting: list[PendingRecord] = []
+        self._provisional: list[PendingRecord] = []
+        self.backward_calls = 0  # also those that the filters leave out
         self._omitted: dict[str, None] = {}
         self.incomplete: str | None = None
         self._has_admitted = False
@@ -131,6 +133,8 @@ class Step:
         Call `close` in both cases: it tells the scope filter that the call has ended.
         """
         name = call.name(phase)
+        if phase is not Phase.FORWARD and not name.startswith(OPTIMIZER_PREFIX):
+            self.backward_calls += 1
         if not self._selection.admits(name, call, phase):
             return None
         self._has_admitted = True
@@ -196,6 +200,24 @@ class Step:
             record.data["output"] = self.describe(record, "output", listed_results(result))
         begun.end = self.recorded
 
+    def add_provisional(self, record: PendingRecord) -> None:
+        """End a record of gradients that stays at the end of the dump, until it is kept for good or dropped."""
+        self._provisional.append(record)
+
+    def keep_provisional(self) -> None:
+        records, self._provisional = self._provisional, []
+        for record in records:
+            self.close(record.call, record.phase, record)
+
+    def drop_provisional(self) -> None:
+        records, self._provisional = self._provisional, []
+        leaves = [leaf for record in records for (leaf,) in record.data.values() if isinstance(leaf, dict)]
+        self._files.remove({leaf["data_name"] for leaf in leaves if "data_name" in leaf})
+
+    @property
+    def record_count(self) -> int:
+        return self.recorded + len(self._provisional)
+
     def record_saved_value(self, name: str, value: object) -> CallId:
         """Record a value that the user gave to `save()`."""
         call = self.identify(name)
@@ -225,7 +247,8 @@ class Step:
             self._flush()
             self._files.drain()
             self._write_layout()
-            self._journal.seal(self.incomplete, list(self._omitted))
+            last = {record.name: record.data for record in self._provisional}
+            self._journal.seal(self.incomplete, list(self._omitted), last)
 
     def fail(self, reason: str) -> None:
         """Write what can still be written, marked as incomplete. A file that stays cut off says the same."""

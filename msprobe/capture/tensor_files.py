@@ -55,6 +55,16 @@ class TensorFiles:
             self._changed.wait_for(lambda: not self._waiting)
             self._raise_failure()
 
+    def remove(self, names: set[str]) -> None:
+        """Delete files that `save` has named, and free their names."""
+        if not names:
+            return
+        self.drain()
+        for name in names:
+            (self._folder / name).unlink()
+            self._names.discard(name.rpartition(".")[0])
+        self._stored = {key: path for key, path in self._stored.items() if path.name not in names}
+
     def _raise_failure(self) -> None:
         if self._failure:
             raise self._failure

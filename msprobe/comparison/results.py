@@ -62,6 +62,7 @@ class Kind(_Word):
     PERMUTED = "permuted values"
     REGION = "bad region"
     GRADIENT = "wrong gradient"
+    REDUCTION = "wrong reduction"
     UPDATE = "another update"
     UNEXPLAINED = "unexplained"
 

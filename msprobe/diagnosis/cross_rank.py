@@ -1,12 +1,14 @@
 """The error that the ranks of one step pass to each other."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
-from msprobe.comparison.results import Cause, Row
+from msprobe.comparison.results import Cause, Row, Table
 from msprobe.core.statistics.difference import Deviation
 from msprobe.diagnosis.dataflow.traces import Recent, Trace
+from msprobe.diagnosis.reductions.replicas import Replicas
+from msprobe.diagnosis.reductions.shares import Shares
 from msprobe.dump.model import Call, Constant, Tensor
 
 _SAME_ERROR = 1.5
@@ -15,7 +17,13 @@ _SAME_ERROR = 1.5
 class CrossRankErrors:
     """The errors that ranks send to each other. Only the worst input of each collective is kept, to bound memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank_count: int) -> None:
+        self.rank_count = rank_count
+        self.replicas = Replicas()
+        self.has_open_question = False  # the rank in hand has a gradient that later ranks' shares may explain
+        self._wrong_reduction: Cause | None = None
+        self._shares: defaultdict[Hashable, Shares] = defaultdict(Shares)
+        self._has_heard_all = False
         self.finished = Recent()  # the last tensors and the worst fault of the ranks that were judged for good
         self._sent: dict[tuple[object, ...], tuple[Deviation, Trace]] = {}
         self._collectives: dict[tuple[object, ...], Trace] = {}
@@ -23,9 +31,10 @@ class CrossRankErrors:
         self._withdrawn: set[Cause] = set()
         self._trusted_a_peer = False
 
-    def start_rank(self) -> None:
+    def start_rank(self, table: Table) -> None:
         self._counts.clear()
-        self._trusted_a_peer = False
+        self._trusted_a_peer = self.has_open_question = False
+        self.replicas.add(table)
 
     def finish_rank(self, recent: Recent) -> None:
         # What this rank took for a peer's noise may be that peer's fault, and must not come back to excuse it.
@@ -35,6 +44,25 @@ class CrossRankErrors:
     def withdraw(self, causes: Iterable[Cause]) -> None:
         """Forget causes whose ranks will be judged again. The errors that those ranks sent were measured, and hold."""
         self._withdrawn.update(causes)
+        self._has_heard_all = True
+
+    def join_shares(self, key: Hashable, own: Shares | None) -> Shares | None:
+        """Add a rank's shares of a gradient, and return those of all ranks so far."""
+        known = self._shares[key]
+        if own and not self._has_heard_all:
+            known.add(own)
+        elif own and own.worst and not (known.worst and self._has_firm_cause(known.worst)):
+            known.worst = own.worst
+        return known if known.count else None
+
+    @property
+    def wrong_reduction(self) -> Cause | None:
+        """The finding on a reduction of this step. It stands for all ranks that got the wrong sum."""
+        return None if self._wrong_reduction in self._withdrawn else self._wrong_reduction
+
+    @wrong_reduction.setter
+    def wrong_reduction(self, cause: Cause) -> None:
+        self._wrong_reduction = cause
 
     def join_collective(self, call: Call, inputs: Sequence[Trace]) -> list[Trace]:
         """Return the worst input of this collective on any rank so far. A group makes its calls in one order."""
@@ -46,7 +74,7 @@ class CrossRankErrors:
         if not inputs and not known:
             return []
         self._collectives[key] = max([*inputs, *known], key=lambda trace: (self._has_firm_cause(trace), trace.error))
-        return [self._without_withdrawn(self._collectives[key])]
+        return [self.without_withdrawn(self._collectives[key])]
 
     def send(self, row: Row, trace: Trace) -> None:
         if row.deviation:
@@ -61,12 +89,12 @@ class CrossRankErrors:
             return None
         if any(cause in self._withdrawn and cause.row.target == row.target for cause, _ in trace.carried):
             return None  # no tensor vouches for itself
-        return self._without_withdrawn(trace)
+        return self.without_withdrawn(trace)
 
     def _has_firm_cause(self, trace: Trace) -> bool:
         return any(cause not in self._withdrawn for cause, _ in trace.carried)
 
-    def _without_withdrawn(self, trace: Trace) -> Trace:
+    def without_withdrawn(self, trace: Trace) -> Trace:
         carried = tuple(each for each in trace.carried if each.cause not in self._withdrawn)
         if trace.carried and not carried:
             carried = self.finished.worst_fault.carried if self.finished.worst_fault else ()

@@ -16,8 +16,10 @@ from msprobe.diagnosis.dataflow.origins import Origins
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
 from msprobe.diagnosis.noise.operands import evidence_of, find_mismatch, operand_of
+from msprobe.diagnosis.reductions.judge import RULE as WRONG_REDUCTION
+from msprobe.diagnosis.reductions.judge import OptimizerGradients, Ruling
 from msprobe.diagnosis.suspects import CauseTracker
-from msprobe.diagnosis.tolerances import CLEAR
+from msprobe.diagnosis.tolerances import CLEAR, MARGIN
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
@@ -42,7 +44,7 @@ class CarriedError:
 def diagnose_table(sides: Sides, earlier_steps: CarriedError, other_ranks: CrossRankErrors | None) -> CarriedError:
     """Set each row's verdict, and list the calls that introduce an error. Return what is left to later steps."""
     if other_ranks:
-        other_ranks.start_rank()
+        other_ranks.start_rank(sides.table)
     walk = _TableWalk(sides, earlier_steps, other_ranks)
     for position, pair in enumerate(sides.calls):
         walk.judge_call(position, pair)
@@ -63,12 +65,21 @@ class _TableWalk:
         self._has_heard_peers = False
         self._weights = Weights(sides, self._origins, earlier_steps.history, earlier_steps.recent.noise()[0])
         self._update_cause = earlier_steps.cause
+        self._gradients = OptimizerGradients(sides, self._origins, other_ranks)
+        self._rulings: dict[int, Ruling] = {}  # on the rows of the optimizer step in hand
+        self._judged_gradients = range(0)  # the positions of the latest optimizer step's records
+        known = earlier_steps.cause, other_ranks and other_ranks.wrong_reduction
+        self._wrong_reduction = next((cause for cause in known if cause and cause.rule == WRONG_REDUCTION), None)
 
     def judge_call(self, position: int, pair: CallPair) -> None:
         call, origins = pair.target, self._origins
         self._position = position
+        if call.is_for_optimizer:
+            self._judge_optimizer_step()
+            return
         if pair.bench is None:
             self._judge_unmatched(pair)
+            self._gradients.note_call(pair, [])
             return
         self._doubts = [
             f"only the bench has {other_arguments.describe_value(value)}"
@@ -92,6 +103,7 @@ class _TableWalk:
         if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
             self._last_results[call.phase is not Phase.FORWARD] = results[0]
         self._weights.note_call(pair, results)
+        self._gradients.note_call(pair, results)
 
     def finish(self) -> CarriedError:
         table = self._table
@@ -123,6 +135,38 @@ class _TableWalk:
         forward = self._sides.forward_of(pair)
         saved = [self._traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self._traces]
         return saved + origins.arriving_gradients(pair) if pair.target.phase is Phase.PARAMETER_GRADIENTS else saved
+
+    def _judge_optimizer_step(self) -> None:
+        """Judge the next `Optimizer` records all at once, since clipping ties each gradient to the others."""
+        position, calls = self._position, self._sides.calls
+        if position < self._judged_gradients.stop:
+            return
+        self._judged_gradients = positions = self._gradients.records_after(position)
+        self._origins.has_begun_backward = True
+        self._rulings = self._gradients.judge(positions)
+        first = next(iter(self._rulings), None)
+        rows = [(index, row) for index in positions if calls[index].bench for row in calls[index].rows]
+        for self._position, row in sorted(rows, key=lambda each: id(each[1]) != first):
+            if trace := self._judge_row(calls[self._position], row, []):
+                self._traces[id(row)] = trace
+                trace.is_result |= bool(trace.carried)
+        for index in positions:
+            if calls[index].bench is None:  # a NaN in a sum is not made by this record
+                one_sided.judge_unmatched_call(calls[index])
+        self._position = position
+
+    def _judge_as_gradient(self, case: Case, judgement: Judgement) -> Judgement:
+        """Judge an input that no recorded call gave by the optimizer's record, if it is a reduced gradient."""
+        later = self._gradients.later_row(case.row, self._position)
+        if later is None or case.operand is None:
+            return judgement
+        self._judge_optimizer_step()
+        trace = self._traces.get(id(later))
+        if trace and trace.operand and case.operand.error <= MARGIN * trace.operand.error:
+            case.parents, case.carried = [trace], trace.carried
+            return rules.EXPLAINED
+        reason = f"{judgement.reason}; the reduction gave this gradient, which is {later.target.name} before clipping"
+        return judgement._replace(reason=reason, kind=Kind.REDUCTION)
 
     def _judge_unmatched(self, pair: CallPair) -> None:
         if judgement := one_sided.judge_unmatched_call(pair):
@@ -231,13 +275,18 @@ class _TableWalk:
             return Trace(operand, 0.0, 0.0, (), is_mixed)
 
         build = origins.case_of_result if is_own else origins.case_of_earlier_tensor
-        case = build(pair, row, operand, mismatch, inputs)
+        ruling = self._rulings.get(id(row))
+        case = ruling.case if ruling else build(pair, row, operand, mismatch, inputs)
         case.carried, case.doubts = carried_from(case.parents), self._doubts if case.link is Link.RESULT else ()
-        if update := self._weights.update_of(row):
+        if ruling:
+            rule, judgement = WRONG_REDUCTION, ruling.judgement
+        elif update := self._weights.update_of(row):
             case.operand = operand and operand._replace(is_uneven=True)
             rule, judgement = "other_update", update
         else:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
+            if case.link is Link.UNTRACED and origins.has_begun_backward and judgement is not rules.EXPLAINED:
+                judgement = self._judge_as_gradient(case, judgement) if call.phase is Phase.FORWARD else judgement
         trace = self._apply(case, rule, judgement)
         trace.is_mixed = is_mixed or any(parent.is_mixed for parent in case.parents)
         if case.link is not Link.WEIGHT and not (case.link is Link.VIEW and not trace.carried):
@@ -262,9 +311,13 @@ class _TableWalk:
         noise = max([parent.noise for parent in case.parents], default=0.0)
         carried = self._suspects.pass_on(case) if self._suspects or case.carried else ()
         is_quiet = outcome in (Outcome.EXPLAINED, Outcome.UNDECIDED)
-        if judgement.kind is Kind.UPDATE and self._update_cause:  # one finding for all weights
-            carried, is_quiet = (Carried(self._update_cause, 0.0),), True
-            self._update_cause.inherit(row, self._table.place)
+        # There is one finding for all weights, and one for all sums of gradients.
+        shared = self._update_cause if judgement.kind is Kind.UPDATE else None
+        if rule == WRONG_REDUCTION and outcome is not Outcome.EXPLAINED:
+            shared = self._wrong_reduction
+        if shared:
+            carried, is_quiet = (Carried(shared, 0.0),), True
+            shared.inherit(row, self._table.place)
         elif not is_quiet:
             carried = self._introduce(case.pair, row, rule, judgement, carried, case)
         elif outcome is Outcome.UNDECIDED:
@@ -334,6 +387,8 @@ class _TableWalk:
         verdict = Verdict.WARNING if judgement.outcome is Outcome.EXCUSED else Verdict.ERROR
         evidence = judgement.evidence or (Evidence.CHECKSUMS if self._by_checksum else evidence_of(row))
         culprit = judgement.culprit or pair.target
+        if drift := self._peers and self._peers.replicas.describe_drift(row):
+            judgement = judgement._replace(reason=f"{judgement.reason}; {drift}")
         cause = Cause(
             self._table.place, self._position, culprit, row, judgement.kind, judgement.reason, verdict, rule, evidence
         )
@@ -342,6 +397,10 @@ class _TableWalk:
             cause.error_in = case.limit.inherited / case.limit.scale
         if judgement.kind is Kind.UPDATE:
             self._update_cause = cause
+        elif rule == WRONG_REDUCTION:
+            self._wrong_reduction = cause
+            if self._peers:
+                self._peers.wrong_reduction = cause
         self._table.causes.append(cause)
         row.verdict, row.reason, row.cause = verdict, judgement.reason, cause
         # In the other formats a graph or a name has said that two tensors are the same one, in the same form.

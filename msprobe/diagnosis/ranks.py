@@ -23,7 +23,7 @@ class StepDiagnosis:
     def __init__(self, earlier_steps: CarriedError, rank_count: int) -> None:
         self._earlier_steps = earlier_steps
         self.for_later_steps = replace(earlier_steps, history=replace(earlier_steps.history, written={}))
-        self._other_ranks = CrossRankErrors() if rank_count > 1 else None
+        self._other_ranks = CrossRankErrors(rank_count) if rank_count > 1 else None
 
     def judge(self, ranks: Iterable[Sides]) -> Iterator[Sides]:
         """Judge the ranks' tables, and give each as soon as its verdicts are final."""
@@ -33,7 +33,8 @@ class StepDiagnosis:
             for sides in ranks:
                 table = sides.table
                 left = diagnose_table(sides, self._earlier_steps, self._other_ranks)
-                if self._other_ranks and (waiting or any(map(_may_be_imported, table.causes))):
+                peers = self._other_ranks
+                if peers and (waiting or peers.has_open_question or any(map(_may_be_imported, table.causes))):
                     waiting.append((_rejudging_order(table), spill.tell()))
                     withdrawn += table.causes
                     _forget_verdicts(table)
@@ -59,9 +60,9 @@ class StepDiagnosis:
 
 
 def _may_be_imported(cause: Cause) -> bool:
-    """Say whether it is a collective's result, or a tensor that no recorded call of this rank gave."""
+    """Say whether it is a collective's result, a reduced gradient, or a tensor that no call of this rank gave."""
     is_untraced = cause.row.target.role is not Role.OUTPUT and cause.kind is not Kind.ARGUMENT
-    return is_untraced or family_of(cause.call.operator) is Family.COLLECTIVE
+    return is_untraced or cause.call.is_for_optimizer or family_of(cause.call.operator) is Family.COLLECTIVE
 
 
 def _rejudging_order(table: Table) -> tuple[int, int, int]:

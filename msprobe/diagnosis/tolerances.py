@@ -53,6 +53,11 @@ MAX_FLIPPED = 0.75  # of all elements
 FORM_ERROR = 0.1  # another way to compute the same thing gives wholly other values in between, not nearly the same
 COLLAPSE = 8.0  # where two such ways meet again the error falls by this factor at once; a fault only fades
 
+# Sums of gradients over micro-batches and ranks, against the sum of their recorded shares
+
+WIDEST_WIRE_ERROR = 2.0**-6  # two epsilons of bfloat16: rounding on the wire leaves less
+OTHER_SHARES = 0.05  # no rounding leaves this much, so the sum has shares that were not recorded
+
 # Weights
 
 UPDATE_GAIN = 8.0  # the typical element of an update, against the error of its gradient

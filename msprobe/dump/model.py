@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2  # of the dumps that msprobe writes; mindstudio-probe's have none
 UNINITIALIZED = "uninitialized"  # the source of memory from `empty` that no call was seen to write
 OPTIMIZER_OMISSION = "an optimizer's foreach or fused kernels are not recorded"  # as `Dump.skipped` says it
+OPTIMIZER_PREFIX = "Optimizer."  # in place of `Module.`, for a module's gradients as its optimizer gets them
 
 Statistic = float | int | bool | None
 
@@ -161,7 +162,12 @@ class Call:
 
     @property
     def is_module(self) -> bool:
-        return self.operator.startswith(("Module.", "Cell."))
+        return self.operator.startswith(("Module.", "Cell.")) or self.is_for_optimizer
+
+    @property
+    def is_for_optimizer(self) -> bool:
+        """Whether it holds a module's gradients as the optimizer gets them, after all sums and any clipping."""
+        return self.phase is Phase.PARAMETER_GRADIENTS and self.operator.startswith(OPTIMIZER_PREFIX)
 
 
 def enclosing_modules(call: Call, calls_by_name: dict[str, Call]) -> tuple[str, ...]:

@@ -81,6 +81,7 @@ class _BareNameRecorder(Recorder):
         for path, module, boundary, class_name in parts:
             # A weight keeps the first name that it gets, which is that from its own module.
             self._name_weights(module, f"{prefix}{path}." if path else prefix)
+            self._optimizer_gradients.include(module, prefix + (path or "root"), class_name)
             if self._level == "L0" or (self._level == "mix" and (path or len(parts) == 1)):
                 self._modules.include(boundary, prefix + (path or "root"), class_name)
             elif self._level == "mix":

@@ -23,6 +23,7 @@ ADVICE = {
     Kind.PERMUTED: "look for another memory layout, or a transpose that only one side makes",
     Kind.REGION: "suspect the kernel's tiling or padding: run the call alone on its recorded inputs",
     Kind.GRADIENT: "run this call's backward alone on its recorded inputs, and check it against the CPU",
+    Kind.REDUCTION: "check what follows the backward pass: the reduction between ranks, accumulation and clipping",
     Kind.UPDATE: "compare the two optimizers' settings, schedules and clipping, and see that each update arrives",
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
 }

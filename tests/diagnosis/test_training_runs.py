@@ -161,7 +161,7 @@ def test_the_gradient_of_a_keys_bias_may_be_all_rounding_but_no_more(runs, train
     """A softmax ignores what is added to all of its scores, so that this gradient is zero."""
     bench = train(Attention)
     clean = runs.compare(train(Attention, autocast=True), bench)
-    (bias,) = (row for name, row in clean.rows.items() if ".key." in name and name.endswith("parameters_grad.0.bias"))
+    bias, _ = (row for name, row in clean.rows.items() if ".key." in name and name.endswith("parameters_grad.0.bias"))
 
     assert bias.deviation.relative_l2 > 1
     assert clean.summary.verdict == "pass"

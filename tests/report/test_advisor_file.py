@@ -64,7 +64,7 @@ def test_each_rank_gets_its_own_outcome(tmp_path):
 
 
 def test_every_kind_has_a_scene():
-    assert {*SCENES, Kind.UPDATE} == set(Kind)
+    assert {*SCENES, Kind.UPDATE, Kind.REDUCTION} == set(Kind)  # these two have no source line
 
 
 def test_an_update_is_shown_at_the_first_wrong_weight(tmp_path):

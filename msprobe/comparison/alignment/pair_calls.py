@@ -10,11 +10,11 @@ from msprobe.comparison.alignment.listed_rows import ListedRows
 from msprobe.comparison.alignment.one_sided_copies import differ_only_in_copies
 from msprobe.comparison.alignment.pair_values import has_swapped_operands, pair_values
 from msprobe.comparison.alignment.recomputed_calls import link_marked_calls, link_unmarked_calls
-from msprobe.comparison.alignment.renaming import Usage, find_renamings
+from msprobe.comparison.alignment.renaming import Usage, find_renamings, module_path
 from msprobe.comparison.alignment.slots import describe_absent_slots, slots_by_content, slots_by_rule
 from msprobe.comparison.results import CallPair
 from msprobe.config.mappings import Matching
-from msprobe.dump.model import Call, Dump, Format, Phase
+from msprobe.dump.model import OPTIMIZER_PREFIX, Call, Dump, Format, Phase
 from msprobe.dump.read.dump_json import attach_parents
 from msprobe.operators.copies import is_copy
 from msprobe.operators.table import common_name
@@ -140,6 +140,7 @@ def _pair_by_alignment(
 
     forwards = {(call.operator, call.number): call for call in target.calls if call.phase is Phase.FORWARD}
     modules = {call.operator: partners[call.name].operator for call in forwards.values() if call.name in partners}
+    modules |= {_for_optimizer(own): _for_optimizer(other) for own, other in modules.items() if module_path(own)}
     rest = {(call.operator, call.number, call.phase): call for call in free_bench if call.phase is not Phase.FORWARD}
     for call in free_target:
         if call.phase is Phase.FORWARD:
@@ -157,3 +158,7 @@ def _pair_by_alignment(
         if place := next((place for place in places if (*place, call.phase) in rest), None):
             partners[call.name] = rest.pop((*place, call.phase))
     return partners
+
+
+def _for_optimizer(module: str) -> str:
+    return OPTIMIZER_PREFIX + module.partition(".")[2]

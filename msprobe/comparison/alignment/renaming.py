@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from msprobe.config.mappings import Matching
-from msprobe.dump.model import Call
+from msprobe.dump.model import OPTIMIZER_PREFIX, Call
 
 _ROOT_CLASSES = ("TopLayer", "Cell")
 
@@ -50,6 +50,9 @@ def find_renamings(target: list[Call], bench: list[Call], matching: Matching, us
             usage.update({entry: usage.get(entry, False) or partner is not None for entry in entries})
             if partner and (entries or (matching.layers and module_path(partner) != module_path(operator))):
                 renamings.setdefault(operator, partner)
+    for call in target:
+        if call.is_for_optimizer and (partner := renamings.get(f"Module.{call.operator.partition('.')[2]}")):
+            renamings[call.operator] = OPTIMIZER_PREFIX + partner.partition(".")[2]
     return renamings
 
 

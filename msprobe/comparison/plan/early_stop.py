@@ -1,6 +1,7 @@
 """Telling a run that stopped early from one that only ends in other calls."""
 
 import math
+from dataclasses import replace
 
 from msprobe.comparison.alignment.similarity import ALIKE, statistics_gap
 from msprobe.comparison.results import Table
@@ -11,7 +12,11 @@ from msprobe.operators.table import family_of
 
 def find_early_stop(table: Table, target: Dump, bench: Dump, paired_ids: set[int]) -> str | None:
     """Say which side stops early, or return None. `paired_ids` holds the `id` of each call that has a partner."""
-    last = table.calls[-1]
+    # A run that is cut short has the optimizer's records too, since stop() makes them.
+    target, bench = (replace(dump, calls=[c for c in dump.calls if not c.is_for_optimizer]) for dump in (target, bench))
+    if not (target.calls and bench.calls):
+        return None
+    last = next(pair for pair in reversed(table.calls) if not pair.target.is_for_optimizer)
     is_cut_off = last.bench and _has_outputs(last.bench) and not _has_outputs(last.target)
     if is_cut_off and any(map(_has_outputs, target.calls)):
         return f"the target stops early: its last call, {last.target.name}, has no output"
@@ -19,7 +24,7 @@ def find_early_stop(table: Table, target: Dump, bench: Dump, paired_ids: set[int
         return f"the target stops early: after {last.target.name}, the bench goes on with {describe_calls(missed)}"
     # A target often ends in calls of its own, such as checks and an optimizer. So the bench has stopped only if it
     # misses most of the run, and that goes on with the operators that both sides have been running.
-    shared = [pair.target.operator for pair in table.calls if pair.bench]
+    shared = [pair.target.operator for pair in table.calls if pair.bench and not pair.target.is_for_optimizer]
     operators, missed = set(shared), _missed_calls(bench, target, paired_ids)
     repeated = sum(call.operator in operators and call.phase is Phase.FORWARD for call in missed)
     if repeated > len(shared) and not bench.skipped:

@@ -32,12 +32,17 @@ class LeftOut:
         reasons = [
             list(map(other.why_missing, dump.calls)) for dump, other in zip(self._dumps, explainers, strict=True)
         ]
-        if any(map(all, reasons)):
+        sides = zip(self._dumps, reasons, strict=True)
+        if any(all(why or c.is_for_optimizer for c, why in zip(dump.calls, whys, strict=True)) for dump, whys in sides):
+            if any(map(any, reasons)):  # the optimizer's gradients, which every level has, must not make it a pass
+                for dump in self._dumps:
+                    dump.calls = [call for call in dump.calls if not call.is_for_optimizer]
             return
         for dump, lacking_side, whys in zip(self._dumps, reversed(_SIDES), reasons, strict=True):
             for call, why in zip(dump.calls, whys, strict=True):
                 if why:
                     kind = "modules" if call.is_module else call.operator
+                    kind = "the optimizer's gradients" if call.is_for_optimizer else kind
                     self._calls.setdefault((lacking_side, why), Counter())[kind] += 1
                     dump.has_edges &= call.is_module  # no edge ends at a module
             dump.calls = [call for call, why in zip(dump.calls, whys, strict=True) if not why]

@@ -28,7 +28,8 @@ class UnrecordedCalls:
         self._names = {call.name for call in dump.calls}
         self._operators = {call.operator for call in dump.calls}
         self._positions = {call.name: index for index, call in enumerate(other.calls)}
-        self._end = max((self._positions.get(name, 0) for name in self._names), default=0)
+        self._has_optimizer_records = any(call.is_for_optimizer for call in dump.calls)
+        self._end = max((self._positions.get(c.name, 0) for c in dump.calls if not c.is_for_optimizer), default=0)
         self._has_other_recorder = len({(side.format_version, side.is_original_v1) for side in (dump, other)}) > 1
         self._only_dump_is_original = dump.is_original and not other.is_original
         self._risk = self._find_risk() if dump.framework == other.framework == "pytorch" else None
@@ -42,17 +43,22 @@ class UnrecordedCalls:
         dump = self._dump
         if call.name in self._names or call.phase is Phase.SAVED:
             return None
+        if call.is_for_optimizer:
+            return self._why_filtered(call) or (None if self._has_optimizer_records else RECORDER)
         if call.recomputed and self._other.is_original and _has_no_result(call):
             return RECORDER  # 8.x keeps the calls in which checkpointing broke off its recomputation
         if dump.level == ("L1" if call.is_module else "L0"):
             return f'level "{dump.level}"'
+        if why := self._why_filtered(call):
+            return why
+        return self._why_module_is_missing(call) if call.is_module else self._why_api_is_missing(call)
+
+    def _why_filtered(self, call: Call) -> str | None:
         if leaves_out(self._modes, "forward" if call.phase is Phase.FORWARD else "backward"):
             return '"data_mode"'
         if self._in_scope is not None and call.name not in self._in_scope:
             return '"scope"'
-        if self._listed and not self._is_listed(call):
-            return '"list"'
-        return self._why_module_is_missing(call) if call.is_module else self._why_api_is_missing(call)
+        return '"list"' if self._listed and not self._is_listed(call) else None
 
     def _why_module_is_missing(self, call: Call) -> str | None:
         if call.phase is Phase.PARAMETER_GRADIENTS and self._dump.is_original_v1:

@@ -69,7 +69,10 @@ def judge_lost_gradients(sides: Sides) -> None:
     table, dumps = sides.table, sides.dumps
     if dumps is None or table.across_frameworks or (dumps[0].environment is None) != (dumps[1].environment is None):
         return
-    trained = [{call.operator for call in dump.calls if call.phase is Phase.PARAMETER_GRADIENTS} for dump in dumps]
+    trained = [
+        {call.operator for call in dump.calls if call.phase is Phase.PARAMETER_GRADIENTS and not call.is_for_optimizer}
+        for dump in dumps
+    ]
     if not all(trained) or any(dump.damage for dump in dumps):
         return
     lost: dict[str, tuple[int, CallPair, Row]] = {}

@@ -59,7 +59,8 @@ def _describe_last_result(forward: list[CallPair], has_backward: bool, goes_on: 
 
 def _describe_gradients(table: Table) -> Iterator[str]:
     """Give the error of all parameters' gradients as one vector, since a fault in backward leaves the loss alone."""
-    rows = (row for pair in table.calls if pair.target.phase is Phase.PARAMETER_GRADIENTS for row in pair.rows)
+    records = [pair for pair in table.calls if pair.target.phase is Phase.PARAMETER_GRADIENTS and pair.bench]
+    rows = (row for pair in [pair for pair in records if pair.target.is_for_optimizer] or records for row in pair.rows)
     gradients = list(filter(None, map(operand_of, rows)))
     what = "the parameters' gradients"
     if any(each.deviation.nonfinite_mismatches for each in gradients):

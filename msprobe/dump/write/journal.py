@@ -95,8 +95,11 @@ class Journal:
     def set_stack(self, name: str, stack: tuple[str, ...]) -> None:
         self._stacks.setdefault(stack, []).append(name)
 
-    def seal(self, incomplete: str | None, omitted: Sequence[str]) -> None:
-        """Write the closing brackets and the other files, so that the dump is valid. More calls may still follow."""
+    def seal(self, incomplete: str | None, omitted: Sequence[str], last: Mapping[str, Any] | None = None) -> None:
+        """Write the closing brackets and the other files, so that the dump is valid. More calls may still follow.
+
+        The records in `last` go with the brackets, and so `unseal` removes them too.
+        """
         self.unseal()
         if self._writes_stack_and_construct:
             stacks = {str(index): [names, stack] for index, (stack, names) in enumerate(self._stacks.items())}
@@ -104,6 +107,8 @@ class Journal:
             self._replace("construct.json", self._parents)
         remarks = {"incomplete": incomplete, "omitted": omitted, "module_spans": self.module_spans}
         self._is_sealed = True
+        if last:
+            self._write(self._separator + ",".join(f"\n{_quoted(name)}: {_to_json(last[name])}" for name in last))
         self._write("\n}" + "".join(f',\n"{key}": {_encode(text)}' for key, text in remarks.items() if text) + "\n}\n")
 
     def write_layout(self, content: dict[str, Any]) -> None:

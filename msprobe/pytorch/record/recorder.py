@@ -22,6 +22,7 @@ from msprobe.pytorch.record.layout.facts import LayoutFacts
 from msprobe.pytorch.record.modules import ModuleCalls
 from msprobe.pytorch.record.named_model import NamedModel
 from msprobe.pytorch.record.observer import CAPTURE_OMISSION, Observer
+from msprobe.pytorch.record.optimizer_gradients import OptimizerGradients
 from msprobe.pytorch.record.outside_kernels import OutsideKernels
 from msprobe.pytorch.record.saved_values import SavedValues
 
@@ -40,6 +41,7 @@ class Recorder:
         if config.level != "debug":
             step.layout = self._facts.layout
         self._modules = ModuleCalls(self._observer, self._apis, self._facts)
+        self._optimizer_gradients = OptimizerGradients(self._observer)
         self._replaced = Replacements()
         self._outside_kernels = OutsideKernels(self._call_outside_kernel)
         self._is_in_module_dump = False
@@ -56,6 +58,7 @@ class Recorder:
         models = [self._name_model(prefix, root) for prefix, root in roots]
         self._modules.attach(models, token_range)
         self._note_layout(self._facts.add_models, models)
+        self._optimizer_gradients.attach([root for _, root in roots])
         for prefix, root in roots:
             self._include_model(prefix, root)
         if self._apis:
@@ -71,6 +74,7 @@ class Recorder:
         if self._apis:
             self._apis.leave()
             self._observer.run(self._apis.collectives.close_unawaited)
+        self._optimizer_gradients.detach()
         self._modules.detach()
         self._note_layout(self._facts.add_meshes, self._observer.meshes)
         self._outside_kernels.detach()
@@ -80,6 +84,7 @@ class Recorder:
         self._run_any_time(self._saved_values.save, value, name, with_gradients)
 
     def end_step(self) -> None:
+        self._optimizer_gradients.end_step()
         if self._level == "debug":
             self._run_any_time(self._saved_values.detach)
 
@@ -102,6 +107,8 @@ class Recorder:
 
     def _include_model(self, prefix: str, root: nn.Module) -> None:
         self._name_weights(root, prefix)
+        for path, module in root.named_modules():
+            self._optimizer_gradients.include(module, prefix + (path or "root"))
         if self._level != "L1":
             modules = list(root.named_modules())[1:]
             # At level mix, the API calls show what the root computes by itself.

@@ -112,7 +112,9 @@ def test_parallel_training_is_bit_identical_and_whole(job, wrapper, level):
 
     assert all(f"{wrapper} {level} identical" in stdout for stdout, _ in outputs)
     assert {"incomplete", "omitted"}.isdisjoint(recording.header)
-    assert any("parameters_grad" in name for name in recording.names) == (level != "L1")
+    assert {name.partition(".")[0] for name in recording.names if "parameters_grad" in name} == (
+        {"Optimizer"} if level == "L1" else {"Module", "Optimizer"}
+    )
 
 
 def test_collectives_show_what_was_sent_and_what_arrived(job):

@@ -30,12 +30,21 @@ class Product(torch.autograd.Function):
             return leaving, torch.full_like(weight, 0 if hasattr(weight, "zero_out_wgrad") else layer.leftovers), None
 
 
+def move_to_main_grad(weight):
+    is_placeholder = hasattr(weight, "grad_added_to_main_grad") and not hasattr(weight, "zero_out_wgrad")
+    with torch._C.DisableTorchFunction():
+        if weight.grad is not None and not is_placeholder:
+            weight.main_grad += weight.grad
+        weight.grad = None
+
+
 class Layer(nn.Module):
     def __init__(self, fusion, leftovers, fault=1.0):
         super().__init__()
         self.fusion, self.leftovers, self.fault = fusion, leftovers, fault
         self.weight = nn.Parameter(torch.randn(16, 16) / 4)
         self.weight.main_grad = torch.zeros(16, 16)
+        self.weight.register_post_accumulate_grad_hook(move_to_main_grad)
 
     def forward(self, x):
         return Product.apply(x, self.weight, self)

@@ -199,10 +199,11 @@ def test_gradients_are_those_of_the_calls_inputs_even_around_an_in_place_change_
         "Module.0.Linear.backward.0.output.0": x.grad,
     }
     assert [row for row, gradient in expected.items() if not torch.equal(recording.tensor(row), gradient)] == []
-    assert recording.names[-3:] == [
+    assert recording.names[-4:] == [
         "Functional.linear.0.backward",
         "Module.0.Linear.parameters_grad.0",
         "Module.0.Linear.backward.0",
+        "Optimizer.0.Linear.parameters_grad.0",
     ]
 
 

@@ -124,7 +124,10 @@ def test_modules_have_them_on_all_tensors_and_api_calls_on_none(record):
     counts = {
         name: (str(call).count("'sketch'"), str(call).count("'row_sums'")) for name, call in recording.data.items()
     }
-    assert all(found == (tensors if name.startswith("Module.") else 0) for name, (tensors, found) in counts.items())
+    assert all(
+        found == (tensors if name.startswith(("Module.", "Optimizer.")) else 0)
+        for name, (tensors, found) in counts.items()
+    )
     (leaf,) = recording.data["Module.blocks.0.mlp.0.Linear.parameters_grad.0"]["weight"]
     expected = row_sums_of(model.blocks[0].mlp[0].weight.grad.numpy())
     np.testing.assert_allclose(recording.row_sums(leaf), expected, rtol=1e-6)
