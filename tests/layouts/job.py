@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 @dataclass(frozen=True)
 class Job:
-    program: str = "training"  # a key of `PROGRAMS` in recording.py
+    program: str = "training"  # a key of `PROGRAMS` in record_cases.py
     layers: int = 2
     experts: int = 0  # of the last layer; without any it has a plain MLP
     dtype: str = "float32"

@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 
-def run_on_ranks(count, function, *arguments, needs_group=False):
+def run_on_ranks(count, function, *arguments):
     """Call `function(rank, *arguments)` in `count` forks of this process, which spares each of them the imports.
 
     This process must not have used PyTorch's threads, which do not survive a fork.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        store = f"file://{scratch}/store" if count > 1 or needs_group else None
+        store = f"file://{scratch}/store" if count > 1 else None
         fork = multiprocessing.get_context("fork").Process
         processes = [fork(target=_run_rank, args=(rank, count, store, function, arguments)) for rank in range(count)]
         running = {}

@@ -11,9 +11,10 @@ class Program:
     """One rank of a job. Of each step, only `run` is recorded, and `update` where the job says so."""
 
     make_checkpoint = staticmethod(make_checkpoint)
+    make_groups = Groups
 
     def __init__(self, job):
-        self.job, self.groups = job, Groups(job)
+        self.job, self.groups = job, self.make_groups(job)
         self.chunks = self.build(self.make_checkpoint(job))
         self.models = self.chunks  # as they are called, which may be through a wrapper
 

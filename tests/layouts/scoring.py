@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 import msprobe
+from layouts.case import jobs_of
 from layouts.cases import CASES
 
 TASKS = ("tensor", "statistics")
@@ -24,11 +25,10 @@ class Outcome(Enum):
 
 def record_cases(names, root, tasks=TASKS, level="mix"):
     """Record those of the cases' jobs that `root` lacks, in a new process, from which it is safe to fork."""
-    jobs = {job.name for name in names for job in (CASES[name].target, CASES[name].bench)}
-    if all((root / job / f"{task}-{level}").exists() for job in jobs for task in tasks):
+    if all((root / job.name / f"{task}-{level}").exists() for job in jobs_of(CASES, names) for task in tasks):
         return
     paths = os.pathsep.join(str(Path(module).resolve().parents[1]) for module in (__file__, msprobe.__file__))
-    command = [sys.executable, "-m", "layouts.recording", root, level, ",".join(tasks), *names]
+    command = [sys.executable, "-m", "layouts.record_cases", root, level, ",".join(tasks), *names]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": paths, "MSPROBE_LOG_LEVEL": "3"}, check=True)
 
 
