@@ -61,7 +61,8 @@ CASES = {
     "megatron_tp2_missing_backward_reduction": faulty(
         TP2, "fc1_gradient_not_reduced", TP1, r"layers\.1\.mlp\.(linear_fc1\.\w+|MLP)\.backward"),
     "megatron_sp2_norm_gradient": faulty(
-        SP2, "norm_not_marked_as_sequence_parallel", TP1, r"layers\.0\.pre_mlp_layernorm\..*(parameters_grad|backward)"),
+        SP2, "norm_not_marked_as_sequence_parallel", TP1,
+        r"layers\.0\.pre_mlp_layernorm\..*(parameters_grad|backward)"),
     "megatron_qkv_not_interleaved": faulty(
         TP2, "qkv_not_interleaved", QWEN2, r"layers\.1\.self_att\w+\.(linear_qkv|[qkv]_proj)\."),
 }
@@ -88,6 +89,7 @@ def record(names, root, tasks, level):
         from layouts.recording import record_jobs
 
         warnings.filterwarnings("ignore", module="megatron")  # that Apex and Transformer Engine are absent
+        warnings.filterwarnings("ignore", category=FutureWarning)  # of the collectives that Megatron calls
         for job in jobs:
             import_program(job)
         record_jobs(jobs, make_program, root, tasks, level)

@@ -36,7 +36,7 @@ def score_from_command_line(description, cases, record):
             parser.error(f"no case is named {pattern}; --list names them")
     names = [name for name in cases if any(fnmatch.fnmatch(name, pattern) for pattern in options.cases or "*")]
     if options.list:
-        print("\n".join(f"{name:42} {cases[name].target.name} against {cases[name].bench.name}" for name in names))
+        print("\n".join(f"{name:44} {cases[name].target.name} against {cases[name].bench.name}" for name in names))
         return
 
     counts = {task: Counter() for task in ([options.task] if options.task else TASKS)}
@@ -46,12 +46,12 @@ def score_from_command_line(description, cases, record):
         for name in names:
             error, result = check_truth(cases[name], root)
             if options.record_only:
-                print(f"{name:42} {'faulty' if cases[name].accept else 'clean':7} {error:.1e} in {result}")
+                print(f"{name:44} {'faulty' if cases[name].accept else 'clean':7} {error:.1e} in {result}")
                 continue
             for task in counts:
                 outcome, answer = score_case(cases[name], root, task, options.level)
                 counts[task][outcome] += 1
-                print(f"{name:42} {task:10} {outcome.value:11} {answer}", flush=True)
+                print(f"{name:44} {task:10} {outcome.value:11} {answer}", flush=True)
     if not options.record_only:
         print("", *(f"{task}: {describe_totals(counts[task])}" for task in counts), sep="\n")
     sys.exit(0 if all(set(count) <= {Outcome.CLEAN, Outcome.NAMED_FIRST} for count in counts.values()) else 1)

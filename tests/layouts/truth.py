@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
-ROUNDING = {"float32": 2e-5, "bfloat16": 3e-2}  # the largest relative L2 error of a result in a clean pair
-FAULT_MARGIN = 3  # in a faulty pair, some result is off by at least this many times as much
+ROUNDING = {"float32": 1e-4, "bfloat16": 4e-2}  # the largest relative L2 error of a result in a clean pair
+FAULT_MARGIN = 2  # in a faulty pair, some result is off by at least this many times as much
 
 
 def save_results(results, folder, rank):

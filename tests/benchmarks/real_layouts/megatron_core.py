@@ -30,10 +30,10 @@ class TorchOnHost:
         return torch.zeros(*size, **options)
 
 
-def make_norm(config, hidden_size, eps):
-    norm = torch.nn.RMSNorm(hidden_size, eps)
-    norm.weight.sequence_parallel = config.sequence_parallel
-    return norm
+class RMSNorm(torch.nn.RMSNorm):
+    def __init__(self, config, hidden_size, eps):
+        super().__init__(hidden_size, eps)
+        self.weight.sequence_parallel = config.sequence_parallel
 
 
 def adapt_to_host(job):
@@ -42,7 +42,7 @@ def adapt_to_host(job):
     schedules.torch = TorchOnHost()
     initialize_rng_tracker(inference_rng_tracker=True)  # Megatron's own tracker without CUDA state; there is no dropout
     if job.sequence:  # Megatron's norm without Apex or Transformer Engine refuses it
-        backends.WrappedTorchNorm = gpt_layer_specs.LNImpl = transformer_block.LayerNormImpl = make_norm
+        backends.WrappedTorchNorm = gpt_layer_specs.LNImpl = transformer_block.LayerNormImpl = RMSNorm
 
 
 class MegatronCoreTraining(MegatronTraining):
