@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msprobe.comparison.alignment.pair_calls import align
 from msprobe.comparison.alignment.pair_values import pair_values
@@ -17,7 +17,7 @@ from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.diagnosis.nonfinite.mark_rows import mark_nonfinite_rows
 from msprobe.diagnosis.nonfinite.search_dump import OverflowReport
-from msprobe.dump.model import Dump, Format, Mode
+from msprobe.dump.model import Dump, Format, Mode, Phase
 from msprobe.dump.read.find_dumps import find_dumps
 from msprobe.dump.read.structure import read_call_tree
 
@@ -92,8 +92,11 @@ class CallTreeRun:
             mark_nonfinite_rows(table, overflow.anomalies)
 
     def _pair_calls(self, table: Table, target: Dump, bench: Dump) -> None:
-        for call in (*target.calls, *bench.calls):
-            call.values = []  # values on one side only would keep the calls from pairing
+        # A structure dump lists neither values nor parameters' gradients, so the other side's would have no partners.
+        for dump in (target, bench):
+            dump.calls = [
+                replace(call, values=[]) for call in dump.calls if call.phase is not Phase.PARAMETER_GRADIENTS
+            ]
         alignment = align(target, bench, self._request.matching, self._usage)
         table.calls = alignment.pairs
         table.summary.notes += alignment.notes

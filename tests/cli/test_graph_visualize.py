@@ -84,11 +84,14 @@ def test_the_overflow_check_has_the_verdict_of_its_own_command(visualize, tmp_pa
 
 def test_a_structure_dump_is_paired_with_any_other_and_does_not_pass(visualize, tmp_path):
     target = structure(tmp_path / "structure", "Torch.neg.0.forward", "Torch.abs.0.forward")
+    bench = DumpBuilder(tmp_path / "bench", "statistics")
+    for name in ("Torch.neg.0.forward", CULPRIT, "Torch.abs.0.forward"):
+        bench.forward(name, [X], [X])
 
-    ran = visualize("-tp", target, "-gp", two_sides(tmp_path)[1])
+    ran = visualize("-tp", target, "-gp", bench.gradients("Module.fc.Linear.parameters_grad.0", weight=X).save())
 
     assert ran.status == 0 and ran.stdout.startswith("Verdict    warning")
-    assert f"only the bench has {CULPRIT}" in ran.stdout
+    assert f"only the bench has {CULPRIT}" in ran.stdout and "parameters_grad" not in ran.stdout
 
 
 @pytest.mark.parametrize(
