@@ -176,6 +176,13 @@ class TestWithPyTorch:
 
         assert ran.status == 0 and "nothing was recorded" in ran.stderr and cause in ran.stderr
 
+    def test_the_layout_names_the_model_as_the_records_do(self, tmp_path):
+        record("import torch; torch.nn.DataParallel(torch.nn.Linear(2, 3))(torch.ones(1, 2))", "--level", "L0")
+
+        layout = json.loads(next(tmp_path.glob("dump/step0/*/layout.json")).read_text())
+        assert layout["parameters"] == {"weight": {"shape": [3, 2]}, "bias": {"shape": [3]}}
+        assert [each["name"] for each in layout["passes"]] == ["Model.root.Linear.forward.0"]
+
     def test_a_scripts_own_debugger_is_left_alone(self, tmp_path):
         text = "from msprobe.pytorch import PrecisionDebugger\ndebugger = PrecisionDebugger(dump_path='own')"
         ran = record(f"{text}{LOOP}with debugger:\n    work()")

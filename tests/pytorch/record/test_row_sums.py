@@ -148,3 +148,32 @@ def test_a_slice_has_none(look):
 
     assert leaf["shape"] == [2, 6]
     assert "row_sums" not in leaf
+
+
+def test_the_numbers_are_on_the_disk_as_soon_as_their_record_is(record, tmp_path):
+    """That is what a run leaves if it is killed."""
+    model = nn.Identity()
+
+    def work():
+        model(torch.ones(2, 4))
+        (folder,) = tmp_path.glob("dump/step0/*")
+        return (folder / "dump.json").read_text(), (folder / "row_sums.bin").read_bytes()
+
+    text, content = record(work, model, level="L0").result
+
+    assert '"row_sums":[16,1]' in text
+    assert np.frombuffer(content, "<f4", offset=16).tolist() == [4, 0, 2] * 2
+
+
+@pytest.mark.parametrize("name", ["row_sums.bin", "layout.json"])
+def test_a_file_that_cannot_be_written_stops_the_recording_and_not_the_training(record, tmp_path, name):
+    model = nn.Identity()
+
+    def work():
+        (next(tmp_path.glob("dump/step0/*")) / name).mkdir()
+        return model(torch.ones(2, 4))
+
+    recording = record(work, model, level="L0")
+
+    assert recording.result.shape == (2, 4)
+    assert "cannot write into" in recording.header["incomplete"]
