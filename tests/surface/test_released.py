@@ -1,5 +1,6 @@
 """What has been released stays. Nothing in `released.txt` or `stored/` is ever changed or removed."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -53,6 +54,20 @@ def test_todays_recording_agrees_with_a_stored_one(tmp_path):
     for dump in STORED.glob("dump-*"):
         rows = msprobe.compare(tmp_path / "step0/rank0", dump / "statistics").to_dataframe()
         assert list(rows["Verdict"]) == ["pass"] * 6 and rows["RelativeL2"].max() == 0
+
+
+def test_todays_layout_and_row_sums_agree_with_stored_ones(tmp_path):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Embedding.from_pretrained(torch.arange(6.0).view(2, 3))
+    with PrecisionDebugger(task="statistics", dump_path=tmp_path, level="L0").start(model, rank_id=0):
+        model(torch.tensor([[1, 0]]))
+    PrecisionDebugger.close()
+
+    fresh, stored = tmp_path / "step0/rank0", STORED / "layout-1"
+    assert (fresh / "row_sums.bin").read_bytes() == (stored / "row_sums.bin").read_bytes()
+    today, earlier = (json.loads((folder / "layout.json").read_text()) for folder in (fresh, stored))
+    ids = [layout.pop("passes")[0]["record"]["input_args"][0]["row_sums"] for layout in (today, earlier)]
+    assert ids[0] == ids[1] and {key: today[key] for key in earlier} == earlier
 
 
 @pytest.mark.parametrize("results", sorted(STORED.glob("summary-*")), ids=lambda path: path.name)

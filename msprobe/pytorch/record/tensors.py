@@ -51,7 +51,7 @@ class TensorDescriber:
         self._known: dict[Hashable, Encoded] = {}
         self._row_offsets: dict[Hashable, int] = {}
         self._distributions: dict[Hashable, dict[str, Any]] = {}
-        self.meshes: set[Any] = set()  # of the DTensors that were described
+        self.meshes: dict[Any, None] = {}  # of the DTensors that were described
         self.on_device = DeviceSummaries()
 
     def tensor(self, tensor: torch.Tensor, row: str, record: PendingRecord) -> dict[str, Any] | Encoded:
@@ -60,7 +60,10 @@ class TensorDescriber:
             return plain
         leaf = self._describe_any(tensor, row, record, needs_copy)
         if local_part(tensor) is not tensor and not self.slices:
-            leaf |= self._distribution(tensor)
+            try:
+                leaf |= self._distribution(tensor)
+            except (AttributeError, TypeError):  # another library's DTensor, whose values are worth having all the same
+                log.debug("cannot place %s", row, exc_info=True)
         return leaf
 
     def _describe_any(self, tensor: torch.Tensor, row: str, record: PendingRecord, needs_copy: bool) -> dict[str, Any]:
@@ -157,7 +160,7 @@ class TensorDescriber:
         key = tensor.device_mesh, tuple(tensor.placements), tensor.shape, local_part(tensor).shape
         if (known := self._distributions.get(key)) is None:
             known = self._distributions[key] = describe_distribution(tensor)
-            self.meshes.add(tensor.device_mesh)
+            self.meshes[tensor.device_mesh] = None
         return known
 
 

@@ -246,3 +246,9 @@ def test_each_chunk_has_its_global_stage(dumps, name):
     stages = [dumps(name, rank).read("layout.json")["stages"] for rank in (0, 3)]
 
     assert stages == [{"0.": 0, "1.": 2}, {"0.": 1, "1.": 3}]
+
+
+def test_the_optimizers_shard_of_a_gradient_has_row_sums_and_a_placement(dumps):
+    (leaf,) = dumps("hsdp", 3).data["Optimizer.1.Linear.parameters_grad.0"]["weight"]
+
+    assert (leaf["row_sums"][1], leaf["placement"]) == (1, {"whole_shape": [4, 4], "start": [2, 0]})

@@ -63,8 +63,7 @@ class LayoutFacts:
                     chunk = position if _is_interleaved() else 0
                 self.layout.stages[prefix] = chunk * len(ranks) + ranks.index(self.layout.rank)
         self._add_named([*of_libraries, *groups.groups_of_wrappers(model.modules())])
-        meshes = (getattr(parameter, "device_mesh", None) for parameter in model.parameters())
-        self.add_meshes(mesh for mesh in meshes if hasattr(mesh, "get_coordinate"))
+        self.add_meshes(getattr(parameter, "device_mesh", None) for parameter in model.parameters())
 
     def _add_named(self, found: Iterable[Group]) -> None:
         self._named |= dict.fromkeys(found)

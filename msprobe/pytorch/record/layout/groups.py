@@ -62,12 +62,12 @@ def groups_of_wrappers(modules: Iterable[nn.Module]) -> list[Group]:
 
 def groups_of_mesh(mesh: Any) -> list[Group]:
     """Return a group for each named dimension of a device mesh, and of the mesh that it was cut from."""
-    meshes = (mesh, getattr(mesh, "_root_mesh", None))
+    meshes: tuple[Any, ...] = (mesh, getattr(mesh, "_root_mesh", None))
     return [
         Group(name, ranks_along(each, [dimension]))
         for each in meshes
-        if each is not None and each.get_coordinate() is not None
-        for dimension, name in enumerate(each.mesh_dim_names or ())
+        if getattr(each, "mesh_dim_names", None) and each.get_coordinate() is not None
+        for dimension, name in enumerate(each.mesh_dim_names)
     ]
 
 
