@@ -13,6 +13,7 @@ from msprobe.comparison.kept_tables import KeptTables
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Coverage, Finding, Verdict
 from msprobe.config.mappings import MappingSource, load_matching
+from msprobe.config.parallel_sizes import parse_sizes
 from msprobe.config.policy import load_policy
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import PathLike, user_path
@@ -47,6 +48,11 @@ class Comparison:
     def effects(self) -> list[str]:
         """How the differences affect the results: the error of the loss, and the first token that differs."""
         return list(self._outcome.summary.effects)
+
+    @property
+    def layouts(self) -> list[str]:
+        """How each side was put together. Empty unless the runs are laid out differently."""
+        return list(self._outcome.summary.layouts)
 
     @property
     def findings(self) -> list[Finding]:
@@ -97,6 +103,9 @@ def compare(
     replay: bool = False,
     scheduler: "str | Client | None" = None,
     resume: bool = False,
+    consistent_check: bool = False,
+    module_names: PathLike | Mapping[str, Any] | None = None,
+    sizes: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None,
 ) -> Comparison:
     """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two sets of loose tensors.
 
@@ -105,15 +114,21 @@ def compare(
     The rule files are the graphs that go with Ascend operator dumps. `replay` computes the suspects again in float64,
     or without a bench every call. `scheduler` is a Dask cluster to measure on. `resume` goes on from what a stopped
     comparison into `output` had measured.
+    Runs that are laid out differently need no option if msprobe recorded them. `consistent_check` compares any two
+    runs that way, and `module_names` extends the table of names. For mindstudio-probe's dumps, `sizes` gives the
+    target's and the bench's, as in `({"tp": 4, "pp": 2}, {})`.
     Raises `UserError` for input that cannot be used.
     """
-    matching = load_matching(fuzzy_match, api_mapping, cell_mapping, data_mapping, layer_mapping)
+    matching = load_matching(
+        fuzzy_match, api_mapping, cell_mapping, data_mapping, layer_mapping, module_names=module_names
+    )
     if bench is None and not replay:
         raise UserError("compare needs a bench", remedy="give one, or check the target by itself with replay=True")
     sides = user_path(target), user_path(target if bench is None else bench)
     request = Request(*sides, ranks, steps, jobs=jobs, timeout=timeout, matching=matching)
     request = with_operator_options(request, (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
     request = replace(request, replays=replay, has_bench=bench is not None, scheduler=scheduler, resumes=resume)
+    request = replace(request, arranges=consistent_check, sizes=None if sizes is None else parse_sizes(sizes))
     tables = KeptTables()
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
     outcome = run_job(request, None if output is None else Output(user_path(output)), tables.add, review=review)

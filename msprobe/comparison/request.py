@@ -28,6 +28,7 @@ class Request:
     scheduler: object = None  # the address, the file or the client of a Dask cluster
     resumes: bool = False
     sizes: tuple[ParallelSizes, ParallelSizes] | None = None  # for dumps that do not record their layout
+    arranges: bool = False  # compare logical runs even if the two look like twins
 
     def __post_init__(self) -> None:
         require_jobs(self.jobs)

@@ -64,6 +64,8 @@ class Kind(_Word):
     GRADIENT = "wrong gradient"
     REDUCTION = "wrong reduction"
     UPDATE = "another update"
+    SHARD = "wrong shard"
+    REPLICA = "drifted replica"
     UNEXPLAINED = "unexplained"
 
 
@@ -182,6 +184,7 @@ class Cause:
     replay: str | None = None
     wrong_side: str | None = None
     repro: str | None = None
+    ranks: tuple[int, ...] = ()  # in a logical run, those on which it may lie
     number: int = field(default_factory=itertools.count(1).__next__)  # identifies it where the object is not kept
 
     def inherit(self, row: Row, place: Place) -> None:
@@ -269,7 +272,7 @@ class Summary:
 
 @dataclass(slots=True)
 class Table:
-    """The comparison of one step of one rank."""
+    """The comparison of one step of one rank, or of one step of two logical runs."""
 
     place: Place
     target: Path | None
@@ -282,6 +285,7 @@ class Table:
     bench_calls: list[Call] = field(default_factory=list)  # all of them, in the bench's order
     bench_only_calls: list[Call] = field(default_factory=list)
     bench_only_rows: int = 0
+    token_effects: list[str] = field(default_factory=list)  # of a logical run: log-probabilities, and the first fork
     is_original_v1: bool = False  # mindstudio-probe 1.x wrote both dumps
     across_frameworks: bool = False
     has_edges: bool = False  # the rows' `makers` were recorded for the forward pass, and not inferred

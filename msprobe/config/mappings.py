@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from msprobe.config.module_names import BUILT_IN, ModuleNames, load_module_names
 from msprobe.config.spelling import require_known_keys
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import PathLike, user_path
@@ -46,6 +47,7 @@ class Matching:
     files: Mapping[str, str] = field(default_factory=dict)  # loose files, by their names without the suffix
     stamped: bool = False  # the last two `_` fields of those names differ from run to run
     sources: Mapping[str, str] = field(default_factory=dict)  # by keyword: the file, for messages
+    module_names: ModuleNames = BUILT_IN
 
 
 def load_matching(
@@ -56,6 +58,7 @@ def load_matching(
     layer_mapping: MappingSource = None,
     common: bool = False,
     map_dict: Mapping[str, str] | None = None,
+    module_names: PathLike | Mapping[str, Any] | None = None,
 ) -> Matching:
     """Read and check the mappings. `True` asks mindstudio-probe for its built-in renaming, which is always on here."""
     contents = (
@@ -67,9 +70,8 @@ def load_matching(
     )
     apis, cells, rows, layers, files = contents
     sources = {file.keyword: file.source for file in contents if file.content}
-    return Matching(
-        bool(fuzzy_match), _apis(apis), _cells(cells), _rows(rows), _layers(layers), _names(files), common, sources
-    )
+    mappings = _apis(apis), _cells(cells), _rows(rows), _layers(layers), _names(files)
+    return Matching(bool(fuzzy_match), *mappings, common, sources, load_module_names(module_names))
 
 
 class _MappingFile:

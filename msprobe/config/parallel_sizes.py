@@ -1,7 +1,9 @@
 """The sizes of a parallel job, which the user gives for dumps that do not record their layout."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 
+from msprobe.config.spelling import require_known_keys
 from msprobe.core.errors import UserError
 
 DEFAULT_ORDER = "tp-cp-ep-dp-pp"
@@ -46,3 +48,12 @@ class ParallelSizes:
             groups[kind] = tuple(range(first, first + sizes[kind] * stride, stride))
             stride *= sizes[kind]
         return groups
+
+
+def parse_sizes(given: object) -> tuple[ParallelSizes, ParallelSizes]:
+    """Check a pair of mappings, the target's and the bench's."""
+    if not (isinstance(given, list | tuple) and len(given) == 2 and all(isinstance(own, Mapping) for own in given)):
+        raise UserError(f"sizes is {given!r:.100}", remedy='give two mappings, such as ({"tp": 4, "pp": 2}, {})')
+    for own in given:
+        require_known_keys(own, [field.name for field in fields(ParallelSizes)], "sizes")
+    return ParallelSizes(**given[0]), ParallelSizes(**given[1])

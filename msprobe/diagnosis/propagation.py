@@ -8,6 +8,7 @@ from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Ver
 from msprobe.diagnosis import rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checks import forms, one_sided, other_arguments
+from msprobe.diagnosis.checks.layouts import judge_proven_faults
 from msprobe.diagnosis.checks.routing import judge_routed_modules
 from msprobe.diagnosis.checks.updates import WeightHistory
 from msprobe.diagnosis.checks.weights import Weights
@@ -113,6 +114,7 @@ class _TableWalk:
         one_sided.judge_recomputations(self._sides)
         one_sided.judge_other_losses(self._sides)
         judge_routed_modules(self._sides)
+        judge_proven_faults(self._sides)
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
         first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)

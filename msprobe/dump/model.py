@@ -158,6 +158,7 @@ class Call:
     argument_names: tuple[str, ...] = ()  # of the positional arguments, where the recorder knew them
     first_run: str | None = None  # the name of the forward call that this one recomputes; alignment sets it
     is_compiled: bool = False  # the forward call of a compiled module, whose inner calls are not recorded
+    lacks_inputs: bool = False  # a logical call whose inputs have no form that both sides share
     inner: InnerCalls | None = None  # for the eager twin of such a module; pairing sets it
 
     @property

@@ -23,8 +23,10 @@ ADVICE = {
     Kind.PERMUTED: "look for another memory layout, or a transpose that only one side makes",
     Kind.REGION: "suspect the kernel's tiling or padding: run the call alone on its recorded inputs",
     Kind.GRADIENT: "run this call's backward alone on its recorded inputs, and check it against the CPU",
-    Kind.REDUCTION: "check what follows the backward pass: the reduction between ranks, accumulation and clipping",
     Kind.UPDATE: "compare the two optimizers' settings, schedules and clipping, and see that each update arrives",
+    Kind.REDUCTION: "see that this tensor is reduced once, over the right group, and check accumulation and clipping",
+    Kind.SHARD: "check the code that cuts the checkpoint into shards, and the order of the ranks in their group",
+    Kind.REPLICA: "see that these ranks start from the same tensor, and that each gets every reduction and update",
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
 }
 EVIDENCE = {

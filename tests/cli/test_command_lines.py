@@ -116,7 +116,6 @@ def test_the_demo_leaves_a_folder_of_the_users_alone(tmp_path):
         ("--mode=torchair", "-m offline_data"),
         ("-m offline_model --input_shape x:1,3", "offline_dump"),
         ("-ofs False", "offline_dump"),
-        ("--consistent_check --backend fsdp", "--cell_mapping"),
         ("--config rotations.yaml", "msprobe.load"),
     ],
 )

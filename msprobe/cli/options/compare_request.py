@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.ascend.compare.operator_request import with_operator_options
+from msprobe.cli.options.parallel_sizes import add_size_arguments, read_sizes
 from msprobe.comparison.request import Request
 from msprobe.config.compare_input import CompareInput, load_compare_input
 from msprobe.config.mappings import load_matching
@@ -41,6 +42,14 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-dm", "--data_mapping", metavar="FILE", help="single rows")
     add("-f", "-fm", "--fuzzy_match", action="store_true", help="call numbers do not even break ties")
 
+    add = parser.add_argument_group(
+        "runs that are laid out differently (msprobe's own dumps need none of these)"
+    ).add_argument
+    add("--consistent_check", action="store_true", help="compare modules token by token, even if the runs look alike")
+    add("--backend", choices=("fsdp", "megatron"), help="accepted; the table of module names has both")
+    add("--module_names", metavar="FILE", help="a YAML file that extends the table of module names")
+    add_size_arguments(parser)
+
     add = parser.add_argument_group("workers").add_argument
     add("--jobs", type=int, metavar="N", help="worker processes (default: one for each usable CPU)")
     add("--scheduler", metavar="ADDRESS", help="measure on this Dask cluster; also takes its scheduler file")
@@ -62,7 +71,9 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
         stack=given.stack,
         jobs=arguments.jobs,
         timeout=arguments.timeout,
-        matching=load_matching(arguments.fuzzy_match, *mappings, given.common, given.map_dict),
+        matching=load_matching(arguments.fuzzy_match, *mappings, given.common, given.map_dict, arguments.module_names),
+        sizes=read_sizes(arguments),
+        arranges=arguments.consistent_check,
         scheduler=arguments.scheduler,
         resumes=arguments.resume,
         replays=arguments.replay,

@@ -9,10 +9,6 @@ _OFFLINE_MODEL = (
     "msprobe does not run ONNX or OM models",
     "dump both with mindstudio-probe's offline_dump, in an environment of its own, and compare with -m offline_data",
 )
-_TRAINING_AGAINST_INFERENCE = (
-    "msprobe has no table of a trainer's and a server's modules, and does not join q, k and v",
-    "record both at level L0 with the same tokens, and pair the modules that correspond with --cell_mapping FILE",
-)
 _MODES = {
     "atb": (
         "msprobe does not pair the operators of two ATB dumps",
@@ -25,7 +21,6 @@ _MODES = {
     "offline_model": _OFFLINE_MODEL,
 }
 _OPTIONS = {
-    **dict.fromkeys(("--consistent_check", "--backend"), _TRAINING_AGAINST_INFERENCE),
     **dict.fromkeys(("--input_data", "--input_shape", "--output_size", "--dym_shape_range"), _OFFLINE_MODEL),
     **dict.fromkeys(("-ofs", "--onnx_fusion_switch"), _OFFLINE_MODEL),
     "--config": (

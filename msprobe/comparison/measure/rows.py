@@ -79,7 +79,9 @@ def reading_task(row: Row, target: Dump, bench: Dump) -> Task | None:
 
 
 def files_of(sources: Iterable["Source | None"]) -> tuple[str, ...]:
-    return tuple(os.path.join(source[0] or "", source[1]) for source in sources if source)
+    """Return the files that these sources read. What opens a logical tensor lists those of its pieces."""
+    files = (getattr(each[4], "files", None) or [os.path.join(each[0] or "", each[1])] for each in sources if each)
+    return tuple(file for own in files for file in own)
 
 
 def _describe_malformed(side: str, value: Value, malformed: Malformed) -> str:

@@ -9,10 +9,11 @@ from msprobe.comparison.plan.compiled_modules import fold_eager_twins
 from msprobe.comparison.plan.completeness import record_unmatched
 from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
+from msprobe.comparison.plan.logical_steps import StepFiles, join_ranks
 from msprobe.comparison.plan.recorder_differences import differing_settings, reconcile_recorders
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
-from msprobe.core.errors import UserError
+from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.pools.pool import Pool
 from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
@@ -34,6 +35,7 @@ class Pairing:
         self._request = request
         target, bench = find_dumps(request.target), find_dumps(request.bench)
         self.plan = plan_comparison(target, bench, request.ranks, request.steps)
+        self._logical_steps = join_ranks(self.plan, (target, bench), request)
         self._files = [{file.path: file for file in layout.files} for layout in (target, bench)]
         self._usage: Usage = {}
         self._unusable: list[UserError] = []
@@ -45,6 +47,8 @@ class Pairing:
             table.absent.append(pair.missing or "")
             return Paired(table)
         try:
+            if files := self._logical_steps.get(pair):
+                return self._arrange(table, files, pool)
             target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench], pool)
         except UserError as error:  # one bad rank must not cost the others their comparison
             self._unusable.append(error)
@@ -75,6 +79,19 @@ class Pairing:
             raise self._unusable[0]
         summary.unmatched[:0] = self.plan.skipped
         summary.notes[:0] = describe_unused(self._request.matching, self._usage)
+
+    def _arrange(self, table: Table, files: StepFiles, pool: Pool) -> Paired:
+        from msprobe.comparison.arrange.arrangement import arrange
+
+        try:
+            target, bench = arrange(table, files, self._request, self._usage, pool)
+        except (UserError, TensorFileError) as error:
+            absent = [*self.plan.stale, f"{error.cause}; {error.remedy}"]
+            return Paired(Table(table.place, table.target, table.bench, Mode.TENSOR, absent=absent))
+        table.summary.notes += [*_mode_notes(target, bench, table.mode), *target.notes, *bench.notes]
+        table.summary.unmatched += [*target.skipped, *bench.skipped]
+        table.summary.settings = differing_settings(target, bench)
+        return Paired(table, (target, bench))
 
     def _read(self, target_file: DumpFile, bench_file: DumpFile, pool: Pool) -> tuple[Dump, Dump]:
         if target_file.format is Format.RECORDS:

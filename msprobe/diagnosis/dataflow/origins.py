@@ -58,7 +58,7 @@ class Origins:
         """Build the case of a call's own result. For a backward call, `inputs` include its forward's tensors."""
         sides, call = self._sides, pair.target
         case = Case(pair, row, operand, mismatch, Link.RESULT, inputs)
-        if not sides.has_inputs:
+        if not sides.has_inputs or call.lacks_inputs:
             return self._case_of_untraced(case)
         family = family_of(call.operator)
         if family is Family.OPAQUE or family is Family.COLLECTIVE:

@@ -57,7 +57,7 @@ class Ranking:
         first_of_call: dict[tuple[object, ...], Cause] = {}
         for cause in sorted((cause for cause in causes if cause.verdict is Verdict.ERROR), key=_running_order):
             first_of_call.setdefault((cause.place, cause.call.name), cause)
-            self._ranks[_fault_key(cause)].add(cause.place.rank or 0)
+            self._ranks[_fault_key(cause)].update(cause.ranks or [cause.place.rank or 0])
         for cause in list(self._one_for_each_line(first_of_call.values())):
             first = self._firsts.setdefault(_fault_key(cause), cause)
             if first is not cause:

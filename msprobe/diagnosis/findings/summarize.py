@@ -59,7 +59,7 @@ def summarize_table(table: Table) -> None:
     summary.coverage = Coverage(
         len(rows) - target_only - len(unreadable), target_only, table.bench_only_rows, len(unreadable)
     )
-    summary.effects = describe_effects(table)
+    summary.effects = [*table.token_effects, *describe_effects(table)]
     summary.incomplete = [*table.absent, *unreadable]
     summary.warnings = _warnings(table) if summary.rows[Verdict.WARNING] else []
     # Causes from other ranks and steps count too: they are why this table's rows fail.

@@ -18,13 +18,15 @@ _SETTINGS = ("task", "level", "framework", "environment", "config")
 _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
 
-def read_dump(path: Path, keep_record: Callable[[str, Any], None] | None = None) -> Dump:
+def read_dump(
+    path: Path, keep_record: Callable[[str, Any], None] | None = None, records: RecordReader | None = None
+) -> Dump:
     """Read a dump's calls. A file that was cut off gives the calls ahead of the cut, and says so in `damage`."""
     text = _read_text(path)
     if not text:
         raise UserError(f"{path} is empty", remedy="copy it again, or record again and let the run finish its step")
     stream = JsonStream(text)
-    records = RecordReader()
+    records = records or RecordReader()
     header: dict[str, Any] = {}
     calls: dict[str, Call] = {}
     has_data, damage = False, None

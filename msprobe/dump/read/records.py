@@ -1,6 +1,7 @@
 """From the JSON record of one call to a `Call` with a flat list of values."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from msprobe.dump.model import Call, Constant, Content, Malformed, Phase, Role, Sketch, Statistic, Tensor, Value
@@ -24,7 +25,9 @@ _SECTION_KEYS = frozenset(key for key, _, _ in _SECTIONS)
 class RecordReader:
     """Reads the records of one dump. Most tensors appear several times, and each is checked and kept once."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_tensor: Callable[[Value, dict[str, Any]], None] | None = None) -> None:
+        """`on_tensor` is given each tensor's value and JSON, for the keys that a `Value` does not hold."""
+        self._on_tensor = on_tensor
         self._tensors: dict[tuple[Any, ...], Tensor | Malformed] = {}
         self._constants: dict[tuple[str, object], Constant] = {}
         self._slots: dict[tuple[str, object], str] = {}
@@ -97,6 +100,8 @@ class RecordReader:
             if is_plain_file_name(file):
                 name = file.rpartition(".")[0] or name
         call.values.append(Value(name, slot, role, content, file, source, kept_source))
+        if self._on_tensor and type(content) is Tensor:
+            self._on_tensor(call.values[-1], node)
         return None
 
     def _tensor(self, leaf: dict[str, Any]) -> Tensor | Malformed:

@@ -1,0 +1,34 @@
+"""What a logical value keeps of how it was put together, for the diagnosis. Importing this does not import NumPy."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msprobe.comparison.results import Kind
+from msprobe.core.statistics.difference import Deviation
+from msprobe.dump.model import BareValue, Call
+
+
+class LayoutFault(NamedTuple):
+    """A difference that the layout accounts for."""
+
+    reason: str
+    kind: Kind
+    culprit: Call | None = None  # if it is not the call whose tensor shows it
+    is_proven: bool = False  # it is a fault even if the two sides' tensors agree up to rounding
+
+
+class Assembly(NamedTuple):
+    """Where the error of a target's logical tensor lies, in case that it turns out to be a fault."""
+
+    wrong_ranks: tuple[int, ...]  # those that may have it
+    group: str  # the ranks that hold it, such as `the tp group of ranks 0-1`; empty for a single process
+    fault: LayoutFault | None = None
+    column_ranks: tuple[tuple[range, int], ...] = ()  # for a split by features, each rank's columns
+
+
+@dataclass(slots=True)
+class LogicalValue(BareValue):
+    """A tensor that was put together from the pieces of several ranks or passes. Its `remark` says how."""
+
+    estimate: Deviation | None = None  # of its error against its partner, from their row sums
+    assembly: Assembly | None = None

@@ -1,0 +1,61 @@
+"""Sentences on how a side was put together, and on what the two sides' tokens have in common."""
+
+from collections.abc import Iterator
+
+from msprobe.comparison.arrange.rank_runs import SideRun
+from msprobe.comparison.arrange.shards.layout import Cut
+from msprobe.comparison.arrange.tokens.assign import SideBatches
+from msprobe.comparison.arrange.tokens.matching import Fork, TokenMatch
+from msprobe.core.text import as_ranges, counted
+
+_CUTS = {
+    Cut.AXIS: "weights split over ranks",
+    Cut.FEATURES: "activations split by features",
+    Cut.TOKENS: "activations split by tokens",
+    Cut.ZIGZAG: "activations split by tokens",
+    Cut.SEQUENCES: "activations split by sequences",
+    Cut.SUM: "partial sums",
+}
+
+
+def describe_side(batches: SideBatches, cuts: set[Cut], token_count: int) -> str:
+    """Return a sentence such as `target: ranks 0-3; 2 pipeline stages; 34 tokens in 2 batches; partial sums`."""
+    side = batches.side
+    ranks = sorted({stage.rank for stage in side.stages})
+    noun = "token" if all(within.has_token_axis for within in side.passes) else "sample"
+    passes = max(len(stage.passes) for stage in side.stages)
+    facts = [
+        as_ranges("rank", ranks) if len(ranks) > 1 else "one process",
+        *_describe_parallelism(side, len(ranks)),
+        f"{counted(token_count, noun)} from {counted(passes, 'pass', 'passes')}" + " of each rank" * (len(ranks) > 1),
+        *dict.fromkeys(text for cut, text in _CUTS.items() if cut in cuts),
+    ]
+    return f"{side.name}: {'; '.join(facts)}"
+
+
+def describe_fork(fork: Fork, sequences: int) -> str:
+    where = f" of sequence {fork.sequence}" if sequences > 1 else ""
+    return (
+        f"generated token {fork.generated:,}{where} is the first that differs: {fork.target_id} against "
+        f"{fork.bench_id}; the tokens before it were compared"
+    )
+
+
+def describe_leftovers(match: TokenMatch) -> Iterator[str]:
+    for name, leftover in zip(("target", "bench"), match.leftovers, strict=True):
+        if leftover.tokens:
+            tokens, sequences = counted(leftover.tokens, "token"), counted(leftover.sequences, "sequence")
+            yield f"only the {name} has {tokens} of {sequences}"
+
+
+def _describe_parallelism(side: SideRun, rank_count: int) -> Iterator[str]:
+    stages = max(stage.depth for stage in side.stages) + 1
+    if stages > 1:
+        yield f"{stages} pipeline stages"
+    if (size := side.data_parallel_size) > 1:
+        yield f"the batch split {size} ways"
+    first_ranks = {stage.rank for stage in side.stages if stage.source is None}
+    if rank_count > 1 and len(first_ranks) > size:
+        yield f"{len(first_ranks) // size} ranks working on the same tokens"
+    if any(part.placement for stage in side.stages for call in stage.gradients for part in call.parts):
+        yield "shards placed as recorded"

@@ -1,0 +1,1 @@
+"""Which token each place of a batch holds, and which tokens the two sides share."""

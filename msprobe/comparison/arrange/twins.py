@@ -1,0 +1,116 @@
+"""Telling from their `layout.json` whether two runs are twins, which are compared rank by rank and call by call."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from msprobe.config.module_names import ModuleNames
+from msprobe.core.errors import UserError
+from msprobe.dump.read.find_dumps import DumpFile
+from msprobe.dump.read.layout_file import RecordedPass, read_layout
+
+_WRAPPERS = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+
+
+class _Input(NamedTuple):
+    """The first tensor that a pass is given."""
+
+    shape: tuple[int, ...]
+    total: object  # equal for the same token ids in any order
+    order: object  # and for the same in the same order
+
+
+class _Outline(NamedTuple):
+    """What decides one rank's layout."""
+
+    world_size: int
+    parameters: dict[str, tuple[int, ...]]
+    inputs: list[_Input]
+    is_training: bool
+
+
+def without_wrappers(path: str) -> str:
+    """Return a module's or parameter's path as it is without DDP, FSDP and their like around the model."""
+    return ".".join(name for name in path.split(".") if name not in _WRAPPERS)
+
+
+def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFile], names: ModuleNames) -> bool:
+    """Say so of one step's dumps. Without recorded passes there is no telling, and they count as twins."""
+    own, other = _outlines(target), _outlines(bench)
+    if not (own and other):
+        return False
+    first, second = next(iter(own.values())), next(iter(other.values()))
+    if first.world_size != second.world_size and own.keys() != other.keys():
+        return True
+    if _has_other_names(first, second, names):
+        return True
+    pairs = [(own[rank], other[rank]) for rank in own.keys() & other.keys()]
+    if max(first.world_size, second.world_size) > 1 and any(_has_other_shares(*pair) for pair in pairs):
+        return True
+    orders = [sorted(repr(given) for outline in side.values() for given in outline.inputs) for side in (own, other)]
+    is_dealt_otherwise = orders[0] == orders[1] and any(a.inputs != b.inputs for a, b in pairs)
+    return is_dealt_otherwise or any(_has_other_batches(*pair) for pair in pairs)
+
+
+def decodes_step_by_step(steps: Sequence[Sequence[DumpFile]]) -> bool:
+    """Say whether a side is a server that begins a step for each pass: its first steps have inputs of other shapes."""
+    outlines = [outline for files in steps[:4] for outline in _outlines(files[:1]).values()]
+    is_inference = len(outlines) > 1 and not any(each.is_training or len(each.inputs) > 1 for each in outlines)
+    return is_inference and len({each.inputs[0].shape for each in outlines}) > 1
+
+
+def _outlines(files: Sequence[DumpFile]) -> dict[int, _Outline]:
+    outlines = {}
+    for file in files:
+        with suppress(UserError):  # twins do without the file, and the others report it when they read it
+            layout = read_layout(file.path)
+            if layout.passes:
+                parameters = {without_wrappers(name): shape for name, shape in layout.parameter_shapes.items()}
+                leaves = (leaf for each in layout.passes for leaf in _leaves(each.record.get("output")))
+                is_training = any(leaf.get("requires_grad") for leaf in leaves)
+                inputs = list(map(_first_input, layout.passes))
+                outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training)
+    return outlines
+
+
+def _has_other_shares(target: _Outline, bench: _Outline) -> bool:
+    """Say whether two ranks hold other parts of a model: many parameters have other shapes, or are on one only."""
+    shapes = [set(outline.parameters.values()) for outline in (target, bench)]
+    shared = target.parameters.keys() & bench.parameters.keys()
+    other_shapes = sum(target.parameters[name] != bench.parameters[name] for name in shared)
+    lone = len(target.parameters.keys() ^ bench.parameters.keys())
+    return other_shapes > len(shared) / 8 or (lone > len(shared) / 4 and (shapes[0] != shapes[1] or bool(shared)))
+
+
+def _has_other_names(target: _Outline, bench: _Outline, names: ModuleNames) -> bool:
+    """Say whether most parameters pair only through the table of names."""
+    own, other = ({names.usual_path(name) for name in outline.parameters} for outline in (target, bench))
+    return len(own & other) > 2 * len(target.parameters.keys() & bench.parameters.keys()) and any(
+        names.names.get(part) for outline in (target, bench) for name in outline.parameters for part in name.split(".")
+    )
+
+
+def _has_other_batches(target: _Outline, bench: _Outline) -> bool:
+    """One side may have more passes than its twin, if it generates more tokens or the other stops early."""
+    for own, other in zip(target.inputs, bench.inputs, strict=False):
+        if own.shape != other.shape:
+            return True
+        if own.order != other.order:  # padded on the other side, or else a generation that has forked
+            return own.total == other.total and own.total is not None and own.shape[-1] > 1
+    return False
+
+
+def _first_input(recorded: RecordedPass) -> _Input:
+    record = recorded.record
+    keywords = record.get("input_kwargs")
+    ids = keywords.get("input_ids") if isinstance(keywords, dict) else None
+    leaf = next((leaf for leaf in _leaves([ids, record.get("input_args"), keywords]) if leaf["shape"]), {})
+    are_ids = "int" in str(leaf.get("dtype"))
+    return _Input(tuple(leaf.get("shape", ())), *((leaf.get("Mean"), leaf.get("sketch")) if are_ids else (None, None)))
+
+
+def _leaves(node: Any) -> list[dict[str, Any]]:
+    if isinstance(node, dict) and isinstance(node.get("shape"), list) and "dtype" in node:
+        return [node]
+    children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return [leaf for child in children for leaf in _leaves(child)]
