@@ -1,13 +1,14 @@
 """The error that the ranks of one step pass to each other."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from msprobe.comparison.results import Cause, Row, Table
 from msprobe.core.statistics.difference import Deviation
 from msprobe.diagnosis.dataflow.traces import Recent, Trace
-from msprobe.diagnosis.reductions.replicas import Replicas
+from msprobe.diagnosis.model_parallel import ModelParallelRanks
+from msprobe.diagnosis.reductions.replicas import Replicas, shared_tensors
 from msprobe.diagnosis.reductions.shares import Shares
 from msprobe.dump.model import Call, Constant, Tensor
 
@@ -20,9 +21,10 @@ class CrossRankErrors:
     def __init__(self, rank_count: int) -> None:
         self.rank_count = rank_count
         self.replicas = Replicas()
-        self.has_open_question = False  # the rank in hand has a gradient that later ranks' shares may explain
-        self._wrong_reduction: Cause | None = None
-        self._shares: defaultdict[Hashable, Shares] = defaultdict(Shares)
+        self.model_parallel = ModelParallelRanks(self._has_firm_cause)
+        self.has_open_question = False  # the rank in hand has an error that later ranks may explain
+        self._shared_causes: dict[str, Cause] = {}
+        self._shares: dict[Hashable, Shares] = {}
         self._has_heard_all = False
         self.finished = Recent()  # the last tensors and the worst fault of the ranks that were judged for good
         self._sent: dict[tuple[object, ...], tuple[Deviation, Trace]] = {}
@@ -34,7 +36,9 @@ class CrossRankErrors:
     def start_rank(self, table: Table) -> None:
         self._counts.clear()
         self._trusted_a_peer = self.has_open_question = False
-        self.replicas.add(table)
+        tensors = list(shared_tensors(table))
+        self.replicas.add(table.place.rank or 0, tensors)
+        self.model_parallel.start_rank(table, tensors)
 
     def finish_rank(self, recent: Recent) -> None:
         # What this rank took for a peer's noise may be that peer's fault, and must not come back to excuse it.
@@ -48,21 +52,20 @@ class CrossRankErrors:
 
     def join_shares(self, key: Hashable, own: Shares | None) -> Shares | None:
         """Add a rank's shares of a gradient, and return those of all ranks so far."""
-        known = self._shares[key]
+        known = self._shares.setdefault(key, Shares()) if own else self._shares.get(key, Shares())
         if own and not self._has_heard_all:
             known.add(own)
         elif own and own.worst and not (known.worst and self._has_firm_cause(known.worst)):
             known.worst = own.worst
         return known if known.count else None
 
-    @property
-    def wrong_reduction(self) -> Cause | None:
-        """The finding on a reduction of this step. It stands for all ranks that got the wrong sum."""
-        return None if self._wrong_reduction in self._withdrawn else self._wrong_reduction
+    def share_cause(self, cause: Cause) -> None:
+        """Let a finding stand for all ranks on which its rule fires, as they all get one wrong sum."""
+        self._shared_causes[cause.rule] = cause
 
-    @wrong_reduction.setter
-    def wrong_reduction(self, cause: Cause) -> None:
-        self._wrong_reduction = cause
+    def shared_cause(self, rule: str) -> Cause | None:
+        cause = self._shared_causes.get(rule)
+        return None if cause in self._withdrawn else cause
 
     def join_collective(self, call: Call, inputs: Sequence[Trace]) -> list[Trace]:
         """Return the worst input of this collective on any rank so far. A group makes its calls in one order."""

@@ -26,6 +26,8 @@ from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, find_operator, mixes_ranks
 
+_DRIFTED_REPLICA = "drifted_replica"
+
 
 @dataclass(slots=True)
 class CarriedError:
@@ -69,7 +71,7 @@ class _TableWalk:
         self._gradients = OptimizerGradients(sides, self._origins, other_ranks)
         self._rulings: dict[int, Ruling] = {}  # on the rows of the optimizer step in hand
         self._judged_gradients = range(0)  # the positions of the latest optimizer step's records
-        known = earlier_steps.cause, other_ranks and other_ranks.wrong_reduction
+        known = earlier_steps.cause, other_ranks and other_ranks.shared_cause(WRONG_REDUCTION)
         self._wrong_reduction = next((cause for cause in known if cause and cause.rule == WRONG_REDUCTION), None)
 
     def judge_call(self, position: int, pair: CallPair) -> None:
@@ -115,10 +117,25 @@ class _TableWalk:
         one_sided.judge_other_losses(self._sides)
         judge_routed_modules(self._sides)
         judge_proven_faults(self._sides)
+        self._judge_hidden_drift()
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
         first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
         return CarriedError(self._origins.recent, self._weights.history(), self._earlier.cause or first)
+
+    def _judge_hidden_drift(self) -> None:
+        if not self._peers or not (drifted := list(self._peers.replicas.find_hidden_drift(self._table))):
+            return
+        positions = {id(pair): position for position, pair in enumerate(self._sides.calls)}
+        rows = [(positions[id(shared.pair)], shared.pair, shared.row) for shared, _ in drifted]
+        if cause := self._earlier.cause or self._peers.shared_cause(_DRIFTED_REPLICA):
+            for _, _, row in rows:
+                cause.inherit(row, self._table.place)
+            return
+        first, distance = drifted[0]
+        reason = f"its replicas lie {distance:.1e} apart; {self._peers.replicas.describe_drift(first.row)}"
+        one_sided.fail_together(self._sides, rows, Kind.WEIGHTS, reason, _DRIFTED_REPLICA)
+        self._peers.share_cause(self._table.causes[-1])
 
     def _earlier_tensors(self, pair: CallPair) -> list[Trace]:
         """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
@@ -289,13 +306,37 @@ class _TableWalk:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
             if case.link is Link.UNTRACED and origins.has_begun_backward and judgement is not rules.EXPLAINED:
                 judgement = self._judge_as_gradient(case, judgement) if call.phase is Phase.FORWARD else judgement
+        may_be_mixed = self._peers is not None and not ruling and self._may_mix_ranks(case)
+        if may_be_mixed and judgement.outcome in (Outcome.UNDECIDED, Outcome.SUSPECT, Outcome.FAULT):
+            judgement = self._judge_by_other_ranks(case, judgement)
         trace = self._apply(case, rule, judgement)
+        if may_be_mixed and self._peers and trace.carried:
+            self._peers.model_parallel.show(row, trace)
         trace.is_mixed = is_mixed or any(parent.is_mixed for parent in case.parents)
         if case.link is not Link.WEIGHT and not (case.link is Link.VIEW and not trace.carried):
             origins.recent.add(trace, is_gradient=call.phase is not Phase.FORWARD)
         if operand and operand.size == 1:
             self._scalars.append(trace)
         return trace
+
+    def _may_mix_ranks(self, case: Case) -> bool:
+        """Say whether a collective that has no record may have had a part in the tensor."""
+        if case.link is Link.WEIGHT:
+            return False
+        is_unseen = case.pair.target.is_module or case.link is not Link.RESULT
+        return is_unseen or any(dump.has_dtensors for dump in self._sides.dumps or ())
+
+    def _judge_by_other_ranks(self, case: Case, judgement: Judgement) -> Judgement:
+        assert self._peers
+        if judgement.kind is Kind.UPDATE or judgement.evidence in (Evidence.REFERENCE, Evidence.REPLAY):
+            return judgement  # it is wrong for its own inputs
+        self._peers.has_open_question |= judgement.outcome is not Outcome.UNDECIDED
+        error = case.operand.error if case.operand and not case.mismatch else UNBOUNDED
+        if shown := self._peers.model_parallel.find(case.row, error):
+            case.parents = [*case.parents, shown]
+            case.carried = carried_from(case.parents)
+            return rules.EXPLAINED
+        return judgement
 
     def _apply(self, case: Case, rule: str, judgement: Judgement) -> Trace:
         """Give the row the verdict that a rule found. Return what later rows need to know of it."""
@@ -402,7 +443,7 @@ class _TableWalk:
         elif rule == WRONG_REDUCTION:
             self._wrong_reduction = cause
             if self._peers:
-                self._peers.wrong_reduction = cause
+                self._peers.share_cause(cause)
         self._table.causes.append(cause)
         row.verdict, row.reason, row.cause = verdict, judgement.reason, cause
         # In the other formats a graph or a name has said that two tensors are the same one, in the same form.

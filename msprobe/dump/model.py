@@ -215,6 +215,7 @@ class Dump:
     config: dict[str, Any] | None = None
     format_version: int | None = None  # None in mindstudio-probe's dumps
     has_edges: bool = False  # its values have a `source`
+    has_dtensors: bool = False  # their calls run collectives that have no record
     module_spans: Any = None  # as `dump.json` has them, since few comparisons need `read_module_spans`
 
     @property

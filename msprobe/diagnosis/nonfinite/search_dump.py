@@ -71,6 +71,8 @@ def find_anomalies(path: Path) -> OverflowReport:
                 found += [Anomaly(file, origin, [*enclosing_modules(origin.call, calls)]) for origin in search.origins]
         # A collective that passes on another rank's NaN is not where it began.
         own = [anomaly for anomaly in found if anomaly.origin.collective not in sent] or found
+        # Nor is a gradient that was summed over the ranks.
+        own = [anomaly for anomaly in own if not anomaly.origin.call.is_for_optimizer] or own
         report.anomalies += sorted(own, key=lambda anomaly: anomaly.origin.collectives_before)
         if not all(anomaly.is_minus_inf for anomaly in own):
             break

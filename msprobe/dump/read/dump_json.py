@@ -80,6 +80,7 @@ def read_dump(
         config=config if isinstance(config, dict) else None,
         format_version=header.get("format_version"),
         has_edges=header.get("has_edges") is True,
+        has_dtensors="torch.distributed.tensor.DTensor" in records.tensor_types,
         module_spans=header.get("module_spans"),
     )
 

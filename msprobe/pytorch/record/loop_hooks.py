@@ -15,6 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from msprobe.capture.replacements import Replacements
 from msprobe.pytorch.record import compiled
+from msprobe.pytorch.record.dry_runs import is_in_dry_run
 from msprobe.pytorch.record.observer import is_in_backward
 from msprobe.pytorch.record.step_counter import StepCounter
 
@@ -83,7 +84,9 @@ class LoopHooks:
     def _is_model_call(self, module: nn.Module) -> bool:
         """Leave out losses, metrics and transforms, which have no parameters, and checkpointing's second forward."""
         is_traced_by_fx = getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False)
-        return self._is_on() and not (is_in_backward() or is_traced_by_fx) and any(True for _ in module.parameters())
+        if not self._is_on() or is_in_backward() or is_traced_by_fx or is_in_dry_run():
+            return False
+        return any(True for _ in module.parameters())
 
     def _optimizer_wrapper(self, initialise: Function) -> Function:
         @functools.wraps(initialise)

@@ -105,7 +105,7 @@ class ModuleCalls:
         if compiled.is_tracing():
             return
         observer = self._observer
-        if self._token_range is not None and id(module) in self._roots:
+        if self._token_range is not None and id(module) in self._roots and not observer.is_paused:
             observer.in_token_range = self._tokens in self._token_range
             self._tokens += 1
         if not observer.is_on:

@@ -35,17 +35,18 @@ class Observer:
         self._accelerators = list(backends.accelerators().values())
         self.position = _Position()
         self.in_token_range = True
+        self.is_paused = False  # during work that is no part of the step
         self._fail = fail
         self._lock = threading.Lock()
         self._postponed: list[tuple[CallId, Callable[[], None]]] = []
 
     @property
     def is_on(self) -> bool:
-        return self.step.is_on and self.in_token_range
+        return self.step.is_on and self.in_token_range and not self.is_paused
 
     def run(self, work: Callable[..., Result], *args: Any) -> Result | None:
         """Do the recorder's own work, unseen by other modes. Return None if it was not done, or raised."""
-        if not (self.step.is_on and self.in_token_range):
+        if self.is_paused or not (self.step.is_on and self.in_token_range):
             return None
         try:
             # Captured kernels have not run, ours would become part of the graph, and a copy would spoil it.

@@ -17,6 +17,7 @@ from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.api_names import Api, Handling
 from msprobe.pytorch.record.device import backends, fused
+from msprobe.pytorch.record.dry_runs import pause_during_dry_runs
 from msprobe.pytorch.record.function_mode import sees_assignments
 from msprobe.pytorch.record.layout.facts import LayoutFacts
 from msprobe.pytorch.record.modules import ModuleCalls
@@ -52,6 +53,7 @@ class Recorder:
         if self._step.config.task in ("statistics", "overflow_check"):
             self._observer.run(fused.load_kernels)
         self._wrap_graphs()
+        pause_during_dry_runs(self._observer, self._replaced)
         if self._step.wants_backward:
             measuring = self._observer.main_gradients.backward_wrapper
             self._replaced.wrap(torch.autograd.function.BackwardCFunction, "apply", measuring)

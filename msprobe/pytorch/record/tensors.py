@@ -67,8 +67,10 @@ class TensorDescriber:
         return leaf
 
     def _describe_any(self, tensor: torch.Tensor, row: str, record: PendingRecord, needs_copy: bool) -> dict[str, Any]:
+        # A call that computes with the result of a functional collective waits for it in any case.
+        may_wait = record.is_at_module_boundary or row.startswith((".input.", ".kwargs."), len(record.name))
         try:
-            dense = readable(tensor, may_wait=record.is_at_module_boundary)
+            dense = readable(tensor, may_wait)
             if dense is not None:
                 return self._describe_dense(tensor, apply_slices(dense.detach(), self.slices), row, record, needs_copy)
         except RuntimeError:  # the device refuses even to copy it, which is no reason to lose the other tensors

@@ -332,3 +332,25 @@ def test_enable_dataloader_keeps_the_first_number_and_leaves_no_hook_behind(conf
     assert sorted(os.listdir(tmp_path / "dump")) == ["before_training", "step50"]
     assert "Functional.linear.0.backward" in Recording(tmp_path / "dump", 50).names
     assert nn.Module.__call__ is call
+
+
+@since("2.6")
+@pytest.mark.host_only("the stage runs on gloo")
+def test_a_pipeline_s_dry_run_begins_no_step(launched, tmp_path, monkeypatch):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = network()
+        schedule = ScheduleGPipe(PipelineStage(model, 0, 1, torch.device("cpu")), 2, nn.functional.mse_loss)
+        with launched(level="L0"):
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            schedule.step(torch.ones(4, 2), target=torch.ones(4, 2))
+            optimizer.step()
+    finally:
+        torch.distributed.destroy_process_group()
+
+    names = Recording(tmp_path / "dump").names
+    assert [name for name in names if name.startswith(FIRST)] == [f"{FIRST}.0", f"{FIRST}.1"]
+    assert names[-1] == "Optimizer.0.Linear.parameters_grad.0"
