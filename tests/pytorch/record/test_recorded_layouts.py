@@ -252,3 +252,9 @@ def test_the_optimizers_shard_of_a_gradient_has_row_sums_and_a_placement(dumps):
     (leaf,) = dumps("hsdp", 3).data["Optimizer.1.Linear.parameters_grad.0"]["weight"]
 
     assert (leaf["row_sums"][1], leaf["placement"]) == (1, {"whole_shape": [4, 4], "start": [2, 0]})
+
+
+def test_a_pipeline_has_one_pass_for_each_chunk_and_micro_batch(dumps):
+    passes = dumps("pipeline", 0).read("layout.json")["passes"]
+
+    assert sorted(each["model"] for each in passes) == ["0.", "0.", "1.", "1."]
