@@ -29,6 +29,7 @@ class Observed(NamedTuple):
     first: Fit  # with the first of each row's replicas
     worst: Fit
     call: Call  # the logical one
+    row_groups: int = 1  # for the target's fused weight, the groups in which it has the rows of its parts
 
     @property
     def held(self) -> Held:
@@ -47,13 +48,14 @@ class LayoutFaults:
         self._ranks = sorted({stage.rank for stage in target.stages})
         self._partial_sums: deque[tuple[Call, Array]] = deque(maxlen=_RECENT_SUMS)
         self._has_seen_gradient = False
+        self._plainly_cut: Observed | None = None  # the latest weight whose ranks each hold one run of its rows
 
     def examine(self, observed: Observed) -> Assembly:
         fit, held = observed.worst, observed.held
         is_first_gradient = held.call.record is Record.BACKWARD and not self._has_seen_gradient
         self._has_seen_gradient |= is_first_gradient
         checks: list[Callable[[Observed], LayoutFault | None]] = [_loss_weights] if is_first_gradient else []
-        checks += [self._unreduced_sum, _wrong_shard, _unreduced_gradient, _drift, _narrow_wire, _bias_on_each_rank]
+        checks += [self._unreduced_sum, self._gate_cut_plainly, _wrong_shard, _unreduced_gradient, _drift, _narrow_wire, _bias_on_each_rank]
         is_exact = fit.error < _MIN_DRIFT / 10 and not observed.first.disagreement and not _has_nonfinite(fit)
         with np.errstate(all="ignore"):
             faults = (check(observed) for check in (*checks, self._scaled_by_ranks))
@@ -61,6 +63,8 @@ class LayoutFaults:
             if fit.target.layout.split.cut is Cut.SUM and (spread := _spread(fit.target.layout)) is not None:
                 self._partial_sums.append((observed.call, spread))
         layout = fit.target.layout
+        if held.part.slot == "parameters.weight" and layout.split.cut is Cut.AXIS and layout.split.axis == 0:
+            self._plainly_cut = observed if observed.row_groups % layout.split.count else None
         ranks = tuple(layout.ranks) if is_exact or len(layout.ranks) == 1 else wrong_ranks(observed.first)
         columns = {
             (range(piece.column, piece.column + piece.width), piece.held.call.rank): None
@@ -79,6 +83,17 @@ class LayoutFaults:
                 reason = f"a reduction is missing: {call.name} leaves a partial sum on each rank, and nothing adds them"
                 return LayoutFault(reason, Kind.REDUCTION, call)
         return None
+
+    def _gate_cut_plainly(self, observed: Observed) -> LayoutFault | None:
+        """Each rank has halved the result of a fused projection, although it does not hold a share of both halves."""
+        weight, layout = self._plainly_cut, observed.worst.target.layout
+        if weight is None or layout.split.cut is not Cut.FEATURES or observed.worst.error < 2 * _EXPLAINS:
+            return None
+        is_beside = observed.held.call.parent is weight.held.call.parent and observed.held.call.record is Record.FORWARD
+        if not is_beside or 2 * layout.width != weight.worst.target.layout.row_count:
+            return None
+        reason = f"each rank needs its share of both halves of the weight of {weight.call.name}, and holds one run of it"
+        return LayoutFault(reason, Kind.SHARD, weight.call)
 
     def _scaled_by_ranks(self, observed: Observed) -> LayoutFault | None:
         """The error is a factor that is the size of a group."""

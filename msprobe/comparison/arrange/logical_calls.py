@@ -33,6 +33,7 @@ class LogicalCalls:
         self._sides, self._values = sides, values
         self._modules = {path: pair for pair in modules for path in pair.target}
         self._with_other_inputs: set[str] = set()
+        self._compared: set[int] = set()  # the `content` of some piece of each value
         self._made: dict[tuple[Record, ModulePair, int], CallPair] = {}
         self.pairs: list[CallPair] = []
         self.bench_calls: list[Call] = []
@@ -85,6 +86,7 @@ class LogicalCalls:
             if row := self._values.row(pair, made.target, made.bench) or self._row_of_other_shapes(pair, made):
                 made.rows.append(row)
                 self.left_out.compared[pair.quantity] += 1
+                self._compared.update(sections[0][0].part.content for sections in (pair.target, pair.bench))
             else:
                 self._note_left_out(pair, made.target, module)
         made.rows.sort(key=lambda row: list(Role).index(row.target.role))
@@ -103,7 +105,7 @@ class LogicalCalls:
         parameters, lone = pair_parameters(target, bench) if record is not Record.BACKWARD else ([], [])
         if record not in _PHASES:
             return parameters
-        if lone:
+        if lone and all(calls[0][0].tensors(Role.PARAMETER) for calls in (target, bench)):  # or else it is given them
             self.left_out.lone_parameters += [f"{call.name}.{slot}" for slot in lone]
         if any("norm" in slot for slot in lone):
             self._with_other_inputs |= {path, *([parent.path] if (parent := target[0][0].parent) else [])}
@@ -127,7 +129,13 @@ class LogicalCalls:
         is_leaf = module.target[0] not in self._sides[0].containers
         is_result = part.role is Role.OUTPUT and own.record is Record.FORWARD and (is_leaf or own.path == ROOT)
         is_expert = "experts." in own.path  # the two sides may have sent it no token in common
-        if (is_result and not is_expert) or part.slot.startswith("parameters.") or own.record is Record.REDUCED:
+        firsts = [sections[0][0].part for sections in (pair.target, pair.bench)]
+        is_seen_elsewhere = all(each.content in self._compared for each in firsts) or any(
+            each.placement and each.placement.start is None
+            for each in firsts  # the next module gets it reduced
+        )
+        is_weight = part.slot.startswith("parameters.") or own.record is Record.REDUCED
+        if is_weight or (is_result and not (is_expert or is_seen_elsewhere)):
             self.left_out.results.append(f"{call.name}.{part.slot}")
         else:
             self.left_out.others += 1

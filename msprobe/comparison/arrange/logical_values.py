@@ -77,7 +77,7 @@ class LogicalValues:
         target, bench = logical_tensors(worst, self._chooser.shared)
         is_ordered = any(_is_in_order(side.layout) for side in (fit.target, fit.bench))
         orders = self._orders.get(pair.first.call.path, PLAIN) if is_ordered else PLAIN
-        assembly = self._faults.examine(Observed(fit, worst, call))
+        assembly = self._faults.examine(Observed(fit, worst, call, self._orders_of(pair)[0].groups))
         return _Joined(target, bench, estimate_from_sums(worst, bench.tensor), assembly, orders)
 
     def _fit_weight(self, pair: ValuePair) -> Fit | None:

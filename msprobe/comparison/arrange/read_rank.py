@@ -88,7 +88,7 @@ class _Grouping:
         for index, call in enumerate(self._dump.calls):
             if index in begun:
                 self._begin_pass(self._stage(begun[index]))
-            if call.is_module or call.operator.startswith("Optimizer."):
+            if call.is_module:
                 self._add(call)
             elif call.phase is Phase.FORWARD:
                 self._note_api_call(call)
@@ -122,7 +122,7 @@ class _Grouping:
                 forward.within.backward.append(own)
                 self._by_name[call.name] = own
         elif stage.passes:
-            record = Record.GRADIENTS if call.is_module else Record.REDUCED
+            record = Record.REDUCED if call.is_for_optimizer else Record.GRADIENTS
             number = self._count(stage, record, path)
             stage.gradients.append(ModuleCall(record, path, class_name, self._parts(call), stage.passes[0], number))
 

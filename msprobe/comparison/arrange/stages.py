@@ -35,6 +35,10 @@ def link_stages(side: SideRun) -> None:
                 others = [(other, 0.0) for other, _ in others if other.rank in stage.senders]
             if others and (others[0][1] <= _SAME_TENSOR or (others[0][1] < math.inf and len(later) < len(side.stages))):
                 stage.source = others[0][0]
+        if stage.source and len(stage.passes) != len(stage.source.passes):
+            counts = (f"{len(each.passes)} on rank {each.rank}" for each in (stage.source, stage))
+            cause = f"the stages of the {side.name}'s pipeline ran different numbers of passes: {' and '.join(counts)}"
+            raise UserError(cause, remedy="begin and end the recording of each rank between two steps")
 
 
 def give_global_paths(side: SideRun) -> None:
@@ -66,15 +70,15 @@ def give_global_paths(side: SideRun) -> None:
 def number_experts(target: SideRun, bench: SideRun) -> None:
     """Rename the experts of ranks that each count their own from 0, if the two sides then have equally many."""
     sides = [_experts_of(side) for side in (target, bench)]
-    totals = [{_total(lists, is_split): is_split for is_split in (False, True)} for lists in sides]
-    total = max(totals[0].keys() & totals[1].keys(), default=None)
-    for lists, own in zip(sides, totals, strict=True):
-        if not own.get(total or 0, any("ep" in stage.layout.groups for shares in lists.values() for stage in shares)):
-            continue
+    totals = [{_total(lists, is_split) for is_split in (False, True)} for lists in sides]
+    total = max(totals[0] & totals[1], default=max(map(min, totals)))
+    for lists in sides:
+        is_told_apart = _total(lists, is_split=True) == total
         for name, shares in lists.items():
             count = max(count for _, count in shares.values())
-            for stage, (share, _) in shares.items():
-                _rename(stage, _shifting(name, share * count))
+            for place, (stage, (share, _)) in enumerate(shares.items()):
+                # Ranks that have loaded the same experts by mistake are told apart by their order.
+                _rename(stage, _shifting(name, (share if is_told_apart else place) * count % max(total, count)))
 
 
 def all_calls(stage: Stage) -> Iterator[ModuleCall]:

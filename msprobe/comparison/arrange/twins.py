@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msprobe.comparison.alignment.renaming import module_path
 from msprobe.config.module_names import ModuleNames
 from msprobe.core.errors import UserError
+from msprobe.dump.model import Call, Phase, Tensor
+from msprobe.dump.read.dump_json import read_beginning
 from msprobe.dump.read.find_dumps import DumpFile
 from msprobe.dump.read.layout_file import RecordedPass, read_layout
 
@@ -35,27 +38,29 @@ def without_wrappers(path: str) -> str:
 
 
 def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFile], names: ModuleNames) -> bool:
-    """Say so of one step's dumps. Without recorded passes there is no telling, and they count as twins."""
+    """Say so of one step's dumps. Those without `layout.json` are twins unless both ranks and shapes differ."""
     own, other = _outlines(target), _outlines(bench)
+    has_other_ranks = {file.rank or 0 for file in target} != {file.rank or 0 for file in bench}
     if not (own and other):
-        return False
+        return has_other_ranks and _has_other_modules(target[0], bench[0], by_shapes_alone=True)
     first, second = next(iter(own.values())), next(iter(other.values()))
-    if first.world_size != second.world_size and own.keys() != other.keys():
+    pairs = [(own[rank], other[rank]) for rank in sorted(own.keys() & other.keys())]
+    if (first.world_size != second.world_size and has_other_ranks) or _has_other_names(first, second, names):
         return True
-    if _has_other_names(first, second, names):
+    if any(_has_other_batches(*pair) for pair in pairs):
         return True
-    pairs = [(own[rank], other[rank]) for rank in own.keys() & other.keys()]
-    if max(first.world_size, second.world_size) > 1 and any(_has_other_shares(*pair) for pair in pairs):
+    if max(first.world_size, second.world_size) == 1:
+        return False
+    if any(_has_other_shares(a, b) or a.inputs[:1] != b.inputs[:1] for a, b in pairs):
         return True
-    orders = [sorted(repr(given) for outline in side.values() for given in outline.inputs) for side in (own, other)]
-    is_dealt_otherwise = orders[0] == orders[1] and any(a.inputs != b.inputs for a, b in pairs)
-    return is_dealt_otherwise or any(_has_other_batches(*pair) for pair in pairs)
+    is_alike = target[0].rank == bench[0].rank and first.world_size == second.world_size
+    return is_alike and _has_other_modules(target[0], bench[0], by_shapes_alone=False)
 
 
 def decodes_step_by_step(steps: Sequence[Sequence[DumpFile]]) -> bool:
     """Say whether a side is a server that begins a step for each pass: its first steps have inputs of other shapes."""
     outlines = [outline for files in steps[:4] for outline in _outlines(files[:1]).values()]
-    is_inference = len(outlines) > 1 and not any(each.is_training or len(each.inputs) > 1 for each in outlines)
+    is_inference = len(outlines) > 1 and not any(each.is_training or len(each.inputs) != 1 for each in outlines)
     return is_inference and len({each.inputs[0].shape for each in outlines}) > 1
 
 
@@ -64,22 +69,45 @@ def _outlines(files: Sequence[DumpFile]) -> dict[int, _Outline]:
     for file in files:
         with suppress(UserError):  # twins do without the file, and the others report it when they read it
             layout = read_layout(file.path)
-            if layout.passes:
+            if layout.world_size:
                 parameters = {without_wrappers(name): shape for name, shape in layout.parameter_shapes.items()}
                 leaves = (leaf for each in layout.passes for leaf in _leaves(each.record.get("output")))
                 is_training = any(leaf.get("requires_grad") for leaf in leaves)
                 inputs = list(map(_first_input, layout.passes))
-                outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training)
+                outlines[file.rank or 0] = _Outline(layout.world_size, parameters, inputs, is_training)
     return outlines
 
 
 def _has_other_shares(target: _Outline, bench: _Outline) -> bool:
-    """Say whether two ranks hold other parts of a model: many parameters have other shapes, or are on one only."""
-    shapes = [set(outline.parameters.values()) for outline in (target, bench)]
+    """Say whether two ranks hold other parts of a model: other layers, or other shapes for many parameters."""
     shared = target.parameters.keys() & bench.parameters.keys()
     other_shapes = sum(target.parameters[name] != bench.parameters[name] for name in shared)
-    lone = len(target.parameters.keys() ^ bench.parameters.keys())
-    return other_shapes > len(shared) / 8 or (lone > len(shared) / 4 and (shapes[0] != shapes[1] or bool(shared)))
+    layers = [{tuple(filter(str.isdecimal, name.split("."))) for name in each.parameters} for each in (target, bench)]
+    return bool(target.parameters and bench.parameters) and (other_shapes > len(shared) / 8 or layers[0] != layers[1])
+
+
+def _has_other_modules(target: DumpFile, bench: DumpFile, by_shapes_alone: bool) -> bool:
+    """Say whether the first calls of two ranks differ in their modules' shapes, or only one has DTensors."""
+    sides = [read_beginning(file.path) for file in (target, bench)]
+    own, other = (_module_shapes(calls) for calls, _ in sides)
+    shared = own.keys() & other.keys()
+    if sum(own[operator] != other[operator] for operator in shared) > len(shared) / 8:
+        return True
+    have_dtensors = {any("DTensor" in kind for kind in kinds) for _, kinds in sides}
+    return not by_shapes_alone and len(have_dtensors) > 1
+
+
+def _module_shapes(calls: list[Call]) -> dict[str, list[tuple[int, ...]]]:
+    """Return the shapes of each module's parameters and first result."""
+    return {
+        without_wrappers(module_path(call.operator) or ""): [
+            value.content.shape
+            for value in call.values
+            if type(value.content) is Tensor and (value.slot == "output.0" or value.slot.startswith("parameters."))
+        ]
+        for call in calls[::-1]
+        if call.is_module and call.phase is Phase.FORWARD
+    }
 
 
 def _has_other_names(target: _Outline, bench: _Outline, names: ModuleNames) -> bool:

@@ -69,7 +69,7 @@ def pair_activations(target: Calls, bench: Calls, is_leaf: bool, inputs_differ: 
 
 def _pair(target: Calls, bench: Calls, own: Part, other: Part, is_shared: bool, adds: bool) -> ValuePair:
     kept = 1 if is_shared else None
-    sections = _gather(target[:kept], own.name, own.role), _gather(bench[:kept], other.name, other.role)
+    sections = _gather(target[:kept], own.slot), _gather(bench[:kept], other.slot)
     return ValuePair(Quantity.TOTAL if _is_total(own) and _is_total(other) else Quantity.ACTIVATION, *sections, adds)
 
 
@@ -77,7 +77,7 @@ def _added_inputs(target: Calls, bench: Calls, own: list[Part], other: list[Part
     """Pair the input of a norm with the two that a server's fused norm adds first: a result and the residual."""
     if len({part.shape for part in own}) == len({part.shape for part in other}) == 1:
         sides = ((target, own), (bench, other))
-        sections = ([_gather(calls[:1], part.name, Role.INPUT)[0] for part in parts] for calls, parts in sides)
+        sections = ([_gather(calls[:1], part.slot)[0] for part in parts] for calls, parts in sides)
         yield ValuePair(Quantity.ACTIVATION, next(sections), next(sections), adds_sections=True)
 
 
@@ -107,7 +107,7 @@ def _floats(call: ModuleCall, role: Role, others: list[ModuleCall] | None = None
                 and (is_total or len(part.shape) > 1)
                 and not (is_returned_state or _is_of_attention(part))
             ):
-                parts.setdefault(part.name, part)
+                parts.setdefault(part.slot, part)
     return list(parts.values())
 
 
@@ -131,11 +131,18 @@ def _names(calls: Calls, role: Role) -> dict[str, None]:
     return {part.slot: None for own in calls for call in own for part in call.tensors(role)}
 
 
-def _gather(calls: Calls, name: str, role: Role | None = None) -> Sections:
+def _gather(calls: Calls, slot: str) -> Sections:
     return [
-        [Held(call, part) for call in own for part in call.parts if part.name == name and role in (None, part.role)]
+        [Held(call, part) for call in _with_slot(own, slot) for part in call.parts if part.slot == slot]
         for own in calls
     ]
+
+
+def _with_slot(calls: list[ModuleCall], slot: str) -> list[ModuleCall]:
+    """A module that each stage calls, as it does the rotary embedding, is given each stage's own activations."""
+    is_activation = any(part.slot == slot and part.is_float for part in calls[0].tensors(Role.INPUT))
+    depth = min(call.within.stage.depth for call in calls)
+    return [call for call in calls if call.within.stage.depth == depth] if is_activation else calls
 
 
 def _once(sections: Sections) -> Sections:

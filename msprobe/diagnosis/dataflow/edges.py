@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from msprobe.comparison.arrange.assembly import LogicalValue
 from msprobe.dump.model import UNINITIALIZED, Call, Phase, Role, Tensor, Value
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -120,7 +121,9 @@ class Dataflow:
             self._call_of[id(value)] = call
             is_made_here = value.role is Role.OUTPUT and not is_module
             # Max and min recognise a tensor even after a reshape or a transpose that was not recorded.
-            extremes = (tensor.max, tensor.min) if tensor.max is not None else None
+            extremes: Hashable = (tensor.max, tensor.min) if tensor.max is not None else None
+            if type(value) is LogicalValue:  # it has one shape wherever it appears, and in bfloat16 extremes recur
+                extremes = extremes, tensor.shape, f"{tensor.norm or tensor.mean or 0:.4e}"
             if value.source == UNINITIALIZED:  # all such memory has this one source
                 holder = None
             elif self.has_edges and value.source is not None:

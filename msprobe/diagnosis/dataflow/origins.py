@@ -222,6 +222,8 @@ class Origins:
         call, tensor = case.pair.target, case.row.target.content
         if self._sides.has_api_calls or call.parent is None or type(tensor) is not Tensor or dtype_of(tensor).is_exact:
             return None
+        if case.row.target.role is Role.OUTPUT and call.lacks_inputs:
+            return None
         around = self._sides.by_name.get(call.parent)
         given = (row.target.content for row in (around.rows if around else ()) if row.target.role is Role.INPUT)
         is_given = any(type(other) is Tensor and other[2:4] == tensor[2:4] for other in given)

@@ -3,17 +3,19 @@
 import json
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import UserError
-from msprobe.core.files.reading import read_bytes
+from msprobe.core.files.reading import read_bytes, regular_file_size
 from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode, ModuleSpan, Phase
 from msprobe.dump.read.json_stream import JsonStream
 from msprobe.dump.read.records import MAX_NESTING, RecordReader
 
 MAX_JSON_BYTES = 4 << 30
 _MAX_HEADER_BYTES = 1 << 16
+_BEGINNING_BYTES = 1 << 20  # a few layers
 _SETTINGS = ("task", "level", "framework", "environment", "config")
 _NAME_A_DUMP = "name a dump.json or debug.json, or a folder that holds them"
 
@@ -83,6 +85,22 @@ def read_dump(
         has_dtensors="torch.distributed.tensor.DTensor" in records.tensor_types,
         module_spans=header.get("module_spans"),
     )
+
+
+def read_beginning(path: Path) -> tuple[list[Call], set[str]]:
+    """Return a dump's first calls and the types of their tensors, or as many as can be read."""
+    records, calls = RecordReader(), []
+    with suppress(OSError, UserError, ValueError, RecursionError):
+        size = min(regular_file_size(path), _BEGINNING_BYTES)
+        with path.open("rb") as file:
+            stream = JsonStream(file.read(size).decode("utf-8-sig", "surrogateescape"))
+        for key in stream.keys():  # noqa: SIM118
+            if key != "data":
+                stream.value()
+                continue
+            for name in stream.keys():  # noqa: SIM118
+                calls.append(records.read(name, stream.value()))
+    return calls, records.tensor_types
 
 
 def is_idle(path: Path) -> bool:

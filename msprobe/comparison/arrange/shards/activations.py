@@ -59,10 +59,14 @@ class ActivationLayouts:
 
         Those that cover fewer tokens count only where no other fits, so that no choice can leave a fault out.
         """
+        placement = sections[0][0].part.placement
+        if placement and placement.start is None:  # such as a sum whose terms are masked first
+            return []
         forms = [[ROUTED]] if is_routed else []
         for names in (*forms, list(_FORMS), [LAST_TOKENS, ROUTED], [PER_SEQUENCE]):
             if found := self.splits_in(sections, names):
-                return found
+                is_sum = placement and placement.factor is not None
+                return [split for split in found if not placement or (split.cut is Cut.SUM) == is_sum] or found
         return []
 
     def splits_in(self, sections: Sections, forms: list[str]) -> list[Split]:

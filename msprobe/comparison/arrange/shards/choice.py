@@ -62,10 +62,10 @@ class LayoutChooser:
             layout = self._activations[side].build(both[side], split, adds_sections, 1.0 if side else factor)
             return layout and with_columns_in_order(layout, orders[side])
 
-        candidates = matching([layouts.splits(sections, is_routed) for layouts, sections in sides])
-        candidates = candidates or matching(
-            [layouts.splits_in(sections, [PER_SEQUENCE]) for layouts, sections in sides]
-        )
+        splits = [layouts.splits(sections, is_routed) for layouts, sections in sides]
+        candidates = matching(splits)
+        if all(splits) and not candidates:
+            candidates = matching([layouts.splits_in(sections, [PER_SEQUENCE]) for layouts, sections in sides])
         fit = self._best(candidates, build, (_signature(both), both[0][0][0].call.record), 2 * self.noise)
         if fit and fit.score < CONFIRMED and both[0][0][0].part.is_float:
             self.noise = max(fit.score, self.noise / 2)
