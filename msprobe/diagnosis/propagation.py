@@ -8,7 +8,7 @@ from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Ver
 from msprobe.diagnosis import rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checks import forms, one_sided, other_arguments
-from msprobe.diagnosis.checks.layouts import judge_proven_faults
+from msprobe.diagnosis.checks.layouts import judge_proven_faults, with_layout_fault
 from msprobe.diagnosis.checks.routing import judge_routed_modules
 from msprobe.diagnosis.checks.updates import WeightHistory
 from msprobe.diagnosis.checks.weights import Weights
@@ -116,7 +116,8 @@ class _TableWalk:
         one_sided.judge_recomputations(self._sides)
         one_sided.judge_other_losses(self._sides)
         judge_routed_modules(self._sides)
-        judge_proven_faults(self._sides)
+        if not self._earlier.cause:
+            judge_proven_faults(self._sides)
         self._judge_hidden_drift()
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
@@ -296,6 +297,8 @@ class _TableWalk:
         build = origins.case_of_result if is_own else origins.case_of_earlier_tensor
         ruling = self._rulings.get(id(row))
         case = ruling.case if ruling else build(pair, row, operand, mismatch, inputs)
+        if earlier := self._weights.earlier_fault(row):
+            case.parents = [*case.parents, earlier]
         case.carried, case.doubts = carried_from(case.parents), self._doubts if case.link is Link.RESULT else ()
         if ruling:
             rule, judgement = WRONG_REDUCTION, ruling.judgement
@@ -427,6 +430,7 @@ class _TableWalk:
         case: Case | None = None,
     ) -> tuple[Carried, ...]:
         """Make the row a cause. Return all that it now carries."""
+        judgement = with_layout_fault(row, judgement)
         verdict = Verdict.WARNING if judgement.outcome is Outcome.EXCUSED else Verdict.ERROR
         evidence = judgement.evidence or (Evidence.CHECKSUMS if self._by_checksum else evidence_of(row))
         culprit = judgement.culprit or pair.target

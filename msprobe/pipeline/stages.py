@@ -15,7 +15,7 @@ from msprobe.comparison.plan.pairing import Paired, Pairing
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
 from msprobe.core.pools.pool import Pool
-from msprobe.diagnosis.checks.layouts import explain_by_layout
+from msprobe.diagnosis.checks.layouts import locate_on_ranks
 from msprobe.diagnosis.dataflow.makers import link_makers
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.findings.summarize import Review, Tally
@@ -70,7 +70,7 @@ class Run:
             link_makers(sides)
             if sides.dumps:
                 examine_causes(sides.table.causes, *sides.dumps, pool)
-            explain_by_layout(sides.table)
+            locate_on_ranks(sides.table)
             self._tally.add(sides.table)
             return sides.table
 

@@ -49,7 +49,7 @@ def arrange(
     table.summary.unmatched += _describe_lone_modules(sides, modules)
 
     is_training = target.has_backward and bench.has_backward
-    values = LogicalValues(target, bench, len(match.ids))
+    values = LogicalValues(target, bench, match)
     calls = LogicalCalls(sides, modules, values)
     calls.build()
     table.calls = calls.pairs
@@ -58,6 +58,11 @@ def arrange(
         _require_understood(calls.left_out)
     _describe_left_out(table, calls.left_out)
     _describe_backward(table, target, bench, values)
+    if modules_with_shift := sorted(values.shifted.modules):
+        table.summary.notes.append(
+            f"the sides' positions differ by a constant for each sequence, so the results of "
+            f"{first_few(modules_with_shift, 2)} were compared only through the attention that uses them"
+        )
     if not are_ids_known:
         table.summary.notes.append("the dumps do not have the token ids, so both sides are taken to have the same")
     table.summary.layouts = [describe_side(*each, len(match.ids)) for each in zip(batches, values.cuts, strict=True)]

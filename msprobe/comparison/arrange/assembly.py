@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from msprobe.comparison.results import Kind
-from msprobe.core.statistics.difference import Deviation
-from msprobe.dump.model import BareValue, Call
+from msprobe.dump.model import BareValue, Call, Value
 
 
 class LayoutFault(NamedTuple):
@@ -24,11 +23,16 @@ class Assembly(NamedTuple):
     group: str  # the ranks that hold it, such as `the tp group of ranks 0-1`; empty for a single process
     fault: LayoutFault | None = None
     column_ranks: tuple[tuple[range, int], ...] = ()  # for a split by features, each rank's columns
+    shares: int = 1  # the most ranks that split it on either side
+    has_unequal_replicas: bool = False  # so that a call's inputs and results may be taken from different ones
 
 
 @dataclass(slots=True)
 class LogicalValue(BareValue):
     """A tensor that was put together from the pieces of several ranks or passes. Its `remark` says how."""
 
-    estimate: Deviation | None = None  # of its error against its partner, from their row sums
-    assembly: Assembly | None = None
+    assembly: Assembly | None = None  # only the target's value has it
+
+
+def assembly_of(value: Value) -> Assembly | None:
+    return value.assembly if type(value) is LogicalValue else None

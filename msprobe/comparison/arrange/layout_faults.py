@@ -47,6 +47,7 @@ class LayoutFaults:
     def __init__(self, target: SideRun) -> None:
         self._ranks = sorted({stage.rank for stage in target.stages})
         self._partial_sums: deque[tuple[Call, Array]] = deque(maxlen=_RECENT_SUMS)
+        self._origins: dict[int, Call] = {}  # where each partial sum began, since a linear call passes one on
         self._has_seen_gradient = False
         self._plainly_cut: Observed | None = None  # the latest weight whose ranks each hold one run of its rows
 
@@ -55,13 +56,23 @@ class LayoutFaults:
         is_first_gradient = held.call.record is Record.BACKWARD and not self._has_seen_gradient
         self._has_seen_gradient |= is_first_gradient
         checks: list[Callable[[Observed], LayoutFault | None]] = [_loss_weights] if is_first_gradient else []
-        checks += [self._unreduced_sum, self._gate_cut_plainly, _wrong_shard, _unreduced_gradient, _drift, _narrow_wire, _bias_on_each_rank]
+        checks += [
+            self._unreduced_sum,
+            self._gate_cut_plainly,
+            _wrong_shard,
+            _unreduced_gradient,
+            _drift,
+            _narrow_wire,
+            _bias_on_each_rank,
+        ]
         is_exact = fit.error < _MIN_DRIFT / 10 and not observed.first.disagreement and not _has_nonfinite(fit)
         with np.errstate(all="ignore"):
             faults = (check(observed) for check in (*checks, self._scaled_by_ranks))
             fault = None if is_exact else next(filter(None, faults), None)
             if fit.target.layout.split.cut is Cut.SUM and (spread := _spread(fit.target.layout)) is not None:
-                self._partial_sums.append((observed.call, spread))
+                given = (self._origins.get(part.content) for part in held.call.tensors(Role.INPUT))
+                origin = self._origins.setdefault(held.part.content, next(filter(None, given), observed.call))
+                self._partial_sums.append((origin, spread))
         layout = fit.target.layout
         if held.part.slot == "parameters.weight" and layout.split.cut is Cut.AXIS and layout.split.axis == 0:
             self._plainly_cut = observed if observed.row_groups % layout.split.count else None
@@ -71,7 +82,13 @@ class LayoutFaults:
             for piece in (layout.pieces if layout.column_order is None else ())
             if piece.width < layout.width and piece.held.call.rank in ranks
         }
-        return Assembly(ranks, _group_of(layout, ranks) if len(self._ranks) > 1 else "", fault, tuple(columns))
+        sides = fit.target, fit.bench
+        group = _group_of(layout, ranks) if len(self._ranks) > 1 else ""
+        shares = max(layout.split.count, fit.bench.layout.split.count, *map(_placed_shares, sides))
+        are_unequal = any(
+            own.replicas and (len(own.layout.ranks) > 1 or fit.error != observed.first.error) for own in sides
+        )
+        return Assembly(ranks, group, fault, tuple(columns), shares, are_unequal)
 
     def _unreduced_sum(self, observed: Observed) -> LayoutFault | None:
         """The ranks' tensors differ from each other just as the partial sums of an earlier call do."""
@@ -92,7 +109,9 @@ class LayoutFaults:
         is_beside = observed.held.call.parent is weight.held.call.parent and observed.held.call.record is Record.FORWARD
         if not is_beside or 2 * layout.width != weight.worst.target.layout.row_count:
             return None
-        reason = f"each rank needs its share of both halves of the weight of {weight.call.name}, and holds one run of it"
+        reason = (
+            f"each rank needs its share of both halves of the weight of {weight.call.name}, and holds one run of it"
+        )
         return LayoutFault(reason, Kind.SHARD, weight.call)
 
     def _scaled_by_ranks(self, observed: Observed) -> LayoutFault | None:
@@ -222,6 +241,10 @@ def _batch_of_each_row(layout: Layout) -> Array:
     for piece in layout.pieces:
         batches[piece.rows[piece.rows >= 0]] = piece.held.call.within.batch
     return batches
+
+
+def _placed_shares(side: Assembled) -> int:
+    return len({piece.cell for piece in side.layout.pieces})
 
 
 def _is_factor(fit: Fit, factor: float) -> bool:

@@ -34,6 +34,7 @@ class LogicalCalls:
         self._modules = {path: pair for pair in modules for path in pair.target}
         self._with_other_inputs: set[str] = set()
         self._compared: set[int] = set()  # the `content` of some piece of each value
+        self._not_joined: list[tuple[ValuePair, Call, ModulePair]] = []
         self._made: dict[tuple[Record, ModulePair, int], CallPair] = {}
         self.pairs: list[CallPair] = []
         self.bench_calls: list[Call] = []
@@ -58,6 +59,8 @@ class LogicalCalls:
         for key in reduced:
             self._add(Record.REDUCED, *key)
         self._set_parents()
+        for each in self._not_joined:
+            self._note_left_out(*each)
 
     def _keys(self, record: Record) -> list[tuple[ModulePair, int]]:
         """Return the target's calls that have a partner. Fused parts end with the last of them."""
@@ -88,7 +91,7 @@ class LogicalCalls:
                 self.left_out.compared[pair.quantity] += 1
                 self._compared.update(sections[0][0].part.content for sections in (pair.target, pair.bench))
             else:
-                self._note_left_out(pair, made.target, module)
+                self._not_joined.append((pair, made.target, module))
         made.rows.sort(key=lambda row: list(Role).index(row.target.role))
         made.target.values = [row.target for row in made.rows]
         made.bench.values = [row.bench for row in made.rows if row.bench]
@@ -135,7 +138,9 @@ class LogicalCalls:
             for each in firsts  # the next module gets it reduced
         )
         is_weight = part.slot.startswith("parameters.") or own.record is Record.REDUCED
-        if is_weight or (is_result and not (is_expert or is_seen_elsewhere)):
+        if is_weight or (
+            is_result and not (is_expert or is_seen_elsewhere or own.path in self._values.shifted.modules)
+        ):
             self.left_out.results.append(f"{call.name}.{part.slot}")
         else:
             self.left_out.others += 1

@@ -16,11 +16,14 @@ from msprobe.comparison.arrange.shards.layout import Cut, Layout, Split
 from msprobe.comparison.arrange.shards.logical_tensors import Logical, estimate_from_sums, logical_tensors
 from msprobe.comparison.arrange.shards.parameters import replicas, summed_over_batches, summed_over_ranks
 from msprobe.comparison.arrange.shards.replicas import with_worst_replicas
+from msprobe.comparison.arrange.tokens.matching import TokenMatch
+from msprobe.comparison.arrange.tokens.shifted_positions import ShiftedPositions
 from msprobe.comparison.arrange.value_pairs import Quantity, ValuePair
 from msprobe.comparison.results import Row
 from msprobe.core.statistics.difference import Deviation
 from msprobe.dump.model import Call, Role, dtype_of
 
+_FAR_MORE = 8.0  # an error that falls by this factor in the reduction was none
 _NOISE_MARGIN = 2.0  # on the error of the tensors before it, for a value that counts only if it agrees
 
 
@@ -33,9 +36,10 @@ class _Joined(NamedTuple):
 
 
 class LogicalValues:
-    def __init__(self, target: SideRun, bench: SideRun, token_count: int) -> None:
+    def __init__(self, target: SideRun, bench: SideRun, match: TokenMatch) -> None:
         self._sides = target, bench
-        self._chooser, self._faults = LayoutChooser(token_count), LayoutFaults(target)
+        self._chooser, self._faults = LayoutChooser(len(match.ids)), LayoutFaults(target)
+        self.shifted = ShiftedPositions(match)
         self.scale: GradientScale | None = None  # known from the first gradient on
         self.cuts: tuple[set[Cut], set[Cut]] = set(), set()
         self._joined: dict[Hashable, _Joined] = {}
@@ -52,7 +56,7 @@ class LogicalValues:
         if joined.orders != PLAIN and pair.quantity is Quantity.ACTIVATION:
             self._orders.setdefault(pair.first.call.path, joined.orders)
         own, other = _value(target, pair.first.part.slot, pair.first.part.role, joined.target), pair.bench[0][0].part
-        own.estimate, own.assembly = joined.estimate, joined.assembly
+        own.assembly = joined.assembly
         return Row(own, _value(bench, other.slot, other.role, joined.bench), deviation=joined.estimate)
 
     def note_reduced_gradient(self, pair: ValuePair) -> None:
@@ -104,7 +108,8 @@ class LogicalValues:
             return self._chooser.activation((pair.target, pair.bench), is_routed, pair.adds_sections, orders, factor)
 
         if call.record is Record.FORWARD:
-            fit = fit_with(1.0)
+            if self.shifted.follows(pair.first) or ((fit := fit_with(1.0)) and self.shifted.begins(pair.first, fit)):
+                return None
             if fit and part.is_float and ROUTED not in (fit.target.layout.split.form, fit.bench.layout.split.form):
                 self._chooser.routed[0].note(fit.target)
                 self._chooser.routed[1].note(fit.bench)
@@ -131,11 +136,8 @@ class LogicalValues:
         )
         fit = most_likely(fits, _NOISE_MARGIN * self._chooser.noise)
         _, reduced_error = self._reduced.get((call.path, part.slot), (1.0, 1.0))
-        return (
-            None
-            if fit and reduced_error < CONFIRMED / 2 and fit.score > 8 * reduced_error + self._chooser.noise * 8 + 1e-3
-            else fit
-        )
+        is_other_form = fit and fit.score > max(_FAR_MORE * reduced_error, CONFIRMED / 4)
+        return None if is_other_form else fit
 
     def _fit_total(self, pair: ValuePair) -> Fit | None:
         """A batch's loss may be weighed later, so among several it counts only if it fits, or nothing else decides."""

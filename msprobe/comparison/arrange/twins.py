@@ -49,6 +49,8 @@ def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFil
         return True
     if any(_has_other_batches(*pair) for pair in pairs):
         return True
+    if _fused_modules(first, names) != _fused_modules(second, names) and not _has_api_calls(target[0]):
+        return True  # API calls would show where a fused projection and its parts meet again
     if max(first.world_size, second.world_size) == 1:
         return False
     if any(_has_other_shares(a, b) or a.inputs[:1] != b.inputs[:1] for a, b in pairs):
@@ -69,12 +71,12 @@ def _outlines(files: Sequence[DumpFile]) -> dict[int, _Outline]:
     for file in files:
         with suppress(UserError):  # twins do without the file, and the others report it when they read it
             layout = read_layout(file.path)
-            if layout.world_size:
+            if layout.passes or layout.parameter_shapes or layout.world_size:
                 parameters = {without_wrappers(name): shape for name, shape in layout.parameter_shapes.items()}
                 leaves = (leaf for each in layout.passes for leaf in _leaves(each.record.get("output")))
                 is_training = any(leaf.get("requires_grad") for leaf in leaves)
                 inputs = list(map(_first_input, layout.passes))
-                outlines[file.rank or 0] = _Outline(layout.world_size, parameters, inputs, is_training)
+                outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training)
     return outlines
 
 
@@ -116,6 +118,14 @@ def _has_other_names(target: _Outline, bench: _Outline, names: ModuleNames) -> b
     return len(own & other) > 2 * len(target.parameters.keys() & bench.parameters.keys()) and any(
         names.names.get(part) for outline in (target, bench) for name in outline.parameters for part in name.split(".")
     )
+
+
+def _fused_modules(outline: _Outline, names: ModuleNames) -> set[str]:
+    return {name for path in outline.parameters for name in names.usual_path(path).split(".") if name in names.fused}
+
+
+def _has_api_calls(file: DumpFile) -> bool:
+    return not all(call.is_module for call in read_beginning(file.path)[0])
 
 
 def _has_other_batches(target: _Outline, bench: _Outline) -> bool:

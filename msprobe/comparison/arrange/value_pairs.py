@@ -55,6 +55,8 @@ def pair_activations(target: Calls, bench: Calls, is_leaf: bool, inputs_differ: 
         own, other = (_floats(calls[0][0], role, calls[0]) for calls in (target, bench))
         if role is given and (inputs_differ or forwards[0].path == ROOT):
             continue
+        if role is returned and not is_backward and _returns_bias(forwards[0]) != _returns_bias(forwards[1]):
+            continue
         if role is given and is_leaf and not is_backward and sorted((len(own), len(other))) == [1, 2] and not is_alike:
             yield from _added_inputs(target, bench, own, other)
         elif is_alike or (is_leaf and role is returned):
@@ -93,6 +95,12 @@ def _has_same_arguments(target: ModuleCall, bench: ModuleCall) -> bool:
     results = [{part.shape for part in _floats(call, Role.OUTPUT)} for call in (target, bench)]
     returns_residual = any(len(_floats(c, Role.OUTPUT)) > len(r) for c, r in zip((target, bench), results, strict=True))
     return target.class_name == bench.class_name and (own <= other or other <= own) and not returns_residual
+
+
+def _returns_bias(call: ModuleCall) -> bool:
+    """Say whether a module leaves it to its caller to add the bias, as Megatron's do."""
+    shapes = [part.shape for part in call.tensors(Role.OUTPUT) if not part.slot.startswith("output.buffers.")]
+    return len(shapes) == 2 and len(shapes[0]) > 1 and shapes[1] == shapes[0][-1:]
 
 
 def _floats(call: ModuleCall, role: Role, others: list[ModuleCall] | None = None) -> list[Part]:

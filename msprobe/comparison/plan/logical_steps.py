@@ -7,6 +7,7 @@ from pathlib import Path
 from msprobe.comparison.arrange.twins import are_laid_out_differently, decodes_step_by_step
 from msprobe.comparison.plan.dump_pairs import DumpPair, Plan
 from msprobe.comparison.request import Request
+from msprobe.config.module_names import BUILT_IN
 from msprobe.dump.model import Format
 from msprobe.dump.read.find_dumps import DumpFile, FoundDumps
 
@@ -42,7 +43,7 @@ def join_ranks(plan: Plan, sides: tuple[FoundDumps, FoundDumps], request: Reques
 
 
 def _are_twins(files: StepFiles, request: Request) -> bool:
-    if request.arranges:
+    if request.arranges or request.matching.module_names != BUILT_IN:
         return False
     if request.sizes and (request.sizes[0] != request.sizes[1] or len(files[0]) != len(files[1])):
         return False

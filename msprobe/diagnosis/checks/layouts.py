@@ -1,8 +1,9 @@
 """Making the findings of a logical run speak of its layout: the fault that the pieces show, the rank and the group."""
 
-from msprobe.comparison.arrange.assembly import Assembly, LogicalValue
-from msprobe.comparison.results import Cause, Table, Verdict
+from msprobe.comparison.arrange.assembly import Assembly, assembly_of
+from msprobe.comparison.results import Cause, Kind, Row, Table, Verdict
 from msprobe.core.text import as_ranges
+from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.checks.one_sided import fail_together
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.tolerances import COLLAPSE
@@ -14,31 +15,36 @@ def judge_proven_faults(sides: Sides) -> None:
         return
     for position, pair in enumerate(sides.calls):
         for row in pair.rows:
-            fault = row.target.assembly.fault if type(row.target) is LogicalValue and row.target.assembly else None
+            fault = assembly.fault if (assembly := assembly_of(row.target)) else None
             if fault and fault.is_proven and row.verdict is not Verdict.ERROR:
                 fail_together(sides, [(position, pair, row)], fault.kind, fault.reason, "judge_proven_faults")
                 return
 
 
-def explain_by_layout(table: Table) -> None:
-    """Add to each cause what its pieces show, once the pattern of its error is known."""
-    calls = {id(row): pair.target for pair in table.calls for row in pair.rows} if table.summary.layouts else {}
-    for cause in table.causes if calls else ():
-        value = cause.row.target
-        if cause.call.operator.startswith("Module.root.") and cause.call.is_module:
-            cause.call = calls[id(cause.row)]  # the call that reads it says more than the whole model does
-        if type(value) is not LogicalValue or value.assembly is None or cause.verdict is not Verdict.ERROR:
-            continue
-        assembly = value.assembly
-        if (fault := assembly.fault) and fault.reason not in cause.reason:
-            cause.kind, cause.call, cause.pattern = fault.kind, fault.culprit or cause.call, None
-            cause.reason = f"{fault.reason}; {cause.reason}"
-        if ranks := _wrong_ranks(cause, assembly):
+def with_layout_fault(row: Row, judgement: Judgement) -> Judgement:
+    """Lead a fault in a logical tensor with what its pieces show, and lay it on the call that they point to."""
+    assembly = assembly_of(row.target)
+    if assembly is None or judgement.outcome is Outcome.EXCUSED:
+        return judgement
+    if judgement.culprit and judgement.culprit.operator.startswith("Module.root."):
+        judgement = judgement._replace(culprit=None)  # the call that reads the tensor says more than the whole model
+    if (fault := assembly.fault) is None:
+        return judgement
+    kind = judgement.kind if judgement.kind is Kind.UPDATE else fault.kind
+    reason = f"{fault.reason}; {judgement.reason}"
+    return judgement._replace(reason=reason, kind=kind, culprit=fault.culprit or judgement.culprit)
+
+
+def locate_on_ranks(table: Table) -> None:
+    """Say on which ranks each fault lies, once the map of its error is known."""
+    for cause in table.causes:
+        assembly = assembly_of(cause.row.target)
+        if assembly and cause.verdict is Verdict.ERROR and (ranks := _wrong_ranks(cause, assembly)):
             cause.place, cause.ranks = cause.place._replace(rank=ranks[0]), ranks
-        if ranks and assembly.group:
             where = as_ranges("rank", ranks)
-            cause.reason += f" (on {where})" if where == assembly.group else f" (on {where}, in {assembly.group})"
-        cause.row.reason = cause.reason
+            if assembly.group:
+                cause.reason += f" (on {where})" if where == assembly.group else f" (on {where}, in {assembly.group})"
+                cause.row.reason = cause.reason
 
 
 def _wrong_ranks(cause: Cause, assembly: Assembly) -> tuple[int, ...]:

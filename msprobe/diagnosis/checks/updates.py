@@ -25,6 +25,7 @@ class Weight(NamedTuple):
     target: Tensor
     bench: Tensor
     rms: float  # of the error
+    fault: Trace | None = None  # if it was wrong
 
 
 @dataclass(slots=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from msprobe.comparison.results import CallPair, Row
+from msprobe.comparison.results import CallPair, Row, Verdict
 from msprobe.diagnosis.case import Judgement
 from msprobe.diagnosis.checks.updates import WeightHistory, WeightKey, as_weight, content_key, judge_updates
 from msprobe.diagnosis.dataflow.origins import Origins
@@ -21,10 +21,16 @@ class Weights:
         self._history = WeightHistory()
         self._rows = self._find_rows() if sides.has_neighbouring_steps else {}
         self._updates = judge_updates(self._rows, sides.table.place.rank, earlier, noise)
+        before = ((row, earlier.weights.get((sides.table.place.rank, key))) for key, row in self._rows.items())
+        self._earlier_faults = {id(row): weight.fault for row, weight in before if weight and weight.fault}
 
     def update_of(self, row: Row) -> Judgement | None:
         """Return how the optimizer's step is judged, if the row holds a weight that an earlier step showed."""
         return self._updates.get(id(row))
+
+    def earlier_fault(self, row: Row) -> Trace | None:
+        """Return the row's weight as the step before showed it, if it was wrong then. No update makes it right."""
+        return self._earlier_faults.get(id(row))
 
     def written_before(self, row: Row) -> Trace | None:
         """Return the result that the row's weight is, if a recorded call of the step before wrote it."""
@@ -41,7 +47,11 @@ class Weights:
     def history(self) -> WeightHistory:
         for key, row in self._rows.items():
             if weight := as_weight(row):
-                self._history.weights[self._sides.table.place.rank, key] = weight
+                trace = self._origins.traces.get(id(row))
+                is_wrong = trace and trace.carried and trace.carried[0].cause.verdict is Verdict.ERROR
+                self._history.weights[self._sides.table.place.rank, key] = weight._replace(
+                    fault=trace if is_wrong else None
+                )
         return self._history
 
     def _find_rows(self) -> dict[WeightKey, Row]:

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, reduce
 
+from msprobe.comparison.arrange.assembly import assembly_of
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import FLOAT32, FLOAT64, Dtype, coarser
 from msprobe.core.pools.pool import Failure, Pool, Task
@@ -105,7 +107,18 @@ def _plan_check(sides: Sides, dumps: tuple[Dump, Dump], pair: CallPair, row: Row
         raise NotRecorded
     dtypes = [dtype_of(each.tensor) for each in tensors if not dtype_of(each.tensor).is_exact]
     coarsest: Dtype = reduce(coarser, dtypes, FLOAT64) if dtypes else FLOAT32
-    return Task((calls, coarser(coarsest, sides.reduced_precision(pair.target) or coarsest)), _SLOWER * sum(sizes))
+    coarsest = coarser(coarsest, sides.reduced_precision(pair.target) or coarsest)
+    return Task((calls, _with_reductions(sides, pair, coarsest)), _SLOWER * sum(sizes))
+
+
+def _with_reductions(sides: Sides, pair: CallPair, dtype: Dtype) -> Dtype:
+    """Return a logical call's precision: each rank rounds its share of a product, and then each step of the sum."""
+    forward = sides.forward_of(pair) or pair
+    assemblies = [each for row in (*pair.rows, *forward.rows) if (each := assembly_of(row.target))]
+    if any(each.has_unequal_replicas for each in assemblies):
+        raise NotRecorded
+    shares = max((each.shares for each in assemblies), default=1)
+    return dtype if shares == 1 else replace(dtype, epsilon=dtype.epsilon * math.sqrt(1 + shares / 4))
 
 
 def _works_on_samples(call: SideCall) -> bool:
