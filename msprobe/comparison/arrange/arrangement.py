@@ -195,6 +195,11 @@ def _describe_backward(table: Table, target: SideRun, bench: SideRun, values: Lo
             "reduced gradients that would show whether a side applies it"
         )
     if target.has_backward == bench.has_backward:
+        is_shared = target.has_backward and len(target.dumps) + len(bench.dumps) > 2 and not table.absent
+        if is_shared and not any(pair.target.is_for_optimizer for pair in table.calls):
+            table.summary.unmatched.append(
+                "the gradients were not compared as the optimizers get them, after the reduction"
+            )
         return
     side, other = (bench, target) if target.has_backward else (target, bench)
     table.calls = [pair for pair in table.calls if pair.target.phase is Phase.FORWARD]

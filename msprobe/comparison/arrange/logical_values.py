@@ -75,7 +75,7 @@ class LogicalValues:
             return None
         are_copies = pair.quantity is Quantity.WEIGHT or pair.first.call.record is Record.REDUCED
         worst = with_worst_replicas(fit, are_copies)
-        if fit.score < CONFIRMED and pair.quantity is not Quantity.GRADIENT:
+        if fit.score < CONFIRMED and pair.quantity is not Quantity.GRADIENT and not fit.is_coarse:
             for cuts, side in zip(self.cuts, (fit.target, fit.bench), strict=True):
                 cuts.add(side.layout.split.cut)
         target, bench = logical_tensors(worst, self._chooser.shared)

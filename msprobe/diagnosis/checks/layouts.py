@@ -40,8 +40,7 @@ def locate_on_ranks(table: Table) -> None:
     for cause in table.causes:
         assembly = assembly_of(cause.row.target)
         if assembly and cause.verdict is Verdict.ERROR and (ranks := _wrong_ranks(cause, assembly)):
-            cause.place, cause.ranks = cause.place._replace(rank=ranks[0]), ranks
-            where = as_ranges("rank", ranks)
+            cause.ranks, where = ranks, as_ranges("rank", ranks)
             if assembly.group:
                 cause.reason += f" (on {where})" if where == assembly.group else f" (on {where}, in {assembly.group})"
                 cause.row.reason = cause.reason

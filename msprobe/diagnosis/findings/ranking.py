@@ -143,7 +143,7 @@ def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: 
     return Finding(
         call=cause.call.name,
         row=row.target.name,
-        rank=cause.place.rank or 0,
+        rank=cause.ranks[0] if cause.ranks else cause.place.rank or 0,
         step=cause.place.step or 0,
         kind=cause.kind or Kind.UNEXPLAINED,
         message=f"{where}: {cause.reason}" if where else cause.reason,
