@@ -15,7 +15,7 @@ ADVICE = {
     Kind.CALLS: "compare the two models' code at this line: the bench computes something else here",
     Kind.RANDOM_STATE: "devices draw different numbers from one seed: turn dropout off, or draw on the CPU",
     Kind.NONFINITE: "run this call in a wider dtype, or scale its inputs down",
-    Kind.SHAPE: "compare the two models' sizes, and the code that builds this tensor",
+    Kind.SHAPE: "compare the two models' sizes; if the runs batch their data differently, record both at level mix",
     Kind.DTYPE: "look for a cast that only one side makes",
     Kind.PRECISION: "turn off TF32, HF32 or a fused low-precision kernel for this call, or accept the loss",
     Kind.SCALE: "look for a factor that only one side applies: a mean against a sum, a loss scale, an epsilon",

@@ -12,9 +12,9 @@ from msprobe.comparison.arrange.shards.activations import ROUTED
 from msprobe.comparison.arrange.shards.choice import CONFIRMED, LayoutChooser, Splits, most_likely
 from msprobe.comparison.arrange.shards.fit import Fit, gain_of, relative_error
 from msprobe.comparison.arrange.shards.fused_order import PLAIN, Orders
-from msprobe.comparison.arrange.shards.layout import Cut, Layout, Split
+from msprobe.comparison.arrange.shards.layout import Cut, Layout, Sections, Split
 from msprobe.comparison.arrange.shards.logical_tensors import Logical, estimate_from_sums, logical_tensors
-from msprobe.comparison.arrange.shards.parameters import replicas, summed_over_batches, summed_over_ranks
+from msprobe.comparison.arrange.shards.parameters import Term, replicas, summed_over_batches, summed_over_ranks
 from msprobe.comparison.arrange.shards.replicas import with_worst_replicas
 from msprobe.comparison.arrange.tokens.matching import TokenMatch
 from msprobe.comparison.arrange.tokens.shifted_positions import ShiftedPositions
@@ -129,10 +129,9 @@ class LogicalValues:
             splits = (found.target.layout.split, found.bench.layout.split) if found else (Split(), Split())
         if call.record is Record.REDUCED:
             return self._chooser.parameter(both, splits, self._orders_of(pair), (replicas, replicas))
-        options = [[summed_over_batches, summed_over_ranks][: 1 + (len(own[0]) > 1)] for own in both]
         fits = (
-            self._chooser.parameter(both, splits, self._orders_of(pair), (own, other), (self._factor, 1.0))
-            for own, other in product(*options)
+            self._chooser.parameter((own, other), splits, self._orders_of(pair), (term, other_term), (self._factor, 1))
+            for (own, term), (other, other_term) in product(*map(_ways_to_sum, self._sides, both))
         )
         fit = most_likely(fits, _NOISE_MARGIN * self._chooser.noise)
         _, reduced_error = self._reduced.get((call.path, part.slot), (1.0, 1.0))
@@ -159,6 +158,15 @@ class LogicalValues:
 
     def _orders_of(self, pair: ValuePair) -> Orders:
         return self._orders.get(pair.first.call.path, PLAIN)
+
+
+def _ways_to_sum(side: SideRun, sections: Sections) -> list[tuple[Sections, Term]]:
+    """Return the ways in which the records of a parameter's gradient may add up to that of the whole batch."""
+    choices = [sections]
+    if side.dumps[0].is_original:  # it records `grad`, in which the micro-batches have added up already
+        choices.insert(0, [list({held.call.rank: held for held in own}.values()) for own in sections])
+    terms = [summed_over_batches, summed_over_ranks] if len(side.dumps) > 1 else [summed_over_batches]
+    return list(product(choices, terms))
 
 
 def _identity(pair: ValuePair) -> Hashable:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from msprobe.comparison.plan.dump_pairs import Place
+from msprobe.core.text import as_ranges
 from msprobe.diagnosis.findings.rank_groups import describe_places
 
 
@@ -31,6 +32,8 @@ class RepeatedSentences:
 
 def _prefix(places: Sequence[Place]) -> str:
     numbers = {(place.step or 0, place.rank or 0) for place in places}
+    if len(numbers) > 1 and all(place.rank is None and len(place.label) == 1 for place in places):  # of whole steps
+        return f"{as_ranges('step', sorted(step for step, _ in numbers), len(numbers))}: "
     if len(numbers) > 1:
         return f"{describe_places(numbers)}: "
     labels = ", ".join(dict.fromkeys("/".join(place.label) for place in places))
