@@ -70,7 +70,9 @@ class ActivationLayouts:
         return []
 
     def splits_in(self, sections: Sections, forms: list[str]) -> list[Split]:
-        return [split for form in forms for split in self._splits_in_form(sections[0], form)]
+        """Return the splits in these forms, the likeliest first."""
+        splits = (split for form in forms for split in self._splits_in_form(sections[0], form))
+        return sorted(splits, key=lambda split: split.cut is not Cut.NONE)
 
     def width(self, sections: Sections, split: Split, adds_sections: bool) -> int:
         widths = [sum(self._share_widths(self._batches(section, split.form)[0], split)) for section in sections]
