@@ -1,9 +1,7 @@
 """One step of two runs that are laid out differently, from their dump files to a table of paired logical calls."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from msprobe.comparison.alignment.renaming import Usage
 from msprobe.comparison.arrange.assembly import Assembly, LayoutFault, LogicalValue
@@ -11,7 +9,8 @@ from msprobe.comparison.arrange.description import describe_fork, describe_lefto
 from msprobe.comparison.arrange.logical_calls import LeftOut, LogicalCalls
 from msprobe.comparison.arrange.logical_values import LogicalValues
 from msprobe.comparison.arrange.module_pairs import ModulePair, SideModules, pair_modules
-from msprobe.comparison.arrange.rank_runs import RankRun, SideRun, Stage
+from msprobe.comparison.arrange.rank_runs import SideRun
+from msprobe.comparison.arrange.read_sides import read_sides
 from msprobe.comparison.arrange.shards.lazy_pieces import LogicalTensor
 from msprobe.comparison.arrange.stages import give_global_paths, link_stages, number_experts
 from msprobe.comparison.arrange.tokens.assign import SideBatches, assign_tokens
@@ -19,10 +18,9 @@ from msprobe.comparison.arrange.tokens.matching import TokenMatch
 from msprobe.comparison.arrange.value_pairs import Quantity
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import CallPair, Kind, Row, Table
-from msprobe.config.parallel_sizes import ParallelSizes
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import Failure, Pool, Task
-from msprobe.core.text import as_ranges, counted, first_few
+from msprobe.core.text import counted, first_few
 from msprobe.dump.model import Dump, Mode, Phase, Role, Tensor
 from msprobe.dump.read.find_dumps import DumpFile
 
@@ -36,8 +34,7 @@ def arrange(
 
     Raises `UserError` if a side's layout cannot be worked out.
     """
-    sizes = request.sizes or (None, None)
-    target, bench = (_read_side(*each, pool) for each in zip(("target", "bench"), files, sizes, strict=True))
+    target, bench = read_sides(files, request.sizes, pool)
     for side in (target, bench):
         link_stages(side)
         give_global_paths(side)
@@ -71,55 +68,6 @@ def arrange(
     if not is_training:
         table.token_effects[:0] = _describe_log_probabilities(table, match, pool)
     return dumps
-
-
-def _read_side(name: str, files: Sequence[DumpFile], sizes: ParallelSizes | None, pool: Pool) -> SideRun:
-    """Read all ranks. The files of several steps become the passes of one."""
-    has_chunks = bool(sizes and sizes.vpp > 1)
-    tasks = [Task((Path(os.path.abspath(f.path)), f.rank or 0, has_chunks), 20 * _size_of(f.path)) for f in files]
-    runs: dict[int, RankRun] = {}
-    for index, result in pool.run("msprobe.comparison.arrange.read_rank:read_rank", tasks):
-        if isinstance(result, Failure):
-            raise UserError(result.reason, remedy="copy the dump again, or record again")
-        runs[index] = result
-    stages: dict[tuple[int, str], Stage] = {}
-    for stage in (stage for index in sorted(runs) for stage in runs[index].stages):
-        if (first := stages.setdefault((stage.rank, stage.prefix), stage)) is not stage:
-            for within in stage.passes:
-                within.stage = first
-            first.passes += stage.passes
-    side = SideRun(
-        name, files[0].path.parent.parent, [runs[i].dump for i in sorted(runs)], [stages[k] for k in sorted(stages)]
-    )
-    _require_all_ranks(side, {file.rank or 0 for file in files}, sizes)
-    return side
-
-
-def _size_of(path: Path) -> int:
-    return path.stat().st_size if os.path.isfile(path) else 0
-
-
-def _require_all_ranks(side: SideRun, ranks: set[int], sizes: ParallelSizes | None) -> None:
-    """Check that each rank has module calls, and give the ranks the groups that follow from the user's sizes."""
-    if damage := next((dump.damage for dump in side.dumps if dump.damage), None):
-        raise UserError(damage, remedy="record again")
-    if not side.stages:
-        cause = f"the two runs are laid out differently, and the {side.name} has no records of modules"
-        raise UserError(cause, remedy='record both at level "mix" or "L0"')
-    recorded = (dump.environment or {} for dump in side.dumps)
-    known = [size for each in recorded if type(size := each.get("world_size")) is int]
-    count = min(max([*known, (sizes and sizes.rank_size) or 0, max(ranks) + 1]), 1 << 20)
-    if missing := sorted(set(range(count)) - {stage.rank for stage in side.stages}):
-        cause = (
-            f"the two runs are laid out differently, and the {side.name} has no modules of {as_ranges('rank', missing)}"
-        )
-        raise UserError(cause, remedy="record every rank, and compare whole steps without --rank")
-    for stage in side.stages if sizes else ():
-        assert sizes
-        groups = stage.layout.groups = sizes.groups_of(stage.rank, count) | stage.layout.groups
-        chunk = int(stage.prefix.rstrip(".") or 0)
-        if sizes.pp > 1:
-            stage.layout.stages.setdefault(stage.prefix, chunk * sizes.pp + groups["pp"].index(stage.rank))
 
 
 def _describe_lone_modules(sides: tuple[SideModules, SideModules], modules: list[ModulePair]) -> list[str]:

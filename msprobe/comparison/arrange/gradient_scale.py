@@ -1,7 +1,7 @@
 """The factor between the two sides' gradients before these are reduced, and the ways in which a loss adds up."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from statistics import median
 from typing import NamedTuple
@@ -22,7 +22,7 @@ def expected_factor(target: SideRun, bench: SideRun) -> float:
 
 
 def find_gradient_scale(
-    target: SideRun, bench: SideRun, gain: float, error: float, reduced: list[float]
+    target: SideRun, bench: SideRun, gain: float, error: float, reduced: Iterable[float]
 ) -> GradientScale:
     """Settle the factor, given the first gradient's `gain` under the expected one and the `error` that is left then.
 
@@ -35,8 +35,8 @@ def find_gradient_scale(
     simple = Fraction(expected / gain).limit_denominator(1024) if gain > expected else None
     exact = float(simple) if simple else round(expected / gain) or expected / gain
     factor = exact if abs(exact * gain / expected - 1) <= max(error / 4, 1e-6) else expected / gain
-    if reduced:
-        is_made_up = abs(median(reduced) - 1) < min(abs(gain - 1), abs(1 / gain - 1)) / _CLEARLY_CLOSER
+    if gains := list(reduced):
+        is_made_up = abs(median(gains) - 1) < min(abs(gain - 1), abs(1 / gain - 1)) / _CLEARLY_CLOSER
         return GradientScale(factor if is_made_up else expected)
     counts = [len({within.batch for within in side.passes}) for side in (target, bench)]
     for usual in (1.0, counts[1] / counts[0]):

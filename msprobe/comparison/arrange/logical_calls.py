@@ -95,9 +95,10 @@ class LogicalCalls:
         made.rows.sort(key=lambda row: list(Role).index(row.target.role))
         made.target.values = [row.target for row in made.rows]
         made.bench.values = [row.bench for row in made.rows if row.bench]
-        given = Role.INPUT
-        has_input = any(part.is_float for part in target[0][0].tensors(given)) and record in _PHASES
-        made.target.lacks_inputs = has_input and not any(row.target.role is given for row in made.rows)
+        given = made if record in _PHASES else self._made.get((Record.BACKWARD, module, 0))
+        is_given_floats = record is Record.GRADIENTS or any(part.is_float for part in target[0][0].tensors(Role.INPUT))
+        has_inputs = given is not None and any(row.target.role is Role.INPUT for row in given.rows)
+        made.target.lacks_inputs = is_given_floats and not has_inputs
         if made.rows or record is Record.FORWARD:
             self._made[record, module, occurrence] = made
             self.pairs.append(made)

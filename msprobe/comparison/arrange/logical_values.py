@@ -1,5 +1,6 @@
 """Putting the two sides' logical values together, one pair at a time, in the order of the calls."""
 
+import math
 from collections.abc import Hashable
 from itertools import product
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from msprobe.comparison.arrange.layout_faults import LayoutFaults, Observed
 from msprobe.comparison.arrange.rank_runs import Record, SideRun
 from msprobe.comparison.arrange.shards.activations import ROUTED
 from msprobe.comparison.arrange.shards.choice import CONFIRMED, LayoutChooser, Splits, most_likely
-from msprobe.comparison.arrange.shards.fit import Fit, gain_of, relative_error
+from msprobe.comparison.arrange.shards.fit import Assembled, Fit, gain_of, relative_error
 from msprobe.comparison.arrange.shards.fused_order import PLAIN, Orders
 from msprobe.comparison.arrange.shards.layout import Cut, Layout, Sections, Split
 from msprobe.comparison.arrange.shards.logical_tensors import Logical, estimate_from_sums, logical_tensors
@@ -45,7 +46,9 @@ class LogicalValues:
         self._joined: dict[Hashable, _Joined] = {}
         self._weights: dict[tuple[str, str], Splits] = {}  # by the target's module and the parameter's name
         self._orders: dict[str, Orders] = {}  # of the features of a fused projection, and of modules that it feeds
-        self._reduced: dict[tuple[str, str], tuple[float, float]] = {}  # each reduced gradient's gain and error
+        self._reduced: dict[tuple[str, str], ValuePair] = {}
+        # The shapes of each side's tensors that serve all sequences. Their gradients are sums over a batch.
+        self._broadcast: set[tuple[int, tuple[int, ...]]] = set()
 
     def row(self, pair: ValuePair, target: Call, bench: Call) -> Row | None:
         """Return the row of a value of two logical calls, or None if its pieces cannot be put together."""
@@ -60,9 +63,8 @@ class LogicalValues:
         return Row(own, _value(bench, other.slot, other.role, joined.bench), deviation=joined.estimate)
 
     def note_reduced_gradient(self, pair: ValuePair) -> None:
-        """Look at a gradient as the optimizers get it, before the backward pass is put together."""
-        if fit := self._fit_gradient(pair):
-            self._reduced[pair.first.call.path, pair.first.part.slot] = gain_of(fit), fit.score
+        """Keep a gradient as the optimizers get it, which settles doubts about the backward pass."""
+        self._reduced[pair.first.call.path, pair.first.part.slot] = pair
 
     def _join(self, pair: ValuePair, call: Call) -> _Joined | None:
         fit = {
@@ -110,16 +112,26 @@ class LogicalValues:
         if call.record is Record.FORWARD:
             if self.shifted.follows(pair.first) or ((fit := fit_with(1.0)) and self.shifted.begins(pair.first, fit)):
                 return None
-            if fit and part.is_float and ROUTED not in (fit.target.layout.split.form, fit.bench.layout.split.form):
-                self._chooser.routed[0].note(fit.target)
-                self._chooser.routed[1].note(fit.bench)
+            for number, side in enumerate(fit[:2] if fit and part.is_float else ()):
+                self._note_activation(number, side)
             return fit
+        if any(
+            (number, own[0][0].part.shape) in self._broadcast for number, own in enumerate((pair.target, pair.bench))
+        ):
+            return None
         if self.scale is None and (first := fit_with(expected_factor(*self._sides))):
             gain, (target, bench) = gain_of(first), first.sums()
-            error = relative_error(target / gain, bench) if gain else 1.0
-            error = max(error, dtype_of(part.tensor).epsilon)
-            self.scale = find_gradient_scale(*self._sides, gain, error, [gain for gain, _ in self._reduced.values()])
+            error = max(relative_error(target / gain, bench) if gain else 1.0, dtype_of(part.tensor).epsilon)
+            reduced = (gain_of(fit) for fit in map(self._fit_gradient, self._reduced.values()) if fit)
+            self.scale = find_gradient_scale(*self._sides, gain, error, reduced)
         return fit_with(self._factor)
+
+    def _note_activation(self, side: int, activation: Assembled) -> None:
+        piece = activation.layout.pieces[0]
+        if len(piece.rows) > math.prod(piece.held.part.shape[axis] for axis in piece.lead):
+            self._broadcast.add((side, piece.held.part.shape))
+        elif activation.layout.split.form != ROUTED:
+            self._chooser.routed[side].note(activation)
 
     def _fit_gradient(self, pair: ValuePair) -> Fit | None:
         """Before its reduction a gradient has other forms too: tied weights and hooks move parts of it around."""
@@ -134,9 +146,10 @@ class LogicalValues:
             for (own, term), (other, other_term) in product(*map(_ways_to_sum, self._sides, both))
         )
         fit = most_likely(fits, _NOISE_MARGIN * self._chooser.noise)
-        _, reduced_error = self._reduced.get((call.path, part.slot), (1.0, 1.0))
-        is_other_form = fit and fit.score > max(_FAR_MORE * reduced_error, CONFIRMED / 4)
-        return None if is_other_form else fit
+        if fit and fit.score > CONFIRMED / 4 and (later := self._reduced.get((call.path, part.slot))):
+            reduced = self._fit_gradient(later)
+            return None if reduced and _FAR_MORE * reduced.score < fit.score else fit
+        return fit
 
     def _fit_total(self, pair: ValuePair) -> Fit | None:
         """A batch's loss may be weighed later, so among several it counts only if it fits, or nothing else decides."""

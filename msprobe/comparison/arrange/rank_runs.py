@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msprobe.core.dtypes import Dtype
-from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.dump.model import Call, Dump, Role, Tensor, dtype_of
 from msprobe.dump.read.layout_file import RankLayout
+
+if TYPE_CHECKING:  # the workers that read dumps do without NumPy
+    from msprobe.core.statistics.numpy_kernel import Array
 
 ROOT = ""  # the path of the model itself
 
@@ -93,7 +95,7 @@ class Pass:
     forward: list[ModuleCall] = field(default_factory=list)  # in the order in which they ended
     backward: list[ModuleCall] = field(default_factory=list)
     loss: Call | None = None  # the last loss function that it called
-    tokens: Array | None = None  # the logical token at each (row, column) of its batch, or -1
+    tokens: "Array | None" = None  # the logical token at each (row, column) of its batch, or -1
     has_token_axis: bool = True  # False for a batch of pictures, which has one column
     batch: int = 0  # equal for the passes in which several ranks work on one batch
 

@@ -7,6 +7,7 @@ from msprobe.diagnosis.case import Judgement, Outcome
 from msprobe.diagnosis.checks.one_sided import fail_together
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.tolerances import COLLAPSE
+from msprobe.dump.model import Phase
 
 
 def judge_proven_faults(sides: Sides) -> None:
@@ -28,6 +29,8 @@ def with_layout_fault(row: Row, judgement: Judgement) -> Judgement:
         return judgement
     if judgement.culprit and judgement.culprit.operator.startswith("Module.root."):
         judgement = judgement._replace(culprit=None)  # the call that reads the tensor says more than the whole model
+    elif judgement.culprit and judgement.culprit.phase is Phase.FORWARD:
+        judgement = judgement._replace(kind=judgement.kind or Kind.CALLS)  # a module's own code, between two modules
     if (fault := assembly.fault) is None:
         return judgement
     kind = judgement.kind if judgement.kind is Kind.UPDATE else fault.kind

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msprobe.comparison.arrange.assembly import assembly_of
 from msprobe.comparison.results import CallPair, Kind, Row, Verdict
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.diagnosis.case import Case, Link
@@ -227,7 +228,8 @@ class Origins:
         around = self._sides.by_name.get(call.parent)
         given = (row.target.content for row in (around.rows if around else ()) if row.target.role is Role.INPUT)
         is_given = any(type(other) is Tensor and other[2:4] == tensor[2:4] for other in given)
-        return around.target if around and not is_given and self.recent.traces else None
+        has_computed = self.recent.traces or (assembly_of(case.row.target) and self.traces)
+        return around.target if around and not is_given and has_computed else None
 
     def _operand(self, row: Row) -> Operand | None:
         trace = self.traces.get(id(row))

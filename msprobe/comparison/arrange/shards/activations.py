@@ -53,12 +53,26 @@ class ActivationLayouts:
     ) -> None:
         self._token_count, self._shared, self._routed_tokens = token_count, shared, routed_tokens
         self._rows: dict[Hashable, Array] = {}
+        self._splits: dict[Hashable, list[Split]] = {}
 
     def splits(self, sections: Sections, is_routed: bool) -> list[Split]:
-        """Return the splits that the shapes allow.
+        """Return the splits that the shapes allow."""
+        first, placement = sections[0], sections[0][0].part.placement
+        if is_routed:
+            return self._find_splits(sections, is_routed)
+        contents: dict[int, int] = {}
+        tensors = (
+            (held.call.within, held.part.shape, contents.setdefault(held.part.content, len(contents))) for held in first
+        )
+        if (key := (*tensors, placement, first[0].part.is_float)) not in self._splits:
+            found = self._find_splits(sections, is_routed)
+            if not (found and found[0].form in _FORMS):  # the others depend on the call
+                return found
+            self._splits[key] = found
+        return self._splits[key]
 
-        Those that cover fewer tokens count only where no other fits, so that no choice can leave a fault out.
-        """
+    def _find_splits(self, sections: Sections, is_routed: bool) -> list[Split]:
+        """Forms that cover fewer tokens count only where no other fits, so that no choice can leave a fault out."""
         placement = sections[0][0].part.placement
         if placement and placement.start is None:  # such as a sum whose terms are masked first
             return []

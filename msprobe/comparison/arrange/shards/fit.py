@@ -96,8 +96,9 @@ class Fitter:
             self._sums[key] = sums_of_rows(part, piece.lead, piece.flat)
         if (found := self._sums[key]) is None:
             return None
-        factors = piece.factor * np.array([1, -1 if piece.column % 2 else 1, 1])
-        return found._replace(rows=np.tile(found.rows, (len(piece.rows) // len(found.rows), 1)) * factors)
+        rows = found.rows * (piece.factor, -piece.factor if piece.column % 2 else piece.factor, piece.factor)
+        copies = len(piece.rows) // len(rows)
+        return PieceSums(rows if copies == 1 else np.tile(rows, (copies, 1)), found.is_coarse)
 
     def _assemble_once(self, layout: Layout) -> Assembled | None:
         if layout not in self._assembled:
@@ -121,7 +122,8 @@ class Fitter:
                 sums, is_coarse = found.rows, is_coarse or found.is_coarse
                 sums[:, NORM] **= 2
                 new, repeated = _new_and_repeated(piece.rows, is_taken)
-                cell[piece.rows[new]], is_taken[piece.rows[new]] = sums[new], True
+                rows = piece.rows[new]
+                cell[rows], is_taken[rows] = sums if len(new) == len(sums) else sums[new], True
                 used += [(piece, new)] if len(new) else []
                 if len(repeated) and (gap := sums[repeated] - cell[piece.rows[repeated]]).any():
                     replicas.append(Replica(piece, repeated, gap))
@@ -176,6 +178,8 @@ def gain_of(fit: Fit) -> float:
 
 def _new_and_repeated(rows: Array, is_taken: Array) -> tuple[Array, Array]:
     """Return the places in `rows` that give a logical row for the first time, and those that give one again."""
+    if rows[0] >= 0 and (rows[1:] > rows[:-1]).all() and not is_taken[rows].any():  # the usual case
+        return np.arange(len(rows)), rows[:0]
     places = np.flatnonzero(rows >= 0)
     first = np.full(len(is_taken), -1)
     first[rows[places[::-1]]] = places[::-1]
