@@ -26,6 +26,7 @@ class CrossRankErrors:
         self._shared_causes: dict[str, Cause] = {}
         self._shares: dict[Hashable, Shares] = {}
         self._has_heard_all = False
+        self._late_fault: Trace | None = None
         self.finished = Recent()  # the last tensors and the worst fault of the ranks that were judged for good
         self._sent: dict[tuple[object, ...], tuple[Deviation, Trace]] = {}
         self._collectives: dict[tuple[object, ...], Trace] = {}
@@ -58,6 +59,18 @@ class CrossRankErrors:
         elif own and own.worst and not (known.worst and self._has_firm_cause(known.worst)):
             known.worst = own.worst
         return known if known.count else None
+
+    def offer_late_fault(self, trace: Trace) -> None:
+        """Note a faulty result from after the backward pass began. It may be what its rank sends into a reduction."""
+        known = self._late_fault
+        if not (known and self._has_firm_cause(known) and known.error >= trace.error):
+            self._late_fault = trace
+
+    @property
+    def late_fault(self) -> Trace | None:
+        """The worst such result, once it is known which causes stand."""
+        known = self._late_fault
+        return known if known and self._has_heard_all and self._has_firm_cause(known) else None
 
     def share_cause(self, cause: Cause) -> None:
         """Let a finding stand for all ranks on which its rule fires, as they all get one wrong sum."""

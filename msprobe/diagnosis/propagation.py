@@ -18,7 +18,7 @@ from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
 from msprobe.diagnosis.noise.operands import evidence_of, find_mismatch, operand_of
 from msprobe.diagnosis.reductions.judge import RULE as WRONG_REDUCTION
-from msprobe.diagnosis.reductions.judge import OptimizerGradients, Ruling
+from msprobe.diagnosis.reductions.judge import OptimizerGradients, Ruling, blame_before_clipping
 from msprobe.diagnosis.suspects import CauseTracker
 from msprobe.diagnosis.tolerances import CLEAR, MARGIN
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
@@ -175,18 +175,20 @@ class _TableWalk:
                 one_sided.judge_unmatched_call(calls[index])
         self._position = position
 
-    def _judge_as_gradient(self, case: Case, judgement: Judgement) -> Judgement:
+    def _judge_as_gradient(self, case: Case, judgement: Judgement) -> tuple[str, Judgement] | None:
         """Judge an input that no recorded call gave by the optimizer's record, if it is a reduced gradient."""
-        later = self._gradients.later_row(case.row, self._position)
-        if later is None or case.operand is None:
-            return judgement
+        if case.pair.target.phase is not Phase.FORWARD or not (
+            later := self._gradients.later_row(case.row, self._position)
+        ):
+            return None
         self._judge_optimizer_step()
-        trace = self._traces.get(id(later))
-        if trace and trace.operand and case.operand.error <= MARGIN * trace.operand.error:
+        trace = self._traces.get(id(later[1]))
+        if trace and (trace.error == UNBOUNDED or _is_about_as_wrong(case, trace)):
             case.parents, case.carried = [trace], trace.carried
-            return rules.EXPLAINED
-        reason = f"{judgement.reason}; the reduction gave this gradient, which is {later.target.name} before clipping"
-        return judgement._replace(reason=reason, kind=Kind.REDUCTION)
+            return "", rules.EXPLAINED
+        if judgement.outcome not in (Outcome.SUSPECT, Outcome.FAULT):
+            return None
+        return WRONG_REDUCTION, blame_before_clipping(case, judgement, later[0])
 
     def _judge_unmatched(self, pair: CallPair) -> None:
         if judgement := one_sided.judge_unmatched_call(pair):
@@ -308,7 +310,7 @@ class _TableWalk:
         else:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
             if case.link is Link.UNTRACED and origins.has_begun_backward and judgement is not rules.EXPLAINED:
-                judgement = self._judge_as_gradient(case, judgement) if call.phase is Phase.FORWARD else judgement
+                rule, judgement = self._judge_as_gradient(case, judgement) or (rule, judgement)
         may_be_mixed = self._peers is not None and not ruling and self._may_mix_ranks(case)
         if may_be_mixed and judgement.outcome in (Outcome.UNDECIDED, Outcome.SUSPECT, Outcome.FAULT):
             judgement = self._judge_by_other_ranks(case, judgement)
@@ -455,6 +457,12 @@ class _TableWalk:
         self._suspects.add(cause, carried, is_provisional=may_be_form)
         own = Carried(cause, max([parent.error for parent in parents if parent.error < UNBOUNDED], default=0.0))
         return trimmed(sorted([own, *carried], key=lambda each: each.cause.verdict is not Verdict.ERROR))
+
+
+def _is_about_as_wrong(case: Case, other: Trace) -> bool:
+    return bool(
+        case.operand and other.operand and not case.mismatch and case.operand.error <= MARGIN * other.operand.error
+    )
 
 
 def _is_meaningless(call: Call, row: Row) -> bool:

@@ -85,6 +85,14 @@ def test_clipping_spreads_a_wrong_sum_and_the_parameter_where_it_began_is_named(
     assert runs.compare(target, bench).blamed == ["Optimizer.2.Linear.parameters_grad.0"]
 
 
+def test_a_factor_that_clipping_takes_out_again_is_seen_where_clipping_reads_the_gradient(runs):
+    target, bench = (train(runs, 0.0, each, clip=0.01, level="mix") for each in (change(lambda g: 2 * g), None))
+
+    (finding,) = runs.compare(target, bench).summary.findings
+    assert finding.call == "Optimizer.0.Linear.parameters_grad.0"
+    assert "a sum over 2 ranks for a mean" in finding.message
+
+
 @pytest.mark.parametrize("level", ["L0", "L1"])
 def test_a_fault_in_backward_comes_first_and_all_clipped_gradients_inherit_it(runs, level):
     wrong = Kernel(lambda gradient: 2 * gradient, "tanh_backward")

@@ -17,7 +17,15 @@ from msprobe.diagnosis.noise.limits import Limit, describe_excess, limit_of_untr
 from msprobe.diagnosis.noise.operands import Mismatch, Operand, find_mismatch, operand_of
 from msprobe.diagnosis.reductions.explain import explain_reduction, misfit, split_gain, wire_dtype
 from msprobe.diagnosis.reductions.replicas import identity
-from msprobe.diagnosis.reductions.shares import OwnShares, Shares, absolute_error, parameter_name, sketches_of
+from msprobe.diagnosis.reductions.shares import (
+    OwnShares,
+    Shares,
+    absolute_error,
+    parameter_name,
+    shape_of,
+    sketch_of,
+    sketches_of,
+)
 from msprobe.diagnosis.reductions.sum_limits import limit_of_reduction, typical_factor
 from msprobe.diagnosis.tolerances import (
     AFTER_A_FAULT,
@@ -75,6 +83,8 @@ class OptimizerGradients:
         if pair.target.phase is Phase.FORWARD and self._origins.has_begun_backward and not pair.target.is_module:
             faults = filter(_has_fault, (self._late_fault, *results))
             self._late_fault = max(filter(None, faults), key=lambda trace: trace.error, default=None)
+            if self._peers and self._late_fault:
+                self._peers.offer_late_fault(self._late_fault)
 
     def records_after(self, position: int) -> range:
         """Return the positions of the next optimizer step's records, from this position on."""
@@ -83,17 +93,17 @@ class OptimizerGradients:
             end += 1
         return range(start, end)
 
-    def later_row(self, row: Row, position: int) -> Row | None:
-        """Return the optimizer's row of the gradient that this input is, before clipping or unscaling."""
-        if not (self._positions and row.bench and row.target.role is Role.INPUT and (own := sketches_of(row))):
+    def later_row(self, row: Row, position: int) -> tuple[CallPair, Row] | None:
+        """Return the optimizer's record and row of the gradient that this input is, before clipping or unscaling."""
+        if not (self._positions and row.target.role is Role.INPUT and (own := sketch_of(row.bench))):
             return None
         calls, records = self._sides.calls, self.records_after(position)
         if not records or any(calls[index].target.phase is not Phase.FORWARD for index in range(position, records[0])):
             return None  # the backward pass goes on
-        for other in (other for index in records for other in calls[index].rows):
-            is_alike = _shape_of(other) == _shape_of(row) and len(own[1]) > 2
-            if is_alike and (both := sketches_of(other)) and misfit(own[1], both[1]) < _SAME_DIRECTION:
-                return other
+        for pair, other in ((calls[index], other) for index in records for other in calls[index].rows):
+            is_alike = shape_of(other.bench) == shape_of(row.bench) and len(own) > 2
+            if is_alike and (later := sketch_of(other.bench)) and misfit(own, later) < _SAME_DIRECTION:
+                return pair, other
         return None
 
     def judge(self, positions: range) -> dict[int, Ruling]:
@@ -159,11 +169,10 @@ class OptimizerGradients:
             misfits = _misfits(each)
             if misfits and misfits[1] < WIDEST_WIRE_ERROR and limits:  # both sides may round on the wire
                 limits.append(limits[0]._replace(rounding=min(misfits) * operand.scale))
-            each.lacks_shares = (
-                not known
-                or not all(shares.are_whole for shares, _ in known)
-                or (misfits[1] > OTHER_SHARES if misfits else self._lacks_ranks())
-            )
+            if misfits:
+                each.lacks_shares = misfits[1] > OTHER_SHARES
+            else:
+                each.lacks_shares = not (known and all(shares.are_whole for shares, _ in known)) or self._lacks_ranks()
             if each.lacks_shares:
                 limits.append(self._limit_without_shares(operand, [shares for shares, _ in known], largest))
             each.limit = Limit(*map(max, zip(*limits, strict=True)))._replace(spike=math.inf)
@@ -217,7 +226,8 @@ class OptimizerGradients:
         # Through clipping, a fault anywhere scales all gradients. Any other error needs a way to this one.
         faults = self._faults_so_far() if is_scaled or gradient.lacks_shares else []
         needed = min(operand.error, 1.0) / (AFTER_A_FAULT * MARGIN * CLEAR)
-        unseen = [self._late_fault, *faults, *(self._origins.recent.traces if gradient.lacks_shares else ())]
+        late = self._late_fault, self._peers.late_fault if self._peers else None
+        unseen = [*late, *faults, *(self._origins.recent.traces if gradient.lacks_shares else ())]
         if unseen := [trace for trace in unseen if trace and trace.carried and trace.error >= needed]:
             case.parents = [*parents, *filter(None, unseen)]
             return Ruling(case, _EXPLAINED)
@@ -254,10 +264,17 @@ class _Clipping:
         return [confirmed(self._worst)] if self._worst else []
 
 
+def blame_before_clipping(case: Case, judgement: Judgement, record: CallPair) -> Judgement:
+    """Lay an input's error on the reduction that gave it, where clipping has then scaled most of the error away."""
+    explanation = case.operand and explain_reduction(case.row, case.operand, None, (FLOAT64, FLOAT64))
+    reason = f"the reduction gives another gradient, which clipping hides: {explanation or judgement.reason}"
+    return Judgement(Outcome.FAULT, reason, Kind.REDUCTION, culprit=record.target)
+
+
 def _misfits(gradient: _Gradient) -> tuple[float, float] | None:
     """Return how far the target's and the bench's gradient each lie from a multiple of the sum of its shares."""
     own, both = gradient.shares[0], sketches_of(gradient.row)
-    sums = [each for each in gradient.shares if each and each.target and each.shape == _shape_of(gradient.row)]
+    sums = [each for each in gradient.shares if each and each.target and each.shape == shape_of(gradient.row.target)]
     if not (own and both and sums):
         return None
     found = [(misfit(both[0], each.target or ()), misfit(both[1], each.bench or ())) for each in sums]
@@ -277,7 +294,3 @@ def _describe_fault(first: _Gradient, size: str, explanation: str | None, faults
 
 def _has_fault(trace: Trace | None) -> bool:
     return bool(trace and trace.carried and trace.carried[0].cause.verdict is Verdict.ERROR)
-
-
-def _shape_of(row: Row) -> tuple[int, ...] | None:
-    return row.target.content.shape if type(row.target.content) is Tensor else None

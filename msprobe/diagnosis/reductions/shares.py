@@ -100,18 +100,26 @@ def parameter_name(call: Call, gradient: Value) -> str:
     return f"{path.removesuffix('root') if path.rpartition('.')[2] == 'root' else path + '.'}{gradient.slot}"
 
 
-def sketches_of(row: Row) -> tuple[Vector, Vector] | None:
-    """Return the target's and the bench's sketch, if both cover all elements of one shape."""
-    target, bench = row.target.content, row.bench and row.bench.content
-    if type(target) is not Tensor or type(bench) is not Tensor or target.shape != bench.shape:
-        return None
-    if not (target.sketch and bench.sketch) or any(target.sketch[1:5]) or any(bench.sketch[1:5]):
+def sketch_of(value: Value | None) -> Vector | None:
+    """Return a tensor's sketch, if that covers all its elements."""
+    tensor = value and value.content
+    if type(tensor) is not Tensor or not tensor.sketch or any(tensor.sketch[1:5]):
         return None
     try:
-        both = tuple(sketch.decode(side.text, math.prod(bench.shape)) for side in (target.sketch, bench.sketch))
+        sums = sketch.decode(tensor.sketch.text, math.prod(tensor.shape))
     except ValueError:
         return None
-    return (both[0], both[1]) if both[0] and math.hypot(*both[0], *both[1]) < _LARGEST else None
+    return sums if sums and math.hypot(*sums) < _LARGEST else None
+
+
+def sketches_of(row: Row) -> tuple[Vector, Vector] | None:
+    """Return the target's and the bench's sketch, if both cover all elements of one shape."""
+    target, bench = sketch_of(row.target), sketch_of(row.bench)
+    return (target, bench) if target and bench and shape_of(row.target) == shape_of(row.bench) else None
+
+
+def shape_of(value: Value | None) -> tuple[int, ...] | None:
+    return value.content.shape if value and type(value.content) is Tensor else None
 
 
 def added(first: Vector, second: Vector) -> Vector:

@@ -2,14 +2,16 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
-from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, _global_optimizer_pre_hooks
 
 from msprobe.capture.selection import CallId
 from msprobe.capture.step import Step
@@ -34,6 +36,10 @@ class _Progress:
 
 
 _PROGRESS = WeakKeyDictionary[Step, _Progress]()
+_HOOKS: Any = _global_optimizer_pre_hooks
+# A compiled optimizer guards on the hooks and their keys. With new ones, each step would be compiled anew.
+_HOOK_KEY = -1
+_listeners: dict["OptimizerGradients", None] = {}
 
 
 class OptimizerGradients:
@@ -47,7 +53,6 @@ class OptimizerGradients:
         self._roots: list[nn.Module] = []
         self._operators: dict[int, str] = {}  # by the id of the module
         self._progress = _PROGRESS.setdefault(observer.step, _Progress())
-        self._handle: Any = None
 
     def attach(self, roots: list[nn.Module]) -> None:
         step = self._step
@@ -58,9 +63,11 @@ class OptimizerGradients:
             self._progress.numbers.update(self._progress.provisional)
             self._progress.provisional = []
             step.keep_provisional()
-        if roots and self._handle is None:
-            self._handle = register_optimizer_step_pre_hook(_disable_dynamo(lambda *args: self._before_step(args[0])))
-            _global_optimizer_pre_hooks.move_to_end(self._handle.id, last=False)  # type: ignore[attr-defined]
+        if roots:
+            _listeners[self] = None
+            if _HOOK_KEY not in _HOOKS:
+                _HOOKS[_HOOK_KEY] = _hook()
+                _HOOKS.move_to_end(_HOOK_KEY, last=False)  # `msprobe record` pauses in a hook of its own
 
     def include(self, module: nn.Module, path: str, class_name: str | None = None) -> None:
         """Name the records of a module, as its `Module` records are named."""
@@ -75,11 +82,11 @@ class OptimizerGradients:
 
     def end_step(self) -> None:
         """Remove the hook. It outlasts stop(), to tell an update from a pause between micro-batches."""
-        if self._handle is not None:
-            self._handle.remove()
-            self._handle = None
+        _listeners.pop(self, None)
+        if not _listeners:
+            _HOOKS.pop(_HOOK_KEY, None)
 
-    def _before_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         if is_in_backward():  # one optimizer for each parameter
             return
         if not self._step.is_on:
@@ -142,6 +149,15 @@ class OptimizerGradients:
             step.add_provisional(record)
         else:
             step.close(call, Phase.PARAMETER_GRADIENTS, record)
+
+
+@cache
+def _hook() -> Callable[..., None]:
+    def tell_listeners(optimizer: Optimizer, *_: Any) -> None:
+        for listener in list(_listeners):
+            listener.before_step(optimizer)
+
+    return _disable_dynamo(tell_listeners)
 
 
 def _as_given(gradients: list[HeldGradient], given: list[torch.Tensor]) -> tuple[list[HeldGradient], set[int]]:

@@ -145,3 +145,17 @@ def test_main_grad_is_recorded_unless_only_an_unknown_part_of_it_was_reduced(rec
 
     assert names_in(recording) == [f"{FIRST}.0"]
     assert holds(recording, f"{FIRST}.0.bias", torch.full((4,), 3.0))
+
+
+@since("2.4")
+@pytest.mark.slow
+@pytest.mark.host_only("it compiles for the CPU")
+def test_a_compiled_optimizer_is_not_compiled_anew_in_each_step(configure, model):
+    debugger, optimizer = configure(level="L0"), torch.optim.SGD(model.parameters(), 0.1)
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    for step in range(3):
+        with debugger.start(model):
+            backward(model)
+        with torch._dynamo.config.patch(error_on_recompile=step == 2):
+            update()
+        debugger.step()

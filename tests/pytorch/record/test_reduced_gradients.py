@@ -56,6 +56,7 @@ def run_data_parallel(rank):
     x = normal(rank)
     train("ddp", replicated(), x)
     train("missing", replicated(lambda g: g * (rank != 1)), x)
+    train("missing_mix", replicated(lambda g: g * (rank != 1)), x, "mix", clip=0.01)
     train("summed", replicated(lambda g: g * 3), x)
     train("narrow", replicated(torch.Tensor.bfloat16), x)
     train("narrow_noisy", replicated(torch.Tensor.bfloat16), x * (1 + 2e-7))
@@ -64,6 +65,8 @@ def run_data_parallel(rank):
         model = replicated()
         scale_gradient(model.module[1], factor if rank == 2 else 1.0)
         train(name, model, x, clip=0.01)
+        model.zero_grad()
+        train(f"{name}_mix", model, x, "mix", clip=0.01)
     for name, factor in (("cancelling", 1), ("cancelling_noisy", 1 + 2e-7 * (rank == 2))):
         train(name, replicated(), (normal(0) + 1e-4 * x) * factor, "mix", sign=(1, 1, -2)[rank], clip=1e-7)
     for name, drifted in (("drifted", 0), ("half", None), ("slight", 2)):
@@ -146,14 +149,24 @@ def test_a_wrong_reduction_is_one_finding_that_says_what_went_wrong(folder, run,
     assert words in finding.message
 
 
+def test_the_calls_that_clip_a_wrong_sum_are_not_blamed_for_it(folder):
+    (finding,) = findings(folder, "missing_mix", "clipped_mix")
+
+    assert finding.call.startswith("Optimizer.module.")
+    assert "the share of rank 1 is missing" in finding.message
+
+
 @pytest.mark.parametrize("run", ["cancelling", "narrow"])
 def test_rounding_is_no_fault_where_the_ranks_cancel_or_both_sides_have_a_narrow_wire(folder, run):
     assert not findings(folder, f"{run}_noisy", run)
 
 
+@pytest.mark.parametrize("level", ["", "_mix"])
 @pytest.mark.parametrize("run", ["backward", "nan"])
-def test_a_fault_in_one_rank_s_backward_is_the_only_finding(folder, run):
-    assert [(each.rank, "Optimizer" in each.call) for each in findings(folder, run, "clipped")] == [(2, False)]
+def test_a_fault_in_one_rank_s_backward_is_the_only_finding(folder, run, level):
+    found = findings(folder, run + level, "clipped" + level)
+
+    assert [(each.rank, "Optimizer" in each.call) for each in found] == [(2, False)]
 
 
 def test_overflow_check_names_the_rank_that_sent_the_nan(folder):
