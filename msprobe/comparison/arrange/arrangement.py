@@ -13,8 +13,7 @@ from msprobe.comparison.arrange.rank_runs import SideRun
 from msprobe.comparison.arrange.read_sides import read_sides
 from msprobe.comparison.arrange.shards.lazy_pieces import LogicalTensor
 from msprobe.comparison.arrange.stages import give_global_paths, link_stages, number_experts
-from msprobe.comparison.arrange.tokens.assign import SideBatches, assign_tokens
-from msprobe.comparison.arrange.tokens.matching import TokenMatch
+from msprobe.comparison.arrange.tokens.assign import Tokens, assign_tokens
 from msprobe.comparison.arrange.value_pairs import Quantity
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import CallPair, Kind, Row, Table
@@ -39,18 +38,17 @@ def arrange(
         link_stages(side)
         give_global_paths(side)
     number_experts(target, bench)
-    batches = SideBatches(target), SideBatches(bench)
-    match, are_ids_known = assign_tokens(*batches)
+    tokens = assign_tokens(target, bench)
     sides = SideModules(target), SideModules(bench)
     modules = pair_modules(*sides, request.matching, usage)
     table.summary.unmatched += _describe_lone_modules(sides, modules)
 
     is_training = target.has_backward and bench.has_backward
-    values = LogicalValues(target, bench, match)
+    values = LogicalValues(target, bench, tokens)
     calls = LogicalCalls(sides, modules, values)
     calls.build()
     table.calls = calls.pairs
-    has_other_data = _judge_tokens(table, match, is_training, sum(len(each.sequences) for each in batches[:1]))
+    has_other_data = _judge_tokens(table, tokens, is_training)
     if not has_other_data:
         _require_understood(calls.left_out)
     _describe_left_out(table, calls.left_out)
@@ -60,13 +58,15 @@ def arrange(
             f"the sides' positions differ by a constant for each sequence, so the results of "
             f"{first_few(modules_with_shift, 2)} were compared only through the attention that uses them"
         )
-    if not are_ids_known:
+    if not tokens.are_known:
         table.summary.notes.append("the dumps do not have the token ids, so both sides are taken to have the same")
-    table.summary.layouts = [describe_side(*each, len(match.ids)) for each in zip(batches, values.cuts, strict=True)]
+    table.summary.layouts = [
+        describe_side(*each, len(tokens.ids)) for each in zip((target, bench), values.cuts, strict=True)
+    ]
     dumps = _logical_dump(target, [pair.target for pair in calls.pairs]), _logical_dump(bench, calls.bench_calls)
     table.mode = Mode.TENSOR if all(dump.mode is Mode.TENSOR for dump in dumps) else Mode.STATISTICS
     if not is_training:
-        table.token_effects[:0] = _describe_log_probabilities(table, match, pool)
+        table.token_effects[:0] = _describe_log_probabilities(table, tokens, pool)
     return dumps
 
 
@@ -83,12 +83,16 @@ def _describe_lone_modules(sides: tuple[SideModules, SideModules], modules: list
     return sentences
 
 
-def _judge_tokens(table: Table, match: TokenMatch, is_training: bool, sequences: int) -> bool:
+def _judge_tokens(table: Table, tokens: Tokens, is_training: bool) -> bool:
     """Note the tokens that only one side has. Return whether these make the runs differ."""
-    table.token_effects = [describe_fork(fork, sequences) for fork in match.forks[:1]]
-    table.summary.unmatched += [describe_fork(fork, sequences) for fork in match.forks]
-    leftovers = list(describe_leftovers(match))
-    if not leftovers or (len(leftovers) == 1 and not is_training and len(match.ids)):
+    table.token_effects = [describe_fork(fork, tokens) for fork in tokens.forks[:1]]
+    table.summary.unmatched += [describe_fork(fork, tokens) for fork in tokens.forks]
+    leftovers = list(describe_leftovers(tokens))
+    if not leftovers or (len(leftovers) == 1 and not is_training and len(tokens.ids)):
+        if tokens.have_parted and not tokens.forks:
+            table.summary.unmatched.append(
+                "each side has generated tokens that the other has not, which were not compared"
+            )
         table.summary.notes += [f"{text}, which were not compared" for text in leftovers]
         return False
     # Whatever sums over the batch differs now, and would only be a second finding with the same cause.
@@ -121,13 +125,13 @@ def _require_understood(left_out: LeftOut) -> None:
     if not compared or len(left_out.results) > max(_MOST_LEFT_OUT * compared, 2):
         example = f", such as {left_out.results[0]}" if left_out.results else ""
         cause = f"{lead}: the two sides' tokens could not be lined up in the modules' results{example}"
-        raise UserError(cause, remedy='record both with this msprobe, and the task "tensor"')
+        raise UserError(cause, remedy="record both with msprobe's own recorder, or give both the same batches")
 
 
 def _describe_left_out(table: Table, left_out: LeftOut) -> None:
     summary = table.summary
-    if left_out.results:
-        summary.unmatched.append(f"the pieces of {first_few(left_out.results, 3)} could not be put together")
+    if left_out.unchecked:
+        summary.unmatched.append(f"the pieces of {first_few(left_out.unchecked, 3)} could not be put together")
     if left_out.lone_parameters:
         summary.unmatched.append(f"only one side has {first_few(left_out.lone_parameters, 3)}")
     summary.notes.append(
@@ -160,7 +164,7 @@ def _describe_backward(table: Table, target: SideRun, bench: SideRun, values: Lo
         table.summary.unmatched.append("only the target has a backward pass")
 
 
-def _describe_log_probabilities(table: Table, match: TokenMatch, pool: Pool) -> list[str]:
+def _describe_log_probabilities(table: Table, tokens: Tokens, pool: Pool) -> list[str]:
     """Measure them from the last result that is wide enough to hold a score for each token id."""
     rows = (row for pair in reversed(table.calls) for row in pair.rows if row.target.role is Role.OUTPUT)
     openers = ([getattr(value, "opener", None) for value in (row.target, row.bench)] for row in rows)
@@ -168,14 +172,14 @@ def _describe_log_probabilities(table: Table, match: TokenMatch, pool: Pool) -> 
         (both for both in openers if all(isinstance(each, LogicalTensor) and len(each.shape) == 2 for each in both)),
         None,
     )
-    if table.mode is not Mode.TENSOR or logits is None or logits[0].shape[1] <= match.ids.max(initial=0):  # type: ignore[union-attr]
+    if table.mode is not Mode.TENSOR or logits is None or logits[0].shape[1] <= tokens.ids.max(initial=0):  # type: ignore[union-attr]
         return []
-    task = Task((*logits, match.next_ids[logits[0].rows]), 80 * logits[0].shape[0] * logits[0].shape[1])  # type: ignore[union-attr]
+    task = Task((*logits, tokens.next_ids[logits[0].rows]), 80 * logits[0].shape[0] * logits[0].shape[1])  # type: ignore[union-attr]
     ((_, gap),) = pool.run("msprobe.comparison.arrange.log_probabilities:measure_gap", [task])
     if gap is None or isinstance(gap, Failure):
         return []  # the row of the logits reports a file that cannot be read
-    tokens = counted(gap.tokens, "token")
-    return [f"the log-probabilities of {tokens} differ by {gap.mean:.1e} on average, and by at most {gap.largest:.1e}"]
+    count = counted(gap.tokens, "token")
+    return [f"the log-probabilities of {count} differ by {gap.mean:.1e} on average, and by at most {gap.largest:.1e}"]
 
 
 def _logical_dump(side: SideRun, calls: list) -> Dump:  # type: ignore[type-arg]

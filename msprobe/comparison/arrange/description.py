@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msprobe.comparison.arrange.rank_runs import SideRun
 from msprobe.comparison.arrange.shards.layout import Cut
-from msprobe.comparison.arrange.tokens.assign import SideBatches
-from msprobe.comparison.arrange.tokens.matching import Fork, TokenMatch
+from msprobe.comparison.arrange.tokens.assign import Tokens
+from msprobe.comparison.arrange.tokens.matching import Fork
 from msprobe.core.text import as_ranges, counted
 
 _CUTS = {
@@ -18,11 +18,10 @@ _CUTS = {
 }
 
 
-def describe_side(batches: SideBatches, cuts: set[Cut], token_count: int) -> str:
+def describe_side(side: SideRun, cuts: set[Cut], token_count: int) -> str:
     """Return a sentence such as `target: ranks 0-3; 2 pipeline stages; 34 tokens in 2 batches; partial sums`."""
-    side = batches.side
     ranks = sorted({stage.rank for stage in side.stages})
-    noun = "token" if all(within.has_token_axis for within in side.passes) else "sample"
+    noun = "token" if any(grid.has_token_axis for within in side.passes for grid in within.grids.values()) else "sample"
     passes = max(len(stage.passes) for stage in side.stages)
     facts = [
         as_ranges("rank", ranks) if len(ranks) > 1 else "one process",
@@ -33,19 +32,18 @@ def describe_side(batches: SideBatches, cuts: set[Cut], token_count: int) -> str
     return f"{side.name}: {'; '.join(facts)}"
 
 
-def describe_fork(fork: Fork, sequences: int) -> str:
-    where = f" of sequence {fork.sequence}" if sequences > 1 else ""
+def describe_fork(fork: Fork, tokens: Tokens) -> str:
+    where = f" of sequence {fork.sequence}" if tokens.sequences.any() or fork.sequence else ""
     return (
-        f"generated token {fork.generated:,}{where} is the first that differs: {fork.target_id} against "
-        f"{fork.bench_id}; the tokens before it were compared"
+        f"generated token {fork.generated:,}{where} is the first that differs: {fork.ids[0]} against {fork.ids[1]}; "
+        "the tokens before it were compared"
     )
 
 
-def describe_leftovers(match: TokenMatch) -> Iterator[str]:
-    for name, leftover in zip(("target", "bench"), match.leftovers, strict=True):
-        if leftover.tokens:
-            tokens, sequences = counted(leftover.tokens, "token"), counted(leftover.sequences, "sequence")
-            yield f"only the {name} has {tokens} of {sequences}"
+def describe_leftovers(tokens: Tokens) -> Iterator[str]:
+    for name, leftover in zip(("target", "bench"), tokens.leftovers, strict=True):
+        if leftover:
+            yield f"only the {name} has {counted(leftover[0], 'token')} of {counted(leftover[1], 'sequence')}"
 
 
 def _describe_parallelism(side: SideRun, rank_count: int) -> Iterator[str]:

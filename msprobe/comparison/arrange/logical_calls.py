@@ -19,6 +19,7 @@ class LeftOut:
 
     weights: list[str] = field(default_factory=list)  # each with its two shapes
     results: list[str] = field(default_factory=list)  # of the model, and of the modules that have none inside
+    unchecked: list[str] = field(default_factory=list)  # whose errors no other value would show
     others: int = 0
     lone_parameters: list[str] = field(default_factory=list)
     compared: Counter[Quantity] = field(default_factory=Counter)
@@ -49,18 +50,21 @@ class LogicalCalls:
                 for pair in pair_parameters(*calls)[0]:
                     self._values.note_reduced_gradient(pair)
         backward = self._keys(Record.BACKWARD)
-        last = {module: place for place, (module, _) in enumerate(backward)}
+        final = {module: place for place, (module, _) in enumerate(backward)}
         for place, (module, occurrence) in enumerate(backward):
             self._add(Record.BACKWARD, module, occurrence)
-            if last[module] == place:
+            if final[module] == place:
                 self._add(Record.GRADIENTS, module, 0)
-        for module in dict.fromkeys(module for module in self._modules.values() if module not in last):
+        for module in dict.fromkeys(module for module in self._modules.values() if module not in final):
             self._add(Record.GRADIENTS, module, 0)
         for key in reduced:
             self._add(Record.REDUCED, *key)
         self._set_parents()
-        for each in self._not_joined:
-            self._note_left_out(*each)
+        forwards = [made.target for made in self.pairs if made.target.phase is Phase.FORWARD]
+        with_results = [place for place, call in enumerate(forwards) if any(v.role is Role.OUTPUT for v in call.values)]
+        last = {call.name for call in forwards[max(with_results, default=-1) + 1 :]}
+        for pair, call, module in self._not_joined:
+            self._note_left_out(pair, call, module, is_last=call.name in last or module.target[0] == ROOT)
 
     def _keys(self, record: Record) -> list[tuple[ModulePair, int]]:
         """Return the target's calls that have a partner. Fused parts end with the last of them."""
@@ -128,23 +132,20 @@ class LogicalCalls:
         target, bench = (Value(f"{call.name}.{part.slot}", part.slot, part.role, part.tensor) for call, part in sides)
         return Row(target, bench)
 
-    def _note_left_out(self, pair: ValuePair, call: Call, module: ModulePair) -> None:
+    def _note_left_out(self, pair: ValuePair, call: Call, module: ModulePair, is_last: bool) -> None:
         own, part = pair.first
+        name, firsts = f"{call.name}.{part.slot}", [sections[0][0].part for sections in (pair.target, pair.bench)]
+        if all(each.content in self._compared for each in firsts):
+            return
         is_leaf = module.target[0] not in self._sides[0].containers
         is_result = part.role is Role.OUTPUT and own.record is Record.FORWARD and (is_leaf or own.path == ROOT)
-        is_expert = "experts." in own.path  # the two sides may have sent it no token in common
-        firsts = [sections[0][0].part for sections in (pair.target, pair.bench)]
-        is_seen_elsewhere = all(each.content in self._compared for each in firsts) or any(
-            each.placement and each.placement.start is None
-            for each in firsts  # the next module gets it reduced
-        )
-        is_weight = part.slot.startswith("parameters.") or own.record is Record.REDUCED
-        if is_weight or (
-            is_result and not (is_expert or is_seen_elsewhere or own.path in self._values.shifted.modules)
-        ):
-            self.left_out.results.append(f"{call.name}.{part.slot}")
+        # An error in any other result shows in the modules after it.
+        if (is_result and is_last) or part.slot.startswith("parameters.") or own.record is Record.REDUCED:
+            self.left_out.unchecked.append(name)
         else:
             self.left_out.others += 1
+        if is_result and "experts." not in own.path:  # the sides may have sent an expert no token in common
+            self.left_out.results.append(name)
 
     def _set_parents(self) -> None:
         """Give each call the nearest logical call around it. The model itself is around all others."""

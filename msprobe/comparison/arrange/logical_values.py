@@ -17,7 +17,7 @@ from msprobe.comparison.arrange.shards.layout import Cut, Layout, Sections, Spli
 from msprobe.comparison.arrange.shards.logical_tensors import Logical, estimate_from_sums, logical_tensors
 from msprobe.comparison.arrange.shards.parameters import Term, replicas, summed_over_batches, summed_over_ranks
 from msprobe.comparison.arrange.shards.replicas import with_worst_replicas
-from msprobe.comparison.arrange.tokens.matching import TokenMatch
+from msprobe.comparison.arrange.tokens.assign import Tokens
 from msprobe.comparison.arrange.tokens.shifted_positions import ShiftedPositions
 from msprobe.comparison.arrange.value_pairs import Quantity, ValuePair
 from msprobe.comparison.results import Row
@@ -37,10 +37,10 @@ class _Joined(NamedTuple):
 
 
 class LogicalValues:
-    def __init__(self, target: SideRun, bench: SideRun, match: TokenMatch) -> None:
+    def __init__(self, target: SideRun, bench: SideRun, tokens: Tokens) -> None:
         self._sides = target, bench
-        self._chooser, self._faults = LayoutChooser(len(match.ids)), LayoutFaults(target)
-        self.shifted = ShiftedPositions(match)
+        self._chooser, self._faults = LayoutChooser(len(tokens.ids)), LayoutFaults(target)
+        self.shifted = ShiftedPositions(tokens.sequences)
         self.scale: GradientScale | None = None  # known from the first gradient on
         self.cuts: tuple[set[Cut], set[Cut]] = set(), set()
         self._joined: dict[Hashable, _Joined] = {}

@@ -25,6 +25,20 @@ class Record(Enum):
     REDUCED = "gradients as the optimizer gets them"
 
 
+class Stream(Enum):
+    """The sequences that a pass works on."""
+
+    MAIN = "main"
+    DECODER = "decoder"  # beside an encoder, whose sequences are then the main ones
+
+
+class Grid(NamedTuple):
+    """The batch of one stream."""
+
+    tokens: "Array"  # the logical token at each (row, column), or -1
+    has_token_axis: bool  # False for a batch of pictures, which has one column
+
+
 class Placement(NamedTuple):
     """Where a rank's tensor lies in the whole, as its recorder knew it."""
 
@@ -57,11 +71,22 @@ class Part:
         return not dtype_of(self.tensor).is_exact
 
     @property
+    def is_index(self) -> bool:
+        """Whether it may hold token ids or positions."""
+        return dtype_of(self.tensor).kind == "int" and len(self.shape) in (1, 2) and not self.is_mask
+
+    @property
     def is_mask(self) -> bool:
         """Whether it may be an attention mask, whose shape and constants follow from the layout."""
         tensor = self.tensor
         is_additive = self.is_float and tensor.max == 0 and (tensor.min or 0) <= MASK_CEILING
         return is_additive or dtype_of(tensor).kind == "bool" or (self.role is Role.INPUT and "mask" in self.name)
+
+
+def looks_up_ids(parts: list[Part]) -> bool:
+    """Say whether these are the tensors of an embedding: integers, and a table."""
+    has_table = any(part.role is Role.PARAMETER and len(part.shape) == 2 for part in parts)
+    return has_table and parts[0].role is Role.INPUT and parts[0].is_index
 
 
 @dataclass(slots=True, eq=False)
@@ -95,8 +120,7 @@ class Pass:
     forward: list[ModuleCall] = field(default_factory=list)  # in the order in which they ended
     backward: list[ModuleCall] = field(default_factory=list)
     loss: Call | None = None  # the last loss function that it called
-    tokens: "Array | None" = None  # the logical token at each (row, column) of its batch, or -1
-    has_token_axis: bool = True  # False for a batch of pictures, which has one column
+    grids: dict[Stream, Grid] = field(default_factory=dict)
     batch: int = 0  # equal for the passes in which several ranks work on one batch
 
     @property

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.comparison.alignment.recomputed_calls import link_marked_calls, link_unmarked_calls
-from msprobe.comparison.arrange.rank_runs import ROOT, ModuleCall, Part, Pass, Placement, RankRun, Record, Stage
+from msprobe.comparison.arrange.rank_runs import (
+    ROOT,
+    ModuleCall,
+    Part,
+    Pass,
+    Placement,
+    RankRun,
+    Record,
+    Stage,
+    looks_up_ids,
+)
 from msprobe.comparison.arrange.twins import without_wrappers
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.core.errors import UserError
@@ -80,6 +90,7 @@ class _Grouping:
         self._received: Dtype | None = None
         self._senders: dict[int, None] = {}
         self._latest: Pass | None = None
+        self._is_in_pass = False
 
     def run(self, roots: list[Call]) -> list[Stage]:
         recorded = list(zip(self._layout.passes, roots, strict=True))
@@ -87,13 +98,16 @@ class _Grouping:
         ended = {each.end - 1: (each.model, root) for each, root in recorded if each.end > each.first}
         for index, call in enumerate(self._dump.calls):
             if index in begun:
-                self._begin_pass(self._stage(begun[index]))
+                stage, self._is_in_pass = self._stage(begun[index]), True
+                if not stage.passes or stage.passes[-1].root:  # or else the calls that prepare its input have begun it
+                    self._begin_pass(stage)
             if call.is_module:
                 self._add(call)
             elif call.phase is Phase.FORWARD:
                 self._note_api_call(call)
             if index in ended:
                 self._add_root(*ended[index])
+                self._is_in_pass = False
         for call in self._dump.calls:
             if (own := self._by_name.get(call.name)) and not call.first_run:
                 own.parent, own.wire = self._by_name.get(call.parent or ""), self._wires.get(call.name)
@@ -131,13 +145,14 @@ class _Grouping:
             if first := self._by_name.get(call.first_run or ""):
                 self._forwards[call.operator, call.number] = first
             return
-        if not stage.passes or (not self._layout.passes and self._begins_again(stage.passes[-1], path)):
+        parts = self._parts(call)
+        if not stage.passes or self._begins_pass(stage.passes[-1], path, parts):
             self._begin_pass(stage)
         within = stage.passes[-1]
         if path == ROOT and (root := within.root):  # DDP's wrapper, and the model inside it
             self._by_name[call.name] = root
             return
-        own = ModuleCall(Record.FORWARD, path, class_name, self._parts(call), within, self._count(within, path))
+        own = ModuleCall(Record.FORWARD, path, class_name, parts, within, self._count(within, path))
         own.stack = call.stack
         within.forward.append(own)
         self._forwards[call.operator, call.number] = self._by_name[call.name] = own
@@ -147,10 +162,16 @@ class _Grouping:
         if not within.root:
             within.forward.append(ModuleCall(Record.FORWARD, ROOT, _path_and_class(root)[1], self._parts(root), within))
 
-    @staticmethod
-    def _begins_again(latest: Pass, path: str) -> bool:
-        """Say whether a new pass begins, in a dump that does not record its passes."""
-        return len(latest.forward) > 1 and latest.forward[0].path == path
+    def _begins_pass(self, latest: Pass, path: str, parts: list[Part]) -> bool:
+        """Say whether a call begins a pass, where no record says so.
+
+        Between two recorded passes, an embedding or an encoder prepares the next, and any other module ends the last.
+        """
+        if not self._layout.passes:
+            return len(latest.forward) > 1 and latest.forward[0].path == path
+        return (
+            not self._is_in_pass and latest.root is not None and (looks_up_ids(parts) or "encoder" in path.split("."))
+        )
 
     def _note_api_call(self, call: Call) -> None:
         family = family_of(call.operator)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from msprobe.comparison.arrange.rank_runs import ROOT, ModuleCall, Part, SideRun, Stage
-from msprobe.comparison.arrange.tokens.batches import token_ids_of
+from msprobe.comparison.arrange.tokens.batches import first_lookup
 from msprobe.comparison.arrange.twins import without_wrappers
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Role
@@ -18,7 +18,7 @@ _EXPERT = re.compile(r"(.*experts\.)([0-9]+)(\..*|$)")
 
 def link_stages(side: SideRun) -> None:
     """Set the `source` of each stage that is given another's results, and not a batch."""
-    later = [stage for stage in side.stages if token_ids_of(stage.passes[0]) is None]
+    later = [stage for stage in side.stages if first_lookup(stage.passes[0].forward) is None]
     by_place = {(stage.rank, _recorded_stage(stage)): stage for stage in side.stages}
     results = [(stage, result) for stage in side.stages if (result := _result_of(stage))]
     for stage in later if len(side.stages) > 1 else ():

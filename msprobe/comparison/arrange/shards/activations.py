@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
 
-from msprobe.comparison.arrange.rank_runs import ModuleCall, Pass
+from msprobe.comparison.arrange.rank_runs import ModuleCall, Stream
 from msprobe.comparison.arrange.shards.layout import (
     Cut,
     Held,
@@ -85,7 +85,9 @@ class ActivationLayouts:
 
     def splits_in(self, sections: Sections, forms: list[str]) -> list[Split]:
         """Return the splits in these forms, the likeliest first."""
-        splits = (split for form in forms for split in self._splits_in_form(sections[0], form))
+        streams = reversed(sections[0][0].call.within.grids or [Stream.MAIN])
+        wholes = (Split(form=form, stream=stream) for stream in streams for form in forms)
+        splits = (split for whole in wholes for split in self._splits_of(sections[0], whole))
         return sorted(splits, key=lambda split: split.cut is not Cut.NONE)
 
     def width(self, sections: Sections, split: Split, adds_sections: bool) -> int:
@@ -117,20 +119,23 @@ class ActivationLayouts:
         is_sum = split.cut is Cut.SUM or (adds_sections and len(sections) > 1)
         return Layout(pieces, (self._token_count,), row_shape, split, is_sum)
 
-    def _splits_in_form(self, section: list[Held], form: str) -> Iterator[Split]:
-        if form == ROUTED and not all(self._rows_of(held, Split(form=form), 0) is not None for held in section):
+    def _splits_of(self, section: list[Held], whole: Split) -> Iterator[Split]:
+        """Yield the splits with the form and the stream of `whole`."""
+        if whole.form == ROUTED and not all(self._fits(held, whole, 0) for held in section):
             return
-        batches = self._batches(section, form)
+        batches = self._batches(section, whole.form)
         first = [holders[0] for holders in batches]
-        ways = list(ways_to_share(math.gcd(*map(len, batches))))
-        if all(self._fits(held, Split(form=form), 0) for held in first):
-            yield Split(form=form)
-            yield from (Split(Cut.FEATURES, *way, form=form) for way in ways)
-            if any(held.part.content != holders[0].part.content for holders in batches for held in holders):
-                yield from (Split(Cut.SUM, *way, form=form) for way in ways if first[0].part.is_float)
-        elif form in _FORMS:
-            splits = (Split(cut, *way, form=form) for cut in _TOKEN_CUTS for way in ways)
-            yield from (split for split in splits if all(self._fits(held, split, 0) for held in first))
+        is_whole = all(self._fits(held, whole, 0) for held in first)
+        differ = any(held.part.content != holders[0].part.content for holders in batches for held in holders)
+        if is_whole:
+            yield whole
+            cuts = [Cut.FEATURES, Cut.SUM] if differ and first[0].part.is_float else [Cut.FEATURES]
+        else:
+            cuts = list(_TOKEN_CUTS) if whole.form in _FORMS else []
+        for cut, (count, stride) in product(cuts, ways_to_share(math.gcd(*map(len, batches)))):
+            split = whole._replace(cut=cut, count=count, stride=stride)
+            if is_whole or all(self._fits(held, split, 0) for held in first):
+                yield split
 
     def _batches(self, section: list[Held], form: str) -> list[list[Held]]:
         """Group the tensors by the tokens that their ranks work on."""
@@ -146,20 +151,23 @@ class ActivationLayouts:
         return [width_of(held.part, _LEADS[split.form]) for held in firsts]
 
     def _fits(self, held: Held, split: Split, share: int) -> bool:
-        shape, within, lead = held.part.shape, held.call.within, _LEADS[split.form]
-        if len(shape) <= lead[-1] or within.tokens is None:
+        shape, grid, lead = held.part.shape, held.call.within.grids.get(split.stream), _LEADS[split.form]
+        if len(shape) <= lead[-1] or grid is None:
             return False
-        sequences, tokens = map(int, within.tokens.shape)
+        sequences, tokens = map(int, grid.tokens.shape)
         if split.form == ROUTED:
             routed = self._routed_tokens(held.call)
             return routed is not None and len(routed) == shape[0]
         if split.form == PER_SEQUENCE:
             return shape[0] == sequences
-        if not within.has_token_axis:
+        if not grid.has_token_axis:
             return False
         if split.form == LAST_TOKENS:
             return len(shape) == 3 and shape[0] == sequences and shape[1] <= tokens
-        if split.form == "heads first" and (len(shape) != 4 or shape[3] == tokens):  # a bias on the attention scores
+        # A bias on the attention scores has an axis for the keys too, which follows the layout.
+        if split.form == "heads first" and (len(shape) != 4 or shape[3] == tokens):
+            return False
+        if split.form == "one for all sequences, flat" and len(shape) == 3 and shape[1] >= tokens > 1:
             return False
         if split.cut is Cut.SEQUENCES:
             sequences = len(_taken(sequences, split, share))
@@ -172,17 +180,16 @@ class ActivationLayouts:
             return None
         if split.form == ROUTED:
             return self._routed_tokens(held.call)
+        tokens = held.call.within.grids[split.stream].tokens
         if split.cut not in _TOKEN_CUTS:
             split, share = Split(form=split.form), 0
         kept = held.part.shape[1] if split.form == LAST_TOKENS else 0
-        if (key := (id(held.call.within.tokens), split, share, kept)) not in self._rows:
-            self._rows[key] = self._shared(_tokens_in_form(held.call.within, split, share, kept))
+        if (key := (id(tokens), split, share, kept)) not in self._rows:
+            self._rows[key] = self._shared(_tokens_in_form(tokens, split, share, kept))
         return self._rows[key]
 
 
-def _tokens_in_form(within: Pass, split: Split, share: int, kept: int) -> Array:
-    tokens = within.tokens
-    assert tokens is not None
+def _tokens_in_form(tokens: Array, split: Split, share: int, kept: int) -> Array:
     if split.form == LAST_TOKENS:
         return tokens[:, -kept:]
     if split.form == PER_SEQUENCE:  # the row stands for its last token

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msprobe.comparison.arrange.rank_runs import ModuleCall, Part
+from msprobe.comparison.arrange.rank_runs import ModuleCall, Part, Stream
 from msprobe.core.statistics.numpy_kernel import Array
 
 
@@ -43,6 +43,7 @@ class Split(NamedTuple):
     stride: int = 1  # so many neighbouring ranks have the same share
     axis: int = 0  # of a parameter
     form: str = ""  # where an activation has its tokens
+    stream: Stream = Stream.MAIN  # whose tokens these are
 
     def share_of(self, position: int) -> int:
         return position // self.stride % self.count

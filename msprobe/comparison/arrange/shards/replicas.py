@@ -51,7 +51,11 @@ def _replace_rows(side: Assembled, other: Array, shared_rows: Array, are_copies:
     for piece, places, gap in side.replicas:
         rows = piece.rows[places]
         changed = with_gap(side.sums[rows], gap)
-        error, before = (_gaps(own, other[rows]) / sizes[rows] * is_shared[rows] for own in (changed, sums[rows]))
+        error = _gaps(changed, other[rows]) / sizes[rows] * is_shared[rows]
+        worst_first = np.argsort(-error, kind="stable")  # a batch may hold a sequence many times
+        kept = worst_first[np.unique(rows[worst_first], return_index=True)[1]]
+        places, rows, changed, error = places[kept], rows[kept], changed[kept], error[kept]
+        before = _gaps(sums[rows], other[rows]) / sizes[rows] * is_shared[rows]
         factor = 1.0 if are_copies else _WORSE_PIECE
         is_worse = (are_copies or len(rows) >= _ENOUGH_ROWS) and np.linalg.norm(error) > factor * np.linalg.norm(before)
         chosen = np.full(len(rows), True) if is_worse else error > np.maximum(_WORSE_ROW * typical, before)
@@ -61,7 +65,7 @@ def _replace_rows(side: Assembled, other: Array, shared_rows: Array, are_copies:
                 (own, kept[~np.isin(own.rows[kept], rows[chosen])] if own.cell == piece.cell else kept)
                 for own, kept in used
             ]
-            used.append((piece, places[chosen][np.unique(rows[chosen], return_index=True)[1]]))
+            used.append((piece, places[chosen]))
     return side._replace(sums=sums, used=[(piece, places) for piece, places in used if len(places)])
 
 

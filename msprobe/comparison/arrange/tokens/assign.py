@@ -1,108 +1,160 @@
 """Giving each pass of both sides the logical token at each place of its batch."""
 
 import math
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from msprobe.comparison.arrange.rank_runs import Part, Pass, SideRun
+from msprobe.comparison.arrange.rank_runs import Grid, SideRun, Stream
 from msprobe.comparison.arrange.shards.piece_sums import sums_of_rows
-from msprobe.comparison.arrange.tokens.batches import Batch, model_input_of, read_batch, token_ids_of
-from msprobe.comparison.arrange.tokens.matching import TokenMatch, match_tokens
-from msprobe.comparison.arrange.tokens.sequences import Sequence, find_sequences
+from msprobe.comparison.arrange.tokens.batches import Batch, BatchInput, find_input, has_decoder, read_batch
+from msprobe.comparison.arrange.tokens.matching import Fork, Leftover, match_tokens
+from msprobe.comparison.arrange.tokens.sequences import borrow_histories, find_sequences
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
 
-_SAME_SAMPLE = 0.02  # of a sample's norm: a few times what a cast to bfloat16 does to its row sums
+_SAME_SAMPLE = 0.02  # of a sample's largest sum: a few times what a cast to bfloat16 does to it
+_IDS_PER_CONTEXT = 1 << 32
 
 
-class SideBatches:
-    """One side's distinct batches. Ranks that are given the same batch at the same time share one."""
+class Tokens(NamedTuple):
+    """The logical tokens, which both sides have."""
 
-    def __init__(self, side: SideRun) -> None:
-        self.side = side
-        self.passes: list[Pass] = []  # the first with each batch
-        self.inputs: list[Part] = []
-        self.sequences: list[Sequence] = []
-        self.has_ids = True
-        self._shapes: list[tuple[int, ...]] = []
-        self._streams: dict[tuple[int, ...], None] = {}
-        numbers: dict[int, int] = {}
-        for stage in (stage for stage in side.stages if stage.source is None):
-            history = 0
-            for within in stage.passes:
-                ids = token_ids_of(within)
-                if (given := ids or model_input_of(within)) is None:
-                    raise UserError(f"the {side.name}'s model is given no tensor", "record it with its inputs")
-                within.has_token_axis = ids is not None or (not given.is_float and len(given.shape) <= 2)
-                self.has_ids &= within.has_token_axis
-                history = hash((history, given.content))  # equal tokens that are decoded later are other tokens
-                within.batch = numbers.setdefault(history, len(numbers))
-                if within.batch == len(self.passes):
-                    self.passes.append(within)
-                    self.inputs.append(given)
-            self._streams[tuple(within.batch for within in stage.passes)] = None
-
-    def find_sequences(self, batches: list[Batch], may_generate: bool) -> list[Sequence]:
-        self._shapes = [batch.ids.shape for batch in batches]
-        self.sequences = find_sequences(list(map(list, self._streams)), batches, may_generate)
-        return self.sequences
-
-    def assign(self, tokens: list[Array]) -> None:
-        """Set the `tokens` of all passes, given those of each sequence."""
-        grids = [np.full(shape, -1, np.int32) for shape in self._shapes]
-        for sequence, own in zip(self.sequences, tokens, strict=True):
-            for span in sequence.spans:
-                grids[span.batch][span.row, span.columns] = own[span.start : span.start + len(span.columns)]
-        for stage in self.side.stages:
-            for within, first in zip(stage.passes, stage.first.passes, strict=False):
-                within.batch, within.has_token_axis = first.batch, first.has_token_axis
-                within.tokens = grids[first.batch]
+    ids: Array
+    next_ids: Array  # of the token after each, or -1
+    sequences: Array  # the number of each one's sequence
+    forks: list[Fork]
+    leftovers: list[Leftover | None]  # the target's and the bench's
+    have_parted: bool  # both sides have generated tokens that the other has not
+    are_known: bool  # or else the dumps lack the ids, and tokens were paired by their places
 
 
-def assign_tokens(target: SideBatches, bench: SideBatches) -> tuple[TokenMatch, bool]:
-    """Match the sides' tokens, and set those of their passes. Also say whether the ids were known."""
+def assign_tokens(target: SideRun, bench: SideRun) -> Tokens:
+    """Match the sides' tokens, and set the `grids` and the `batch` of their passes."""
     sides = target, bench
-    if all(side.has_ids for side in sides):
-        batches = [list(map(read_batch, side.passes, side.inputs)) for side in sides]
-    else:
-        batches = _number_samples(target, bench)
-    are_known = all(batch is not None for own in batches for batch in own)
-    known = [[batch for batch in own if batch] for own in batches] if are_known else list(map(_number_places, sides))
+    streams = list(Stream) if all(map(has_decoder, sides)) else [Stream.MAIN]
+    none = np.empty(0, np.int64)
+    tokens = Tokens(none, none, none, [], [None, None], False, True)
+    for stream in streams:
+        tokens = _add_stream(tokens, [_SideStream(side, stream) for side in sides])
+    for side in sides:
+        numbers: dict[tuple[int, ...], int] = {}
+        for stage in side.stages:
+            for within, first in zip(stage.passes, stage.first.passes, strict=True):
+                within.grids = first.grids
+                within.batch = numbers.setdefault(tuple(map(id, first.grids.values())), len(numbers))
+    return tokens
+
+
+class _SideStream:
+    """One side's distinct batches of one stream. Ranks that have been given the same batches so far share them."""
+
+    def __init__(self, side: SideRun, stream: Stream) -> None:
+        self.side, self.stream = side, stream
+        self.inputs: list[BatchInput] = []
+        self._first_stages = [stage for stage in side.stages if stage.source is None]
+        self._batches_of: dict[int, int] = {}  # by the `id` of each pass that has one
+        numbers: dict[tuple[int, int], int] = {}
+        has_two_streams = has_decoder(side)
+        for stage in self._first_stages:
+            number = -1
+            for within in stage.passes:
+                if given := find_input(within, stream, has_two_streams):
+                    # Equal tokens that follow other tokens, or another encoder's, are not the same.
+                    before = hash((number, *map(id, within.grids.values())))
+                    number = self._batches_of[id(within)] = numbers.setdefault(
+                        (before, given.part.content), len(numbers)
+                    )
+                    self.inputs += [given] if number == len(self.inputs) else []
+        if not self.inputs:
+            raise UserError(f"the {side.name}'s model is given no tensor", remedy="record it with its inputs")
+
+    @property
+    def orders(self) -> list[tuple[int, ...]]:
+        """The batches of each rank, in their order. A decoder begins anew with each batch of its encoder."""
+        orders = (
+            tuple(self._batches_of[id(within)] for within in passes if id(within) in self._batches_of)
+            for stage in self._first_stages
+            for _, passes in groupby(stage.passes, lambda within: id(within.grids.get(Stream.MAIN)))
+        )
+        return [order for order in dict.fromkeys(orders) if order]
+
+    def assign(self, grids: list[Grid]) -> None:
+        """A pass without a batch of its own goes on with the one before, as a decoder does with its encoder's."""
+        for stage in self._first_stages:
+            number = None
+            for within in stage.passes:
+                if (number := self._batches_of.get(id(within), number)) is not None:
+                    within.grids[self.stream] = grids[number]
+
+
+def _add_stream(earlier: Tokens, sides: list[_SideStream]) -> Tokens:
+    has_ids = all(given.has_ids for side in sides for given in side.inputs)
+    found = [list(map(read_batch, side.inputs)) for side in sides] if has_ids else _number_samples(*sides)
+    are_known = all(batch is not None for own in found for batch in own)
+    batches = [
+        [_within_context(batch, given) for batch, given in zip(own, side.inputs, strict=True) if batch]
+        if are_known
+        else _number_places(side, has_ids)
+        for side, own in zip(sides, found, strict=True)
+    ]
+    if len(sides[0].orders) == len(sides[1].orders) == 1:
+        batches = [borrow_histories(own, other) for own, other in zip(batches, batches[::-1], strict=True)]
     sequences = [
-        side.find_sequences(own, are_known and side.has_ids and not side.side.has_backward)
-        for side, own in zip(sides, known, strict=True)
+        find_sequences(side.orders, own, may_generate=are_known and has_ids and not side.side.has_backward)
+        for side, own in zip(sides, batches, strict=True)
     ]
     if not all(sequences):
         raise UserError("a side's batches hold nothing but padding", remedy="record a step with real tokens")
-    match = match_tokens(*sequences)
-    target.assign(match.target)
-    bench.assign(match.bench)
-    return match, are_known
+    match, offset = match_tokens(*sequences), len(earlier.ids)
+    for side, own, own_sequences, places in zip(sides, batches, sequences, (match.target, match.bench), strict=True):
+        grids = [np.full(batch.ids.shape, -1, np.int32) for batch in own]
+        for sequence, tokens in zip(own_sequences, places, strict=True):
+            for batch, row, columns, start in sequence.spans:
+                grids[batch][row, columns] = np.where(tokens < 0, -1, tokens + offset)[start : start + len(columns)]
+        side.assign([Grid(grid, has_ids) for grid in grids])
+    numbers = np.concatenate([np.full((tokens >= 0).sum(), offset + n) for n, tokens in enumerate(match.bench)])
+    return Tokens(
+        np.concatenate([earlier.ids, match.ids % _IDS_PER_CONTEXT]),
+        np.concatenate([earlier.next_ids, np.where(match.next_ids < 0, -1, match.next_ids % _IDS_PER_CONTEXT)]),
+        np.concatenate([earlier.sequences, numbers]),
+        earlier.forks
+        + [fork._replace(ids=tuple(each % _IDS_PER_CONTEXT for each in fork.ids)) for fork in match.forks],
+        [own or other for own, other in zip(earlier.leftovers, match.leftovers, strict=True)],
+        earlier.have_parted or match.have_parted,
+        earlier.are_known and are_known,
+    )
 
 
-def _grid_shape(within: Pass, given: Part) -> tuple[int, int]:
-    return (math.prod(given.shape[:-1]), given.shape[-1]) if within.has_token_axis else (given.shape[0], 1)
+def _within_context(batch: Batch, given: BatchInput) -> Batch:
+    """Make the ids of a decoder's sequences differ where their encoder's sequences do. Beams share one."""
+    context = given.call.within.grids.get(Stream.MAIN)
+    if context is None or len(batch.ids) % len(context.tokens):
+        return batch
+    keys = np.repeat(context.tokens.max(1), len(batch.ids) // len(context.tokens)).astype(np.int64)
+    return batch._replace(ids=batch.ids + (keys[:, None] + 1) * _IDS_PER_CONTEXT)
 
 
-def _number_places(side: SideBatches) -> list[Batch]:
-    """Make up ids that count through a side's batches, for a dump that has only the statistics of its ids."""
+def _number_places(side: _SideStream, has_ids: bool) -> list[Batch]:
+    """Make up ids that count through a side's batches, for a dump that has only the statistics of its inputs."""
     batches, count = [], 0
-    for shape in map(_grid_shape, side.passes, side.inputs):
+    for own in (given.part.shape for given in side.inputs):
+        shape = (math.prod(own[:-1]), own[-1]) if has_ids else (own[0], 1)
         batches.append(Batch(np.arange(count, count + math.prod(shape)).reshape(shape), np.ones(shape, bool)))
         count += math.prod(shape)
     return batches
 
 
-def _number_samples(target: SideBatches, bench: SideBatches) -> list[list[Batch | None]]:
+def _number_samples(target: _SideStream, bench: _SideStream) -> list[list[Batch | None]]:
     """Give samples of floats, such as pictures, an id that is the same on both sides where their row sums are."""
     known = np.empty((0, 3))
     numbered: list[list[Batch | None]] = []
     for side in (bench, target):
         tolerance = _SAME_SAMPLE if side is target else 0.0
         numbered.append([])
-        for within, given in zip(side.passes, side.inputs, strict=True):
-            within.has_token_axis = False
-            found = sums_of_rows(given, (0,))
+        for given in side.inputs:
+            found = sums_of_rows(given.part, (0,))
             if found is None or found.is_coarse:
                 numbered[-1].append(None)
                 continue

@@ -15,15 +15,14 @@ class Fork(NamedTuple):
 
     sequence: int  # among the target's
     generated: int  # from 1
-    target_id: int
-    bench_id: int
+    ids: tuple[int, ...]  # the target's and the bench's
 
 
 class Leftover(NamedTuple):
     """The tokens that only one side has, apart from padding and from what was generated."""
 
-    tokens: int = 0
-    sequences: int = 0
+    tokens: int
+    sequences: int
 
 
 class TokenMatch(NamedTuple):
@@ -32,7 +31,8 @@ class TokenMatch(NamedTuple):
     ids: Array  # of each logical token
     next_ids: Array  # of the token after each, or -1
     forks: list[Fork]
-    leftovers: tuple[Leftover, Leftover]
+    leftovers: tuple[Leftover | None, Leftover | None]
+    have_parted: bool  # each side has tokens that the other has not, be they generated or given
 
 
 class _Run(NamedTuple):
@@ -63,8 +63,10 @@ def match_tokens(target: list[Sequence], bench: list[Sequence]) -> TokenMatch:
     next_ids = np.full(int(matcher.is_taken.sum()) + 1, -1)
     for sequence, tokens in zip((*target, *bench), (*own, *others), strict=True):
         next_ids[tokens[:-1]] = sequence.ids[1:]
-    leftovers = _leftover(target, own, matcher.forked), _leftover(bench, others, matcher.forked)
-    return TokenMatch(own, others, matcher.ids[matcher.is_taken], next_ids[:-1], forks, leftovers)
+    sides = (target, own), (bench, others)
+    leftovers = _leftover(*sides[0], matcher.forked), _leftover(*sides[1], matcher.forked)
+    have_parted = all(any(map(_count_unmatched, *side)) for side in sides)
+    return TokenMatch(own, others, matcher.ids[matcher.is_taken], next_ids[:-1], forks, leftovers, have_parted)
 
 
 class _Matcher:
@@ -114,9 +116,9 @@ class _Matcher:
             length, is_in_place, place = max(found, default=(0, False, 0))
             if length < 2 and not is_in_place:
                 repeats = _common_length(ids[start:], np.full(len(ids), ids[start]))
-                if repeats < 2:
+                if repeats < 2 and start:
                     return []
-                start += repeats  # padding between two parts
+                start += repeats  # padding, before the first part or between two
                 continue
             runs.append(_Run(start, -place, length))
             is_taken[-place : length - place], start = True, start + length
@@ -138,7 +140,7 @@ class _Matcher:
             return None
         self.forked |= {sequence, other}
         generated = length - min(sequence.prompt_length, other.prompt_length) + 1
-        return Fork(index, generated, int(sequence.ids[length]), int(other.ids[length]))
+        return Fork(index, generated, (int(sequence.ids[length]), int(other.ids[length])))
 
     def _is_fork(self, sequence: Sequence, number: int, length: int) -> bool:
         """Say whether the first token that differs was generated on either side."""
@@ -186,12 +188,19 @@ def _is_padding(ids: Array, shortest: int = 2) -> bool:
     return len(ids) >= shortest and bool((ids == ids[:1]).all())
 
 
-def _leftover(sequences: list[Sequence], tokens: list[Array], forked: set[Sequence]) -> Leftover:
-    counts = []
-    for sequence, own in zip(sequences, tokens, strict=True):
-        places = np.flatnonzero(own[: sequence.prompt_length] < 0)
-        runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
-        shortest = 1 if (own >= 0).any() or sequence.first_position else 2
-        count = sum(len(run) for run in runs if not _is_padding(sequence.ids[run], shortest))
-        counts += [count] if count and sequence not in forked else []
-    return Leftover(sum(counts), len(counts))
+def _leftover(sequences: list[Sequence], tokens: list[Array], forked: set[Sequence]) -> Leftover | None:
+    prompts = (
+        _count_unmatched(each, own[: each.prompt_length])
+        for each, own in zip(sequences, tokens, strict=True)
+        if each not in forked
+    )
+    counts = list(filter(None, prompts))
+    return Leftover(sum(counts), len(counts)) if counts else None
+
+
+def _count_unmatched(sequence: Sequence, tokens: Array) -> int:
+    """Count the tokens that have no partner and are no padding."""
+    places = np.flatnonzero(tokens < 0)
+    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
+    shortest = 1 if (tokens >= 0).any() or sequence.first_position else 2
+    return sum(len(run) for run in runs if not _is_padding(sequence.ids[run], shortest))

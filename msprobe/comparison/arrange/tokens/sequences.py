@@ -28,13 +28,13 @@ class Sequence:
     prompt_length: int = 0  # the tokens that came with its first pass; the others were generated
 
 
-def find_sequences(streams: list[list[int]], batches: list[Batch], may_generate: bool) -> list[Sequence]:
-    """Return a side's distinct sequences. A stream lists the batches of one rank, by their indices."""
+def find_sequences(orders: list[tuple[int, ...]], batches: list[Batch], may_generate: bool) -> list[Sequence]:
+    """Return a side's distinct sequences. Each order lists the batches of one rank, by their indices."""
     distinct: dict[Hashable, Sequence] = {}
-    for stream in streams:
-        for sequence in _follow_stream(stream, batches, may_generate):
+    for order in orders:
+        for sequence in _follow_rank(order, batches, may_generate):
             # Tokens whose past was not recorded may be equal by chance, and only their place tells them apart.
-            lacks_past = sequence.first_position > 0 or (sequence.prompt_length == 1 and batches[stream[0]].has_past)
+            lacks_past = sequence.first_position > 0 or (sequence.prompt_length == 1 and batches[order[0]].has_past)
             place = (sequence.first_position, sequence.spans[0].row) if lacks_past else None
             first = distinct.setdefault((sequence.ids.tobytes(), place), sequence)
             if first is not sequence:
@@ -42,23 +42,46 @@ def find_sequences(streams: list[list[int]], batches: list[Batch], may_generate:
     return list(distinct.values())
 
 
-def _follow_stream(stream: list[int], batches: list[Batch], may_generate: bool) -> list[Sequence]:
+def borrow_histories(own: list[Batch], other: list[Batch]) -> list[Batch]:
+    """Give the steps of decoding with a cache the sequences that the other side shows whole, while both agree.
+
+    Beam search moves sequences from row to row, so a row of one step need not go on from that row of the step before.
+    """
+    batches = list(own)
+    for number, (step, whole) in enumerate(zip(own, other, strict=False)):
+        if not np.array_equal(step.ids[:, -1], whole.ids[:, -1]):
+            break
+        if number and step.ids.shape[1] == 1 < whole.ids.shape[1] and step.is_real.all() and whole.is_real[:, -1].all():
+            batches[number] = step._replace(histories=[ids[real] for ids, real in zip(*whole[:2], strict=True)])
+    return batches
+
+
+def _follow_rank(order: tuple[int, ...], batches: list[Batch], may_generate: bool) -> list[Sequence]:
     sequences: list[Sequence] = []
     latest: list[Sequence] = []  # those of the batch before, in its order
-    for number in stream:
+    for number in order:
         batch, current = batches[number], list[Sequence]()
         runs = list(_runs(batch))
+        rows_with_text = {row for row, columns in runs if len(columns) > 1}
         for place, (row, columns) in enumerate(runs):
             ids = batch.ids[row, columns]
             position = None if batch.positions is None else int(batch.positions[row, columns[0]])
             beside = latest[place] if len(latest) == len(runs) and latest[place] not in current else None
             sequence, start = None, 0
-            if may_generate and beside and _repeats(beside, ids, position):
+            if batch.histories:
+                past = batch.histories[row][:-1]
+                sequences.append(
+                    sequence := Sequence(past, [], 0, None, min(len(past), latest[row % len(latest)].prompt_length))
+                )
+                start = len(past)
+            elif may_generate and beside and _repeats(beside, ids, position):
                 sequence = beside  # generation without a cache
             elif may_generate:
                 waiting = (other for other in (*latest, *sequences) if other not in current)
                 sequence = _continued(batch, position, beside, waiting)
                 start = len(sequence.ids) if sequence else 0
+            if sequence is None and len(ids) == 1 and row in rows_with_text:
+                continue  # padding that no mask has marked, whose positions stand still
             if sequence is None:
                 sequences.append(sequence := Sequence(ids, [], position or 0, None, len(ids)))
             sequence.ids = np.concatenate([sequence.ids[:start], ids])
@@ -72,7 +95,7 @@ def _follow_stream(stream: list[int], batches: list[Batch], may_generate: bool) 
 def _runs(batch: Batch) -> Iterator[tuple[int, Array]]:
     """Yield the row and the columns of each run of real tokens whose positions count up."""
     for row, is_real in enumerate(batch.is_real):
-        columns = np.flatnonzero(is_real)
+        columns = np.flatnonzero(is_real if batch.positions is None else is_real & (batch.positions[row] >= 0))
         positions = np.arange(len(columns)) if batch.positions is None else batch.positions[row, columns]
         breaks = np.flatnonzero(np.diff(positions) != 1) + 1
         yield from ((row, run) for run in np.split(columns, breaks) if len(run))

@@ -7,18 +7,17 @@ import numpy as np
 
 from msprobe.comparison.arrange.shards.fit import Fit
 from msprobe.comparison.arrange.shards.layout import Held
-from msprobe.comparison.arrange.tokens.matching import TokenMatch
+from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.row_sums import SUM
 from msprobe.dump.model import Role
 
 
 class ShiftedPositions:
-    def __init__(self, match: TokenMatch) -> None:
+    def __init__(self, sequences: Array) -> None:
+        """`sequences` has the number of each logical token's sequence."""
         self.modules: set[str] = set()  # those that were given such positions
         self._results: set[int] = set()
-        self._sequences = np.zeros(len(match.ids) + 1, np.int64)  # of each token; the last place takes the -1
-        for number, tokens in enumerate(match.bench):
-            self._sequences[tokens] = number
+        self._sequences = sequences
 
     def begins(self, held: Held, fit: Fit) -> bool:
         """Say whether these are such positions, given to a module without parameters, and note the module."""
