@@ -18,7 +18,7 @@ _CUTS = {
 }
 
 
-def describe_side(side: SideRun, cuts: set[Cut], token_count: int) -> str:
+def describe_side(side: SideRun, cuts: set[Cut], tokens: Tokens) -> str:
     """Return a sentence such as `target: ranks 0-3; 2 pipeline stages; 34 tokens in 2 batches; partial sums`."""
     ranks = sorted({stage.rank for stage in side.stages})
     noun = "token" if any(grid.has_token_axis for within in side.passes for grid in within.grids.values()) else "sample"
@@ -26,7 +26,8 @@ def describe_side(side: SideRun, cuts: set[Cut], token_count: int) -> str:
     facts = [
         as_ranges("rank", ranks) if len(ranks) > 1 else "one process",
         *_describe_parallelism(side, len(ranks)),
-        f"{counted(token_count, noun)} from {counted(passes, 'pass', 'passes')}" + " of each rank" * (len(ranks) > 1),
+        f"{counted(len(tokens.ids), noun)} from {counted(passes, 'pass', 'passes')}"
+        + " of each rank" * (len(ranks) > 1),
         *dict.fromkeys(text for cut, text in _CUTS.items() if cut in cuts),
     ]
     return f"{side.name}: {'; '.join(facts)}"

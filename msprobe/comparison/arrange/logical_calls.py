@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msprobe.comparison.arrange.logical_values import LogicalValues
 from msprobe.comparison.arrange.module_pairs import CallKey, ModulePair, SideModules
-from msprobe.comparison.arrange.rank_runs import ROOT, ModuleCall, Record
+from msprobe.comparison.arrange.rank_runs import ROOT, ModuleCall, Record, is_of_expert
 from msprobe.comparison.arrange.value_pairs import Calls, Quantity, ValuePair, pair_activations, pair_parameters
 from msprobe.comparison.results import CallPair, Row
 from msprobe.dump.model import Call, Phase, Role, Value
@@ -46,20 +46,27 @@ class LogicalCalls:
             self._add(Record.FORWARD, *key)
         reduced = self._keys(Record.REDUCED)
         for module, occurrence in reduced:
-            if occurrence == 0 and (calls := self._calls(Record.REDUCED, module, 0)):
-                for pair in pair_parameters(*calls)[0]:
-                    self._values.note_reduced_gradient(pair)
-        backward = self._keys(Record.BACKWARD)
-        final = {module: place for place, (module, _) in enumerate(backward)}
-        for place, (module, occurrence) in enumerate(backward):
-            self._add(Record.BACKWARD, module, occurrence)
-            if final[module] == place:
-                self._add(Record.GRADIENTS, module, 0)
-        for module in dict.fromkeys(module for module in self._modules.values() if module not in final):
-            self._add(Record.GRADIENTS, module, 0)
+            target, bench = self._calls(Record.REDUCED, module, occurrence)
+            for pair in pair_parameters(target, bench)[0] if occurrence == 0 and all(target + bench) else ():
+                self._values.note_reduced_gradient(pair)
+        self._add_backward_pass()
         for key in reduced:
             self._add(Record.REDUCED, *key)
         self._set_parents()
+        self._sort_left_out()
+
+    def _add_backward_pass(self) -> None:
+        """The gradients of a module's parameters follow its last backward call."""
+        backward = self._keys(Record.BACKWARD)
+        last = {module: place for place, (module, _) in enumerate(backward)}
+        for place, (module, occurrence) in enumerate(backward):
+            self._add(Record.BACKWARD, module, occurrence)
+            if last[module] == place:
+                self._add(Record.GRADIENTS, module, 0)
+        for module in dict.fromkeys(module for module in self._modules.values() if module not in last):
+            self._add(Record.GRADIENTS, module, 0)
+
+    def _sort_left_out(self) -> None:
         forwards = [made.target for made in self.pairs if made.target.phase is Phase.FORWARD]
         with_results = [place for place, call in enumerate(forwards) if any(v.role is Role.OUTPUT for v in call.values)]
         last = {call.name for call in forwards[max(with_results, default=-1) + 1 :]}
@@ -72,16 +79,12 @@ class LogicalCalls:
         keys = [(self._modules[path], occurrence) for path, occurrence in order if path in self._modules]
         return list(dict.fromkeys(keys[::-1]))[::-1]
 
-    def _calls(self, record: Record, module: ModulePair, occurrence: int) -> tuple[Calls, Calls] | None:
-        target, bench = self._calls_of_each(record, module, occurrence)
-        return (target, bench) if all(target + bench) else None
-
-    def _calls_of_each(self, record: Record, module: ModulePair, occurrence: int) -> list[Calls]:
+    def _calls(self, record: Record, module: ModulePair, occurrence: int) -> list[Calls]:
         sides = zip(self._sides, module, strict=True)
         return [[side.calls(record, path, occurrence) for path in paths] for side, paths in sides]
 
     def _add(self, record: Record, module: ModulePair, occurrence: int) -> None:
-        target, bench = self._calls_of_each(record, module, occurrence)
+        target, bench = self._calls(record, module, occurrence)
         if not all(target + bench):
             if record is Record.GRADIENTS:  # the diagnosis asks which modules have gradients
                 self.pairs += [CallPair(_logical_call(target, 0), None, [], [])] if all(target) else []
@@ -144,7 +147,7 @@ class LogicalCalls:
             self.left_out.unchecked.append(name)
         else:
             self.left_out.others += 1
-        if is_result and "experts." not in own.path:  # the sides may have sent an expert no token in common
+        if is_result and not is_of_expert(own.path):  # the sides may have sent an expert no token in common
             self.left_out.results.append(name)
 
     def _set_parents(self) -> None:

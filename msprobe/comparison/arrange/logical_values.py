@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msprobe.comparison.arrange.assembly import Assembly, LogicalValue
 from msprobe.comparison.arrange.gradient_scale import GradientScale, expected_factor, find_gradient_scale, loss_factors
 from msprobe.comparison.arrange.layout_faults import LayoutFaults, Observed
-from msprobe.comparison.arrange.rank_runs import Record, SideRun
+from msprobe.comparison.arrange.rank_runs import Record, SideRun, is_of_expert
 from msprobe.comparison.arrange.shards.activations import ROUTED
 from msprobe.comparison.arrange.shards.choice import CONFIRMED, LayoutChooser, Splits, most_likely
 from msprobe.comparison.arrange.shards.fit import Assembled, Fit, gain_of, relative_error
@@ -104,7 +104,7 @@ class LogicalValues:
         is_given = (part.role is Role.INPUT) == (call.record is Record.FORWARD)
         has_weight = (call.path, "weight") in self._weights
         orders = PLAIN if is_given and has_weight else self._orders_of(pair)
-        is_routed = "experts." in call.path
+        is_routed = is_of_expert(call.path)
 
         def fit_with(factor: float) -> Fit | None:
             return self._chooser.activation((pair.target, pair.bench), is_routed, pair.adds_sections, orders, factor)

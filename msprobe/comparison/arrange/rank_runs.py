@@ -83,6 +83,11 @@ class Part:
         return is_additive or dtype_of(tensor).kind == "bool" or (self.role is Role.INPUT and "mask" in self.name)
 
 
+def is_of_expert(path: str) -> bool:
+    """Say whether a module lies in a list of experts, so that it gets only some of the tokens."""
+    return "experts." in path and "shared_experts." not in path
+
+
 def looks_up_ids(parts: list[Part]) -> bool:
     """Say whether these are the tensors of an embedding: integers, and a table."""
     has_table = any(part.role is Role.PARAMETER and len(part.shape) == 2 for part in parts)
