@@ -119,7 +119,10 @@ def _make_run(request: Request, review: Review, stack: ExitStack) -> "Run | Call
     replayer = PairReplayer(stack.enter_context(Replayer(ReplayOptions(), jobs=1)))
 
     def replay_and_review(table: Table) -> None:
-        replay_suspects(table, replayer)
+        if table.summary.layouts:
+            table.summary.notes.append("--replay needs twin runs: give it one rank's dump alone to check that rank")
+        else:
+            replay_suspects(table, replayer)
         review(table)
 
     return Run(request, replay_and_review, lambda sides: replay_doubtful_calls(sides, replayer))

@@ -26,6 +26,10 @@ class Assembly(NamedTuple):
     shares: int = 1  # the most ranks that split it on either side
     has_unequal_replicas: bool = False  # so that a call's inputs and results may be taken from different ones
 
+    @property
+    def has_culprit(self) -> bool:
+        return self.fault is not None and self.fault.culprit is not None
+
 
 @dataclass(slots=True)
 class LogicalValue(BareValue):

@@ -67,7 +67,8 @@ class LayoutFaults:
         ]
         is_exact = fit.error < _MIN_DRIFT / 10 and not observed.first.disagreement and not _has_nonfinite(fit)
         with np.errstate(all="ignore"):
-            faults = (check(observed) for check in (*checks, self._scaled_by_ranks))
+            last = [_other_loss] if is_first_gradient else []
+            faults = (check(observed) for check in (*checks, self._scaled_by_ranks, *last))
             fault = None if is_exact else next(filter(None, faults), None)
             if fit.target.layout.split.cut is Cut.SUM and (spread := _spread(fit.target.layout)) is not None:
                 given = (self._origins.get(part.content) for part in held.call.tensors(Role.INPUT))
@@ -155,6 +156,14 @@ def _loss_weights(observed: Observed) -> LayoutFault | None:
     return LayoutFault(reason, Kind.REDUCTION, culprit)
 
 
+def _other_loss(observed: Observed) -> LayoutFault | None:
+    """The first gradient arrives from calls that are no modules."""
+    if observed.held.part.role is not Role.INPUT:
+        return None
+    reason = "this gradient comes from the loss, so the labels, the loss's mask or its formula differ"
+    return LayoutFault(reason, Kind.DATA, observed.held.call.within.loss)
+
+
 def _wrong_shard(observed: Observed) -> LayoutFault | None:
     """A rank holds the rows of a weight, or the very shard, that belong to another."""
     fit = observed.worst
@@ -212,7 +221,7 @@ def _narrow_wire(observed: Observed) -> LayoutFault | None:
     around: Iterator[ModuleCall] = filter(None, (call, call.parent))
     for wire in (*(each.wire for each in around), call.within.stage.wire):
         if wire and dtype.epsilon < wire.epsilon and wire.epsilon / 64 < observed.worst.error < 2 * wire.epsilon:
-            return LayoutFault(f"this {dtype.name} tensor crosses between ranks as {wire.name}", Kind.PRECISION)
+            return LayoutFault(f"this {dtype.name} tensor crosses between ranks as {wire.name}", Kind.DTYPE)
     return None
 
 

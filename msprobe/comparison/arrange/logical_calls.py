@@ -20,6 +20,7 @@ class LeftOut:
     weights: list[str] = field(default_factory=list)  # each with its two shapes
     results: list[str] = field(default_factory=list)  # of the model, and of the modules that have none inside
     unchecked: list[str] = field(default_factory=list)  # whose errors no other value would show
+    losses: list[str] = field(default_factory=list)  # of several batches, whose sum and mean both differ
     others: int = 0
     lone_parameters: list[str] = field(default_factory=list)
     compared: Counter[Quantity] = field(default_factory=Counter)
@@ -143,7 +144,9 @@ class LogicalCalls:
         is_leaf = module.target[0] not in self._sides[0].containers
         is_result = part.role is Role.OUTPUT and own.record is Record.FORWARD and (is_leaf or own.path == ROOT)
         # An error in any other result shows in the modules after it.
-        if (is_result and is_last) or part.slot.startswith("parameters.") or own.record is Record.REDUCED:
+        if pair.quantity is Quantity.TOTAL:
+            self.left_out.losses.append(name)
+        elif (is_result and is_last) or part.slot.startswith("parameters.") or own.record is Record.REDUCED:
             self.left_out.unchecked.append(name)
         else:
             self.left_out.others += 1

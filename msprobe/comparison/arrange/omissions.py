@@ -104,6 +104,8 @@ def note_left_out(table: Table, left_out: LeftOut, with_shifted_positions: Colle
     summary = table.summary
     if left_out.unchecked:
         summary.unmatched.append(f"the pieces of {first_few(left_out.unchecked, 3)} could not be put together")
+    if left_out.losses:
+        summary.unmatched.append(f"{left_out.losses[0]} is neither the sum nor the mean over the other side's batches")
     if left_out.lone_parameters:
         summary.unmatched.append(f"only one side has {first_few(left_out.lone_parameters, 3)}")
     others = f"; {counted(left_out.others, 'further value')} had no common form" if left_out.others else ""

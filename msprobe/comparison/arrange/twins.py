@@ -30,6 +30,7 @@ class _Outline(NamedTuple):
     parameters: dict[str, tuple[int, ...]]
     inputs: list[_Input]
     is_training: bool
+    result_shape: tuple[int, ...]  # the first pass's first with three axes
 
 
 def without_wrappers(path: str) -> str:
@@ -73,10 +74,11 @@ def _outlines(files: Sequence[DumpFile]) -> dict[int, _Outline]:
             layout = read_layout(file.path)
             if layout.passes or layout.parameter_shapes or layout.world_size:
                 parameters = {without_wrappers(name): shape for name, shape in layout.parameter_shapes.items()}
-                leaves = (leaf for each in layout.passes for leaf in _leaves(each.record.get("output")))
+                leaves = [leaf for each in layout.passes for leaf in _leaves(each.record.get("output"))]
+                shape = next((tuple(leaf["shape"]) for leaf in leaves if len(leaf["shape"]) == 3), ())
                 is_training = any(leaf.get("requires_grad") for leaf in leaves)
                 inputs = list(map(_first_input, layout.passes))
-                outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training)
+                outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training, shape)
     return outlines
 
 
@@ -130,6 +132,9 @@ def _has_api_calls(file: DumpFile) -> bool:
 
 def _has_other_batches(target: _Outline, bench: _Outline) -> bool:
     """One side may have more passes than its twin, if it generates more tokens or the other stops early."""
+    shapes = target.result_shape, bench.result_shape
+    if shapes[0] != shapes[1] and shapes[0][::2] == shapes[1][::2]:  # a side keeps the scores of its last tokens only
+        return True
     for own, other in zip(target.inputs, bench.inputs, strict=False):
         if own.shape != other.shape:
             return True

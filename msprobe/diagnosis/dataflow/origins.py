@@ -223,12 +223,13 @@ class Origins:
         call, tensor = case.pair.target, case.row.target.content
         if self._sides.has_api_calls or call.parent is None or type(tensor) is not Tensor or dtype_of(tensor).is_exact:
             return None
-        if case.row.target.role is Role.OUTPUT and call.lacks_inputs:
+        assembly = assembly_of(case.row.target)
+        if (case.row.target.role is Role.OUTPUT and call.lacks_inputs) or (assembly and assembly.has_culprit):
             return None
         around = self._sides.by_name.get(call.parent)
         given = (row.target.content for row in (around.rows if around else ()) if row.target.role is Role.INPUT)
         is_given = any(type(other) is Tensor and other[2:4] == tensor[2:4] for other in given)
-        has_computed = self.recent.traces or (assembly_of(case.row.target) and self.traces)
+        has_computed = self.recent.traces or (assembly and self.traces)
         return around.target if around and not is_given and has_computed else None
 
     def _operand(self, row: Row) -> Operand | None:

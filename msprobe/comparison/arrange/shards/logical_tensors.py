@@ -14,7 +14,7 @@ from msprobe.core.statistics.row_sums import ALTERNATING_SUM, NORM, SUM
 from msprobe.core.text import as_ranges
 from msprobe.dump.model import Tensor, dtype_of
 
-_ENOUGH_ROWS = 8  # their 16 sums estimate an error to about 18%, as a sketch does to 13%
+_ENOUGH_ROWS = 4  # their 8 sums estimate an error to about 25%, which the margins of the diagnosis allow for
 
 
 class Logical(NamedTuple):

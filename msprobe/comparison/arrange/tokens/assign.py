@@ -10,7 +10,7 @@ from msprobe.comparison.arrange.rank_runs import Grid, SideRun, Stream
 from msprobe.comparison.arrange.shards.piece_sums import sums_of_rows
 from msprobe.comparison.arrange.tokens.batches import Batch, BatchInput, find_input, has_decoder, read_batch
 from msprobe.comparison.arrange.tokens.matching import Fork, Leftover, match_tokens
-from msprobe.comparison.arrange.tokens.sequences import borrow_histories, find_sequences
+from msprobe.comparison.arrange.tokens.sequences import Beginnings, Sequence, borrow_histories, find_sequences
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
 
@@ -101,13 +101,18 @@ def _add_stream(earlier: Tokens, sides: list[_SideStream]) -> Tokens:
     ]
     if len(sides[0].orders) == len(sides[1].orders) == 1:
         batches = [borrow_histories(own, other) for own, other in zip(batches, batches[::-1], strict=True)]
-    sequences = [
-        find_sequences(side.orders, own, may_generate=are_known and has_ids and not side.side.has_backward)
-        for side, own in zip(sides, batches, strict=True)
-    ]
+
+    def sequences_of(number: int, expected: Beginnings | None = None) -> list[Sequence]:
+        may_generate = are_known and has_ids and not sides[number].side.has_backward
+        return find_sequences(sides[number].orders, batches[number], may_generate, expected)
+
+    sequences = [sequences_of(0), sequences_of(1)]
     if not all(sequences):
         raise UserError("a side's batches hold nothing but padding", remedy="record a step with real tokens")
     match, offset = match_tokens(*sequences), len(earlier.ids)
+    if match.have_parted:  # or else a server has served its requests in another order than was guessed
+        sequences = [sequences_of(0, Beginnings(sequences[1])), sequences_of(1, Beginnings(sequences[0]))]
+        match = match_tokens(*sequences)
     for side, own, own_sequences, places in zip(sides, batches, sequences, (match.target, match.bench), strict=True):
         grids = [np.full(batch.ids.shape, -1, np.int32) for batch in own]
         for sequence, tokens in zip(own_sequences, places, strict=True):
