@@ -246,6 +246,7 @@ class Step:
             self.incomplete = self.incomplete or incomplete
             self._flush()
             self._files.drain()
+            self._row_sums.close()  # a step that is set aside keeps only `dump.json` open
             self._write_layout()
             last = {record.name: record.data for record in self._provisional}
             self._journal.seal(self.incomplete, list(self._omitted), last)

@@ -16,6 +16,7 @@ class RowSumsFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._file: BinaryIO | None = None
+        self._exists = False
         self._offsets: dict[bytes, int] = {}
         self._lock = threading.Lock()  # backward runs in a thread for each device
 
@@ -30,12 +31,15 @@ class RowSumsFile:
             return self._offsets[digest]
 
     def close(self) -> None:
+        """Close the file. Further numbers open it again."""
         if self._file:
             self._file.close()
+            self._file = None
 
     def _append(self, numbers: bytes) -> int:
         if self._file is None:
-            self._file = self._path.open("xb", buffering=0)
+            self._file = self._path.open("ab" if self._exists else "xb", buffering=0)
+            self._exists = True
         # The position is asked for each time, since a write that failed may have stored a part.
         position = self._file.tell()
         header = FILE_HEADER[position:]
