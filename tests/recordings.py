@@ -29,7 +29,7 @@ class Recording:
     def row_sums(self, leaf):
         """The numbers that a leaf points at, read as the page on the dump format says."""
         (offset, kept), shape, dtype = leaf["row_sums"], leaf["shape"], leaf["dtype"]
-        shape = shape if kept == len(shape) else [*shape[:kept], 3]
+        shape = shape if kept == len(shape) else [*shape[:kept], 4]
         stored = "<f8" if dtype == "torch.float64" or "int" in dtype else "<f4"
         return np.fromfile(self.folder / "row_sums.bin", stored, math.prod(shape), offset=offset).reshape(shape)
 

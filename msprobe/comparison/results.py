@@ -296,6 +296,6 @@ class Table:
 
     def forget_settled_calls(self) -> None:
         """Stop listing the calls that only the target makes if all their rows pass, as those of mere copies do."""
-        if all(row.bench or row.verdict is Verdict.PASS for row in self.rows()):
+        if {row.verdict for row in self.rows() if not row.bench} == {Verdict.PASS}:
             unmatched = self.summary.unmatched
             self.summary.unmatched = [text for text in unmatched if not text.startswith("only the target has")]

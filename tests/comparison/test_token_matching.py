@@ -1,5 +1,7 @@
 """Which token of the bench each place of the target's batches holds."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -20,7 +22,7 @@ def batch(ids, positions=None, mask=None):
 def sequences(*ranks, may_generate=False, expected=None):
     """Each rank is a list of its batches."""
     ends = np.cumsum([0, *map(len, ranks)])
-    orders = [tuple(range(start, end)) for start, end in zip(ends, ends[1:], strict=False)]
+    orders = [tuple(range(start, end)) for start, end in pairwise(ends)]
     return find_sequences(orders, [each for rank in ranks for each in rank], may_generate, expected)
 
 
@@ -98,6 +100,12 @@ def test_requests_that_are_served_in_turn_go_on_as_the_other_side_has_them():
     _, found = matched(sequences(turns, may_generate=True, expected=Beginnings(bench)), bench)
 
     assert found == places(0, range(4)) + places(1, range(4))
+
+
+def test_a_first_token_that_only_one_side_has_is_no_padding():
+    match, _ = matched(sequences([batch([FIRST[1:]])]), sequences([batch([FIRST])]))
+
+    assert match.leftovers == (None, Leftover(1, 1, precede_others=True))
 
 
 def test_ranks_that_all_read_one_part_of_the_batch_leave_the_rest_over():

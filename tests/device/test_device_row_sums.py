@@ -46,6 +46,7 @@ def test_the_row_sums_are_those_of_the_host(record, content, shape):
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.mT.contiguous().mT])
 def test_a_tensor_is_summed_in_pieces_of_rows_or_of_one_row(record, monkeypatch, shape, view):
     monkeypatch.setattr(row_reduction, "_PIECE", 10_000)
+    monkeypatch.setattr(row_reduction, "_SEGMENT", 3000)
     host = normal(*shape)
 
     found, expected = row_sums(record, view(on_device(host)), host)
@@ -53,13 +54,13 @@ def test_a_tensor_is_summed_in_pieces_of_rows_or_of_one_row(record, monkeypatch,
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-3)
 
 
-def test_an_unchanged_tensor_is_summed_once_in_two_launches(record, stand_in):
+def test_an_unchanged_tensor_is_summed_once(record, stand_in):
     x = on_device(normal(1100, 128))
 
     first, *later = row_sums(record, x, x, x, level="mix")
 
     assert all(np.array_equal(first, each) for each in later)
-    assert stand_in.launches["sum"] == stand_in.launches["linalg_vector_norm"] == 2  # one of each is for the statistics
+    assert stand_in.launches["linalg_vector_norm"] == 2  # one is for the statistics
 
 
 def test_a_huge_view_is_never_copied_whole_for_its_row_sums(record, stand_in):
@@ -68,13 +69,13 @@ def test_a_huge_view_is_never_copied_whole_for_its_row_sums(record, stand_in):
 
     (found,) = row_sums(record, view, level="mix")
 
-    assert found.ravel().tolist() == pytest.approx([view.numel(), 0, math.sqrt(view.numel())], rel=1e-3)
+    assert found.ravel().tolist() == pytest.approx([view.numel(), 0, 0, math.sqrt(view.numel())], rel=1e-3, abs=1)
     assert stand_in.memory.peak - before < 64 << 20
 
 
 def test_the_host_sums_the_rows_that_the_device_refuses(record, stand_in):
     def refuse(name, tensors):
-        if name == "sum" and tensors[0].shape[-1] == 2:
+        if name == "sum" and tensors[0].shape[1:] == (3, 128):
             raise RuntimeError("no such kernel")
 
     stand_in.refusals.append(refuse)

@@ -4,9 +4,11 @@ import copy
 
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers", minversion="5")
+pytest.importorskip("torch")
+pytest.importorskip("transformers", minversion="5")
 
+import torch
+import transformers
 from torch import nn
 
 import msprobe
@@ -93,6 +95,12 @@ def test_each_copy_of_a_prompt_in_a_batch_counts(compare):
     faulty = compare("llama", read(IDS[:1].repeat(3, 1)), read(IDS[:1]), spoil(path, lambda x, _: x * factors))
 
     assert faulty.findings[0].call.startswith(f"Module.{path}.")
+
+
+def test_blocks_of_features_that_have_changed_places_are_found(compare):
+    faulty = compare("llama", read(IDS[:1].repeat(2, 1)), read(IDS[:1]), spoil("lm_head", lambda x, _: x.roll(32, -1)))
+
+    assert faulty.findings[0].call.startswith("Module.lm_head.")
 
 
 def test_micro_batches_with_tied_weights_and_learned_positions_pass(compare):

@@ -15,6 +15,7 @@ from msprobe.comparison.arrange.shards.piece_sums import sums_of_rows
 from msprobe.comparison.arrange.shards.replicas import wrong_ranks
 from msprobe.comparison.results import Kind
 from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.row_sums import MOMENT, NORM
 from msprobe.core.text import as_ranges
 from msprobe.dump.model import Call, Role, dtype_of
 
@@ -194,7 +195,7 @@ def _unreduced_gradient(observed: Observed) -> LayoutFault | None:
         counts[piece.rows[places]] += 1
     bench = fit.bench.sums[fit.rows]
     for what, divisor in (("sum", 1), ("mean", counts[fit.rows, None])):
-        reduced = np.concatenate([(total[fit.rows] / divisor)[:, LINEAR], bench[:, 2:]], 1)
+        reduced = np.concatenate([(total[fit.rows] / divisor)[:, LINEAR], bench[:, NORM:]], 1)
         if relative_error(reduced, bench) < _EXPLAINS**2 * observed.worst.error:
             reason = f"a reduction is missing: each rank has its own tensor, and their {what} is the bench's"
             return LayoutFault(reason, Kind.REDUCTION)
@@ -231,10 +232,10 @@ def _bias_on_each_rank(observed: Observed) -> LayoutFault | None:
     bias = next((each for each in call.parts if each.slot == "parameters.bias"), None)
     if bias is None or part.role is not Role.OUTPUT or bias.shape != (fit.target.layout.width,) or fit.is_coarse:
         return None
-    if (found := sums_of_rows(bias, ())) is None or not (sums := found.rows[0, LINEAR]).any():
+    if (found := sums_of_rows(bias, ())) is None or not (sums := found.rows[0, :MOMENT]).any():
         return None
     target, bench = fit.sums()
-    gaps = (target - bench)[:, LINEAR]
+    gaps = (target - bench)[:, :MOMENT]
     extra = np.nan_to_num(gaps.mean(0) @ sums / (sums @ sums)).round()
     if not 0 < extra < len(fit.target.layout.ranks) or np.linalg.norm(gaps - extra * sums) > _EXPLAINS * np.linalg.norm(
         gaps

@@ -13,7 +13,7 @@ from msprobe.comparison.arrange.value_pairs import Quantity
 from msprobe.comparison.results import Kind, Row, Table
 from msprobe.core.errors import UserError
 from msprobe.core.text import counted, first_few
-from msprobe.dump.model import Phase, Role, Tensor
+from msprobe.dump.model import Phase, Role
 
 _MOST_LEFT_OUT = 0.25  # of the weights, or of the activations: with more, the layout was not understood
 
@@ -33,17 +33,19 @@ def note_lone_modules(table: Table, sides: tuple[SideModules, SideModules], modu
 
 def have_other_data(tokens: Tokens, is_training: bool) -> bool:
     """In inference a side may have more prompts than the other. In training every token changes the gradients."""
+    if any(leftover and leftover.precede_others for leftover in tokens.leftovers):
+        return True
     return any(tokens.leftovers) if is_training or not len(tokens.ids) else all(tokens.leftovers)
 
 
 def fail_other_data(table: Table, tokens: Tokens) -> None:
-    """Give the first module with parameters a row that fails, and drop whatever sums over the batch."""
+    """Give the first module with parameters a row that fails, and keep only the weights beside it."""
     _keep_forward_calls(table)
     for pair in table.calls:
-        pair.rows = [row for row in pair.rows if type(row.target.content) is not Tensor or row.target.content.shape]
+        pair.rows = [row for row in pair.rows if row.target.role is Role.PARAMETER]
         pair.target.values = [row.target for row in pair.rows]
     reason = f"the sides get other data: {', and '.join(describe_leftovers(tokens))}"
-    with_parameters = (pair for pair in table.calls if any(row.target.role is Role.PARAMETER for row in pair.rows))
+    with_parameters = (pair for pair in table.calls if pair.rows)
     first = next(with_parameters, None)
     if first is None or first.bench is None:
         raise UserError(reason, remedy="feed both sides the same data")

@@ -21,6 +21,7 @@ class _Input(NamedTuple):
     shape: tuple[int, ...]
     total: object  # equal for the same token ids in any order
     order: object  # and for the same in the same order
+    marks: object  # the same for the pass's other integers and booleans, such as its mask
 
 
 class _Outline(NamedTuple):
@@ -54,7 +55,7 @@ def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFil
         return True  # API calls would show where a fused projection and its parts meet again
     if max(first.world_size, second.world_size) == 1:
         return False
-    if any(_has_other_shares(a, b) or a.inputs[:1] != b.inputs[:1] for a, b in pairs):
+    if any(_has_other_shares(*pair) or _begins_with_other_ids(*pair) for pair in pairs):
         return True
     is_alike = target[0].rank == bench[0].rank and first.world_size == second.world_size
     return is_alike and _has_other_modules(target[0], bench[0], by_shapes_alone=False)
@@ -80,6 +81,11 @@ def _outlines(files: Sequence[DumpFile]) -> dict[int, _Outline]:
                 inputs = list(map(_first_input, layout.passes))
                 outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training, shape)
     return outlines
+
+
+def _begins_with_other_ids(target: _Outline, bench: _Outline) -> bool:
+    """Another rank may have them: context and data parallelism can deal out one batch in many ways."""
+    return bool(target.inputs and bench.inputs) and target.inputs[0].order != bench.inputs[0].order
 
 
 def _has_other_shares(target: _Outline, bench: _Outline) -> bool:
@@ -139,7 +145,7 @@ def _has_other_batches(target: _Outline, bench: _Outline) -> bool:
         if own.shape != other.shape:
             return True
         if own.order != other.order:  # padded on the other side, or else a generation that has forked
-            return own.total == other.total and own.total is not None and own.shape[-1] > 1
+            return own.total == other.total and own.marks != other.marks and own.shape[-1] > 1
     return False
 
 
@@ -147,9 +153,12 @@ def _first_input(recorded: RecordedPass) -> _Input:
     record = recorded.record
     keywords = record.get("input_kwargs")
     ids = keywords.get("input_ids") if isinstance(keywords, dict) else None
-    leaf = next((leaf for leaf in _leaves([ids, record.get("input_args"), keywords]) if leaf["shape"]), {})
-    are_ids = "int" in str(leaf.get("dtype"))
-    return _Input(tuple(leaf.get("shape", ())), *((leaf.get("Mean"), leaf.get("sketch")) if are_ids else (None, None)))
+    leaves = [leaf for leaf in _leaves([ids, record.get("input_args"), keywords]) if leaf["shape"]] or [{"shape": ()}]
+    first, shape = leaves[0], tuple(leaves[0]["shape"])
+    if "int" not in str(first.get("dtype")):
+        return _Input(shape, None, None, None)
+    marks = [leaf.get("sketch") for leaf in leaves if leaf is not first and "float" not in str(leaf["dtype"])]
+    return _Input(shape, first.get("Mean"), first.get("sketch"), marks)
 
 
 def _leaves(node: Any) -> list[dict[str, Any]]:

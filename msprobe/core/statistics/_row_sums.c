@@ -1,7 +1,7 @@
 /* The row sums that row_sums.py defines, of a matrix of floats in host memory. */
 #include "_elements.h"
 
-enum { LANES = 16, NUMBERS_PER_ROW = 3 }; /* the lanes are even in number, so each keeps one sign */
+enum { LANES = 16, NUMBERS_PER_ROW = 4 }; /* the lanes are even in number, so each keeps one sign */
 
 INLINE double element(const void *data, int code, Py_ssize_t index) {
     switch (code) {
@@ -14,27 +14,33 @@ INLINE double element(const void *data, int code, Py_ssize_t index) {
 
 INLINE void sum_rows_of(const void *data, int code, Py_ssize_t rows, Py_ssize_t columns, void *out) {
     const Py_ssize_t whole = columns / LANES * LANES;
+    const double middle = (columns - 1) / 2.0;
     for (Py_ssize_t row = 0; row < rows; row++) {
-        double sums[LANES] = {0}, squares[LANES] = {0};
+        double sums[LANES] = {0}, moments[LANES] = {0}, squares[LANES] = {0};
         const Py_ssize_t start = row * columns;
-        for (Py_ssize_t i = 0; i < whole; i += LANES)
+        for (Py_ssize_t i = 0; i < whole; i += LANES) {
+            const double first = i - middle;
 #pragma omp simd
             for (int lane = 0; lane < LANES; lane++) {
                 double x = element(data, code, start + i + lane);
                 sums[lane] += x;
+                moments[lane] += (first + lane) * x;
                 squares[lane] += x * x;
             }
-        double by_sign[2] = {0}, all_squares = 0;
+        }
+        double by_sign[2] = {0}, moment = 0, all_squares = 0;
         for (int lane = 0; lane < LANES; lane++) {
             by_sign[lane % 2] += sums[lane];
+            moment += moments[lane];
             all_squares += squares[lane];
         }
         for (Py_ssize_t i = whole; i < columns; i++) {
             double x = element(data, code, start + i);
             by_sign[i % 2] += x;
+            moment += (i - middle) * x;
             all_squares += x * x;
         }
-        const double found[] = {by_sign[0] + by_sign[1], by_sign[0] - by_sign[1], sqrt(all_squares)};
+        const double found[] = {by_sign[0] + by_sign[1], by_sign[0] - by_sign[1], moment / columns, sqrt(all_squares)};
         for (int k = 0; k < NUMBERS_PER_ROW; k++) {
             if (code == 'd') ((double *)out)[row * NUMBERS_PER_ROW + k] = found[k];
             else ((float *)out)[row * NUMBERS_PER_ROW + k] = (float)found[k];
@@ -74,7 +80,7 @@ static PyObject *row_sums(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"row_sums", row_sums, METH_VARARGS,
-     "For a contiguous matrix, the bytes of three floats for each row. They are doubles for a matrix of doubles."},
+     "For a contiguous matrix, the bytes of four floats for each row. They are doubles for a matrix of doubles."},
     {NULL},
 };
 

@@ -1,9 +1,10 @@
-"""Row sums: three numbers for each row of a tensor, by which a part of it can be matched with another run's.
+"""Row sums: four numbers for each row of a tensor, by which a part of it can be matched with another run's.
 
-The tensor is seen as a matrix, whose rows run over its first `kept` axes in C order. Each row gives its sum, its
-alternating sum (x0 - x1 + x2 ...) and its L2 norm, with NaN and infinities left in. Unlike a sketch, they can be
-joined after the run, wherever a piece turns out to lie in the whole. Where all axes are kept, the elements themselves
-are stored. Dumps hold row sums, so any change to this is a new version of the file.
+The tensor is seen as a matrix, whose rows run over its first `kept` axes in C order. A row of n elements gives its
+sum, its alternating sum (x0 - x1 + x2 ...), its moment and its L2 norm, with NaN and infinities left in. The moment
+weighs element j by (j - (n - 1) / 2) / n, so that it changes where heads or shards change places. Unlike a sketch,
+these can be joined after the run, wherever a piece turns out to lie in the whole. Where all axes are kept, the
+elements themselves are stored. Dumps hold row sums, so any change to this is a new version of the file.
 """
 
 import math
@@ -11,8 +12,8 @@ from collections.abc import Sequence
 
 FILE_NAME = "row_sums.bin"
 FILE_HEADER = b"msprobe rows 1\n\0"
-SUM, ALTERNATING_SUM, NORM = range(3)
-NUMBERS_PER_ROW = 3
+NUMBERS_PER_ROW = 4
+SUM, ALTERNATING_SUM, MOMENT, NORM = range(NUMBERS_PER_ROW)
 
 # These keep one tensor's numbers to a few megabytes.
 MAX_ELEMENTS = 1 << 18  # that are stored as they are

@@ -33,11 +33,11 @@ def normal(*shape):
 
 @pytest.mark.parametrize("task", ["statistics", "tensor"])
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e5m2])
-def test_a_row_has_its_sum_its_alternating_sum_and_its_norm(look, task, dtype):
-    recording, (leaf,) = look(torch.tensor([[[1.0, 2, 2], [3, -4, 0]]]).to(dtype), task=task)
+def test_a_row_has_its_sum_its_alternating_sum_its_moment_and_its_norm(look, task, dtype):
+    recording, (leaf,) = look(torch.tensor([[[1.0, 2, 2, 0], [3, -4, 0, 0]]]).to(dtype), task=task)
 
     assert leaf["row_sums"] == [16, 2]
-    assert recording.row_sums(leaf).tolist() == [[[5, 1, 3], [-1, 7, 5]]]
+    assert recording.row_sums(leaf).tolist() == [[[5, 1, -3 / 8, 3], [-1, 7, -5 / 8, 5]]]
     assert (recording.folder / "row_sums.bin").read_bytes()[:16] == b"msprobe rows 1\n\0"
 
 
@@ -95,11 +95,12 @@ def test_the_c_loop_and_numpy_agree_with_plain_sums(monkeypatch, has_c_loop, dty
     tensor[1, -1], tensor[2, 0], tensor[3, columns // 2] = math.nan, -math.inf, torch.finfo(dtype).tiny / 4
     wide = tensor.double()
     signs = torch.tensor([1.0, -1.0]).repeat(columns)[:columns]
-    expected = torch.stack([wide.sum(1), (wide * signs).sum(1), wide.square().sum(1).sqrt()], 1)
+    places = (torch.arange(columns, dtype=torch.float64) - (columns - 1) / 2) / columns
+    expected = torch.stack([wide.sum(1), (wide * signs).sum(1), (wide * places).sum(1), wide.square().sum(1).sqrt()], 1)
 
     found = np.frombuffer(row_sums.row_sums_on_host(tensor, 1), "<f8" if dtype is torch.float64 else "<f4")
 
-    np.testing.assert_allclose(found.reshape(5, 3), expected, rtol=1e-7, atol=1e-37)
+    np.testing.assert_allclose(found.reshape(5, 4), expected, rtol=1e-7, atol=1e-37)
     np.testing.assert_allclose(row_sums_of(wide.numpy()), expected, rtol=1e-10, atol=1e-37)
 
 
@@ -162,7 +163,7 @@ def test_the_numbers_are_on_the_disk_as_soon_as_their_record_is(record, tmp_path
     text, content = record(work, model, level="L0").result
 
     assert '"row_sums":[16,1]' in text
-    assert np.frombuffer(content, "<f4", offset=16).tolist() == [4, 0, 2] * 2
+    assert np.frombuffer(content, "<f4", offset=16).tolist() == [4, 0, 0, 2] * 2
 
 
 @pytest.mark.parametrize("name", ["row_sums.bin", "layout.json"])

@@ -9,9 +9,11 @@ import numpy as np
 from msprobe.comparison.arrange.shards.layout import Layout, Piece
 from msprobe.comparison.arrange.shards.piece_sums import PieceSums, sums_of_rows
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.core.statistics.row_sums import ALTERNATING_SUM, NORM, NUMBERS_PER_ROW, SUM
+from msprobe.core.statistics.numpy_row_sums import moment_within
+from msprobe.core.statistics.row_sums import ALTERNATING_SUM, MOMENT, NORM, NUMBERS_PER_ROW, SUM
 
-LINEAR = slice(SUM, ALTERNATING_SUM + 1)
+LINEAR = slice(SUM, NORM)  # the sums that add up where tensors do
+_MOMENT_SCALE = math.sqrt(12)  # gives its weights an RMS of 1, as those of the other sums have
 
 
 class Replica(NamedTuple):
@@ -53,10 +55,12 @@ class Fit(NamedTuple):
         target, bench = (side.sums[self.rows] for side in (self.target, self.bench))
         if self.is_coarse:
             target, bench = (
-                np.array([[own[:, SUM].sum(), 0, np.linalg.norm(own[:, NORM])]]) for own in (target, bench)
+                np.array([[own[:, SUM].sum(), 0, 0, np.linalg.norm(own[:, NORM])]]) for own in (target, bench)
             )
-        elif not all(_keeps_parity(side.layout) for side in (self.target, self.bench)):
-            target[:, ALTERNATING_SUM], bench[:, ALTERNATING_SUM] = target[:, SUM], bench[:, SUM]
+        else:
+            layouts = self.target.layout, self.bench.layout
+            for column in {column for layout in layouts for column in _meaningless_sums(layout)}:
+                target[:, column], bench[:, column] = target[:, SUM], bench[:, SUM]
         if self.target.layout.is_sum:
             target[:, NORM] = bench[:, NORM]
         elif self.bench.layout.is_sum:
@@ -89,14 +93,18 @@ class Fitter:
         gaps = [replica_error(side, replica, is_shared) for side in (own, other) for replica in side.replicas]
         return fit._replace(error=relative_error(target_sums, bench_sums), disagreement=max(gaps, default=0.0))
 
-    def sums_of(self, piece: Piece) -> PieceSums | None:
+    def _sums_of(self, piece: Piece, width: int) -> PieceSums | None:
         """Return a piece's contribution to the sums of each of its `rows`."""
         part = piece.held.part
         if (key := (part.content, piece.lead, piece.flat)) not in self._sums:
             self._sums[key] = sums_of_rows(part, piece.lead, piece.flat)
         if (found := self._sums[key]) is None:
             return None
-        rows = found.rows * (piece.factor, -piece.factor if piece.column % 2 else piece.factor, piece.factor)
+        rows = found.rows * piece.factor
+        rows[:, MOMENT] = (
+            0 if found.is_coarse else moment_within(rows, piece.column, piece.width, width) * _MOMENT_SCALE
+        )
+        rows[:, ALTERNATING_SUM] *= -1 if piece.column % 2 else 1
         copies = len(piece.rows) // len(rows)
         return PieceSums(rows if copies == 1 else np.tile(rows, (copies, 1)), found.is_coarse)
 
@@ -117,7 +125,7 @@ class Fitter:
         for pieces in cells.values():
             cell, is_taken = np.zeros_like(total), np.zeros(layout.row_count, bool)
             for piece in pieces.values():
-                if (found := self.sums_of(piece)) is None:
+                if (found := self._sums_of(piece, layout.width)) is None:
                     return None
                 sums, is_coarse = found.rows, is_coarse or found.is_coarse
                 sums[:, NORM] **= 2
@@ -148,7 +156,7 @@ def relative_error(target: Array, bench: Array) -> float:
     if not sizes.any():
         return math.inf if gaps.any() else 0.0
     errors = gaps / np.maximum(sizes, sizes[NORM] or sizes.max())
-    return float(max(math.hypot(*errors[LINEAR]) / math.sqrt(2), errors[NORM]))
+    return float(max(math.hypot(*errors[LINEAR]) / math.sqrt(len(errors[LINEAR])), errors[NORM]))
 
 
 def replica_error(side: Assembled, replica: Replica, is_shared: Array) -> float:
@@ -187,6 +195,8 @@ def _new_and_repeated(rows: Array, is_taken: Array) -> tuple[Array, Array]:
     return places[is_new], places[~is_new]
 
 
-def _keeps_parity(layout: Layout) -> bool:
-    order = layout.column_order
-    return order is None or not ((order - np.arange(len(order))) % 2).any()
+def _meaningless_sums(layout: Layout) -> list[int]:
+    """Return the sums that do not hold once a fused projection's columns are in order, or for a single column."""
+    if (order := layout.column_order) is None:
+        return [MOMENT] if layout.width == 1 else []
+    return [MOMENT, ALTERNATING_SUM] if ((order - np.arange(len(order))) % 2).any() else [MOMENT]

@@ -14,7 +14,7 @@ from msprobe.core.statistics.row_sums import ALTERNATING_SUM, NORM, SUM
 from msprobe.core.text import as_ranges
 from msprobe.dump.model import Tensor, dtype_of
 
-_ENOUGH_ROWS = 4  # their 8 sums estimate an error to about 25%, which the margins of the diagnosis allow for
+_ENOUGH_ROWS = 3  # their 9 sums estimate an error to about 24%, which the margins of the diagnosis allow for
 
 
 class Logical(NamedTuple):
@@ -68,7 +68,7 @@ def estimate_from_sums(fit: Fit, bench: Tensor) -> Deviation | None:
     scale = float(np.linalg.norm(other[:, NORM])) / math.sqrt(count)
     rms = fit.error * scale if scale else float(np.linalg.norm(gaps[:, SUM])) / math.sqrt(count)
     sizes = np.abs(other).max(1, initial=0)
-    local = np.linalg.norm(gaps[sizes > 0, LINEAR], axis=1) / sizes[sizes > 0] / math.sqrt(2)
+    local = np.linalg.norm(gaps[sizes > 0, LINEAR], axis=1) / sizes[sizes > 0] / math.sqrt(3)
     peak = max((abs(end) for end in (bench.max, bench.min) if end and math.isfinite(end)), default=3 * scale)
     max_abs = float(gaps[:, SUM].max(initial=0)) if width == 1 else min(3 * rms, rms * math.sqrt(count))
     return Deviation(

@@ -11,7 +11,7 @@ from msprobe.comparison.arrange.shards.lazy_pieces import open_part, read_rows, 
 from msprobe.core.errors import UserError
 from msprobe.core.statistics import row_sums
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.core.statistics.numpy_row_sums import row_sums_of
+from msprobe.core.statistics.numpy_row_sums import moment_within, row_sums_of
 from msprobe.core.statistics.row_sums import ALTERNATING_SUM, NORM, NUMBERS_PER_ROW, SUM
 from msprobe.dump.model import dtype_of
 from msprobe.formats.lazy import from_array
@@ -21,7 +21,7 @@ _READ_ELEMENTS = 1 << 20
 
 
 class PieceSums(NamedTuple):
-    rows: Array  # rows x 3
+    rows: Array  # rows x 4
     is_coarse: bool = False  # only the totals are known, and have been spread evenly over the rows
 
 
@@ -45,7 +45,7 @@ def sums_of_rows(part: Part, lead: tuple[int, ...], flat: tuple[int, int] | None
     mean, norm = part.tensor.mean, part.tensor.norm
     if mean is None or norm is None:
         return None
-    even = mean * math.prod(part.shape) / count, 0.0, abs(norm) / math.sqrt(count)
+    even = mean * math.prod(part.shape) / count, 0.0, 0.0, abs(norm) / math.sqrt(count)
     return PieceSums(np.tile(even, (count, 1)), is_coarse=True)
 
 
@@ -58,13 +58,14 @@ def integers_of(part: Part) -> Array | None:
 
 
 def _join_rows(sums: Array, width: int) -> Array:
-    """Return the sums of rows that each consist of several shorter ones, given as rows x shorter ones x 3."""
+    """Return the sums of rows that each consist of several shorter ones, given as rows x shorter ones x 4."""
     if sums.shape[1] == 1:
         return sums[:, 0]
-    signs = 1 - 2 * (np.arange(sums.shape[1]) * width % 2)
+    starts = np.arange(sums.shape[1]) * width
     with np.errstate(all="ignore"):
-        joined = sums[..., SUM].sum(1), sums[..., ALTERNATING_SUM] @ signs, np.linalg.norm(sums[..., NORM], axis=1)
-    return np.stack(joined, 1)
+        alternating = sums[..., ALTERNATING_SUM] @ (1 - 2 * (starts % 2))
+        moment = moment_within(sums, starts, width, width * len(starts)).sum(1)
+        return np.stack([sums[..., SUM].sum(1), alternating, moment, np.linalg.norm(sums[..., NORM], axis=1)], 1)
 
 
 def _read_stored(part: Part) -> Array:

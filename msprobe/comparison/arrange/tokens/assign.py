@@ -13,6 +13,7 @@ from msprobe.comparison.arrange.tokens.matching import Fork, Leftover, match_tok
 from msprobe.comparison.arrange.tokens.sequences import Beginnings, Sequence, borrow_histories, find_sequences
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.core.statistics.row_sums import NUMBERS_PER_ROW
 
 _SAME_SAMPLE = 0.02  # of a sample's largest sum: a few times what a cast to bfloat16 does to it
 _IDS_PER_CONTEXT = 1 << 32
@@ -153,7 +154,7 @@ def _number_places(side: _SideStream, has_ids: bool) -> list[Batch]:
 
 def _number_samples(target: _SideStream, bench: _SideStream) -> list[list[Batch | None]]:
     """Give samples of floats, such as pictures, an id that is the same on both sides where their row sums are."""
-    known = np.empty((0, 3))
+    known = np.empty((0, NUMBERS_PER_ROW))
     numbered: list[list[Batch | None]] = []
     for side in (bench, target):
         tolerance = _SAME_SAMPLE if side is target else 0.0

@@ -23,6 +23,7 @@ class Leftover(NamedTuple):
 
     tokens: int
     sequences: int
+    precede_others: bool = False  # they come before tokens that both sides have, which then have another context
 
 
 class TokenMatch(NamedTuple):
@@ -114,8 +115,8 @@ class _Matcher:
                 if not is_taken[place]
             ]
             length, is_in_place, place = max(found, default=(0, False, 0))
-            if length < 2 and not is_in_place:
-                repeats = _common_length(ids[start:], np.full(len(ids), ids[start]))
+            repeats = _common_length(ids[start:], np.full(len(ids), ids[start]))
+            if (length < 2 and not is_in_place) or 1 < length <= repeats:
                 if repeats < 2 and start:
                     return []
                 start += repeats  # padding, before the first part or between two
@@ -195,6 +196,9 @@ def _leftover(sequences: list[Sequence], tokens: list[Array], forked: set[Sequen
         if each not in forked
     )
     counts = list(filter(None, prompts))
+    # Padding to the longest sequence leaves at least that one whole, so this is a token such as BOS.
+    if not counts and all(len(own) > 1 and own[0] < 0 <= own[1] for own in tokens):
+        return Leftover(len(tokens), len(tokens), precede_others=True)
     return Leftover(sum(counts), len(counts)) if counts else None
 
 

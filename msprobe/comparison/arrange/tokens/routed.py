@@ -9,7 +9,7 @@ from msprobe.comparison.arrange.shards.fit import Assembled
 from msprobe.comparison.arrange.shards.layout import SharedArrays
 from msprobe.comparison.arrange.shards.piece_sums import sums_of_rows
 from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.core.statistics.row_sums import ALTERNATING_SUM, NORM
+from msprobe.core.statistics.row_sums import ALTERNATING_SUM, NORM, SUM
 from msprobe.dump.model import Role
 
 _RECENT = 12  # a router and a shared expert may come between the experts and the norm before them
@@ -58,7 +58,10 @@ def _look_up(rows: Array, earlier: Assembled) -> Array | None:
     places = np.searchsorted(earlier.sums[tokens, ALTERNATING_SUM], rows[:, ALTERNATING_SUM])[:, None] + _NEIGHBOURS
     near = tokens[places.clip(0, len(tokens) - 1)]
     with np.errstate(all="ignore"):
-        is_same = np.abs(earlier.sums[near] - rows[:, None]).max(2) < _SAME_ROW * rows[:, NORM, None]
+        is_same = (
+            np.abs(earlier.sums[near] - rows[:, None])[..., [SUM, ALTERNATING_SUM, NORM]].max(2)
+            < _SAME_ROW * rows[:, NORM, None]
+        )
     is_same &= (places >= 0) & (places < len(tokens))
     if not is_same.any():
         return None

@@ -90,13 +90,13 @@ class DeviceSummaries:
             deliver(self._reuse_or_reduce(tensor, rows))
 
     def _launch_row_sums(self, tensor: torch.Tensor, rows: RowSums) -> None:
-        count = math.prod(tensor.shape[: rows.kept])
+        count, columns = math.prod(tensor.shape[: rows.kept]), math.prod(tensor.shape[rows.kept :])
         self.transfers.add(
             tensor.device,
             torch.float32,
             (row_reduction.result_size(tensor.shape, rows.kept),),
             lambda slot: row_reduction.launch(tensor, rows.kept, slot),
-            lambda host: rows.deliver(row_reduction.read(host, count)),
+            lambda host: rows.deliver(row_reduction.read(host, count, columns)),
         )
 
     def _reuse_or_reduce(self, tensor: torch.Tensor, rows: RowSums | None) -> TensorStatistics:
