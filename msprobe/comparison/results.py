@@ -185,6 +185,7 @@ class Cause:
     wrong_side: str | None = None
     repro: str | None = None
     ranks: tuple[int, ...] = ()  # in a logical run, those on which it may lie
+    stands_alone: bool = False  # in an isolated run: it is never listed as a repeat of another at its source line
     number: int = field(default_factory=itertools.count(1).__next__)  # identifies it where the object is not kept
 
     def inherit(self, row: Row, place: Place) -> None:

@@ -16,6 +16,7 @@ from msprobe.diagnosis.cross_rank import CrossRankErrors
 from msprobe.diagnosis.dataflow.origins import Origins
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
+from msprobe.diagnosis.isolation.judge import judge_isolated_modules
 from msprobe.diagnosis.noise.operands import evidence_of, find_mismatch, operand_of
 from msprobe.diagnosis.reductions.judge import RULE as WRONG_REDUCTION
 from msprobe.diagnosis.reductions.judge import OptimizerGradients, Ruling, blame_before_clipping
@@ -111,6 +112,7 @@ class _TableWalk:
     def finish(self) -> CarriedError:
         table = self._table
         self._suspects.settle(table)
+        judge_isolated_modules(self._sides, self._origins.has_earlier_steps)
         one_sided.judge_dtype_outliers(self._sides)
         one_sided.judge_lost_gradients(self._sides)
         one_sided.judge_recomputations(self._sides)

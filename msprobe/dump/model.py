@@ -15,6 +15,7 @@ FORMAT_VERSION = 2  # of the dumps that msprobe writes; mindstudio-probe's have 
 UNINITIALIZED = "uninitialized"  # the source of memory from `empty` that no call was seen to write
 OPTIMIZER_OMISSION = "an optimizer's foreach or fused kernels are not recorded"  # as `Dump.skipped` says it
 OPTIMIZER_PREFIX = "Optimizer."  # in place of `Module.`, for a module's gradients as its optimizer gets them
+DISPLACED_SUFFIX = ".before_isolation"  # after a module's operator, for the tensors that the bench's have replaced
 
 Statistic = float | int | bool | None
 
@@ -160,6 +161,13 @@ class Call:
     is_compiled: bool = False  # the forward call of a compiled module, whose inner calls are not recorded
     lacks_inputs: bool = False  # a logical call whose inputs have no form that both sides share
     inner: InnerCalls | None = None  # for the eager twin of such a module; pairing sets it
+    is_isolated: bool = False  # the module was given the bench's inputs or gradients, and its record shows those
+    not_isolated: str | None = None  # why a module that was chosen for that could not be given them
+
+    @property
+    def is_displaced(self) -> bool:
+        """Whether it holds the inputs or gradients that an isolated module would have got, and no call."""
+        return self.operator.endswith(DISPLACED_SUFFIX) and self.is_module
 
     @property
     def is_module(self) -> bool:
@@ -217,6 +225,7 @@ class Dump:
     has_edges: bool = False  # its values have a `source`
     has_dtensors: bool = False  # their calls run collectives that have no record
     module_spans: Any = None  # as `dump.json` has them, since few comparisons need `read_module_spans`
+    is_isolated: bool = False  # the run gave modules the inputs of a bench
 
     @property
     def is_original(self) -> bool:

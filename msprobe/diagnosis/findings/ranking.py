@@ -73,7 +73,8 @@ class Ranking:
             line = cause.place, frame, bare_name(call.operator), call.phase, cause.row.target.slot
             # Only the first few causes have their pattern looked at, and with it their kind.
             kind = cause.reason if cause.kind is Kind.ARGUMENT else cause.kind if cause.error_map else None
-            first = firsts.setdefault((*line, kind), cause) if frame or cause.kind is Kind.ARGUMENT else cause
+            may_repeat = cause.kind is Kind.ARGUMENT or (frame and not cause.stands_alone)
+            first = firsts.setdefault((*line, kind), cause) if may_repeat else cause
             if first is cause or _error_of(cause) > _SAME_FAULT_RATIO * _error_of(first):
                 firsts.setdefault((*line, None), cause)
                 yield cause

@@ -84,6 +84,7 @@ def read_dump(
         has_edges=header.get("has_edges") is True,
         has_dtensors="torch.distributed.tensor.DTensor" in records.tensor_types,
         module_spans=header.get("module_spans"),
+        is_isolated=isinstance(config, dict) and bool(config.get("load")),
     )
 
 

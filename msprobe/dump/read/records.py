@@ -20,6 +20,7 @@ _SECTIONS = (
     ("changed_buffers", "output.buffers", Role.OUTPUT),
 )
 _SECTION_KEYS = frozenset(key for key, _, _ in _SECTIONS)
+_MARKS = frozenset({"is_recompute", "is_compiled", "unlike_original", "is_isolated", "not_isolated"})
 
 
 class RecordReader:
@@ -48,11 +49,14 @@ class RecordReader:
             for parameter, gradients in record.items():
                 is_single = type(gradients) is list and len(gradients) == 1
                 self._add(call, parameter, Role.OUTPUT, gradients[0] if is_single else gradients, 0)
-        elif _SECTION_KEYS.isdisjoint(record) and record.keys() - {"is_recompute", "is_compiled", "unlike_original"}:
+        elif _SECTION_KEYS.isdisjoint(record) and record.keys() - _MARKS:
             self._add(call, "", Role.OUTPUT, record, 0)  # an unknown layout: dropping it would be a silent pass
         else:
             call.recomputed = record.get("is_recompute") is True
             call.is_compiled = record.get("is_compiled") is True
+            call.is_isolated = record.get("is_isolated") is True
+            if type(reason := record.get("not_isolated")) is str:
+                call.not_isolated = reason[:300]
             if type(sections := record.get("unlike_original")) is list:
                 call.unlike_original = tuple(map(str, sections))
             if type(names := record.get("argument_names")) is list:

@@ -1,0 +1,49 @@
+"""Finding a factor on a whole tensor. Rounding has no direction, so this shows errors that their size would excuse."""
+
+import math
+import statistics
+
+from msprobe.comparison.results import Row
+from msprobe.core.statistics.sample import sample_values
+from msprobe.core.statistics.sums import MASK_CEILING
+from msprobe.diagnosis.noise.operands import Operand
+from msprobe.diagnosis.tolerances import GAIN_SHARE, GAIN_SIGNIFICANCE
+from msprobe.dump.model import Tensor, dtype_of
+
+_FEWEST_RATIOS = 12
+_MEDIAN_SPREAD = 1.86  # the standard error of a median of n normal values, in median deviations over the root of n
+
+
+def find_gain(row: Row, operand: Operand, unit: float, allowed: float) -> float | None:
+    """Return the factor between the two tensors if it is further from 1 than `allowed`, and chance does not explain it.
+
+    `unit` is the epsilon of the dtype in which the tensor was computed.
+    """
+    deviation, excess = operand.deviation, abs(operand.deviation.gain - 1)
+    if not operand.scale or deviation.is_partial:
+        return None
+    # Where a few outliers make up the norm, their own rounding is a factor on the whole.
+    outliers = min(deviation.peak / (operand.scale * math.sqrt(operand.size)), 1.0)
+    if excess > max(allowed + unit * outliers, GAIN_SHARE * deviation.relative_l2) and outliers < 0.5:
+        return deviation.gain
+    ratios = _sampled_ratios(row)
+    if len(ratios) < _FEWEST_RATIOS:
+        return None
+    typical = statistics.median(ratios)
+    spread = statistics.median(abs(ratio - typical) for ratio in ratios)
+    chance = GAIN_SIGNIFICANCE * _MEDIAN_SPREAD * spread / math.sqrt(len(ratios))
+    # The whole tensor must bear the sample out, or one would be unlucky sooner or later among many thousands.
+    is_borne_out = (deviation.gain - 1) / (typical - 1 or math.inf) > 0.5 or outliers >= 0.1
+    return typical if abs(typical - 1) > max(allowed, chance) and is_borne_out else None
+
+
+def _sampled_ratios(row: Row) -> list[float]:
+    """Return the target over the bench for the larger half of the sampled elements. The small ones have cancelled."""
+    target, bench = row.target.content, row.bench and row.bench.content
+    assert type(target) is Tensor and type(bench) is Tensor
+    found, expected = (sample_values(side.sample, dtype_of(side), math.prod(side.shape)) for side in (target, bench))
+    if not (found and expected):
+        return []
+    pairs = {(t, b) for t, b in zip(found, expected, strict=True) if b and b > MASK_CEILING and math.isfinite(t + b)}
+    ordered = sorted(pairs, key=lambda pair: (-abs(pair[1]), pair))
+    return [t / b for t, b in ordered[: max(len(ordered) // 2, _FEWEST_RATIOS)]]
