@@ -35,12 +35,20 @@ class Debugger:
         level: str | None = None,
         model: Any = None,
         step: Sequence[int | str] | None = None,
+        *,
+        isolate: PathLike | None = None,
     ) -> None:
         from msprobe.capture.session import ConfigSource, Session
 
         if isinstance(model, list) and all(isinstance(item, int | str) for item in model):
             model, step = None, step or model  # version 26 of mindstudio-probe has `step` in fifth place
-        given = {"task": task, "dump_path": dump_path and os.fspath(dump_path), "level": level, "step": step}
+        given: dict[str, object] = {
+            "task": task,
+            "dump_path": dump_path and os.fspath(dump_path),
+            "level": level,
+            "step": step,
+        }
+        given["load"] = None if isolate is None else {"path": os.fspath(isolate), "dump_after_load": True}
         file = None if config_path is None else user_path(config_path).absolute()
         source = ConfigSource(file, {key: value for key, value in given.items() if value is not None})
         if _open.get(self._framework) is not self:

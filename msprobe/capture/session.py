@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from msprobe.capture.bench_dump import require_module_tensors
 from msprobe.capture.log_setup import show_messages
 from msprobe.capture.online.wire import LinkError
 from msprobe.capture.sinks import sink_class
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.step import Describer, Rank, Step
-from msprobe.config.config_json.schema import Config, OnlineReplay
+from msprobe.config.config_json.schema import Config, Load, OnlineReplay
 from msprobe.config.config_json.validation import check_config, check_config_file
 from msprobe.config.remarks import Severity
 from msprobe.core.errors import UserError
@@ -48,8 +49,16 @@ class ConfigSource(NamedTuple):
         for remark in checked.remarks:
             log.warning("%s", printable(f"{name}: {remark.cause}; try: {remark.remedy}"))
         level = sink_class(config).choose_level(config.level)
+        if config.load:
+            config, level = _with_checked_bench(config, config.load), "mix" if level == "L1" else level
         # Scripts change their working folder.
         return config.model_copy(update={"level": level, "dump_path": os.path.abspath(user_path(config.dump_path))})
+
+
+def _with_checked_bench(config: Config, load: Load) -> Config:
+    path = Path(os.path.abspath(user_path(load.path)))
+    require_module_tensors(path)
+    return config.model_copy(update={"load": load.model_copy(update={"path": str(path)})})
 
 
 class Session:
@@ -61,6 +70,8 @@ class Session:
         self._sinks: dict[type[Sink], Sink] = {}  # several, if the task is changed in the file while the job runs
         self._assigned_path: str | None = None  # it overrides the config's `dump_path`
         self._load_config()
+        if self.config.load and framework != "pytorch":
+            raise UserError("only a PyTorch model can be given the inputs of a bench", remedy='remove the key "load"')
         self.step_number = 0
         self.step: Step | None = None
         self._aside: dict[str, Step] = {}  # this step's records in other folders, by `dump_path`, the oldest first

@@ -123,6 +123,9 @@ class Step:
             self._numbers[operator] = number + 1
         return CallId(operator, number, parent)
 
+    def next_number(self, operator: str) -> int:
+        return self._numbers[operator]
+
     def identify_parameter_gradients(self, forward: CallId) -> CallId:
         """Number a module's next `parameters_grad` record, which counts apart from the module's calls."""
         return CallId(forward.operator, self.identify(f"{forward.operator}.parameters_grad").number, forward)

@@ -43,8 +43,8 @@ LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up 
 
 # A module that was given the bench's inputs. "Measured" refers to `tests/benchmarks/smallest_faults.py`.
 
-ISOLATED_ERROR = 2.0  # epsilons, for a module without others inside. Correct ones measure up to 0.65
-ISOLATED_GAIN = 0.6  # epsilons, for a factor on the whole result. Correct ones measure 0.2, and a rounded constant 0.5
+ISOLATED_ERROR = 2.0  # epsilons, for a module without others inside. Correct ones measure 0.6, and a batch norm 1.2
+ISOLATED_GAIN = 0.6  # epsilons, for a factor on the whole result. Correct ones measure 0.3, and a rounded constant 0.5
 MIN_GAIN = 1e-5  # the approximations in a device's float32 kernels may all err to one side
 GAIN_SHARE = 0.6  # of a tensor's error, that a factor must account for
 GAIN_SIGNIFICANCE = 5.0  # standard errors, for a factor that a sample shows

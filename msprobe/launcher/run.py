@@ -56,7 +56,10 @@ def _settled_arguments(source: ConfigSource) -> dict[str, object]:
     # A search for the first NaN must see every step, and "dump_enable" chooses the steps while the job runs.
     if not (config.step.ranges or sink_class(config).keeps_few_calls or config.dump_enable is not None):
         defaults["step"] = [DEFAULT_STEPS]
-    return {**defaults, **source.arguments, "dump_path": config.dump_path, "enable_dataloader": False}
+    settled = {**defaults, **source.arguments, "dump_path": config.dump_path, "enable_dataloader": False}
+    if config.load:
+        settled["load"] = config.effective()["load"] | {"dump_after_load": True}
+    return settled
 
 
 def _prepare_folder(dump: Path) -> None:

@@ -30,8 +30,11 @@ class PrecisionDebugger(Debugger):
     def _new_control(self, session: "Session", model: Any) -> "Control":
         from msprobe.pytorch.free_benchmark.perturbed_calls import PerturbingControl
         from msprobe.pytorch.grad_probe import GradientProbe
+        from msprobe.pytorch.isolation.load_only import LoadingControl
         from msprobe.pytorch.record.control import TorchControl
 
+        if session.config.load and not session.config.load.is_recorded:
+            return LoadingControl(session, model)
         kinds = {"free_benchmark": PerturbingControl, "grad_probe": GradientProbe}
         return kinds.get(session.config.task, TorchControl)(session, model)
 

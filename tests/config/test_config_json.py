@@ -78,7 +78,7 @@ def section(task, level="L1", **keys):
         (section("free_benchmark", list=["a"], scope=["b"]), "empty one of them"),
         (section("grad_probe", bounds=[0, 0, 1]), "greater than the one before"),
         (section("nan_check", data_mode=["input"]), 'add "output"'),
-        ({"load": {"path": "."}}, '"load.modules" is not given'),
+        ({"load": {"depth": 2}}, '"load.path" is not given'),
         ({"load": {"path": 3, "modules": ["Module.a.B.forward.0"]}}, '"load.path" is 3'),
     ],
 )

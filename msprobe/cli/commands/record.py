@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--level", choices=("L0", "L1", "mix"), help=f"modules, API calls or both; default: {DEFAULT_LEVEL}")
     add("--task", choices=_TASKS, help="what to keep of each call; default: statistics")
     add("--config", metavar="FILE", help="a config.json, which the options above override")
+    add("--isolate", metavar="BENCH_DUMP", help="give each leaf module the inputs that this tensor dump holds for it")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="python, torchrun or any other command")
 
 
@@ -35,6 +36,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     given = {key: getattr(arguments, key) for key in ("step", "rank", "level", "task")}
     settings = {key: value for key, value in {**given, "dump_path": arguments.output}.items() if value is not None}
     file = user_path(arguments.config).absolute() if arguments.config else None
+    if arguments.isolate:
+        settings["load"] = {"path": arguments.isolate, "dump_after_load": True}
 
     outcome = record_command(command, ConfigSource(file, settings))
     if outcome.problem:

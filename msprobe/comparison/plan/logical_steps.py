@@ -8,7 +8,9 @@ from msprobe.comparison.arrange.twins import are_laid_out_differently, decodes_s
 from msprobe.comparison.plan.dump_pairs import DumpPair, Plan
 from msprobe.comparison.request import Request
 from msprobe.config.module_names import BUILT_IN
+from msprobe.core.errors import UserError
 from msprobe.dump.model import Format
+from msprobe.dump.read.dump_json import is_isolated_run, read_settings
 from msprobe.dump.read.find_dumps import DumpFile, FoundDumps
 
 StepFiles = tuple[list[DumpFile], list[DumpFile]]  # the target's and the bench's
@@ -25,7 +27,7 @@ def join_ranks(plan: Plan, sides: tuple[FoundDumps, FoundDumps], request: Reques
         return target, bench
 
     shared = [pairs for pairs in steps if all(files_of(pairs))]
-    if not shared or _are_twins(files_of(shared[0]), request):
+    if not shared or _are_twins(files_of(shared[0]), request) or _is_isolated(files_of(shared[0])[0][0]):
         return {}
     all_steps = [_files_by_step(side, request) for side in sides]
     if sides[0].depth == sides[1].depth == 2 and any(map(decodes_step_by_step, all_steps)):
@@ -48,6 +50,14 @@ def _are_twins(files: StepFiles, request: Request) -> bool:
     if request.sizes and (request.sizes[0] != request.sizes[1] or len(files[0]) != len(files[1])):
         return False
     return not are_laid_out_differently(*files, request.matching.module_names)
+
+
+def _is_isolated(file: DumpFile) -> bool:
+    """Say whether its modules were given a bench's inputs. That is done rank by rank, and so is the comparison."""
+    try:
+        return is_isolated_run(read_settings(file.path).get("config"))
+    except UserError:
+        return False
 
 
 def _holds_calls(pair: DumpPair) -> bool:

@@ -7,6 +7,7 @@ from msprobe.comparison.alignment.pair_calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
 from msprobe.comparison.plan.compiled_modules import fold_eager_twins
 from msprobe.comparison.plan.completeness import record_unmatched
+from msprobe.comparison.plan.displaced_inputs import DisplacedInputs
 from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
 from msprobe.comparison.plan.logical_steps import StepFiles, join_ranks
@@ -56,6 +57,7 @@ class Pairing:
             return Paired(table)
 
         folded = fold_eager_twins(target, bench)
+        displaced = DisplacedInputs(target)
         left_out = LeftOut(target, bench)
         left_out.remove_calls()
         reconciled = reconcile_recorders(target, bench)
@@ -71,6 +73,7 @@ class Pairing:
         table.summary.notes = [*mode_notes, *folded, *reconciled, *alignment.notes, *target.notes, *bench.notes]
         table.summary.settings = differing_settings(target, bench)
         record_unmatched(table, target, bench, alignment.mapped_bench_ids)
+        displaced.add_to(table)
         return Paired(table, (target, bench))
 
     def finish(self, summary: Summary) -> None:

@@ -57,7 +57,7 @@ def _describe_key(settings: dict[str, Any], key: str) -> str:
 
 
 def _dump_path(config: Config) -> Iterator[_Problem]:
-    only_loads = config.load is not None and not config.load.dump_after_load
+    only_loads = config.load is not None and not config.load.is_recorded
     if not (config.dump_path or only_loads or isinstance(config.section, OnlineReplay)):
         yield _Problem(("dump_path",), 'name the folder to write into: "dump_path": "./dump"')
     if config.dump_path and os.path.isfile(os.path.expanduser(config.dump_path)):
@@ -148,6 +148,12 @@ def _load(config: Config) -> Iterator[_Problem]:
         yield _Problem(("load.modules",), f"write full names such as {_MODULE_EXAMPLE}")
     if len(set(modules)) < len(modules):
         yield _Problem(("load.modules",), "list each call once")
+    if modules and config.load and (config.load.select or config.load.depth):
+        yield _Problem(("load.modules", "load.select" if config.load.select else "load.depth"), "keep one of them")
+    if config.load and config.task not in ("statistics", "tensor"):
+        yield _Problem(("task", "load.path"), 'use the task "statistics" or "tensor"')
+    if config.load and config.level == "debug":
+        yield _Problem(("level", "load.path"), 'use level "L0" or "mix"')
 
 
 def _ignored_keys(config: Config) -> Iterator[_Problem]:
@@ -173,8 +179,6 @@ def _unsupported(config: Config) -> Iterator[_Problem]:
         yield note("task", _OTHER_TASKS[config.task])
     elif config.level == "L2" and config.task not in ("structure", "grad_probe"):
         yield note("level", 'kernel dumps need an NPU and CANN: record them with mindstudio-probe, or use "L1"')
-    if config.load:
-        yield note("load", "remove it, or record with mindstudio-probe")
     if isinstance(section, Values) and isinstance(section.summary_mode, list):
         yield note(f"{config.task}.summary_mode", 'a list is for MindSpore graphs; use "statistics" or "md5"')
     if isinstance(section, Filters) and any(name.startswith("name-regex(") for name in section.names):

@@ -135,10 +135,16 @@ class GradProbe(Section):
 
 class Load(Section):
     path: PathText = Field(min_length=1, description="The dump to take inputs from.")
-    modules: Names = Field(min_length=1, description="The module calls whose inputs are replaced.")
+    modules: Names = _key([], "The module calls whose inputs are replaced, by full name.")
+    select: Names = _key([], 'Isolate the modules whose path or class fits one of these, such as "*.mlp".')
+    depth: Count | None = _key(None, "Isolate the modules whose path has this many parts, and leaves above them.")
     step: NumberList = _key(NumberRanges(), "The steps to take them from. Empty for the current one.")
     rank: NumberList = _key(NumberRanges(), "The ranks to take them from. Empty for the current one.")
-    dump_after_load: bool = _key(False, "Record as well.")
+    dump_after_load: bool = _key(False, 'Record as well. Without "modules", the run is always recorded.')
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.dump_after_load or not self.modules
 
 
 class Config(Section):
@@ -165,7 +171,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = _key(1234, "No effect: call seed_all().")
     is_deterministic: bool = _key(False, "No effect: call seed_all(mode=True).")
     acl_config: PathText = _key("", "Level L2 only: the ACL dump settings.")
-    load: Load | None = _key(None, "Feed the inputs of an earlier dump into modules.")
+    load: Load | None = _key(None, "Give modules the inputs that a bench recorded: by default, every leaf module.")
 
     statistics: Statistics = Statistics()
     tensor: Tensors = Tensors()

@@ -87,7 +87,10 @@ def check_config(content: object, source: str, overrides: Mapping[str, object] |
     if "data" in content and "task" in content:
         raise UserError(f"{source} is a dump, not a config", remedy="name the config.json that it was recorded with")
 
-    given = _without_blanks({**content, **(overrides or {})}, 0)
+    merged = {**content, **(overrides or {})}
+    if isinstance(in_file := content.get("load"), dict) and isinstance(merged["load"], dict):
+        merged["load"] = in_file | merged["load"]  # an argument names the bench, and the file may choose the modules
+    given = _without_blanks(merged, 0)
     try:  # pydantic cannot word an error about a lone surrogate. In a path, one stands for a byte that is not UTF-8
         json.dumps({**given, "dump_path": None}, ensure_ascii=False, skipkeys=True, default=repr).encode()
     except UnicodeEncodeError as refusal:

@@ -17,6 +17,8 @@ _MIN_VOCABULARY = 256
 def describe_effects(table: Table) -> list[str]:
     if table.place.format is not Format.RECORDS:
         return []
+    if any(pair.target.is_displaced for pair in table.calls):  # the last results were made from the bench's tensors
+        return []
     forward = []
     goes_on = False  # the target computes further after the last call that has a partner
     for pair in table.calls:

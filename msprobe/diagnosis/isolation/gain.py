@@ -14,17 +14,17 @@ _FEWEST_RATIOS = 12
 _MEDIAN_SPREAD = 1.86  # the standard error of a median of n normal values, in median deviations over the root of n
 
 
-def find_gain(row: Row, operand: Operand, unit: float, allowed: float) -> float | None:
+def find_gain(row: Row, operand: Operand, element_error: float, allowed: float) -> float | None:
     """Return the factor between the two tensors if it is further from 1 than `allowed`, and chance does not explain it.
 
-    `unit` is the epsilon of the dtype in which the tensor was computed.
+    `element_error` is the relative error that rounding can leave in a single element.
     """
     deviation, excess = operand.deviation, abs(operand.deviation.gain - 1)
     if not operand.scale or deviation.is_partial:
         return None
     # Where a few outliers make up the norm, their own rounding is a factor on the whole.
     outliers = min(deviation.peak / (operand.scale * math.sqrt(operand.size)), 1.0)
-    if excess > max(allowed + unit * outliers, GAIN_SHARE * deviation.relative_l2) and outliers < 0.5:
+    if excess > max(allowed + element_error * outliers, GAIN_SHARE * deviation.relative_l2) and outliers < 0.5:
         return deviation.gain
     ratios = _sampled_ratios(row)
     if len(ratios) < _FEWEST_RATIOS:

@@ -9,16 +9,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import reduce
 
-from msprobe.comparison.results import CallPair, Cause, Kind, Row, Verdict
+from msprobe.comparison.results import CallPair, Cause, Kind, Origin, Row, Table, Verdict
 from msprobe.core.dtypes import FLOAT64, Dtype, coarser
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.isolation.gain import find_gain
+from msprobe.diagnosis.isolation.tipped_pooling import has_only_moved
 from msprobe.diagnosis.noise.operands import Operand, evidence_of, find_mismatch, operand_of
 from msprobe.diagnosis.tolerances import ISOLATED_ERROR, ISOLATED_GAIN, MARGIN, MIN_GAIN, SKETCH_SPREAD, UNSEEN_STEPS
 from msprobe.dump.model import Call, Phase, Role, Tensor, dtype_of, enclosing_modules
 
 RULE = "wrong_in_isolation"
+_EXCUSES = ("tipped_by_rounding", "undefined_elements", "uninitialized_memory", "infinite_at_a_pole")
 _OTHER_INPUTS = "its inputs are not those of this bench"
 
 
@@ -38,7 +40,12 @@ class _IsolatedModules:
         for call in calls.values():
             for name in enclosing_modules(call, calls):
                 self._inside[name].append(call)
-        self._faults: dict[str, Cause] = {}  # by the module's operator, and by the source of each of its parameters
+        self._own_causes: defaultdict[str, list[Cause]] = defaultdict(list)  # by the nearest isolated module call
+        for cause in sides.table.causes:
+            around = (*enclosing_modules(cause.call, calls), cause.call.name)
+            isolated = [name for name in around if name in calls and calls[name].is_isolated]
+            self._own_causes[isolated[-1] if isolated else cause.call.name].append(cause)
+        self._faults: dict[str, Cause] = {}  # by the module's operator
         self._is_whole: dict[str, bool] = {}  # by operator: all its calls so far were isolated, and one was backward
         self._readers: defaultdict[str, set[str]] = defaultdict(set)  # the modules' operators, by parameter
         for call in calls.values():
@@ -80,9 +87,12 @@ class _IsolatedModules:
             self._judge_weights(position, pair)
         own_ids = set(map(id, own_calls))
         results = [row for row in pair.rows if row.target.role is Role.OUTPUT and row.bench and not row.is_left_out]
+        for row in results:
+            if call.phase is Phase.BACKWARD and row.origin is Origin.INTRODUCED and has_only_moved(forward, row):
+                _excuse_as_tie(row, self._sides.table)
         weights = [row for row in forward.rows if row.target.role is not Role.OUTPUT and _is_fault(row.cause)]
         known = [row.cause for row in weights if row.target.role is Role.PARAMETER or not row.deviation]
-        known += [row.cause for row in results if row.cause and _is_fault(row.cause) and id(row.cause.call) in own_ids]
+        known += filter(_is_fault, (*self._own_causes[forward.target.name], *self._own_causes[call.name]))
         fault = self._faults.get(call.operator) if pair is not forward else None
         fault = fault or next(iter(known), None)
         dtype = self._precision(forward.target, own_calls)
@@ -120,7 +130,9 @@ class _IsolatedModules:
         # TF32 may cut its operands off, which always makes them smaller.
         is_cut_off = dtype is self._sides.reduced_precision(pair.target)
         allowed = max((2 if is_cut_off else ISOLATED_GAIN) * unit, MIN_GAIN) + MARGIN * weights_error
-        if gain := find_gain(row, operand, unit, allowed):
+        # A parameter's gradient is a sum over the batch, whose terms cancel.
+        element_error = unit * (MARGIN if pair.target.phase is Phase.PARAMETER_GRADIENTS else 1)
+        if gain := find_gain(row, operand, element_error, allowed):
             row.allowed = allowed
             return (
                 f"given the bench's inputs, its result is {gain:.5g} times the bench's, "
@@ -167,7 +179,13 @@ class _IsolatedModules:
         return cause
 
 
-_EXCUSES = ("tipped_by_rounding", "undefined_elements", "uninitialized_memory", "infinite_at_a_pole")
+def _excuse_as_tie(row: Row, table: Table) -> None:
+    cause = row.cause
+    assert cause
+    cause.verdict, cause.rule = Verdict.WARNING, "tipped_by_rounding"
+    cause.reason = row.reason = "rounding tipped ties among the largest inputs: the gradient has only changed places"
+    for affected in (each for each in table.rows() if each.cause is cause):
+        affected.verdict = Verdict.WARNING
 
 
 def _mark_not_isolated(pair: CallPair, reason: str) -> None:

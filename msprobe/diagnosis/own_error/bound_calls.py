@@ -30,6 +30,7 @@ class SideCall(NamedTuple):
     gradient: Recorded | None = None  # for a backward call, the one that arrived
     result: Recorded | None = None  # and the first result of its forward
     candidates: tuple[str, ...] = ()  # the arguments whose gradient `checked` may be, the likeliest first
+    is_module: bool = False  # its code may be a formula of several calls, each of which rounds
 
 
 class EarlierResult(NamedTuple):

@@ -130,7 +130,8 @@ def _check_side(
     spread = _sensitivity(compute, arguments, expected, shares)
     if family is Family.SMOOTH and side.operator.is_elementwise:
         # In its tails such a function, and its slope, is a small difference of numbers near 1.
-        near_one = arguments["gradient"] / 4 if side.gradient else arguments[next(iter(floats))] * min(fine, 1.0)
+        share = max(min(fine, 1.0), 1 / 8 if side.is_module else 0.0)
+        near_one = arguments["gradient"] / 4 if side.gradient else arguments[next(iter(floats))] * share
         spread = np.maximum(spread, np.abs(near_one)) if near_one.shape == spread.shape else spread
     forward = tolerances.OWN_PRODUCT if family is Family.CONTRACTION else tolerances.OWN_FORWARD
     epsilons = tolerances.OWN_BACKWARD if side.gradient else forward

@@ -138,7 +138,8 @@ def _side_call(dump: Dump, call: Call, checked: Value, forward: Call | None) -> 
     if operator is None or forward is None:
         raise NotRecorded
     if call.phase is Phase.FORWARD:
-        return SideCall(operator, bind_arguments(call, operator, load), load(checked), _result_index(call, checked))
+        arguments, index = bind_arguments(call, operator, load), _result_index(call, checked)
+        return SideCall(operator, arguments, load(checked), index, is_module=call.is_module)
     arguments = bind_arguments(forward, operator, load)
     gradients = [value for value in call.values if value.role is Role.INPUT and type(value.content) is Tensor]
     results = [value for value in forward.values if value.role is Role.OUTPUT and type(value.content) is Tensor]

@@ -84,8 +84,13 @@ def read_dump(
         has_edges=header.get("has_edges") is True,
         has_dtensors="torch.distributed.tensor.DTensor" in records.tensor_types,
         module_spans=header.get("module_spans"),
-        is_isolated=isinstance(config, dict) and bool(config.get("load")),
+        is_isolated=is_isolated_run(config),
     )
+
+
+def is_isolated_run(config: object) -> bool:
+    """Say whether the `config` of a dump's header gave modules the inputs of a bench."""
+    return isinstance(config, dict) and bool(config.get("load"))
 
 
 def read_beginning(path: Path) -> tuple[list[Call], set[str]]:

@@ -10,6 +10,7 @@ import torch
 OMISSION = "the calls inside code that torch.compile or TorchScript runs are not recorded"
 _RUNNERS = frozenset({"compile_wrapper", "call_func_at_runtime_with_args"})
 _OLD_RUNNERS_MODULE = "torch._dynamo.eval_frame"
+_Result = TypeVar("_Result")
 _WRAPPED = "_orig_mod"  # the attribute in which `torch.compile` keeps a module
 _eval_frame: Any = torch._C._dynamo.eval_frame
 
@@ -47,11 +48,11 @@ def is_running(own_runners: int = 0) -> bool:
 
 
 @never_compiled
-def outside_dynamo(work: Callable[..., object], *args: Any) -> None:
+def outside_dynamo(work: Callable[..., _Result], *args: Any) -> _Result:
     """Run `work` without compiling any of it. After `module.compile()`, that module's hooks run with Dynamo on."""
     callback = _eval_frame.set_eval_frame(None)
     try:
-        work(*args)
+        return work(*args)
     finally:
         _eval_frame.set_eval_frame(callback)
 

@@ -262,5 +262,7 @@ class _Backward:
             self._put("output", *self._sums.popitem())
         if self._record and self.unlike_original:
             self._record.data["unlike_original"] = self.unlike_original
+        if self._record and self._observer.backward_marks:
+            self._record.data |= self._observer.backward_marks.pop(self._call[:2], {})
         self._observer.step.close(self._call, Phase.BACKWARD, self._record)
         self._record = None

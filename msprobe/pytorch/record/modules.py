@@ -20,6 +20,7 @@ from torch import nn
 from msprobe.capture.layout import Pass
 from msprobe.capture.selection import CallId
 from msprobe.capture.step import PendingRecord
+from msprobe.pytorch.isolation.isolator import IsolatedCall, Isolator
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
@@ -31,6 +32,7 @@ from msprobe.pytorch.record.parameter_gradients import ParameterGradients
 from msprobe.pytorch.record.sources import Sources
 from msprobe.pytorch.record.storages import local_part, version_of
 
+_Arguments = tuple[Any, ...] | None
 _MAY_FUSE = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _GLOBAL_HOOKS: tuple[dict[Any, Any], ...] = (
     nn.modules.module._global_forward_pre_hooks,
@@ -50,6 +52,7 @@ class _Running(NamedTuple):
     span: Span | None
     is_compiled: bool
     begun_pass: tuple[Pass, PendingRecord] | None
+    isolated: IsolatedCall | None
 
 
 class _Stack(threading.local):
@@ -59,8 +62,10 @@ class _Stack(threading.local):
 
 
 class ModuleCalls:
-    def __init__(self, observer: Observer, api_calls: ApiCalls | None, facts: LayoutFacts) -> None:
-        self._observer, self._api_calls, self._facts = observer, api_calls, facts
+    def __init__(
+        self, observer: Observer, api_calls: ApiCalls | None, facts: LayoutFacts, isolator: Isolator | None
+    ) -> None:
+        self._observer, self._api_calls, self._facts, self._isolator = observer, api_calls, facts, isolator
         self._gradients = defaultdict[str, ParameterGradients](lambda: ParameterGradients(observer))  # by operator
         self._operators: dict[int, tuple[nn.Module, str]] = {}  # by id, since modules may define `==`
         self._if_compiled: dict[int, tuple[nn.Module, str]] = {}
@@ -101,36 +106,37 @@ class ModuleCalls:
         self._if_compiled[id(compiled.unwrapped(module))] = module, _operator(module, path)
 
     @compiled.never_compiled
-    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def _before(self, module: nn.Module, args: tuple[Any, ...]) -> _Arguments:
+        """Begin the module's record. Return the arguments that it gets in place of its own, if it is isolated."""
         if compiled.is_tracing():
-            return
+            return None
         observer = self._observer
         if self._token_range is not None and id(module) in self._roots and not observer.is_paused:
             observer.in_token_range = self._tokens in self._token_range
             self._tokens += 1
         if not observer.is_on:
-            return
+            return None
         own_runners = int(module.__dict__.get("_compiled_call_impl") is not None)
         if compiled.is_running(own_runners):
             observer.step.omit(compiled.OMISSION)
-        elif own_runners:
-            compiled.outside_dynamo(self._enter, module, args, sys._getframe(1))
-        else:
-            self._enter(module, args, sys._getframe(1))
+            return None
+        if own_runners:
+            return compiled.outside_dynamo(self._enter, module, args, sys._getframe(1))
+        return self._enter(module, args, sys._getframe(1))
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> _Arguments:
         observer = self._observer
         if self._api_calls and not (self._stack.has_mode or is_in_backward()):
             observer.step.omit("the API calls of threads that have not called start() are not recorded")
-        observer.run(self._begin, module, args, caller)
+        return observer.run(self._begin, module, args, caller)
 
-    def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> None:
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], caller: FrameType) -> _Arguments:
         observer, position = self._observer, self._observer.position
         prefix, key = self._opaque_prefix(module), id(compiled.unwrapped(module))
         is_compiled, known = prefix == "Compiled", self._operators.get(key)
         has_span = self._api_calls is not None and not (known or position.hidden)
         if not (known or prefix or has_span or id(module) in self._roots):
-            return
+            return None
         kwargs = caller.f_locals.get("kwargs", {})  # a global hook is not given them
         begun_pass = self._begin_pass(module, args, kwargs, caller) if id(module) in self._roots else None
         enclosing, forward, whole, span, has_left_mode = position.module, None, None, None, False
@@ -138,13 +144,18 @@ class ModuleCalls:
             around = next((running.span for running in reversed(self._stack.calls) if running.span), None)
             span = Span.begin(observer, compiled.class_name(module), around, (args, kwargs))
         buffers: dict[str, object] = {}
+        isolated = None
         if known := known or (self._if_compiled.get(key) if is_compiled else None):
             inner = compiled.unwrapped(module)
+            if self._isolator and (isolated := self._isolator.begin(inner, known[1], args, kwargs)):
+                args = isolated.args
             inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
             if span:  # a twin that is made of API calls has its gradients in their order
                 inputs = differentiable_inputs("", args, kwargs)
             names = _argument_names(getattr(inner.forward, "__func__", None))[: len(args)]
             forward = Forward.begin(observer, known[1], args, kwargs, caller, inputs, names)
+            if isolated and forward.record:
+                forward.record.data |= isolated.marks
             if inner._buffers:
                 forward.describe_buffers(_without_none(inner._buffers))
                 buffers = _buffer_states(inner, observer.sources)
@@ -158,9 +169,10 @@ class ModuleCalls:
             position.hidden += 1
             has_left_mode = self._api_calls is not None and self._api_calls.leave()
         error = sys.exc_info()[1]
-        self._stack.calls.append(
-            _Running(module, forward, whole, enclosing, has_left_mode, error, buffers, span, is_compiled, begun_pass)
-        )
+        isolated = isolated if isolated and isolated.is_isolated else None
+        state = enclosing, has_left_mode, error, buffers, span, is_compiled, begun_pass, isolated
+        self._stack.calls.append(_Running(module, forward, whole, *state))
+        return args if isolated else None
 
     def _begin_pass(
         self, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], caller: FrameType
@@ -184,27 +196,29 @@ class ModuleCalls:
         return "Fused" if self._api_calls and isinstance(module, _MAY_FUSE) and _may_fuse(module) else None
 
     @compiled.never_compiled
-    def _after(self, module: nn.Module, _args: tuple[Any, ...], result: Any) -> None:
+    def _after(self, module: nn.Module, _args: tuple[Any, ...], result: Any) -> Any:
+        """End the module's record. Return what its caller gets in place of its result, if it is isolated."""
         if compiled.is_tracing() or not self._stack.calls or self._stack.calls[-1].module is not module:
-            return
+            return None
         if self._stack.calls[-1].is_compiled:
-            compiled.outside_dynamo(self._leave, result)
-        else:
-            self._leave(result)
+            return compiled.outside_dynamo(self._leave, result)
+        return self._leave(result)
 
-    def _leave(self, result: Any) -> None:
+    def _leave(self, result: Any) -> Any:
         observer, running = self._observer, self._stack.calls.pop()
         observer.position.module = running.enclosing
         observer.position.hidden -= running.whole is not None or running.is_compiled
         if running.has_left_mode and self._api_calls and observer.step.is_on:
             self._api_calls.join()
         error = sys.exc_info()[1]
-        observer.run(self._end, running, result, None if error is running.earlier_error else error)
+        return observer.run(self._end, running, result, None if error is running.earlier_error else error)
 
-    def _end(self, running: _Running, result: Any, error: BaseException | None) -> None:
+    def _end(self, running: _Running, result: Any, error: BaseException | None) -> Any:
         module = compiled.unwrapped(running.module)
         parameters = _all_parameters(module) if running.is_compiled else _without_none(module._parameters)
         for forward in filter(None, (running.whole, running.forward)):
+            if running.isolated and forward is running.forward:
+                forward = forward._replace(inputs=None)  # the isolated call watches its backward pass itself
             if error:
                 forward.abort(error)
             elif forward is running.whole:
@@ -224,6 +238,9 @@ class ModuleCalls:
             trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
             if trained:
                 self._gradients[running.forward.call.operator].watch(running.forward.call, trained)
+        if running.isolated and running.forward and not error:
+            return running.isolated.end(running.forward, result)
+        return None
 
 
 def _operator(module: nn.Module, path: str, class_name: str | None = None) -> str:

@@ -34,6 +34,7 @@ class Observer:
         self.main_gradients = MainGradients(self)
         self._accelerators = list(backends.accelerators().values())
         self.position = _Position()
+        self.backward_marks: dict[tuple[str, int], dict[str, object]] = {}  # further keys for modules' records
         self.in_token_range = True
         self.is_paused = False  # during work that is no part of the step
         self._fail = fail

@@ -13,6 +13,7 @@ from msprobe.capture.replacements import Replacements, preceded_by
 from msprobe.capture.session import Session
 from msprobe.capture.step import Rank, Step
 from msprobe.operators.risk import Risk
+from msprobe.pytorch.isolation.isolator import Isolator
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_calls import ApiCalls
 from msprobe.pytorch.record.api_names import Api, Handling
@@ -41,7 +42,8 @@ class Recorder:
         self._facts = LayoutFacts(rank, step.layout)
         if config.level != "debug":
             step.layout = self._facts.layout
-        self._modules = ModuleCalls(self._observer, self._apis, self._facts)
+        isolator = Isolator(self._observer, config.load, session.step_number, rank.number) if config.load else None
+        self._modules = ModuleCalls(self._observer, self._apis, self._facts, isolator)
         self._optimizer_gradients = OptimizerGradients(self._observer)
         self._replaced = Replacements()
         self._outside_kernels = OutsideKernels(self._call_outside_kernel)
