@@ -34,10 +34,11 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """What `compare` found. Printed, it reads like the command's output."""
+    """What `compare` or `compare_models` found. Printed, it reads like the command's output."""
 
-    def __init__(self, outcome: Outcome, tables: KeptTables) -> None:
+    def __init__(self, outcome: Outcome, tables: KeptTables, described: int = 1) -> None:
         self._outcome, self._tables = outcome, tables
+        self._described = described  # the findings that it prints in full
 
     @property
     def verdict(self) -> Verdict:
@@ -79,7 +80,12 @@ class Comparison:
         return to_dataframe(sheet_for(table, Dialect.V26) for table in self._tables)
 
     def __repr__(self) -> str:
-        return as_text(self._outcome.lines())
+        return as_text(self._outcome.lines(self._described))
+
+    def _repr_html_(self) -> str:
+        from msprobe.report.notebook import as_html
+
+        return as_html(self._outcome.lines(self._described))
 
 
 def compare(

@@ -40,9 +40,9 @@ class Outcome(NamedTuple):
     table_count: int
     files: list[Path]
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self, described: int = 1) -> Iterator[Line]:
         """Yield what a terminal shows of it."""
-        return screen(self.summary, self.files, self.table_count > 1)
+        return screen(self.summary, self.files, self.table_count > 1, described)
 
 
 def run_job(

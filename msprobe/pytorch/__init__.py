@@ -1,10 +1,11 @@
-"""The import paths that users of mindstudio-probe know. Importing them does not import PyTorch."""
+"""PyTorch's functions, at the import paths that mindstudio-probe has. Importing them does not import PyTorch."""
 
 # The subpackage is imported first, so that the function takes over its name for good, as in mindstudio-probe.
 from msprobe.pytorch.compare.distributed_compare import compare_distributed
 from msprobe.pytorch.compare.pt_compare import compare
 from msprobe.pytorch.debugger import PrecisionDebugger, module_dump, module_dump_end, seed_all
 from msprobe.pytorch.graph_dumper import AclGraphDumper
+from msprobe.pytorch.model_comparison import compare_models
 from msprobe.pytorch.numbered_files import acl_save
 from msprobe.pytorch.random_calls import random_save
 from msprobe.pytorch.torchair_dumps import set_fx_dump_config, set_ge_dump_config
@@ -15,6 +16,7 @@ __all__ = [
     "acl_save",
     "compare",
     "compare_distributed",
+    "compare_models",
     "module_dump",
     "module_dump_end",
     "random_save",

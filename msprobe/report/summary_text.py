@@ -119,18 +119,18 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
         yield Line("", f"repro: {finding.repro}", is_path=True)
 
 
-def screen(summary: Summary, files: Sequence[Path], several_tables: bool) -> Iterator[Line]:
-    """Yield the summary of a run, short enough for one terminal screen."""
+def screen(summary: Summary, files: Sequence[Path], several_tables: bool, described: int = 1) -> Iterator[Line]:
+    """Yield the summary of a run, with `described` findings in full. With one, it fits a terminal's screen."""
     yield Line("Verdict", f"{summary.verdict}: {headline(summary)}", summary.verdict)
     yield from first_lines("Effect", summary.effects, 2)
     yield from first_lines("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield from first_lines("Layout", summary.layouts, 2)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
-        yield from finding_lines(summary.findings[0], several_tables)
-        yield from first_lines(
-            "Also", [f"{other.call} ({other.kind})" for other in _distinct_findings(summary.findings)[1:]], 2
-        )
+        distinct = _distinct_findings(summary.findings)
+        for finding in distinct[:described]:
+            yield from finding_lines(finding, several_tables)
+        yield from first_lines("Also", [f"{other.call} ({other.kind})" for other in distinct[described:]], 2)
     if len(summary.rank_groups) > 1:
         first = summary.findings[0].step if summary.findings else None
         groups = sorted(

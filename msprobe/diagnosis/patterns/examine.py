@@ -10,7 +10,7 @@ from msprobe.dump.model import Dump, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
-_EXAMINED_CAUSES = 8  # for each table
+EXAMINED_CAUSES = 8  # for each table
 _MAX_EXTENT = 2**22  # a survey keeps sums for each row and each column
 _ACCUMULATING = (Family.CONTRACTION, Family.ATTENTION, Family.EXPONENTIAL)
 
@@ -22,7 +22,7 @@ def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: Pool) -
     for cause in causes:
         row = cause.row
         reading = reading_task(row, target, bench) if row.difference and cause.verdict is Verdict.ERROR else None
-        if reading and row.bench and len(tasks) < _EXAMINED_CAUSES:
+        if reading and row.bench and len(tasks) < EXAMINED_CAUSES:
             assert type(row.target.content) is type(row.bench.content) is Tensor
             dtype = coarser(dtype_of(row.target.content), dtype_of(row.bench.content))
             if can_be_examined(dtype, row.target.content.shape):

@@ -66,7 +66,7 @@ class CountingCalls(TorchDispatchMode):
         if not func.is_view and (floats := [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]):
             self._count += 1
             self._dtypes.update(filter(None, (find_dtype(str(tensor.dtype)) for tensor in floats)))
-            if _may_use_tf32(func.__name__, floats[0].device):
+            if may_use_tf32(func.__name__, floats[0].device):
                 self._dtypes.add(DTYPES["float16"])  # it has as many bits of fraction
         return result
 
@@ -78,21 +78,26 @@ class CountingCalls(TorchDispatchMode):
 @contextmanager
 def random_state_kept(devices: set[torch.device]) -> Iterator[Callable[[], bool]]:
     """Put the generators back afterwards. Yield a function that says whether any has drawn so far."""
-    backends = {device: getattr(torch, device.type) for device in devices if device.type not in ("cpu", "meta")}
-
-    def states() -> list[torch.Tensor]:
-        return [torch.get_rng_state(), *(backend.get_rng_state(device) for device, backend in backends.items())]
 
     def has_drawn() -> bool:
-        return not all(map(torch.equal, before, states()))
+        return not all(map(torch.equal, before, random_states(devices)))
 
-    before = states()
+    before = random_states(devices)
     try:
         yield has_drawn
     finally:
         torch.set_rng_state(before[0])
-        for (device, backend), state in zip(backends.items(), before[1:], strict=True):
+        for (device, backend), state in zip(_backends(devices).items(), before[1:], strict=True):
             backend.set_rng_state(state, device)
+
+
+def random_states(devices: set[torch.device]) -> list[torch.Tensor]:
+    """Return the state of the CPU's generator, and then those of the other devices."""
+    return [torch.get_rng_state(), *(backend.get_rng_state(device) for device, backend in _backends(devices).items())]
+
+
+def _backends(devices: set[torch.device]) -> dict[torch.device, Any]:
+    return {device: getattr(torch, device.type) for device in devices if device.type not in ("cpu", "meta")}
 
 
 class _CopyingTensors(TorchFunctionMode):
@@ -111,7 +116,7 @@ class _CopyingTensors(TorchFunctionMode):
         return leaf.clone()  # the call may work in place
 
 
-def _may_use_tf32(kernel: str, device: torch.device) -> bool:
+def may_use_tf32(kernel: str, device: torch.device) -> bool:
     kind = "conv" if "conv" in kernel else "matmul" if "mm" in kernel or "matmul" in kernel else None
     if kind is None or device.type == "cpu":
         return False

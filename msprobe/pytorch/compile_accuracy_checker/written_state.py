@@ -40,7 +40,7 @@ def state_of(module: nn.Module, args: Any, kwargs: Any) -> State:
         if isinstance(value, torch.Tensor)
     ]
     seen = set(map(id, module.modules()))
-    found += [*_walk("args", args, seen, 0), *_walk("kwargs", kwargs, seen, 0)]
+    found += [*tensors_within("args", args, seen, 0), *tensors_within("kwargs", kwargs, seen, 0)]
     return {path: local for path, tensor in found if _has_values(local := local_part(tensor))}
 
 
@@ -107,7 +107,7 @@ def _has_values(tensor: torch.Tensor) -> bool:
     return not (is_plain and tensor.numel() and not tensor.untyped_storage().nbytes())  # FSDP frees the storage
 
 
-def _walk(path: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_within(path: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the tensors in containers, and in the attributes of objects such as a cache of keys."""
     if isinstance(value, torch.Tensor):
         yield path, value
@@ -116,4 +116,6 @@ def _walk(path: str, value: Any, seen: set[int], depth: int) -> Iterator[tuple[s
         members = members_of(value) or getattr(value, "__dict__", ())
         for place, key in enumerate(members):
             name, member = (key, members[key]) if isinstance(members, Mapping) else (place, key)
-            yield from _walk(f"{path}.{name if isinstance(name, str | int) else place}", member, seen, depth + 1)
+            yield from tensors_within(
+                f"{path}.{name if isinstance(name, str | int) else place}", member, seen, depth + 1
+            )

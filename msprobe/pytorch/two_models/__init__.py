@@ -1,0 +1,1 @@
+"""Comparing two models in one process. Start at `experiment.py`."""

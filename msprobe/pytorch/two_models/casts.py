@@ -1,0 +1,51 @@
+"""Copying tensors and arguments to a model's device and dtype."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from msprobe.core.errors import UserError
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def cast(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Return a copy outside of any graph. A mask's lowest value stays the lowest, and does not become infinite."""
+    tensor = tensor.detach()
+    copied = tensor.to(device, dtype, copy=True)
+    if dtype is not tensor.dtype and epsilon_of(dtype) and tensor.is_floating_point() and tensor.numel():
+        lowest = torch.finfo(tensor.dtype).min
+        if min(tensor.element_size(), copied.element_size()) > 1 and not float(tensor.min()) > lowest:
+            copied.masked_fill_((tensor == lowest).to(device), torch.finfo(dtype).min)
+    return copied
+
+
+def epsilon_of(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+
+
+def copy_arguments(
+    arguments: Arguments, convert: Callable[[torch.Tensor], torch.Tensor], modules: Iterable[nn.Module]
+) -> Arguments:
+    """Copy all that a call might change, such as a cache of keys, with each tensor converted. `modules` are shared."""
+    try:
+        with _ConvertingTensors(convert):
+            return copy.deepcopy(arguments, {id(module): module for module in modules})
+    except TypeError as error:
+        raise UserError(
+            f"each run needs its own copy of the arguments, and one cannot be copied: {error}",
+            remedy="wrap each model in a module whose forward passes that argument itself",
+        ) from error
+
+
+class _ConvertingTensors(TorchFunctionMode):
+    def __init__(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._convert(args[0]) if func is torch.Tensor.__deepcopy__ else func(*args, **(kwargs or {}))

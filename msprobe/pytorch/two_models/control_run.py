@@ -1,0 +1,84 @@
+"""Making the bench round as a narrower model does, to measure how far that alone moves each tensor."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from msprobe.diagnosis.tolerances import UNSEEN_STEPS
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
+from msprobe.pytorch.record.storages import address_of
+from msprobe.pytorch.record.values import map_leaves, tensors_in
+from msprobe.pytorch.two_models.casts import cast, epsilon_of
+from msprobe.pytorch.two_models.kept_state import written_arguments
+from msprobe.pytorch.two_models.nests import is_plain
+
+_COPYING = (Family.MOVE, Family.RANDOM, Family.UNINITIALIZED)
+
+
+class RoundingOperands(TorchDispatchMode):
+    """Rounds what each kernel reads to `dtype`, or moves it at random by as much where it is no wider than that.
+
+    Tables that come from buffers and integers alone, such as the angles of positions, keep their own precision. A
+    model that computes them in a narrow dtype has a fault, which the control must not excuse.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dtype, self._generator = dtype, torch.Generator().manual_seed(0)
+        self._precise: dict[int | None, StorageWeakRef] = {}  # the reference keeps an address from being used again
+        self._buffers = set(map(address_of, model.buffers()))  # batch norm writes them, though its schema hides that
+        self._note(list(model.buffers()), is_precise=True)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "is_view", True):
+            return func(*args, **kwargs)
+        floats = [tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point()]
+        is_precise = all(address_of(tensor) in self._precise for tensor in floats)
+        if _computes(func):
+            written = set(map(id, written_arguments(func, args, kwargs)))
+            args, kwargs = map_leaves((args, kwargs), lambda own: own if id(own) in written else self._rounded(own))
+        result = func(*args, **kwargs)
+        results = tensors_in(result)
+        self._note(results[:1], is_precise)
+        if "backward" not in func.__name__:  # a norm's statistics and attention's log-sum-exp stay in float32
+            self._note(results[1:], is_precise=True)
+        return result
+
+    def _rounded(self, value: Any) -> Any:
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point() and is_plain(value)):
+            return value
+        dtype = value.dtype if address_of(value) in self._precise else self._dtype
+        # A copy of an expanded tensor would have other strides.
+        if value.element_size() == 1 or 0 in value.stride() or address_of(value) in self._buffers:
+            return value
+        if epsilon_of(dtype) > epsilon_of(value.dtype):
+            return cast(cast(value, value.device, dtype), value.device, value.dtype)
+        # In float32 the order of a sum matters as much as the rounding of its terms.
+        size = epsilon_of(value.dtype) * (UNSEEN_STEPS if value.element_size() >= 4 else 1)
+        wide = torch.promote_types(value.dtype, torch.float32)
+        factors = torch.empty(value.shape, dtype=wide, device="cpu")
+        factors.uniform_(1 - size / 2, 1 + size / 2, generator=self._generator)
+        moved = torch.empty_like(value).copy_(value * factors.to(value.device))
+        return moved.where(moved.isfinite(), value)
+
+    def _note(self, tensors: list[torch.Tensor], is_precise: bool) -> None:
+        for tensor in filter(is_plain, tensors):
+            if is_precise:
+                self._precise[address_of(tensor)] = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+            else:
+                self._precise.pop(address_of(tensor), None)
+
+
+@cache
+def _computes(kernel: Any) -> bool:
+    name = kernel._schema.name.rpartition("::")[2]
+    is_copy = name in ("_to_copy", "_unsafe_view", "_local_scalar_dense") or name.endswith("_like")
+    return kernel.namespace == "aten" and not is_copy and family_of(f"Torch.{name}") not in _COPYING

@@ -1,0 +1,251 @@
+"""Putting the judged tensors into a `Table`, with one cause for each module that is at fault."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+
+from msprobe.comparison.plan.dump_pairs import Place
+from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
+from msprobe.core.dtypes import FLOAT64, coarser, find_dtype
+from msprobe.diagnosis.isolation.single_results import Precision, Ruling
+from msprobe.diagnosis.noise.operands import operand_of
+from msprobe.diagnosis.tolerances import FORM_ERROR, GROSS, NEGLIGIBLE
+from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, dtype_of
+from msprobe.pytorch.compile_accuracy_checker.side_runs import may_use_tf32
+from msprobe.pytorch.two_models.casts import epsilon_of
+from msprobe.pytorch.two_models.free_run import FreeRun
+from msprobe.pytorch.two_models.isolated_runs import GRADIENT, HELD, STATE, Spot
+from msprobe.pytorch.two_models.plan import Plan, enclosing
+from msprobe.pytorch.two_models.side import ROOT, CallKey
+
+WEIGHT, FREE = "parameters.", "free."  # before a weight's path, and before an output of the free runs
+_PLACE = Place(None, None)
+
+
+class Measured(NamedTuple):
+    row: Row
+    maker: CallKey  # the call whose own code made the tensor, or whose weight it is
+    ruling: Ruling
+
+
+class ResultsTable:
+    def __init__(self, target: FreeRun, bench: FreeRun, plan: Plan) -> None:
+        self._runs, self._plan = (target, bench), plan
+        self._table = Table(_PLACE, None, None, Mode.TENSOR)
+        self._pairs: dict[tuple[CallKey, Phase], CallPair] = {}
+        self._spots: dict[Cause, tuple[Spot | None, CallKey]] = {}
+        self._faults: dict[str, Cause] = {}  # by the module's path
+        self._first_calls = {key.path: key for key in reversed(plan)}
+        self._drawing = [
+            {enclosing(run, key, plan) for key, seen in run.calls.items() if seen.draws} for run in self._runs
+        ]
+        self._forms = self._forms_by_call()
+        self._tf32 = {
+            kernel
+            for kernel in ("mm", "conv")
+            for run in self._runs
+            for device in run.side.devices
+            if may_use_tf32(kernel, device)
+        }
+        dtypes = (dtype for forms in self._forms.values() for dtype, _ in forms)
+        self.coarsest = max(dtypes, key=epsilon_of, default=torch.float64)
+
+    def owner_of(self, spot: Spot, maker: CallKey) -> CallKey:
+        """Return the call that answers for a tensor. That for a weight is the first of the nearest module around it."""
+        prefix = next((prefix for prefix in (WEIGHT, GRADIENT, STATE) if spot.slot.startswith(prefix)), None)
+        return maker if prefix is None else self._call_around(spot.slot.removeprefix(prefix))
+
+    def precision_of(self, key: CallKey | None, row: Row) -> Precision:
+        """Return how exactly the own code of a call can compute this row. Without a call, only the row counts."""
+        forms = self._forms[key] if key else set()
+        tensors = [value.content for value in (row.target, row.bench) if value and type(value.content) is Tensor]
+        dtypes = [*filter(None, (find_dtype(str(dtype)) for dtype, _ in forms)), *map(dtype_of, tensors)]
+        dtype = reduce(coarser, (dtype for dtype in dtypes if not dtype.is_exact), FLOAT64)
+        has_filters = key is not None and "conv" in self._tf32 and (torch.float32, 0) in forms
+        has_tf32 = (has_filters or (key is not None and "mm" in self._tf32)) and dtype.name == "float32"
+        return Precision(dtype, max([1, *(length for _, length in forms)]), has_tf32)
+
+    def whole_precision(self, row: Row) -> Precision:
+        own = self.precision_of(ROOT, row)
+        return Precision(coarser(own.dtype, find_dtype(str(self.coarsest)) or own.dtype), own.length, bool(self._tf32))
+
+    def build(self, measured: dict[Spot, Measured], outputs: list[Measured]) -> Table:
+        """Give each row its verdict. The weights come first in `measured`, and the rest in the order of the run."""
+        failing = {each.maker.path for spot, each in measured.items() if _fails_forward(spot, each)}
+        shared: dict[int, Cause | None] = {}  # by the row of a weight, which several modules may have
+        for spot, each in measured.items():
+            row = self._add_row(spot, each)
+            if each.ruling.verdict is Verdict.PASS:
+                continue
+            if not spot.slot.startswith(WEIGHT):
+                self._blame(spot, each.maker, row, each.ruling)
+            elif cause := shared.get(id(each.row)):
+                self._faults.setdefault(each.maker.path, cause).inherit(row, _PLACE)
+            else:
+                readers = {other.maker.path for other in measured.values() if other.row is each.row}
+                self._blame(spot, each.maker, row, _ruling_on_weight(each, bool(readers & failing)))
+                shared[id(each.row)] = row.cause
+        for each in outputs:
+            self._add_free_output(each)
+        self._table.calls = sorted(self._pairs.values(), key=lambda pair: pair.target.phase is not Phase.FORWARD)
+        self._table.bench_calls = [pair.bench for pair in self._table.calls if pair.bench]
+        return self._table
+
+    def spot_of(self, cause: Cause) -> Spot | None:
+        return self._spots[cause][0]
+
+    def set_sources(self, table: Table) -> None:
+        """Point each cause at the code that is to blame: where it handed the tensor on, or else where it begins."""
+        run = self._runs[0]
+        for cause, (spot, maker) in self._spots.items():
+            is_inside = spot is not None and spot.call not in (maker, ROOT)
+            own = (*run.side.definition(maker.path), *run.calls[maker].stack)
+            cause.stack = run.calls[spot.call].stack if spot and is_inside else own
+            if cause.kind is Kind.DATA and is_inside:  # the row is an inner module's input, and yet a result
+                cause.kind = cause.pattern.kind if cause.pattern else Kind.UNEXPLAINED
+            if cause.kind is Kind.UNEXPLAINED and run.side.has_children(maker.path):
+                cause.kind = Kind.CALLS
+
+    def _blame(self, spot: Spot, maker: CallKey, row: Row, ruling: Ruling) -> None:
+        earlier = self._faults.get(maker.path)
+        if spot.slot.startswith(HELD):  # any module may have written into such an object
+            earlier = earlier or self._first_forward_cause()
+        is_alike = earlier and (earlier.verdict is Verdict.ERROR or earlier.kind is Kind.RANDOM_STATE)
+        if earlier and (is_alike or ruling.verdict is Verdict.WARNING or spot.slot.startswith((GRADIENT, STATE))):
+            earlier.inherit(row, _PLACE)
+            return
+        if not spot.slot.startswith(WEIGHT):
+            ruling = self._with_random_numbers(maker, ruling)
+        if spot.call not in (maker, ROOT):
+            what = "this input of an inner module" if spot.phase is Phase.FORWARD else "this gradient"
+            ruling = ruling._replace(reason=f"its own code makes {what}; {ruling.reason}")
+        cause = self._faults[maker.path] = self._add_cause(spot, maker, row, ruling)
+        parent = self._runs[0].calls[maker].parent if ruling.kind is Kind.SHAPE else None
+        while parent:  # a tensor of another shape could not be replaced
+            self._faults.setdefault(parent.path, cause)
+            parent = self._runs[0].calls[parent].parent
+
+    def _with_random_numbers(self, maker: CallKey, ruling: Ruling) -> Ruling:
+        drawing = [run.side.label for run, keys in zip(self._runs, self._drawing, strict=True) if maker in keys]
+        if len(drawing) == 2 and ruling.kind not in (Kind.SHAPE, Kind.NONFINITE):
+            reason = "not checked: it draws random numbers, and the results differ; call eval() on both models"
+            return Ruling(Verdict.WARNING, reason, kind=Kind.RANDOM_STATE)
+        if len(drawing) == 1:
+            reason = f"only the {drawing[0]} draws random numbers here, as dropout does in training mode"
+            return ruling._replace(reason=f"{reason}; {ruling.reason}", kind=Kind.RANDOM_STATE)
+        return ruling
+
+    def _add_free_output(self, each: Measured) -> None:
+        row = self._add_row(Spot(ROOT, each.row.target.slot), each)
+        ruling, operand, cause = each.ruling, operand_of(row), self._first_forward_cause()
+        if ruling.verdict is Verdict.PASS:
+            return
+        if cause:
+            cause.inherit(row, _PLACE)
+            return
+        size = f"relative error {operand.deviation.relative_l2:.1e}" if operand and not ruling.kind else ruling.reason
+        reason = f"every module passes by itself, and yet the free runs end apart: {size}"
+        if ruling.kind or (operand and operand.deviation.relative_l2 >= GROSS):
+            self._add_cause(None, ROOT, row, ruling._replace(verdict=Verdict.ERROR, reason=reason))
+        elif operand is None or (ruling.verdict is Verdict.ERROR and operand.deviation.relative_l2 > NEGLIGIBLE):
+            row.verdict, row.reason = Verdict.WARNING, reason
+        else:
+            row.reason = "within rounding: every module passes by itself, and their roundings add up"
+
+    def _first_forward_cause(self) -> Cause | None:
+        causes = [cause for cause in self._table.causes if cause.call.phase is Phase.FORWARD]
+        # A weight that is only a warning has changed no result.
+        causes = [cause for cause in causes if cause.verdict is Verdict.ERROR or cause.kind is not Kind.WEIGHTS]
+        return min(causes, key=lambda cause: cause.verdict is not Verdict.ERROR, default=None)
+
+    def _add_cause(self, spot: Spot | None, maker: CallKey, row: Row, ruling: Ruling) -> Cause:
+        call = self._pair(maker, spot.phase if spot else Phase.FORWARD).target
+        position = len(self._table.causes)
+        cause = Cause(
+            _PLACE, position, call, row, ruling.kind, ruling.reason, ruling.verdict, ruling.rule, ruling.evidence
+        )
+        cause.stands_alone = True
+        row.verdict, row.reason, row.cause = ruling.verdict, ruling.reason, cause
+        self._table.causes.append(cause)
+        self._spots[cause] = spot, maker
+        return cause
+
+    def _add_row(self, spot: Spot, each: Measured) -> Row:
+        """Add a row to the call that shows the tensor, which need not be the one that made it."""
+        key, slot, role = spot.call, spot.slot, Role.INPUT if spot.is_input else Role.OUTPUT
+        if prefix := next((prefix for prefix in (WEIGHT, GRADIENT, STATE) if slot.startswith(prefix)), None):
+            key, role = each.maker, Role.PARAMETER if prefix == WEIGHT else Role.OUTPUT
+            name = slot.removeprefix(prefix).removeprefix(f"{key.path}." if key.path else "")
+            slot = name if prefix == GRADIENT else prefix + name
+        elif spot.phase is Phase.BACKWARD:
+            slot, role = f"grad_{slot}", Role.OUTPUT if spot.is_input else Role.INPUT
+        pair = self._pair(key, spot.phase)
+        assert pair.bench and each.row.bench
+        values = [
+            replace(value, name=f"{call.name}.{slot}", slot=slot, role=role)
+            for call, value in ((pair.target, each.row.target), (pair.bench, each.row.bench))
+        ]
+        pair.target.values.append(values[0])
+        pair.bench.values.append(values[1])
+        reason = each.ruling.reason if each.ruling.verdict is Verdict.PASS else ""
+        pair.rows.append(
+            replace(each.row, target=values[0], bench=values[1], allowed=each.ruling.allowed, reason=reason)
+        )
+        if not spot.slot.startswith(WEIGHT):  # calls are listed in the order in which they finished
+            self._pairs[key, spot.phase] = self._pairs.pop((key, spot.phase))
+        return pair.rows[-1]
+
+    def _pair(self, key: CallKey, phase: Phase) -> CallPair:
+        if (key, phase) not in self._pairs:
+            target, bench = (self._call(run, key, phase) for run in self._runs)
+            self._pairs[key, phase] = CallPair(target, bench, [], [])
+        return self._pairs[key, phase]
+
+    def _call(self, run: FreeRun, key: CallKey, phase: Phase) -> Call:
+        operator, seen = run.side.operator(key.path), run.calls[key]
+        number = "" if phase is Phase.PARAMETER_GRADIENTS else f".{key.number}"
+        parent = seen.parent and enclosing(run, seen.parent, self._plan)
+        around = parent and f"{run.side.operator(parent.path)}.forward.{parent.number}"
+        name = f"{operator}.{phase.value}{number}"
+        return Call(name, operator, key.number, phase, [], parent=around, stack=seen.stack, is_isolated=True)
+
+    def _call_around(self, weight: str) -> CallKey:
+        path = weight.rpartition(".")[0]
+        while path not in self._first_calls:
+            path = path.rpartition(".")[0]
+        return self._first_calls[path]
+
+    def _forms_by_call(self) -> dict[CallKey, set[tuple[torch.dtype, int]]]:
+        """Return the dtype and the longest axis of each tensor that a call's code meets, and 0 for a filter."""
+        forms: defaultdict[CallKey, set[tuple[torch.dtype, int]]] = defaultdict(set)
+        for run in self._runs:
+            for key, seen in run.calls.items():
+                own = {
+                    (form.dtype, max(form.shape, default=1)) for form in (*seen.inputs.values(), *seen.results.values())
+                }
+                forms[enclosing(run, key, self._plan)] |= own
+                forms[enclosing(run, seen.parent, self._plan)] |= own
+            for path, weight in run.side.weights().items():
+                if isinstance(weight, torch.nn.Parameter):
+                    lengths = [weight[:1].numel() if weight.dim() else 1, *[0] * (weight.dim() > 2)]
+                    forms[self._call_around(path)] |= {(weight.dtype, length) for length in lengths}
+        return forms
+
+
+def _fails_forward(spot: Spot, each: Measured) -> bool:
+    is_result = spot.phase is Phase.FORWARD and not spot.slot.startswith((WEIGHT, STATE))
+    return is_result and each.ruling.verdict is not Verdict.PASS
+
+
+def _ruling_on_weight(each: Measured, changes_results: bool) -> Ruling:
+    """A weight that is wholly different to no effect is stored in another form, such as transposed, or is not used."""
+    operand = operand_of(each.row)
+    if changes_results or (operand and (operand.error < FORM_ERROR or operand.deviation.nonfinite_mismatches)):
+        return each.ruling
+    reason = (
+        f"{each.ruling.reason}; the module's results agree, so it is stored in another form or these inputs miss it"
+    )
+    return each.ruling._replace(verdict=Verdict.WARNING, reason=reason)
