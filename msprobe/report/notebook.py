@@ -21,7 +21,7 @@ def as_html(lines: Iterable[Line]) -> str:
             groups.append([])
         groups[-1].append(line)
     # The two classes keep Jupyter from reading the text between two dollar signs as mathematics.
-    table = '<table class="tex2jax_ignore mathjax_ignore" style="border-collapse:collapse;margin:0;table-layout:auto">'
+    table = '<table class="tex2jax_ignore mathjax_ignore" style="border-collapse:collapse;margin:0;color:inherit">'
     return f"{table}{''.join(map(_row, groups))}</table>"
 
 

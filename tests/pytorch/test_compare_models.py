@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 import random
+import re
 import subprocess
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -372,6 +374,12 @@ def test_an_overflow_of_float16_is_not_rounded_into_the_bench():
     assert (first.call, first.kind) == ("Module.1.Calling.forward.0", "overflow or NaN")
 
 
+def test_nan_on_both_sides_is_no_pass():
+    comparison = compare_models(*twins(nn.Linear(2, 2), torch.bfloat16), nn.Parameter(torch.tensor([1.0, torch.nan])))
+
+    assert comparison.incomplete == ["output.0 holds NaN on both sides, which cannot be compared"]
+
+
 def test_what_cannot_be_compared_is_refused():
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     for target, options, text in [
@@ -404,3 +412,12 @@ def test_importing_the_assertion_does_not_import_pytorch():
     code = "import sys, msprobe.testing; from msprobe.pytorch import compare_models; sys.exit('torch' in sys.modules)"
 
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/two-models.md"])
+def test_the_documented_example_names_the_module_that_it_says(page, capsys):
+    text = (Path(__file__).parents[2] / page).read_text()
+
+    exec(re.search(r"```python\n(import copy.*?)```", text, re.DOTALL)[1], {})
+
+    assert re.findall(r"Suspect +(\S+)", capsys.readouterr().out) == ["Module.linear2.Linear.forward.0"]

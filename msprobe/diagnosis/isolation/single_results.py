@@ -13,11 +13,19 @@ from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.isolation.gain import find_gain
 from msprobe.diagnosis.noise.operands import operand_of
 from msprobe.diagnosis.propagation import CarriedError, diagnose_table
-from msprobe.diagnosis.tolerances import CLEAR, GROSS, ISOLATED_GAIN, MARGIN, MIN_GAIN, NEGLIGIBLE, UNSEEN_STEPS
+from msprobe.diagnosis.tolerances import (
+    CLEAR,
+    GROSS,
+    ISOLATED_GAIN,
+    ISOLATED_NOISE,
+    MARGIN,
+    MIN_GAIN,
+    NEGLIGIBLE,
+    UNSEEN_STEPS,
+)
 from msprobe.dump.model import Call, Dump, InnerCalls, Mode, Phase, Role, Tensor, Value
 
 _EQUAL = Deviation(rms=0.0, scale=1.0, peak=1.0, max_abs=0.0, max_relative=0.0, differing=0)
-_ON_NOISE = 3.0  # a correct result's error over the control's. On pretrained models, at most 1.7 was measured
 
 
 class Precision(NamedTuple):
@@ -81,10 +89,12 @@ def judge_by_noise(row: Row, ruling: Ruling, noise: Deviation, precision: Precis
     if deviation is None or deviation.nonfinite_mismatches or noise.nonfinite_mismatches:
         return ruling
     if operand is None:
-        if noise.differing and deviation.differing <= _ON_NOISE * (noise.differing + 1):
+        if noise.differing and deviation.differing <= ISOLATED_NOISE * (noise.differing + 1):
             return Ruling(Verdict.WARNING, f"{ruling.reason}, as when rounding tips a tie", rule="tipped_by_rounding")
         return ruling
-    margin = _ON_NOISE * (1 + 2 * MARGIN / math.sqrt(operand.size))  # the error of a few numbers is a matter of luck
+    margin = ISOLATED_NOISE * (
+        1 + 2 * MARGIN / math.sqrt(operand.size)
+    )  # the error of a few numbers is a matter of luck
     measured = f"rounding alone moves the bench's by {noise.relative_l2:.1e}"
     failed = ruling._replace(verdict=Verdict.ERROR, reason=f"{ruling.reason}; {measured}")
     if ruling.verdict is Verdict.WARNING:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from msprobe.core.errors import UserError
+from msprobe.pytorch.record.values import tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -32,9 +33,12 @@ def copy_arguments(
     arguments: Arguments, convert: Callable[[torch.Tensor], torch.Tensor], modules: Iterable[nn.Module]
 ) -> Arguments:
     """Copy all that a call might change, such as a cache of keys, with each tensor converted. `modules` are shared."""
+    known: dict[int, Any] = {id(module): module for module in modules}
+    # A parameter copies itself without the mode.
+    known |= {id(own): convert(own) for own in tensors_in(arguments) if isinstance(own, nn.Parameter)}
     try:
         with _ConvertingTensors(convert):
-            return copy.deepcopy(arguments, {id(module): module for module in modules})
+            return copy.deepcopy(arguments, known)
     except TypeError as error:
         raise UserError(
             f"each run needs its own copy of the arguments, and one cannot be copied: {error}",
