@@ -1,7 +1,8 @@
 """The public Python functions."""
 
 import logging
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,11 @@ class Comparison:
         return list(self._outcome.summary.layouts)
 
     @property
+    def controls(self) -> list[str]:
+        """How much the controls measured, and why any of them was not used."""
+        return list(self._outcome.summary.controls)
+
+    @property
     def findings(self) -> list[Finding]:
         """The calls at fault, the likeliest first. Empty when the runs agree."""
         return list(self._outcome.summary.findings)
@@ -107,6 +113,7 @@ def compare(
     quant_fusion_rule_file: PathLike | None = None,
     close_fusion_rule_file: PathLike | None = None,
     replay: bool = False,
+    control: PathLike | Sequence[PathLike] | None = None,
     scheduler: "str | Client | None" = None,
     resume: bool = False,
     consistent_check: bool = False,
@@ -120,6 +127,7 @@ def compare(
     The rule files are the graphs that go with Ascend operator dumps. `replay` computes the suspects again in float64,
     or without a bench every call. `scheduler` is a Dask cluster to measure on. `resume` goes on from what a stopped
     comparison into `output` had measured.
+    `control` is one or more further runs that are known to be right, and show how far rounding moves each tensor.
     Runs that are laid out differently need no option if msprobe recorded them. `consistent_check` compares any two
     runs that way, and `module_names` extends the table of names. For mindstudio-probe's dumps, `sizes` gives the
     target's and the bench's, as in `({"tp": 4, "pp": 2}, {})`.
@@ -135,6 +143,8 @@ def compare(
     request = with_operator_options(request, (fusion_rule_file, quant_fusion_rule_file, close_fusion_rule_file))
     request = replace(request, replays=replay, has_bench=bench is not None, scheduler=scheduler, resumes=resume)
     request = replace(request, arranges=consistent_check, sizes=None if sizes is None else parse_sizes(sizes))
+    controls = [control] if isinstance(control, str | os.PathLike) else control or ()
+    request = replace(request, controls=tuple(map(user_path, controls)))
     tables = KeptTables()
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
     outcome = run_job(request, None if output is None else Output(user_path(output)), tables.add, review=review)

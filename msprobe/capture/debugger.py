@@ -37,6 +37,7 @@ class Debugger:
         step: Sequence[int | str] | None = None,
         *,
         isolate: PathLike | None = None,
+        jitter: str | Mapping[str, object] | None = None,
     ) -> None:
         from msprobe.capture.session import ConfigSource, Session
 
@@ -49,6 +50,7 @@ class Debugger:
             "step": step,
         }
         given["load"] = None if isolate is None else {"path": os.fspath(isolate), "dump_after_load": True}
+        given["jitter"] = {"dtype": jitter} if isinstance(jitter, str) else jitter
         file = None if config_path is None else user_path(config_path).absolute()
         source = ConfigSource(file, {key: value for key, value in given.items() if value is not None})
         if _open.get(self._framework) is not self:

@@ -29,11 +29,15 @@ class Request:
     resumes: bool = False
     sizes: tuple[ParallelSizes, ParallelSizes] | None = None  # for dumps that do not record their layout
     arranges: bool = False  # compare logical runs even if the two look like twins
+    controls: tuple[Path, ...] = ()  # further runs that are known to be right
+    is_control: bool = False  # the target is such a run, and is compared to measure its noise
 
     def __post_init__(self) -> None:
         require_jobs(self.jobs)
         if not self.timeout > 0:
             raise UserError(f"timeout is {self.timeout!r}", remedy="make it a number of seconds above 0")
+        if self.controls and not self.has_bench:
+            raise UserError("a control is compared with the bench, and there is none", remedy="name the bench too")
         for name, numbers in (("ranks", self.ranks), ("steps", self.steps)):
             if not isinstance(numbers, Collection) or not all(isinstance(number, Integral) for number in numbers):
                 raise UserError(f"{name} is {numbers!r}", remedy="make it a list of whole numbers, such as [0, 1]")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.core.statistics.difference import Deviation, Difference
-from msprobe.dump.model import Call, Mode, Value
+from msprobe.dump.model import Call, Mode, Tensor, Value
 
 
 class _Word(str, Enum):
@@ -75,6 +75,7 @@ class Evidence(_Word):
     REPLAY = "replay"  # PyTorch computed the call again in float64, from each side's own inputs
     REFERENCE = "reference"  # a NumPy reference did
     SAMPLES = "samples"  # a NumPy reference did, for 64 elements
+    CONTROL = "control"  # the measured error, against that of a run which is known to be right
     TENSORS = "tensors"  # the measured error, against a limit that follows from the inputs' errors
     SKETCHES = "sketches"
     STATISTICS = "statistics"
@@ -98,6 +99,15 @@ class OwnError(NamedTuple):
     target: Residual
     bench: Residual | None  # None for a call that only the target makes
     explained: float = 0.0  # the relative L2 error that follows from the two sides' inputs
+
+
+class Noise(NamedTuple):
+    """How far rounding alone moved a tensor of the bench, as a control run shows it."""
+
+    deviation: Deviation  # of the control from the bench
+    tensor: Tensor  # the control's
+    epsilon: float  # of the coarsest rounding in which the two differ
+    lasting_excess: float = 0.0  # if the target stays noisier than the control from this tensor on, by what factor
 
 
 class Metric(NamedTuple):
@@ -134,6 +144,7 @@ class Row:
     deviation: Deviation | None = None  # from the tensors, or else estimated from their statistics
     unreadable: str | None = None
     own_error: OwnError | None = None
+    noise: Noise | None = None
     formula_gap: float | None = None  # where the sides compute it by different calls: how far their formulas lie apart
     metrics: dict[str, Metric] | None = None  # for an Ascend operator's tensors, by column
 
@@ -260,6 +271,7 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     settings: list[str] = field(default_factory=list)  # those in which the two runs differ
     layouts: list[str] = field(default_factory=list)  # how each side was put together, if they are no twins
+    controls: list[str] = field(default_factory=list)  # what the control runs measured, or why one was not used
     effects: list[str] = field(default_factory=list)  # how far the last results lie apart
     suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
     rank_groups: list[RankGroup] = field(default_factory=list)

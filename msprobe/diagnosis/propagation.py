@@ -12,6 +12,7 @@ from msprobe.diagnosis.checks.layouts import judge_proven_faults, with_layout_fa
 from msprobe.diagnosis.checks.routing import judge_routed_modules
 from msprobe.diagnosis.checks.updates import WeightHistory
 from msprobe.diagnosis.checks.weights import Weights
+from msprobe.diagnosis.control_limits import measured_limit
 from msprobe.diagnosis.cross_rank import CrossRankErrors
 from msprobe.diagnosis.dataflow.origins import Origins
 from msprobe.diagnosis.dataflow.sides import Sides
@@ -356,6 +357,8 @@ class _TableWalk:
                 else min(operand.rms / (limit.scale or 1e-300), 1e3)
             )
             row.allowed = limit.passing / operand.scale if operand.scale else None
+            if row.noise and operand.scale and (measured := measured_limit(case)):
+                row.allowed = measured / operand.scale
         if (own := row.own_error) and judgement.evidence is own.evidence and own.target.allowed:
             row.allowed = own.explained + own.target.allowed
         noise = max([parent.noise for parent in case.parents], default=0.0)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from msprobe.comparison.results import Evidence, Kind, OwnError, Residual, Verdict
+from msprobe.diagnosis import control_limits
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checks import forms, ties
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED
@@ -16,6 +17,8 @@ from msprobe.diagnosis.tolerances import (
     AFTER_A_FAULT,
     CANCELLED,
     CLEAR,
+    CONTROL_MARGIN,
+    CONTROL_WIDEST,
     FORM_ERROR,
     GROSS,
     GROSS_GAIN,
@@ -253,6 +256,24 @@ def more_than_a_cause_explains(case: Case) -> Judgement | None:
     return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
 
 
+def beyond_control(case: Case) -> Judgement | None:
+    """The error clearly exceeds that of a control in the same tensor, and the errors of the call's inputs did not."""
+    allowed = control_limits.tighter_limit(case) if case.row.noise and not _samples_agree(case) else None
+    if allowed is None or case.operand is None or case.operand.rms <= allowed:
+        return None
+    reason = control_limits.describe_excess_over_control(case)
+    return _new_difference(case, Judgement(Outcome.FAULT, reason, evidence=Evidence.CONTROL))
+
+
+def within_control(case: Case) -> Judgement | None:
+    """The error is beyond the derived limit, but a control has one of that size too, and in another direction."""
+    operand, limit, noise = case.operand, case.limit, case.row.noise
+    if not (operand and limit and noise) or operand.rms > (control_limits.wider_limit(case) or 0.0):
+        return None
+    spike = max(limit.spike, min(CONTROL_MARGIN * noise.deviation.spike, CONTROL_WIDEST * limit.spike))
+    return EXPLAINED._replace(evidence=Evidence.CONTROL) if operand.deviation.spike <= spike else None
+
+
 def within_limit(case: Case) -> Judgement | None:
     """The errors of the tensors that it comes from, and its own rounding, account for it."""
     operand, limit = case.operand, case.limit
@@ -295,6 +316,8 @@ RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     reads_another_tensor,
     gross_error,
     more_than_a_cause_explains,
+    beyond_control,
+    within_control,
     within_limit,
     beyond_limit,
 )

@@ -50,6 +50,20 @@ MIN_GAIN = 1e-5  # the approximations in a device's float32 kernels may all err 
 GAIN_SHARE = 0.6  # of a tensor's error, that a factor must account for
 GAIN_SIGNIFICANCE = 5.0  # standard errors, for a factor that a sample shows
 
+# Limits from the error of a control. An excess is the target's error over the control's, in the same tensor.
+# "Measured" refers here to pretrained language and vision models, in bfloat16, float16 and under autocast.
+
+ONE_ROUNDING = 0.25  # in epsilons, the least noise that is assumed. Rounding to nearest leaves 0.21
+MIN_NOISE_ELEMENTS = 256  # the error of a few numbers is a matter of luck: a correct loss measures an excess of 13
+CONTROL_EXCESS = 3.0  # on one result, over its inputs' excess. Correct results measure up to 1.7
+CONTROL_INPUT_EXCESS = 2.0  # from here on, an input's error is no longer like the control's
+LASTING_EXCESS = 1.6  # on the median of many results. Correct runs measure up to 1.2, and 1.41 is possible
+LASTING_RESULTS = 48  # several layers, since neighbouring results share most of their error
+LASTING_ROWS = 8  # in each of those results. Those of a single token measure a median of up to 1.4
+CONTROL_MARGIN = 2.0  # on the control's error, where that is beyond the derived limit
+CONTROL_WIDEST = 8.0  # the most by which a control widens a derived limit. It never does so beyond `GROSS`
+INDEPENDENT_ERRORS = 0.5  # two correct runs lie 1.4 times their error apart, or 1.0 if they round their weights alike
+
 # Ties
 
 FLIPS_PER_ERROR = 16.0  # the share of values within reach of a threshold, as a multiple of their relative error

@@ -233,5 +233,11 @@ class Dump:
         return self.environment is None
 
     @property
+    def jitter(self) -> Dtype | None:
+        """The dtype by whose rounding the recorder moved each result on purpose, if it did."""
+        settings = (self.config or {}).get("jitter")
+        return find_dtype(str(settings.get("dtype"))) if isinstance(settings, dict) else None
+
+    @property
     def is_format_2(self) -> bool:
         return (self.format_version or 0) >= 2

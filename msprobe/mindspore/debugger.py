@@ -5,6 +5,7 @@ import random
 from typing import TYPE_CHECKING, Any
 
 from msprobe.capture.debugger import Debugger
+from msprobe.core.errors import UserError
 
 if TYPE_CHECKING:
     from msprobe.capture.control import Control
@@ -22,6 +23,8 @@ class PrecisionDebugger(Debugger):
     def _new_control(self, session: "Session", model: Any) -> "Control":
         from msprobe.mindspore.record.control import MindSporeControl
 
+        if session.config.jitter:
+            raise UserError('"jitter" is for PyTorch only', remedy="remove it, and record a control in another dtype")
         return MindSporeControl(session, model)
 
 

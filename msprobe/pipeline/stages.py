@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msprobe.ascend.compare.operator_records import OperatorTable
 from msprobe.ascend.compare.operator_request import OperatorRequest
 from msprobe.comparison.measure.rows import Progress, measure_statistics, measure_tensors
-from msprobe.comparison.plan.dump_pairs import DumpPair
+from msprobe.comparison.plan.dump_pairs import DumpPair, Plan
 from msprobe.comparison.plan.pairing import Paired, Pairing
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
@@ -25,6 +25,7 @@ from msprobe.diagnosis.patterns.examine import examine_causes
 from msprobe.diagnosis.propagation import CarriedError
 from msprobe.diagnosis.ranks import StepDiagnosis
 from msprobe.dump.model import Mode
+from msprobe.pipeline.controls import Controls, give_own_noise
 
 if TYPE_CHECKING:
     from msprobe.ascend.compare.network_pairing import NetworkPairing
@@ -45,6 +46,15 @@ class Run:
         self._check_further = check_further
         self._pairing, self._tally = pairing_for(request), Tally(review)
         self.summary = self._tally.summary  # complete once `tables` has ended
+        self._is_control, self._controls = request.is_control, Controls(request, self.plan, Run)
+
+    @property
+    def plan(self) -> Plan:
+        return self._pairing.plan
+
+    @property
+    def is_logical(self) -> bool:
+        return isinstance(self._pairing, Pairing) and self._pairing.is_logical
 
     @property
     def first_paths(self) -> list[Path]:
@@ -60,6 +70,7 @@ class Run:
             # Free the last table, whose rows and causes refer to each other. The collector is off, so they are young.
             gc.collect(1)
             sides = Sides(*_measure(self._pairing.pair_calls(pair, pool), pool, progress), has_several_steps)
+            (give_own_noise if self._is_control else self._controls.give_to)(sides)
             measure_own_errors(sides, pool)
             self._check_further(sides)
             return sides
@@ -74,6 +85,12 @@ class Run:
             self._tally.add(sides.table)
             return sides.table
 
+        if self.is_logical:
+            self._controls.leave_unused("the target and the bench are laid out differently")
+        elif not isinstance(self._pairing, Pairing):
+            self._controls.leave_unused("operator dumps cannot be compared with a control")
+        else:
+            self._controls.measure(pool, progress)
         earlier_steps = CarriedError()
         for _, step in groupby(self._pairing.plan.pairs, lambda pair: (pair.place.section, pair.place.step)):
             pairs = list(step)
@@ -82,6 +99,7 @@ class Run:
             earlier_steps = diagnosis.for_later_steps
         self._pairing.finish(self.summary)
         self._tally.finish()
+        self.summary.controls = self._controls.describe()
 
 
 def pairing_for(request: Request) -> "Pairing | NetworkPairing":

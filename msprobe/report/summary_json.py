@@ -18,6 +18,7 @@ def write_summary(folder: ResultFolder, summary: Summary) -> None:
         "effects": summary.effects,
         "settings": summary.settings,
         "layouts": summary.layouts,
+        "controls": summary.controls,
         "findings": [{key: getattr(finding, key) for key in _FINDING_KEYS} for finding in summary.findings],
         "ranks": [group._asdict() for group in summary.rank_groups],
         "coverage": asdict(summary.coverage),

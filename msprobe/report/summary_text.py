@@ -33,6 +33,7 @@ EVIDENCE = {
     Evidence.REPLAY: "PyTorch computed the call again in float64",
     Evidence.REFERENCE: "the call was computed again in float64, from each side's own inputs",
     Evidence.SAMPLES: "64 sampled elements of each tensor",
+    Evidence.CONTROL: "the measured error, against that of the control in the same tensor",
     Evidence.TENSORS: "the measured error, against that of the tensors before it",
     Evidence.SKETCHES: "the error that sketches show, against that of the tensors before it",
     Evidence.STATISTICS: "max, min, mean and norm, which show only a part of an error",
@@ -125,6 +126,7 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, descri
     yield from first_lines("Effect", summary.effects, 2)
     yield from first_lines("Settings", summary.settings, _LISTED, Verdict.WARNING)
     yield from first_lines("Layout", summary.layouts, 2)
+    yield from first_lines("Control", summary.controls, _LISTED)
     yield Line("Rows", coverage_text(summary))
     if summary.findings:
         distinct = _distinct_findings(summary.findings)

@@ -1,10 +1,12 @@
 """`msprobe record`."""
 
 import argparse
+from typing import get_args
 
 from msprobe.capture.session import ConfigSource
 from msprobe.cli import console
 from msprobe.config.config_json.fields import NumberRanges
+from msprobe.config.config_json.schema import JitterDtype
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
 from msprobe.launcher.run import DEFAULT_LEVEL, DEFAULT_STEPS, record_command
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=_items, metavar="LIST", help="such as 0,4-7; default: all")
     add("--level", choices=("L0", "L1", "mix"), help=f"modules, API calls or both; default: {DEFAULT_LEVEL}")
     add("--task", choices=_TASKS, help="what to keep of each call; default: statistics")
+    add("--jitter", choices=get_args(JitterDtype), help="record a control: change each result by this dtype's rounding")
     add("--config", metavar="FILE", help="a config.json, which the options above override")
     add("--isolate", metavar="BENCH_DUMP", help="give each leaf module the inputs that this tensor dump holds for it")
     add("command", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="python, torchrun or any other command")
@@ -35,6 +38,8 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
         raise UserError("there is no folder to record into", "give -o DUMP ahead of the command")
     given = {key: getattr(arguments, key) for key in ("step", "rank", "level", "task")}
     settings = {key: value for key, value in {**given, "dump_path": arguments.output}.items() if value is not None}
+    if arguments.jitter:
+        settings["jitter"] = {"dtype": arguments.jitter}
     file = user_path(arguments.config).absolute() if arguments.config else None
     if arguments.isolate:
         settings["load"] = {"path": arguments.isolate, "dump_after_load": True}

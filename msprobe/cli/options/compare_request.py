@@ -25,6 +25,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
     add("--rank", type=_number_list, metavar="LIST", help="only these ranks, such as 0,2,4-7")
     add("--step", type=_number_list, metavar="LIST", help="only these steps")
+    add("--control", action="append", metavar="DUMP", help="a third, correct run that shows the noise; may be repeated")
     add("--replay", action="store_true", help="compute the suspects again in float64; with TARGET alone, every call")
     add("-m", "--mode", choices=("auto", "offline_data"), help="offline_data: Ascend operator dumps")
 
@@ -77,6 +78,7 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
         scheduler=arguments.scheduler,
         resumes=arguments.resume,
         replays=arguments.replay,
+        controls=tuple(map(user_path, arguments.control or ())),
         has_bench=not _replays_one_dump(arguments),
     )
     request = with_operator_options(request, rules, is_asked_for=arguments.mode == "offline_data")

@@ -41,6 +41,11 @@ class Pairing:
         self._usage: Usage = {}
         self._unusable: list[UserError] = []
 
+    @property
+    def is_logical(self) -> bool:
+        """Whether the two runs are laid out differently, so that each side's ranks are put together."""
+        return bool(self._logical_steps)
+
     def pair_calls(self, pair: DumpPair, pool: Pool) -> Paired:
         """Read two dumps and pair their calls. Where one is missing or unreadable, the table's `absent` says so."""
         table = Table(pair.place, pair.target, pair.bench, Mode.TENSOR, absent=list(self.plan.stale))
@@ -74,6 +79,7 @@ class Pairing:
         table.summary.settings = differing_settings(target, bench)
         record_unmatched(table, target, bench, alignment.mapped_bench_ids)
         displaced.add_to(table)
+        table.absent += _misplaced_controls(target, bench, self._request)
         return Paired(table, (target, bench))
 
     def finish(self, summary: Summary) -> None:
@@ -94,6 +100,7 @@ class Pairing:
         table.summary.notes += [*_mode_notes(target, bench, table.mode), *target.notes, *bench.notes]
         table.summary.unmatched += [*target.skipped, *bench.skipped]
         table.summary.settings = differing_settings(target, bench)
+        table.absent += _misplaced_controls(target, bench, self._request)
         return Paired(table, (target, bench))
 
     def _read(self, target_file: DumpFile, bench_file: DumpFile, pool: Pool) -> tuple[Dump, Dump]:
@@ -107,6 +114,15 @@ class Pairing:
 
         read = read_graph if target_file.format is Format.GRAPH else read_loose
         return read(target_file, pool), read(bench_file, pool)  # only the files can tell what they hold
+
+
+def _misplaced_controls(target: Dump, bench: Dump, request: Request) -> list[str]:
+    """Say so if a side was jittered. Its results are then not those of the model, so nothing is proved of that."""
+    return [
+        f"the {side} was recorded with a jitter of {dump.jitter.name}, which changes its results; give it as --control"
+        for side, dump in (("target", target), ("bench", bench))
+        if dump.jitter and not request.is_control
+    ]
 
 
 def _mode_notes(target: Dump, bench: Dump, mode: Mode) -> Iterator[str]:

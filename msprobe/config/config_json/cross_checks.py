@@ -179,6 +179,8 @@ def _unsupported(config: Config) -> Iterator[_Problem]:
         yield note("task", _OTHER_TASKS[config.task])
     elif config.level == "L2" and config.task not in ("structure", "grad_probe"):
         yield note("level", 'kernel dumps need an NPU and CANN: record them with mindstudio-probe, or use "L1"')
+    if config.jitter and config.task in ("free_benchmark", "grad_probe"):
+        yield note("jitter", 'remove it, or record a control with the task "statistics" or "tensor"')
     if isinstance(section, Values) and isinstance(section.summary_mode, list):
         yield note(f"{config.task}.summary_mode", 'a list is for MindSpore graphs; use "statistics" or "md5"')
     if isinstance(section, Filters) and any(name.startswith("name-regex(") for name in section.names):

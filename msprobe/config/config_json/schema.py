@@ -33,6 +33,7 @@ Task = Literal[
     "exception_dump",
 ]
 TASKS: tuple[Task, ...] = get_args(Task)
+JitterDtype = Literal["bfloat16", "float16", "float32"]
 COMMENT = r"^(_|#|//|\$schema$|\$?comments?$)"  # JSON has no comments, so people write such keys
 
 
@@ -147,6 +148,11 @@ class Load(Section):
         return self.dump_after_load or not self.modules
 
 
+class Jitter(Section):
+    dtype: JitterDtype = Field(description="The dtype whose rounding is imitated.")
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = _key(0, "Another seed gives another control.")
+
+
 class Config(Section):
     """What msprobe records. Only the section that `task` names is used."""
 
@@ -172,6 +178,7 @@ class Config(Section):
     is_deterministic: bool = _key(False, "No effect: call seed_all(mode=True).")
     acl_config: PathText = _key("", "Level L2 only: the ACL dump settings.")
     load: Load | None = _key(None, "Give modules the inputs that a bench recorded: by default, every leaf module.")
+    jitter: Jitter | None = _key(None, "Change each result by a rounding error, to record a control. PyTorch only.")
 
     statistics: Statistics = Statistics()
     tensor: Tensors = Tensors()

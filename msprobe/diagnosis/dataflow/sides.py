@@ -124,13 +124,22 @@ class Sides:
         return target, self.bench.ancestry(row.bench, self._is_compared)
 
     def reduced_precision(self, call: Call) -> Dtype | None:
-        """Return the precision in which either side computes this call, if its header says that TF32 or HF32 is on."""
+        """Return the precision in which either side computes this call, if its header says that TF32 or HF32 is on.
+
+        A jittered run computes every call as if in the dtype of its jitter.
+        """
+        if self._jitter:
+            return self._jitter
         operator = find_operator(call.operator)
         if not self._tf32_kinds or operator.family not in (Family.CONTRACTION, Family.ATTENTION, Family.OPAQUE):
             return None
         products, convolutions = "matmul" in self._tf32_kinds, "conv" in self._tf32_kinds
         is_on = convolutions if operator.name.startswith("conv") else products or (convolutions and _has_filters(call))
         return _TF32 if is_on else None
+
+    @cached_property
+    def _jitter(self) -> Dtype | None:
+        return next((dump.jitter for dump in self.dumps or () if dump.jitter), None)
 
     @cached_property
     def _tf32_kinds(self) -> set[str]:

@@ -24,6 +24,7 @@ class Operand(NamedTuple):
     error: float  # relative: that of the whole, or of its typical part where a few huge values shrink the first
     mean: float = 0.0  # the bench's
     is_uneven: bool = False  # its error may lie in a few elements, as Adam leaves it where gradients are near zero
+    control_rms: float = 0.0  # the error of a control in the same tensor; 0 if none shows any
 
     @property
     def judged_rms(self) -> float:
@@ -60,7 +61,8 @@ def operand_of(row: Row) -> Operand | None:
     # Stretches that hold nothing but noise count as 100% each in `local`, hence the cap.
     error = min(max(whole, min(deviation.local, 16 * whole)), _MAX_ERROR)
     size, mean = math.prod(bench.shape) or 1, bench.mean if bench.mean and abs(bench.mean) <= deviation.peak else 0.0
-    return Operand(deviation, dtype, bench.shape, size, deviation.scale, deviation.rms, error, mean)
+    control_rms = row.noise.deviation.rms if row.noise else 0.0
+    return Operand(deviation, dtype, bench.shape, size, deviation.scale, deviation.rms, error, mean, False, control_rms)
 
 
 def find_mismatch(row: Row, target: Tensor, bench: Tensor, by_checksum: bool) -> Mismatch | None:

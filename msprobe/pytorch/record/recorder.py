@@ -20,6 +20,7 @@ from msprobe.pytorch.record.api_names import Api, Handling
 from msprobe.pytorch.record.device import backends, fused
 from msprobe.pytorch.record.dry_runs import pause_during_dry_runs
 from msprobe.pytorch.record.function_mode import sees_assignments
+from msprobe.pytorch.record.jitter import Jitter
 from msprobe.pytorch.record.layout.facts import LayoutFacts
 from msprobe.pytorch.record.modules import ModuleCalls
 from msprobe.pytorch.record.named_model import NamedModel
@@ -47,6 +48,7 @@ class Recorder:
         self._optimizer_gradients = OptimizerGradients(self._observer)
         self._replaced = Replacements()
         self._outside_kernels = OutsideKernels(self._call_outside_kernel)
+        self._jitter = Jitter(config.jitter, self._observer) if config.jitter else None
         self._is_in_module_dump = False
         self._observer.summaries.sees_all_writes = lambda: has_apis and not step.has_omissions
 
@@ -65,6 +67,8 @@ class Recorder:
         self._optimizer_gradients.attach([root for _, root in roots])
         for prefix, root in roots:
             self._include_model(prefix, root)
+        if self._jitter:
+            self._jitter.join()
         if self._apis:
             self._apis.join()
             self._outside_kernels.attach()
@@ -75,6 +79,8 @@ class Recorder:
 
     def detach(self) -> None:
         self.end_module_dump()
+        if self._jitter:
+            self._jitter.leave()
         if self._apis:
             self._apis.leave()
             self._observer.run(self._apis.collectives.close_unawaited)

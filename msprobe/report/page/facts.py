@@ -28,7 +28,7 @@ def run_facts(summary: Summary) -> Facts:
             {"text": rank_group_text(group), "verdict": group.verdict, "isOdd": group.is_odd}
             for group in summary.rank_groups
         ],
-        "notes": summary.notes,
+        "notes": [*summary.controls, *summary.notes],
         "advice": ADVICE,
         "hasBench": True,
         "comparesValues": True,
