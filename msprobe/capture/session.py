@@ -73,7 +73,9 @@ class Session:
         if self.config.load and framework != "pytorch":
             raise UserError("only a PyTorch model can be given the inputs of a bench", remedy='remove the key "load"')
         if self.config.jitter:
-            log.warning("each result is jittered by the rounding of %s: this run is a control", self.config.jitter.dtype)
+            log.warning(
+                "each result is jittered by the rounding of %s: this run is a control", self.config.jitter.dtype
+            )
         self.step_number = 0
         self.step: Step | None = None
         self._aside: dict[str, Step] = {}  # this step's records in other folders, by `dump_path`, the oldest first

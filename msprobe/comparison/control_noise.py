@@ -29,7 +29,11 @@ def noise_of(row: Row, control: Dump) -> Noise | None:
 def give_noises(table: Table, controls: list[Noises]) -> None:
     """Give each row the largest noise that a control shows in its bench tensor."""
     for row in table.rows():
-        if row.bench and row.deviation and (found := [own[row.bench.name] for own in controls if row.bench.name in own]):
+        if (
+            row.bench
+            and row.deviation
+            and (found := [own[row.bench.name] for own in controls if row.bench.name in own])
+        ):
             row.noise = max(found, key=lambda noise: noise.deviation.rms)
 
 

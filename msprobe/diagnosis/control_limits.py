@@ -27,6 +27,8 @@ from msprobe.diagnosis.tolerances import (
     ONE_ROUNDING,
 )
 from msprobe.dump.model import Phase, Role, Tensor
+from msprobe.operators.entry import Family
+from msprobe.operators.table import family_of
 
 
 def measured_limit(case: Case) -> float | None:
@@ -41,6 +43,8 @@ def tighter_limit(case: Case) -> float | None:
         return None
     if bench.operator != case.pair.target.operator or case.target_calls or case.bench_calls:
         return None  # the control ran the bench's calls, and other ones round in other places
+    if _depends_on_a_few_ties(case):
+        return None
     inputs = _inputs_of(case)
     # An input that the control has bit for bit as the bench has it says nothing of what its error does to the result.
     if not _is_comparable(case.row, operand) or any(not each.control_rms and _is_noisy(each) for each in inputs):
@@ -126,6 +130,19 @@ def _is_comparable(row: Row, operand: Operand) -> bool:
     if row.noise is None or row.noise.epsilon < operand.dtype.epsilon or operand.deviation.is_partial:
         return False
     return operand.size >= MIN_NOISE_ELEMENTS and row.noise.deviation.relative_l2 > NEGLIGIBLE
+
+
+def _depends_on_a_few_ties(case: Case) -> bool:
+    """Say whether the error may lie in the few elements at which rounding tipped a choice in just one run.
+
+    That is also so for all gradients of a run in float32: their error comes from a ReLU's input that was almost 0.
+    """
+    call = case.pair.target
+    family = family_of(call.operator)
+    if call.phase is Phase.FORWARD:
+        return family in (Family.STEP, Family.SELECTION)
+    has_fine_rounding = any(parent.operand and 0 < parent.operand.error < NEGLIGIBLE for parent in case.parents)
+    return has_fine_rounding or family in (Family.KINK, Family.STEP, Family.SELECTION)
 
 
 def _inputs_of(case: Case) -> list[Operand]:

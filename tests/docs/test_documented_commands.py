@@ -83,6 +83,7 @@ def stage(tmp_path_factory):
         patch.chdir(folder := tmp_path_factory.mktemp("stage"))
         for side in ("npu", "gpu"):
             train(side)
+        shutil.copytree("gpu_dump", "control_dump")
         write_tensors()
         write_profiles()
         shutil.copytree(CHECKOUT / "configs", "configs")

@@ -12,7 +12,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from msprobe.config.config_json import schema
-from msprobe.core.dtypes import DTYPES
 from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -32,6 +31,7 @@ _EXACT_KERNELS = frozenset(
 )
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional")  # their results may not have arrived yet
 _JITTERED_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_WITH_WEIGHTS = 2**0.5  # a run in a narrow dtype also rounds its weights, which adds as much again
 _MIXERS = 0x2C1B3C6D, 0x297A2D39  # odd, with their bits well spread, and within int32
 
 
@@ -43,7 +43,7 @@ class Jitter(TorchDispatchMode):
 
     def __init__(self, settings: schema.Jitter, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._epsilon, self._seed, self._observer = DTYPES[settings.dtype].epsilon, settings.seed, observer
+        self._dtype, self._seed, self._observer = getattr(torch, settings.dtype), settings.seed, observer
         # A weak reference frees the memory, and keeps its address from being used again.
         self._descendants: dict[int, tuple[StorageWeakRef, bool]] = {}  # with whether a call made it
         self._prune_at = 1024
@@ -58,12 +58,15 @@ class Jitter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():  # or the recorder would take this for calls of the model
             result = func(*args, **(kwargs or {}))
-            if func.namespace not in _COLLECTIVE_NAMESPACES and not self._observer.is_paused:
-                self._jitter_results(func, list(tensors_in([args, kwargs])), list(tensors_in(result)))
+            if func.namespace not in _COLLECTIVE_NAMESPACES:
+                inputs, results = list(tensors_in([args, kwargs])), list(tensors_in(result))
+                self._observer.run(self._jitter_results, func, inputs, results)
         return result
 
     def _jitter_results(self, operator: Any, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> None:
-        if _takes_only_a_shape(operator) or not any(self._descends(each) for each in inputs if each.is_floating_point()):
+        if _takes_only_a_shape(operator) or not any(
+            self._descends(each) for each in inputs if each.is_floating_point()
+        ):
             return
         given = {address_of(tensor) for tensor in inputs}
         for tensor in results:
@@ -77,21 +80,23 @@ class Jitter(TorchDispatchMode):
                 continue
             # In place, only an earlier result is jittered: weights and an optimizer's state are left alone.
             if _rounds(operator) and storage._cdata in self._descendants and self._descendants[storage._cdata][1]:
-                _jitter(tensor, self._epsilon, self._seed)
+                _jitter(tensor, self._dtype, self._seed)
 
     def _descends(self, tensor: torch.Tensor) -> bool:
         return isinstance(tensor, nn.Parameter) or tensor.requires_grad or address_of(tensor) in self._descendants
 
     def _note_descendant(self, storage: torch.UntypedStorage, is_result: bool) -> None:
         if storage._cdata not in self._descendants:
-            self._descendants[storage._cdata] = StorageWeakRef(storage), is_result
+            self._descendants[storage._cdata] = StorageWeakRef(storage), is_result  # type: ignore[no-untyped-call]
         if len(self._descendants) > self._prune_at:
-            self._descendants = {key: each for key, each in self._descendants.items() if not each[0].expired()}
+            for key, (reference, _) in list(self._descendants.items()):
+                if reference.expired():  # type: ignore[no-untyped-call]
+                    del self._descendants[key]
             self._prune_at = 1024 + 2 * len(self._descendants)
 
 
-def _jitter(tensor: torch.Tensor, epsilon: float, seed: int) -> None:
-    """Move each element by up to half an epsilon of itself. Zeros, masks and what is not finite stay as they are.
+def _jitter(tensor: torch.Tensor, dtype: torch.dtype, seed: int) -> None:
+    """Move each element by about what rounding to `dtype` takes. Masks and what is not finite stay as they are.
 
     Like rounding, the error is a function of the value. Replicas and a checkpoint's second run therefore agree, and no
     generator's state is used.
@@ -100,7 +105,14 @@ def _jitter(tensor: torch.Tensor, epsilon: float, seed: int) -> None:
     bits = wide.float().contiguous().view(torch.int32) ^ seed
     for mixer in _MIXERS:
         bits = (bits ^ (bits >> 15)) * mixer
-    moved = (wide + wide * (bits.to(wide.dtype) * (epsilon / 2**32))).to(tensor.dtype)
+    chance = bits.to(wide.dtype) / 2**31  # even between -1 and 1
+    most = wide.abs() * (torch.finfo(dtype).eps / 2)
+    # A value that `dtype` holds exactly must stay: the gradient of a saturated tanh or sigmoid is 0 only at 1.
+    if torch.finfo(tensor.dtype).eps < torch.finfo(dtype).eps:
+        error = torch.minimum((wide.to(dtype) - wide).abs(), most) * chance.sign() * _WITH_WEIGHTS
+    else:  # it has been rounded already, and can only move to a neighbour
+        error = most * chance * (wide.abs() != 1)
+    moved = (wide + error).to(tensor.dtype)
     tensor.copy_(torch.where((wide > MASK_CEILING) & moved.isfinite(), moved, tensor))
 
 
