@@ -6,8 +6,9 @@ from itertools import count
 
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
 
+import torch
 from command import run
 from faulty_kernels import Faulty
 from torch import nn
@@ -75,7 +76,11 @@ def test_a_fault_under_the_derived_limit_is_found_with_a_control(runs, control):
     (finding,) = compare(runs, "faulty", control).findings
 
     assert compare(runs, "faulty").verdict != "error"
-    assert (finding.call, finding.rule, finding.evidence) == ("Functional.linear.1.forward", "beyond_control", "control")
+    assert (finding.call, finding.rule, finding.evidence) == (
+        "Functional.linear.1.forward",
+        "beyond_control",
+        "control",
+    )
     assert finding.allowed < finding.error_out
     assert compare(runs, "clean", control).verdict == "pass"
 
