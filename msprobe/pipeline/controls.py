@@ -75,6 +75,8 @@ class Controls:
         for table in run.tables(pool, lambda label, done, total: progress(f"control {label}".strip(), done, total)):
             assert table.bench
             place = "/".join(wanted.pop(table.bench).place.label)
+            if any(pair.target.is_isolated for pair in table.calls):
+                return "its modules were isolated, so it lacks the noise that they hand on"
             if table.summary.incomplete:
                 gaps.append(f"it is incomplete{place and f' in {place}'}: {table.summary.incomplete[0]}")
             else:

@@ -3,6 +3,8 @@
 import pytest
 from recorded_runs import normal, torch
 
+import msprobe
+
 nn, F = torch.nn, torch.nn.functional
 WIDTH = 32
 TASKS = ["tensor", "statistics"]
@@ -109,3 +111,14 @@ def test_another_integer_that_nothing_picked_is_no_tie(runs, task, level, wrong)
     assert [each.kind for each in runs.compare(recorded(torch.bfloat16, **wrong), bench).summary.findings] == [
         "other input data"
     ]
+
+
+def test_a_tipped_choice_may_be_an_index_far_above_the_benchs(record):
+    def choose(lead):
+        scores = torch.linspace(-1, 0, 5000).bfloat16()
+        scores[3], scores[4900] = 1, 1 + lead
+        return lambda: scores.argmax()
+
+    target, bench = record(choose(2**-7), name="target"), record(choose(0), name="bench")
+
+    assert msprobe.compare(target.root, bench.root, jobs=1).verdict == "warning"

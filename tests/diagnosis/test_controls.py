@@ -155,6 +155,15 @@ def test_one_good_control_serves_among_useless_ones(runs):
     assert all(words in sentence for words, sentence in zip(expected, result.controls, strict=True))
 
 
+def test_an_isolated_run_is_no_control(runs):
+    record(runs / "tensors", torch.float32, task="tensor")
+    record(runs / "isolated", isolate=runs / "tensors")
+
+    result = compare(runs, "clean", "isolated")
+
+    assert result.verdict == "pass" and "not used: its modules were isolated" in result.controls[0]
+
+
 def test_a_control_that_lacks_a_step_serves_the_others(tmp_path, runs):
     record(tmp_path / "bench", torch.float32, steps=2)
     record(tmp_path / "target", steps=2)

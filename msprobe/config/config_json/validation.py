@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from msprobe.config.config_json.cross_checks import cross_check
 from msprobe.config.config_json.fields import suggest_choice
-from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Load, OnlineReplay, Section, Slice
+from msprobe.config.config_json.schema import COMMENT, TASKS, Config, Jitter, Load, OnlineReplay, Section, Slice
 from msprobe.config.json_file import load_json
 from msprobe.config.remarks import Remark, Severity, describe_setting
 from msprobe.config.spelling import closest
@@ -143,7 +143,11 @@ def _keys(model: type[Section]) -> list[str]:
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
-_SECTIONS: dict[str, type[Section]] = {**{task: type(getattr(Config(), task)) for task in TASKS}, "load": Load}
+_SECTIONS: dict[str, type[Section]] = {
+    **{task: type(getattr(Config(), task)) for task in TASKS},
+    "load": Load,
+    "jitter": Jitter,
+}
 
 
 def _dotted(place: tuple[int | str, ...]) -> str:

@@ -43,6 +43,8 @@ def describe_possible_ties(case: Case) -> str | None:
         # The sample counts the wrong elements, and the size of the whole error shows how many they are at least.
         seen = min(count, _SAMPLED)
         step = max(2 * deviation.peak, 1) if family is not Family.STEP or deviation.peak <= 1 else 1
+        if family is Family.SELECTION:  # a tipped index may lie anywhere along the axis, however small the bench's is
+            step = max([step, *(length for x in scores for length in x.shape)])
         at_least = count * (deviation.rms / step) ** 2 / 2
         by_sample = deviation.differing * seen / count if dtype_of(bench).is_exact else 0
         is_few = by_sample <= _most_flips(share, seen) and at_least <= _most_flips(share, count)
