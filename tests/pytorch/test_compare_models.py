@@ -173,6 +173,20 @@ def test_faults_in_backward_alone_are_found_only_with_backward(tokens):
     assert named(comparison) == ["Module.blocks.1.Block.backward.0", "Module.blocks.0.out.Linear.backward.0"]
 
 
+def test_eager_attention_may_round_large_scores_that_the_fused_bench_does_not():
+    def eager(factor):
+        return Calling(lambda self, q, k, v: (q @ k.mT * factor).softmax(-1) @ v)
+
+    fused = Calling(lambda self, q, k, v: nn.functional.scaled_dot_product_attention(q, k, v))
+    q, k, v = torch.randn(3, 1, 2, 32, 64).bfloat16()
+    inputs = q / 4 + 1, k + 4, v
+    fused.register_buffer("unused", torch.zeros(1))  # which makes it a float32 model
+
+    assert_models_close(eager(1 / 8), fused, *inputs, msprobe_backward=True)
+    assert compare_models(eager(1 / 4), fused, *inputs).verdict == "error"
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
 def test_a_cut_graph_is_one_finding():
     bench = Calling(lambda self, x: self.b(self.a(x)), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
     target = copy.deepcopy(bench)

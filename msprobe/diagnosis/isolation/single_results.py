@@ -92,9 +92,9 @@ def judge_by_noise(row: Row, ruling: Ruling, noise: Deviation, precision: Precis
         if noise.differing and deviation.differing <= ISOLATED_NOISE * (noise.differing + 1):
             return Ruling(Verdict.WARNING, f"{ruling.reason}, as when rounding tips a tie", rule="tipped_by_rounding")
         return ruling
-    margin = ISOLATED_NOISE * (
-        1 + 2 * MARGIN / math.sqrt(operand.size)
-    )  # the error of a few numbers is a matter of luck
+    # The error of a few numbers is a matter of luck, and in a sum one element that cancels may hold all of it.
+    count = operand.size * (deviation.rms / deviation.max_abs) ** 2 if is_sum and deviation.max_abs else operand.size
+    margin = ISOLATED_NOISE * (1 + MARGIN / math.sqrt(count))
     measured = f"rounding alone moves the bench's by {noise.relative_l2:.1e}"
     failed = ruling._replace(verdict=Verdict.ERROR, reason=f"{ruling.reason}; {measured}")
     if ruling.verdict is Verdict.WARNING:
@@ -109,6 +109,6 @@ def judge_by_noise(row: Row, ruling: Ruling, noise: Deviation, precision: Precis
     gain = max(ISOLATED_GAIN * unit, MIN_GAIN) + CLEAR * abs(noise.gain - 1) + noise.relative_l2 / MARGIN
     if find_gain(row, operand, unit, gain + (CLEAR * 2.0**-10 if precision.has_tf32 else 0)):
         return failed
-    if deviation.relative_l2 >= GROSS:
+    if max(deviation.relative_l2, 0.0 if is_sum else noise.relative_l2) >= GROSS:
         return Ruling(Verdict.WARNING, f"not decided: relative error {deviation.relative_l2:.1e}, and {measured}")
     return Ruling(reason=f"within rounding: {measured}", allowed=min(margin * noise.relative_l2, GROSS))

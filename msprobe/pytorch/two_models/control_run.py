@@ -1,5 +1,7 @@
 """Making the bench round as a narrower model does, to measure how far that alone moves each tensor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,10 +20,13 @@ from msprobe.pytorch.two_models.kept_state import written_arguments
 from msprobe.pytorch.two_models.nests import is_plain
 
 _COPYING = (Family.MOVE, Family.RANDOM, Family.UNINITIALIZED)
+_CHOOSING = (Family.STEP, Family.SELECTION, Family.COUNT, Family.LOOKUP)  # these round nothing inside
 
 
 class RoundingOperands(TorchDispatchMode):
-    """Rounds what each kernel reads to `dtype`, or moves it at random by as much where it is no wider than that.
+    """Rounds what each kernel reads to `dtype`, and moves it at random by as much again.
+
+    The second stands for the roundings inside a kernel: fused attention has none where eager attention has many.
 
     Tables that come from buffers and integers alone, such as the angles of positions, keep their own precision. A
     model that computes them in a narrow dtype has a fault, which the control must not excuse.
@@ -42,9 +47,11 @@ class RoundingOperands(TorchDispatchMode):
             return func(*args, **kwargs)
         floats = [tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point()]
         is_precise = all(address_of(tensor) in self._precise for tensor in floats)
-        if _computes(func):
+        if (family := _family_of_kernel(func)) not in _COPYING:
             written = set(map(id, written_arguments(func, args, kwargs)))
-            args, kwargs = map_leaves((args, kwargs), lambda own: own if id(own) in written else self._rounded(own))
+            args, kwargs = map_leaves(
+                (args, kwargs), lambda own: own if id(own) in written else self._rounded(own, family)
+            )
         result = func(*args, **kwargs)
         results = tensors_in(result)
         self._note(results[:1], is_precise)
@@ -52,22 +59,26 @@ class RoundingOperands(TorchDispatchMode):
             self._note(results[1:], is_precise=True)
         return result
 
-    def _rounded(self, value: Any) -> Any:
+    def _rounded(self, value: Any, family: Family) -> Any:
         if not (isinstance(value, torch.Tensor) and value.is_floating_point() and is_plain(value)):
             return value
-        dtype = value.dtype if address_of(value) in self._precise else self._dtype
         # A copy of an expanded tensor would have other strides.
         if value.element_size() == 1 or 0 in value.stride() or address_of(value) in self._buffers:
             return value
-        if epsilon_of(dtype) > epsilon_of(value.dtype):
-            return cast(cast(value, value.device, dtype), value.device, value.dtype)
+        if address_of(value) in self._precise:  # an index may be cut from it, so only angles are moved
+            return self._moved(value, value.dtype) if family is Family.PERIODIC else value
+        dtype = max(value.dtype, self._dtype, key=epsilon_of)
+        if dtype is not value.dtype:
+            value = cast(cast(value, value.device, dtype), value.device, value.dtype)
+        return value if family in _CHOOSING else self._moved(value, dtype)
+
+    def _moved(self, value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         # In float32 the order of a sum matters as much as the rounding of its terms.
-        size = epsilon_of(value.dtype) * (UNSEEN_STEPS if value.element_size() >= 4 else 1)
-        wide = torch.promote_types(value.dtype, torch.float32)
-        factors = torch.empty(value.shape, dtype=wide, device="cpu")
+        size = epsilon_of(dtype) * (UNSEEN_STEPS if torch.finfo(dtype).bits >= 32 else 1)
+        factors = torch.empty(value.shape, dtype=torch.promote_types(value.dtype, torch.float32), device="cpu")
         factors.uniform_(1 - size / 2, 1 + size / 2, generator=self._generator)
         moved = torch.empty_like(value).copy_(value * factors.to(value.device))
-        return moved.where(moved.isfinite(), value)
+        return moved.where(moved.isfinite() & (value != 1), value)  # masks hold ones, and the lowest value
 
     def _note(self, tensors: list[torch.Tensor], is_precise: bool) -> None:
         for tensor in filter(is_plain, tensors):
@@ -77,8 +88,24 @@ class RoundingOperands(TorchDispatchMode):
                 self._precise.pop(address_of(tensor), None)
 
 
+@contextmanager
+def attention_unfused() -> Iterator[None]:
+    """Make PyTorch's attention run as separate kernels, so that its scores are rounded as eager attention's are."""
+    switches = torch.backends.cuda  # they hold for the CPU too
+    kinds = [kind for kind in ("flash", "mem_efficient", "cudnn", "math") if hasattr(switches, f"enable_{kind}_sdp")]
+    before = {kind: getattr(switches, f"{kind}_sdp_enabled")() for kind in kinds}
+    try:
+        for kind in kinds:
+            getattr(switches, f"enable_{kind}_sdp")(kind == "math")
+        yield
+    finally:
+        for kind, was_on in before.items():
+            getattr(switches, f"enable_{kind}_sdp")(was_on)
+
+
 @cache
-def _computes(kernel: Any) -> bool:
+def _family_of_kernel(kernel: Any) -> Family:
     name = kernel._schema.name.rpartition("::")[2]
     is_copy = name in ("_to_copy", "_unsafe_view", "_local_scalar_dense") or name.endswith("_like")
-    return kernel.namespace == "aten" and not is_copy and family_of(f"Torch.{name}") not in _COPYING
+    # A custom kernel may write an argument without saying so, and must then get the argument itself.
+    return Family.MOVE if is_copy or kernel.namespace != "aten" else family_of(f"Torch.{name}")

@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ from msprobe.dump.model import Phase, Tensor, dtype_of
 from msprobe.pipeline.job import Outcome
 from msprobe.pytorch.two_models import remarks
 from msprobe.pytorch.two_models.casts import Arguments, epsilon_of
-from msprobe.pytorch.two_models.control_run import RoundingOperands
+from msprobe.pytorch.two_models.control_run import RoundingOperands, attention_unfused
 from msprobe.pytorch.two_models.free_run import WRITTEN, FreeRun
 from msprobe.pytorch.two_models.isolated_runs import STATE, FollowingRun, Kept, LeadingRun, Spot
 from msprobe.pytorch.two_models.measure import measure_difference, measure_row, source_of
@@ -112,12 +113,21 @@ class _Experiment:
         for spot, (row, maker, ruling) in self._measured.items():
             if ruling.verdict is not Verdict.PASS and row.deviation and spot not in self._weights:
                 doubts.setdefault(self._control_dtype(maker, row), set()).add(spot)
+        own, other = (run.kernels[torch.ops.aten._softmax.default] for run in self._free)
         for dtype, spots in doubts.items():
-            self._run_control(dtype, spots)
+            if own > other:  # the target's attention is eager
+                # The model's code may rely on the strides of the fused kernel's result.
+                with suppress(RuntimeError), attention_unfused():
+                    self._run_control(dtype, spots)
+            if spots:
+                self._run_control(dtype, spots)
 
     def _run_control(self, dtype: torch.dtype, spots: set[Spot]) -> None:
+        """Judge the results at these spots again, and take each that is judged out of the set."""
+
         def judge_again(spot: Spot, _: CallKey, tensor: torch.Tensor, kept: Kept) -> None:
             if spot in spots and tensor.shape == kept.values.shape:
+                spots.remove(spot)
                 row, maker, ruling = self._measured[spot]
                 noise = measure_difference(tensor, kept.values).deviation
                 is_sum = spot.phase is not Phase.FORWARD or spot.slot.startswith(STATE)

@@ -1,6 +1,7 @@
 """Running a model as it is, for its results and for the list of its modules' calls."""
 
 import numbers
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class FreeRun:
         self.calls: dict[CallKey, SeenCall] = {}  # in the order in which they began
         self.outputs: Tensors = {}
         self.numbers: list[Any] = []  # what the model returns beside tensors
+        self.kernels: Counter[Any] = Counter()
         self._open: list[CallKey] = []
         self._states: list[torch.Tensor] = []
 
@@ -53,7 +55,7 @@ class FreeRun:
         with side.running():
             arguments, _ = side.arguments()
             self._states = random_states(side.devices)
-            with side.state.watching_weights():
+            with side.state.watching_weights(self.kernels):
                 result = side.call(arguments, self)
             outputs = dict(tensors_by_slot(result_slot(result), result))
             self.outputs = {slot: tensor.detach().clone() for slot, tensor in outputs.items()}

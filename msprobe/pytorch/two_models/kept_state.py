@@ -1,6 +1,7 @@
 """Leaving a model as it was, without holding a copy of all its weights."""
 
 import random
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -67,9 +68,9 @@ class KeptState:
         before = self._values.get(id(buffer))
         return before is None or before.shape != buffer.shape or not torch.equal(before, buffer)
 
-    def watching_weights(self) -> TorchDispatchMode:
-        """Return the mode for the first run, which copies a weight just before a kernel writes it."""
-        return _WatchingWrites(self)
+    def watching_weights(self, kernels: Counter[Any]) -> TorchDispatchMode:
+        """Return the mode for the first run, which counts `kernels`, and copies a weight just before one writes it."""
+        return _WatchingWrites(self, kernels)
 
     def _copy_weights(self, address: int | None) -> None:
         self._copies += [(memory, memory.clone()) for memory in self._unwritten.pop(address, ())]
@@ -78,11 +79,12 @@ class KeptState:
 class _WatchingWrites(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, state: KeptState) -> None:
+    def __init__(self, state: KeptState, kernels: Counter[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._state = state
+        self._state, self._kernels = state, kernels
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._kernels[func] += 1
         for tensor in written_arguments(func, args, kwargs or {}):
             self._state._copy_weights(address_of(tensor))
         return func(*args, **(kwargs or {}))

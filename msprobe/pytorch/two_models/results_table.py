@@ -12,7 +12,7 @@ from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdic
 from msprobe.core.dtypes import FLOAT64, coarser, find_dtype
 from msprobe.diagnosis.isolation.single_results import Precision, Ruling
 from msprobe.diagnosis.noise.operands import operand_of
-from msprobe.diagnosis.tolerances import FORM_ERROR, GROSS, NEGLIGIBLE
+from msprobe.diagnosis.tolerances import CLEAR, FORM_ERROR, GROSS, NEGLIGIBLE
 from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, dtype_of
 from msprobe.pytorch.compile_accuracy_checker.side_runs import may_use_tf32
 from msprobe.pytorch.two_models.casts import epsilon_of
@@ -74,7 +74,8 @@ class ResultsTable:
 
     def build(self, measured: dict[Spot, Measured], outputs: list[Measured]) -> Table:
         """Give each row its verdict. The weights come first in `measured`, and the rest in the order of the run."""
-        failing = {each.maker.path for spot, each in measured.items() if _fails_forward(spot, each)}
+        results = [each for spot, each in measured.items() if _is_forward_result(spot)]
+        failing = {each.maker.path for each in results if each.ruling.verdict is not Verdict.PASS}
         shared: dict[int, Cause | None] = {}  # by the row of a weight, which several modules may have
         for spot, each in measured.items():
             row = self._add_row(spot, each)
@@ -88,8 +89,9 @@ class ResultsTable:
                 readers = {other.maker.path for other in measured.values() if other.row is each.row}
                 self._blame(spot, each.maker, row, _ruling_on_weight(each, bool(readers & failing)))
                 shared[id(each.row)] = row.cause
+        noise = max((each.row.deviation.relative_l2 for each in results if each.row.deviation), default=0.0)
         for each in outputs:
-            self._add_free_output(each)
+            self._add_free_output(each, max(CLEAR * noise, NEGLIGIBLE))
         self._table.calls = sorted(self._pairs.values(), key=lambda pair: pair.target.phase is not Phase.FORWARD)
         self._table.bench_calls = [pair.bench for pair in self._table.calls if pair.bench]
         return self._table
@@ -138,7 +140,8 @@ class ResultsTable:
             return ruling._replace(reason=f"{reason}; {ruling.reason}", kind=Kind.RANDOM_STATE)
         return ruling
 
-    def _add_free_output(self, each: Measured) -> None:
+    def _add_free_output(self, each: Measured, explained: float) -> None:
+        """Add an output of the free runs. Unless a module is at fault, an error up to `explained` is their noise."""
         row = self._add_row(Spot(ROOT, each.row.target.slot), each)
         ruling, operand, cause = each.ruling, operand_of(row), self._first_forward_cause()
         if ruling.verdict is Verdict.PASS:
@@ -150,7 +153,7 @@ class ResultsTable:
         reason = f"every module passes by itself, and yet the free runs end apart: {size}"
         if ruling.kind or (operand and operand.deviation.relative_l2 >= GROSS):
             self._add_cause(None, ROOT, row, ruling._replace(verdict=Verdict.ERROR, reason=reason))
-        elif operand is None or (ruling.verdict is Verdict.ERROR and operand.deviation.relative_l2 > NEGLIGIBLE):
+        elif operand is None or (ruling.verdict is Verdict.ERROR and operand.deviation.relative_l2 > explained):
             row.verdict, row.reason = Verdict.WARNING, reason
         else:
             row.reason = "within rounding: every module passes by itself, and their roundings add up"
@@ -235,9 +238,8 @@ class ResultsTable:
         return forms
 
 
-def _fails_forward(spot: Spot, each: Measured) -> bool:
-    is_result = spot.phase is Phase.FORWARD and not spot.slot.startswith((WEIGHT, STATE))
-    return is_result and each.ruling.verdict is not Verdict.PASS
+def _is_forward_result(spot: Spot) -> bool:
+    return spot.phase is Phase.FORWARD and not spot.slot.startswith((WEIGHT, STATE))
 
 
 def _ruling_on_weight(each: Measured, changes_results: bool) -> Ruling:
