@@ -3,8 +3,8 @@
 python tests/benchmarks/smallest_faults.py isolation [MODEL ...]     # faults of 1% in bfloat16, forward and backward
 python tests/benchmarks/smallest_faults.py table                     # the table in docs/causes.md
 
-A fault scales a module's result, or only the gradient that it passes back. It lies in the module's own code, where no
-reference can compute it again. The bench runs in float32. The models come from Hugging Face.
+A fault scales a module's result, or only the gradient that it passes back. The bench runs in float32. The
+models come from Hugging Face.
 """
 
 import argparse

@@ -85,7 +85,7 @@ def bench(tmp_path_factory):
 
 def isolate(tmp_path, bench, model, **options):
     record(tmp_path / "target", model, isolate=bench, **options)
-    return msprobe.compare(tmp_path / "target", bench)
+    return msprobe.compare(tmp_path / "target", bench, jobs=1)
 
 
 def named(result):
@@ -103,6 +103,7 @@ def test_a_module_gets_the_benchs_input_and_gradient_in_its_own_dtype(tmp_path, 
     for call in ("Module.blocks.2.up.Scaled.forward.0", "Module.blocks.0.down.Scaled.backward.0"):
         assert target.data[call]["is_isolated"] is True
         assert torch.equal(target.tensor(f"{call}.input.0"), recorded.tensor(f"{call}.input.0").bfloat16())
+    assert target.data["Module.blocks.0.act.ReLU.backward.0"]["is_isolated"] is True
     assert "is_isolated" not in target.data["Module.blocks.0.Block.forward.0"]
 
 
@@ -137,9 +138,21 @@ def test_a_small_fault_is_found_behind_a_gross_one(tmp_path, bench):
 
 def test_the_code_between_modules_is_laid_on_the_module_around_it(tmp_path, bench):
     model = Net().bfloat16()
-    model.blocks[1].between = 1.5
+    model.blocks[0].between = model.blocks[2].between = 1.5
 
-    assert named(isolate(tmp_path, bench, model))[0] == "Module.blocks.1.Block.forward.0"
+    assert named(isolate(tmp_path, bench, model)) == [f"Module.blocks.{n}.Block.forward.0" for n in (0, 2)]
+
+
+def test_a_tied_weight_under_autocast_raises_no_alarm(tmp_path):
+    def tied():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(20, 32), nn.LayerNorm(32), nn.Linear(32, 20))
+        model[2].weight = model[0].weight
+        return model
+
+    record(tmp_path / "bench", tied())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert not isolate(tmp_path, tmp_path / "bench", tied(), task="statistics").findings
 
 
 def test_at_level_mix_a_call_between_modules_is_named(tmp_path):
@@ -263,6 +276,18 @@ def test_a_list_of_calls_is_loaded_without_a_recording(tmp_path, bench, caplog):
 
     assert torch.equal(result, Recording(bench).tensor("Module.root.Net.forward.0.output.0"))
     assert not (tmp_path / "target").exists()
+
+
+def test_a_listed_call_that_is_recorded_hands_its_own_result_on(tmp_path, bench):
+    names = ["Module.blocks.2.Block.forward.0", "Module.absent.Linear.forward.0"]
+    model = Net()
+    model.blocks[2].down.gain = 2.0
+
+    result = isolate(tmp_path, bench, model, task="statistics", config={"load": {"modules": names}})
+
+    assert named(result)[0] == "Module.blocks.2.down.Scaled.forward.0"
+    assert 'Module.absent.Linear.forward.0 is in "load.modules", and the' in " ".join(str(result).split())
+    assert {"Module.root.Net.forward.0.output.0"} <= set(result.to_dataframe().query("Verdict == 'error'")["NPU Name"])
 
 
 def test_a_bench_without_tensors_is_refused_before_the_run(tmp_path):

@@ -42,6 +42,11 @@ class DisplacedInputs:
             why = reasons[0] if reasons else 'no module call fits the choice in "load"'
             table.absent.append(f"the target was to be isolated, and no module was: {why}")
             return
+        load, names = (self._target.config or {}).get("load"), {call.name for call in calls}
+        listed = load.get("modules") if isinstance(load, dict) else None
+        for name in map(str, listed if isinstance(listed, list) else ()):
+            if name not in names:
+                table.summary.unmatched.append(f'{name:.200} is in "load.modules", and the target has no such call')
         others = f", and {len(reasons):,} could not get them" if reasons else ""
         table.summary.notes.append(
             f"the target is an isolated run: {counted(isolated, 'module call')} had the bench's inputs{others}"

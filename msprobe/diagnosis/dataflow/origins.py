@@ -1,7 +1,7 @@
 """Finding the tensors that a row comes from, and the limit that follows from their errors."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msprobe.comparison.arrange.assembly import assembly_of
 from msprobe.comparison.results import CallPair, Kind, Row, Verdict
@@ -86,7 +86,20 @@ class Origins:
         """Return what a module's backward call was given, for the record of its parameters' gradients."""
         backward = self._sides.target.calls.get((pair.target.operator, pair.target.number, Phase.BACKWARD))
         rows = self._sides.pairs[id(backward)].rows if backward else ()
-        return [self.traces[id(row)] for row in rows if row.target.role is Role.INPUT and id(row) in self.traces]
+        rows = [row for row in rows if row.target.role is Role.INPUT]
+        if backward and backward.is_isolated:  # its own gradient shows nothing of the noise in a tied weight's
+            rows += [row for other in self._backward_calls_tied_to(pair) for row in other.rows]
+        return [self.traces[id(row)] for row in rows if id(row) in self.traces]
+
+    def _backward_calls_tied_to(self, pair: CallPair) -> Iterator[CallPair]:
+        """Yield the backward calls of the other modules that have one of this module's parameters."""
+        sides = self._sides
+        forward = sides.target.forward_of(pair.target)
+        for value in forward.values if forward else ():
+            for other in sides.modules_by_parameter.get(value.source or "", ()):
+                backward = sides.target.calls.get((other.operator, other.number, Phase.BACKWARD))
+                if backward and other.operator != pair.target.operator:
+                    yield sides.pairs[id(backward)]
 
     def case_of_earlier_tensor(
         self, pair: CallPair, row: Row, operand: Operand | None, mismatch: Mismatch | None, inputs: Sequence[Trace]

@@ -63,6 +63,16 @@ class Sides:
         models = (pair.target for pair in self.calls if pair.target.is_module and pair.target.parent is None)
         return {value.source for call in models for value in call.values if value.role is Role.INPUT}
 
+    @cached_property
+    def modules_by_parameter(self) -> dict[str, list[Call]]:
+        """The target's forward calls of modules, by the source of each of their parameters."""
+        modules: dict[str, list[Call]] = {}
+        for call in (pair.target for pair in self.calls):
+            for value in call.values:
+                if value.role is Role.PARAMETER and value.source:
+                    modules.setdefault(value.source, []).append(call)
+        return modules
+
     def is_one_of_many_slices(self, row: Row) -> bool:
         """Say whether the row holds a part of a parameter that is read part by part, as stacked experts are."""
         source, tensor = row.target.source, row.target.content

@@ -6,13 +6,13 @@ calls inside it and its weights can account for an error.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import reduce
 
 from msprobe.comparison.results import CallPair, Cause, Kind, Origin, Row, Table, Verdict
 from msprobe.core.dtypes import FLOAT64, Dtype, coarser
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.isolation.between_modules import find_unreached_errors
 from msprobe.diagnosis.isolation.gain import find_gain
 from msprobe.diagnosis.isolation.tipped_pooling import has_only_moved
 from msprobe.diagnosis.noise.operands import Operand, evidence_of, find_mismatch, operand_of
@@ -47,10 +47,6 @@ class _IsolatedModules:
             self._own_causes[isolated[-1] if isolated else cause.call.name].append(cause)
         self._faults: dict[str, Cause] = {}  # by the module's operator
         self._is_whole: dict[str, bool] = {}  # by operator: all its calls so far were isolated, and one was backward
-        self._readers: defaultdict[str, set[str]] = defaultdict(set)  # the modules' operators, by parameter
-        for call in calls.values():
-            for source in _parameter_sources(call):
-                self._readers[source].add(call.operator)
 
     def judge(self) -> None:
         open_operators: set[str] = set()
@@ -66,9 +62,16 @@ class _IsolatedModules:
                 _mark_not_isolated(pair, call.not_isolated or _OTHER_INPUTS)
             elif call.phase is Phase.PARAMETER_GRADIENTS and pair.bench and self._is_whole.get(call.operator):
                 forward = self._sides.forward_of(pair)
-                # The gradient of a tied weight is a sum over the modules that read it.
-                if forward and all(len(self._readers[source]) == 1 for source in _parameter_sources(forward.target)):
+                if forward and not self._has_tied_weight(forward.target):  # whose gradient is a sum over modules
                     self._judge_call(position, pair)
+        for position, module, row in find_unreached_errors(self._sides):
+            assert row.deviation
+            size = f"relative error {row.deviation.relative_l2:.1e}, where rounding explains {row.allowed:.1e}"
+            self._add_cause(position, module, row, f"{size}; this call's own code made it", None)
+
+    def _has_tied_weight(self, call: Call) -> bool:
+        readers = (self._sides.modules_by_parameter.get(value.source or "", ()) for value in call.values)
+        return any(other.operator != call.operator for calls in readers for other in calls)
 
     def _has_the_benchs_inputs(self, pair: CallPair) -> bool:
         """Say whether the inputs differ by one cast at most. The run may have been isolated with another bench."""
@@ -104,7 +107,7 @@ class _IsolatedModules:
                 _forget_cause(row)
                 fault.inherit(row, self._sides.table.place)
             elif reason and not (row.cause and id(row.cause.call) in own_ids and row.cause.rule in _EXCUSES):
-                fault = self._add_cause(position, pair, row, reason, None)
+                fault = self._add_cause(position, pair.target, row, reason, None)
             elif row.cause and id(row.cause.call) not in own_ids and not fault and operand_of(row):
                 _forget_cause(row)
         if fault:
@@ -115,7 +118,7 @@ class _IsolatedModules:
             if row.target.role is Role.PARAMETER and row.verdict is Verdict.PASS and (operand := operand_of(row)):
                 epsilon = operand.dtype.epsilon
                 if gain := find_gain(row, operand, epsilon, max(ISOLATED_GAIN * epsilon, MIN_GAIN)):
-                    self._add_cause(position, pair, row, f"it is {gain:.5g} times the bench's", Kind.WEIGHTS)
+                    self._add_cause(position, pair.target, row, f"it is {gain:.5g} times the bench's", Kind.WEIGHTS)
 
     def _describe_fault(self, pair: CallPair, row: Row, dtype: Dtype, weights_error: float) -> str | None:
         """Say how a result is further off than rounding explains, or return None if it is not."""
@@ -169,11 +172,11 @@ class _IsolatedModules:
         weights = filter(None, (operand_of(row) for row in rows if not _is_fault(row.cause)))
         return max([0.0, *(min(each.deviation.relative_l2, 1.0) - each.dtype.epsilon / 2 for each in weights)])
 
-    def _add_cause(self, position: int, pair: CallPair, row: Row, reason: str, kind: Kind | None) -> Cause:
+    def _add_cause(self, position: int, call: Call, row: Row, reason: str, kind: Kind | None) -> Cause:
         table = self._sides.table
         _forget_cause(row)
         table.causes = [cause for cause in table.causes if cause.row is not row]
-        cause = Cause(table.place, position, pair.target, row, kind, reason, rule=RULE, evidence=evidence_of(row))
+        cause = Cause(table.place, position, call, row, kind, reason, rule=RULE, evidence=evidence_of(row))
         table.causes.append(cause)
         row.verdict, row.reason, row.cause = Verdict.ERROR, reason, cause
         return cause
@@ -203,10 +206,6 @@ def _forget_cause(row: Row) -> None:
 
 def _is_fault(cause: Cause | None) -> bool:
     return cause is not None and cause.verdict is Verdict.ERROR
-
-
-def _parameter_sources(call: Call) -> Iterator[str]:
-    return (value.source for value in call.values if value.role is Role.PARAMETER and value.source)
 
 
 def _longest_axis(pair: CallPair) -> int:

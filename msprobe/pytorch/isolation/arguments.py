@@ -56,21 +56,26 @@ class ReplacedInputs:
         kwargs.update({key: replace_tensors(item, self.replacements, self._note_copy) for key, item in kwargs.items()})
         return replaced
 
-    def write_back(self) -> dict[int, torch.Tensor]:
-        """Let the caller see what the module changed in place. Return the other tensors, by their copies' `id`."""
+    def find_untouched(self) -> dict[int, torch.Tensor]:
+        """Return the caller's tensors whose copies the module has left as they were, by the `id` of those copies."""
         untouched = {}
         for tensor, values, version in self._originals.values():
             replacement = self.replacements[id(tensor)]
             # Inference mode and kernels from outside PyTorch write without counting.
             if version_of(replacement) == version and _are_equal(replacement.detach().cpu(), values):
                 untouched[id(replacement)] = tensor
-            else:
-                tensor.copy_(replacement)
+        return untouched
+
+    def write_back(self, handed_on: Mapping[int, torch.Tensor]) -> None:
+        """Let the caller see what the module changed in place. `handed_on` has what stands for the module's tensors."""
+        for tensor, _, _ in self._originals.values():
+            replacement = self.replacements[id(tensor)]
+            if (changed := handed_on.get(id(replacement), replacement)) is not tensor:
+                tensor.copy_(changed)
         for container, duplicate, members in self._containers:
             if _member_ids(duplicate) != members:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(duplicate)
-        return untouched
 
     def _note_copy(self, container: Any, duplicate: Any) -> None:
         if type(container) in (list, dict):

@@ -92,7 +92,7 @@ class IsolatedCall:
         isolator, call = self._isolator, forward.call
         outputs = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
         # An input that is only handed back has the gradients of its other users too, so it stays the caller's tensor.
-        replacements = self._replaced.write_back()
+        replacements = self._replaced.find_untouched()
         if forward.inputs and all(id(tensor) in replacements for tensor in outputs):
             watch_backward(isolator.observer, call, self._own_inputs, [replacements[id(each)] for each in outputs])
         elif forward.inputs:
@@ -111,6 +111,7 @@ class IsolatedCall:
             if replacement.grad_fn:
                 index = next(index for index, output in enumerate(outputs) if output is tensor)
                 replacement.grad_fn.register_hook(partial(_hook, isolator, _arrive, call, f"input.{index}"))
+        self._replaced.write_back(replacements)
         return replace_tensors(result, replacements)
 
     @property
