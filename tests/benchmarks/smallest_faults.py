@@ -67,14 +67,12 @@ class Runs:
         if not self.bench.exists():
             self.record("bench", torch.float32, {}, task="tensor")
 
-    def record(self, name, dtype, faults, is_in_backward=False, task=None, attention=None, **options) -> Path:
+    def record(self, name, dtype, faults, is_in_backward=False, task=None, **options) -> Path:
         model = copy.deepcopy(self.model).eval()
         for parameter in model.parameters():  # as `from_pretrained` does, which leaves the rotary angles in float32
             parameter.data = parameter.data.to(dtype)
         if "resnet" in self.subject.checkpoint:
             model.to(dtype)
-        if attention:
-            model.set_attn_implementation(attention)
         for path, factor in faults.items():
             plant_fault(model.get_submodule(path), factor, is_in_backward)
         inputs = {key: x.to(dtype) if key == "pixel_values" else x for key, x in self.inputs.items()}
@@ -90,7 +88,7 @@ class Runs:
     def compare(self, dtype, faults, is_in_backward=False, is_isolated=False, **options):
         isolation = {"isolate": self.bench} if is_isolated else {}
         target = self.record("target", dtype, faults, is_in_backward, **isolation)
-        return msprobe.compare(target, self.bench, **options)
+        return msprobe.compare(target, self.bench, jobs=1, **options)
 
 
 def plant_fault(module: torch.nn.Module, factor: float, is_in_backward: bool) -> None:
@@ -129,9 +127,9 @@ def measure_isolation(runs: Runs, is_brief: bool) -> None:
 def measure_table(runs: Runs) -> None:
     """Print the smallest of `SIZES` from which a fault in the middle module is the first finding."""
     path = runs.subject.places[1]
+    print(f"  the fault scales the result of {path}")
     for dtype in (torch.float32, torch.bfloat16):
-        # A control must round otherwise than the bench and the target, so it takes another kernel for attention.
-        control = runs.record("control", dtype, {}, attention="eager")
+        control = runs.record("control", torch.float32, {}, jitter=str(dtype).removeprefix("torch."))
         ways = {"two dumps": {}, "with a control": {"control": control}, "in isolation": {"is_isolated": True}}
         for way, options in ways.items():
             low, high = 0, len(SIZES)
@@ -140,8 +138,12 @@ def measure_table(runs: Runs) -> None:
                 findings = runs.compare(dtype, {path: 1 + SIZES[middle]}, **options).findings
                 low, high = (low, middle) if findings and is_named(findings[0], path) else (middle + 1, high)
             smallest = f"{SIZES[low]:g}" if low < len(SIZES) else "none"
-            clean = runs.compare(dtype, {}, **options).verdict
-            print(f"  {dtype!s:16}{way:16}smallest fault {smallest:8}clean pair: {clean}", flush=True)
+            clean = runs.compare(dtype, {}, **options)
+            print(
+                f"  {dtype!s:16}{way:16}smallest fault {smallest:8}clean pair: {clean.verdict}",
+                *clean.controls,
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -102,12 +102,12 @@ class _IsolatedModules:
         for row in results:
             if row.unreadable or (row.cause and id(row.cause.call) in own_ids and _is_fault(row.cause)):
                 continue
-            reason = self._describe_fault(pair, row, dtype, self._weights_error(own_calls))
+            reason, kind = self._describe_fault(pair, row, dtype, self._weights_error(own_calls))
             if reason and fault:
                 _forget_cause(row)
                 fault.inherit(row, self._sides.table.place)
             elif reason and not (row.cause and id(row.cause.call) in own_ids and row.cause.rule in _EXCUSES):
-                fault = self._add_cause(position, pair.target, row, reason, None)
+                fault = self._add_cause(position, pair.target, row, reason, kind)
             elif row.cause and id(row.cause.call) not in own_ids and not fault and operand_of(row):
                 _forget_cause(row)
         if fault:
@@ -120,15 +120,17 @@ class _IsolatedModules:
                 if gain := find_gain(row, operand, epsilon, max(ISOLATED_GAIN * epsilon, MIN_GAIN)):
                     self._add_cause(position, pair.target, row, f"it is {gain:.5g} times the bench's", Kind.WEIGHTS)
 
-    def _describe_fault(self, pair: CallPair, row: Row, dtype: Dtype, weights_error: float) -> str | None:
-        """Say how a result is further off than rounding explains, or return None if it is not."""
+    def _describe_fault(
+        self, pair: CallPair, row: Row, dtype: Dtype, weights_error: float
+    ) -> tuple[str | None, Kind | None]:
+        """Say how a result is further off than rounding explains, if it is, and of which kind that fault is."""
         target, bench, operand = row.target.content, row.bench and row.bench.content, operand_of(row)
         if type(target) is not Tensor or type(bench) is not Tensor:
-            return None
+            return None, None
         if mismatch := find_mismatch(row, target, bench, by_checksum=False):
-            return mismatch.reason if mismatch.kind else None  # rounding can tip a choice of indices
+            return (mismatch.reason if mismatch.kind else None), mismatch.kind  # rounding can tip a choice of indices
         if operand is None or not operand.rms or operand.scale < 16 * dtype.smallest / dtype.epsilon:
-            return None
+            return None, None
         unit = tolerances.rounding(dtype, UNSEEN_STEPS + tolerances.summation_steps(_longest_axis(pair)))
         # TF32 may cut its operands off, which always makes them smaller.
         is_cut_off = dtype is self._sides.reduced_precision(pair.target)
@@ -137,11 +139,12 @@ class _IsolatedModules:
         element_error = unit * (MARGIN if pair.target.phase is Phase.PARAMETER_GRADIENTS else 1)
         if gain := find_gain(row, operand, element_error, allowed):
             row.allowed = allowed
-            return (
+            reason = (
                 f"given the bench's inputs, its result is {gain:.5g} times the bench's, "
                 f"where rounding in {dtype.name} explains a factor within {allowed:.1e} of 1"
             )
-        return self._describe_size(pair, row, operand, dtype, ISOLATED_ERROR * unit + MARGIN * weights_error)
+            return reason, Kind.SCALE if pair.target.phase is Phase.FORWARD else None
+        return self._describe_size(pair, row, operand, dtype, ISOLATED_ERROR * unit + MARGIN * weights_error), None
 
     def _describe_size(self, pair: CallPair, row: Row, operand: Operand, dtype: Dtype, allowed: float) -> str | None:
         own = row.own_error
