@@ -196,7 +196,8 @@ class Origins:
         typical, largest = self.recent.noise()
         largest = max([largest, *(parent.error for parent in case.parents if not parent.carried)])
         if operand:
-            case.limit = limits.limit_of_untraced(operand, typical, largest, _operands(saved))
+            as_computed = operand._replace(dtype=coarser(operand.dtype, sides.jitter)) if sides.jitter else operand
+            case.limit = limits.limit_of_untraced(as_computed, typical, largest, _operands(saved))
             if noisy := self.recent.noisy_gradient(operand.shape):
                 case.limit = case.limit._replace(worst=max(case.limit.worst, operand.rms))
                 case.parents = [*case.parents, noisy]

@@ -138,8 +138,8 @@ class Sides:
 
         A jittered run computes every call as if in the dtype of its jitter.
         """
-        if self._jitter:
-            return self._jitter
+        if self.jitter:
+            return self.jitter
         operator = find_operator(call.operator)
         if not self._tf32_kinds or operator.family not in (Family.CONTRACTION, Family.ATTENTION, Family.OPAQUE):
             return None
@@ -148,7 +148,7 @@ class Sides:
         return _TF32 if is_on else None
 
     @cached_property
-    def _jitter(self) -> Dtype | None:
+    def jitter(self) -> Dtype | None:
         return next((dump.jitter for dump in self.dumps or () if dump.jitter), None)
 
     @cached_property
