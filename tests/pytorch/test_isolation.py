@@ -1,7 +1,6 @@
 """Runs in which modules get the bench's inputs and gradients."""
 
 import json
-import logging
 import subprocess
 import sys
 
@@ -83,8 +82,8 @@ def bench(tmp_path_factory):
     return path
 
 
-def isolate(tmp_path, bench, model, **options):
-    record(tmp_path / "target", model, isolate=bench, **options)
+def isolate(tmp_path, bench, model, task="statistics", **options):
+    record(tmp_path / "target", model, task=task, isolate=bench, **options)
     return msprobe.compare(tmp_path / "target", bench, jobs=1)
 
 
@@ -108,7 +107,7 @@ def test_a_module_gets_the_benchs_input_and_gradient_in_its_own_dtype(tmp_path, 
 
 
 def test_the_same_model_gives_the_same_bits(tmp_path, bench):
-    result = isolate(tmp_path, bench, Net())
+    result = isolate(tmp_path, bench, Net(), "tensor")
 
     assert result.verdict == "pass"
     assert result.to_dataframe()["MaxAbsErr"].max() == 0
@@ -152,7 +151,7 @@ def test_a_tied_weight_under_autocast_raises_no_alarm(tmp_path):
 
     record(tmp_path / "bench", tied())
     with torch.autocast("cpu", torch.bfloat16):
-        assert not isolate(tmp_path, tmp_path / "bench", tied(), task="statistics").findings
+        assert not isolate(tmp_path, tmp_path / "bench", tied()).findings
 
 
 def test_at_level_mix_a_call_between_modules_is_named(tmp_path):
@@ -207,7 +206,7 @@ def test_a_missing_file_leaves_one_module_not_isolated(tmp_path):
     record(bench := tmp_path / "bench", Net())
     (Recording(bench).folder / "dump_tensor_data/Module.blocks.1.up.Scaled.forward.0.input.0.pt").unlink()
 
-    result = isolate(tmp_path, bench, Net(), task="statistics")
+    result = isolate(tmp_path, bench, Net())
 
     assert result.verdict == "warning"
     assert "Module.blocks.1.up.Scaled.forward.0.output.0: not isolated: cannot read" in reasons(result)
@@ -220,8 +219,8 @@ def test_a_run_in_which_nothing_could_be_isolated_is_incomplete(tmp_path, bench)
 
 
 def test_a_run_that_was_isolated_with_another_bench_is_not_held_to_rounding(tmp_path, bench):
-    record(tmp_path / "target", Net().bfloat16(), isolate=bench)
-    record(tmp_path / "other", Net().bfloat16())
+    record(tmp_path / "target", Net().bfloat16(), task="statistics", isolate=bench)
+    record(tmp_path / "other", Net().bfloat16(), task="statistics")
 
     assert "not isolated: its inputs are not those of this bench" in reasons(
         msprobe.compare(tmp_path / "target", tmp_path / "other")
@@ -266,13 +265,12 @@ def test_ties_that_a_cast_makes_in_a_pooling_are_a_warning(tmp_path):
     assert "the gradient has only changed places" in reasons(result)
 
 
-def test_a_list_of_calls_is_loaded_without_a_recording(tmp_path, bench, caplog):
-    names = ["Module.blocks.2.Block.forward.0", "Module.absent.Linear.forward.0"]
+def test_a_list_of_calls_is_loaded_without_a_recording(tmp_path, bench):
+    names = ["Module.blocks.2.Block.forward.0"]
     model = Net()
     model.blocks[0].up.gain = 5.0
 
-    with caplog.at_level(logging.WARNING, "msprobe"):
-        result = record(tmp_path / "target", model, config={"load": {"path": str(bench), "modules": names}})
+    result = record(tmp_path / "target", model, config={"load": {"path": str(bench), "modules": names}})
 
     assert torch.equal(result, Recording(bench).tensor("Module.root.Net.forward.0.output.0"))
     assert not (tmp_path / "target").exists()
@@ -283,7 +281,7 @@ def test_a_listed_call_that_is_recorded_hands_its_own_result_on(tmp_path, bench)
     model = Net()
     model.blocks[2].down.gain = 2.0
 
-    result = isolate(tmp_path, bench, model, task="statistics", config={"load": {"modules": names}})
+    result = isolate(tmp_path, bench, model, config={"load": {"modules": names}})
 
     assert named(result)[0] == "Module.blocks.2.down.Scaled.forward.0"
     assert 'Module.absent.Linear.forward.0 is in "load.modules", and the' in " ".join(str(result).split())
