@@ -116,6 +116,7 @@ def compare(
     control: PathLike | Sequence[PathLike] | None = None,
     scheduler: "str | Client | None" = None,
     resume: bool = False,
+    repeated: bool = False,
     consistent_check: bool = False,
     module_names: PathLike | Mapping[str, Any] | None = None,
     sizes: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None,
@@ -128,6 +129,7 @@ def compare(
     or without a bench every call. `scheduler` is a Dask cluster to measure on. `resume` goes on from what a stopped
     comparison into `output` had measured.
     `control` is one or more further runs that are known to be right, and show how far rounding moves each tensor.
+    `repeated` says that both dumps are of one side, so that the first call whose results differ is a finding.
     Runs that are laid out differently need no option if msprobe recorded them. `consistent_check` compares any two
     runs that way, and `module_names` extends the table of names. For mindstudio-probe's dumps, `sizes` gives the
     target's and the bench's, as in `({"tp": 4, "pp": 2}, {})`.
@@ -144,7 +146,7 @@ def compare(
     request = replace(request, replays=replay, has_bench=bench is not None, scheduler=scheduler, resumes=resume)
     request = replace(request, arranges=consistent_check, sizes=None if sizes is None else parse_sizes(sizes))
     controls = [control] if isinstance(control, str | os.PathLike) else control or ()
-    request = replace(request, controls=tuple(map(user_path, controls)))
+    request = replace(request, controls=tuple(map(user_path, controls)), is_repetition=repeated)
     tables = KeptTables()
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
     outcome = run_job(request, None if output is None else Output(user_path(output)), tables.add, review=review)

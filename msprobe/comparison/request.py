@@ -28,6 +28,7 @@ class Request:
     scheduler: object = None  # the address, the file or the client of a Dask cluster
     resumes: bool = False
     sizes: tuple[ParallelSizes, ParallelSizes] | None = None  # for dumps that do not record their layout
+    is_repetition: bool = False  # both dumps are of one side, so any difference is a finding
     arranges: bool = False  # compare logical runs even if the two look like twins
     controls: tuple[Path, ...] = ()  # further runs that are known to be right
     is_control: bool = False  # the target is such a run, and is compared to measure its noise

@@ -66,6 +66,7 @@ class Kind(_Word):
     UPDATE = "another update"
     SHARD = "wrong shard"
     REPLICA = "drifted replica"
+    NONDETERMINISM = "non-determinism"
     UNEXPLAINED = "unexplained"
 
 
@@ -151,6 +152,7 @@ class Row:
     verdict: Verdict = Verdict.PASS
     reason: str = ""
     is_left_out: bool = False  # its values mean nothing, such as those of a buffer that its call only fills
+    is_undecided: bool = False  # its error may be rounding or a fault
     cause: "Cause | None" = None  # where its error came from, if rounding does not explain it
     allowed: float | None = None  # the relative L2 error that rounding explains
     makers: tuple[Value, ...] = ()  # the target's earlier results of which this tensor is a view or the sum
@@ -235,6 +237,15 @@ class Finding:
     repeats: tuple[str, ...] = ()  # later calls from the same line that are wrong in the same way
 
 
+class Unrepeated(NamedTuple):
+    """A table's first call whose results differ although the runs are set up alike. The least is the likeliest."""
+
+    is_shared: bool  # it adds up what all ranks have computed
+    position: int
+    call: str
+    text: str
+
+
 class RankGroup(NamedTuple):
     """Ranks that have the same outcome."""
 
@@ -273,6 +284,8 @@ class Summary:
     layouts: list[str] = field(default_factory=list)  # how each side was put together, if they are no twins
     controls: list[str] = field(default_factory=list)  # what the control runs measured, or why one was not used
     effects: list[str] = field(default_factory=list)  # how far the last results lie apart
+    repeatability: list[str] = field(default_factory=list)  # where two runs with one set-up first differ
+    next_steps: list[str] = field(default_factory=list)  # the experiments that would decide the undecided rows
     suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
     rank_groups: list[RankGroup] = field(default_factory=list)
 
@@ -298,6 +311,7 @@ class Table:
     bench_calls: list[Call] = field(default_factory=list)  # all of them, in the bench's order
     bench_only_calls: list[Call] = field(default_factory=list)
     bench_only_rows: int = 0
+    unrepeated: Unrepeated | None = None
     token_effects: list[str] = field(default_factory=list)  # of a logical run: log-probabilities, and the first fork
     is_original_v1: bool = False  # mindstudio-probe 1.x wrote both dumps
     across_frameworks: bool = False

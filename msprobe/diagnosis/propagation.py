@@ -374,7 +374,7 @@ class _TableWalk:
         elif not is_quiet:
             carried = self._introduce(case.pair, row, rule, judgement, carried, case)
         elif outcome is Outcome.UNDECIDED:
-            row.verdict, row.reason = Verdict.WARNING, judgement.reason
+            row.verdict, row.reason, row.is_undecided = Verdict.WARNING, judgement.reason, True
         if is_quiet and not carried and error < UNBOUNDED:
             is_partial = operand is not None and operand.deviation.is_partial
             noise = max(error, noise) if is_partial else error

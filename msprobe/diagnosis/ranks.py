@@ -78,5 +78,5 @@ def _forget_verdicts(table: Table) -> None:
         if row.cause and row.origin is Origin.INHERITED:
             row.cause.inherited_rows -= 1
         row.verdict, row.reason, row.cause, row.allowed = Verdict.PASS, "", None, None
-        row.is_left_out = False
+        row.is_left_out = row.is_undecided = False
     table.causes = []

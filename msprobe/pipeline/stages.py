@@ -18,12 +18,14 @@ from msprobe.core.pools.pool import Pool
 from msprobe.diagnosis.checks.layouts import locate_on_ranks
 from msprobe.diagnosis.dataflow.makers import link_makers
 from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.findings.next_steps import describe_next_steps
 from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
 from msprobe.diagnosis.own_error.doubtful_rows import measure_own_errors
 from msprobe.diagnosis.patterns.examine import examine_causes
 from msprobe.diagnosis.propagation import CarriedError
 from msprobe.diagnosis.ranks import StepDiagnosis
+from msprobe.diagnosis.repeatability import find_unrepeated
 from msprobe.dump.model import Mode
 from msprobe.pipeline.controls import Controls, give_own_noise
 
@@ -43,7 +45,7 @@ class Run:
         review: Review = lambda table: None,
         check_further: Callable[[Sides], None] = lambda sides: None,
     ) -> None:
-        self._check_further = check_further
+        self._request, self._check_further = request, check_further
         self._pairing, self._tally = pairing_for(request), Tally(review)
         self.summary = self._tally.summary  # complete once `tables` has ended
         self._is_control, self._controls = request.is_control, Controls(request, self.plan, Run)
@@ -79,6 +81,10 @@ class Run:
             judge_shared_nan(sides.table)
             sides.table.forget_settled_calls()
             link_makers(sides)
+            if not self._tally.has_seen_unrepeated(sides.table):
+                find_unrepeated(sides, self._request.is_repetition)
+            if not self.summary.next_steps:
+                sides.table.summary.next_steps = describe_next_steps(sides.table, sides.dumps, self._request)
             if sides.dumps:
                 examine_causes(sides.table.causes, *sides.dumps, pool)
             locate_on_ranks(sides.table)

@@ -25,6 +25,8 @@ def write_summary(folder: ResultFolder, summary: Summary) -> None:
         "rows": {verdict.value: summary.rows[verdict] for verdict in Verdict},
         "incomplete": summary.incomplete,
         "unchecked": [*summary.unmatched, *summary.warnings],
+        "repeatability": summary.repeatability,
+        "next_steps": summary.next_steps,
         "notes": summary.notes,
         "files": [file.relative_to(folder.folder).as_posix() for file in folder.files],
     }

@@ -27,6 +27,7 @@ ADVICE = {
     Kind.REDUCTION: "see that this tensor is reduced once, over the right group, and check accumulation and clipping",
     Kind.SHARD: "check the code that cuts the checkpoint into shards, and the order of the ranks in their group",
     Kind.REPLICA: "see that these ranks start from the same tensor, and that each gets every reduction and update",
+    Kind.NONDETERMINISM: "set that switch, and record both runs again; until then, expect this noise between any two",
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
 }
 EVIDENCE = {
@@ -141,6 +142,8 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, descri
         yield from first_lines("Ranks", list(map(rank_group_text, groups)), _LISTED)
     yield from first_lines("Incomplete", summary.incomplete, _LISTED, Verdict.ERROR)
     yield from first_lines("Unchecked", [*summary.unmatched, *summary.warnings], _LISTED - 1, Verdict.WARNING)
+    yield from first_lines("Repeat", summary.repeatability, 1)
+    yield from (Line("" if index else "Next", text, is_path=True) for index, text in enumerate(summary.next_steps))
     yield from first_lines("Note", summary.notes, _LISTED)
     if len(files) > 4:
         named = [file for file in files[:-1] if file.suffix == ".html"] + [files[-1]]
@@ -184,6 +187,7 @@ def _all_fields(table: Table) -> Iterator[tuple[str, str]]:
         yield from (line[:2] for line in finding_lines(finding, bool(table.place.label), " of this table"))
     yield from (("Incomplete", text) for text in summary.incomplete)
     yield from (("Unchecked", text) for text in (*summary.unmatched, *summary.warnings))
+    yield from (("Next", text) for text in summary.next_steps)
     yield from (("Note", text) for text in summary.notes)
 
 

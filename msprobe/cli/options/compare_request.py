@@ -27,6 +27,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--step", type=_number_list, metavar="LIST", help="only these steps")
     add("--control", action="append", metavar="DUMP", help="a third, correct run that shows the noise; may be repeated")
     add("--replay", action="store_true", help="compute the suspects again in float64; with TARGET alone, every call")
+    add("--repeated", action="store_true", help="both dumps are of one side: fail the first call that does not repeat")
     add("-m", "--mode", choices=("auto", "offline_data"), help="offline_data: Ascend operator dumps")
 
     add = parser.add_argument_group("Ascend operator dumps (graphs as JSON)").add_argument
@@ -74,6 +75,7 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
         timeout=arguments.timeout,
         matching=load_matching(arguments.fuzzy_match, *mappings, given.common, given.map_dict, arguments.module_names),
         sizes=read_sizes(arguments),
+        is_repetition=arguments.repeated,
         arranges=arguments.consistent_check,
         scheduler=arguments.scheduler,
         resumes=arguments.resume,

@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from msprobe.comparison.results import Coverage, Origin, Summary, Table, Verdict
+from msprobe.comparison.plan.dump_pairs import Place
+from msprobe.comparison.results import Coverage, Kind, Origin, Summary, Table, Unrepeated, Verdict
 from msprobe.diagnosis.findings.effects import describe_effects
 from msprobe.diagnosis.findings.large_passes import explain_large_passes
 from msprobe.diagnosis.findings.rank_groups import RankGroups
@@ -22,6 +23,7 @@ class Tally:
         self.summary = Summary()
         self._review, self._ranking, self._groups = review, Ranking(), RankGroups()
         self._has_failed = False
+        self._unrepeated: list[tuple[Unrepeated, Place]] = []  # of the first step that has any
         self._unmatched, self._warnings = RepeatedSentences(), RepeatedSentences()
 
     def add(self, table: Table) -> None:
@@ -37,13 +39,23 @@ class Tally:
         _add_table(self.summary, table)
         self._ranking.add(table.causes)
         self._groups.add(table)
+        self._unrepeated += [(table.unrepeated, table.place)] if table.unrepeated else []
         self._unmatched.add(table.place, table.summary.unmatched)
         self._warnings.add(table.place, table.summary.warnings)
+
+    def has_seen_unrepeated(self, table: Table) -> bool:
+        """Say whether an earlier step than the table's has differed already, after which every call may."""
+        return any(place.step != table.place.step for _, place in self._unrepeated[:1])
 
     def finish(self) -> None:
         self.summary.findings, self.summary.suspects = self._ranking.run_findings(), self._ranking.suspects()
         self.summary.unmatched += self._unmatched.sentences()
         self.summary.warnings += self._warnings.sentences()
+        if self._unrepeated and not any(each.kind is Kind.NONDETERMINISM for each in self.summary.findings):
+            first, place = min(self._unrepeated, key=lambda each: each[0])
+            where = f" in {'/'.join(place.label)}" if place.label else ""
+            lead = "if these are two runs of one side, they show non-determinism"
+            self.summary.repeatability = [f"{lead}: {first.call}{where} is the first call that {first.text}"]
         self.summary.rank_groups = self._groups.groups()
 
 
@@ -90,6 +102,7 @@ def _add_table(run: Summary, table: Table) -> None:
         text if not where or _names_place(text, where) else f"{where}: {text}" for text in own.incomplete
     ]
     run.notes = list(dict.fromkeys([*run.notes, *own.notes]))
+    run.next_steps = run.next_steps or own.next_steps
     run.layouts = run.layouts or own.layouts
     run.settings += [setting for setting in own.settings if setting not in run.settings]
 

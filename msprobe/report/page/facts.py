@@ -29,6 +29,8 @@ def run_facts(summary: Summary) -> Facts:
             for group in summary.rank_groups
         ],
         "notes": [*summary.controls, *summary.notes],
+        "repeatability": summary.repeatability,
+        "nextSteps": summary.next_steps,
         "advice": ADVICE,
         "hasBench": True,
         "comparesValues": True,

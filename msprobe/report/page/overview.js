@@ -32,6 +32,8 @@ function remarkList(run) {
   return definitionCard([
     ["Incomplete", "error", run.incomplete],
     ["Unchecked", "warning", run.unchecked],
+    ["Repeat", "", run.repeatability],
+    ["Next", "", run.nextSteps],
     ["Left out", "", left.length ? [leftOut] : []],
     ["Note", "", run.notes],
   ]);
