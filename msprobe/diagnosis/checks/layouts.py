@@ -31,7 +31,8 @@ def with_layout_fault(row: Row, judgement: Judgement) -> Judgement:
         judgement = judgement._replace(culprit=None)  # the call that reads the tensor says more than the whole model
     elif judgement.culprit and judgement.culprit.phase is Phase.FORWARD:
         judgement = judgement._replace(kind=judgement.kind or Kind.CALLS)  # a module's own code, between two modules
-    if (fault := assembly.fault) is None:
+    fault = assembly.fault
+    if fault is None or (fault.kind is judgement.kind is Kind.REDUCTION and not fault.culprit):  # it is explained
         return judgement
     kind = judgement.kind if judgement.kind is Kind.UPDATE else fault.kind
     reason = f"{fault.reason}; {judgement.reason}"

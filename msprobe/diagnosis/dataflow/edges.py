@@ -124,6 +124,8 @@ class Dataflow:
             extremes: Hashable = (tensor.max, tensor.min) if tensor.max is not None else None
             if type(value) is LogicalValue:  # it has one shape wherever it appears, and in bfloat16 extremes recur
                 extremes = extremes, tensor.shape, f"{tensor.norm or tensor.mean or 0:.4e}"
+                if value.role is Role.PARAMETER:  # a weight that equals an earlier one was loaded twice, not computed
+                    extremes = None
             if value.source == UNINITIALIZED:  # all such memory has this one source
                 holder = None
             elif self.has_edges and value.source is not None:
