@@ -62,6 +62,11 @@ class Comparison:
         return list(self._outcome.summary.controls)
 
     @property
+    def next_steps(self) -> list[str]:
+        """The commands of the experiments that would decide what these dumps could not."""
+        return list(self._outcome.summary.next_steps)
+
+    @property
     def findings(self) -> list[Finding]:
         """The calls at fault, the likeliest first. Empty when the runs agree."""
         return list(self._outcome.summary.findings)

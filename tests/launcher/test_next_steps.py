@@ -43,7 +43,7 @@ def test_each_printed_experiment_decides(tmp_path, monkeypatch):
     undecided = msprobe.compare("npu dump", "gpu dump", jobs=1)
 
     assert undecided.verdict == "warning"
-    for sentence, dtype in zip(undecided.summary.next_steps, ("float32", "bfloat16"), strict=True):
+    for sentence, dtype in zip(undecided.next_steps, ("float32", "bfloat16"), strict=True):
         record, compare = re.findall("`(.*?)`", sentence)
         assert run_as(dtype, record).status == 0
         decided = run_as(dtype, compare)
