@@ -435,3 +435,20 @@ def test_the_documented_example_names_the_module_that_it_says(page, capsys):
     exec(re.search(r"```python\n(import copy.*?)```", text, re.DOTALL)[1], {})
 
     assert re.findall(r"Suspect +(\S+)", capsys.readouterr().out) == ["Module.linear2.Linear.forward.0"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_left_padding_is_no_alarm_between_two_kinds_of_attention(dtype):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    bench = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval()
+    target = copy.deepcopy(bench).to(dtype)
+    target.set_attn_implementation("eager")
+    batch = {"input_ids": torch.randint(50, (3, 12)), "attention_mask": torch.ones(3, 12, dtype=torch.long).triu()}
+
+    clean = compare_models(target, bench, **batch, msprobe_backward=True)
+    target.model.layers[1].self_attn.o_proj.register_forward_hook(lambda module, args, out: out * 1.01)
+    faulty = compare_models(target, bench, **batch)
+
+    assert clean.verdict == "pass" and "3 positions of left padding" in str(clean), clean
+    assert [finding.call for finding in faulty.findings] == ["Module.model.layers.1.self_attn.o_proj.Linear.forward.0"]

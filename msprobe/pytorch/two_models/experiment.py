@@ -145,7 +145,8 @@ class _Experiment:
     def _measure_free_outputs(self) -> list[Measured]:
         measured = []
         for pair in (pair for pair in self._plan[ROOT].results if not pair.target.startswith(WRITTEN)):
-            row = measure_row(FREE + pair.target, self._free[0].outputs[pair.target], self._free[1].outputs[pair.bench])
+            own, other = self._free[0].outputs[pair.target], self._free[1].outputs[pair.bench]
+            row = measure_row(FREE + pair.target, self._target.padding.filled(own, other), other)
             ruling = judge_result(row, self._table.whole_precision(row), len(self._free[0].calls))
             measured.append(Measured(row, ROOT, ruling if ruling.verdict is not Verdict.PASS else Ruling()))
         return measured

@@ -69,7 +69,7 @@ class FreeRun:
             result = side.model(*arguments[0], **arguments[1])
             outputs = dict(tensors_by_slot(result_slot(result), result))
             roots = [outputs[slot] for slot in slots]
-            return parameter_gradients(side, roots, list(first_gradients(roots)), [])
+            return parameter_gradients(side, roots, list(first_gradients(side, roots)), [])
 
     def around(self, call: ModuleCall) -> Any:
         self._note_draws()
@@ -103,7 +103,7 @@ def results_of(result: Any, written: Tensors) -> Tensors:
     }
 
 
-def first_gradients(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+def first_gradients(side: Side, outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Yield the gradients from which backward starts: 1 for a single number, and fixed random numbers otherwise.
 
     Those of a plain sum would vanish behind a softmax or a norm. These are exact in every dtype of 16 bits or more.
@@ -114,7 +114,8 @@ def first_gradients(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         if output.numel() == 1:
             yield torch.ones_like(output)
         else:  # small, so that sums over the batch stay within float16
-            yield cast(drawn, output.device, output.dtype).mul_(2.0**-10)
+            gradient = cast(drawn, output.device, output.dtype).mul_(2.0**-10)
+            yield side.padding.filled(gradient, torch.zeros_like(gradient))
 
 
 def parameter_gradients(

@@ -77,7 +77,7 @@ class _IsolatedRun(ABC):
             outputs = results_of(result, {})
             if roots := [outputs[self._slot(pair)] for pair in backward_roots(self._plan)]:
                 with torch._C._DisableTorchDispatch():
-                    gradients = [*first_gradients(roots), *map(torch.zeros_like, self._ends)]
+                    gradients = [*first_gradients(side, roots), *map(torch.zeros_like, self._ends)]
                 found = parameter_gradients(side, [*roots, *self._ends], gradients, [self._leaf])
                 stack.close()
                 self._meet_all({GRADIENT + path: own for path, own in found.items()}, Phase.PARAMETER_GRADIENTS)
@@ -221,7 +221,7 @@ class FollowingRun(_IsolatedRun):
             return None
         is_alike = tensor.shape == kept.values.shape and tensor.is_floating_point() == kept.values.is_floating_point()
         if is_alike or (dtype and not spot.slot.startswith(WRITTEN)):
-            self._meeting(spot, maker, tensor, kept)
+            self._meeting(spot, maker, self._side.padding.filled(tensor, kept.values), kept)
         return kept if is_alike else None
 
     def _wants_buffer(self, path: str, buffer: torch.Tensor) -> bool:

@@ -43,6 +43,8 @@ def add_remarks(table: Table, target: FreeRun, bench: FreeRun, plan: Plan, isola
             table.absent.append(
                 f"{row.target.slot.removeprefix(FREE)} holds NaN on both sides, which cannot be compared"
             )
+    if padding := target.side.padding.count:
+        summary.notes.append(f"the values at {counted(padding, 'position')} of left padding are left out")
     if not _are_equal(target.numbers, bench.numbers):
         summary.unmatched.append("the outputs differ in values that are no tensors, and only tensors are judged")
     if modes := [

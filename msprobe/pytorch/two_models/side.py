@@ -17,6 +17,7 @@ from msprobe.core.errors import UserError
 from msprobe.pytorch.record.values import tensors_in
 from msprobe.pytorch.two_models.casts import Arguments, cast, copy_arguments
 from msprobe.pytorch.two_models.kept_state import KeptState
+from msprobe.pytorch.two_models.left_padding import LeftPadding
 from msprobe.pytorch.two_models.nests import Tensors, argument_slots, tensors_by_slot, with_tensors
 
 # The attributes under which torch.compile, activation checkpointing and FSDP hold the module that they wrap.
@@ -83,6 +84,7 @@ class Side:
         self.weight_names: dict[str, str] = {}  # the names of parameters and buffers, by their paths
         self.names: dict[str, str] = {}  # the modules' own names, by their paths
         self.rename(lambda name: name)
+        self.padding = LeftPadding(model, arguments)
         self._stacks = Stacks()
 
     def rename(self, path_of: Callable[[str], str | None]) -> None:
