@@ -17,6 +17,7 @@ class Selection:
     level: str = "mix"
     seed: int = 0
     is_exhaustive: bool = False
+    has_control: bool = False  # for the pretrained sets
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -54,4 +55,4 @@ class Truth:
 class Pair(NamedTuple):
     name: str
     task: str
-    record: Callable[[Path], Truth]  # writes target/ and bench/ into the folder
+    record: Callable[[Path], Truth]  # writes target/, bench/ and perhaps control/ into the folder

@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--level", choices=("mix", "L0", "L1"), default="mix")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--all", action="store_true", help="both tasks, and every precision and fault of `operators`")
+    parser.add_argument("--control", action="store_true", help="also record a control of a pretrained model")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep recordings here, and reuse those that are")
     parser.add_argument("--list", action="store_true", help="name the selected pairs, and record nothing")
     parser.add_argument("--record-only", action="store_true", help="with --keep, as in mindstudio-probe's environment")
@@ -49,7 +50,7 @@ def main() -> None:
     import torch  # not at the top: msprobe's worker processes import this file again
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-    selection = Selection(tuple(options.cases), options.task, options.level, options.seed, options.all)
+    selection = Selection(tuple(options.cases), options.task, options.level, options.seed, options.all, options.control)
     pairs = list(importlib.import_module(f"benchmarks.verdicts.{SETS[options.set]}").list_pairs(selection))
     for pattern in options.cases:
         if not any(Selection((pattern,)).includes(pair.name) for pair in pairs):

@@ -55,16 +55,17 @@ def score_pair(pair: Pair, selection: Selection, keep: Path | None = None) -> Sc
 def _folder_name(pair: Pair, selection: Selection) -> str:
     level = "" if selection.level == "mix" else f"-{selection.level}"
     seed = f"-seed{selection.seed}" if selection.seed else ""
-    return f"{pair.name}-{pair.task}{level}{seed}"
+    return f"{pair.name}-{pair.task}{level}{seed}{'-control' if selection.has_control else ''}"
 
 
 def _judge(folder: Path, truth: Truth) -> tuple[Outcome, str]:
     try:
-        comparison = msprobe.compare(folder / "target", folder / "bench", jobs=1)
+        comparison = msprobe.compare(folder / "target", folder / "bench", jobs=1, control=list(folder.glob("control")))
     except Exception as error:  # a crash is a wrong answer, and must not cost the other cases theirs
         return Outcome.MISSED if truth.accept else Outcome.FALSE_ALARM, f"raised {error!r}"
     first = next(iter(comparison.findings), None)
     answer = comparison.verdict.value + (f", {first.call} ({first.kind.value})" if first else "")
+    answer += "".join(f"; {sentence}" for sentence in comparison.controls if " was not used" in sentence)
     if not truth.accept:
         return Outcome.FALSE_ALARM if first or comparison.verdict == "error" else Outcome.CLEAN, answer
     if comparison.verdict != "error":

@@ -100,7 +100,16 @@ class Case:
     bug: Bug | None = None
 
     def side(self, name: str) -> Side:
-        """`name` is "target", "bench", or "twin" for the target without its bug."""
+        """`name` is "target", "bench", "control", or "twin" for the target without its bug."""
         if name == "bench":
             return self.bench
+        if name == "control":
+            return self._control()
         return self.target.but(**self.bug.settings) if self.bug and name == "target" else self.target
+
+    def _control(self) -> Side:
+        """The bench in the target's precision on other kernels, or in float32 if both sides share a narrow dtype."""
+        target, bench = self.target, self.bench
+        if (target.dtype, target.autocast) == (bench.dtype, bench.autocast) != (torch.float32, None):
+            return bench.but(dtype=torch.float32, autocast=None)
+        return bench.but(dtype=target.dtype, autocast=target.autocast, uses_onednn=not target.uses_onednn)

@@ -49,15 +49,18 @@ class _WrongKernel(TorchDispatchMode):
 
 
 def list_pairs_of(module: str, selection: Selection) -> list[Pair]:
+    record = partial(_record_pair, selection.has_control)
     return [
-        Pair(name, task, partial(_record_pair, Run(module, name, "target", selection.seed, task, selection.level)))
+        Pair(name, task, partial(record, Run(module, name, "target", selection.seed, task, selection.level)))
         for name, task in selection.choose(import_module(module).CASES)
     ]
 
 
-def _record_pair(target: Run, folder: Path) -> Truth:
+def _record_pair(has_control: bool, target: Run, folder: Path) -> Truth:
     run_in_process(target, folder / "target")
     run_in_process(target._replace(side="bench"), folder / "bench")
+    if has_control:
+        run_in_process(target._replace(side="control"), folder / "control")
     case = target.case
     if not case.bug:
         return Truth(case.rounding)
