@@ -10,6 +10,7 @@ import statistics
 from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Row
 from msprobe.diagnosis.case import Case, Link
+from msprobe.diagnosis.isolation.gain import find_gain
 from msprobe.diagnosis.noise.operands import Operand, operand_of
 from msprobe.diagnosis.tolerances import (
     CONTROL_EXCESS,
@@ -78,6 +79,8 @@ def wider_limit(case: Case) -> float | None:
     allowed = min(CONTROL_MARGIN * share * noise.deviation.rms, widest)
     if allowed <= limit.passing:
         return None
+    if operand.size >= MIN_NOISE_ELEMENTS and find_gain(case.row, operand, noise.epsilon, limit.passing / limit.scale):
+        return None  # noise has no direction, however much a call amplifies it
     if tensor is not noise.tensor:  # it is the same one while the control itself is judged
         apart = estimate_deviation(tensor, noise.tensor)
         if apart is None or apart.is_partial or apart.rms < INDEPENDENT_ERRORS * operand.rms:

@@ -6,13 +6,14 @@ from typing import Any
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Unrepeated, Verdict
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.noise.operands import evidence_of
-from msprobe.dump.model import Call, Phase, Role, Tensor, checksums_compare
+from msprobe.dump.model import Call, Dump, Mode, Phase, Role, Tensor, checksums_compare
 from msprobe.operators.arguments import draws_random_numbers, is_ignored
 from msprobe.operators.entry import Family
 from msprobe.operators.table import common_name, family_of
 
 _SEEDING = "msprobe.pytorch.seed_all() before the model and the data loader are made"
 _MORE_CALLS = 'level "mix", which shows the calls between modules'
+_UNSURE = 'inputs whose statistics are identical (the task "tensor" shows whether the inputs are)'
 _DETERMINISTIC = "torch.use_deterministic_algorithms(True)"
 _LAST_RESORT = {
     "npu": "torch.npu.set_deterministic_level(2)",
@@ -27,6 +28,9 @@ def find_unrepeated(sides: Sides, is_repetition: bool) -> None:
         return
     if not (is_repetition or (target.environment and not sides.table.summary.settings)):
         return
+    if is_repetition and (mistake := _describe_mistake(sides, target, bench)):
+        sides.table.absent.append(f"{mistake}, so these are not two recordings of one side")
+        return
     found = next(_differing_rows(sides), None)
     if found is None or not (found[2].target.role is Role.OUTPUT or is_repetition):
         return
@@ -34,11 +38,9 @@ def find_unrepeated(sides: Sides, is_repetition: bool) -> None:
     call, is_result = pair.target, row.target.role is Role.OUTPUT
     # A sum over ranks differs if any rank's share does, and that rank's own table names the call.
     is_shared = family_of(call.operator) is Family.COLLECTIVE or call.is_for_optimizer
-    what = (
-        "gives different results for identical inputs"
-        if is_result
-        else "is given other values, which no recorded call made"
-    )
+    what = "is given other values, which no recorded call made"
+    if is_result:
+        what = f"gives different results for {_UNSURE if sides.table.mode is Mode.STATISTICS else 'identical inputs'}"
     switches = (
         list(_switches(call, is_shared, target.environment or {}))
         if is_result
@@ -48,6 +50,16 @@ def find_unrepeated(sides: Sides, is_repetition: bool) -> None:
     sides.table.unrepeated = Unrepeated(is_shared, position, call.name, f"{what}; {advice}")
     if is_repetition:
         _make_first_cause(sides, position, pair, row, f"it {what}; {advice}")
+
+
+def _describe_mistake(sides: Sides, target: Dump, bench: Dump) -> str | None:
+    if target.path.samefile(bench.path):
+        return "the target and the bench are the same dump"
+    for row in sides.table.rows():
+        own, other = row.target.content, row.bench and row.bench.content
+        if type(own) is Tensor and type(other) is Tensor and own.dtype != other.dtype:
+            return f"{row.target.name} is {own.dtype} in the target and {other.dtype} in the bench"
+    return None
 
 
 def _differing_rows(sides: Sides) -> Iterator[tuple[int, CallPair, Row]]:

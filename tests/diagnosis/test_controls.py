@@ -193,3 +193,14 @@ def test_the_command_takes_controls_and_refuses_a_wrong_path(runs, tmp_path):
 
     assert ran.status == 1 and "a control measured the noise" in ran._replace(folder=tmp_path).summary["controls"][0]
     assert refused.status == 2 and not (tmp_path / "none").exists()
+
+
+def test_a_control_that_is_off_by_a_factor_does_not_excuse_another_factor(tmp_path):
+    settings = {"level": "L0", "backward": False, "make": lambda: [nn.Linear(64, 64)]}
+    record(tmp_path / "bench", torch.float32, **settings)
+    for name, factor in ("target", 1.1), ("control", 0.9):
+        record(tmp_path / name, kernel=Faulty("addmm", lambda result, factor=factor: result.mul_(factor)), **settings)
+
+    result = compare(tmp_path, "target", "control")
+
+    assert result.verdict == "error" and "was not used: it differs from the bench" in result.controls[0]

@@ -82,3 +82,12 @@ def test_a_call_that_draws_other_numbers_needs_a_seed(runs):
     (finding,) = msprobe.compare(*dumps, repeated=True, jobs=1).findings
 
     assert finding.call == "Functional.dropout.0.forward" and "seed_all()" in finding.message
+
+
+def test_dumps_that_are_no_two_recordings_of_one_side_prove_nothing(runs):
+    wide, narrow = (runs.record(lambda d=d: normal(8, 8).to(d).tanh()) for d in (torch.float32, torch.bfloat16))
+
+    for target, words in (wide, "the same dump"), (narrow, "torch.bfloat16 in the target"):
+        comparison = msprobe.compare(target, wide, repeated=True, jobs=1)
+        assert comparison.verdict == "error" and words in comparison.incomplete[0]
+        assert "determinism" not in str(comparison)
