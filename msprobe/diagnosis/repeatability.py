@@ -32,7 +32,9 @@ def find_unrepeated(sides: Sides, is_repetition: bool) -> None:
         sides.table.absent.append(f"{mistake}, so these are not two recordings of one side")
         return
     found = next(_differing_rows(sides), None)
-    if found is None or not (found[2].target.role is Role.OUTPUT or is_repetition):
+    if found is None:
+        return
+    if not is_repetition and (found[2].target.role is not Role.OUTPUT or _describe_mistake(sides, target, bench)):
         return
     position, pair, row = found
     call, is_result = pair.target, row.target.role is Role.OUTPUT

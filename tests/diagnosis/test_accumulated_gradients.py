@@ -132,3 +132,29 @@ def test_overflow_check_finds_a_nan_that_the_sum_brings(runs):
     (anomaly,) = find_anomalies(train(runs, 0.0, change(lambda g: g * torch.nan))).anomalies
 
     assert anomaly.origin.call.name == "Optimizer.0.Linear.parameters_grad.0"
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_clipping_reads_a_gradient_that_is_nothing_but_rounding(runs, foreach):
+    """A bias before a batch norm has no effect. Its norm must not fail, nor widen the limits of the other norms."""
+
+    def recorded(autocast):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 4))
+
+        def work():
+            with torch.autocast("cpu", enabled=autocast):
+                model(normal(32, 32)).float().square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=foreach)
+
+        return runs.record(work, model, task="statistics", level="mix")
+
+    result = runs.compare(recorded(True), recorded(False))
+
+    assert result.summary.verdict == "pass"
+    rows = [
+        row
+        for name, row in result.rows.items()
+        if name.endswith(("_foreach_norm.0.forward.output.0", "vector_norm.0.forward.output.0"))
+    ]
+    assert max(row.allowed or 0 for row in rows) < 0.2

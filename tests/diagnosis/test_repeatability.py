@@ -90,4 +90,4 @@ def test_dumps_that_are_no_two_recordings_of_one_side_prove_nothing(runs):
     for target, words in (wide, "the same dump"), (narrow, "torch.bfloat16 in the target"):
         comparison = msprobe.compare(target, wide, repeated=True, jobs=1)
         assert comparison.verdict == "error" and words in comparison.incomplete[0]
-        assert "determinism" not in str(comparison)
+        assert "determinism" not in f"{comparison} {msprobe.compare(target, wide, jobs=1)}"

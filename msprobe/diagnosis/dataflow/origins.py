@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from msprobe.comparison.arrange.assembly import assembly_of
 from msprobe.comparison.results import CallPair, Kind, Row, Verdict
@@ -13,12 +14,13 @@ from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Recent, Trace
 from msprobe.diagnosis.noise import limits
 from msprobe.diagnosis.noise.operands import Mismatch, Operand, operand_of
 from msprobe.diagnosis.noise.slopes import call_tensors
-from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CLEAR, GROSS, MARGIN
+from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CANCELLED, CLEAR, GROSS, MARGIN
 from msprobe.dump.model import UNINITIALIZED, Call, Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_weight
 from msprobe.operators.entry import Family
-from msprobe.operators.table import family_of
+from msprobe.operators.table import common_name, family_of
 
+_NORMS = ("norm", "foreachnorm")
 _INNER_TRACES = 4
 
 
@@ -58,6 +60,10 @@ class Origins:
     ) -> Case:
         """Build the case of a call's own result. For a backward call, `inputs` include its forward's tensors."""
         sides, call = self._sides, pair.target
+        unrelated = _other_list_members(pair, row)
+        if unrelated:
+            traces = {id(self.traces.get(key)) for key in unrelated}
+            inputs = [trace for trace in inputs if id(trace) not in traces] or inputs
         case = Case(pair, row, operand, mismatch, Link.RESULT, inputs)
         if not sides.has_inputs or call.lacks_inputs:
             return self._case_of_untraced(case)
@@ -67,6 +73,11 @@ class Origins:
         if operand is None:
             return case
         precision = sides.reduced_precision(call)
+        if call.phase is Phase.FORWARD and common_name(call.operator) in _NORMS and len(inputs) == 1:
+            given, error = inputs[0].operand, inputs[0].error
+            if given and 0 < error < CANCELLED * given.error:
+                case.limit = limits.limit_of_cancelled_norm(given, given.scale * given.error / error, operand)
+                return case
         if inner := call.inner or (pair.bench and pair.bench.inner):
             results = (operand_of(own) for own in pair.rows if own.target.role is Role.OUTPUT)
             largest = None if call.phase is Phase.FORWARD else max(each.scale for each in results if each)
@@ -76,7 +87,8 @@ class Origins:
             case.limit = limits.limit_of_unseen_work(_operands(case.parents), operand, coarsest=precision)
             if call.phase is not Phase.PARAMETER_GRADIENTS:
                 return case
-        tensors = call_tensors(pair, sides.forward_of(pair), self._operand, precision)
+        own = replace(pair, rows=[each for each in pair.rows if id(each) not in unrelated]) if unrelated else pair
+        tensors = call_tensors(own, sides.forward_of(pair), self._operand, precision)
         if call.phase is Phase.PARAMETER_GRADIENTS:  # the gradient that arrived is in the module's backward record
             tensors = tensors._replace(gradients=_operands(self.arriving_gradients(pair)))
         case.limit = limits.limit_of_result(tensors, operand)
@@ -265,3 +277,12 @@ def _coarsest(calls: Sequence[Call]) -> Dtype | None:
         if type(value.content) is Tensor:
             found = coarser(dtype_of(value.content), found or dtype_of(value.content))
     return found
+
+
+def _other_list_members(pair: CallPair, result: Row) -> set[int]:
+    """Return the ids of the inputs that a result of a `foreach` kernel does not depend on."""
+    if "_foreach_" not in pair.target.operator or pair.target.phase is not Phase.FORWARD:
+        return set()
+    index = result.target.slot.rpartition(".")[2]
+    slots = ((row, row.target.slot.split(".")) for row in pair.rows if row.target.role is not Role.OUTPUT)
+    return {id(row) for row, parts in slots if len(parts) == 3 and parts[2] != index}

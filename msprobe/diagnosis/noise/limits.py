@@ -67,6 +67,15 @@ def limit_of_unseen_work(
     return _limit(expected._replace(spikes=2 * MARGIN), ancestors, tensor, coarsest)
 
 
+def limit_of_cancelled_norm(given: Operand, terms: float, result: Operand) -> Limit:
+    """Return the limit for the norm of a sum of which only rounding is left. `terms` is the RMS of what cancelled.
+
+    Two norms differ by the norm of their tensors' difference at most.
+    """
+    factor = max(math.sqrt(given.size / result.size), result.scale / (given.scale or math.inf))  # more for a 1-norm
+    return _limit(ExpectedError(0.0, factor * given.rms, terms=factor * terms, spikes=math.inf), [given], result, None)
+
+
 def limit_of_inner_calls(
     ancestors: Sequence[Operand], tensor: Operand, inner: InnerCalls, coarsest: Dtype | None, largest: float | None
 ) -> Limit:
