@@ -112,3 +112,24 @@ def judge_by_noise(row: Row, ruling: Ruling, noise: Deviation, precision: Precis
     if max(deviation.relative_l2, 0.0 if is_sum else noise.relative_l2) >= GROSS:
         return Ruling(Verdict.WARNING, f"not decided: relative error {deviation.relative_l2:.1e}, and {measured}")
     return Ruling(reason=f"within rounding: {measured}", allowed=min(margin * noise.relative_l2, GROSS))
+
+
+def judge_free_output(row: Row, noise: Deviation | None, may_miss_ties: bool) -> Ruling:
+    """Judge an output at which the free runs end apart, although every module passes by itself.
+
+    `noise` is the error that rounding alone gave the bench's, in a free run.
+    """
+    operand = operand_of(row)
+    assert operand is not None
+    error = operand.deviation.relative_l2
+    reason = f"relative error {error:.1e}"
+    if noise is None or noise.nonfinite_mismatches:
+        return Ruling(Verdict.ERROR if error >= GROSS else Verdict.WARNING, reason)
+    reason += f", and rounding alone moves the bench's by {noise.relative_l2:.1e}"
+    # A gross error needs less proof, as it does everywhere.
+    margin = ISOLATED_NOISE * (1 if error >= GROSS else CLEAR * (1 + MARGIN / math.sqrt(operand.size)))
+    if operand.deviation.rms <= margin * noise.rms:
+        return Ruling(Verdict.WARNING, reason)
+    if may_miss_ties and error < GROSS:
+        return Ruling(Verdict.WARNING, f"{reason}, unless it tips a tie")
+    return Ruling(Verdict.ERROR, reason, rule="beyond_limit")

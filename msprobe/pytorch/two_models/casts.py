@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from msprobe.core.errors import UserError
 from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.two_models.nests import is_plain
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -23,6 +24,25 @@ def cast(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torc
         if min(tensor.element_size(), copied.element_size()) > 1 and not float(tensor.min()) > lowest:
             copied.masked_fill_((tensor == lowest).to(device), torch.finfo(dtype).min)
     return copied
+
+
+def rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return a copy in the coarser dtype, unless it overflows there: both sides would then agree on infinities."""
+    if not tensor.is_floating_point() or epsilon_of(dtype) <= epsilon_of(tensor.dtype):
+        return tensor.clone()
+    narrow = cast(tensor, tensor.device, dtype)
+    is_narrow = torch.finfo(dtype).max < 1e38
+    if is_narrow and (narrow.element_size() == 1 or not torch.equal(narrow.isinf(), tensor.isinf())):
+        return tensor.clone()
+    return narrow
+
+
+def loses_whole_numbers(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Say whether a float tensor holds whole numbers only, such as timesteps, and `dtype` would change some."""
+    if not (tensor.is_floating_point() and is_plain(tensor)) or epsilon_of(dtype) <= epsilon_of(tensor.dtype):
+        return False
+    is_whole = bool((tensor.frac() == 0).all() and tensor.min() >= 0)  # an additive mask holds negative ones
+    return is_whole and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
 def epsilon_of(dtype: torch.dtype) -> float:

@@ -21,6 +21,7 @@ from msprobe.pytorch.two_models.nests import is_plain
 
 _COPYING = (Family.MOVE, Family.RANDOM, Family.UNINITIALIZED)
 _CHOOSING = (Family.STEP, Family.SELECTION, Family.COUNT, Family.LOOKUP)  # these round nothing inside
+_TIPPING = (Family.STEP, Family.SELECTION, Family.COUNT)
 
 
 class RoundingOperands(TorchDispatchMode):
@@ -34,9 +35,10 @@ class RoundingOperands(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, seed: int = 0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._dtype, self._generator = dtype, torch.Generator().manual_seed(0)
+        self._dtype, self._generator = dtype, torch.Generator().manual_seed(seed)
+        self.has_choices = False  # whether a kernel chose by float values, so that rounding can tip a tie
         self._precise: dict[int | None, StorageWeakRef] = {}  # the reference keeps an address from being used again
         self._buffers = set(map(address_of, model.buffers()))  # batch norm writes them, though its schema hides that
         self._note(list(model.buffers()), is_precise=True)
@@ -48,6 +50,7 @@ class RoundingOperands(TorchDispatchMode):
         floats = [tensor for tensor in tensors_in([args, kwargs]) if tensor.is_floating_point()]
         is_precise = all(address_of(tensor) in self._precise for tensor in floats)
         if (family := _family_of_kernel(func)) not in _COPYING:
+            self.has_choices |= family in _TIPPING and not is_precise
             written = set(map(id, written_arguments(func, args, kwargs)))
             args, kwargs = map_leaves(
                 (args, kwargs), lambda own: own if id(own) in written else self._rounded(own, family)

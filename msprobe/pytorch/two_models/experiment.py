@@ -4,6 +4,8 @@
 2. Both run in isolation, so that each tensor between two modules shows the error of one module's own code.
 3. If a tensor is off by more than a rounding or two, the bench runs once more, and rounds as the target does.
 4. If faults remain, the target runs once more, for the pattern of their errors. No tensor of it is ever kept.
+
+If all modules pass and the free runs still end apart, the bench also runs freely while it rounds as the target does.
 """
 
 from collections.abc import Mapping
@@ -26,6 +28,7 @@ from msprobe.pipeline.job import Outcome
 from msprobe.pytorch.two_models import remarks
 from msprobe.pytorch.two_models.casts import Arguments, epsilon_of
 from msprobe.pytorch.two_models.control_run import RoundingOperands, attention_unfused
+from msprobe.pytorch.two_models.free_noise import FreeNoise
 from msprobe.pytorch.two_models.free_run import WRITTEN, FreeRun
 from msprobe.pytorch.two_models.isolated_runs import STATE, FollowingRun, Kept, LeadingRun, Spot
 from msprobe.pytorch.two_models.measure import measure_difference, measure_row, source_of
@@ -45,7 +48,17 @@ def run_experiment(
             remedy="`model.to(...)` changes a model in place: make the target from `copy.deepcopy(bench)`",
         )
     pair_names(*sides, names)
-    return _Experiment(*sides).run()
+    for side in sides:
+        side.shared_dtype = max((each.dtype or torch.float64 for each in sides), key=epsilon_of)
+    try:
+        experiment = _Experiment(*sides)
+    except RuntimeError:
+        if not sides[0].has_uncast_arguments():
+            raise
+        for side in sides:  # the model needs them in its own dtype
+            side.keeps_whole_numbers = False
+        experiment = _Experiment(*sides)
+    return experiment.run()
 
 
 class _Experiment:
@@ -59,6 +72,8 @@ class _Experiment:
         self._measured: dict[Spot, Measured] = {}
         self._weights: dict[Spot, tuple[torch.Tensor, torch.Tensor]] = {}
         self._lead = LeadingRun(bench, self._plan, self._table.coarsest)
+        own, other = (run.kernels[torch.ops.aten._softmax.default] for run in self._free)
+        self._has_eager_target = own > other
 
     def run(self) -> Comparison:
         gradients = self._run_freely_backward()
@@ -68,7 +83,8 @@ class _Experiment:
         isolated.run()
         self._settle_doubts()
         outputs = self._measure_free_outputs()
-        table = self._table.build(self._measured, outputs)
+        noise = FreeNoise(self._free[1], self._table.free_dtype(), self._has_eager_target)
+        table = self._table.build(self._measured, outputs, noise)
         self._examine([cause for cause in table.causes if cause.verdict is Verdict.ERROR][:EXAMINED_CAUSES])
         remarks.add_remarks(table, *self._free, self._plan, isolated.isolated)
         tally, tables = Tally(self._table.set_sources), KeptTables()
@@ -113,9 +129,8 @@ class _Experiment:
         for spot, (row, maker, ruling) in self._measured.items():
             if ruling.verdict is not Verdict.PASS and row.deviation and spot not in self._weights:
                 doubts.setdefault(self._control_dtype(maker, row), set()).add(spot)
-        own, other = (run.kernels[torch.ops.aten._softmax.default] for run in self._free)
         for dtype, spots in doubts.items():
-            if own > other:  # the target's attention is eager
+            if self._has_eager_target:
                 # The model's code may rely on the strides of the fused kernel's result.
                 with suppress(RuntimeError), attention_unfused():
                     self._run_control(dtype, spots)

@@ -1,7 +1,7 @@
 """Running a model as it is, for its results and for the list of its modules' calls."""
 
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -31,13 +31,20 @@ class Form(NamedTuple):
     first_slot: str  # the first of its call's slots that holds this very tensor
 
 
+class Draw(NamedTuple):
+    """A stretch of code that drew random numbers. Two that are equal, and have kernels, drew the same numbers."""
+
+    states: tuple[int, ...]  # hashes of the generators' states, before and after
+    kernels: tuple[Any, ...]  # with the forms of their operands, which decide where each number goes
+
+
 @dataclass(slots=True)
 class SeenCall:
     parent: CallKey | None
     stack: tuple[str, ...]
     inputs: dict[str, Form]
     results: dict[str, Form] = field(default_factory=dict)
-    draws: bool = False  # its own code draws random numbers
+    draws: list[Draw] = field(default_factory=list)  # of its own code
 
 
 class FreeRun:
@@ -47,6 +54,8 @@ class FreeRun:
         self.outputs: Tensors = {}
         self.numbers: list[Any] = []  # what the model returns beside tensors
         self.kernels: Counter[Any] = Counter()
+        self.readers: defaultdict[int, set[CallKey]] = defaultdict(set)  # by the id of a parameter
+        self._random_kernels: list[Any] = []
         self._open: list[CallKey] = []
         self._states: list[torch.Tensor] = []
 
@@ -55,7 +64,7 @@ class FreeRun:
         with side.running():
             arguments, _ = side.arguments()
             self._states = random_states(side.devices)
-            with side.state.watching_weights(self.kernels):
+            with side.state.watching_weights(self._note_kernel):
                 result = side.call(arguments, self)
             outputs = dict(tensors_by_slot(result_slot(result), result))
             self.outputs = {slot: tensor.detach().clone() for slot, tensor in outputs.items()}
@@ -88,10 +97,29 @@ class FreeRun:
         seen.results = _forms(results_of(result, written))
         return result
 
+    def _note_kernel(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        self.kernels[kernel] += 1
+        for operand in args:
+            if isinstance(operand, torch.nn.Parameter):
+                self.readers[id(operand)].update(self._open[-1:])
+        if torch.Tag.nondeterministic_seeded in getattr(kernel, "tags", ()):
+            forms = filter(None, (_random_form(kernel, own) for own in args))
+            self._random_kernels.append((kernel, kwargs.get("dtype"), kwargs.get("device"), *forms))
+
     def _note_draws(self) -> None:
+        kernels, self._random_kernels = tuple(self._random_kernels), []
         before, self._states = self._states, random_states(self.side.devices)
         if self._open and not all(map(torch.equal, before, self._states)):
-            self.calls[self._open[-1]].draws = True
+            states = tuple(hash(bytes(state.tolist())) for state in (*before, *self._states))
+            self.calls[self._open[-1]].draws.append(Draw(states, kernels))
+
+
+def _random_form(kernel: Any, operand: Any) -> Any:
+    """Return what decides an operand's share of the random numbers. Dropout on the CPU draws alike in every dtype."""
+    if not isinstance(operand, torch.Tensor) or not is_plain(operand):
+        return tuple(operand) if isinstance(operand, list) and all(type(own) is int for own in operand) else None
+    is_mask = operand.device.type == "cpu" and kernel is torch.ops.aten.bernoulli_.float
+    return operand.device.type, tuple(operand.shape), operand.stride(), None if is_mask else operand.dtype
 
 
 def results_of(result: Any, written: Tensors) -> Tensors:

@@ -20,7 +20,7 @@ from msprobe.dump.model import Tensor as Description
 from msprobe.pytorch.compile_accuracy_checker.written_state import tensors_within
 from msprobe.pytorch.record.storages import version_of
 from msprobe.pytorch.record.values import tensors_in
-from msprobe.pytorch.two_models.casts import cast, epsilon_of
+from msprobe.pytorch.two_models.casts import cast, rounded
 from msprobe.pytorch.two_models.free_run import WRITTEN, first_gradients, parameter_gradients, results_of
 from msprobe.pytorch.two_models.nests import Tensors, is_plain, result_slot, with_tensors
 from msprobe.pytorch.two_models.plan import Plan, SlotPair, backward_roots
@@ -91,17 +91,18 @@ class _IsolatedRun(ABC):
         given = self._exchange(call.key, planned.inputs, inputs, caller, call.key)
         versions = {slot: version_of(tensor) for slot, tensor in (inputs | given).items()}
         self._open.append(call.key)
-        try:
-            result = call.run(given)
-        finally:
-            self._open.pop()
-        written = {slot: own for slot, own in (inputs | given).items() if version_of(own) != versions[slot]}
-        results = results_of(result, written)
-        new = self._exchange(call.key, planned.results, results, call.key, caller)
-        replaced = {id(results[slot]): tensor for slot, tensor in new.items()}
-        for slot in written.keys() & given.keys():  # the caller counts on what a call does in place
-            inputs[slot].copy_(replaced.get(id(written[slot]), written[slot]))
-        return with_tensors(result_slot(result), result, new)
+        with ExitStack() as undoing:  # it stays open for the results, since a call may return one of its arguments
+            try:
+                result = call.run(given, undoing)
+            finally:
+                self._open.pop()
+            written = {slot: own for slot, own in (inputs | given).items() if version_of(own) != versions[slot]}
+            results = results_of(result, written)
+            new = self._exchange(call.key, planned.results, results, call.key, caller)
+            replaced = {id(results[slot]): tensor for slot, tensor in new.items()}
+            for slot in written.keys() & given.keys():  # the caller counts on what a call does in place
+                inputs[slot].copy_(replaced.get(id(written[slot]), written[slot]))
+            return with_tensors(result_slot(result), result, new)
 
     def _exchange(self, key: CallKey, pairs: list[SlotPair], own: Tensors, maker: CallKey, reader: CallKey) -> Tensors:
         """Return the tensors that take the place of a call's inputs or results. `reader` will make their gradients."""
@@ -182,7 +183,7 @@ class LeadingRun(_IsolatedRun):
         if spot.slot.startswith(GRADIENT):
             kept = Kept(tensor)
         else:
-            values, earlier = _rounded(tensor, dtype or self._held_dtype), self._latest.get(tensor.data_ptr())
+            values, earlier = rounded(tensor, dtype or self._held_dtype), self._latest.get(tensor.data_ptr())
             is_known = earlier and (earlier.values.dtype, earlier.values.shape) == (values.dtype, values.shape)
             kept = earlier if earlier and is_known and torch.equal(earlier.values, values) else Kept(values)
             self._note_copy(tensor, kept)
@@ -246,17 +247,6 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         return ctx.meet(gradients[0]), None, None, None
-
-
-def _rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return a copy in the coarser dtype, unless it overflows there: both sides would then agree on infinities."""
-    if not tensor.is_floating_point() or epsilon_of(dtype) <= epsilon_of(tensor.dtype):
-        return tensor.clone()
-    rounded = cast(tensor, tensor.device, dtype)
-    is_narrow = torch.finfo(dtype).max < 1e38
-    if is_narrow and (rounded.element_size() == 1 or not torch.equal(rounded.isinf(), tensor.isinf())):
-        return tensor.clone()
-    return rounded
 
 
 def _in_the_form_of(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

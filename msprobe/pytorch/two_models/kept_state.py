@@ -1,8 +1,7 @@
 """Leaving a model as it was, without holding a copy of all its weights."""
 
 import random
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from msprobe.pytorch.compile_accuracy_checker.side_runs import random_state_kept
 from msprobe.pytorch.record.storages import address_of
 from msprobe.pytorch.record.values import tensors_in
+from msprobe.pytorch.two_models.attributes import held_by, save
 from msprobe.pytorch.two_models.nests import is_plain
+
+Watcher = Callable[[Any, Any, dict[str, Any]], None]  # called with a kernel and its arguments
 
 
 class KeptState:
@@ -26,7 +28,10 @@ class KeptState:
     def __init__(self, model: nn.Module, devices: set[torch.device], can_be_watched: bool) -> None:
         self._model, self._devices = model, devices
         weights = [weight for weight in model.parameters() if is_plain(weight)]
-        others = [value for module in model.modules() for value in tensors_in(_own_attributes(module))]
+        others = {
+            id(own): own
+            for own in tensors_in([each for each in held_by(model) if not isinstance(each, dict | list | tuple)])
+        }.values()
         copied = [tensor for tensor in others if not isinstance(tensor, nn.Parameter) and is_plain(tensor)]
         self._memory = [(tensor, tensor.data) for tensor in (*weights, *copied)]
         self._values = {id(tensor): tensor.detach().clone() for tensor in copied}
@@ -39,12 +44,7 @@ class KeptState:
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
-        places = [
-            (place, place.copy())
-            for module in self._model.modules()
-            for place in (vars(module), *vars(module).values())
-            if isinstance(place, dict | list | set)
-        ]
+        restorers = list(filter(None, map(save, held_by(self._model))))
         python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
             with random_state_kept(self._devices):
@@ -52,9 +52,8 @@ class KeptState:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-            for place, content in places:
-                place.clear()
-                place.extend(content) if isinstance(place, list) else place.update(content)
+            for restore in restorers:
+                restore()
             for tensor, memory in self._memory:
                 if address_of(tensor) != address_of(memory) or tensor.shape != memory.shape:
                     tensor.data = memory
@@ -68,9 +67,9 @@ class KeptState:
         before = self._values.get(id(buffer))
         return before is None or before.shape != buffer.shape or not torch.equal(before, buffer)
 
-    def watching_weights(self, kernels: Counter[Any]) -> TorchDispatchMode:
-        """Return the mode for the first run, which counts `kernels`, and copies a weight just before one writes it."""
-        return _WatchingWrites(self, kernels)
+    def watching_weights(self, watcher: Watcher) -> TorchDispatchMode:
+        """Return the first run's mode, which tells `watcher` of each kernel, and copies a weight before a write."""
+        return _WatchingWrites(self, watcher)
 
     def _copy_weights(self, address: int | None) -> None:
         self._copies += [(memory, memory.clone()) for memory in self._unwritten.pop(address, ())]
@@ -79,12 +78,12 @@ class KeptState:
 class _WatchingWrites(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, state: KeptState, kernels: Counter[Any]) -> None:
+    def __init__(self, state: KeptState, watcher: Watcher) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._state, self._kernels = state, kernels
+        self._state, self._watcher = state, watcher
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._kernels[func] += 1
+        self._watcher(func, args, kwargs or {})
         for tensor in written_arguments(func, args, kwargs or {}):
             self._state._copy_weights(address_of(tensor))
         return func(*args, **(kwargs or {}))
@@ -99,7 +98,3 @@ def written_arguments(kernel: Any, args: Any, kwargs: dict[str, Any]) -> list[to
     return tensors_in(
         [given.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
     )
-
-
-def _own_attributes(module: nn.Module) -> list[Any]:
-    return [*(value for name, value in vars(module).items() if name != "_parameters"), *module.buffers(recurse=False)]

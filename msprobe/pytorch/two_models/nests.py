@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
@@ -25,27 +26,42 @@ def tensors_by_slot(slot: str, value: Any, depth: int = 0) -> Iterator[tuple[str
             yield from tensors_by_slot(f"{slot}.{key}", member, depth + 1)
 
 
-def with_tensors(slot: str, value: Any, new: Tensors, depth: int = 0) -> Any:
-    """Return `value` with the tensors of `new` in their slots. A container that gets one is copied."""
+def with_tensors(slot: str, value: Any, new: Tensors, undoing: ExitStack | None = None, depth: int = 0) -> Any:
+    """Return `value` with the tensors of `new` in their slots. A container that gets one is copied.
+
+    With `undoing`, a container is changed in place until that stack closes, so that what a call adds to it stays.
+    """
     if isinstance(value, torch.Tensor):
         return new.get(slot, value)
-    changed = {}
+    changed, former = {}, {}
     for key, member in _members(value) if depth < _MAX_DEPTH else ():
-        if (other := with_tensors(f"{slot}.{key}", member, new, depth + 1)) is not member:
-            changed[key] = other
+        if (other := with_tensors(f"{slot}.{key}", member, new, undoing, depth + 1)) is not member:
+            changed[key], former[id(other)] = other, (other, member)
     if not changed:
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return value._replace(**changed)  # type: ignore[attr-defined]
     if isinstance(value, tuple):
         return type(value)([changed.get(index, member) for index, member in enumerate(value)])
-    rebuilt = copy.copy(value)
-    for key, member in changed.items():
-        if isinstance(rebuilt, list | MutableMapping):
-            rebuilt[key] = member
-        if dataclasses.is_dataclass(rebuilt):
-            object.__setattr__(rebuilt, key, member)  # it may be frozen
-    return rebuilt
+    if undoing is None:
+        value = copy.copy(value)
+    else:
+        undoing.callback(_put_back, value, former)
+    _set_members(value, changed)
+    return value
+
+
+def _put_back(container: Any, former: dict[int, tuple[Any, Any]]) -> None:
+    """Put each former member where its replacement now lies. `former` has both, by the replacement's id."""
+    _set_members(container, {key: former[id(own)][1] for key, own in _members(container) if id(own) in former})
+
+
+def _set_members(container: Any, members: dict[Any, Any]) -> None:
+    for key, member in members.items():
+        if isinstance(container, list | MutableMapping):
+            container[key] = member
+        if dataclasses.is_dataclass(container):
+            object.__setattr__(container, key, member)  # it may be frozen
 
 
 def argument_slots(module: nn.Module, count: int) -> list[str]:

@@ -53,6 +53,8 @@ def add_remarks(table: Table, target: FreeRun, bench: FreeRun, plan: Plan, isola
         summary.settings.append(
             f"only one side is in training mode, in {_listed([path or 'the model' for path in modes])}"
         )
+    if target.side.wants_gradients:
+        _add_hooks(table, target, bench)
     for run, other, paired in (
         (target, bench, {p.target for p in results}),
         (bench, target, {p.bench for p in results}),
@@ -61,6 +63,24 @@ def add_remarks(table: Table, target: FreeRun, bench: FreeRun, plan: Plan, isola
             summary.unmatched.append(f"the {run.side.label}'s {_listed(lone)} could not be paired with an output")
         _add_lone_weights(table, run, other)
         _add_merged_modules(table, run, other, isolated)
+
+
+def _add_hooks(table: Table, target: FreeRun, bench: FreeRun) -> None:
+    """Name the parameters with hooks. Those do not run, since they may step an optimizer or wait for other ranks."""
+    own, other = (
+        {path: hooks for path, weight in run.side.weights().items() if (hooks := _hooks_of(weight))}
+        for run in (target, bench)
+    )
+    if unlike := [path for path in own | other if own.get(path) != other.get(path)]:
+        table.summary.unmatched.append(f"the hooks on {_listed(unlike)} differ, and hooks on parameters do not run")
+    if alike := [path for path in own if path not in unlike]:
+        table.summary.notes.append(f"both sides have hooks on {_listed(alike)}, and hooks on parameters do not run")
+
+
+def _hooks_of(weight: object) -> list[object]:
+    """Return the code of each hook on a tensor's gradient, or else its class."""
+    kinds = (getattr(weight, name, None) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks"))
+    return [getattr(hook, "__code__", type(hook)) for hooks in kinds for hook in hooks.values()]
 
 
 def _add_lone_weights(table: Table, run: FreeRun, other: FreeRun) -> None:

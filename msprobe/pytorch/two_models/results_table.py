@@ -10,13 +10,14 @@ import torch
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Table, Verdict
 from msprobe.core.dtypes import FLOAT64, coarser, find_dtype
-from msprobe.diagnosis.isolation.single_results import Precision, Ruling
+from msprobe.diagnosis.isolation.single_results import Precision, Ruling, judge_free_output
 from msprobe.diagnosis.noise.operands import operand_of
 from msprobe.diagnosis.tolerances import CLEAR, FORM_ERROR, GROSS, NEGLIGIBLE
 from msprobe.dump.model import Call, Mode, Phase, Role, Tensor, dtype_of
 from msprobe.pytorch.compile_accuracy_checker.side_runs import may_use_tf32
 from msprobe.pytorch.two_models.casts import epsilon_of
-from msprobe.pytorch.two_models.free_run import FreeRun
+from msprobe.pytorch.two_models.free_noise import FreeNoise
+from msprobe.pytorch.two_models.free_run import Draw, FreeRun
 from msprobe.pytorch.two_models.isolated_runs import GRADIENT, HELD, STATE, Spot
 from msprobe.pytorch.two_models.plan import Plan, enclosing
 from msprobe.pytorch.two_models.side import ROOT, CallKey
@@ -39,9 +40,8 @@ class ResultsTable:
         self._spots: dict[Cause, tuple[Spot | None, CallKey]] = {}
         self._faults: dict[str, Cause] = {}  # by the module's path
         self._first_calls = {key.path: key for key in reversed(plan)}
-        self._drawing = [
-            {enclosing(run, key, plan) for key, seen in run.calls.items() if seen.draws} for run in self._runs
-        ]
+        self._draws = [_draws_by_call(run, plan) for run in self._runs]
+        self._readers = self._readers_by_weight()
         self._forms = self._forms_by_call()
         self._tf32 = {
             kernel
@@ -72,7 +72,11 @@ class ResultsTable:
         own = self.precision_of(ROOT, row)
         return Precision(coarser(own.dtype, find_dtype(str(self.coarsest)) or own.dtype), own.length, bool(self._tf32))
 
-    def build(self, measured: dict[Spot, Measured], outputs: list[Measured]) -> Table:
+    def free_dtype(self) -> torch.dtype:
+        """Return the narrowest dtype in which the free runs compute. TF32 has as many bits of fraction as float16."""
+        return max(torch.float64, self.coarsest, torch.float16 if self._tf32 else torch.float64, key=epsilon_of)
+
+    def build(self, measured: dict[Spot, Measured], outputs: list[Measured], free_noise: FreeNoise) -> Table:
         """Give each row its verdict. The weights come first in `measured`, and the rest in the order of the run."""
         results = [each for spot, each in measured.items() if _is_forward_result(spot)]
         failing = {each.maker.path for each in results if each.ruling.verdict is not Verdict.PASS}
@@ -91,7 +95,7 @@ class ResultsTable:
                 shared[id(each.row)] = row.cause
         noise = max((each.row.deviation.relative_l2 for each in results if each.row.deviation), default=0.0)
         for each in outputs:
-            self._add_free_output(each, max(CLEAR * noise, NEGLIGIBLE))
+            self._add_free_output(each, max(CLEAR * noise, NEGLIGIBLE), free_noise)
         self._table.calls = sorted(self._pairs.values(), key=lambda pair: pair.target.phase is not Phase.FORWARD)
         self._table.bench_calls = [pair.bench for pair in self._table.calls if pair.bench]
         return self._table
@@ -115,6 +119,13 @@ class ResultsTable:
         earlier = self._faults.get(maker.path)
         if spot.slot.startswith(HELD):  # any module may have written into such an object
             earlier = earlier or self._first_forward_cause()
+        if spot.slot.startswith(GRADIENT):  # it is a sum over all the modules that read the weight
+            readers = sorted(self._readers.get(spot.slot.removeprefix(GRADIENT), set()) - {maker.path})
+            faults = filter(None, (earlier, *map(self._faults.get, readers)))
+            earlier = min(faults, key=lambda cause: cause.verdict is not Verdict.ERROR, default=None)
+            if readers:
+                names = ", ".join(path or "the model" for path in readers[:3])
+                ruling = ruling._replace(reason=f"{ruling.reason}; the code of {names} adds to this gradient too")
         is_alike = earlier and (earlier.verdict is Verdict.ERROR or earlier.kind is Kind.RANDOM_STATE)
         if earlier and (is_alike or ruling.verdict is Verdict.WARNING or spot.slot.startswith((GRADIENT, STATE))):
             earlier.inherit(row, _PLACE)
@@ -131,7 +142,10 @@ class ResultsTable:
             parent = self._runs[0].calls[parent].parent
 
     def _with_random_numbers(self, maker: CallKey, ruling: Ruling) -> Ruling:
-        drawing = [run.side.label for run, keys in zip(self._runs, self._drawing, strict=True) if maker in keys]
+        own, other = (draws.get(maker, set()) for draws in self._draws)
+        if own == other and all(draw.kernels for draw in own):
+            return ruling
+        drawing = [run.side.label for run, draws in zip(self._runs, (own, other), strict=True) if draws]
         if len(drawing) == 2 and ruling.kind not in (Kind.SHAPE, Kind.NONFINITE):
             reason = "not checked: it draws random numbers, and the results differ; call eval() on both models"
             return Ruling(Verdict.WARNING, reason, kind=Kind.RANDOM_STATE)
@@ -140,7 +154,7 @@ class ResultsTable:
             return ruling._replace(reason=f"{reason}; {ruling.reason}", kind=Kind.RANDOM_STATE)
         return ruling
 
-    def _add_free_output(self, each: Measured, explained: float) -> None:
+    def _add_free_output(self, each: Measured, explained: float, noise: FreeNoise) -> None:
         """Add an output of the free runs. Unless a module is at fault, an error up to `explained` is their noise."""
         row = self._add_row(Spot(ROOT, each.row.target.slot), each)
         ruling, operand, cause = each.ruling, operand_of(row), self._first_forward_cause()
@@ -149,14 +163,30 @@ class ResultsTable:
         if cause:
             cause.inherit(row, _PLACE)
             return
-        size = f"relative error {operand.deviation.relative_l2:.1e}" if operand and not ruling.kind else ruling.reason
-        reason = f"every module passes by itself, and yet the free runs end apart: {size}"
-        if ruling.kind or (operand and operand.deviation.relative_l2 >= GROSS):
-            self._add_cause(None, ROOT, row, ruling._replace(verdict=Verdict.ERROR, reason=reason))
-        elif operand is None or (ruling.verdict is Verdict.ERROR and operand.deviation.relative_l2 > explained):
-            row.verdict, row.reason = Verdict.WARNING, reason
+        if ruling.kind or operand is None:
+            ruling = ruling._replace(verdict=Verdict.ERROR if ruling.kind else Verdict.WARNING)
+        elif operand.deviation.relative_l2 >= GROSS or (
+            ruling.verdict is Verdict.ERROR and operand.deviation.relative_l2 > explained
+        ):
+            slot = next(pair.bench for pair in self._plan[ROOT].results if FREE + pair.target == each.row.target.slot)
+            judged = judge_free_output(row, *noise.of(slot))
+            ruling = ruling._replace(verdict=judged.verdict, reason=judged.reason, rule=ruling.rule or judged.rule)
         else:
             row.reason = "within rounding: every module passes by itself, and their roundings add up"
+            return
+        reason = f"every module passes by itself, and yet the free runs end apart: {ruling.reason}"
+        if ruling.verdict is Verdict.ERROR:
+            self._add_cause(None, ROOT, row, ruling._replace(reason=reason))
+        else:
+            row.verdict, row.reason = Verdict.WARNING, reason
+
+    def _readers_by_weight(self) -> dict[str, set[str]]:
+        """Return the paths of the modules whose own code reads each parameter, on either side."""
+        readers: defaultdict[str, set[str]] = defaultdict(set)
+        for run in self._runs:
+            for path, weight in run.side.weights().items():
+                readers[path] |= {enclosing(run, key, self._plan).path for key in run.readers.get(id(weight), ())}
+        return readers
 
     def _first_forward_cause(self) -> Cause | None:
         causes = [cause for cause in self._table.causes if cause.call.phase is Phase.FORWARD]
@@ -236,6 +266,13 @@ class ResultsTable:
                     lengths = [weight[:1].numel() if weight.dim() else 1, *[0] * (weight.dim() > 2)]
                     forms[self._call_around(path)] |= {(weight.dtype, length) for length in lengths}
         return forms
+
+
+def _draws_by_call(run: FreeRun, plan: Plan) -> dict[CallKey, set[Draw]]:
+    draws: defaultdict[CallKey, set[Draw]] = defaultdict(set)
+    for key, seen in run.calls.items():
+        draws[enclosing(run, key, plan)].update(seen.draws)
+    return draws
 
 
 def _is_forward_result(spot: Spot) -> bool:

@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -15,10 +15,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from msprobe.capture.stacks import Stacks, frame_text
 from msprobe.core.errors import UserError
 from msprobe.pytorch.record.values import tensors_in
-from msprobe.pytorch.two_models.casts import Arguments, cast, copy_arguments
+from msprobe.pytorch.two_models.casts import Arguments, cast, copy_arguments, loses_whole_numbers, rounded
 from msprobe.pytorch.two_models.kept_state import KeptState
 from msprobe.pytorch.two_models.left_padding import LeftPadding
-from msprobe.pytorch.two_models.nests import Tensors, argument_slots, tensors_by_slot, with_tensors
+from msprobe.pytorch.two_models.nests import Tensors, argument_slots, is_plain, tensors_by_slot, with_tensors
 
 # The attributes under which torch.compile, activation checkpointing and FSDP hold the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -45,10 +45,10 @@ class ModuleCall(NamedTuple):
         named = self.args | {f"input.{name}": value for name, value in self.kwargs.items()}
         return dict(found for slot, value in named.items() for found in tensors_by_slot(slot, value))
 
-    def run(self, new: Tensors) -> Any:
-        """Make the call, with the tensors of `new` in place of its own."""
-        args = [with_tensors(slot, value, new) for slot, value in self.args.items()]
-        kwargs = {name: with_tensors(f"input.{name}", value, new) for name, value in self.kwargs.items()}
+    def run(self, new: Tensors, undoing: ExitStack | None = None) -> Any:
+        """Make the call, with the tensors of `new` in place of its own. `undoing` is that of `with_tensors`."""
+        args = [with_tensors(slot, value, new, undoing) for slot, value in self.args.items()]
+        kwargs = {name: with_tensors(f"input.{name}", value, new, undoing) for name, value in self.kwargs.items()}
         return self.function(*args, **kwargs)
 
 
@@ -76,7 +76,9 @@ class Side:
                 remedy="load its weights, or run it once, before the comparison",
             )
         self._device = tensors[0].device if tensors else None
-        self._dtype = _main_dtype(list(model.parameters())) or _main_dtype(tensors)
+        self.dtype = _main_dtype(list(model.parameters())) or _main_dtype(tensors)
+        self.shared_dtype = torch.float64  # the narrower of the two sides, to which both round the arguments
+        self.keeps_whole_numbers = True
         self.devices = {tensor.device for tensor in tensors or tensors_in(arguments)}
         self.compiled = [name for name, module in model.named_modules() if _is_compiled(module)]
         self.state = KeptState(model, self.devices, can_be_watched=not self.compiled)
@@ -124,14 +126,23 @@ class Side:
         leaves, by_position = [], set(map(id, tensors_in(self._arguments[0])))
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
-            own = cast(tensor, self._device or tensor.device, dtype)
+            dtype, values = tensor.dtype, tensor
+            if tensor.is_floating_point() and not self._keeps(tensor):
+                dtype = self.dtype or dtype
+                values = rounded(tensor, self.shared_dtype) if is_plain(tensor) else tensor
+            own = cast(values, self._device or tensor.device, dtype)
             if self.wants_gradients and own.is_floating_point() and (tensor.requires_grad or id(tensor) in by_position):
                 leaves.append(own.requires_grad_())
                 return own.clone()  # the model may work in place
             return own
 
         return copy_arguments(self._arguments, convert, self.model.modules()), leaves
+
+    def has_uncast_arguments(self) -> bool:
+        return any(map(self._keeps, tensors_in(self._arguments)))
+
+    def _keeps(self, argument: torch.Tensor) -> bool:
+        return self.keeps_whole_numbers and loses_whole_numbers(argument, self.shared_dtype)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -149,6 +160,8 @@ class Side:
         is_over = False
 
         def intercept(path: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if path and torch._C._are_functorch_transforms_active():  # under `vmap`, a tensor has no values to read
+                return function(*args, **kwargs)
             with saved_tensors_hooks(torch.Tensor.detach, lambda own: own) if keeps_activations else nullcontext():
                 if is_over:
                     return function(*args, **kwargs)
