@@ -183,3 +183,17 @@ def test_a_hook_on_a_parameter_of_one_side_is_no_pass(register, x):
 
         assert comparison.verdict == verdict
         assert "hooks on parameters do not run" in str(comparison)
+
+
+def test_a_tie_within_a_module_is_no_error_and_a_wrong_index_is():
+    def choose(self, x):
+        return (x @ self.weight).topk(2).indices
+
+    def shift_first(self, x):
+        return choose(self, x) + (torch.arange(len(x)) == 0)[:, None] * 4
+
+    for seed in (17, 34, 70):  # the first control run tips none of their ties
+        torch.manual_seed(seed)
+        bench, x = Calling(choose, weight=nn.Parameter(torch.randn(32, 4))), torch.randn(64, 32)
+        assert compare_models(*twins(bench, torch.bfloat16), x).verdict != "error"
+    assert compare_models(*twins(bench, function=shift_first), x).verdict == "error"

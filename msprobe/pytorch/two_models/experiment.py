@@ -8,6 +8,7 @@
 If all modules pass and the free runs still end apart, the bench also runs freely while it rounds as the target does.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ from msprobe.diagnosis.findings.summarize import Tally
 from msprobe.diagnosis.isolation.single_results import Ruling, judge_by_noise, judge_result, judge_weight
 from msprobe.diagnosis.patterns.examine import EXAMINED_CAUSES, can_be_examined
 from msprobe.diagnosis.patterns.fits import examine_pair
+from msprobe.diagnosis.tolerances import GROSS
 from msprobe.dump.model import Phase, Tensor, dtype_of
 from msprobe.pipeline.job import Outcome
 from msprobe.pytorch.two_models import remarks
@@ -36,6 +38,8 @@ from msprobe.pytorch.two_models.nests import is_plain
 from msprobe.pytorch.two_models.plan import backward_roots, pair_names, plan_calls
 from msprobe.pytorch.two_models.results_table import FREE, WEIGHT, Measured, ResultsTable
 from msprobe.pytorch.two_models.side import ROOT, CallKey, Side
+
+_RUNS_FOR_A_TIE = 8  # each tips a given tie with a chance of one half at most
 
 
 def run_experiment(
@@ -130,14 +134,19 @@ class _Experiment:
             if ruling.verdict is not Verdict.PASS and row.deviation and spot not in self._weights:
                 doubts.setdefault(self._control_dtype(maker, row), set()).add(spot)
         for dtype, spots in doubts.items():
-            if self._has_eager_target:
-                # The model's code may rely on the strides of the fused kernel's result.
-                with suppress(RuntimeError), attention_unfused():
-                    self._run_control(dtype, spots)
-            if spots:
-                self._run_control(dtype, spots)
+            for seed in range(_RUNS_FOR_A_TIE):
+                unjudged = set(spots)
+                if self._has_eager_target:
+                    # The model's code may rely on the strides of the fused kernel's result.
+                    with suppress(RuntimeError), attention_unfused():
+                        self._run_control(dtype, unjudged, seed)
+                if unjudged:
+                    self._run_control(dtype, unjudged, seed)
+                spots.intersection_update([spot for spot in spots if _may_be_a_tie(self._measured[spot])])
+                if not spots:
+                    break
 
-    def _run_control(self, dtype: torch.dtype, spots: set[Spot]) -> None:
+    def _run_control(self, dtype: torch.dtype, spots: set[Spot], seed: int) -> None:
         """Judge the results at these spots again, and take each that is judged out of the set."""
 
         def judge_again(spot: Spot, _: CallKey, tensor: torch.Tensor, kept: Kept) -> None:
@@ -150,7 +159,7 @@ class _Experiment:
                 self._measured[spot] = Measured(row, maker, ruling)
 
         run = FollowingRun(self._bench, self._plan, self._lead.recording, judge_again)
-        run.run(RoundingOperands(self._bench.model, dtype))
+        run.run(RoundingOperands(self._bench.model, dtype, seed))
 
     def _control_dtype(self, maker: CallKey | None, row: Row) -> torch.dtype:
         precision = self._table.precision_of(maker, row)
@@ -178,6 +187,14 @@ class _Experiment:
             examine(spot, ROOT, self._weights[spot][0], Kept(self._weights[spot][1]))
         if wanted.keys() - self._weights.keys():
             FollowingRun(self._target, self._plan, self._lead.recording, examine).run()
+
+
+def _may_be_a_tie(each: Measured) -> bool:
+    """Say whether an error lies in a few of a result's integers, which the control may not have tipped so far."""
+    content, deviation = each.row.target.content, each.row.deviation
+    assert type(content) is Tensor and deviation is not None
+    is_few = deviation.differing <= GROSS * math.prod(content.shape)
+    return each.ruling.verdict is Verdict.ERROR and dtype_of(content).is_exact and is_few
 
 
 def _examine(cause: Cause, deviation: Deviation, target: torch.Tensor, bench: torch.Tensor) -> None:
