@@ -163,7 +163,9 @@ def after_a_cause_by_an_unrecorded_path(case: Case) -> Judgement | None:
 
 
 def tipped_by_rounding(case: Case) -> Judgement | None:
-    """Rounding tipped a comparison or a ranking, which changes the result by far more than rounding."""
+    """Rounding tipped a comparison, a ranking or a kink, which changes the result by far more than rounding."""
+    if ties.may_have_crossed_a_kink(case) and (case.row.own_error is None or _samples_agree(case)):
+        return EXPLAINED if _shows_a_cause(case) else _undecided(case)
     is_step = case.link is Link.RESULT and family_of(case.pair.target.operator) in (Family.STEP, Family.SELECTION)
     if not ((case.mismatch and case.mismatch.kind is None) or (is_step and not case.mismatch)):
         return None

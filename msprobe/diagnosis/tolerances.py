@@ -45,6 +45,7 @@ LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up 
 
 ISOLATED_ERROR = 2.0  # epsilons, for a module without others inside. Correct ones measure 0.6, and a batch norm 1.2
 ISOLATED_GAIN = 0.6  # epsilons, for a factor on the whole result. Correct ones measure 0.3, and a rounded constant 0.5
+BETWEEN_GAIN = 1.0  # the same for the code between such modules, which may apply two rounded constants
 ISOLATED_NOISE = 3.0  # on the error of a control in memory, which rounds in other places than the target does
 MIN_GAIN = 1e-5  # the approximations in a device's float32 kernels may all err to one side
 GAIN_SHARE = 0.6  # of a tensor's error, that a factor must account for

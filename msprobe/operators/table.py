@@ -73,6 +73,11 @@ def family_of(operator: str) -> Family:
     return find_operator(operator).family
 
 
+def family_of_class(operator: str) -> Family:
+    """Return the family that a module's class name suggests. Its code may do anything."""
+    return _spellings().get(bare_name(operator), UNKNOWN).family
+
+
 def is_view(operator: str) -> bool:
     """Say whether the operator only shows its input in another shape. Indexing may copy, and is no view."""
     return find_operator(operator).is_view

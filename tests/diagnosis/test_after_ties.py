@@ -122,3 +122,25 @@ def test_a_tipped_choice_may_be_an_index_far_above_the_benchs(record):
     target, bench = record(choose(2**-7), name="target"), record(choose(0), name="bench")
 
     assert msprobe.compare(target.root, bench.root, jobs=1).verdict == "warning"
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.PReLU])
+def test_an_input_that_crossed_a_modules_kink_is_no_fault_but_a_factor_is(runs, activation):
+    def recorded(dtype, factor=1.0):
+        model, x = nn.Sequential(activation()).to(dtype), normal(32, WIDTH)
+        x[3, 5] = 1e-4 if dtype is torch.float32 else -1e-4
+        x, gradient = x.to(dtype).requires_grad_(), (1 + normal(32, WIDTH, seed=1) / 8).to(dtype)
+        forward = model[0].forward
+
+        def faulty(given):
+            given = given.view_as(given)
+            given.register_hook(lambda leaving: leaving * factor)
+            return forward(given)
+
+        model[0].forward = faulty
+        return runs.record(lambda: model(x).backward(gradient), model, task="statistics", level="L0")
+
+    bench = recorded(torch.float32)
+
+    assert runs.compare(recorded(torch.float16), bench).blamed == []
+    assert runs.compare(recorded(torch.float16, 1.1), bench).blamed == [f"Module.0.{activation.__name__}.backward.0"]

@@ -142,6 +142,35 @@ def test_the_code_between_modules_is_laid_on_the_module_around_it(tmp_path, benc
     assert named(isolate(tmp_path, bench, model)) == [f"Module.blocks.{n}.Block.forward.0" for n in (0, 2)]
 
 
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+def test_a_small_factor_between_modules_is_laid_once_on_each_module_around_it(tmp_path, bench, task):
+    model = Net().bfloat16()
+    model.blocks[0].between = model.blocks[2].between = 1.02
+
+    assert named(isolate(tmp_path, bench, model, task)) == [f"Module.blocks.{n}.Block.forward.0" for n in (0, 2)]
+
+
+def test_a_small_factor_on_a_blocks_result_is_not_laid_on_the_blocks_after_it(tmp_path, bench):
+    model = Net().bfloat16()
+    model.blocks[0].forward = lambda x, cache: Block.forward(model.blocks[0], x) * 1.02
+
+    assert named(isolate(tmp_path, bench, model)) == ["Module.blocks.0.Block.forward.0"]
+
+
+def test_a_rounded_temperature_is_no_factor_between_modules(tmp_path):
+    class Tempered(Net):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.tensor(4.61))  # bfloat16 makes 4.625 of it
+
+        def forward(self, tokens):
+            return self.embed(tokens) * self.temperature.exp()
+
+    record(tmp_path / "bench", Tempered())
+
+    assert not isolate(tmp_path, tmp_path / "bench", Tempered().bfloat16()).findings
+
+
 def test_a_tied_weight_under_autocast_raises_no_alarm(tmp_path):
     def tied():
         torch.manual_seed(0)
@@ -310,3 +339,22 @@ def test_the_command_isolates_an_unchanged_script(tmp_path):
     subprocess.run([sys.executable, "-m", "msprobe", "record", *options, "--", *script], cwd=tmp_path, check=True)
 
     assert Recording(tmp_path / "target").data["Module.0.Linear.forward.0"]["input_args"][0]["Min"] == 1
+
+
+def test_gradients_that_underflow_to_the_same_values_are_not_taken_for_one_tensor(tmp_path):
+    class Faint(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.exact, self.rounded = nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False)
+
+        def forward(self, _tokens):
+            x = 4 * torch.eye(32, 16, dtype=self.exact.weight.dtype)
+            signs = torch.arange(512.0).view(32, 16).cos().sign()
+            results = [layer(x.clone().requires_grad_()).float() for layer in (self.rounded, self.exact)]
+            total = ((0.57 * results[0] + 4 * results[1]) * signs).sum() * 2.0**-24  # the smallest step of float16
+            return total - total.detach() + 0.5
+
+    record(tmp_path / "bench", Faint())
+
+    assert not isolate(tmp_path, tmp_path / "bench", Faint().half(), "tensor").findings

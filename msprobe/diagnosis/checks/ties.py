@@ -4,12 +4,20 @@ import math
 
 from msprobe.comparison.results import Evidence
 from msprobe.diagnosis.case import Case, Link
-from msprobe.diagnosis.noise.operands import Operand
-from msprobe.diagnosis.tolerances import FLIPS_PER_ERROR, GROSS, MARGIN, MAX_FLIPPED, NEGLIGIBLE, SWAPS_PER_ERROR
-from msprobe.dump.model import Constant, Tensor, dtype_of
+from msprobe.diagnosis.noise.operands import Operand, operand_of
+from msprobe.diagnosis.tolerances import (
+    FLIPS_PER_ERROR,
+    GAIN_SHARE,
+    GROSS,
+    MARGIN,
+    MAX_FLIPPED,
+    NEGLIGIBLE,
+    SWAPS_PER_ERROR,
+)
+from msprobe.dump.model import Constant, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.entry import Family
-from msprobe.operators.table import family_of
+from msprobe.operators.table import family_of, family_of_class
 
 _CAN_FLIP = (Family.STEP, Family.SELECTION, Family.COUNT, Family.KINK, Family.MOVE, Family.RANDOM, Family.OPAQUE)
 _SAMPLED = 64
@@ -57,6 +65,26 @@ def describe_possible_ties(case: Case) -> str | None:
         return "rounding tipped a tie: in the sampled elements, each side is right for its own inputs"
     remedy = 'record with the task "tensor"' if deviation.estimated else 'record at level "mix", and add --replay'
     return f"not decided: no more elements differ than rounding may have tipped; to check each of them, {remedy}"
+
+
+def may_have_crossed_a_kink(case: Case) -> bool:
+    """Say whether the gradient of a module such as `ReLU` is off by the few elements whose inputs noise can tip."""
+    call, gradient, limit = case.pair.target, case.operand, case.limit
+    if not (call.is_module and call.phase is Phase.BACKWARD and case.link is Link.RESULT and gradient and limit):
+        return False
+    if case.mismatch or call.is_isolated or family_of_class(call.operator) is not Family.KINK:
+        return False
+    arriving = next(filter(None, (operand_of(row) for row in case.pair.rows if row.target.role is Role.INPUT)), None)
+    if arriving is None or gradient.rms <= limit.passing:
+        return False
+    saved = (each.operand for each in case.parents if each.operand and each.operand.deviation != arriving.deviation)
+    share = max((x.error for x in saved), default=0.0)  # about as many inputs lie within one error of the kink
+    if share * arriving.size < 1e-3:
+        return False
+    flips, peak = _most_flips(share, arriving.size), arriving.deviation.peak
+    moved = (math.sqrt(flips) * arriving.scale + peak) / math.sqrt(gradient.size)
+    is_scaled = abs(gradient.deviation.gain - 1) > GAIN_SHARE * gradient.deviation.relative_l2
+    return gradient.rms <= limit.passing + moved and not is_scaled
 
 
 def is_at_a_pole(case: Case) -> bool:

@@ -187,7 +187,9 @@ class Origins:
                 case.parents += self._other_choices()
             return True
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
-            return True
+            # Tensors that have underflowed hold so few values that unrelated ones look alike, and any error passes.
+            has_underflowed = operand.error >= GROSS and operand.rms < MARGIN * operand.dtype.smallest
+            return not (has_underflowed and case.row.target.role is Role.OUTPUT)
         return any(
             parent.carried and parent.error * AFTER_A_FAULT >= (operand.error if operand else 1)
             for parent in case.parents

@@ -12,11 +12,20 @@ from msprobe.comparison.results import CallPair, Cause, Kind, Origin, Row, Table
 from msprobe.core.dtypes import FLOAT64, Dtype, coarser
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.dataflow.sides import Sides
-from msprobe.diagnosis.isolation.between_modules import find_unreached_errors
-from msprobe.diagnosis.isolation.gain import find_gain
+from msprobe.diagnosis.isolation.between_modules import find_own_results, find_unreached_errors, inherited_gain
+from msprobe.diagnosis.isolation.gain import find_gain, find_gain_of_many_steps
 from msprobe.diagnosis.isolation.tipped_pooling import has_only_moved
 from msprobe.diagnosis.noise.operands import Operand, evidence_of, find_mismatch, operand_of
-from msprobe.diagnosis.tolerances import ISOLATED_ERROR, ISOLATED_GAIN, MARGIN, MIN_GAIN, SKETCH_SPREAD, UNSEEN_STEPS
+from msprobe.diagnosis.tolerances import (
+    BETWEEN_GAIN,
+    CLEAR,
+    ISOLATED_ERROR,
+    ISOLATED_GAIN,
+    MARGIN,
+    MIN_GAIN,
+    SKETCH_SPREAD,
+    UNSEEN_STEPS,
+)
 from msprobe.dump.model import Call, Phase, Role, Tensor, dtype_of, enclosing_modules
 
 RULE = "wrong_in_isolation"
@@ -68,6 +77,36 @@ class _IsolatedModules:
             assert row.deviation
             size = f"relative error {row.deviation.relative_l2:.1e}, where rounding explains {row.allowed:.1e}"
             self._add_cause(position, module, row, f"{size}; this call's own code made it", None)
+        self._judge_code_between_modules()
+
+    def _judge_code_between_modules(self) -> None:
+        """Look for a factor on what a module's own code makes of the bench's tensors, where the usual limits pass."""
+        faults = {cause.call.operator: cause for cause in reversed(self._sides.table.causes) if _is_fault(cause)}
+        bounds: dict[str, tuple[Dtype, float]] = {}
+        for position, module, row, sources in find_own_results(self._sides):
+            call, operand = module.target, operand_of(row)
+            if row.cause or row.is_left_out or not operand or abs(operand.deviation.gain - 1) < MIN_GAIN:
+                continue
+            if call.name not in bounds:
+                forward = (self._sides.forward_of(module) or module).target
+                calls = [call, forward, *self._inside[call.name], *self._inside[forward.name]]
+                bounds[call.name] = self._precision(forward, calls), self._weights_error(calls)
+            dtype, weights_error = bounds[call.name]
+            unit = tolerances.rounding(dtype, UNSEEN_STEPS + tolerances.summation_steps(_longest_axis(module)))
+            is_cut_off = dtype is self._sides.reduced_precision(call)
+            allowed = max((CLEAR if is_cut_off else 1) * BETWEEN_GAIN * unit, MIN_GAIN) + MARGIN * weights_error
+            if _has_underflowed(operand, dtype) or not find_gain_of_many_steps(operand, unit, allowed):
+                continue
+            fault = faults.get(call.operator) or next((each.cause for each in sources if each.cause), None)
+            if fault:
+                fault.inherit(row, self._sides.table.place)
+            elif gain := find_gain_of_many_steps(operand, unit, allowed := allowed + inherited_gain(sources)):
+                row.allowed = allowed
+                reason = (
+                    f"it is {gain:.5g} times the bench's, where rounding in {dtype.name} explains a factor "
+                    f"within {allowed:.1e} of 1; this call's own code made it"
+                )
+                faults[call.operator] = self._add_cause(position, call, row, reason, None)
 
     def _has_tied_weight(self, call: Call) -> bool:
         readers = (self._sides.modules_by_parameter.get(value.source or "", ()) for value in call.values)
@@ -129,7 +168,7 @@ class _IsolatedModules:
             return None, None
         if mismatch := find_mismatch(row, target, bench, by_checksum=False):
             return (mismatch.reason if mismatch.kind else None), mismatch.kind  # rounding can tip a choice of indices
-        if operand is None or not operand.rms or operand.scale < 16 * dtype.smallest / dtype.epsilon:
+        if operand is None or not operand.rms or _has_underflowed(operand, dtype):
             return None, None
         unit = tolerances.rounding(dtype, UNSEEN_STEPS + tolerances.summation_steps(_longest_axis(pair)))
         # TF32 may cut its operands off, which always makes them smaller.
@@ -205,6 +244,10 @@ def _forget_cause(row: Row) -> None:
     if row.cause and row.cause.row is not row:
         row.cause.inherited_rows -= 1
     row.verdict, row.reason, row.cause = Verdict.PASS, "", None
+
+
+def _has_underflowed(operand: Operand, dtype: Dtype) -> bool:
+    return operand.scale < 16 * dtype.smallest / dtype.epsilon
 
 
 def _is_fault(cause: Cause | None) -> bool:
