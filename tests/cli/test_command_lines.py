@@ -128,4 +128,4 @@ def test_an_option_that_is_left_out_is_refused_with_what_to_do_instead(tmp_path,
 
 
 def test_options_that_are_left_out_take_no_abbreviation_away(tmp_path):
-    assert run("compare", *two_sides(tmp_path), "--output", tmp_path / "out", "--co").status == 0
+    assert run("compare", *two_sides(tmp_path), "--output", tmp_path / "out", "--com").status == 0

@@ -452,3 +452,19 @@ def test_left_padding_is_no_alarm_between_two_kinds_of_attention(dtype):
 
     assert clean.verdict == "pass" and "3 positions of left padding" in str(clean), clean
     assert [finding.call for finding in faulty.findings] == ["Module.model.layers.1.self_attn.o_proj.Linear.forward.0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_the_bench", [False, True])
+def test_compiled_code_really_runs_compiled_then_and_afterwards(is_the_bench):
+    def faulty_compiler(graph, _inputs):
+        return lambda *args: [result * 1.5 for result in graph(*args)]
+
+    torch._dynamo.reset()
+    compiled, eager = twins(nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Tanh())))
+    compiled[1], x = torch.compile(compiled[1], backend=faulty_compiler), torch.randn(4, 8)
+
+    comparison = compare_models(*((eager, compiled) if is_the_bench else (compiled, eager)), x)
+
+    assert named(comparison) == ["Module.1.Sequential.forward.0"]
+    torch.testing.assert_close(compiled(x), eager(x) * 1.5)

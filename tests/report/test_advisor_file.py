@@ -64,7 +64,14 @@ def test_each_rank_gets_its_own_outcome(tmp_path):
 
 
 def test_every_kind_has_a_scene():
-    assert {*SCENES, Kind.UPDATE, Kind.REDUCTION} == set(Kind)  # these two have no source line
+    without_source_line = {Kind.UPDATE, Kind.REDUCTION}
+    of_other_comparisons = {
+        Kind.SHARD,
+        Kind.REPLICA,
+        Kind.NONDETERMINISM,
+    }  # see tests/layouts and test_repeatability.py
+
+    assert {*SCENES, *without_source_line, *of_other_comparisons} == set(Kind) == set(ADVICE)
 
 
 def test_an_update_is_shown_at_the_first_wrong_weight(tmp_path):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from msprobe.diagnosis.tolerances import UNSEEN_STEPS
 from msprobe.operators.entry import Family
@@ -16,7 +15,7 @@ from msprobe.operators.table import family_of
 from msprobe.pytorch.record.storages import address_of
 from msprobe.pytorch.record.values import map_leaves, tensors_in
 from msprobe.pytorch.two_models.casts import cast, epsilon_of
-from msprobe.pytorch.two_models.kept_state import written_arguments
+from msprobe.pytorch.two_models.kept_state import ModeBesideCompiler, written_arguments
 from msprobe.pytorch.two_models.nests import is_plain
 
 _COPYING = (Family.MOVE, Family.RANDOM, Family.UNINITIALIZED)
@@ -24,7 +23,7 @@ _CHOOSING = (Family.STEP, Family.SELECTION, Family.COUNT, Family.LOOKUP)  # thes
 _TIPPING = (Family.STEP, Family.SELECTION, Family.COUNT)
 
 
-class RoundingOperands(TorchDispatchMode):
+class RoundingOperands(ModeBesideCompiler):
     """Rounds what each kernel reads to `dtype`, and moves it at random by as much again.
 
     The second stands for the roundings inside a kernel: fused attention has none where eager attention has many.
@@ -32,8 +31,6 @@ class RoundingOperands(TorchDispatchMode):
     Tables that come from buffers and integers alone, such as the angles of positions, keep their own precision. A
     model that computes them in a narrow dtype has a fault, which the control must not excuse.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, seed: int = 0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

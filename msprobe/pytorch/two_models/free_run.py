@@ -3,6 +3,7 @@
 import numbers
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,7 +65,8 @@ class FreeRun:
         with side.running():
             arguments, _ = side.arguments()
             self._states = random_states(side.devices)
-            with side.state.watching_weights(self._note_kernel):
+            # Older releases of PyTorch compile nothing under any mode.
+            with nullcontext() if side.compiled else side.state.watching_weights(self._note_kernel):
                 result = side.call(arguments, self)
             outputs = dict(tensors_by_slot(result_slot(result), result))
             self.outputs = {slot: tensor.detach().clone() for slot, tensor in outputs.items()}

@@ -75,9 +75,17 @@ class KeptState:
         self._copies += [(memory, memory.clone()) for memory in self._unwritten.pop(address, ())]
 
 
-class _WatchingWrites(TorchDispatchMode):
+class ModeBesideCompiler(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A mode under which `torch.compile` still compiles. Under any other, it runs that code eagerly from then on."""
+
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class _WatchingWrites(ModeBesideCompiler):
     def __init__(self, state: KeptState, watcher: Watcher) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._state, self._watcher = state, watcher

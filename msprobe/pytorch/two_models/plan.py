@@ -40,9 +40,8 @@ def pair_names(target: Side, bench: Side, names: Mapping[str, str]) -> None:
             )
     if not names:  # one model may be the other inside a wrapper, such as one that turns autocast on
         candidates = [("", ""), *((own, "") for own in _wrappings(target)), *(("", own) for own in _wrappings(bench))]
-        best = max(
-            candidates, key=lambda pair: sum(_renamed(n, dict([pair])) in bench.modules for n in target.modules if n)
-        )
+        inner = bench.modules.keys() - {""}
+        best = max(candidates, key=lambda pair: len(inner & {_renamed(n, dict([pair])) for n in target.modules if n}))
         names = dict([best])
     taken = set(names.values()) - {""}
     target.rename(lambda name: _renamed(name, names) if name not in taken or _renamed(name, names) != name else None)
