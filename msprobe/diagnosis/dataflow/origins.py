@@ -107,11 +107,9 @@ class Origins:
         """Yield the backward calls of the other modules that have one of this module's parameters."""
         sides = self._sides
         forward = sides.target.forward_of(pair.target)
-        for value in forward.values if forward else ():
-            for other in sides.modules_by_parameter.get(value.source or "", ()):
-                backward = sides.target.calls.get((other.operator, other.number, Phase.BACKWARD))
-                if backward and other.operator != pair.target.operator:
-                    yield sides.pairs[id(backward)]
+        for other in sides.calls_tied_to(forward) if forward else ():
+            if backward := sides.target.calls.get((other.operator, other.number, Phase.BACKWARD)):
+                yield sides.pairs[id(backward)]
 
     def case_of_earlier_tensor(
         self, pair: CallPair, row: Row, operand: Operand | None, mismatch: Mismatch | None, inputs: Sequence[Trace]

@@ -99,6 +99,11 @@ class Sides:
         """Say whether it is a module whose results go on into later calls, or a recomputation of one."""
         return call.is_module and bool(call.first_run or self.target.is_read(call))
 
+    def calls_tied_to(self, call: Call) -> list[Call]:
+        """Return the calls of the other modules that have one of this call's parameters."""
+        readers = (self.modules_by_parameter.get(value.source or "", ()) for value in call.values)
+        return [other for calls in readers for other in calls if other.operator != call.operator]
+
     def forward_of(self, pair: CallPair) -> CallPair | None:
         forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)
         if forward is None:

@@ -71,7 +71,7 @@ class _IsolatedModules:
                 _mark_not_isolated(pair, call.not_isolated or _OTHER_INPUTS)
             elif call.phase is Phase.PARAMETER_GRADIENTS and pair.bench and self._is_whole.get(call.operator):
                 forward = self._sides.forward_of(pair)
-                if forward and not self._has_tied_weight(forward.target):  # whose gradient is a sum over modules
+                if forward and not self._sides.calls_tied_to(forward.target):  # a tied gradient is a sum over modules
                     self._judge_call(position, pair)
         for position, module, row in find_unreached_errors(self._sides):
             assert row.deviation
@@ -107,10 +107,6 @@ class _IsolatedModules:
                     f"within {allowed:.1e} of 1; this call's own code made it"
                 )
                 faults[call.operator] = self._add_cause(position, call, row, reason, None)
-
-    def _has_tied_weight(self, call: Call) -> bool:
-        readers = (self._sides.modules_by_parameter.get(value.source or "", ()) for value in call.values)
-        return any(other.operator != call.operator for calls in readers for other in calls)
 
     def _has_the_benchs_inputs(self, pair: CallPair) -> bool:
         """Say whether the inputs differ by one cast at most. The run may have been isolated with another bench."""
