@@ -1,37 +1,24 @@
 """PyTorch's part of the debugger's methods."""
 
-import operator
-import platform
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.control import Control
 from msprobe.capture.early_steps import EarlySteps
-from msprobe.capture.environment import SATURATES, describe_environment
 from msprobe.capture.session import Session
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.step import Rank, Step
 from msprobe.core.errors import UserError
 from msprobe.operators.risk import Risk
 from msprobe.pytorch.record.api_names import Api
-from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.loop_hooks import LoopHooks
 from msprobe.pytorch.record.recorder import Recorder, recorded
 from msprobe.pytorch.record.step_counter import StepCounter
+from msprobe.pytorch.record.switches import describe_torch
 from msprobe.pytorch.record.values import ValueDescriber
-
-# PyTorch's settings that change results.
-_SWITCHES = (
-    *("backends.cudnn.deterministic", "backends.cudnn.benchmark", "backends.cudnn.allow_tf32"),
-    *("backends.cuda.matmul.allow_tf32", "backends.cuda.matmul.fp32_precision"),
-    *("backends.cuda.matmul.allow_fp16_reduced_precision_reduction", "npu.matmul.allow_hf32", "npu.conv.allow_hf32"),
-    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
-)
 
 
 class TorchControl(Control):
@@ -87,18 +74,7 @@ class TorchControl(Control):
         return Rank(dist.get_rank(), dist.get_world_size()) if has_group else Rank(None, 1)
 
     def _environment(self) -> dict[str, Any]:
-        questions: dict[str, Callable[[], object]] = {
-            "device": _device,
-            "world_size": lambda: dist.get_world_size() if dist.is_initialized() else 1,
-            "seed": torch.initial_seed,
-            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
-            "float32_matmul_precision": torch.get_float32_matmul_precision,
-            **{name.removeprefix("backends."): partial(operator.attrgetter(name), torch) for name in _SWITCHES},
-            **({SATURATES: lambda: True} if backends.saturates() else {}),
-            "default_dtype": lambda: str(torch.get_default_dtype()),
-            "threads": torch.get_num_threads,
-        }
-        return describe_environment(questions)
+        return describe_torch()
 
     def _new_describer(self, summary_mode: str, sink: Sink) -> ValueDescriber:
         return ValueDescriber(summary_mode, defers_saving=sink.keeps_few_calls)
@@ -112,11 +88,3 @@ class TorchControl(Control):
     def _remove_loop_hooks(self) -> None:
         if self._loop_hooks:
             self._loop_hooks.remove()
-
-
-def _device() -> str:
-    """Name the accelerator that the script has started, or the CPU. Starting one would take memory and forbid forks."""
-    for kind, backend in backends.accelerators().items():
-        if backends.is_started(backend):
-            return f"{kind}: {backend.get_device_name()}"
-    return f"cpu: {platform.machine()}"
