@@ -256,6 +256,16 @@ class RankGroup(NamedTuple):
     is_odd: bool  # more ranks of these steps have another outcome
 
 
+class Course(NamedTuple):
+    """Monitored runs over their steps, for drawing. A column covers one step or several. NaN stands for no value."""
+
+    steps: list[int]  # the first of each column, and then the one after the last
+    losses: dict[str, list[float]]  # by `target` and `bench`: the mean of each column
+    curves: dict[str, list[float]]  # by `outputs`, `gradients` and so on: the largest of each column
+    layers: dict[str, list[float]]  # the same for each layer's gradients, in the model's order
+    measure: str = "distance"  # what `curves` and `layers` hold: the relative L2 distance, or for one run the `norm`
+
+
 @dataclass(frozen=True, slots=True)
 class Coverage:
     """How many rows were compared. Each row of the target counts in one of the fields other than `bench_only`."""
@@ -288,6 +298,7 @@ class Summary:
     next_steps: list[str] = field(default_factory=list)  # the experiments that would decide the undecided rows
     suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
     rank_groups: list[RankGroup] = field(default_factory=list)
+    course: Course | None = None  # of monitored runs
 
     @property
     def verdict(self) -> Verdict:

@@ -17,12 +17,12 @@ class BareModule(NamedTuple):
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    return _layers_of(module)[-1]
+    return layers_of(module)[-1]
 
 
 def bare_modules(root: nn.Module, path: str = "") -> Iterator[BareModule]:
     """Yield the modules of a model without their wrappers, each after its children."""
-    layers = _layers_of(root)
+    layers = layers_of(root)
     module = layers[-1]
     for name, child in module.named_children():
         yield from bare_modules(child, f"{path}.{name}" if path else name)
@@ -30,11 +30,11 @@ def bare_modules(root: nn.Module, path: str = "") -> Iterator[BareModule]:
     yield BareModule(path, module, boundary, _class_name(module))
 
 
-def _layers_of(module: nn.Module) -> list[nn.Module]:
+def layers_of(module: nn.Module) -> list[nn.Module]:
     """Return the wrappers from the outside in, and last the module that they wrap."""
     children = list(module.named_children())
     is_wrapper = len(children) == 1 and children[0][0] in _WRAPPED and not module._parameters
-    return [module, *_layers_of(children[0][1])] if is_wrapper else [module]
+    return [module, *layers_of(children[0][1])] if is_wrapper else [module]
 
 
 def _class_name(module: nn.Module) -> str:

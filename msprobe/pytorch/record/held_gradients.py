@@ -17,6 +17,9 @@ class HeldGradient(NamedTuple):
     parameter: torch.Tensor  # the one that an optimizer is given, which under FSDP is not the module's attribute
     values: torch.Tensor | None  # None if this rank has no part of it
     placement: dict[str, Any] | None = None  # if `values` are a range of the flattened gradient
+    within_flat: slice | None = (
+        None  # the elements of `parameter` that are meant, if FSDP has flattened several into it
+    )
 
 
 def find_gradients(modules: Iterable[nn.Module]) -> list[HeldGradient]:
@@ -97,13 +100,14 @@ def _of_flat_parameter(wrapper: nn.Module) -> Iterator[HeldGradient]:
         flat._param_infos, flat._shapes, flat._shard_param_infos, originals, strict=True
     ):
         held = HeldGradient(info.module, info.param_name, flat if original is None else original, None)
+        if original is None:
+            first = part.offset_in_shard if part.in_shard else 0
+            held = held._replace(within_flat=slice(first, first + part.numel_in_shard if part.in_shard else 0))
+        if part.in_shard and handle.uses_sharded_strategy:
+            held = held._replace(placement=_flat_range(shape, part.intra_param_start_idx))
         if is_reduced and part.in_shard and (values := held.parameter.grad) is not None:
-            if original is None:
-                values = values[part.offset_in_shard : part.offset_in_shard + part.numel_in_shard]
-            if handle.uses_sharded_strategy:
-                held = held._replace(values=values, placement=_flat_range(shape, part.intra_param_start_idx))
-            else:
-                held = held._replace(values=values.reshape(shape))
+            values = values[held.within_flat] if held.within_flat else values
+            held = held._replace(values=values if held.placement else values.reshape(shape))
         found[id(info.module), info.param_name] = held
         yield held
     for tied in flat._shared_param_infos:

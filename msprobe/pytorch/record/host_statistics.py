@@ -9,13 +9,16 @@ from msprobe.core.statistics.numpy_sketch import statistics_of_array
 from msprobe.core.statistics.sample import SIZE, stored_places
 from msprobe.core.statistics.sketch import BUCKETS, WEIGHTED_SUMS, TensorStatistics, make_statistics, signs, weights
 
+# As the C loops name the dtypes.
+ELEMENT_CODES = {torch.float32: "f", torch.bfloat16: "E", torch.float16: "e", torch.float64: "d", torch.bool: "B"}
+ELEMENT_CODES |= {torch.int64: "q", torch.int32: "i", torch.int16: "h", torch.int8: "b", torch.uint8: "B"}
+
 try:
     from msprobe.core.statistics._sketch import profile as _compiled_profile
 except ImportError:
     _CODES: dict[torch.dtype, str] = {}
 else:
-    _CODES = {torch.float32: "f", torch.bfloat16: "E", torch.float16: "e", torch.float64: "d", torch.bool: "B"}
-    _CODES |= {torch.int64: "q", torch.int32: "i", torch.int16: "h", torch.int8: "b", torch.uint8: "B"}
+    _CODES = ELEMENT_CODES
 
 _COUNTS = 5
 _SCAN = struct.Struct(f"=4d{_COUNTS}q{BUCKETS + WEIGHTED_SUMS}d")

@@ -141,11 +141,9 @@ class LoopHooks:
 
     def _wrap_scalers(self) -> None:
         """Wrap `step` in every kind of `GradScaler`. A device's package may bring its own, at any time."""
-        base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-        for kind in set(_with_subclasses(base)) - self._scaler_classes:
+        for kind in scaler_classes() - self._scaler_classes:
             self._scaler_classes.add(kind)
-            if "step" in vars(kind):
-                self._replaced.wrap(kind, "step", self._scaler_wrapper)
+            self._replaced.wrap(kind, "step", self._scaler_wrapper)
 
     def _scaler_wrapper(self, step: Function) -> Function:
         """Count an update that is skipped, so that a step has the same batches whether or not a device overflows."""
@@ -163,6 +161,12 @@ class LoopHooks:
 def live_instances(kind: type[Kind]) -> list[Kind]:
     # `isinstance` would ask each object for its `__class__`, which makes a lazy proxy load its target.
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
+
+
+def scaler_classes() -> set[type]:
+    """Return every kind of `GradScaler` that has a `step` of its own."""
+    base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+    return {kind for kind in _with_subclasses(base) if "step" in vars(kind)}
 
 
 def _with_subclasses(kind: type[object]) -> Iterator[type]:

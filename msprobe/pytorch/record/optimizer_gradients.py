@@ -172,12 +172,12 @@ def _as_given(gradients: list[HeldGradient], given: list[torch.Tensor]) -> tuple
         if id(parameter) in ids or (hasattr(parameter, "main_grad") and address_of(parameter) in addresses)
     }
     if not owned:
-        masters = _unmarked_masters(gradients, given)
+        masters = unmarked_masters(gradients, given)
         owned = set(masters)
     return [_from_master(held, masters.get(id(held.parameter))) for held in gradients], owned
 
 
-def _unmarked_masters(gradients: list[HeldGradient], given: list[torch.Tensor]) -> dict[int, Any]:
+def unmarked_masters(gradients: list[HeldGradient], given: list[torch.Tensor]) -> dict[int, Any]:
     """Recognise float32 copies of all the parameters of a narrower model, by the id of each parameter.
 
     If the optimizer has them in another order, nothing says which is which, and the model's own gradients stand in.

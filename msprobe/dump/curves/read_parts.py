@@ -1,0 +1,149 @@
+"""Reading the parts that msprobe's monitor wrote for one rank, also while it goes on writing."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from msprobe.core.errors import UserError
+from msprobe.core.statistics.short_sketch import BUCKETS
+from msprobe.dump.curves.model import Block, Description, Steps
+from msprobe.dump.curves.part_format import (
+    ELEMENTS,
+    MAGIC,
+    NORM,
+    SETUP_FILE,
+    SKETCH,
+    VERSION,
+    Header,
+    failure_path,
+    list_parts,
+)
+
+_COPY_AGAIN = "copy the folder again as it was written"
+_MAX_HEADER_BYTES = 1 << 28
+_BYTES_AT_ONCE = 1 << 24
+
+
+class Part(NamedTuple):
+    path: Path
+    header: Header
+    offset: int  # of the first record
+    steps: range
+
+    def read(self, steps: range) -> NDArray[np.void]:
+        dtype = self.header.record_dtype
+        offset = self.offset + (steps.start - self.steps.start) * dtype.itemsize
+        records = np.fromfile(self.path, dtype, len(steps), offset=offset)
+        for index, step in enumerate(steps):
+            if index >= len(records) or not _is_whole(records[index : index + 1]) or records["step"][index] != step:
+                raise UserError(f"{self.path} is damaged at step {step}", _COPY_AGAIN)
+        return records
+
+    def read_all(self) -> Iterator[NDArray[np.void]]:
+        count = max(_BYTES_AT_ONCE // self.header.record_dtype.itemsize, 1)
+        return (self.read(self.steps[first : first + count]) for first in range(0, len(self.steps), count))
+
+
+def open_parts(folder: Path) -> list[Part]:
+    """Return the parts that count. A run that goes back to a checkpoint replaces all steps from there on."""
+    parts: list[Part] = []
+    for part in filter(None, map(_open_part, list_parts(folder).values())):
+        while parts and parts[-1].steps.start >= part.steps.start:
+            parts.pop()
+        if parts and parts[-1].steps.stop > part.steps.start:
+            parts[-1] = parts[-1]._replace(steps=range(parts[-1].steps.start, part.steps.start))
+        parts.append(part)
+    return parts
+
+
+def _open_part(path: Path) -> Part | None:
+    """Return None for a part without a whole step, which a process was writing or did not live to finish."""
+    with path.open("rb") as file:
+        first_line, text = file.readline(len(MAGIC) + 8), file.readline(_MAX_HEADER_BYTES)
+        offset = file.tell()
+    if not (first_line.startswith(MAGIC) or MAGIC.startswith(first_line)):
+        raise UserError(f"{path} is no file of a monitored run", _COPY_AGAIN)
+    if not text.endswith(b"\n"):
+        return None
+    if (version := first_line[len(MAGIC) :].strip().decode(errors="replace")) != str(VERSION):
+        raise UserError(f"{path} has format version {version}, and this msprobe reads {VERSION}", "upgrade msprobe")
+    try:
+        header = Header.from_json(json.loads(text))
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        raise UserError(f"the header of {path} is damaged", _COPY_AGAIN) from None
+    dtype = header.record_dtype
+    if not (count := (path.stat().st_size - offset) // dtype.itemsize):
+        return None
+    if not _is_whole(first := np.fromfile(path, dtype, 1, offset=offset)):
+        raise UserError(f"{path} is damaged at its first step", _COPY_AGAIN)
+    start = int(first["step"][0])
+    return Part(path, header, offset, range(start, start + count))
+
+
+def _is_whole(record: NDArray[np.void]) -> bool:
+    return bool(record["checksum"][0] == zlib.crc32(record.view(np.uint8)[4:].data))
+
+
+class PartCurves:
+    """The `Curves` of a rank's folder. Its channels and settings are those of all its parts."""
+
+    def __init__(self, folder: Path, parts: list[Part]) -> None:
+        self._parts = parts
+        headers = [part.header for part in parts]
+        channels = {channel.key: channel for header in headers for channel in header.channels}
+        self._columns = {key: column for column, key in enumerate(channels)}
+        settings = list(dict.fromkeys(setting for header in headers for setting in header.settings))
+        self._setting_columns = {setting: column for column, setting in enumerate(settings)}
+        graphs = [header.backward_nodes for header in headers if header.backward_nodes is not None]
+        failure = failure_path(parts[-1].path)
+        self.world_size = headers[-1].world_size
+        self.description = Description(
+            folder,
+            np.concatenate([np.arange(part.steps.start, part.steps.stop) for part in parts]),
+            list(channels.values()),
+            settings,
+            _read_setup(folder / SETUP_FILE),
+            frozenset().union(*graphs) if graphs else None,
+            failure=failure.read_text("utf-8", "replace") if failure.exists() else None,
+            omissions=list(dict.fromkeys(text for header in headers for text in header.omissions)),
+        )
+
+    def read(self, steps: Steps) -> Block:
+        rows = np.zeros((len(steps), len(self._columns), 2 + BUCKETS), np.float32)
+        settings = np.full((len(steps), len(self._setting_columns)), np.nan, np.float32)
+        passes, loss_scales, is_skipped = np.zeros(len(steps)), np.ones(len(steps)), np.zeros(len(steps), bool)
+        for part in self._parts:
+            for at in _consecutive(steps, part.steps):
+                records = part.read(range(steps[at.start], steps[at.stop - 1] + 1))
+                rows[at, [self._columns[channel.key] for channel in part.header.channels]] = records["channels"]
+                settings[at, [self._setting_columns[each] for each in part.header.settings]] = records["settings"]
+                passes[at], loss_scales[at], is_skipped[at] = (
+                    records[field] for field in ("passes", "loss_scale", "is_skipped")
+                )
+        elements, norms, sketches = rows[..., ELEMENTS], rows[..., NORM], rows[..., SKETCH]
+        return Block(steps, elements, norms, sketches, settings, passes, loss_scales, is_skipped)
+
+
+def _consecutive(steps: Steps, among: range) -> list[slice]:
+    """Return where `steps` has stretches of consecutive numbers that lie in a range."""
+    first, end = np.searchsorted(steps, [among.start, among.stop]).tolist()
+    cuts = [first, *(first + 1 + np.flatnonzero(np.diff(steps[first:end]) != 1)).tolist(), end]
+    return [slice(start, stop) for start, stop in pairwise(cuts) if start < stop]
+
+
+def _read_setup(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    try:
+        setup = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        setup = None
+    if not isinstance(setup, dict):
+        raise UserError(f"{path} is damaged", _COPY_AGAIN)
+    return setup

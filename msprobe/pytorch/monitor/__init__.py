@@ -1,0 +1,1 @@
+"""The function `monitor`, and the import paths of mindstudio-probe's monitor."""

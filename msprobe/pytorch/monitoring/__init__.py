@@ -1,0 +1,1 @@
+"""Watching a whole training: the hooks and summaries behind `msprobe.pytorch.monitor`."""
