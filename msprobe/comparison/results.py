@@ -49,6 +49,7 @@ class Kind(_Word):
     """What a finding's cause looks like."""
 
     WEIGHTS = "other weights"
+    MISSING = "missing weight"
     DATA = "other input data"
     ARGUMENT = "another argument"
     CALLS = "other operations"

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msprobe.comparison.checkpoints.stored_weight import is_absent
 from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Verdict
 from msprobe.diagnosis import rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
+from msprobe.diagnosis.checkpoints.weight_rules import judge_lone_and_drifted_weights
 from msprobe.diagnosis.checks import forms, one_sided, other_arguments
 from msprobe.diagnosis.checks.layouts import judge_proven_faults, with_layout_fault
 from msprobe.diagnosis.checks.routing import judge_routed_modules
@@ -119,6 +121,7 @@ class _TableWalk:
         one_sided.judge_recomputations(self._sides)
         one_sided.judge_other_losses(self._sides)
         judge_routed_modules(self._sides)
+        judge_lone_and_drifted_weights(self._sides)
         if not self._earlier.cause:
             judge_proven_faults(self._sides)
         self._judge_hidden_drift()
@@ -217,7 +220,8 @@ class _TableWalk:
         if type(target) is Tensor and type(bench) is Tensor:
             trace = self._judge_tensors(pair, row, target, bench, inputs)
         else:
-            trace = None if target == bench or row.unreadable else self._judge_non_tensor(pair, row, inputs)
+            is_settled = target == bench or row.unreadable or is_absent(row.target)
+            trace = None if is_settled else self._judge_non_tensor(pair, row, inputs)
         if row.unreadable:  # its statistics have stood in, or whatever follows would be blamed for its error
             row.verdict, row.reason = Verdict.ERROR, row.unreadable
         return trace

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from msprobe.comparison.results import Evidence, Kind, OwnError, Residual, Verdict
 from msprobe.diagnosis import control_limits
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
+from msprobe.diagnosis.checkpoints.weight_rules import stored_weight
 from msprobe.diagnosis.checks import forms, ties
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED
 from msprobe.diagnosis.noise.limits import describe_excess
@@ -300,6 +301,7 @@ def beyond_limit(case: Case) -> Judgement:
 
 
 RULES: tuple[Callable[[Case], Judgement | None], ...] = (
+    stored_weight,
     uninitialized_memory,
     wrong_for_own_inputs,
     wrong_unmatched_call,

@@ -15,6 +15,7 @@ from msprobe.comparison.plan.pairing import Paired, Pairing
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
 from msprobe.core.pools.pool import Pool
+from msprobe.diagnosis.checkpoints.explain import explain_weights
 from msprobe.diagnosis.checks.layouts import locate_on_ranks
 from msprobe.diagnosis.dataflow.makers import link_makers
 from msprobe.diagnosis.dataflow.sides import Sides
@@ -86,6 +87,7 @@ class Run:
             if not self.summary.next_steps:
                 sides.table.summary.next_steps = describe_next_steps(sides.table, sides.dumps, self._request)
             if sides.dumps:
+                explain_weights(sides.table, *sides.dumps, pool)
                 examine_causes(sides.table.causes, *sides.dumps, pool)
             locate_on_ranks(sides.table)
             self._tally.add(sides.table)

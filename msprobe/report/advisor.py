@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msprobe.comparison.results import Summary, Table, Verdict
 from msprobe.core.text import first_few, printable
 from msprobe.report.sheets.sheet import INCOMPLETE
-from msprobe.report.summary_text import ADVICE, EVIDENCE, headline
+from msprobe.report.summary_text import EVIDENCE, advice_for, headline
 
 _LISTED = 2
 
@@ -46,7 +46,7 @@ def _advice_sentences(summary: Summary, is_here: bool) -> Iterator[str]:
         later = f"{len(finding.repeats):,} later calls" if finding.repeats[1:] else finding.repeats[0]
         yield f"The same line is wrong in the same way in {later}."
     yield f"Evidence: {EVIDENCE[finding.evidence]}."
-    yield f"Next: {ADVICE[finding.kind]}."
+    yield f"Next: {advice_for(finding)}."
     if others:
         yield f"Also at fault: {first_few([f'{other.call} ({other.kind})' for other in others], _LISTED)}."
     if summary.incomplete:

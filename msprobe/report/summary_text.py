@@ -10,6 +10,7 @@ from msprobe.core.text import as_ranges, counted, plural, printable
 
 ADVICE = {
     Kind.WEIGHTS: "load the same checkpoint on both sides, and check any code that converts it",
+    Kind.MISSING: "check the code that saves or converts the checkpoint; for a renamed weight, give --module_names",
     Kind.DATA: "feed both sides the same data; if they get it, look at the unrecorded code just before this call",
     Kind.ARGUMENT: "pass the same argument on both sides, and compare the two models' settings",
     Kind.CALLS: "compare the two models' code at this line: the bench computes something else here",
@@ -30,6 +31,8 @@ ADVICE = {
     Kind.NONDETERMINISM: "set that switch, and record both runs again; until then, expect this noise between any two",
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
 }
+_STORED_WEIGHT = "stored_weight"  # the rule for the weights of two checkpoints, where there is no call to look at
+_STORED_WEIGHT_ADVICE = "see that both checkpoints are of the same step, and check the code that converts this weight"
 EVIDENCE = {
     Evidence.REPLAY: "PyTorch computed the call again in float64",
     Evidence.REFERENCE: "the call was computed again in float64, from each side's own inputs",
@@ -59,7 +62,8 @@ def headline(summary: Summary) -> str:
     if summary.findings and all(finding.rule == "judge_shared_nan" for finding in summary.findings):
         return "both runs end in NaN or infinities, which cannot be compared"
     if summary.findings:
-        calls = counted(len(_distinct_findings(summary.findings)), "call differs", "calls differ")
+        noun = "weight" if all(finding.rule == _STORED_WEIGHT for finding in summary.findings) else "call"
+        calls = counted(len(_distinct_findings(summary.findings)), f"{noun} differs", f"{noun}s differ")
         return f"{calls} by more than rounding explains" + (
             ", and the comparison is incomplete" if summary.incomplete else ""
         )
@@ -89,6 +93,11 @@ def coverage_text(summary: Summary) -> str:
     return f"{text} ({verdicts})" if verdicts else text
 
 
+def advice_for(finding: Finding) -> str:
+    is_about_a_call = finding.kind not in (Kind.MISSING, Kind.REPLICA)
+    return _STORED_WEIGHT_ADVICE if finding.rule == _STORED_WEIGHT and is_about_a_call else ADVICE[finding.kind]
+
+
 def evidence_text(finding: Finding) -> str:
     """Say what a finding rests on, and which rule of the diagnosis found it."""
     return EVIDENCE[finding.evidence] + (f" (rule {finding.rule})" if finding.rule else "")
@@ -116,7 +125,7 @@ def finding_lines(finding: Finding, with_place: bool, rows_of: str = "") -> Iter
     yield Line("", f"evidence: {evidence_text(finding)}")
     if finding.replay:
         yield Line("", f"replay: {finding.replay}")
-    yield Line("", f"try: {ADVICE[finding.kind]}")
+    yield Line("", f"try: {advice_for(finding)}")
     if finding.repro:
         yield Line("", f"repro: {finding.repro}", is_path=True)
 

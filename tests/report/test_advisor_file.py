@@ -66,6 +66,7 @@ def test_each_rank_gets_its_own_outcome(tmp_path):
 def test_every_kind_has_a_scene():
     without_source_line = {Kind.UPDATE, Kind.REDUCTION}
     of_other_comparisons = {
+        Kind.MISSING,
         Kind.SHARD,
         Kind.REPLICA,
         Kind.NONDETERMINISM,

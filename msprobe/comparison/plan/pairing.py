@@ -1,10 +1,12 @@
 """From two paths to tables whose calls are paired, and not yet measured."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from msprobe.comparison.alignment.pair_calls import align
 from msprobe.comparison.alignment.renaming import Usage, describe_unused
+from msprobe.comparison.plan.checkpoint_sides import find_checkpoints
 from msprobe.comparison.plan.compiled_modules import fold_eager_twins
 from msprobe.comparison.plan.completeness import record_unmatched
 from msprobe.comparison.plan.displaced_inputs import DisplacedInputs
@@ -18,7 +20,7 @@ from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.pools.pool import Pool
 from msprobe.dump.model import Dump, Format, Mode
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
-from msprobe.dump.read.find_dumps import DumpFile, find_dumps
+from msprobe.dump.read.find_dumps import DumpFile, FoundDumps, find_dumps
 
 _LIMITS_OF_MODE = {
     Mode.STATISTICS: "statistics are a weak check: max, min, mean and norm miss reordered values and small regions",
@@ -34,7 +36,8 @@ class Paired(NamedTuple):
 class Pairing:
     def __init__(self, request: Request) -> None:
         self._request = request
-        target, bench = find_dumps(request.target), find_dumps(request.bench)
+        self._checkpoints = find_checkpoints(request)
+        target, bench = map(_as_one_file if self._checkpoints else find_dumps, (request.target, request.bench))
         self.plan = plan_comparison(target, bench, request.ranks, request.steps)
         self._logical_steps = join_ranks(self.plan, (target, bench), request)
         self._files = [{file.path: file for file in layout.files} for layout in (target, bench)]
@@ -53,6 +56,11 @@ class Pairing:
             table.absent.append(pair.missing or "")
             return Paired(table)
         try:
+            if self._checkpoints:
+                from msprobe.comparison.checkpoints.table import pair_checkpoints
+
+                checkpoints = self._checkpoints[0].read(), self._checkpoints[1].read()
+                return Paired(table, pair_checkpoints(table, checkpoints, self._request.matching, self._usage, pool))
             if files := self._logical_steps.get(pair):
                 return self._arrange(table, files, pool)
             target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench], pool)
@@ -114,6 +122,10 @@ class Pairing:
 
         read = read_graph if target_file.format is Format.GRAPH else read_loose
         return read(target_file, pool), read(bench_file, pool)  # only the files can tell what they hold
+
+
+def _as_one_file(checkpoint: Path) -> FoundDumps:
+    return FoundDumps(checkpoint, 0, [DumpFile(checkpoint, None, None, format=Format.LOOSE)])
 
 
 def _misplaced_controls(target: Dump, bench: Dump, request: Request) -> list[str]:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from msprobe.comparison.arrange.assembly import assembly_of
+from msprobe.comparison.checkpoints.stored_weight import StoredWeight
 from msprobe.comparison.results import CallPair, Kind, Row, Verdict
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.diagnosis.case import Case, Link
+from msprobe.diagnosis.checkpoints.weight_rules import limit_of_one_cast
 from msprobe.diagnosis.checks import forms
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Recent, Trace
@@ -202,6 +204,8 @@ class Origins:
         )
         if self._is_loose:
             case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+            if operand and case.limit and type(case.row.target) is StoredWeight:
+                case.limit = limit_of_one_cast(case.row, operand, case.limit)
             return case
         forward = sides.forward_of(case.pair) if call.phase is not Phase.FORWARD else None
         saved = [self.traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self.traces]

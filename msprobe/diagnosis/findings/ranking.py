@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 
+from msprobe.comparison.checkpoints.stored_weight import StoredWeight
 from msprobe.comparison.results import Cause, Finding, Kind, Table, Verdict
 from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Phase, Role, enclosing_modules
@@ -167,6 +168,8 @@ def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: 
 
 def _kind_of(cause: Cause) -> Kind:
     seen = cause.pattern.kind if cause.pattern else Kind.UNEXPLAINED
+    if type(cause.row.target) is StoredWeight and not cause.pattern:
+        return Kind.WEIGHTS
     if cause.call.phase in (Phase.BACKWARD, Phase.PARAMETER_GRADIENTS):
         return seen if seen is Kind.PRECISION else Kind.GRADIENT
     if cause.row.target.role is not Role.OUTPUT or cause.call.operator == "Ascend.Data":

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
+from msprobe.comparison.checkpoints.stored_weight import is_absent
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Coverage, Kind, Origin, Summary, Table, Unrepeated, Verdict
 from msprobe.diagnosis.findings.effects import describe_effects
@@ -65,11 +66,12 @@ def summarize_table(table: Table) -> None:
     flagged = [row for row in rows if row.verdict is not Verdict.PASS or row.bench is None]
     unreadable = [row.unreadable for row in flagged if row.unreadable]
     target_only = sum(row.bench is None and not row.unreadable for row in flagged)
+    absent = sum(is_absent(row.target) and not row.unreadable for row in rows)
     summary = table.summary
     summary.rows = Counter(row.verdict for row in flagged)
     summary.rows[Verdict.PASS] += len(rows) - len(flagged)
     summary.coverage = Coverage(
-        len(rows) - target_only - len(unreadable), target_only, table.bench_only_rows, len(unreadable)
+        len(rows) - target_only - absent - len(unreadable), target_only, table.bench_only_rows + absent, len(unreadable)
     )
     summary.effects = [*table.token_effects, *describe_effects(table)]
     summary.incomplete = [*table.absent, *unreadable]

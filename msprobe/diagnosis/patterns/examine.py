@@ -2,8 +2,9 @@
 
 import math
 
+from msprobe.comparison.checkpoints.stored_weight import StoredWeight
 from msprobe.comparison.measure.rows import reading_task
-from msprobe.comparison.results import Cause, Verdict
+from msprobe.comparison.results import Cause, Kind, Verdict
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.dump.model import Dump, Role, Tensor, dtype_of
@@ -22,7 +23,8 @@ def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: Pool) -
     for cause in causes:
         row = cause.row
         reading = reading_task(row, target, bench) if row.difference and cause.verdict is Verdict.ERROR else None
-        if reading and row.bench and len(tasks) < EXAMINED_CAUSES:
+        is_explained = cause.pattern or (cause.kind is Kind.REPLICA and type(row.target) is StoredWeight)
+        if reading and row.bench and not is_explained and len(tasks) < EXAMINED_CAUSES:
             assert type(row.target.content) is type(row.bench.content) is Tensor
             dtype = coarser(dtype_of(row.target.content), dtype_of(row.bench.content))
             if can_be_examined(dtype, row.target.content.shape):

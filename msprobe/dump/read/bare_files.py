@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 from msprobe.formats.long_names import SHORT_NAMES_FILE
-from msprobe.formats.tensor_files.registry import READERS
 
 STATISTICS_FILE = "statistic.csv"
 KERNEL_FILE = re.compile(
@@ -31,8 +30,3 @@ def graph_step_and_rank(folder: Path) -> tuple[int | None, int | None]:
     near = above[-3:-1]
     ranks = [match[1] for part in near if (match := _RANK.fullmatch(part))] or list(filter(_NUMBER.fullmatch, near))
     return int(last), int(ranks[-1]) if ranks else None
-
-
-def is_loose_file(name: str) -> bool:
-    """Say whether a name is that of a tensor file. A `.bin` counts only under Hugging Face's name for weights."""
-    return name.lower().endswith(tuple(READERS)) or (name.startswith("pytorch_model") and name.endswith(".bin"))

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import reading_from, require_existing, walk
 from msprobe.dump.model import Format
-from msprobe.dump.read.bare_files import STATISTICS_FILE, graph_step_and_rank, holds_kernels, is_loose_file
+from msprobe.dump.read.bare_files import STATISTICS_FILE, graph_step_and_rank, holds_kernels
 from msprobe.dump.read.later_runs import describe_later_run
+from msprobe.formats.tensor_files.registry import is_loose_file
 
 DUMP_FILES = ("dump.json", "debug.json")
 _EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
@@ -90,6 +91,8 @@ def _find_bare_files(root: Path) -> FoundDumps:
     for folder, names in walk(root):
         if any(name in names for name in DUMP_FILES):  # its tensors must not be taken for loose ones
             raise UserError(f"{root} is not a dump, and holds one further down, in {folder}", _NAME_A_DUMP)
+        if any(name.endswith(".distcp") for name in names):  # the small files beside it must not pass in its place
+            raise UserError(f"{folder} is a distributed checkpoint", "compare that folder itself with a checkpoint")
         if holds_kernels(folder, names):
             graphs.setdefault(graph_step_and_rank(folder), []).append(folder)
         else:

@@ -2,6 +2,7 @@
 
 import pickletools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
@@ -17,11 +18,19 @@ class Name(NamedTuple):
     text: str
 
 
+@dataclass(slots=True, eq=False)
+class Instance:
+    """What a `CallHandler` returns for an object whose attributes it wants, which then become its `state`."""
+
+    text: str  # the name of its class
+    state: Any = None
+
+
 CallHandler = Callable[[Name, tuple[Any, ...]], Any]
 
 
 def read_pickle(file: BinaryIO, call: CallHandler, load_persistent: Callable[[Any], Any]) -> Any:
-    """Read the next pickle in `file`. Sets become lists, objects get no attributes, and damage can raise anything."""
+    """Read the next pickle in `file`. Sets become lists, only an `Instance` has a state, and damage raises anything."""
     stack: list[Any] = []
     outer_stacks: list[list[Any]] = []  # one for each open mark
     memo: dict[int, Any] = {}
@@ -48,7 +57,7 @@ def read_pickle(file: BinaryIO, call: CallHandler, load_persistent: Callable[[An
                 stack.append(marked)
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = [stack.pop()] if code == "APPEND" else marked
-                if type(stack[-1]) is not Name:
+                if type(stack[-1]) not in (Name, Instance):
                     stack[-1].extend(items)
             case "EMPTY_DICT" | "DICT":
                 stack.append(_with_items({}, marked))
@@ -69,6 +78,9 @@ def read_pickle(file: BinaryIO, call: CallHandler, load_persistent: Callable[[An
                 stack[-1] = load_persistent(stack[-1])
             case "DUP":
                 stack.append(stack[-1])
+            case "BUILD" if type(stack[-2]) is Instance:
+                state = stack.pop()
+                stack[-1].state = state
             case "BUILD" | "POP":
                 stack.pop()
             case "PROTO" | "FRAME" | "POP_MARK" | "STOP":
@@ -91,7 +103,7 @@ def _apply_call(call: CallHandler, function: Any, arguments: Any) -> Any:
 
 
 def _with_items(container: Any, items: list[Any]) -> Any:
-    if type(container) is Name:
+    if type(container) in (Name, Instance):
         return container
     if type(container) is not dict:
         raise ValueError("items for what is no dictionary")
@@ -100,7 +112,7 @@ def _with_items(container: Any, items: list[Any]) -> Any:
         is_plain = type(key) in _KEY_TYPES or (
             type(key) is tuple and len(key) <= _MAX_ARGUMENTS and all(type(part) in _KEY_TYPES for part in key)
         )
-        if not is_plain and type(key) is not Name:
+        if not is_plain and type(key) not in (Name, Instance):
             raise ValueError("a key is neither text nor a number")
         container[key] = value
     return container

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from msprobe.formats.pickles.pickle_machine import Name, read_pickle
+from msprobe.formats.pickles.pickle_machine import Instance, Name, read_pickle
 
 MAX_PICKLE_BYTES = 32 << 20  # it describes the tensors, at about 150 bytes each, and holds none of their elements
 _MAX_AXES = 64
@@ -96,6 +96,7 @@ def _rebuild_subclass(rebuild: Name, kind: Name, arguments: tuple[Any, ...], _st
 
 # After the first four arguments of a rebuild function come requires_grad and the hooks, which do not matter here.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "argparse.Namespace": lambda: Instance("argparse.Namespace"),  # Megatron's `args`
     "collections.OrderedDict": lambda *items: Name("collections.OrderedDict") if items else {},
     "collections.defaultdict": lambda *factory: {},
     "torch.Size": _sizes,

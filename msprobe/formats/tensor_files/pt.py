@@ -12,12 +12,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 from msprobe.core.dtypes import DTYPES, find_dtype
 from msprobe.core.errors import TensorFileError
-from msprobe.formats.pickles.pickle_machine import Name
+from msprobe.formats.pickles.pickle_machine import Instance, Name
 from msprobe.formats.pickles.torch_pickle import MAX_PICKLE_BYTES, Storage, View, load_pickle
 from msprobe.formats.stored import Members, NotLoaded, StoredTensor
-from msprobe.formats.tensor_files.zip_members import member_span
+from msprobe.formats.tensor_files.zip_members import FileSection, member_span
 
 _PLAIN_MAGIC = 0x1950A86A20F9469CFC6C
+_PLAIN_TYPES = (bool, int, float, str)
 _MAX_KEY_CHARACTERS = 32 << 20  # of all a file's keys together
 
 
@@ -37,24 +38,44 @@ def locate_pt(path: str, _declared: object = None) -> StoredTensor:
 
 def list_pt(path: str) -> Members:
     """Return all that a file holds. Nested keys are joined by dots: `optimizer.state.0.exp_avg`."""
-    members: Members = {}
     with _open_archive(path) as archive:
-        for key, leaf in _leaves(archive.content):
-            if key in members:
-                raise TensorFileError(f"two of its entries are both called {key:.200}", remedy="rename one of them")
-            if type(leaf) is View:
-                members[key] = _locate(path, archive, leaf)
-            else:
-                members[key] = leaf if type(leaf) in (bool, int, float, str) else _not_loaded(leaf)
+        return _list(path, archive)
+
+
+def list_embedded_pt(path: str, start: int, end: int) -> Members:
+    """Return what `torch.save` wrote into some bytes of a larger file, as distributed checkpoints have it."""
+    with _open_archive(path, (start, end)) as archive:
+        return _list(path, archive)
+
+
+def read_namespace(path: str, key: str) -> dict[str, Any]:
+    """Return the attributes of the `argparse.Namespace`, or the items of the dictionary, that a file has at a key."""
+    with _open_archive(path) as archive:
+        found = archive.content.get(key) if type(archive.content) is dict else None
+    attributes = found.state if type(found) is Instance else found
+    if type(attributes) is not dict:
+        return {}
+    return {name: value for name, value in attributes.items() if type(value) in _PLAIN_TYPES}
+
+
+def _list(path: str, archive: _Archive) -> Members:
+    members: Members = {}
+    for key, leaf in _leaves(archive.content):
+        if key in members:
+            raise TensorFileError(f"two of its entries are both called {key:.200}", remedy="rename one of them")
+        if type(leaf) is View:
+            members[key] = _locate(path, archive, leaf)
+        else:
+            members[key] = leaf if type(leaf) in _PLAIN_TYPES else _not_loaded(leaf)
     return members
 
 
 @contextmanager
-def _open_archive(path: str) -> Iterator[_Archive]:
+def _open_archive(path: str, section: tuple[int, int] | None = None) -> Iterator[_Archive]:
     with open(path, "rb") as file:
         try:
-            archive = _read_zip(file) if file.read(2) == b"PK" else _read_plain(file)
-            if type(archive.content) is Name:
+            archive = _read_zip(file, section) if section or file.read(2) == b"PK" else _read_plain(file)
+            if type(archive.content) in (Name, Instance):
                 raise TensorFileError(_not_loaded(archive.content).reason, "save plain tensors, or a state_dict()")
             yield archive
         except (TensorFileError, OSError):
@@ -80,7 +101,7 @@ def _leaves(content: Any) -> Iterator[tuple[str | None, Any]]:
 
 
 def _not_loaded(leaf: Any) -> NotLoaded:
-    name = leaf.text if type(leaf) is Name else type(leaf).__name__
+    name = leaf.text if type(leaf) in (Name, Instance) else type(leaf).__name__
     return NotLoaded(f"its pickle names {name}, which is no part of a dense tensor and was not loaded")
 
 
@@ -109,9 +130,12 @@ def _locate(path: str, archive: _Archive, view: View) -> StoredTensor:
     )
 
 
-def _read_zip(file: BinaryIO) -> _Archive:
-    with zipfile.ZipFile(file) as archive:
+def _read_zip(file: BinaryIO, section: tuple[int, int] | None) -> _Archive:
+    with zipfile.ZipFile(FileSection(file, *section) if section else file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    if section:
+        for member in members.values():
+            member.header_offset += section[0]
 
     def span(name: str) -> tuple[int, int]:
         member = members[name]

@@ -33,6 +33,11 @@ READERS = {
 }
 
 
+def is_loose_file(name: str) -> bool:
+    """Say whether a name is that of a tensor file. A `.bin` counts only under Hugging Face's name for weights."""
+    return name.lower().endswith(tuple(READERS)) or (name.startswith("pytorch_model") and name.endswith(".bin"))
+
+
 def locate_tensor(path: str, declared: Dtype | None = None, key: str | None = None) -> "StoredTensor":
     """Return the file's only tensor, or the one under `key`. `declared` is its dtype, in case the file does not say."""
     from msprobe.formats.stored import StoredTensor

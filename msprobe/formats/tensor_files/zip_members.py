@@ -1,9 +1,28 @@
 """Where a member's bytes lie in a zip file, so that they can be read in place."""
 
+import io
 import os
 import struct
 import zipfile
 from typing import BinaryIO
+
+
+class FileSection(io.RawIOBase):
+    """Some bytes of a file, as a file of their own, so that `zipfile` can read an archive that lies in them."""
+
+    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
+        self._file, self._start, self._length, self._position = file, start, end - start, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._length)[whence], 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._length - self._position, 0)
+        self._file.seek(self._start + self._position)
+        data = self._file.read(left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
 
 
 def member_span(file: BinaryIO, member: zipfile.ZipInfo) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from msprobe.dump.model import Value
 from msprobe.report.call_trees import TreeView
 from msprobe.report.page.packed_rows import describe_content, describe_statistics
 from msprobe.report.result_names import table_label
-from msprobe.report.summary_text import ADVICE, coverage_text, evidence_text, headline, rank_group_text
+from msprobe.report.summary_text import ADVICE, advice_for, coverage_text, evidence_text, headline, rank_group_text
 
 Facts = dict[str, Any]
 
@@ -31,7 +31,7 @@ def run_facts(summary: Summary) -> Facts:
         "notes": [*summary.controls, *summary.notes],
         "repeatability": summary.repeatability,
         "nextSteps": summary.next_steps,
-        "advice": ADVICE,
+        "advice": ADVICE | {finding.kind: advice_for(finding) for finding in summary.findings},
         "hasBench": True,
         "comparesValues": True,
         "nonfinite": [],

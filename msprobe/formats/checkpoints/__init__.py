@@ -1,0 +1,1 @@
+"""Reading checkpoints without a framework: which weights they hold, and where the pieces of each one lie."""
