@@ -126,7 +126,7 @@ def compare(
     module_names: PathLike | Mapping[str, Any] | None = None,
     sizes: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None,
 ) -> Comparison:
-    """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two sets of loose tensors.
+    """Compare two dumps: files, rank folders, step folders or whole dump roots. Or two checkpoints, or loose tensors.
 
     With `output`, the command's result files are written into that folder. Empty `ranks` or `steps` mean all.
     A mapping is the path of a YAML file, or what that file would hold, and `policy` the path of one.

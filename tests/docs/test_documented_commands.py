@@ -64,6 +64,8 @@ def write_tensors():
         np.save(f"{name}.npy", x)
     save_file({"x": torch.tensor(x)}, "npu.safetensors")
     torch.save({"x": torch.tensor(x)}, "gpu.pt")
+    save_file({"fc.weight": torch.tensor(x)}, "converted.safetensors")
+    torch.save({"module.fc.weight": torch.tensor(x)}, "original.pt")
     ascend.write_dump(Path("device_dumps", ascend.dump_name("Mul", "mul")), [ascend.on_device(x, "NC1HWC0")])
     ascend.write_graph(Path("graph.json"), [ascend.node("mul", "Mul", outputs=[{"origin_format": "NCHW"}])])
 
