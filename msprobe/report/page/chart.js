@@ -118,12 +118,11 @@ class Chart {
       context.fillText(label, MARGIN.left - 7, y);
     };
     const stride = Math.ceil((this.highest - this.lowest) / 8);
-    for (let decade = this.highest; decade >= this.lowest; decade -= stride) line(10 ** decade, decade ? `1e${decade}` : "1");
+    for (let decade = this.highest; decade >= this.lowest; decade -= stride) line(10 ** decade, decadeLabel(decade));
     line(0, "0");
     if (this.hasInfinity) line(Infinity, "differs");
 
-    const rough = Math.max((this.end - this.first) / ((this.right - MARGIN.left) / 90), 1);
-    const step = [1, 2, 5, 10].map((lead) => lead * 10 ** Math.floor(Math.log10(rough))).find((size) => size >= rough);
+    const step = roundStride(Math.max((this.end - this.first) / ((this.right - MARGIN.left) / 90), 1));
     context.textAlign = "center";
     for (let index = Math.ceil(this.first / step) * step; index < this.end; index += step) {
       if (this.x(index) < this.right - 12) context.fillText(withCommas(index), this.x(index + 0.5), this.bottom + 15);
@@ -233,6 +232,11 @@ class Chart {
     this.tip.style.top = `${y > this.bottom / 2 ? y - 14 - this.tip.offsetHeight : y + 14}px`;
   }
 }
+
+const decadeLabel = (decade) => (decade ? `1e${decade}` : "1");
+
+/** The least distance between ticks that is at least `rough`, and 1, 2 or 5 times a power of ten. */
+const roundStride = (rough) => [1, 2, 5, 10, 20].map((lead) => lead * 10 ** Math.floor(Math.log10(rough))).find((size) => size >= rough);
 
 const startsError = (row) => row.isIntroduced && row.verdict === "error";
 

@@ -18,7 +18,7 @@ from msprobe.report.summary_text import as_text, screen
 # They become one module, in this order.
 _SCRIPTS = (
     *("elements", "line_list", "rows", "error_map", "findings", "overview", "chart", "tree", "search", "table"),
-    *("call_nodes", "input_path", "call_detail", "call_trees", "main"),
+    *("call_nodes", "input_path", "call_detail", "call_trees", "course", "main"),
 )
 MAX_ROWS = 1_000_000  # some 15 MB of page
 MAX_TABLES = 128

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msprobe.comparison.results import Cause, ErrorMap, Finding, Summary, Table, Verdict
+from msprobe.comparison.results import Cause, Course, ErrorMap, Finding, Summary, Table, Verdict
 from msprobe.diagnosis.findings.rank_groups import describe_places
 from msprobe.dump.model import Value
 from msprobe.report.call_trees import TreeView
@@ -35,7 +35,34 @@ def run_facts(summary: Summary) -> Facts:
         "hasBench": True,
         "comparesValues": True,
         "nonfinite": [],
+        "course": summary.course and _course_facts(summary.course, summary.findings),
     }
+
+
+def _course_facts(course: Course, findings: Sequence[Finding]) -> Facts | None:
+    """Describe the curves, and the first step of each finding. Return None if there is nothing to draw."""
+    if len(course.steps) < 2 or not (course.losses or course.curves or course.layers):
+        return None
+    first_steps: dict[int | None, int] = {}
+    for finding in findings:
+        if finding.step is not None:
+            first_steps[finding.number] = min(finding.step, first_steps.get(finding.number, finding.step))
+    return {
+        "steps": course.steps,
+        "losses": _series_facts(course.losses, digits=7),
+        "curves": _series_facts(course.curves, digits=3),
+        "layers": _series_facts(course.layers, digits=3),
+        "measure": course.measure,
+        "marks": [{"number": number, "step": step} for number, step in first_steps.items()],
+    }
+
+
+def _series_facts(series: dict[str, list[float]], digits: int) -> list[tuple[str, str]]:
+    """Return pairs of a name and its numbers as text. In an object, JavaScript would sort names such as `0` first."""
+    return [
+        (name, " ".join(f"{value:.{digits}g}" for value in values).replace("inf", "Infinity"))
+        for name, values in series.items()
+    ]
 
 
 def tree_view_facts(view: TreeView, summary: Summary) -> Facts:

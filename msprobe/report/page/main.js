@@ -81,6 +81,7 @@ async function showPathOf(finding) {
 byId("plain").remove();
 fill(byId("verdict"), verdictBanner(run));
 fill(byId("findings"), foldedList(run.findings, LISTED_FINDINGS, (finding) => findingCard(run, finding, showRowsOf, showPathOf)));
+if (run.course) byId("findings").after(new CourseView(run.course).node);
 fill(byId("remarks"), remarkList(run));
 fill(byId("places"), placeGrid(run, isJudged, chooseTable));
 
