@@ -10,6 +10,7 @@ from msprobe.config.config_json.validation import EXAMPLE, check_config
 from msprobe.config.json_file import load_json
 from msprobe.config.mappings import load_matching
 from msprobe.config.merge_choice import load_merge_choice
+from msprobe.config.monitors.validation import check_monitor_config, recognise_monitor_config
 from msprobe.config.policy import load_policy
 from msprobe.config.remarks import Remark, Severity
 from msprobe.config.spelling import closest
@@ -33,6 +34,8 @@ def check_file(path: Path) -> CheckedFile:
 def _check_json(path: Path) -> CheckedFile:
     content = load_json(path, EXAMPLE)
     keys = set(content) if isinstance(content, dict) else set()
+    if schema := recognise_monitor_config(keys, [compare_input.KEYS, Config.model_fields]):
+        return CheckedFile(f"a config for {schema.MONITOR}", check_monitor_config(content, schema)[1])
     if len(keys.intersection(compare_input.KEYS)) <= len(keys.intersection(Config.model_fields)):
         config, remarks = check_config(content, str(path))
         return CheckedFile(f"a config for the task {config.task}", remarks)

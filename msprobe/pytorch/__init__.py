@@ -6,6 +6,7 @@ from msprobe.pytorch.compare.pt_compare import compare
 from msprobe.pytorch.debugger import PrecisionDebugger, module_dump, module_dump_end, seed_all
 from msprobe.pytorch.graph_dumper import AclGraphDumper
 from msprobe.pytorch.model_comparison import compare_models
+from msprobe.pytorch.monitor.trainer_mon import TrainerMon
 from msprobe.pytorch.monitor.watch_training import monitor
 from msprobe.pytorch.numbered_files import acl_save
 from msprobe.pytorch.random_calls import random_save
@@ -14,6 +15,7 @@ from msprobe.pytorch.torchair_dumps import set_fx_dump_config, set_ge_dump_confi
 __all__ = [
     "AclGraphDumper",
     "PrecisionDebugger",
+    "TrainerMon",
     "acl_save",
     "compare",
     "compare_distributed",

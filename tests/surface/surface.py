@@ -33,6 +33,7 @@ OTHER_NAMES = (
     "msprobe.mindspore.compare.distributed_compare:ms_graph_compare",
     "msprobe.mindspore.compare.ms_compare:ms_compare",
     "msprobe.pytorch.compare.pt_compare:pt_compare",
+    "msprobe.pytorch.monitor.csv2tb:csv2tensorboard_by_step",
     "msprobe.testing:assert_models_close",
 )
 

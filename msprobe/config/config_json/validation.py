@@ -27,6 +27,7 @@ _EXPECTED = {
     "string_type": "make it text, in quotes",
     "list_type": "make it a list, in [ ]",
     "model_type": "make it an object, in {{ }}",
+    "dict_type": "make it an object, in {{ }}",
     "greater_than_equal": "make it {ge} or more",
     "less_than_equal": "make it {le} or less",
     "less_than": "make it less than {lt}",
@@ -43,12 +44,15 @@ class CheckedConfig(NamedTuple):
 
     def require(self, source: str, *also_fatal: Severity) -> Config:
         """Return the config, or raise one `UserError` that names every error and every remark in `also_fatal`."""
-        remarks = [remark for remark in self.remarks if remark.severity in (Severity.ERROR, *also_fatal)]
-        if not remarks:
-            return self.config
-        causes = [f"{source}: {describe_remark(remark)}" for remark in remarks]
-        earlier = "".join(f"{c}\n  try: {r.remedy}\n" for c, r in zip(causes[:-1], remarks, strict=False))
-        raise UserError(earlier + causes[-1], remarks[-1].remedy)
+        if remarks := [remark for remark in self.remarks if remark.severity in (Severity.ERROR, *also_fatal)]:
+            raise as_one_error(source, remarks)
+        return self.config
+
+
+def as_one_error(source: str, remarks: list[Remark]) -> UserError:
+    causes = [f"{source}: {describe_remark(remark)}" for remark in remarks]
+    earlier = "".join(f"{c}\n  try: {r.remedy}\n" for c, r in zip(causes[:-1], remarks, strict=False))
+    return UserError(earlier + causes[-1], remarks[-1].remedy)
 
 
 def describe_remark(remark: Remark) -> str:
@@ -168,19 +172,24 @@ def _remove_faulty_key(given: dict[str, Any], error: ErrorDetails) -> set[str]:
     return {prefix + key, prefix + (meant or key), *(f"{key}.{name}" for name in inner)}
 
 
-def _remark_for(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> Remark:
-    place, kind, context = error["loc"], error["type"], error.get("ctx", {})
-    key = _dotted(place)
+def describe_error(error: ErrorDetails) -> tuple[str, str]:
+    """Word pydantic's refusal of a value as a cause and a remedy."""
+    key, kind, context = _dotted(error["loc"]), error["type"], error.get("ctx", {})
     cause = f'"{key}" is not given' if kind == "missing" else describe_setting(key, error["input"])
-    if kind == "extra_forbidden":
-        cause += ", but there is no such key"
-        remedy = _remedy_for_unknown_key(place, given.get("task", "statistics"))
-    elif kind == "literal_error":
+    if kind == "literal_error":
         remedy = suggest_choice(error["input"], re.findall(r"'([^']*)'", context["expected"]))
     elif kind == "value_error":
         remedy = str(context["error"])
     else:
         remedy = _EXPECTED[kind].format(**context) if kind in _EXPECTED else error["msg"]
+    return cause, remedy
+
+
+def _remark_for(error: ErrorDetails, given: dict[str, Any], severity: Severity) -> Remark:
+    cause, remedy = describe_error(error)
+    if error["type"] == "extra_forbidden":
+        cause += ", but there is no such key"
+        remedy = _remedy_for_unknown_key(error["loc"], given.get("task", "statistics"))
     if severity is Severity.WARNING:
         cause += " (this task does not read that section)"
     return Remark(severity, cause, remedy)

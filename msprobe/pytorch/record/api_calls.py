@@ -14,7 +14,7 @@ from msprobe.operators.risk import Risk
 from msprobe.pytorch.record import api_names, compiled
 from msprobe.pytorch.record.api_names import Api, Handling
 from msprobe.pytorch.record.as_typed import NEGATION, Arguments, find_caller, typed_arguments, typed_operator
-from msprobe.pytorch.record.collectives import Collectives
+from msprobe.pytorch.record.collectives import Collectives, sent_arguments
 from msprobe.pytorch.record.forward import Forward, differentiable_inputs
 from msprobe.pytorch.record.function_mode import QuietMode
 from msprobe.pytorch.record.gradients import Node, next_node_number, watch_node
@@ -110,7 +110,7 @@ class ApiCalls(QuietMode):
             return None
         args, kwargs = arguments if is_typed else typed_arguments(api, function, arguments, caller)
         if api.handling is Handling.COLLECTIVE:
-            sent = self.collectives.sent_arguments(api, args, kwargs)
+            sent = sent_arguments(api, args, kwargs)
             return _Begun(Forward.begin(self._observer, operator, *sent, caller, None), (), ())
         inputs = differentiable_inputs(operator, *arguments) if torch.is_grad_enabled() else None
         writes, only_filled, names = effects_of(api, function, *arguments)

@@ -33,27 +33,14 @@ class Collectives:
         self._observer = observer
         self._in_flight: list[_InFlight] = []
 
-    def sent_arguments(self, api: Api, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """Return the arguments, with None for those that only receive."""
-        receiving = 0 if _RECEIVE_FIRST.match(api.name) else 1 if api.name == "gather" else None
-        keywords = (*_RECEIVING_KEYWORDS, *(["tensor"] if api.name in ("recv", "irecv", "scatter") else []))
-        if api.name == "broadcast" and not _is_source(*args, **kwargs):
-            receiving, keywords = 0, ("tensor",)
-        if api.name == "batch_isend_irecv" and args:
-            args = ([None if op.op.__name__ == "irecv" else op for op in args[0]],)
-        return (
-            tuple(None if index == receiving else value for index, value in enumerate(args)),
-            {key: None if key in keywords else value for key, value in kwargs.items()},
-        )
-
     def end_or_await(self, api: Api, forward: Forward, arguments: Arguments, returned: object) -> None:
         """End the record of a call that has returned, or leave that to `wait()` if it is asynchronous."""
         results = [*arguments[0], *arguments[1].values()]
-        writes = self._writes(api, arguments)
-        if forward.record and (group := _coalescing_group(results)):
+        writes = written_arguments(api, arguments)
+        if forward.record and (group := coalescing_group(results)):
             # It has only been queued, and has returned nothing or a placeholder that raises when it is touched.
             self._in_flight.append(_InFlight(forward, results, writes, [_NOT_LAUNCHED], group))
-        elif forward.record and (works := _works_in(returned)):
+        elif forward.record and (works := works_in(returned)):
             self._in_flight.append(_InFlight(forward, results, writes, works))
         else:
             forward.end(results, writes=writes)
@@ -89,16 +76,6 @@ class Collectives:
             forward.abort(None)
             self._observer.step.omit(f"{forward.call.operator} has no results, as wait() was not called before stop()")
 
-    def _writes(self, api: Api, arguments: Arguments) -> list[Write]:
-        if api.name == "batch_isend_irecv":
-            operations = [*arguments[0], *arguments[1].values()][0]
-            return [Write(operation.tensor) for operation in operations if operation.op.__name__ == "irecv"]
-        if api.name in ("all_reduce", "reduce"):
-            return [Write(tensor) for tensor in tensors_in(arguments)]
-        args, kwargs = self.sent_arguments(api, *arguments)
-        pairs = zip([*arguments[0], *arguments[1].values()], [*args, *kwargs.values()], strict=True)
-        return [Write(tensor) for given, sent in pairs if sent is None for tensor in tensors_in(given)]
-
     def _after_launch(self, group: object, work: object) -> None:
         for call in self._in_flight:
             if call.queued_in is group and call.works == [_NOT_LAUNCHED]:
@@ -114,7 +91,32 @@ class Collectives:
                 call.forward.end(call.results, writes=call.writes)
 
 
-def _works_in(returned: object) -> list[Any]:
+def sent_arguments(api: Api, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Return the arguments, with None for those that only receive."""
+    receiving = 0 if _RECEIVE_FIRST.match(api.name) else 1 if api.name == "gather" else None
+    keywords = (*_RECEIVING_KEYWORDS, *(["tensor"] if api.name in ("recv", "irecv", "scatter") else []))
+    if api.name == "broadcast" and not _is_source(*args, **kwargs):
+        receiving, keywords = 0, ("tensor",)
+    if api.name == "batch_isend_irecv" and args:
+        args = ([None if op.op.__name__ == "irecv" else op for op in args[0]],)
+    return (
+        tuple(None if index == receiving else value for index, value in enumerate(args)),
+        {key: None if key in keywords else value for key, value in kwargs.items()},
+    )
+
+
+def written_arguments(api: Api, arguments: Arguments) -> list[Write]:
+    if api.name == "batch_isend_irecv":
+        operations = [*arguments[0], *arguments[1].values()][0]
+        return [Write(operation.tensor) for operation in operations if operation.op.__name__ == "irecv"]
+    if api.name in ("all_reduce", "reduce"):
+        return [Write(tensor) for tensor in tensors_in(arguments)]
+    args, kwargs = sent_arguments(api, *arguments)
+    pairs = zip([*arguments[0], *arguments[1].values()], [*args, *kwargs.values()], strict=True)
+    return [Write(tensor) for given, sent in pairs if sent is None for tensor in tensors_in(given)]
+
+
+def works_in(returned: object) -> list[Any]:
     return [work for work in (returned if isinstance(returned, list) else [returned]) if hasattr(type(work), "wait")]
 
 
@@ -123,7 +125,7 @@ def _queues() -> dict[Any, list[Any]]:
     return dist.distributed_c10d._world.pg_coalesce_state
 
 
-def _coalescing_group(arguments: list[Any]) -> Any:
+def coalescing_group(arguments: list[Any]) -> Any:
     """Return the process group of a call with these arguments, if the call will only run when its block ends."""
     if not _queues():
         return None

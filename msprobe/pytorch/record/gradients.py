@@ -4,7 +4,7 @@ Nothing is added to the graph: extra nodes change the order in which gradients a
 No hook refers to a node or a tensor either, since a cycle through the graph is never collected.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from msprobe.pytorch.record.tensors import is_batched
 
 Node = Any  # `torch.autograd.graph.Node`, with its private methods
 Gradients = Sequence[torch.Tensor | None]
+LiveOutput = tuple[int, torch.Tensor, Node]  # a result that has a node, with its place among the results
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
@@ -90,8 +91,7 @@ class Inputs:
 
 def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Sequence[torch.Tensor]) -> None:
     """Hook the nodes of a call that has just run. `outputs` and `inputs` give the order of the record's gradients."""
-    live = [(slot, t, node) for slot, t in enumerate(outputs) if (node := _node_of(t)) is not None]
-    if not live:
+    if not (live := live_outputs(outputs)):
         return
     own = range(inputs.first_node, next_node_number())
     is_module = call.operator.startswith(("Module.", "Compiled."))
@@ -102,7 +102,7 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
             live[0][2].register_prehook(partial(_Backward(observer, call, 1, inputs.count).pass_through, port))
         return
 
-    exits, inner_edges = _walk(roots, own, inputs)
+    exits, inner_edges = walk_nodes(roots, own, inputs)
     if len(roots) == 1 and not inner_edges and not is_module:
         watch_node(observer, call, roots.pop())
         return
@@ -111,20 +111,33 @@ def watch_backward(observer: Observer, call: CallId, inputs: Inputs, outputs: Se
         backward.unlike_original = ["output"] if len(outputs) == 1 else ["input", "output"]
     elif any(map(inputs.has, outputs)):  # there, an input that is returned takes the later users' gradient too
         backward.unlike_original = ["output"]
-    for slot, tensor, node in live:
-        # Where the call uses a result itself, its own share of that gradient cannot be told from the caller's.
-        if node in roots and (len(live) == 1 or (node, tensor.output_nr) not in inner_edges):
-            backward.arrivals += 1
-            node.register_prehook(partial(backward.arrive, Port(tensor.output_nr, slot)))
-            base = tensor._base
-            if base is None or (base.grad_fn, base.output_nr) not in inner_edges:
-                continue
-            if window := Window.of(tensor, base):
-                base.grad_fn.register_prehook(partial(backward.arrive, Port(base.output_nr, slot, window)))  # type: ignore[union-attr]
+    for node, port in find_entries(live, roots, inner_edges):
+        backward.arrivals += port.window is None
+        node.register_prehook(partial(backward.arrive, port))
     for node, ports in exits.items():
         for port in ports:
             backward.departures[port.slot] = backward.departures.get(port.slot, 0) + 1
         node.register_hook(partial(backward.depart, ports))
+
+
+def live_outputs(outputs: Sequence[object]) -> list[LiveOutput]:
+    tensors = ((slot, output) for slot, output in enumerate(outputs) if isinstance(output, torch.Tensor))
+    return [(slot, tensor, node) for slot, tensor in tensors if (node := _node_of(tensor)) is not None]
+
+
+def find_entries(
+    live: Sequence[LiveOutput], roots: set[Node], inner_edges: set[tuple[Node, int]]
+) -> Iterator[tuple[Node, Port]]:
+    """Yield where each result's gradient enters a call: at its node, and for a view also at the node of its base."""
+    for slot, tensor, node in live:
+        # Where the call uses a result itself, its own share of that gradient cannot be told from the caller's.
+        if node in roots and (len(live) == 1 or (node, tensor.output_nr) not in inner_edges):
+            yield node, Port(tensor.output_nr, slot)
+            base = tensor._base
+            if base is None or (base.grad_fn, base.output_nr) not in inner_edges:
+                continue
+            if window := Window.of(tensor, base):
+                yield base.grad_fn, Port(base.output_nr, slot, window)
 
 
 def watch_node(observer: Observer, call: CallId, node: Node, stack: tuple[str, ...] = ()) -> None:
@@ -142,7 +155,7 @@ def _node_of(tensor: torch.Tensor) -> Node:
         return None
 
 
-def _walk(roots: set[Node], own: range, inputs: Inputs) -> tuple[dict[Node, list[Port]], set[tuple[Node, int]]]:
+def walk_nodes(roots: set[Node], own: range, inputs: Inputs) -> tuple[dict[Node, list[Port]], set[tuple[Node, int]]]:
     """Return the call's nodes that pass gradients to its inputs, and the edges between its nodes."""
     exits: dict[Node, list[Port]] = {}
     inner_edges = set()

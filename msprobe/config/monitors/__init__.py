@@ -1,0 +1,1 @@
+"""The config files of `TrainerMon` and `TrainerMonitorV2`."""

@@ -1,0 +1,1 @@
+"""An import path of mindstudio-probe."""

@@ -1,0 +1,1 @@
+"""What `TrainerMon` and `TrainerMonitorV2` measure. Each collector adds `Sample`s to one `StepSamples`."""

@@ -1,0 +1,1 @@
+"""The parts of `TrainerMon` that `TrainerMonitorV2` does not share."""
