@@ -199,6 +199,7 @@ class Cause:
     wrong_side: str | None = None
     repro: str | None = None
     ranks: tuple[int, ...] = ()  # in a logical run, those on which it may lie
+    stage: str | None = None  # in a monitored run
     stands_alone: bool = False  # in an isolated run: it is never listed as a repeat of another at its source line
     number: int = field(default_factory=itertools.count(1).__next__)  # identifies it where the object is not kept
 
@@ -236,6 +237,7 @@ class Finding:
     rule: str = ""
     evidence: Evidence = Evidence.RECORDS
     repeats: tuple[str, ...] = ()  # later calls from the same line that are wrong in the same way
+    stage: str | None = None  # in a monitored run: `data`, `forward`, `backward` or `update`
 
 
 class Unrepeated(NamedTuple):

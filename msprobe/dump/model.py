@@ -35,6 +35,7 @@ class Format(Enum):
     GRAPH = "a MindSpore graph dump"
     LOOSE = "loose tensors"
     OPERATORS = "Ascend operator dumps"
+    CURVES = "a monitored run"
 
 
 class Phase(Enum):

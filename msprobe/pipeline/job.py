@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
 from msprobe.core.pools.pool import Pool, WorkerPool
 from msprobe.diagnosis.findings.summarize import Review
+from msprobe.dump.curves.find_runs import is_monitored_run
 from msprobe.pipeline.call_trees import CallTreeRequest, CallTreeRun
 from msprobe.pipeline.stages import Run
 from msprobe.pipeline.write_results import ResultFilesWriter
@@ -26,7 +27,14 @@ from msprobe.report.summary_text import Line, screen
 
 if TYPE_CHECKING:
     from msprobe.gate.review import PolicyReview
-    from msprobe.replay.compare.single_dump import SingleDumpRun
+
+
+class OtherRun(Protocol):
+    """Produces tables and a summary as `Run` does, but without workers."""
+
+    summary: Summary
+
+    def tables(self) -> Generator[Table, None, None]: ...
 
 
 class ResultWriter(Protocol):
@@ -100,9 +108,13 @@ def _make_pool(request: Request, paths: list[Path]) -> AbstractContextManager[Po
     return ClusterPool(request.scheduler, request.timeout, paths)
 
 
-def _make_run(request: Request, review: Review, stack: ExitStack) -> "Run | CallTreeRun | SingleDumpRun":
+def _make_run(request: Request, review: Review, stack: ExitStack) -> Run | OtherRun:
     if isinstance(request, CallTreeRequest):
         return CallTreeRun(request, review)
+    if is_monitored_run(request.target) or is_monitored_run(request.bench):
+        from msprobe.pipeline.long_runs import LongRunComparison
+
+        return LongRunComparison(request, review)
     if isinstance(request, OperatorRequest) and request.scheduler is not None:  # these paths reach the workers
         request = replace(request, target=request.target.absolute(), bench=request.bench.absolute())
     if not request.replays:

@@ -59,14 +59,16 @@ class Line(NamedTuple):
 
 def headline(summary: Summary) -> str:
     """Return the sentence that follows a run's verdict."""
-    if summary.findings and all(finding.rule == "judge_shared_nan" for finding in summary.findings):
+    incomplete = ", and the comparison is incomplete" if summary.incomplete else ""
+    if summary.findings and all(finding.rule in ("judge_shared_nan", "shared_nan") for finding in summary.findings):
         return "both runs end in NaN or infinities, which cannot be compared"
+    if summary.findings and summary.course and summary.course.measure == "distance":
+        first = summary.findings[0]
+        return f"the runs part at step {first.step}, in the {first.stage} stage" + incomplete
     if summary.findings:
         noun = "weight" if all(finding.rule == _STORED_WEIGHT for finding in summary.findings) else "call"
         calls = counted(len(_distinct_findings(summary.findings)), f"{noun} differs", f"{noun}s differ")
-        return f"{calls} by more than rounding explains" + (
-            ", and the comparison is incomplete" if summary.incomplete else ""
-        )
+        return f"{calls} by more than rounding explains{incomplete}"
     if summary.incomplete:
         return "the comparison is incomplete"
     if summary.verdict is Verdict.ERROR:

@@ -163,6 +163,7 @@ def _finding(cause: Cause, ranks: tuple[int, ...], inherited_rows: int, number: 
         number=number,
         rule=cause.rule,
         evidence=cause.evidence,
+        stage=cause.stage,
     )
 
 

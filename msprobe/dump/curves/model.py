@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Steps = NDArray[np.int64]
-Numbers = NDArray[np.floating[Any]]
+Numbers = NDArray[Any]  # of floats
 
 
 class Quantity(Enum):

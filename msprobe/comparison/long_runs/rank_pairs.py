@@ -1,0 +1,132 @@
+"""Which rank of a monitored run is compared with which, and which of their channels."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from msprobe.comparison.long_runs.merged_ranks import PARAMETER_QUANTITIES, MergedCurves
+from msprobe.core.text import counted
+from msprobe.dump.curves.model import Channel, ChannelKey, Curves, Quantity, Ranks
+
+PASS_QUANTITIES = (Quantity.BATCH, Quantity.OUTPUT, Quantity.LOSS)
+_ORDER = {quantity: place for place, quantity in enumerate(Quantity)}
+
+
+class Column(NamedTuple):
+    """A channel of both sides. One side has None for a gradient that it never computes."""
+
+    target: Channel | None
+    bench: Channel | None
+
+    @property
+    def channel(self) -> Channel:
+        channel = self.target or self.bench
+        assert channel
+        return channel
+
+
+@dataclass(slots=True)
+class RankPair:
+    rank: int | None  # None for the merged parameters of all ranks
+    target: Curves
+    bench: Curves
+    columns: list[Column] = field(default_factory=list)  # in the order in which a step comes to them
+    unmatched: list[str] = field(default_factory=list)  # a sentence for what only one side has
+
+    @property
+    def has_sketches(self) -> bool:
+        return self.target.description.has_sketches and self.bench.description.has_sketches
+
+    def span(self, quantity: Quantity) -> slice:
+        """Return the columns of a quantity, which lie side by side."""
+        places = [place for place, column in enumerate(self.columns) if column.channel.key.quantity is quantity]
+        return slice(places[0], places[-1] + 1) if places else slice(0, 0)
+
+    def places_of(self, quantity: Quantity, among: slice) -> NDArray[np.intp]:
+        """Return, for each of some columns, the column that has `quantity` of the same parameter, or else -1."""
+        places = {column.channel.key: place for place, column in enumerate(self.columns)}
+        keys = (ChannelKey(quantity, column.channel.key.name) for column in self.columns[among])
+        return np.array([places.get(key, -1) for key in keys], np.intp)
+
+
+def pair_ranks(target: Ranks, bench: Ranks, are_whole_jobs: bool) -> list[RankPair]:
+    """Pair the ranks by number if they hold the same parts of the model, and else merge each side's parameters."""
+    if len(target) == len(bench) == 1 and not are_whole_jobs:
+        return [_pair(min(target), target[min(target)], bench[min(bench)], tuple(Quantity))]
+    shared = [rank for rank in target if rank in bench]
+    is_same_size = target.keys() == bench.keys() or not are_whole_jobs
+    if is_same_size and all(_hold_the_same_parts(target[rank], bench[rank]) for rank in shared):
+        return [_pair(rank, target[rank], bench[rank], tuple(Quantity)) for rank in shared]
+    sides = MergedCurves(target), MergedCurves(bench)
+    left_out = sides[0].unmerged | sides[1].unmerged
+    merged = _pair(None, *sides, (*PARAMETER_QUANTITIES, Quantity.LOSS), left_out)
+    if left_out:
+        count = counted(len(left_out), "parameter")
+        merged.unmatched.append(f"{count} such as {min(left_out)}: the ranks' parts cannot be put together")
+    if not is_same_size:
+        merged.unmatched.append(f"batches and outputs: the runs have {len(target)} and {len(bench)} ranks")
+        return [merged]
+    return [merged, *(_pair(rank, target[rank], bench[rank], PASS_QUANTITIES) for rank in shared)]
+
+
+def _hold_the_same_parts(target: Curves, bench: Curves) -> bool:
+    starts = [{each.key: each.start for each in side.description.channels} for side in (target, bench)]
+    return all(starts[1].get(key, start) == start for key, start in starts[0].items())
+
+
+def _pair(
+    rank: int | None, target: Curves, bench: Curves, quantities: Collection[Quantity], left_out: Collection[str] = ()
+) -> RankPair:
+    pair = RankPair(rank, target, bench)
+    for quantity in quantities:
+        targets, benches = (
+            {each.key: each for each in side.description.channels if each.key.quantity is quantity}
+            for side in (target, bench)
+        )
+        if quantity in PARAMETER_QUANTITIES:
+            targets, benches = (
+                {k: v for k, v in each.items() if k.name not in left_out} for each in (targets, benches)
+            )
+        lone = {
+            "target": [key for key in targets if key not in benches],
+            "bench": [key for key in benches if key not in targets],
+        }
+        # If both sides have names of their own, they build the model in other ways. Otherwise one side trains more.
+        trains_more = quantity is Quantity.GRADIENT and targets and benches and not all(lone.values())
+        keys = [key for key in targets | benches if trains_more or (key in targets and key in benches)]
+        pair.columns += [Column(targets.get(key), benches.get(key)) for key in keys]
+        if not trains_more:
+            pair.unmatched += [_describe_lone(side, keys) for side, keys in lone.items() if keys]
+    pair.columns = _in_running_order(pair.columns, target)
+    return pair
+
+
+def _describe_lone(side: str, keys: list[ChannelKey]) -> str:
+    more = f" and {len(keys) - 1:,} more" if keys[1:] else ""
+    quantity, name, state = keys[0]
+    return f"only the {side} has " + (
+        "a loss" if quantity is Quantity.LOSS else f"the {state or quantity.value} of {name or 'the model'}{more}"
+    )
+
+
+def _in_running_order(columns: list[Column], target: Curves) -> list[Column]:
+    """Sort the columns by their quantities, and the gradients in the order of the backward pass."""
+    modules = [column.channel.module for column in columns if column.channel.key.quantity is Quantity.GRADIENT]
+    called = [each.module for each in target.description.channels if each.key.quantity is Quantity.OUTPUT]
+    calls: dict[str, int] = {}
+    for place, module in enumerate(called):  # a module's own parameters, such as positions, come before those inside it
+        parts = module.split(".")
+        for depth in range(len(parts) + 1):
+            calls.setdefault(".".join(parts[:depth]), place)
+    places, latest = {}, 0
+    for module in modules:  # one whose output is not watched goes with the module before it
+        places[module] = latest = calls.get(module, latest)
+    ordered = sorted(columns, key=lambda column: _ORDER[column.channel.key.quantity])
+    gradients = [place for place, column in enumerate(ordered) if column.channel.key.quantity is Quantity.GRADIENT]
+    if gradients:
+        span = slice(gradients[0], gradients[-1] + 1)
+        ordered[span] = sorted(ordered[span], key=lambda column: places[column.channel.module])[::-1]
+    return ordered

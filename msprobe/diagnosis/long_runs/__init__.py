@@ -1,0 +1,1 @@
+"""The step at which two monitored runs part. Start at `rules.py`."""

@@ -1,0 +1,44 @@
+"""What a comparison of two monitored runs says beside its finding: the effect, what is left open, and what to run."""
+
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+
+from msprobe.comparison.results import Course
+from msprobe.diagnosis.long_runs.events import Event
+from msprobe.diagnosis.long_runs.parting import Outcome
+from msprobe.dump.curves.model import Description, Steps
+
+
+def describe_effects(course: Course) -> list[str]:
+    first, last = course.steps[-2], course.steps[-1] - 1
+    ends = [losses[-1] for losses in course.losses.values()]
+    facts = [f"the loss is {ends[0]:.6g} against {ends[1]:.6g}"] if len(ends) == 2 else []
+    if math.isfinite(distance := course.curves.get("gradients", [math.nan])[-1]):
+        facts.append(f"the gradients lie {distance:.1e} apart")
+    where = f"at step {last}" if first == last else f"in steps {first} to {last}"
+    return [f"at the end, {where}, {', and '.join(facts)}"] if facts else []
+
+
+def describe_unjudged(outcomes: Sequence[Outcome], parting: Event | None, steps: Steps) -> Iterator[str]:
+    drifted_at = min((each.drifted_at for each in outcomes if each.drifted_at is not None), default=None)
+    if drifted_at is not None and (parting is None or drifted_at < parting.step):
+        yield (
+            f"by step {drifted_at} the runs have drifted too far apart for a fault to stand out, with no sudden "
+            "change before; only batches, settings, state and overflows are checked there. Start both from one "
+            "checkpoint to check later steps"
+        )
+    if parting and parting.step < steps[-1]:
+        yield f"the steps after step {parting.step} are not judged, since they follow from it"
+
+
+def record_command(run: Description, step: int) -> str:
+    """Return the command that records one step of a run in full. It counts from the step at which the run began."""
+    script = (run.setup or {}).get("command")
+    words = (
+        list(map(str, script))
+        if isinstance(script, list) and script and str(script[0]).endswith(".py")
+        else ["train.py"]
+    )
+    options = "--task", "tensor", "--step", str(step - run.steps[0]), "-o", f"step{step}_dump"
+    return shlex.join(["msprobe", "record", *options, "--", "python", *words])
