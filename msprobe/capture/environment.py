@@ -29,10 +29,10 @@ def describe_environment(questions: Mapping[str, Callable[[], object]]) -> dict[
     return answers | cann_version() | listed_variables()
 
 
-def describe_process(environment: Mapping[str, object]) -> dict[str, Any]:
+def describe_process() -> dict[str, Any]:
     """Return the part of a `setup.json` that needs no framework."""
     command = [word[:_MAX_WORD_LENGTH] for word in mask_command([str(word) for word in sys.argv[:_MAX_WORDS]])]
-    return {"version": SETUP_VERSION, "command": command, "environment": environment}
+    return {"version": SETUP_VERSION, "command": command}
 
 
 def listed_variables() -> dict[str, str]:

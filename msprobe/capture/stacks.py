@@ -5,6 +5,7 @@ import os
 from types import CodeType, FrameType
 
 import msprobe
+from msprobe.core.credentials import mask_source
 from msprobe.dump.frames import Frame, format_frame
 
 _OWN_FOLDER = os.path.dirname(msprobe.__file__) + os.sep
@@ -39,4 +40,5 @@ class Stacks:
 
 
 def frame_text(code: CodeType, line: int) -> str:
-    return format_frame(Frame(code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip()))
+    source = mask_source(linecache.getline(code.co_filename, line).strip())
+    return format_frame(Frame(code.co_filename, line, code.co_name, source))

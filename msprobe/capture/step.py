@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msprobe.capture.layout import Layout, Pass
 from msprobe.capture.selection import CallId, Selection
+from msprobe.capture.setup_file import SetupFile
 from msprobe.capture.sinks.base import Sink
 from msprobe.capture.stacks import Stacks
 from msprobe.capture.tensor_files import Snapshot, TensorFiles
@@ -94,6 +95,7 @@ class Step:
         self.module_spans = self._journal.module_spans
         self._files = TensorFiles(tensor_folder)
         self._row_sums = RowSumsFile(folder)
+        self.setup = SetupFile(folder)
         self.layout: Layout | None = None  # set by a recorder that can find it out
         self._lock = threading.RLock()  # backward runs in a thread for each device
         self._numbers: Counter[str] = Counter()
@@ -251,6 +253,8 @@ class Step:
             self._files.drain()
             self._row_sums.close()  # a step that is set aside keeps only `dump.json` open
             self._write_layout()
+            if self.config.level != "debug":
+                self.setup.write()
             last = {record.name: record.data for record in self._provisional}
             self._journal.seal(self.incomplete, list(self._omitted), last)
 

@@ -22,7 +22,8 @@ _COMMANDS = {
     "record": "record a training or inference script without editing it",
     "compare": "compare two dumps, and name the call at fault",
     "graph_visualize": "show the module trees of two dumps side by side, or the tree of one",
-    "config": "validate, create, show and compare configuration files",
+    "config": "validate, create and show configuration files, and compare two runs' settings",
+    "config_check": "pack how a run is set up, and compare two packs, checkpoints or training logs",
     "repro": "write a script that shows one call's fault with nothing but PyTorch",
     "run_ut": "replay each API call of a dump on a device, against float64 (also: acc_check)",
     "multi_run_ut": "replay as run_ut does, with several workers (also: multi_acc_check)",
@@ -40,7 +41,7 @@ _COMMANDS = {
     "demo": "record a small model twice with one planted fault, and compare the dumps",
     "completion": "print the script that completes these commands in bash or zsh",
 }
-_ONLY_IN_MINDSTUDIO_PROBE = ("config_check", "install_deps", "offline_dump")
+_ONLY_IN_MINDSTUDIO_PROBE = ("install_deps", "offline_dump")
 _ALIASES = {"nan_analyze": "overflow_check", "acc_check": "run_ut", "multi_acc_check": "multi_run_ut"}
 
 

@@ -1,6 +1,9 @@
 """The parser of every command, whose `--help` ends in an example."""
 
 import argparse
+from typing import NoReturn
+
+from msprobe.core.credentials import mask_text
 
 EXAMPLES = {
     "msprobe": "demo -o out",
@@ -8,6 +11,7 @@ EXAMPLES = {
     "msprobe compare": "npu_dump/ gpu_dump/ -o out",
     "msprobe graph_visualize": "-tp npu_dump/ -gp gpu_dump/ -o out",
     "msprobe config": "init --task tensor config.json",
+    "msprobe config_check": "-c bench.zip cmp.zip -o out",
     "msprobe repro": "npu_dump/ Functional.linear.3.forward -o repro",
     "msprobe run_ut": "-api_info npu_dump/step0/rank0/dump.json -d 0 -o out",
     "msprobe multi_run_ut": "-api_info npu_dump/step0/rank0/dump.json -d 0 1 -n 8 -o out",
@@ -46,6 +50,9 @@ EXAMPLES = {
 
 
 class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(mask_text(message))  # it repeats the words that it did not know
+
     def format_help(self) -> str:
         return f"{super().format_help()}\nexample: {self.prog} {EXAMPLES[self.prog]}".rstrip() + "\n"
 

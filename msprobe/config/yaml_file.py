@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from msprobe.core.credentials import MASK, mask_text
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import read_bytes
 from msprobe.core.text import printable
@@ -44,6 +45,18 @@ class _TextLoader(_Loader):
     """Resolves no plain scalar but the empty one."""
 
 
+class _ForeignLoader(_Loader):
+    """Reads the tags of other programs, such as `!ref` and `!!python/object`, as the plain data below them."""
+
+    def construct_tagged(self, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return {"tag": node.tag, **self.construct_mapping(node, deep=True)}
+        if isinstance(node, yaml.SequenceNode):
+            return self.construct_sequence(node, deep=True)
+        return f"{node.tag} {node.value}"
+
+
+_ForeignLoader.add_constructor(None, _ForeignLoader.construct_tagged)  # for any other tag
 _TextLoader.yaml_implicit_resolvers = {}
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^$"), [""])
 _TextLoader.add_implicit_resolver(_MERGE, re.compile("^<<$"), ["<"])
@@ -59,18 +72,36 @@ class _RepeatedKey(yaml.MarkedYAMLError):
 
 def load_yaml(path: Path, *, as_text: bool = False) -> object:
     """Read a YAML file; None if it is empty. With `as_text`, scalars stay strings: `1.10` and `no` may be names."""
+    return _load(path, _TextLoader if as_text else _Loader)
+
+
+def load_foreign_yaml(path: Path) -> object:
+    """Read a YAML file that was written for another program, whose tags msprobe does not know."""
+    return _load(path, _ForeignLoader)
+
+
+def _load(path: Path, loader: type[_Loader]) -> object:
     text = _decode(path, read_bytes(path, MAX_YAML_BYTES))
     try:
         _refuse_oversized(path, text)
-        return yaml.load(text, _TextLoader if as_text else _Loader)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = printable(", ".join(filter(None, (error.context, error.problem))))[:300]
+        problem = printable(_describe_problem(error, text))[:300]
         remedy = "remove one of them" if isinstance(error, _RepeatedKey) else _FIX_SYNTAX
         raise UserError(f"{path}{where}: {problem}", remedy) from None
     except yaml.YAMLError:  # the only unmarked kind is the reader's
         line = text.count("\n", 0, next((i for i, c in enumerate(text) if not (c.isprintable() or c.isspace())), 0))
         raise UserError(f"{path}, line {line + 1}: it holds a control character", "save it as UTF-8 text") from None
+
+
+def _describe_problem(error: yaml.MarkedYAMLError, text: str) -> str:
+    """Return the parser's message, without the text that it quotes if that may be a part of a credential."""
+    problem = ", ".join(filter(None, (error.context, error.problem)))
+    end = error.problem_mark.line + 1 if error.problem_mark else 0
+    lines = "\n".join(text.splitlines()[max(end - 2, 0) : end])  # a value may stand below its key
+    is_safe = isinstance(error, _RepeatedKey) or mask_text(lines) == lines
+    return mask_text(problem) if is_safe else re.sub(r"""['"].*""", MASK, problem)
 
 
 def _decode(path: Path, raw: bytes) -> str:

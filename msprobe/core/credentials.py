@@ -24,7 +24,7 @@ _OF_MODELS = words(
     "pad padding eos bos unk sep cls mask eod eot start end stop special sentinel think first last next new per by "
     "image images video audio vision input inputs output label labels prompt response answer question query text "
     "content message messages chosen rejected reward fn metadata tool tools data json sort group metric target source "
-    "forward backward fusion single low high"
+    "forward backward fusion single low high model teacher student thinking"
 )
 _TOKEN_SHAPES = (
     r"(?<![A-Za-z0-9])(?:(?:hf|api_org|gh[pousr]|npm|gsk|r8)_[A-Za-z0-9]{20,}|(?:github_pat|wandb_v1)_\w{20,}"

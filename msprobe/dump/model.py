@@ -227,6 +227,7 @@ class Dump:
     has_dtensors: bool = False  # their calls run collectives that have no record
     module_spans: Any = None  # as `dump.json` has them, since few comparisons need `read_module_spans`
     is_isolated: bool = False  # the run gave modules the inputs of a bench
+    first_rank_file: Path | None = None  # of a logical run, whose `path` is the folder of all its ranks
 
     @property
     def is_original(self) -> bool:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msprobe.capture.session import ConfigSource
 from msprobe.capture.sinks import sink_class
+from msprobe.core.credentials import mask_command
 from msprobe.core.errors import UserError
 from msprobe.launcher.messages import Job
 
@@ -80,9 +81,8 @@ def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
-        raise UserError(
-            f"cannot run {command[0]}: {error.strerror}", "give a whole command after --, such as: python train.py"
-        ) from None
+        cause = f"cannot run {mask_command(command)[0]}: {error.strerror}"
+        raise UserError(cause, "give a whole command after --, such as: python train.py") from None
 
     def pass_on(number: int, _frame: object) -> None:
         # A terminal has sent Ctrl-C to the command too, and a second one would interrupt its cleaning up.

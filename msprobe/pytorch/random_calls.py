@@ -28,6 +28,22 @@ def random_save(output_path: PathLike = "./output") -> None:
     import numpy as np
     import torch
 
+    prefixes = {
+        random: "python_random",
+        np.random: "numpy_random",
+        torch: "torch_random",
+        torch.Tensor: "tensor_random",
+    }
+    calls = _CallList(user_path(output_path).absolute())
+    for owner, name in random_functions():
+        _replaced.wrap(owner, name, functools.partial(calls.listing_wrapper, f"{prefixes[owner]}.{name}"))
+
+
+def random_functions() -> list[tuple[Any, str]]:
+    """Return the owner and the name of each function that draws from the generators of Python, NumPy or PyTorch."""
+    import numpy as np
+    import torch
+
     from msprobe.operators.entry import Family
     from msprobe.operators.table import find_operator
     from msprobe.pytorch.seeding import drawing_functions
@@ -36,15 +52,13 @@ def random_save(output_path: PathLike = "./output") -> None:
         names = [name for name, member in vars(owner).items() if callable(member) and name[0] != "_"]
         return [name for name in names if find_operator(f"Torch.{name}").family is Family.RANDOM]
 
-    calls = _CallList(user_path(output_path).absolute())
-    for prefix, owner, names in (
-        ("python_random", random, drawing_functions(random, random.Random)),
-        ("numpy_random", np.random, drawing_functions(np.random, np.random.RandomState)),
-        ("torch_random", torch, random_operators(torch)),
-        ("tensor_random", torch.Tensor, random_operators(torch.Tensor.__base__)),
-    ):
-        for name in names:
-            _replaced.wrap(owner, name, functools.partial(calls.listing_wrapper, f"{prefix}.{name}"))
+    by_owner = {
+        random: drawing_functions(random, random.Random),
+        np.random: drawing_functions(np.random, np.random.RandomState),
+        torch: random_operators(torch),
+        torch.Tensor: random_operators(torch.Tensor.__base__),
+    }
+    return [(owner, name) for owner, names in by_owner.items() for name in names]
 
 
 class _CallList:

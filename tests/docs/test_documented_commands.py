@@ -79,6 +79,13 @@ def write_profiles():
     save(Path("JOB1/Framework.host.vm.graph_desc_info.0.slice_0"), "op_name:Default/Cast-op1 op_type:Cast\n")
 
 
+def write_setups():
+    for side, pack, rate in (("npu", "cmp.zip", 1e-4), ("gpu", "bench.zip", 2e-4)):
+        Path(f"train_{side}.sh").write_text(f"torchrun train.py --lr {rate}")
+        Path(f"{side}.log").write_text(str({"actor_rollout_ref": {"lr": rate}}))
+        run("config_check", "-d", f"train_{side}.sh", "-o", pack)
+
+
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -88,6 +95,7 @@ def stage(tmp_path_factory):
         shutil.copytree("gpu_dump", "control_dump")
         write_tensors()
         write_profiles()
+        write_setups()
         shutil.copytree(CHECKOUT / "configs", "configs")
         shutil.copy("configs/policy.yaml", ".")
         shutil.copy("configs/tensor.json", "config.json")
@@ -119,7 +127,7 @@ def test_a_documented_command_runs(stage, tmp_path, monkeypatch, line):
     with nullcontext() if "--scheduler" not in words else cluster():
         ran = run(*words)
 
-    judges = re.search("compare|gate|run_ut", line)
+    judges = re.search("compare|gate|run_ut|config diff", line)
     assert ran.status in ((0, 1) if judges else (0,)) and ran.stdout, ran.stdout + ran.stderr
 
 

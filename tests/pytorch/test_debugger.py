@@ -160,7 +160,8 @@ def test_structure_has_the_tree_and_no_values(record):
 
 
 def test_without_extra_info_there_are_no_stacks_and_no_construct(record):
-    assert sorted(os.listdir(record(X.sin, common={"extra_info": False}).folder)) == ["dump.json", "layout.json"]
+    folder = record(X.sin, common={"extra_info": False}).folder
+    assert sorted(os.listdir(folder)) == ["dump.json", "layout.json", "setup.json"]
 
 
 @pytest.mark.host_only("a forked worker cannot use a device")

@@ -28,6 +28,7 @@ OTHER_NAMES = (
     "msprobe.comparison.results:Coverage",
     "msprobe.core:SingleComparator",
     "msprobe.core:SingleSave",
+    "msprobe.core.config_check:ConfigChecker",
     "msprobe.core.grad_probe.grad_compare:GradComparator",
     "msprobe.mindspore.compare.distributed_compare:ms_compare_distributed",
     "msprobe.mindspore.compare.distributed_compare:ms_graph_compare",

@@ -5,30 +5,29 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from msprobe.cli import console
 from msprobe.cli.status import ExitStatus
+from msprobe.comparison.setups.of_paths import compare_paths
 from msprobe.config.any_file import check_file
 from msprobe.config.config_json.schema import Config
 from msprobe.config.config_json.starter import EVERYDAY_KEYS, as_json, starter_config
 from msprobe.config.config_json.validation import check_config_file, describe_remark
 from msprobe.config.remarks import Severity
+from msprobe.config.setups.model import Section
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import explaining_write_errors, replacing
 from msprobe.core.files.reading import user_path
-from msprobe.core.settings import compare_settings
 from msprobe.core.text import counted, printable
-from msprobe.dump.model import Format
-from msprobe.dump.read.dump_json import read_settings
-from msprobe.dump.read.find_dumps import DUMP_FILES, find_dumps
 
 _ACTIONS = """actions:
   validate FILE...  check config.json, input.json, mapping and policy files; exit with 2 if one is at fault
   init [FILE]       print a config for --task, or write it into a new file
   show FILE         print the settings that are in force, defaults included
   schema            print a JSON Schema of config.json, for editors
-  diff A B          list the settings in which two configs or two dumps differ; exit with 1 if there are any"""
+  diff A B          list the settings that differ and can matter; exit with 1 if there are any. A and B are configs,
+                    YAML or JSON files, launch scripts, logs, packs, dumps or monitored runs"""
+_ENVIRONMENT = (Section.SWITCHES, Section.VARIABLES, Section.PACKAGES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -72,7 +71,7 @@ def _init(path: Path | None = None, task: str = "statistics") -> ExitStatus:
 
 
 def _show(path: Path) -> ExitStatus:
-    console.echo(as_json(_effective_settings(path)))
+    console.echo(as_json(check_config_file(path).require(str(path)).effective()))
     return ExitStatus.OK
 
 
@@ -83,45 +82,11 @@ def _schema() -> ExitStatus:
 
 
 def _diff(a: Path, b: Path) -> ExitStatus:
-    if _is_dump(a) != _is_dump(b):
-        dump, other = (a, b) if _is_dump(a) else (b, a)
-        reason = "is not a dump" if os.path.exists(other) else "does not exist"
-        raise UserError(f"{dump} is a dump, and {other} {reason}", remedy="name two configs, or two dumps")
-    found = _dump_differences(a, b) if _is_dump(a) else compare_settings(_effective_settings(a), _effective_settings(b))
-    console.echo("\n".join(map(printable, found)) or "no setting differs")
-    return ExitStatus.FAILED if found else ExitStatus.OK
-
-
-def _effective_settings(path: Path) -> dict[str, Any]:
-    return check_config_file(path).require(str(path)).effective()
-
-
-def _is_dump(path: Path) -> bool:
-    return path.is_dir() or path.name in DUMP_FILES
-
-
-def _dump_differences(a: Path, b: Path) -> list[str]:
-    """List the settings in which two dumps differ, rank by rank, at the first step of each."""
-    ranks_a, ranks_b = _settings_by_rank(a), _settings_by_rank(b)
-    for path, side in ((a, ranks_a), (b, ranks_b)):
-        if not any("environment" in settings for settings in side.values()):
-            console.echo_escaped(f"note: {path} does not record its environment, so little can be compared")
-    pairs = [(ranks_a[rank], ranks_b[rank]) for rank in ranks_a if rank in ranks_b]
-    found: dict[str, None] = {}
-    for pair in pairs or [(next(iter(ranks_a.values())), next(iter(ranks_b.values())))]:
-        shared = [key for key in pair[0] if key in pair[1]]
-        found |= dict.fromkeys(compare_settings(*({key: side[key] for key in shared} for side in pair)))
-    return list(found)
-
-
-def _settings_by_rank(path: Path) -> dict[int | None, dict[str, Any]]:
-    settings: dict[int | None, dict[str, Any]] = {}
-    for file in find_dumps(path).files:
-        if file.format is not Format.RECORDS:
-            raise UserError(f"{path} holds {file.format.value}, without settings", remedy="name a recorded dump")
-        if file.rank not in settings:
-            settings[file.rank] = read_settings(file.path)
-    return settings
+    differences, notes = compare_paths(a, b)
+    lines = [f"environment.{each}" if each.section in _ENVIRONMENT else str(each) for each in differences]
+    agreement = "no setting differs in a way that can matter" if notes else "no setting differs"
+    console.echo_escaped(*lines, *(f"note: {note}" for note in notes), *([] if lines else [agreement]))
+    return ExitStatus.FAILED if differences else ExitStatus.OK
 
 
 # For each action: its function, the fewest and the most files that it takes, and its usage.

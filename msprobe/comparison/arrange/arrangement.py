@@ -68,6 +68,7 @@ def _logical_dump(side: SideRun, calls: list[Call]) -> Dump:
     return replace(
         first,
         path=side.path,
+        first_rank_file=first.path,
         mode=first.mode if all(dump.mode is first.mode for dump in side.dumps) else Mode.STATISTICS,
         calls=calls,
         level="L0",

@@ -13,9 +13,10 @@ from msprobe.comparison.plan.displaced_inputs import DisplacedInputs
 from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
 from msprobe.comparison.plan.logical_steps import StepFiles, join_ranks
-from msprobe.comparison.plan.recorder_differences import differing_settings, reconcile_recorders
+from msprobe.comparison.plan.recorder_differences import reconcile_recorders
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
+from msprobe.comparison.setups.of_dumps import differing_settings
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.pools.pool import Pool
 from msprobe.dump.model import Dump, Format, Mode
@@ -84,7 +85,7 @@ class Pairing:
         table.can_be_replayed = target.format is Format.RECORDS and target.framework == "pytorch"
         mode_notes = _mode_notes(target, bench, table.mode)
         table.summary.notes = [*mode_notes, *folded, *reconciled, *alignment.notes, *target.notes, *bench.notes]
-        table.summary.settings = differing_settings(target, bench)
+        table.summary.settings = differing_settings(target, bench, table.summary.notes)
         record_unmatched(table, target, bench, alignment.mapped_bench_ids)
         displaced.add_to(table)
         table.absent += _misplaced_controls(target, bench, self._request)
@@ -107,7 +108,7 @@ class Pairing:
             return Paired(Table(table.place, table.target, table.bench, Mode.TENSOR, absent=absent))
         table.summary.notes += [*_mode_notes(target, bench, table.mode), *target.notes, *bench.notes]
         table.summary.unmatched += [*target.skipped, *bench.skipped]
-        table.summary.settings = differing_settings(target, bench)
+        table.summary.settings = differing_settings(target, bench, table.summary.notes)
         table.absent += _misplaced_controls(target, bench, self._request)
         return Paired(table, (target, bench))
 

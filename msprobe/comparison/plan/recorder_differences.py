@@ -1,6 +1,5 @@
 """Differences between two dumps that come from how they were recorded, and not from what was computed."""
 
-from msprobe.core.settings import compare_settings
 from msprobe.dump.model import Call, Constant, Dump, Phase, Tensor
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.copies import is_copy
@@ -11,17 +10,6 @@ _GRADIENTS_NOTE = (
     "one side was recorded by mindstudio-probe, whose gradients of calls such as linear are not those of the inputs: "
     "these are compared only where they enter the next call"
 )
-
-
-def differing_settings(target: Dump, bench: Dump) -> list[str]:
-    """Describe each setting in which the two runs differ. mindstudio-probe's dumps record none."""
-    found = []
-    if target.environment and bench.environment:
-        found += compare_settings(target.environment, bench.environment)
-    if target.config and bench.config:
-        shared = [key for key in target.config if key in bench.config]  # another task has another section
-        found += compare_settings(*({key: side[key] for key in shared} for side in (target.config, bench.config)))
-    return found
 
 
 def reconcile_recorders(target: Dump, bench: Dump) -> list[str]:

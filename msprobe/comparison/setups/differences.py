@@ -1,6 +1,7 @@
 """The settings in which two set-ups differ, and whether each can change a number."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from msprobe.config.setups.recorded import setup_of
 from msprobe.core.credentials import MASK
 
 _MAX_SHOWN = 200  # characters of a value
+_NUMBER = re.compile(r"-?[0-9.]{1,30}([eE][-+]?[0-9]{1,3})?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,11 @@ def find_differences(target: Setup, bench: Setup) -> list[SettingDifference]:
 
 
 def _differences_in(section: Section, target: Settings, bench: Settings) -> Iterator[SettingDifference]:
-    for target_name, bench_name in pair_names(target, bench):
+    pairs = pair_names(target, bench)
+    both = [pair for pair in pairs if None not in pair]
+    # The configs of two libraries, such as Megatron's and Transformers', have only a few names in common.
+    is_other_library = section is Section.MODEL and len(both) < len(pairs) / 2
+    for target_name, bench_name in both + [pair for pair in pairs if None in pair and not is_other_library]:
         values = (None if name is None else side[name] for side, name in ((target, target_name), (bench, bench_name)))
         difference = SettingDifference(section, target_name, bench_name, *values)
         if not _is_same(difference):
@@ -66,6 +72,8 @@ def _is_same(pair: SettingDifference) -> bool:
     match pair.section:
         case Section.RECORDER:
             return bool(pair.target == pair.bench)
+        case Section.PACKAGES if pair.name == "python":  # its bug fixes change no number
+            return str(pair.target).split(".")[:2] == str(pair.bench).split(".")[:2]
         case Section.PACKAGES:
             return are_same_version(*values)
         case Section.VARIABLES:
@@ -79,4 +87,6 @@ def _is_same(pair: SettingDifference) -> bool:
 def _shown(value: object) -> str:
     if value is None:
         return "not set"
+    if isinstance(value, str) and _NUMBER.fullmatch(value):  # a command line has only text
+        return value
     return json.dumps(value, ensure_ascii=False, default=str)[:_MAX_SHOWN]

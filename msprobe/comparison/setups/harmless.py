@@ -13,17 +13,18 @@ _HARMLESS = (
     r"o|out|outdir|output|outputs|save|saveto|save_to|logdir|dump|log|logs|workdir",
     rf"(\w+_)?(out|outputs?|save|saving|logs?|logging|dump|results?|work|cache|tmp|temp|tb|monitor|trace)[_.]{_PLACE}",
     r"default_(local|hdfs|root)_dir|overwrite_(output_dir|cache)|(rollout|validation)_data_dir|run\.dir|run_dir",
-    r"(run|job|exp|experiment|project)[_.](name|id|tag|dir)|project|experiment|tags|notes|comment|description",
+    r"(run|job|exp|experiment|project)[_.](name|id|tag|dir)|project|tags|notes|comment|description",
     # What is logged, evaluated or saved, and how often.
     rf"(log|logging|print|save|eval|evaluation|test|val|valid|checkpoint|ckpt)[_.]{_HOW_OFTEN}",
-    r"log_(?!prob|softmax|scale|std|var|alpha|sigma|mel|space|uniform|target|input|temp|z|eps|base|lr|reward)\w+",
+    # Not every `log_`, which also stands for a logarithm.
+    r"log_(level|throughput|params_norm|num_zeros|memory|timers|progress|energy|straggler|val_generations|on_each)\w*",
     r"(logging|logger|loggers|report_to|verbose|verbosity|quiet|disable_tqdm|progress_bar|loglevel)([_.].*)?",
     r"steps_per_print|wall_clock_breakdown|timing_log_\w+|dump_state|save_(total_limit|only_model|safetensors)",
     r"no_save_(optim|rng)|async_save|max_\w*ckpt_to_keep|push_to_hub|hub_(model_id|strategy|private_repo)",
     r"(.*_)?(wandb|tensorboard|swanlab|mlflow|comet|profiler|profiling|nsys|one_logger)([_.].*)?",
     r"(use_|enable_)?profile([_.].*)?",
     # Where the processes run, and how they find each other.
-    r"(\w+_)?(port|addr|address|host|hostname|hostfile|ip|timeout(_\w+)?)|rdzv_\w+|(dist_)?init_method|dist_url",
+    r"(\w+_)?(port|addr|address|hostname|hostfile|ip|timeout(_\w+)?)|(master_|server_)?host|rdzv_\w+|dist_url",
     r"(local|node|global|machine)_rank|(device|gpu|npu)_(ids?|index)|\w+_visible_devices|ray_\w+(\..*)?",
     # What a library notes of itself.
     r"_name_or_path|_commit_hash|transformers_version|msprobe",

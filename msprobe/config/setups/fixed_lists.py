@@ -16,7 +16,7 @@ VARIABLES: dict[str, str | None] = {
 # By the names under which they are imported.
 PACKAGES = (
     *("msprobe", "torch", "torch_npu", "mindspore", "numpy", "transformers", "accelerate", "peft", "datasets"),
-    *("tokenizers", "trl", "deepspeed", "megatron", "megatron.core", "mindspeed", "mindspeed_llm", "mindformers"),
+    *("trl", "deepspeed", "megatron", "megatron.core", "mindspeed", "mindspeed_llm", "mindformers"),
     *("apex", "flash_attn", "transformer_engine", "triton", "vllm", "vllm_ascend", "sglang", "verl"),
 )
 VERSIONED = (*PACKAGES, "python", "cann")

@@ -8,6 +8,7 @@ from msprobe.config.json_file import load_json
 from msprobe.config.setups.command_line import parse_arguments
 from msprobe.config.setups.fixed_lists import VARIABLES, VERSIONED
 from msprobe.config.setups.model import SETUP_VERSION, Section, Settings, Setup, flatten
+from msprobe.core.credentials import mask_settings
 from msprobe.core.errors import UserError
 
 _MAX_DEPTH = 32
@@ -24,7 +25,7 @@ def checked_description(content: object, name: str) -> dict[str, Any]:
     if content["version"] != SETUP_VERSION:
         cause = f"{name} has version {content['version']!r:.40}, and this msprobe reads version {SETUP_VERSION}"
         raise UserError(cause, remedy="upgrade msprobe")
-    return content
+    return mask_settings(content)  # an earlier version may have known fewer kinds of credential
 
 
 def setup_of(description: Mapping[str, Any]) -> Setup:

@@ -53,7 +53,7 @@ def _isolation(bench: Dump, paths: list[str], steps: str, script: list[str]) -> 
 
 
 def _script_of(table: Table) -> list[str]:
-    """Return the command that starts the script, as far as the stacks show it. Dumps do not hold its arguments."""
+    """Return the command that starts the script, as far as the stacks show it, and without its arguments."""
     stack = next((pair.target.stack for pair in table.calls if pair.target.stack), ())
     frames = [frame for frame in map(parse_frame, stack) if frame and frame.function == "<module>"]
     return ["python", os.path.basename(frames[-1].file) if frames else "train.py"]

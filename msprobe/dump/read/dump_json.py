@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msprobe.core.credentials import mask_source
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import read_bytes, regular_file_size
 from msprobe.dump.model import FORMAT_VERSION, Call, Dump, Mode, ModuleSpan, Phase
@@ -163,11 +164,16 @@ def attach_stacks(dump: Dump, path: Path | None = None) -> None:
     for key, entry in read_optional_json(dump, path or dump.path.with_name("stack.json")).items():
         match entry:
             case [list(names), list(frames)]:  # from 8.x on, calls with the same stack share an entry
-                stacks.update(dict.fromkeys(map(str, names), tuple(map(str, frames))))
+                stacks.update(dict.fromkeys(map(str, names), _masked(frames)))
             case list(frames):
-                stacks[key] = tuple(map(str, frames))
+                stacks[key] = _masked(frames)
     for call in dump.calls:
         call.stack = stacks.get(call.name, ())
+
+
+def _masked(frames: list[Any]) -> tuple[str, ...]:
+    """Mask the credentials in a stack's lines of source, which mindstudio-probe records as they are."""
+    return tuple(map(mask_source, map(str, frames)))
 
 
 def attach_parents(dump: Dump) -> None:

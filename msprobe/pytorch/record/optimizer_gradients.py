@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -19,6 +20,7 @@ from msprobe.dump.model import OPTIMIZER_PREFIX, Phase
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.held_gradients import HeldGradient, find_gradients
 from msprobe.pytorch.record.observer import Observer, is_in_backward
+from msprobe.pytorch.record.setup import describe_optimizers
 from msprobe.pytorch.record.storages import address_of
 
 
@@ -89,7 +91,10 @@ class OptimizerGradients:
     def before_step(self, optimizer: Optimizer) -> None:
         if is_in_backward():  # one optimizer for each parameter
             return
+        self._step.setup.add(describe_optimizers([optimizer]))
         if not self._step.is_on:
+            with suppress(OSError):  # the dump is whole without it
+                self._step.setup.write()
             self._progress.used_up = self._step.backward_calls
         elif self._step.backward_calls > self._progress.used_up:
             self._observer.run(self._record_at_update, optimizer)

@@ -28,6 +28,7 @@ from msprobe.pytorch.record.observer import CAPTURE_OMISSION, Observer
 from msprobe.pytorch.record.optimizer_gradients import OptimizerGradients
 from msprobe.pytorch.record.outside_kernels import OutsideKernels
 from msprobe.pytorch.record.saved_values import SavedValues
+from msprobe.pytorch.record.setup import describe_models
 
 REPLAY_OMISSION = "the calls inside a replayed graph are not recorded; run without graphs, or use AclGraphDumper"
 
@@ -64,6 +65,7 @@ class Recorder:
         models = [self._name_model(prefix, root) for prefix, root in roots]
         self._modules.attach(models, token_range)
         self._note_layout(self._facts.add_models, models)
+        self._step.setup.add(describe_models([root for _, root in roots]))
         self._optimizer_gradients.attach([root for _, root in roots])
         for prefix, root in roots:
             self._include_model(prefix, root)

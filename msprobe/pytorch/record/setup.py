@@ -23,13 +23,14 @@ log = logging.getLogger("msprobe")
 # What a scheduler has counted or was given by its optimizer, as opposed to how it was set up.
 _SCHEDULER_STATE = ("optimizer", "last_epoch", "base_lrs", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
 _NOT_SETTINGS_OF_GROUPS = ("params", "param_names", "step")
+_MAX_ITEMS = 500  # of a list or a mapping: a classifier's config may name 20,000 labels
 _SCHEDULERS = WeakKeyDictionary[Optimizer, list[ref[LRScheduler]]]()
 
 
 def describe_setup(models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     """Return the content of a `setup.json`, with the credentials masked. What cannot be read is left out."""
     parts = describe_models(models) | describe_optimizers(optimizers)
-    return describe_process(describe_torch()) | parts
+    return describe_process() | {"environment": describe_torch()} | parts
 
 
 def describe_models(models: Sequence[nn.Module]) -> dict[str, Any]:
@@ -43,7 +44,9 @@ def describe_optimizers(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
 def _describe_all(key: str, describe: Callable[[Any], object], things: Iterable[object]) -> dict[str, Any]:
     try:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            return mask_settings({key: [plain_data(describe(thing)) for thing in things]})
+            described = [plain_data(describe(thing), _MAX_ITEMS) for thing in things]
+        # The chunks of a pipeline share one config.
+        return mask_settings({key: [each for place, each in enumerate(described) if each not in described[:place]]})
     except Exception as error:  # a config is the user's own object, and must not stop the training
         log.warning("the settings of the %s are not recorded: reading them raised %s", key, type(error).__name__)
         return {}
