@@ -49,10 +49,11 @@ def compare_paths(target: Path, bench: Path) -> SetupComparison:
         for side, own, other in zip(sides, pairs[0], pairs[0][::-1], strict=True)
         for note in _gaps(side, own, other)
     ]
-    if harmless := list(dict.fromkeys(each.name for each in found if not each.can_matter)):
-        notes.append(f"these differ, and change no number: {first_few(harmless, 12)}")
-    if masked := [name for settings in pairs[0][0].values() for name, value in settings.items() if value == MASK]:
-        notes.append(f"these look like credentials, and were not compared: {first_few(masked, 12)}")
+    masked = {name: None for setup in pairs[0] for each in setup.values() for name in each if each[name] == MASK}
+    if harmless := {each.name: None for each in found if not each.can_matter and each.name not in masked}:
+        notes.append(f"these differ, and change no number: {first_few(list(harmless), 12)}")
+    if masked:
+        notes.append(f"these look like credentials, and were not compared: {first_few(list(masked), 12)}")
     return SetupComparison([each for each in found if each.can_matter], notes)
 
 

@@ -69,9 +69,15 @@ def _fields_of(config: Any) -> Mapping[str, object]:
     return {**fields, "attn_implementation": getattr(config, "_attn_implementation", None)} if fields else {}
 
 
-def _describe_optimizer(optimizer: Any) -> dict[str, object]:
-    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):  # Accelerate and DeepSpeed wrap it
-        optimizer = inner
+def _innermost(holder: Any) -> Any:
+    """Return the optimizer inside a scheduler, or inside the wrappers of Accelerate and DeepSpeed."""
+    while (inner := vars(holder).get("optimizer")) is not None and inner is not holder:
+        holder = inner
+    return holder
+
+
+def _describe_optimizer(given: Optimizer) -> dict[str, object]:
+    optimizer = _innermost(given)
     described: dict[str, object] = {"class": type(optimizer).__name__}
     for place, group in enumerate(optimizer.param_groups):
         settings = {name: _number_of(value) for name, value in group.items() if name not in _NOT_SETTINGS_OF_GROUPS}
@@ -92,7 +98,7 @@ def _schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
     """Find an optimizer's schedulers. It has no reference to them, and only `initial_lr` shows that there are any."""
     if optimizer not in _SCHEDULERS and any("initial_lr" in group for group in optimizer.param_groups):
         live = [thing for thing in gc.get_objects() if issubclass(type(thing), LRScheduler)]
-        own = [each for each in live if getattr(each, "optimizer", None) is optimizer]
+        own = [each for each in live if _innermost(each) is optimizer]
         parts = [part for each in own for part in getattr(each, "_schedulers", ())]
         outermost = sorted((each for each in own if each not in parts), key=lambda each: type(each).__name__)
         _SCHEDULERS[optimizer] = list(map(ref, outermost))

@@ -90,6 +90,17 @@ def test_a_config_that_raises_does_not_stop_the_training():
     assert describe_setup([model], [optimizer]).keys() == {"version", "command", "environment", "optimizers"}
 
 
+def test_the_scheduler_of_a_wrapped_optimizer_is_found():
+    class Wrapper(torch.optim.Optimizer):  # as Accelerate's
+        def __init__(self, optimizer):
+            self.optimizer, self.param_groups = optimizer, optimizer.param_groups
+
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)
+    _scheduler = torch.optim.lr_scheduler.StepLR(Wrapper(optimizer), 7)
+
+    assert describe_setup([], [optimizer])["optimizers"][0]["scheduler"]["step_size"] == 7
+
+
 def monitor(folder, rate):
     model, optimizer, _ = build(rate, hub_token=f"{SECRET}-in-config")
     with msprobe.pytorch.monitor(model, optimizer, folder):
