@@ -101,6 +101,13 @@ def test_a_missing_weight_fails_on_either_side(tmp_path, judge, save_whole):
         assert text == f"missing weight: the {side} lacks this weight of shape [16, 16]"
 
 
+@pytest.mark.parametrize("name", ["quantizer.ema_count", "model.scaler.weight", "cls_token"])
+def test_a_missing_weight_is_not_taken_for_training_state(tmp_path, judge, name):
+    whole = save_pt(tmp_path / "whole", WEIGHTS | {name: torch.rand(2, 3)})
+
+    assert list(found(judge(save_pt(tmp_path / "lacking", WEIGHTS), whole))) == [name]
+
+
 def test_a_missing_weight_is_not_excused_by_an_equal_one(tmp_path, judge):
     whole = {"a.0.weight": WEIGHTS[Q], "a.1.weight": WEIGHTS[Q], "b.weight": torch.ones(4), "c.weight": torch.ones(4)}
     lacking = {name: whole[name] for name in ("a.0.weight", "b.weight")}

@@ -55,7 +55,7 @@ class Checkpoint:
     def add(self, name: str, member: JoinedTensor | StoredTensor | Plain) -> None:
         """Keep an entry as a weight or as training state, as its name says."""
         member = JoinedTensor.of(member) if isinstance(member, StoredTensor) else member
-        is_state = any(map(_TRAINING_STATE.search, name.split(".")[:2])) or is_extra_state(name)
+        is_state = _is_training_state(name) or is_extra_state(name)
         if isinstance(member, JoinedTensor) and not is_state:
             self.weights[name] = Weight(member)
         elif isinstance(member, NotLoaded) and names_a_parameter(name) and not is_state:
@@ -76,3 +76,10 @@ def is_extra_state(name: str) -> bool:
 def holds_weights(members: Members) -> bool:
     """Say whether a file's keys are those of a state dict."""
     return any(key and names_a_parameter(key) for key in members)
+
+
+def _is_training_state(name: str) -> bool:
+    """Look at the outer keys only: a model's own buffer may be called `ema_count`, and its own module `scaler`."""
+    parts = name.split(".")
+    outer = parts[:-2] if names_a_parameter(name) else parts[:-1] or parts
+    return any(map(_TRAINING_STATE.search, outer[:2]))

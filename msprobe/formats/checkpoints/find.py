@@ -53,8 +53,8 @@ def _find_in_folder(folder: Path) -> FoundCheckpoint | None:
         from msprobe.formats.checkpoints.distributed import read_distributed
         from msprobe.formats.checkpoints.megatron_distributed import read_torch_dist
 
-        is_megatron = "common.pt" in names or "metadata.json" in names
-        read = read_torch_dist if is_megatron else read_distributed
+        is_megatron = "metadata.json" in names and b"sharded_backend" in read_bytes(folder / "metadata.json", 1 << 28)
+        read = read_torch_dist if is_megatron or "common.pt" in names else read_distributed
         return FoundCheckpoint(partial(read, folder), is_loose_too=False)
     if _LATEST in names:
         return _find_latest_iteration(folder)

@@ -19,7 +19,7 @@ COPY_AGAIN = "copy the checkpoint again, or save it again"
 
 
 def read_file(path: Path) -> Checkpoint:
-    checkpoint = Checkpoint(path, f"one {path.suffix} file")
+    checkpoint = Checkpoint(path, f"1 {path.suffix} file")
     for key, member in list_file(path).items():
         checkpoint.add(path.name if key is None else key, member)
     return checkpoint
