@@ -136,6 +136,14 @@ def test_a_fused_weight_in_another_order_is_permuted(tmp_path, judge, order, nam
     assert {each.kind for each in (*against_parts.findings, *against_fused.findings)} == {"permuted values"}
 
 
+def test_a_transposed_part_is_named_against_a_fused_weight(tmp_path, judge):
+    target = save_pt(tmp_path / "target", WEIGHTS | {Q: WEIGHTS[Q].T})
+
+    ((name, text),) = found(judge(target, save_ranks(tmp_path / "ranks", as_megatron(WEIGHTS), tp=2))).items()
+
+    assert (name, text.endswith("the target is the bench transposed")) == (Q, True)
+
+
 def test_megatrons_attention_must_be_grouped_by_head(tmp_path, judge):
     summary = judge(
         save_ranks(tmp_path / "ranks", as_megatron(WEIGHTS, groups=1)), save_pt(tmp_path / "plain", WEIGHTS)
@@ -173,22 +181,23 @@ def test_the_command_fails_and_writes_its_reports(tmp_path):
     )
 
     assert (ran.status, ran.rows[V]["Verdict"], ran.rows[Q]["Verdict"]) == (1, "error", "pass")
+    assert ran.rows[V]["Reason"].endswith("rows in reverse order")
     assert ran.summary["coverage"] == {"compared": len(faulty), "target_only": 0, "bench_only": 1, "unreadable": 0}
     assert "2 weights differ by more than rounding explains" in ran.stdout
 
 
 def test_compare_checkpoints_finds_a_gated_projection_equal_at_any_tp(tmp_path):
     whole, norm = as_megatron(WEIGHTS), "decoder.layers.3.input_layernorm.weight"
-    one, four = save_ranks(tmp_path / "a", whole), save_ranks(tmp_path / "b", whole | {norm: whole[norm] + 0.5}, 2, 2)
+    one, split = save_ranks(tmp_path / "a", whole), save_ranks(tmp_path / "b", whole | {norm: whole[norm] + 0.5}, 2, 2)
 
-    result = compare_checkpoints(str(one), str(four / "iter_0000010"), str(tmp_path / "similarity.json"))
+    result = compare_checkpoints(str(one), str(split / "iter_0000010"), str(tmp_path / "similarity.json"))
 
     assert result == json.loads((tmp_path / "similarity.json").read_text())
     assert result["decoder.layers.3.mlp.linear_fc1.weight"] == {"l2": 0.0, "cos": 1.0, "numel": 768, "shape": [48, 16]}
     assert result.keys() == whole.keys()
     assert {name: entry["l2"] for name, entry in result.items() if entry["l2"]} == {norm: pytest.approx(2.0)}
     with pytest.raises(UserError, match="exists already"):
-        compare_checkpoints(one, four, tmp_path / "similarity.json")
+        compare_checkpoints(one, split, tmp_path / "similarity.json")
 
 
 def test_compare_checkpoints_refuses_a_shard_that_does_not_load(tmp_path):

@@ -14,8 +14,9 @@ from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.formats.checkpoints.contents import Heads, Weight
 from msprobe.formats.checkpoints.pieces import JoinedTensor, concatenated
 
-# These have a group of rows for each key head: its queries, then its keys, then its values.
-_GROUPED_BY_HEAD = re.compile(r"\b(linear_qkv|query_key_value)\.\w+$")
+# This has a group of rows for each key head: its queries, then its keys, then its values.
+_GROUPED_BY_HEAD = re.compile(r"\blinear_qkv\.\w+$")
+_GROUPED_IN_SOME_MODELS = re.compile(r"\bquery_key_value\.\w+$")  # as in GPT-NeoX, and not in ChatGLM
 _STACKED_EXPERTS = re.compile(r"(.*\bexperts)\.(gate_up_proj|down_proj)")
 _MAX_GROUPS = 256
 _MAX_EXPERTS = 4096
@@ -70,7 +71,7 @@ def _pair_with_parts(pairs: WeightPairs, side: int, fused: Named, parts: dict[st
     present = [part for part in parts.values() if part]
     if not (fused.tensor.shape and all(part.tensor.shape for part in present)):
         return
-    rest, absent = fused.tensor.shape[0] - sum(part.tensor.shape[0] for part in present), len(parts) - len(present)
+    rest, absent = fused.tensor.shape[0] - sum(_rows(part, fused) for part in present), len(parts) - len(present)
     if len(present) == 1 and not rest:  # an MLP without a gate
         pairs.add(side, pairs.alone[side].pop(fused.name), pairs.alone[1 - side].pop(present[0].name))
         return
@@ -84,8 +85,8 @@ def _pair_with_parts(pairs: WeightPairs, side: int, fused: Named, parts: dict[st
             present = [Named(" + ".join(part.name for part in present), Weight(joined))]
         pairs.add(side, fused, present[0])
         return
-    sizes = {label: part.tensor.shape[0] if part else rest // absent for label, part in parts.items()}
-    groups = _count_groups(pairs, side, fused, sizes, parts) if _GROUPED_BY_HEAD.search(fused.name) else 1
+    sizes = {label: _rows(part, fused) if part else rest // absent for label, part in parts.items()}
+    groups = _count_groups(pairs, side, fused, sizes, parts)
     for own, other in zip(_cut(fused, sizes, groups), parts.values(), strict=True):
         if other:
             pairs.add(side, own, other._replace(fused_name=fused.name))
@@ -93,20 +94,29 @@ def _pair_with_parts(pairs: WeightPairs, side: int, fused: Named, parts: dict[st
             pairs.alone[side][own.name] = own
 
 
+def _rows(part: Named, fused: Named) -> int:
+    """Return the rows that a part has in the fused weight, also if the part was transposed by mistake."""
+    shape, width = part.tensor.shape, fused.tensor.shape[1:]
+    return shape[-1] if shape[1:] != width and shape[:-1] == width else shape[0]
+
+
 def _count_groups(
     pairs: WeightPairs, side: int, fused: Named, sizes: dict[str, int], parts: dict[str, Named | None]
 ) -> int:
-    """Return the number of key heads: as a checkpoint states it, or else the one with which the values agree best."""
+    """Return the number of groups of rows. Where nothing states it, it is that with which the values agree best."""
     common, heads = math.gcd(*sizes.values()), _known_heads(pairs, side)
-    if heads and common % heads.keys == 0:
+    is_grouped = _GROUPED_BY_HEAD.search(fused.name)
+    if is_grouped and heads and common % heads.keys == 0:
         return heads.keys
+    if not (is_grouped or _GROUPED_IN_SOME_MODELS.search(fused.name)):
+        return 1
 
     def distance(groups: int) -> float:
         cuts = zip(_cut(fused, sizes, groups), parts.values(), strict=True)
         rows = [(_first_row(own.tensor), _first_row(other.tensor)) for own, other in cuts if other]
         return sum(float(np.sum((own - other) ** 2)) for own, other in rows if own.shape == other.shape)
 
-    pairs.notes.append(f"neither side states its number of key heads, so the {SIDES[side]}'s values had to show it")
+    pairs.notes.append(f"nothing states how the {SIDES[side]} orders queries, keys and values, so its rows showed it")
     candidates = [groups for groups in range(1, min(common, _MAX_GROUPS) + 1) if common % groups == 0]
     try:
         with np.errstate(all="ignore"):

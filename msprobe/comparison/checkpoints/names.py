@@ -60,7 +60,7 @@ def pair_by_names(pairs: WeightPairs, spelling: Spelling) -> None:
     ]
     for spell in spellings:
         own, other = (by_unique_spelling(pairs.alone[side], side, spell) for side in (0, 1))
-        for spelled in own.keys() & other.keys():
+        for spelled in sorted(own.keys() & other.keys()):
             pairs.pair(own[spelled], other[spelled])
 
 

@@ -60,6 +60,7 @@ def explain_weights(table: Table, target: Dump, bench: Dump, pool: Pool) -> None
     for index, pattern in pool.run("msprobe.diagnosis.checkpoints.rearrangements:explain_weight", tasks):
         if pattern and not isinstance(pattern, Failure):
             cause = asked[index]
+            cause.row.reason += f"; {pattern.text}"
             cause.pattern, cause.kind = pattern, cause.kind if cause.kind is Kind.MISSING else pattern.kind
 
 
