@@ -51,7 +51,8 @@ def _similarity(row: Row) -> dict[str, Any] | None:
     if type(target) is not Tensor or type(bench) is not Tensor:
         return None
     if target.shape != bench.shape:
-        return {"l2": None, "cos": None, "numel": None, "shape": [list(target.shape), list(bench.shape)]}
+        shapes = [list(target.shape), list(bench.shape)]
+        return {"l2": None, "cos": None, "numel": list(map(math.prod, shapes)), "shape": shapes}
     distance, cosine = (difference.distance, difference.cosine) if difference else (0.0, 1.0)  # else it is empty
     is_defined = not (difference and difference.nonfinite_mismatches)
     return {

@@ -200,6 +200,14 @@ def test_compare_checkpoints_finds_a_gated_projection_equal_at_any_tp(tmp_path):
         compare_checkpoints(one, split, tmp_path / "similarity.json")
 
 
+def test_compare_checkpoints_gives_both_of_two_unequal_shapes(tmp_path):
+    sides = [save_pt(tmp_path / str(rows), {"fc.weight": torch.ones(rows, 2)}) for rows in (3, 4)]
+
+    result = compare_checkpoints(*sides, tmp_path / "similarity.json")
+
+    assert result == {"fc.weight": {"l2": None, "cos": None, "numel": [6, 8], "shape": [[3, 2], [4, 2]]}}
+
+
 def test_compare_checkpoints_refuses_a_shard_that_does_not_load(tmp_path):
     one, two = (save_ranks(tmp_path / str(tp), as_megatron(WEIGHTS), tp=tp) for tp in (1, 2))
     (two / "iter_0000010/mp_rank_01/model_optim_rng.pt").write_bytes(b"PK")
