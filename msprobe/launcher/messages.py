@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "MSPROBE_RECORD"
+MONITOR_TASK = "monitor"  # it is no task of a `config.json`
 
 
 class Obstacle(Enum):
@@ -33,6 +34,7 @@ class Obstacle(Enum):
     )
     OTHER_RANK = ("no selected rank ran the model here; one that did is rank {}", "give other ranks with --rank")
     OTHER_STEP = ("the run did not reach a selected step; its last was step {}", "give earlier steps with --step")
+    NO_UPDATE = ("no optimizer updated a model", "monitor a training that uses a torch.optim.Optimizer")
     FAILED = ("the recording failed", "see the message above")
     OWN_DEBUGGER = (
         "the script has a PrecisionDebugger of its own, which records with its own settings",

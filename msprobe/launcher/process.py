@@ -2,21 +2,20 @@
 
 import atexit
 import logging
-import multiprocessing
 import multiprocessing.util
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.log_setup import show_messages
-from msprobe.launcher.messages import Job, Obstacle
+from msprobe.launcher.messages import MONITOR_TASK, Job, Obstacle
+from msprobe.launcher.monitoring import ProcessMonitoring
 from msprobe.pytorch.debugger import PrecisionDebugger
 from msprobe.pytorch.record.loop_hooks import LoopHooks
+from msprobe.pytorch.record.process_rank import has_process_group, is_helper, rank_of_process
 from msprobe.pytorch.record.step_counter import StepCounter
 
 if TYPE_CHECKING:
@@ -28,18 +27,17 @@ log = logging.getLogger("msprobe")
 def record_this_process() -> None:
     job = Job.from_environment()
     job.note(Obstacle.NO_MODEL)
-    recording = _ProcessRecording(job)
-    hooks = LoopHooks(StepCounter(recording, counts_batches=False))
+    recording = ProcessMonitoring(job) if job.arguments.get("task") == MONITOR_TASK else _ProcessRecording(job)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=recording.restart_in_child)
-        os.register_at_fork(after_in_child=hooks.restart_in_child)
+        os.register_at_fork(after_in_child=recording.hooks.restart_in_child)
 
 
 class _ProcessRecording:
     """Opens a recording when the process first calls a model. No error in it reaches the script."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self.hooks = job, LoopHooks(StepCounter(self, counts_batches=False))
         self._control: TorchControl | None = None
         self._is_over = self._is_forked = self._is_selected = False
         self._last_step = 0
@@ -74,7 +72,7 @@ class _ProcessRecording:
         if self._control:
             self._control.leave_to_parent()
         self._control, self._is_forked = None, True
-        self._is_over = _has_group()  # a rank's child seems to be in the group too
+        self._is_over = has_process_group()  # a rank's child seems to be in the group too
 
     def _open(self) -> None:
         # These are imported late, because most processes that import PyTorch never call a model.
@@ -84,11 +82,10 @@ class _ProcessRecording:
 
         show_messages()
         self._is_over = True
-        is_child = self._is_forked or multiprocessing.parent_process() is not None
-        if torch.utils.data.get_worker_info() or (is_child and not _has_group()):
+        if is_helper(self._is_forked):
             self._job.note(Obstacle.NO_RANK)
             return
-        rank = dist.get_rank() if _has_group() else _rank_from_environment()
+        rank = rank_of_process()
         if not self._job.claim_rank(rank):
             log.warning("process %d is not recorded, as another of its rank has run a model before it", os.getpid())
             return
@@ -99,10 +96,12 @@ class _ProcessRecording:
             self._job.note(Obstacle.OTHER_RANK, rank or 0)
         is_perturbing = session.config.task == "free_benchmark"
         self._control = PerturbingControl(session, None) if is_perturbing else FindingControl(session)
-        self._control.leave_steps_to_counter(None if _has_group() else rank)
+        self._control.leave_steps_to_counter(None if has_process_group() else rank)
         self._is_over = False
         atexit.register(self._close)
-        if is_child:  # a forked child of `multiprocessing` ends without `atexit`
+        if (
+            self._is_forked or multiprocessing.parent_process()
+        ):  # a forked child of `multiprocessing` ends without `atexit`
             multiprocessing.util.Finalize(None, self._close, exitpriority=0)
 
     def _close(self) -> None:
@@ -125,13 +124,3 @@ class _ProcessRecording:
             else:
                 log.error("process %d is not recorded: %s", os.getpid(), error)
             self._close()
-
-
-def _has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def _rank_from_environment() -> int | None:
-    """Return the rank that `torchrun` has given to a process which is in no process group, or not yet."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else None

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from msprobe.capture.session import ConfigSource
 from msprobe.capture.sinks import sink_class
 from msprobe.core.credentials import mask_command
 from msprobe.core.errors import UserError
-from msprobe.launcher.messages import Job
+from msprobe.launcher.messages import MONITOR_TASK, Job
 
 DEFAULT_LEVEL = "mix"
 DEFAULT_STEPS = "0-1"  # the weights of the second step show the update of the first
@@ -30,17 +30,32 @@ def record_command(command: Sequence[str], source: ConfigSource) -> Outcome:
     arguments = _settled_arguments(source)
     dump = Path(str(arguments["dump_path"]))
     _prepare_folder(dump)
+    if _holds_recording(dump):
+        raise UserError(f"{dump} holds an earlier recording", "remove it, or name another folder with -o")
+    job = Job(str(source.file) if source.file else None, arguments, notes="")
+    # `free_benchmark` writes only the calls that fail, and reports each step itself.
+    return _run_job(command, job, lambda job: _holds_recording(dump) or job.has_perturbed())
+
+
+def monitor_command(command: Sequence[str], folder: Path) -> Outcome:
+    """Watch the command's whole training. The folder may hold a run that it resumes."""
+    _prepare_folder(folder)
+    earlier = _parts_in(folder)
+    job = Job(None, {"task": MONITOR_TASK, "dump_path": str(folder)}, notes="")
+    return _run_job(command, job, lambda _: bool(_parts_in(folder) - earlier))
+
+
+def _run_job(command: Sequence[str], job: Job, has_recorded: Callable[[Job], bool]) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="msprobe-record-", ignore_cleanup_errors=True) as notes:
-        job = Job(str(source.file) if source.file else None, arguments, notes)
+        job = job._replace(notes=notes)
         search_path = os.pathsep.join(filter(None, (str(_STARTUP_FOLDER), os.environ.get("PYTHONPATH"))))
         status = _run(command, {**os.environ, **job.as_environment(), "PYTHONPATH": search_path})
-        # `free_benchmark` writes only the calls that fail, and reports each step itself.
-        if _holds_recording(dump) or job.has_perturbed():
+        if has_recorded(job):
             return Outcome(status, None)
         cause, remedy = job.explain_empty_dump()
     if status:
         cause, remedy = f"the command ended with status {status}, and {cause}", f"see its messages above, or {remedy}"
-    return Outcome(status, UserError(f"nothing was recorded in {dump}: {cause}", remedy))
+    return Outcome(status, UserError(f"nothing was recorded in {job.arguments['dump_path']}: {cause}", remedy))
 
 
 def _settled_arguments(source: ConfigSource) -> dict[str, object]:
@@ -69,12 +84,15 @@ def _prepare_folder(dump: Path) -> None:
         tempfile.TemporaryFile(dir=dump).close()
     except OSError as error:
         raise UserError(f"cannot write into {dump}: {error.strerror}", "name another folder with -o") from None
-    if _holds_recording(dump):
-        raise UserError(f"{dump} holds an earlier recording", "remove it, or name another folder with -o")
 
 
 def _holds_recording(dump: Path) -> bool:
     return any(dump.glob("step[0-9]*"))
+
+
+def _parts_in(folder: Path) -> set[tuple[int, int]]:
+    """Return the files of monitored runs, by what stays the same when a new run moves them aside."""
+    return {(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, folder.glob("**/rank*/part*.steps"))}
 
 
 def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:

@@ -55,6 +55,25 @@ def test_a_resumed_run_goes_on_counting(script, configure, tmp_path):
     assert os.listdir(tmp_path / "dump") == ["step2"]
 
 
+def test_a_monitored_run_is_numbered_by_the_global_step_through_a_resume(script, tmp_path):
+    from watched_trainings import Run
+
+    from msprobe.integrations.huggingface import MonitorCallback
+
+    make_trainer, results_of = script
+    (bare := make_trainer()).train()
+    (watched := make_trainer([MonitorCallback("run")], save_strategy="steps", save_steps=2)).train()
+    whole = Run(tmp_path / "run")
+    for folder in ("run", "new"):
+        make_trainer([MonitorCallback(folder)]).train(resume_from_checkpoint="checkpoints/checkpoint-2")
+
+    assert results_of(watched) == results_of(bare)
+    assert (whole.steps, whole.block.passes.tolist(), whole.description.omissions) == ([0, 1, 2], [3, 3, 3], [])
+    assert whole.losses == pytest.approx([entry["loss"] for entry in bare.state.log_history if "loss" in entry])
+    assert (Run(tmp_path / "run").steps, Run(tmp_path / "new").steps) == ([0, 1, 2], [2])
+    assert Run(tmp_path / "run").block.sketches.tolist() == whole.block.sketches.tolist()
+
+
 def test_a_config_path_in_place_of_the_debugger_is_refused():
     with pytest.raises(UserError, match="was given a str"):
         callback_for("config.json")

@@ -84,6 +84,8 @@ class Description:
     resolution: float = 0.0  # the least by which two norms can differ, if they were written with few decimal places
     failure: str | None = None  # why the run or its monitor stopped early
     omissions: list[str] = field(default_factory=list)  # what was not watched, or makes the check weak
+    # `channels` has each as it first was. These are the steps from which one has another dtype, group or place.
+    changes: list[tuple[int, Channel]] = field(default_factory=list)
 
 
 class Curves(Protocol):

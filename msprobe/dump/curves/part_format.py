@@ -1,6 +1,6 @@
 """The layout of a part: one file of a monitored run, with a header and then a record of fixed size for each step.
 
-A process begins a new part when it starts, and whenever it meets a tensor that its header does not list.
+A process begins a new part when it starts, and whenever its header no longer describes the step.
 """
 
 import json
@@ -17,7 +17,8 @@ VERSION = 1
 MAGIC = b"msprobe steps "  # then the version, a newline, and the header as one line of JSON
 SETUP_FILE = "setup.json"
 ELEMENTS, NORM, SKETCH = 0, 1, slice(2, None)  # in the row of a channel
-_PART_NAME = re.compile(r"part([0-9]+)\.steps")
+_MAX_RANKS = 1 << 20
+_PART_STEM = re.compile(r"part([0-9]+)")
 
 
 class Header(NamedTuple):
@@ -61,11 +62,13 @@ class Header(NamedTuple):
             )
             for quantity, name, state, dtype, class_name, shape, group, start in content["channels"]
         ]
-        nodes = content["backward_nodes"]
+        nodes, world_size = content["backward_nodes"], int(content["world_size"])
+        if not 0 < world_size <= _MAX_RANKS or len({channel.key for channel in channels}) < len(channels):
+            raise ValueError
         return cls(
             channels,
             [Setting(int(group), str(name)) for group, name in content["settings"]],
-            int(content["world_size"]),
+            world_size,
             None if nodes is None else list(map(str, nodes)),
             list(map(str, content["omissions"])),
         )
@@ -80,7 +83,7 @@ def failure_path(part: Path) -> Path:
     return part.with_suffix(".failure")
 
 
-def list_parts(folder: Path) -> dict[int, Path]:
-    """Return the parts in a rank's folder by their numbers, the oldest first."""
-    matches = ((_PART_NAME.fullmatch(path.name), path) for path in folder.glob("part*.steps"))
+def list_parts(folder: Path, suffix: str = "steps") -> dict[int, Path]:
+    """Return the parts in a rank's folder by their numbers, the oldest first, or their files of another suffix."""
+    matches = ((_PART_STEM.fullmatch(path.stem), path) for path in folder.glob(f"part*.{suffix}"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from msprobe.core.errors import UserError
 from msprobe.core.statistics.short_sketch import BUCKETS
-from msprobe.dump.curves.model import Block, Description, Steps
+from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Steps
 from msprobe.dump.curves.part_format import (
     ELEMENTS,
     MAGIC,
@@ -21,7 +21,6 @@ from msprobe.dump.curves.part_format import (
     SKETCH,
     VERSION,
     Header,
-    failure_path,
     list_parts,
 )
 
@@ -96,12 +95,11 @@ class PartCurves:
     def __init__(self, folder: Path, parts: list[Part]) -> None:
         self._parts = parts
         headers = [part.header for part in parts]
-        channels = {channel.key: channel for header in headers for channel in header.channels}
+        channels, changes = _channels_and_changes(parts)
         self._columns = {key: column for column, key in enumerate(channels)}
         settings = list(dict.fromkeys(setting for header in headers for setting in header.settings))
         self._setting_columns = {setting: column for column, setting in enumerate(settings)}
         graphs = [header.backward_nodes for header in headers if header.backward_nodes is not None]
-        failure = failure_path(parts[-1].path)
         self.world_size = headers[-1].world_size
         self.description = Description(
             folder,
@@ -110,8 +108,9 @@ class PartCurves:
             settings,
             _read_setup(folder / SETUP_FILE),
             frozenset().union(*graphs) if graphs else None,
-            failure=failure.read_text("utf-8", "replace") if failure.exists() else None,
+            failure=_read_failure(folder, parts[-1]),
             omissions=list(dict.fromkeys(text for header in headers for text in header.omissions)),
+            changes=changes,
         )
 
     def read(self, steps: Steps) -> Block:
@@ -128,6 +127,34 @@ class PartCurves:
                 )
         elements, norms, sketches = rows[..., ELEMENTS], rows[..., NORM], rows[..., SKETCH]
         return Block(steps, elements, norms, sketches, settings, passes, loss_scales, is_skipped)
+
+
+def _channels_and_changes(parts: list[Part]) -> tuple[dict[ChannelKey, Channel], list[tuple[int, Channel]]]:
+    """Return each channel as it first was, and the steps from which one has another dtype, group or place."""
+    first: dict[ChannelKey, Channel] = {}
+    latest: dict[ChannelKey, Channel] = {}
+    changes = []
+    for part in parts:
+        for channel in part.header.channels:
+            known = first.setdefault(channel.key, channel)
+            if channel.group is None:  # the shape is only that of the first tensor that a process saw
+                channel = channel._replace(shape=known.shape)
+            if latest.get(channel.key, channel) != channel:
+                changes.append((part.steps.start, channel))
+            latest[channel.key] = channel
+    return first, changes
+
+
+def _read_failure(folder: Path, last: Part) -> str | None:
+    """Return why the run stopped in its last part, or in a later one that got no step."""
+    number = next(number for number, path in list_parts(folder).items() if path == last.path)
+    notes = [path for part, path in list_parts(folder, "failure").items() if part >= number]
+    return read_reason(notes[-1]) if notes else None
+
+
+def read_reason(path: Path) -> str:
+    with path.open("rb") as file:
+        return file.read(500).decode(errors="replace").strip() or "the monitor could not write, as on a full disk"
 
 
 def _consecutive(steps: Steps, among: range) -> list[slice]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from msprobe.core.files.reading import PathLike
+from msprobe.core.files.reading import PathLike, user_path
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,5 +27,8 @@ def monitor(
     `first_step` numbers the first step. By default, a run that resumes from a checkpoint finds its step by itself.
     """
     from msprobe.pytorch.monitoring.monitor import Monitor
+    from msprobe.pytorch.monitoring.options import Options, find_models
+    from msprobe.pytorch.monitoring.step_hooks import find_optimizers
 
-    return Monitor(model, optimizer, folder, watch, modules, first_step)
+    options = Options.checked(watch, modules, first_step)
+    return Monitor(find_models(model), find_optimizers(optimizer), user_path(folder).absolute(), options)

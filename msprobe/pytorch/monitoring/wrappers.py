@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from msprobe.capture.replacements import Replacements
 from msprobe.pytorch.record import compiled
 
 Function = Callable[..., Any]
@@ -17,7 +18,7 @@ class Wrappers:
 
     def __init__(self) -> None:
         self._process: int | None = os.getpid()
-        self._wrapped: list[tuple[object, str, Function, Function]] = []
+        self._replaced = Replacements()
 
     @property
     def are_on(self) -> bool:
@@ -25,16 +26,13 @@ class Wrappers:
         return self._process == os.getpid()
 
     def wrap(self, owner: object, name: str, make_wrapper: Callable[[Function], Function]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, wrapper := make_wrapper(original))
-        self._wrapped.append((owner, name, original, wrapper))
+        """Wrap a function, unless these wrappers have it already."""
+        if not self._replaced.has(owner, name):
+            self._replaced.wrap(owner, name, make_wrapper)
 
     def remove(self) -> None:
         self._process = None
-        while self._wrapped:
-            owner, name, original, wrapper = self._wrapped.pop()
-            if getattr(owner, name) is wrapper:
-                setattr(owner, name, original)
+        self._replaced.restore_outermost()
 
 
 @compiled.never_compiled

@@ -20,6 +20,11 @@ class HeldGradient(NamedTuple):
     within_flat: slice | None = (
         None  # the elements of `parameter` that are meant, if FSDP has flattened several into it
     )
+    unflattened_shape: torch.Size | None = None  # if FSDP has flattened `parameter`
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.shape if self.unflattened_shape is None else self.unflattened_shape)
 
 
 def find_gradients(modules: Iterable[nn.Module]) -> list[HeldGradient]:
@@ -99,7 +104,9 @@ def _of_flat_parameter(wrapper: nn.Module) -> Iterator[HeldGradient]:
     for info, shape, part, original in zip(
         flat._param_infos, flat._shapes, flat._shard_param_infos, originals, strict=True
     ):
-        held = HeldGradient(info.module, info.param_name, flat if original is None else original, None)
+        held = HeldGradient(
+            info.module, info.param_name, flat if original is None else original, None, unflattened_shape=shape
+        )
         if original is None:
             first = part.offset_in_shard if part.in_shard else 0
             held = held._replace(within_flat=slice(first, first + part.numel_in_shard if part.in_shard else 0))

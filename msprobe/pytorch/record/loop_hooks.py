@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from msprobe.capture.replacements import Replacements
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.dry_runs import is_in_dry_run
 from msprobe.pytorch.record.observer import is_in_backward
+from msprobe.pytorch.record.optimizer_wrappers import inner_optimizers, megatron_optimizer_classes, scaler_classes
 from msprobe.pytorch.record.step_counter import StepCounter
 
 Kind = TypeVar("Kind")
@@ -32,10 +33,11 @@ class LoopHooks:
 
     def __init__(self, counter: StepCounter) -> None:
         self._counter = counter
+        self._repeats_call = False
         self._replaced = Replacements()
-        self._scaler_classes: set[type] = set()
         self._own_this_process()
-        counter.optimizers.update(live_instances(Optimizer))
+        for optimizer in live_instances(Optimizer):
+            counter.add_optimizer(optimizer)
         # A forward hook would come too late: the hooks of a call are listed before the first of them runs.
         self._replaced.wrap(nn.Module, "__call__", self._call_wrapper)
         self._replaced.wrap(Optimizer, "__init__", self._optimizer_wrapper)
@@ -47,7 +49,7 @@ class LoopHooks:
 
     def remove(self) -> None:
         self._process = None  # others may have kept a wrapper
-        self._replaced.restore_all()
+        self._replaced.restore_outermost()
         for handle in self._handles:
             handle.remove()
 
@@ -55,6 +57,10 @@ class LoopHooks:
         """Count from the beginning in a forked child, where the hooks otherwise do nothing."""
         self._own_this_process()
         self._counter.reset()
+
+    def repeat_call(self) -> None:
+        """Pass the model's call that is beginning through all wrappers again, so that a new one sees it too."""
+        self._repeats_call = True
 
     def _own_this_process(self) -> None:
         self._process = os.getpid()
@@ -74,8 +80,9 @@ class LoopHooks:
             self._counter.model_called(module)
             self._wrap_scalers()
             self._is_in_model = True
+            repeats_call, self._repeats_call = self._repeats_call, False
             try:
-                return call(module, *args, **kwargs)
+                return (nn.Module.__call__ if repeats_call else call)(module, *args, **kwargs)
             finally:
                 self._is_in_model = False
 
@@ -92,7 +99,7 @@ class LoopHooks:
         @functools.wraps(initialise)
         def initialise_optimizer(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             initialise(optimizer, *args, **kwargs)
-            self._counter.optimizers.add(optimizer)
+            self._counter.add_optimizer(optimizer)
 
         return initialise_optimizer
 
@@ -141,9 +148,12 @@ class LoopHooks:
 
     def _wrap_scalers(self) -> None:
         """Wrap `step` in every kind of `GradScaler`. A device's package may bring its own, at any time."""
-        for kind in scaler_classes() - self._scaler_classes:
-            self._scaler_classes.add(kind)
-            self._replaced.wrap(kind, "step", self._scaler_wrapper)
+        for kind in scaler_classes():
+            if not self._replaced.has(kind, "step"):
+                self._replaced.wrap(kind, "step", self._scaler_wrapper)
+        for kind in megatron_optimizer_classes():
+            if not self._replaced.has(kind, "prepare_grads"):
+                self._replaced.wrap(kind, "prepare_grads", self._megatron_wrapper)
 
     def _scaler_wrapper(self, step: Function) -> Function:
         """Count an update that is skipped, so that a step has the same batches whether or not a device overflows."""
@@ -157,22 +167,22 @@ class LoopHooks:
 
         return step_or_skip
 
+    def _megatron_wrapper(self, prepare_grads: Function) -> Function:
+        """Count an update that Megatron's own scaler skips."""
+
+        @functools.wraps(prepare_grads)
+        def prepare_or_skip(wrapper: Any) -> Any:
+            has_overflowed = prepare_grads(wrapper)
+            for optimizer in inner_optimizers(wrapper) if has_overflowed else ():
+                self._after_update(optimizer)
+            return has_overflowed
+
+        return prepare_or_skip
+
 
 def live_instances(kind: type[Kind]) -> list[Kind]:
     # `isinstance` would ask each object for its `__class__`, which makes a lazy proxy load its target.
     return [thing for thing in gc.get_objects() if issubclass(type(thing), kind)]
-
-
-def scaler_classes() -> set[type]:
-    """Return every kind of `GradScaler` that has a `step` of its own."""
-    base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-    return {kind for kind in _with_subclasses(base) if "step" in vars(kind)}
-
-
-def _with_subclasses(kind: type[object]) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _with_subclasses(subclass)
 
 
 def _outside_dynamo(hook: Function) -> Function:

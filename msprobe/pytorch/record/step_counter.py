@@ -5,9 +5,9 @@ update. Without an optimizer, a step ends when one of its models is called again
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import nn
@@ -31,11 +31,27 @@ class Steps(Protocol):
         """Take back the steps that were counted so far, which were no training."""
 
 
+class StepEnds:
+    """The `Steps` of a listener that only needs to know where they end."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+
+    def resume_step(self, model: nn.Module | None) -> None: ...
+
+    def pause_step(self, incomplete: str | None = None) -> None: ...
+
+    def next_step(self) -> None:
+        self._on_end()
+
+    def begin_training(self) -> None: ...
+
+
 class StepCounter:
     _is_cut_off: bool
 
     def __init__(self, steps: Steps, counts_batches: bool) -> None:
-        self.optimizers = WeakSet[Optimizer]()
+        self.optimizers = WeakKeyDictionary[Optimizer, None]()  # in the order in which they were added
         self._steps, self._counts_batches = steps, counts_batches
         self.reset()
 
@@ -43,6 +59,9 @@ class StepCounter:
         self.is_training = False
         self._never_updated: set[int] = set()  # the ids of parameters whose optimizer let a step wait in vain
         self._clear_step()
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self.optimizers[optimizer] = None
 
     def model_called(self, model: nn.Module) -> None:
         self._begin_work(model)

@@ -1,0 +1,45 @@
+"""Finding the tensors in a module's arguments and results, and naming them."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+_MAX_DEPTH = 6
+_MAX_ITEMS = 64  # of one container. A batch may hold a long list of strings
+
+
+def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name positional arguments as `forward` does, so that a side which passes them by keyword has the same names."""
+    is_python = not isinstance(module, torch.jit.ScriptModule)
+    declared = inspect.signature(module.forward).parameters.values() if is_python else ()
+    names = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)} | kwargs
+
+
+def tensors_in(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors in a nest of containers, with names such as `batch.images.0`."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif depth < _MAX_DEPTH:
+        for key, item in islice(_items_of(value), _MAX_ITEMS):
+            yield from tensors_in(item, f"{name}.{key}" if name else str(key), depth + 1)
+
+
+def _items_of(value: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return zip(value._fields, value, strict=True) if hasattr(value, "_fields") else enumerate(value)
+    if dataclasses.is_dataclass(value):
+        return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
+    if isinstance(value, SimpleNamespace):
+        return vars(value).items()
+    # Any other object may lead to anything, such as a module's weights or a cache. Only its own tensors count.
+    attributes = {} if isinstance(value, nn.Module) else getattr(value, "__dict__", {})
+    return [(key, item) for key, item in attributes.items() if isinstance(item, torch.Tensor)]
