@@ -7,6 +7,7 @@ from msprobe.core.errors import TensorFileError
 from msprobe.dump.model import Phase
 
 _PHASES = {phase.value: phase for phase in Phase}
+_WRAPPERS = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 
 
 def parse_call_name(name: str) -> tuple[str, int, Phase]:
@@ -20,6 +21,11 @@ def parse_call_name(name: str) -> tuple[str, int, Phase]:
     if before_last in _PHASES and _is_number(last):
         return operator, int(last), _PHASES[before_last]
     return name, 0, Phase.FORWARD
+
+
+def without_wrappers(path: str) -> str:
+    """Return a module's or parameter's path as it is without DDP, FSDP and their like around the model."""
+    return ".".join(name for name in path.split(".") if name not in _WRAPPERS)
 
 
 def is_plain_file_name(name: str) -> bool:

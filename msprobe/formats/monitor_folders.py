@@ -11,6 +11,10 @@ KINDS = (
     *("actv", "actv_grad", "grad_unreduced", "grad_reduced"),
     *("param_origin", "param_updated", "exp_avg", "exp_avg_sq"),
 )
+_ALL_KINDS = frozenset(
+    {*KINDS, "other", "attention_hook", "linear_hook", "moe_router_weight_hook", "moe_router_logit_hook"}
+    | {"module", "weight_grad", "optimizer", "param", "cc"}
+)
 # Not from `strftime`, whose months follow the locale.
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _BEIJING = timezone(timedelta(hours=8))  # mindstudio-probe's stamps are in this time wherever the machine is
@@ -63,7 +67,31 @@ def as_rank_folder(path: Path) -> RankFolder | None:
 
 def list_rank_folders(root: Path) -> list[RankFolder]:
     """Return the ranks' folders in `root`, by rank and then from the oldest stamp to the latest."""
-    return sorted(filter(None, map(as_rank_folder, root.glob("*"))), key=lambda own: (own.rank, own.stamp, own.path))
+    folders = list(filter(None, map(as_rank_folder, root.glob("*"))))
+    last_month = max((folder.stamp[0] for folder in folders if folder.stamp), default=0)
+
+    def age(folder: RankFolder) -> tuple[int, bool, Stamp, Path]:
+        is_next_year = bool(folder.stamp) and last_month - folder.stamp[0] > 6  # as January is beside December
+        return folder.rank, is_next_year, folder.stamp, folder.path
+
+    return sorted(folders, key=age)
+
+
+def find_rank_folders(path: Path) -> dict[int, list[Path]]:
+    """Return each rank's folders that hold tables, from the oldest on. `path` may itself be one, under any name."""
+    if _holds_tables(path):
+        own = as_rank_folder(path.absolute())
+        return {own.rank if own else 0: [path]}
+    ranks: dict[int, list[Path]] = {}
+    for folder in list_rank_folders(path):
+        if _holds_tables(folder.path):
+            ranks.setdefault(folder.rank, []).append(folder.path)
+    return ranks
+
+
+def _holds_tables(folder: Path) -> bool:
+    matches = (_TABLE.fullmatch(path.name) for path in folder.glob("*_*-*.*"))
+    return any(match and match[1].lower() in _ALL_KINDS for match in matches)
 
 
 def list_tables(folder: Path) -> list[TableFile]:

@@ -3,10 +3,12 @@
 import logging
 
 from msprobe.capture.log_setup import show_messages
+from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import PathLike, user_path
 from msprobe.core.text import printable
-from msprobe.gradients.comparison import Divergence, Limits, compare_runs, divergences_by_step
+from msprobe.gradients.comparison import compare_runs, divergences_by_step
 from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
+from msprobe.gradients.verdict import Divergence, Limits
 
 log = logging.getLogger("msprobe")
 
@@ -21,6 +23,8 @@ class GradComparator:
         show_messages()
         for remark in unmatched if can_plot() else [*unmatched, NO_PLOTS]:
             log.warning("%s", remark)
+        for doubt in divergences_by_step(comparisons, Verdict.WARNING):
+            log.warning("%s", printable(str(doubt)))
         log.info("%s", printable(f"the gradients diverge at {first}") if first else "no gradient diverges")
         return first
 

@@ -9,35 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msprobe.comparison.results import Verdict
 from msprobe.core.errors import TensorFileError, UserError
 from msprobe.core.text import natural_order
 from msprobe.dump.model import Malformed
+from msprobe.dump.names import without_wrappers
 from msprobe.dump.read.later_runs import describe_later_run
 from msprobe.formats.tables.headers import SUM_LABEL, Columns
 from msprobe.formats.tables.read_table import read_whole_rows
 from msprobe.formats.tensor_files.registry import locate_tensor
 from msprobe.gradients.gradient_folders import NAME, SUMMARY, directions_file, summary_file
+from msprobe.gradients.verdict import Divergence, GradientPair, Limits, find_divergences
 
 SUMMARY_ROW = "summary"
-# Rounding in bfloat16 flips about 1% of a clean model's directions, and moves its norms by less than that.
-MIN_SIMILARITY, NORM_TOLERANCE = 0.98, 0.02
-_NOISE_SHARE = 1e-5  # of the step's largest norm: below it a gradient is zero but for rounding, as a key's bias has
 _COLUMNS = Columns((NAME, "MD5", "max", "min", "norm"), [(NAME, "norm")], numbers=("max", "min", "norm"))
-
-
-class Limits(NamedTuple):
-    similarity: float = MIN_SIMILARITY
-    norm: float = NORM_TOLERANCE
-
-
-class Divergence(NamedTuple):
-    step: int
-    rank: str
-    parameter: str
-    reason: str
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, [f"step {self.step}", self.rank, f"{self.parameter}: {self.reason}"]))
 
 
 @dataclass(slots=True)
@@ -45,7 +30,7 @@ class RankComparison:
     rank: str  # its folder's name, or nothing where two ranks' folders were given
     steps: list[int]
     similarities: dict[str, dict[int, float]] = field(default_factory=dict)  # by parameter, and the pooled row last
-    divergences: list[Divergence] = field(default_factory=list)  # by step, then in the order of the backward pass
+    divergences: list[Divergence] = field(default_factory=list)  # with warnings
 
 
 def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankComparison], list[str]]:
@@ -71,8 +56,9 @@ def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankCo
     return comparisons, unmatched
 
 
-def divergences_by_step(comparisons: list[RankComparison]) -> list[Divergence]:
-    return sorted((divergence for own in comparisons for divergence in own.divergences), key=lambda d: d.step)
+def divergences_by_step(comparisons: list[RankComparison], verdict: Verdict = Verdict.ERROR) -> list[Divergence]:
+    found = (divergence for own in comparisons for divergence in own.divergences if divergence.verdict is verdict)
+    return sorted(found, key=lambda divergence: divergence.step)
 
 
 def _describe_one_sided(targets: list[str], benches: list[str]) -> list[str]:
@@ -96,40 +82,44 @@ def _recorded_steps(rank: Path) -> list[int]:
 
 
 def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Limits) -> RankComparison:
+    gradients: dict[int, dict[str, GradientPair]] = {}
+    known: set[str] = set()  # the parameters that have had a gradient on both sides
     pooled = {}
     for step in result.steps:
-        targets, benches = _read_norms(target, step), _read_norms(bench, step)
-        new = ([name for name in side if name not in result.similarities] for side in (targets, benches))
-        if lone := _describe_one_sided(*new):
+        targets, benches = _read_summary(target, step), _read_summary(bench, step)
+        if lone := _describe_one_sided(*([name for name in side if name not in known] for side in (targets, benches))):
             remedy = 'check that both train the same parameters, and record them with one "param_list"'
             raise UserError(f"at step {step}, the gradient of {lone[0]}", remedy)
-        noise = _NOISE_SHARE * max(filter(math.isfinite, benches.values()), default=0)
-        equal = elements = 0
-        one_sided = sorted(targets.keys() ^ benches)
-        found = [Divergence(step, result.rank, name, "it has a gradient on one side only") for name in one_sided]
-        for name, norm in ((name, norm) for name, norm in targets.items() if name in benches):
-            same, count = _count_equal_directions(*(directions_file(side, step, name) for side in (target, bench)))
-            equal, elements = equal + same, elements + count
-            similarity = result.similarities.setdefault(name, {})[step] = same / count if count else 1.0
-            if reason := _why_it_diverges(similarity, count - same, norm, benches[name], noise, limits):
-                found.append(Divergence(step, result.rank, name, reason))
-        result.divergences += reversed(found)
-        pooled[step] = equal / elements if elements else 1.0
+        known |= targets.keys() & benches
+        pairs = gradients[step] = {}
+        for key in targets | benches:
+            own, other = targets.get(key), benches.get(key)
+            pairs[key] = GradientPair(own.norm if own else 0.0, other.norm if other else 0.0)
+            if own and other:
+                flipped, shape = _count_flipped_directions(own.directions, other.directions)
+                pairs[key] = pairs[key]._replace(flipped=flipped, shape=shape)
+                result.similarities.setdefault(own.name, {})[step] = pairs[key].similarity
+        elements = sum(math.prod(pairs[key].shape) for key in targets if key in benches)
+        pooled[step] = (elements - sum(pair.flipped for pair in pairs.values())) / elements if elements else 1.0
     if not result.similarities:
         raise UserError(f"{target} lists no gradient", remedy='check "param_list", and that backward() runs')
     result.similarities[SUMMARY_ROW] = pooled
+    result.divergences = find_divergences(gradients, result.rank, limits)
     return result
 
 
-def _why_it_diverges(similarity: float, flipped: int, target: float, bench: float, noise: float, limits: Limits) -> str:
-    if target <= noise and bench <= noise:
-        return ""
-    reasons = []
-    if similarity < limits.similarity and flipped > 1:  # one element near zero is 25% of a small bias
-        reasons.append(f"{1 - similarity:.1%} of its directions differ")
-    if not abs(target - bench) <= limits.norm * bench or math.isinf(bench):
-        reasons.append(f"its norm is {target:.4g}, against {bench:.4g}")
-    return ", and ".join(reasons)
+class _Stored(NamedTuple):
+    name: str
+    norm: float
+    directions: Path
+
+
+def _read_summary(rank: Path, step: int) -> dict[str, _Stored]:
+    """Return a step's gradients by their names without wrappers such as DDP's `module`, if those are all different."""
+    norms = _read_norms(rank, step)
+    stored = {name: _Stored(name, norm, directions_file(rank, step, name)) for name, norm in norms.items()}
+    bare = {without_wrappers(name): own for name, own in stored.items()}
+    return bare if len(bare) == len(stored) else stored
 
 
 def _read_norms(rank: Path, step: int) -> dict[str, float]:
@@ -148,7 +138,8 @@ def _read_norms(rank: Path, step: int) -> dict[str, float]:
     return norms
 
 
-def _count_equal_directions(target: Path, bench: Path) -> tuple[int, int]:
+def _count_flipped_directions(target: Path, bench: Path) -> tuple[int, tuple[int, ...]]:
+    """Return how many elements have different directions, and the gradient's shape."""
     arrays = []
     for path in (target, bench):
         try:
@@ -159,4 +150,4 @@ def _count_equal_directions(target: Path, bench: Path) -> tuple[int, int]:
     if arrays[0].shape != arrays[1].shape:
         shapes = f"{list(arrays[0].shape)}, and the bench's {list(arrays[1].shape)}"
         raise UserError(f"{target} has shape {shapes}", remedy="compare runs of one model, sharded in one way")
-    return int(np.count_nonzero(arrays[0] == arrays[1])), arrays[0].size
+    return int(np.count_nonzero(arrays[0] != arrays[1])), arrays[0].shape

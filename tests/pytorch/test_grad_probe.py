@@ -66,6 +66,34 @@ def test_the_first_step_and_parameter_that_diverge_are_named(trained, tmp_path, 
     assert ran.status == 1 and f"First      step 1, rank0, blocks.0.norm.weight: {reason}" in ran.stdout
 
 
+def test_a_fixed_limit_replaces_the_rules_for_its_measure(trained, tmp_path):
+    bench, slightly, doubled = trained("bench"), trained("slightly", 1.01), trained("doubled", 2)
+
+    def status(target, *options):
+        return run("grad_compare", target, bench, "-o", tmp_path / "out", "--no-plots", *options).status
+
+    assert (status(slightly), status(slightly, "--norm-tolerance", "0.005")) == (0, 1)
+    assert (status(doubled, "--min-similarity", "0"), status(doubled, "--norm-tolerance", "10")) == (1, 0)
+
+
+@pytest.mark.parametrize(("jump", "step"), [(0, None), (1, 30)])
+def test_gradual_drift_passes_a_jump_does_not_and_a_wrapper_is_seen_through(tmp_path, jump, step):
+    gradients, errors = np.random.default_rng(0).normal(size=(2, 40, 3, 40, 25))
+    errors *= np.linspace(0.01, 0.1, 40)[:, None, None, None]
+    errors[30, 1] *= 1 + 20 * jump
+    for side, prefix, values in (("target", "module.", gradients + errors), ("bench", "", gradients)):
+        for number, own in enumerate(values):
+            (folder := tmp_path / side / f"step{number}").mkdir(parents=True)
+            lines = [f"{prefix}{place}.weight,{np.linalg.norm(each)}\n" for place, each in enumerate(own)]
+            (tmp_path / side / f"grad_summary_{number}.csv").write_text("".join(["param_name,norm\n", *lines]))
+            for place, each in enumerate(own):
+                np.save(folder / f"{prefix}{place}.weight.npy", each > 0)
+
+    ran = run("grad_compare", tmp_path / "target", tmp_path / "bench", "-o", tmp_path / "out", "--no-plots")
+
+    assert (ran.status == 1 and f"step {step}, 1.weight:" in ran.stdout) if jump else "pass:" in ran.stdout
+
+
 def test_python_writes_the_similarities_and_their_plots(trained, tmp_path):
     watched = ["blocks.0.norm.weight", "blocks.0.norm.bias"]
     target, bench = (trained(name, factor, 2, param_list=watched) for name, factor in (("target", -1), ("bench", 1)))

@@ -7,8 +7,9 @@ from msprobe.cli.options.argument_types import tolerance
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import user_path
-from msprobe.gradients.comparison import MIN_SIMILARITY, NORM_TOLERANCE, Limits, compare_runs, divergences_by_step
+from msprobe.gradients.comparison import compare_runs, divergences_by_step
 from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
+from msprobe.gradients.verdict import Limits
 from msprobe.report.summary_text import Line
 
 _LISTED = 5
@@ -22,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="TARGET", help="a run's dump_path, or one rank's folder")
     add("bench", metavar="BENCH", help="the same, of the reference")
     add("-o", "--output_path", default="output", metavar="OUT", help="default: ./output")
-    add("--min-similarity", type=tolerance, default=MIN_SIMILARITY, metavar="SHARE", help="default: %(default)s")
-    add("--norm-tolerance", type=tolerance, default=NORM_TOLERANCE, metavar="SHARE", help="default: %(default)s")
+    add("--min-similarity", type=tolerance, metavar="SHARE", help="judge the directions by this fixed limit")
+    add("--norm-tolerance", type=tolerance, metavar="SHARE", help="judge the norms by this fixed limit")
     add("--no-plots", action="store_true", help="write only the tables")
 
 
@@ -32,13 +33,22 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     comparisons, unmatched = compare_runs(user_path(arguments.target), user_path(arguments.bench), limits)
     files = write_comparisons(comparisons, user_path(arguments.output_path), can_plot() and not arguments.no_plots)
     found = divergences_by_step(comparisons)
+    doubts = divergences_by_step(comparisons, Verdict.WARNING)
     if found:
-        verdict = f"error: the gradients diverge at step {found[0].step}"
+        verdict, words = Verdict.ERROR, f"the gradients diverge at step {found[0].step}"
+    elif unmatched:
+        verdict, words = Verdict.ERROR, "the comparison is incomplete"
+    elif doubts:
+        verdict, words = (
+            Verdict.WARNING,
+            f"the gradients move apart at step {doubts[0].step}, and rounding may explain that",
+        )
     else:
-        verdict = "error: the comparison is incomplete" if unmatched else "pass: no gradient diverges"
+        verdict, words = Verdict.PASS, "no gradient diverges"
     others = [str(divergence) for divergence in found[1:] if divergence.step == found[0].step]
-    lines = [Line("Verdict", verdict, Verdict.ERROR if found or unmatched else Verdict.PASS)]
+    lines = [Line("Verdict", f"{verdict.value}: {words}", verdict)]
     lines += console.labelled("First", map(str, found[:1])) + console.labelled("Then", others, most=_LISTED)
+    lines += console.labelled("Warning", map(str, doubts), Verdict.WARNING, most=_LISTED)
     lines += console.labelled("Incomplete", unmatched, Verdict.ERROR, most=_LISTED)
     if not (can_plot() or arguments.no_plots):
         lines.append(Line("Note", NO_PLOTS))

@@ -19,10 +19,10 @@ from msprobe.comparison.arrange.rank_runs import (
     Stage,
     looks_up_ids,
 )
-from msprobe.comparison.arrange.twins import without_wrappers
 from msprobe.core.dtypes import Dtype, coarser
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Call, Constant, Dump, Malformed, Phase, Role, Tensor, Value, dtype_of
+from msprobe.dump.names import without_wrappers
 from msprobe.dump.read.dump_json import attach_parents, attach_stacks, read_dump
 from msprobe.dump.read.layout_file import RankLayout, read_layout
 from msprobe.dump.read.records import RecordReader

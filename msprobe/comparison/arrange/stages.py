@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 from msprobe.comparison.arrange.rank_runs import ROOT, ModuleCall, Part, SideRun, Stage
 from msprobe.comparison.arrange.tokens.batches import first_lookup
-from msprobe.comparison.arrange.twins import without_wrappers
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Role
+from msprobe.dump.names import without_wrappers
 
 _SAME_TENSOR = 0.02  # relative, in max, min and norm: a tensor may cross to the next stage in a narrower dtype
 _LAYER = re.compile(r"((?:[^.]+\.)*?)([0-9]+)(\..*|$)")  # the first number in a path

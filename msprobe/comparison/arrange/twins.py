@@ -8,11 +8,10 @@ from msprobe.comparison.alignment.renaming import module_path
 from msprobe.config.module_names import ModuleNames
 from msprobe.core.errors import UserError
 from msprobe.dump.model import Call, Phase, Tensor
+from msprobe.dump.names import without_wrappers
 from msprobe.dump.read.dump_json import read_beginning
 from msprobe.dump.read.find_dumps import DumpFile
 from msprobe.dump.read.layout_file import RecordedPass, read_layout
-
-_WRAPPERS = frozenset({"module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 
 
 class _Input(NamedTuple):
@@ -32,11 +31,6 @@ class _Outline(NamedTuple):
     inputs: list[_Input]
     is_training: bool
     result_shape: tuple[int, ...]  # the first pass's first with three axes
-
-
-def without_wrappers(path: str) -> str:
-    """Return a module's or parameter's path as it is without DDP, FSDP and their like around the model."""
-    return ".".join(name for name in path.split(".") if name not in _WRAPPERS)
 
 
 def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFile], names: ModuleNames) -> bool:

@@ -7,9 +7,9 @@ from msprobe.comparison.alignment.renaming import MappingEntry, Usage
 from msprobe.comparison.checkpoints.pairs import WeightPairs
 from msprobe.config.mappings import Matching
 from msprobe.config.module_names import ModuleNames
+from msprobe.dump.names import without_wrappers
 from msprobe.formats.checkpoints.megatron_names import without_transformer_engine
 
-_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 # Hugging Face saves Mixtral's experts under other names than its modules have.
 _STORED_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MAX_PREFIX_NAMES = 3
@@ -24,7 +24,9 @@ class Spelling:
         self._prefixes = self._find_prefixes(pairs)
 
     def usual(self, side: int, name: str) -> str:
-        return self.names.usual_path(without_transformer_engine(_unwrapped(name))).removeprefix(self._prefixes[side])
+        return self.names.usual_path(without_transformer_engine(without_wrappers(name))).removeprefix(
+            self._prefixes[side]
+        )
 
     def _find_prefixes(self, pairs: WeightPairs) -> tuple[str, str]:
         """Return the beginnings, such as `state_dict.net.`, without which most names are the same on both sides."""
@@ -55,7 +57,7 @@ def pair_by_names(pairs: WeightPairs, spelling: Spelling) -> None:
     """Try the most exact spelling first. A spelling that two weights of one side share pairs neither."""
     spellings: list[Callable[[int, str], str]] = [
         lambda _, name: name,
-        lambda _, name: _unwrapped(name),
+        lambda _, name: without_wrappers(name),
         spelling.usual,
     ]
     for spell in spellings:
@@ -68,10 +70,6 @@ def by_unique_spelling(names: Iterable[str], side: int, spell: Callable[[int, st
     spelled = {name: spell(side, name) for name in names}
     counts = Counter(spelled.values())
     return {spelling: name for name, spelling in spelled.items() if counts[spelling] == 1}
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:

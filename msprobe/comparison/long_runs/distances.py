@@ -62,12 +62,15 @@ class _Meter:
     def measure(self, steps: Steps) -> Distances:
         target = _in_columns(self._pair.target.read(steps), self._places[0])
         bench = _in_columns(self._pair.bench.read(steps), self._places[1])
+        if not (self._pair.target.description.has_sizes and self._pair.bench.description.has_sizes):
+            target, bench = (side._replace(elements=side.elements.clip(max=1)) for side in (target, bench))
         if self._pair.has_sketches:
             differences = target.sketches - bench.sketches
             half = INTEGER_MODULUS // 2
             differences[:, self._exact] = (differences[:, self._exact].astype(float) + half) % INTEGER_MODULUS - half
             gaps, lengths = length(differences), (length(target.sketches), length(bench.sketches))
         else:
+            target, bench = (side._replace(sketches=side.sketches[..., :0]) for side in (target, bench))
             gaps, lengths = (abs(target.norms - bench.norms) - self._resolution).clip(0), (target.norms, bench.norms)
         # A device's sum of squares may underflow or overflow where its sketch does not.
         sizes = np.maximum(np.maximum(target.norms, bench.norms), np.maximum(*lengths) / 3)

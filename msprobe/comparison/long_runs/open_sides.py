@@ -9,6 +9,7 @@ from msprobe.core.errors import UserError
 from msprobe.core.text import as_ranges
 from msprobe.dump.curves.find_runs import is_monitored_run, open_run
 from msprobe.dump.curves.model import Quantity
+from msprobe.dump.read.later_runs import describe_later_run
 
 
 class OpenedSides(NamedTuple):
@@ -40,6 +41,8 @@ def open_sides(request: Request) -> OpenedSides:
             curves.description.path in (request.target, request.bench) for ranks in sides for curves in ranks.values()
         )
     )
+    for path, other in ((request.target, request.bench), (request.bench, request.target)):
+        absent += filter(None, [describe_later_run(path, other)])  # `TrainerMonitorV2` writes a second run into `run2`
     pairs = [pair for pair in pair_ranks(sides[0], sides[1], are_whole_jobs=not is_part) if pair.columns]
     if not any(
         each.channel.key.quantity not in (Quantity.LOSS, Quantity.BATCH) for pair in pairs for each in pair.columns

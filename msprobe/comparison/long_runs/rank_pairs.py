@@ -13,6 +13,10 @@ from msprobe.dump.curves.model import Channel, ChannelKey, Curves, Quantity, Ran
 
 PASS_QUANTITIES = (Quantity.BATCH, Quantity.OUTPUT, Quantity.LOSS)
 _ORDER = {quantity: place for place, quantity in enumerate(Quantity)}
+_WEAK_CHECK = (
+    "this is a weak check, since a monitor's CSV files give only norms, often to six decimal places; "
+    "runs under msprobe.pytorch.monitor also show a fault that keeps the norms"
+)
 
 
 class Column(NamedTuple):
@@ -81,6 +85,7 @@ def _pair(
     rank: int | None, target: Curves, bench: Curves, quantities: Collection[Quantity], left_out: Collection[str] = ()
 ) -> RankPair:
     pair = RankPair(rank, target, bench)
+    pair.unmatched += [] if pair.has_sketches else [_WEAK_CHECK]
     for quantity in quantities:
         targets, benches = (
             {each.key: each for each in side.description.channels if each.key.quantity is quantity}
@@ -96,6 +101,7 @@ def _pair(
         }
         # If both sides have names of their own, they build the model in other ways. Otherwise one side trains more.
         trains_more = quantity is Quantity.GRADIENT and targets and benches and not all(lone.values())
+        trains_more = trains_more and pair.has_sketches  # `TrainerMon` leaves out what its `targets` do not name
         keys = [key for key in targets | benches if trains_more or (key in targets and key in benches)]
         pair.columns += [Column(targets.get(key), benches.get(key)) for key in keys]
         if not trains_more:

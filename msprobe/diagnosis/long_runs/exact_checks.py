@@ -80,6 +80,8 @@ class ExactChecker:
     def _has_same_batch(self, one: Block, other: Block) -> Flags:
         span = self._span[Quantity.BATCH]  # the first columns
         is_same: Flags = (one.sketches[:, span] == other.sketches[:, span]).all(2) & (one.elements[:, span] > 0)
+        if not self._pair.has_sketches:  # then there are no buckets to differ
+            is_same &= one.norms[:, span] == other.norms[:, span]
         return is_same
 
     def _change_of_weights(self, side: Block, earlier: Block) -> Numbers:

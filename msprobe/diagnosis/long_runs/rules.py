@@ -275,7 +275,9 @@ def _nonfinite_event(case: StepCase, column: int) -> Event:
 
 
 def _is_beyond(case: StepCase, pooled: Pooled) -> bool:
-    return bool(case.excess.any() and pooled.excess[case.row] > 1)
+    # `excess` is also all zeros where a shared factor is the only difference.
+    is_judged = case.excess.any() or not np.nansum(case.limits.distances[case.row])
+    return bool(is_judged and pooled.excess[case.row] > 1)
 
 
 def _most_typical(case: StepCase, quantity: Quantity) -> int:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from msprobe.core.errors import UserError
 from msprobe.dump.curves.rank_folders import NO_STEPS_FILE, is_rank_of_monitored_run, rank_folders, rank_of
+from msprobe.formats.monitor_folders import find_rank_folders
 
 if TYPE_CHECKING:
     from msprobe.dump.curves.model import Ranks
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
 
 def is_monitored_run(path: Path) -> bool:
     """Say whether a folder holds a monitored run, or one rank of it. This does not import NumPy."""
+    return _has_parts(path) or bool(find_rank_folders(path))
+
+
+def _has_parts(path: Path) -> bool:
+    """Say whether `msprobe.pytorch.monitor` has written here. `TrainerMon` and `TrainerMonitorV2` write CSV files."""
     return is_rank_of_monitored_run(path) or any(map(is_rank_of_monitored_run, rank_folders(path).values()))
 
 
@@ -19,7 +25,10 @@ def open_run(path: Path) -> "tuple[Ranks, list[int]]":
     """Return the ranks that have a step, and the numbers of the job's other ranks."""
     from msprobe.dump.curves.model import Quantity
     from msprobe.dump.curves.read_parts import PartCurves, open_parts, read_reason
+    from msprobe.dump.curves.read_tables import TableCurves
 
+    if not _has_parts(path) and (tables := find_rank_folders(path)):  # they do not say how many ranks the job has
+        return {rank: TableCurves(folders) for rank, folders in tables.items()}, []
     is_one_rank = is_rank_of_monitored_run(path)
     folders = {rank_of(path) or 0: path} if is_one_rank else rank_folders(path)
     try:

@@ -81,6 +81,7 @@ class Description:
     setup: dict[str, Any] | None = None
     backward_nodes: frozenset[str] | None = None  # the names in the autograd graph, if a loss was found
     has_sketches: bool = True
+    has_sizes: bool = True  # or else `elements` only says whether a step had the tensor
     resolution: float = 0.0  # the least by which two norms can differ, if they were written with few decimal places
     failure: str | None = None  # why the run or its monitor stopped early
     omissions: list[str] = field(default_factory=list)  # what was not watched, or makes the check weak

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 _RUN = re.compile(r"run([2-9]|[1-9][0-9]{1,17})")
-_RECORDED = re.compile(r"(step|rank)[0-9]+")
+_RECORDED = re.compile(r"(step|rank_?)[0-9]+")
 
 
 def describe_later_run(root: Path, other: Path | None = None) -> str | None:
