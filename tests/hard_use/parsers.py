@@ -180,6 +180,15 @@ def gradient_files():
     return commands("grad_compare target bench --no-plots -o ../out")
 
 
+def monitor_tables():
+    header = "vpp_stage,name,step,micro_step,norm,shape,dtype\n"
+    for side in ("target", "bench"):
+        for kind, name in (("actv", "fc.output"), ("grad_reduced", "fc.weight"), ("exp_avg", "fc.weight")):
+            rows = "".join(f'0,{name},{step},0,2.5,"[4, 2]",torch.float32\n' for step in range(3))
+            profiles.save(Path(side, f"Dec30_05-14-07-rank0-0/{kind}_0-2.csv"), header + rows)
+    return commands("compare target bench -o ../out")
+
+
 def online_messages():
     link = Link(stream := io.BytesIO(), "a peer")
     leaf = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [4], "sent_as": 1}
@@ -207,3 +216,4 @@ def online_messages():
 NEEDING_PYTORCH = [pt_files, recorded_dumps]
 PARSERS = [*NEEDING_PYTORCH, array_files, ascend_dumps, ascend_graphs, tensor_dumps, statistics_dumps, graph_dumps]
 PARSERS += [pkl_files, profiler_files, framework_files, settings_files, result_tables, gradient_files, online_messages]
+PARSERS += [monitor_tables]
