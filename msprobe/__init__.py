@@ -9,6 +9,7 @@ __all__ = [
     "MsprobeError",
     "UserError",
     "Verdict",
+    "check_run",
     "compare",
     "convert",
     "load",
@@ -16,7 +17,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from msprobe.api import Comparison, compare, convert, load, read_framework
+    from msprobe.api import Comparison, check_run, compare, convert, load, read_framework
     from msprobe.comparison.results import Finding, Verdict
     from msprobe.core.errors import MsprobeError, UserError
 

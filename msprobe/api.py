@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """What `compare` or `compare_models` found. Printed, it reads like the command's output."""
+    """What `compare`, `compare_models` or `check_run` found. Printed, it reads like the command's output."""
 
     def __init__(self, outcome: Outcome, tables: KeptTables, described: int = 1) -> None:
         self._outcome, self._tables = outcome, tables
@@ -156,6 +156,19 @@ def compare(
     review = None if policy is None else PolicyReview(load_policy(user_path(policy)))
     outcome = run_job(request, None if output is None else Output(user_path(output)), tables.add, review=review)
     return Comparison(outcome, tables)
+
+
+def check_run(folder: PathLike, output: PathLike | None = None, *, tensorboard: PathLike | None = None) -> Comparison:
+    """Find the first NaN, spike, collapse and drifted replica in one run that `msprobe.pytorch.monitor` watched.
+
+    With `output`, the result files of `msprobe monitor` are written into that folder, and with `tensorboard` the
+    run's curves into that one. Raises `UserError` for input that cannot be used.
+    """
+    from msprobe.pipeline.single_run import check_single_run
+
+    tables, files = KeptTables(), None if output is None else Output(user_path(output))
+    curves = None if tensorboard is None else user_path(tensorboard)
+    return Comparison(check_single_run(user_path(folder), files, tables.add, curves), tables)
 
 
 def load(

@@ -29,6 +29,7 @@ _COMMANDS = {
     "multi_run_ut": "replay as run_ut does, with several workers (also: multi_acc_check)",
     "run_overflow_check": "tell whether a dump's overflows are the device's doing",
     "api_precision_compare": "judge the run_ut of an NPU by that of a GPU",
+    "monitor": "find the first NaN, spike, collapse or drifted replica in one monitored run",
     "grad_compare": "find the first step and parameter where two grad_probe runs diverge",
     "parse": "look at tensors and dumps by hand, in a shell or one command at a time",
     "convert": "turn Ascend operator dumps into .npy or .pt files, in any layout",

@@ -17,6 +17,7 @@ EXAMPLES = {
     "msprobe multi_run_ut": "-api_info npu_dump/step0/rank0/dump.json -d 0 1 -n 8 -o out",
     "msprobe run_overflow_check": "-api_info npu_dump/step0/rank0/dump.json -d 0",
     "msprobe api_precision_compare": "-npu npu/*_details_*.csv -gpu gpu/*_details_*.csv -o out",
+    "msprobe monitor": "npu_run/ -o out",
     "msprobe grad_compare": "npu_gradients/ gpu_gradients/ -o out",
     "msprobe parse": "pt x.npy",
     "msprobe convert": "-d device_dumps/ -f NCHW -out npy",

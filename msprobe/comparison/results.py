@@ -68,6 +68,8 @@ class Kind(_Word):
     SHARD = "wrong shard"
     REPLICA = "drifted replica"
     NONDETERMINISM = "non-determinism"
+    SPIKE = "spike"
+    COLLAPSE = "collapse"
     UNEXPLAINED = "unexplained"
 
 
@@ -82,6 +84,7 @@ class Evidence(_Word):
     SKETCHES = "sketches"
     STATISTICS = "statistics"
     CHECKSUMS = "checksums"
+    CURVES = "curves"  # of one monitored run
     RECORDS = "records"  # arguments, shapes, and which calls were made
 
 
@@ -302,6 +305,7 @@ class Summary:
     suspects: list[Cause] = field(default_factory=list)  # of a whole run: the cause behind each finding
     rank_groups: list[RankGroup] = field(default_factory=list)
     course: Course | None = None  # of monitored runs
+    has_bench: bool = True  # one monitored run can be checked without
 
     @property
     def verdict(self) -> Verdict:

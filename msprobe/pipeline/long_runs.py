@@ -17,6 +17,7 @@ from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.diagnosis.long_runs.conclusions import describe_effects, describe_unjudged, record_command
 from msprobe.diagnosis.long_runs.history import WINDOW
 from msprobe.diagnosis.long_runs.parting import Outcome, PartingSearch
+from msprobe.diagnosis.long_runs.single_run.run_tables import drift_tables
 from msprobe.diagnosis.long_runs.tables import place_of, table_of_pair
 from msprobe.dump.curves.model import Quantity
 
@@ -46,6 +47,9 @@ class LongRunComparison:
             if table.causes:
                 cause = table.causes[0]
                 cause.repro = record_command(pair.target.description, step)
+            self._tally.add(table)
+            yield table
+        for table in drift_tables(self._sides.ranks, int(steps.chosen[-1])):
             self._tally.add(table)
             yield table
         self.summary.course = course.build()

@@ -29,6 +29,8 @@ ADVICE = {
     Kind.SHARD: "check the code that cuts the checkpoint into shards, and the order of the ranks in their group",
     Kind.REPLICA: "see that these ranks start from the same tensor, and that each gets every reduction and update",
     Kind.NONDETERMINISM: "set that switch, and record both runs again; until then, expect this noise between any two",
+    Kind.SPIKE: "look at this step's batch and learning rate; if a rerun does not show it, suspect the device",
+    Kind.COLLAPSE: "look for dead or saturated units, an underflow, or code that begins to zero this tensor",
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
 }
 _STORED_WEIGHT = "stored_weight"  # the rule for the weights of two checkpoints, where there is no call to look at
@@ -42,6 +44,7 @@ EVIDENCE = {
     Evidence.SKETCHES: "the error that sketches show, against what the call's inputs explain",
     Evidence.STATISTICS: "max, min, mean and norm, which show only a part of an error",
     Evidence.CHECKSUMS: "checksums, which cannot tell rounding from a fault",
+    Evidence.CURVES: "the run's own values in other steps and on other ranks",
     Evidence.RECORDS: "the recorded arguments, shapes and calls",
 }
 LABEL_WIDTH = 11
@@ -59,12 +62,15 @@ class Line(NamedTuple):
 
 def headline(summary: Summary) -> str:
     """Return the sentence that follows a run's verdict."""
+    if not summary.has_bench:
+        return _single_run_headline(summary)
     incomplete = ", and the comparison is incomplete" if summary.incomplete else ""
     if summary.findings and all(finding.rule in ("judge_shared_nan", "shared_nan") for finding in summary.findings):
         return "both runs end in NaN or infinities, which cannot be compared"
     if summary.findings and summary.course and summary.course.measure == "distance":
         first = summary.findings[0]
-        return f"the runs part at step {first.step}, in the {first.stage} stage" + incomplete
+        what = "the copies of a parameter" if first.kind is Kind.REPLICA else "the runs"
+        return f"{what} part at step {first.step}, in the {first.stage} stage" + incomplete
     if summary.findings:
         noun = "weight" if all(finding.rule == _STORED_WEIGHT for finding in summary.findings) else "call"
         calls = counted(len(_distinct_findings(summary.findings)), f"{noun} differs", f"{noun}s differ")
@@ -78,12 +84,25 @@ def headline(summary: Summary) -> str:
     return "the runs agree, up to rounding"
 
 
+def _single_run_headline(summary: Summary) -> str:
+    if summary.findings:
+        first = summary.findings[0]
+        return f"{first.kind} at step {first.step}, in the {first.stage} stage"
+    if summary.incomplete:
+        return "the run is incomplete"
+    if summary.verdict is Verdict.WARNING:
+        return "no fault found, but not everything could be checked"
+    return "no NaN, spike, collapse or drifted replica found"
+
+
 def verdict_counts_text(rows: Counter[Verdict]) -> str:
     return ", ".join(f"{rows[verdict]:,} {verdict}" for verdict in Verdict if rows[verdict])
 
 
 def coverage_text(summary: Summary) -> str:
     coverage, verdicts = summary.coverage, verdict_counts_text(summary.rows)
+    if not summary.has_bench:
+        return f"{summary.rows.total():,} checked ({verdicts})"
     gaps = {
         "only in the target": coverage.target_only,
         "only in the bench": coverage.bench_only,

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from msprobe.core.errors import UserError
@@ -19,10 +21,10 @@ def write_scalar_events(folder: Path, points: Iterable[tuple[str, int, float]]) 
 
     with writing_into(folder):
         # Absolute, because TensorBoard takes a relative path such as `s3://x` for a remote file system.
-        writer, now = EventFileWriter(str(folder.absolute()), max_queue_size=10_000), time.time()
+        writer, now = EventFileWriter(str(folder.absolute()), max_queue_size=1000), time.time()
         try:
-            for tag, step, value in points:
-                summary = Summary(value=[Summary.Value(tag=tag, simple_value=value)])
+            for step, own in groupby(points, itemgetter(1)):
+                summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, _, value in own])
                 writer.add_event(Event(wall_time=now, step=step, summary=summary))
         finally:
             writer.close()

@@ -22,6 +22,7 @@ from profiles import ascend_trace, gpu_trace, kernel_details, save
 from safetensors.torch import save_file
 from torch import nn
 
+import msprobe.pytorch
 from msprobe.cli.parsers import EXAMPLES
 from msprobe.cli.shell.command_table import COMMANDS
 from msprobe.pytorch import PrecisionDebugger
@@ -55,6 +56,13 @@ def train(side):
     PrecisionDebugger.close()
     shutil.copytree(f"{side}_dump", f"{side}_ranks")
     shutil.copytree(f"{side}_dump/step0/rank0", f"{side}_ranks/step0/rank1")
+
+
+def monitor_training(side):
+    model = nn.Linear(4, 4)
+    with msprobe.pytorch.monitor(model, optimizer := torch.optim.SGD(model.parameters(), 0.1), f"{side}_run"):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
 
 
 def write_tensors():
@@ -92,6 +100,7 @@ def stage(tmp_path_factory):
         patch.chdir(folder := tmp_path_factory.mktemp("stage"))
         for side in ("npu", "gpu"):
             train(side)
+            monitor_training(side)
         shutil.copytree("gpu_dump", "control_dump")
         write_tensors()
         write_profiles()

@@ -70,7 +70,9 @@ def test_every_kind_has_a_scene():
         Kind.SHARD,
         Kind.REPLICA,
         Kind.NONDETERMINISM,
-    }  # see tests/layouts and test_repeatability.py
+        Kind.SPIKE,
+        Kind.COLLAPSE,
+    }  # see tests/layouts, test_repeatability.py and test_single_run.py
 
     assert {*SCENES, *without_source_line, *of_other_comparisons} == set(Kind) == set(ADVICE)
 

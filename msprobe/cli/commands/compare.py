@@ -14,7 +14,7 @@ from msprobe.cli.options.gate_options import (
     exit_status,
     fail_junit_of_refused_command,
     junit_guard,
-    junit_level,
+    run_for_junit,
 )
 from msprobe.cli.options.refused import refuse_left_out_options
 from msprobe.cli.status import ExitStatus
@@ -64,7 +64,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> ExitStatus:
 def run(arguments: argparse.Namespace) -> ExitStatus:
     with junit_guard(arguments):
         review = _load_policy_review(arguments.policy)
-        outcome = (_compare if arguments.junit is None else _compare_for_junit)(arguments, review)
+        outcome = run_for_junit(arguments, lambda keep: _compare(arguments, review, keep))
     summary = outcome.summary
     policy_notes = list(review.checker.notes()) if review else []
     shown = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
@@ -74,9 +74,7 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     return exit_status(summary.verdict, bool(summary.incomplete), fail_on)
 
 
-def _compare(
-    arguments: argparse.Namespace, review: "PolicyReview | None", keep: Callable[[Table], None] = lambda table: None
-) -> Outcome:
+def _compare(arguments: argparse.Namespace, review: "PolicyReview | None", keep: Callable[[Table], None]) -> Outcome:
     request, logs_rows = read_request(arguments)
     if isinstance(request, OperatorRequest) and arguments.diff_analyze:
         raise UserError("-da is for a dump.json, and these are Ascend operator dumps", remedy="leave -da out")
@@ -89,17 +87,6 @@ def _compare(
 
     with closing(console.ProgressMeter()) as meter:
         return run_job(request, _output_settings(arguments), on_table, meter, review, _writer_class(arguments))
-
-
-def _compare_for_junit(arguments: argparse.Namespace, review: "PolicyReview | None") -> Outcome:
-    from msprobe.gate.junit import write_junit
-    from msprobe.gate.suites import Suite, run_suite, table_suite
-
-    suites: list[Suite] = []
-    outcome = _compare(arguments, review, lambda table: suites.append(table_suite(table)))
-    suites.append(run_suite(outcome.summary))
-    write_junit(user_path(arguments.junit), suites, junit_level(arguments), outcome.summary.notes)
-    return outcome
 
 
 def _output_settings(arguments: argparse.Namespace) -> Output:

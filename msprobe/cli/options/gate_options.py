@@ -1,20 +1,28 @@
 """The options that turn a verdict into an exit status and a JUnit file. What they need is imported only when given."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TYPE_CHECKING
 
 from msprobe.cli.status import ExitStatus
-from msprobe.comparison.results import Verdict
+from msprobe.comparison.results import Table, Verdict
 from msprobe.core.errors import MsprobeError
 from msprobe.core.files.reading import user_path
+
+if TYPE_CHECKING:
+    from msprobe.pipeline.job import Outcome
 
 
 def add_gate_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     group = parser.add_argument_group("for CI")
     add_fail_on(group, default)
     group.add_argument("--policy", metavar="FILE", help="a YAML file of tolerances and accepted differences")
-    group.add_argument("--junit", metavar="FILE", help="also write the outcome as JUnit XML")
+    add_junit(group)
+
+
+def add_junit(options: argparse._ActionsContainer) -> None:
+    options.add_argument("--junit", metavar="FILE", help="also write the outcome as JUnit XML")
 
 
 def add_fail_on(options: argparse._ActionsContainer, default: str) -> None:
@@ -41,6 +49,20 @@ def junit_guard(arguments: argparse.Namespace) -> AbstractContextManager[None]:
     from msprobe.gate.junit import failing_until_done
 
     return failing_until_done(user_path(arguments.junit))
+
+
+def run_for_junit(arguments: argparse.Namespace, job: "Callable[[Callable[[Table], None]], Outcome]") -> "Outcome":
+    """Run a job that passes on each of its tables, and write the JUnit file if one is asked for."""
+    if arguments.junit is None:
+        return job(lambda table: None)
+    from msprobe.gate.junit import write_junit
+    from msprobe.gate.suites import Suite, run_suite, table_suite
+
+    suites: list[Suite] = []
+    outcome = job(lambda table: suites.append(table_suite(table)))
+    suites.append(run_suite(outcome.summary))
+    write_junit(user_path(arguments.junit), suites, junit_level(arguments), outcome.summary.notes)
+    return outcome
 
 
 def fail_junit_of_refused_command(words: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from msprobe.config.mappings import Matching
 from msprobe.core.errors import UserError
 from msprobe.core.text import as_ranges
 from msprobe.dump.curves.find_runs import is_monitored_run, open_run
-from msprobe.dump.curves.model import Quantity
+from msprobe.dump.curves.model import Quantity, Ranks
 from msprobe.dump.read.later_runs import describe_later_run
 
 
@@ -16,6 +16,7 @@ class OpenedSides(NamedTuple):
     pairs: list[RankPair]
     absent: list[str]  # what should have been compared and cannot be
     unmatched: list[str]
+    ranks: dict[str, Ranks]  # by `target` and `bench`
 
 
 def open_sides(request: Request) -> OpenedSides:
@@ -51,7 +52,7 @@ def open_sides(request: Request) -> OpenedSides:
             f"{request.target} and {request.bench} have no module or parameter in common that can be compared",
             remedy="monitor the same model on both sides, with the same tensor, pipeline and expert parallelism",
         )
-    return OpenedSides(pairs, absent, unmatched)
+    return OpenedSides(pairs, absent, unmatched, {"target": sides[0], "bench": sides[1]})
 
 
 def _refuse_what_needs_dumps(request: Request) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msprobe import __version__
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Cause, Finding, Summary, Table, Verdict
+from msprobe.dump.model import Format
 from msprobe.report.call_trees import TreeView
 from msprobe.report.page.assets import page_head, read_asset
 from msprobe.report.page.facts import Facts, evidence_facts, finding_facts, run_facts, table_facts, tree_view_facts
@@ -41,7 +42,7 @@ class Page:
 
     def add_table(self, table: Table, file: str) -> None:
         """Add a table to the page. `file` names the spreadsheet that holds the same rows, if one does."""
-        number = self._numbers[table.place] = len(self._tables)
+        number = self._numbers[_table_key(table.place)] = len(self._tables)
         nonfinite = self._view.nonfinite_calls(table.place) if self._view else []
         self._tables.append(table_facts(table, file) | {"nonfinite": nonfinite})
         self._keep_rows(number, table)
@@ -88,10 +89,15 @@ class Page:
         findings = [
             finding_facts(alike)
             | evidence_facts(cause)
-            | {"table": self._numbers[cause.place], "cause": cause.number, "stack": stacks[cause.stack]}
+            | {"table": self._numbers[_table_key(cause.place)], "cause": cause.number, "stack": stacks[cause.stack]}
             for cause, alike in by_number.values()
         ]
         return {"findings": findings, "stacks": [[" ".join(frame.split()) for frame in stack] for stack in stacks]}
+
+
+def _table_key(place: Place) -> Place:
+    """The table of a monitored run holds the causes of all its steps."""
+    return place._replace(step=None) if place.format is Format.CURVES else place
 
 
 def _priority(table: Table) -> tuple[int, ...]:

@@ -32,8 +32,8 @@ def run_facts(summary: Summary) -> Facts:
         "repeatability": summary.repeatability,
         "nextSteps": summary.next_steps,
         "advice": ADVICE | {finding.kind: advice_for(finding) for finding in summary.findings},
-        "hasBench": True,
-        "comparesValues": True,
+        "hasBench": summary.has_bench,
+        "comparesValues": summary.has_bench,
         "nonfinite": [],
         "course": summary.course and _course_facts(summary.course, summary.findings),
     }

@@ -84,7 +84,7 @@ function legendOf(entries) {
 
 function sourcesFooter(run, table) {
   return fields([
-    [run.hasBench ? "Target" : "Dump", table.target],
+    [run.hasBench || run.course ? "Target" : "Dump", table.target],
     ["Bench", table.bench],
     ["Table", table.file],
     ["msprobe", run.version],

@@ -1,0 +1,1 @@
+"""The rules that judge one monitored run without a bench."""
