@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from msprobe.comparison.long_runs.rank_pairs import RankPair
-from msprobe.core.dtypes import find_dtype
 from msprobe.core.statistics.short_sketch import INTEGER_MODULUS
 from msprobe.dump.curves.model import Block, Curves, Numbers, Quantity, Steps
 
@@ -28,6 +27,10 @@ class Distances(NamedTuple):
     @property
     def steps(self) -> Steps:
         return self.target.steps
+
+    @property
+    def sides(self) -> tuple[Block, Block]:
+        return self.target, self.bench
 
     @property
     def relative(self) -> Numbers:
@@ -56,7 +59,7 @@ class _Meter:
         self._pair = pair
         self._places = _places_in(pair.target, pair), _places_in(pair.bench, pair)
         self._spans = {quantity: pair.span(quantity) for quantity in (Quantity.GRADIENT, Quantity.UPDATE)}
-        self._exact = exact_columns(pair)
+        self._exact = pair.is_exact
         self._resolution = max(side.description.resolution for side in (pair.target, pair.bench))
 
     def measure(self, steps: Steps) -> Distances:
@@ -89,12 +92,6 @@ class _Meter:
 def length(sketches: Numbers) -> Numbers:
     lengths: Numbers = np.sqrt(np.einsum("...k,...k->...", sketches, sketches, dtype=float))
     return lengths
-
-
-def exact_columns(pair: RankPair) -> Flags:
-    """Mark the columns that hold integers or booleans on either side."""
-    dtypes = ([find_dtype(channel.dtype) for channel in column if channel] for column in pair.columns)
-    return np.array([any(dtype and dtype.is_exact for dtype in own) for own in dtypes], bool)
 
 
 def _places_in(side: Curves, pair: RankPair) -> NDArray[np.intp]:

@@ -1,13 +1,15 @@
 """Which rank of a monitored run is compared with which, and which of their channels."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from msprobe.comparison.long_runs.merged_ranks import PARAMETER_QUANTITIES, MergedCurves
+from msprobe.core.dtypes import find_dtype
 from msprobe.core.text import counted
 from msprobe.dump.curves.model import Channel, ChannelKey, Curves, Quantity, Ranks
 
@@ -32,13 +34,13 @@ class Column(NamedTuple):
         return channel
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class RankPair:
     rank: int | None  # None for the merged parameters of all ranks
     target: Curves
     bench: Curves
-    columns: list[Column] = field(default_factory=list)  # in the order in which a step comes to them
-    unmatched: list[str] = field(default_factory=list)  # a sentence for what only one side has
+    columns: list[Column]  # in the order in which a step comes to them
+    unmatched: list[str]  # a sentence for what only one side has
 
     @property
     def has_sketches(self) -> bool:
@@ -46,8 +48,21 @@ class RankPair:
 
     def span(self, quantity: Quantity) -> slice:
         """Return the columns of a quantity, which lie side by side."""
-        places = [place for place, column in enumerate(self.columns) if column.channel.key.quantity is quantity]
-        return slice(places[0], places[-1] + 1) if places else slice(0, 0)
+        return self._spans.get(quantity, slice(0, 0))
+
+    @cached_property
+    def _spans(self) -> dict[Quantity, slice]:
+        spans: dict[Quantity, slice] = {}
+        for place, column in enumerate(self.columns):
+            quantity = column.channel.key.quantity
+            spans[quantity] = slice(spans[quantity].start if quantity in spans else place, place + 1)
+        return spans
+
+    @cached_property
+    def is_exact(self) -> NDArray[np.bool_]:
+        """For each column, whether it holds integers or booleans on either side."""
+        dtypes = ([find_dtype(channel.dtype) for channel in column if channel] for column in self.columns)
+        return np.array([any(dtype and dtype.is_exact for dtype in own) for own in dtypes], bool)
 
     def places_of(self, quantity: Quantity, among: slice) -> NDArray[np.intp]:
         """Return, for each of some columns, the column that has `quantity` of the same parameter, or else -1."""
@@ -84,8 +99,9 @@ def _hold_the_same_parts(target: Curves, bench: Curves) -> bool:
 def _pair(
     rank: int | None, target: Curves, bench: Curves, quantities: Collection[Quantity], left_out: Collection[str] = ()
 ) -> RankPair:
-    pair = RankPair(rank, target, bench)
-    pair.unmatched += [] if pair.has_sketches else [_WEAK_CHECK]
+    has_sketches = target.description.has_sketches and bench.description.has_sketches
+    columns: list[Column] = []
+    unmatched = [] if has_sketches else [_WEAK_CHECK]
     for quantity in quantities:
         targets, benches = (
             {each.key: each for each in side.description.channels if each.key.quantity is quantity}
@@ -101,13 +117,12 @@ def _pair(
         }
         # If both sides have names of their own, they build the model in other ways. Otherwise one side trains more.
         trains_more = quantity is Quantity.GRADIENT and targets and benches and not all(lone.values())
-        trains_more = trains_more and pair.has_sketches  # `TrainerMon` leaves out what its `targets` do not name
+        trains_more = trains_more and has_sketches  # `TrainerMon` leaves out what its `targets` do not name
         keys = [key for key in targets | benches if trains_more or (key in targets and key in benches)]
-        pair.columns += [Column(targets.get(key), benches.get(key)) for key in keys]
+        columns += [Column(targets.get(key), benches.get(key)) for key in keys]
         if not trains_more:
-            pair.unmatched += [_describe_lone(side, keys) for side, keys in lone.items() if keys]
-    pair.columns = _in_running_order(pair.columns, target)
-    return pair
+            unmatched += [_describe_lone(side, keys) for side, keys in lone.items() if keys]
+    return RankPair(rank, target, bench, _in_running_order(columns, target), unmatched)
 
 
 def _describe_lone(side: str, keys: list[ChannelKey]) -> str:

@@ -24,12 +24,17 @@ def describe_unjudged(outcomes: Sequence[Outcome], parting: Event | None, steps:
     drifted_at = min((each.drifted_at for each in outcomes if each.drifted_at is not None), default=None)
     if drifted_at is not None and (parting is None or drifted_at < parting.step):
         yield (
-            f"by step {drifted_at} the runs have drifted too far apart for a fault to stand out, with no sudden "
-            "change before; only batches, settings, state and overflows are checked there. Start both from one "
-            "checkpoint to check later steps"
+            f"by step {drifted_at} the runs have drifted so far apart that even a large fault may not stand out, "
+            "without any sudden change before. To check later steps, start both from one checkpoint"
         )
     if parting and parting.step < steps[-1]:
         yield f"the steps after step {parting.step} are not judged, since they follow from it"
+
+
+def describe_sensitivity(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    limits = [each.last_limit for each in outcomes if math.isfinite(each.last_limit)]
+    if limits and not any(each.parting or each.drifted_at for each in outcomes):
+        yield f"by the last step, a fault had to change a typical gradient by {max(limits):.1e} to stand out"
 
 
 def record_command(run: Description, step: int) -> str:

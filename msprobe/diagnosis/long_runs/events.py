@@ -25,6 +25,7 @@ class Event(NamedTuple):
     rule: str
     reason: str
     verdict: Verdict = Verdict.ERROR  # a warning for what correct runs may do as well
+    explains: float = 0.0  # for such a warning: the relative distance that it may cause in the tensors after it
 
     @property
     def running_order(self) -> tuple[int, int, int]:

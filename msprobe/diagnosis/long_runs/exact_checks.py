@@ -6,7 +6,7 @@ import numpy as np
 
 from msprobe.comparison.long_runs.distances import Distances, Flags, length
 from msprobe.comparison.long_runs.rank_pairs import RankPair
-from msprobe.diagnosis.long_runs import tolerances as limit
+from msprobe.diagnosis.long_runs import tolerances
 from msprobe.dump.curves.model import Block, Numbers, Quantity
 
 _MEANS_OF_SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # no step takes much from these
@@ -18,16 +18,22 @@ class ExactChecks(NamedTuple):
     other_sizes: Flags
     repeats_other_batch: tuple[Flags, Flags]  # its batch is the other side's of the step before
     changed_weights: tuple[Numbers, Numbers]  # since its last update, and on this side only: the relative change, or 0
+    gradient_on_one_side: Flags
     lost_state: tuple[Flags, Flags]
     nonfinite_on_one_side: Flags
     nonfinite_on_both_sides: Flags
-    skipped_on_one_side: Flags  # by step, as is the next
-    scales_apart: Flags
+    skipped_on_one_side: Flags  # by step
     other_settings: Flags  # by step and setting
 
     def find_steps(self) -> Flags:
         """Mark the steps in which any check has found something."""
-        marks = [self.other_sizes, *self.changed_weights, *self.lost_state, self.other_settings]
+        marks = [
+            self.other_sizes,
+            *self.changed_weights,
+            self.gradient_on_one_side,
+            *self.lost_state,
+            self.other_settings,
+        ]
         marks += [self.nonfinite_on_one_side, self.nonfinite_on_both_sides]
         found: Flags = np.any([self.skipped_on_one_side, *(each.any(1) for each in marks)], axis=0)
         return found
@@ -41,9 +47,10 @@ class ExactChecker:
         self._span = {quantity: pair.span(quantity) for quantity in Quantity}
         self._update_of = pair.places_of(Quantity.UPDATE, self._span[Quantity.WEIGHT])
         self._only_grows = np.array([each.channel.key.state in _MEANS_OF_SQUARES for each in pair.columns], bool)
+        self._is_on_both_sides = np.array([all(column) for column in pair.columns], bool)
         self._last: tuple[Block, Block] | None = None
 
-    def check(self, measured: Distances, other_settings: Flags) -> ExactChecks:
+    def check(self, measured: Distances, other_settings: Flags, is_routed: Flags) -> ExactChecks:
         sides = target, bench = measured.target, measured.bench
         earlier = tuple(map(_shifted, sides, self._last or (None, None)))
         self._last = sides
@@ -56,16 +63,15 @@ class ExactChecker:
         is_nonfinite = [self._find_nonfinite(side) for side in sides]
         is_skipped = (target.is_skipped & bench.is_skipped)[:, None]
         one_sided = is_nonfinite[0] & np.isfinite(bench.norms) | is_nonfinite[1] & np.isfinite(target.norms)
-        scales = np.maximum(target.loss_scales / bench.loss_scales, bench.loss_scales / target.loss_scales)
         return ExactChecks(
             self._find_other_sizes(target, bench),
             (self._has_same_batch(target, earlier[1]), self._has_same_batch(bench, earlier[0])),
             (_only_here(changes[0], changes[1]), _only_here(changes[1], changes[0])),
+            self._find_lone_gradients(target, bench, is_routed),
             (_falls_only_here(falls[0], falls[1]), _falls_only_here(falls[1], falls[0])),
             one_sided & ~is_skipped,
             is_nonfinite[0] & is_nonfinite[1] & ~(target.is_skipped | bench.is_skipped)[:, None],
             (target.is_skipped != bench.is_skipped) & bool(self._span[Quantity.GRADIENT].stop),
-            scales >= limit.SCALES_APART,
             other_settings,
         )
 
@@ -76,6 +82,14 @@ class ExactChecker:
         # Micro-batches are padded each by itself, and a mask may be the same for all.
         differs[target.passes != bench.passes, self._span[Quantity.BATCH]] = False
         return differs
+
+    def _find_lone_gradients(self, target: Block, bench: Block, is_routed: Flags) -> Flags:
+        """An expert has no gradient in a step in which it gets no token, and a gradient of zeros counts as none."""
+        span, is_lone = self._span[Quantity.GRADIENT], np.zeros(target.norms.shape, bool)
+        for one, other in ((target, bench), (bench, target)):
+            is_lone[:, span] |= (one.norms[:, span] > 0) & (other.elements[:, span] == 0)
+        is_lone &= ~(is_routed & self._is_on_both_sides)
+        return is_lone
 
     def _has_same_batch(self, one: Block, other: Block) -> Flags:
         span = self._span[Quantity.BATCH]  # the first columns
@@ -111,8 +125,8 @@ def _shifted(block: Block, last: Block | None) -> Block:
 
 
 def _only_here(change: Numbers, other_change: Numbers) -> Numbers:
-    return np.where((change > limit.CHANGED_WEIGHTS) & (change > limit.ONLY_HERE * other_change), change, 0)
+    return np.where((change > tolerances.CHANGED_WEIGHTS) & (change > tolerances.ONLY_HERE * other_change), change, 0)
 
 
 def _falls_only_here(fall: Numbers, other_fall: Numbers) -> Flags:
-    return (fall > limit.LOST_STATE) & (fall > limit.LOST_STATE * other_fall)
+    return (fall > tolerances.LOST_STATE) & (fall > tolerances.LOST_STATE * other_fall)

@@ -1,5 +1,6 @@
 """What a measure was in the steps before each step."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -36,3 +37,8 @@ class History:
             highest = np.maximum(highest[width:], highest[:-width])
             total, count = total[width:] + total[:-width], count[width:] + count[:-width]
         return Past(highest, total / count.clip(1), count, joined[WINDOW - 1 :])
+
+
+def larger(first: Numbers, *others: Numbers | float) -> Numbers:
+    """Return the largest of each element, leaving out NaN."""
+    return reduce(np.fmax, others, first)

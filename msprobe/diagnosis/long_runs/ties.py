@@ -4,58 +4,51 @@ import math
 
 import numpy as np
 
-from msprobe.comparison.long_runs.distances import Distances
-from msprobe.comparison.long_runs.rank_pairs import RankPair
-from msprobe.diagnosis.long_runs import tolerances as limit
-from msprobe.diagnosis.long_runs.arithmetic import Arithmetic
-from msprobe.dump.curves.model import Numbers, Quantity
+from msprobe.diagnosis.long_runs import tolerances
+from msprobe.diagnosis.long_runs.step_case import StepCase
+from msprobe.dump.curves.model import Quantity
 
 
-def may_be_tipped_choice(
-    pair: RankPair, arithmetic: Arithmetic, measured: Distances, distances: Numbers, row: int, column: int
-) -> bool:
-    """A token that goes to another expert changes its own row in every later output, and leaves the others alone."""
-    later = distances[column : pair.span(Quantity.OUTPUT).stop]
-    return arithmetic.has_choices and float(np.nanmedian(later)) <= _share_of_tipped_rows(pair, measured, row)
+def explain_by_choice(case: StepCase, column: int) -> float:
+    """Return the distance that a tipped choice explains from this output on, or 0 if the step does not look like one.
+
+    A token that goes to another expert changes its own row in every later output, and leaves the others alone.
+    """
+    if not case.arithmetic.has_choices:
+        return 0.0
+    later, size = case.distances[column : case.pair.span(Quantity.OUTPUT).stop], _size_of_tipped_rows(case)
+    return size if np.nanmedian(later) <= size else 0.0
 
 
-def has_few_rows(pair: RankPair, measured: Distances, row: int, column: int) -> bool:
-    return _rows_of(pair, measured, row, column) < limit.FEW_ROWS
+def explain_by_kink(case: StepCase) -> float:
+    """Return the distance that a tipped kink explains in the gradients, or 0 if the step does not look like one.
+
+    One element's gradient passes the kink on one side only, and reaches every parameter before it.
+    """
+    beyond = case.marked(case.excess > 1, Quantity.GRADIENT)
+    first_module = case.channel(case.pair.span(Quantity.GRADIENT).stop - 1).module
+    if not case.arithmetic.has_kinks or (stands_alone(case) and case.channel(beyond[0]).module != first_module):
+        return 0.0
+    outputs = case.pair.span(Quantity.OUTPUT)
+    shapes = [column.channel.shape for column in case.pair.columns[outputs]][:-1]  # the last has no kink
+    fewest = min((math.prod(shape[1:]) for shape in shapes if math.prod(shape[1:]) > 1), default=1)
+    size = tolerances.TIPPED_ELEMENTS / math.sqrt(fewest)
+    size = min(max(size, _size_of_tipped_rows(case) * case.arithmetic.has_choices), tolerances.LARGEST_TIE)
+    return size if np.median(case.distances[beyond]) <= size else 0.0
 
 
-def may_be_tipped_kink(
-    pair: RankPair, arithmetic: Arithmetic, measured: Distances, distances: Numbers, excess: Numbers, row: int
-) -> bool:
-    """One element's gradient passes a kink on one side only. It reaches every parameter before that kink."""
-    span = pair.span(Quantity.GRADIENT)
-    beyond = np.flatnonzero(excess[span] > 1) + span.start
-    is_first_module = pair.columns[beyond[0]].channel.module == pair.columns[span.stop - 1].channel.module
-    if not arithmetic.has_kinks or (stands_alone(pair, distances, excess) and not is_first_module):
+def stands_alone(case: StepCase) -> bool:
+    """Say whether one gradient lies far apart, while all others are about as close as before."""
+    excess, distances = (each[case.pair.span(Quantity.GRADIENT)] for each in (case.excess, case.distances))
+    worst = int(excess.argmax())
+    if len(excess) < 2 or distances[worst] < tolerances.ALONE * np.median(np.nan_to_num(np.delete(distances, worst))):
         return False
-    counts = measured.target.elements[row, pair.span(Quantity.OUTPUT)][:-1]  # no kink lies in the last
-    size = limit.TIPPED_ELEMENTS / math.sqrt(counts[counts > 1].min()) if (counts > 1).any() else limit.GROSS
-    if arithmetic.has_choices:
-        size = max(size, _share_of_tipped_rows(pair, measured, row))
-    return bool(np.median(distances[beyond]) <= min(size, limit.LARGEST_TIE))
+    return bool(np.delete(excess, worst).max() < max(tolerances.ONSET, excess[worst] / tolerances.ALONE**2))
 
 
-def stands_alone(pair: RankPair, distances: Numbers, excess: Numbers) -> bool:
-    """Say whether one gradient lies far apart, while all others are as close as before."""
-    span = pair.span(Quantity.GRADIENT)
-    worst = int(excess[span].argmax())
-    others = np.delete(excess[span], worst)
-    is_far = (
-        distances[span][worst] > limit.ALONE * np.nanmedian(np.delete(distances[span], worst)) if len(others) else False
-    )
-    return bool(is_far and others.max() < max(limit.ONSET, excess[span][worst] / limit.ALONE**2))
-
-
-def _share_of_tipped_rows(pair: RankPair, measured: Distances, row: int) -> float:
-    span = pair.span(Quantity.OUTPUT)
-    rows = _rows_of(pair, measured, row, span.start) if span.stop else 1
-    return min(limit.TIPPED_ROWS / math.sqrt(max(rows, 1)), limit.LARGEST_TIE)
-
-
-def _rows_of(pair: RankPair, measured: Distances, row: int, column: int) -> float:
-    shape = pair.columns[column].channel.shape
-    return float(measured.target.elements[row, column]) / max(shape[-1] if shape else 1, 1)
+def _size_of_tipped_rows(case: StepCase) -> float:
+    outputs = case.pair.span(Quantity.OUTPUT)
+    if not (outputs.stop and (shape := case.channel(outputs.start).shape) and shape[-1]):
+        return tolerances.LARGEST_TIE
+    rows = max(float(case.measured.target.elements[case.row, outputs.start]) / shape[-1], 1)
+    return min(tolerances.TIPPED_ROWS / math.sqrt(rows), tolerances.LARGEST_TIE)

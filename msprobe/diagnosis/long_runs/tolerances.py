@@ -1,39 +1,64 @@
-JUMP = 4.0
-JUMP_OF_NORMS = 8.0
-NEGLIGIBLE = 1e-4
-SHORTEST_PAST = 3
-EXACT = 1e-30
-FIRST_LOSS = 2.0
-SAME_NORM = 0.02
-GROSS = 0.2
-LEAP = 1.5
-WEIGHTS_GAIN = 30.0
-FIRST_OUTPUT = 4.0
-LEAST_FIRST_OUTPUT = 2e-4
-FIRST_GAIN = 5.0
-LEAST_OUTPUT = 2.0
-LEAST_FIRST_GRADIENT = 2e-3
-FIRST_GRADIENT = 8.0
-CANCELLED = 8.0
+"""Every threshold for two monitored runs, with its origin. Distances are relative L2 errors.
+
+"Measured" refers to the clean pairs of `tests/benchmarks/long_runs`, which run on a CPU.
+"""
+
+# Limits from a tensor's own past
+
+JUMP = 4.0  # on its highest distance in the window. Measured: up to 2.8, apart from ties
+JUMP_OF_NORMS = 8.0  # the same where only norms were kept: their difference is one number, and varies more
+SHORTEST_PAST = 3  # steps. With fewer, the limits for a first step apply too
+CLEAR = 1.5  # on a parameter's limit: between the two, its distance is a warning
+FEW_ELEMENTS = 4.0  # over the root of a parameter's elements, a factor on its limit. A scalar measures 1.1 without it
+NEGLIGIBLE = 1e-4  # no limit is lower. Correct runs in float32 stay near 1e-6
+EXACT = 1e-30  # the limit of integers
+LEAST_OUTPUT = 2.0  # epsilons, since runs that agreed to the bit may begin to round differently at any step
 LEAST_GRADIENT = 4.0
-STATE_GAIN = 4.0
-FLIPPED = 8.0
-FIRST_UPDATE = 5.0
-GAIN_SPREAD = 2.0
-GAIN_NOISE = 2.0
-ONSET = 0.6
-ONSET_SHARE = 0.25
-SCALE_SHARE = 0.6
-EFFECT = 0.5
-TIPPED_OVERFLOW = 3e-3
-SCALES_APART = 8.0
-CHANGED_WEIGHTS = 1e-5
-ONLY_HERE = 16.0
-LOST_STATE = 3.0
-AFTER_A_TIE = 2
-DRIFTED = 0.15
-FEW_ROWS = 2
-TIPPED_ELEMENTS = 10.0
-TIPPED_ROWS = 4.0
+LEAP = 1.5  # a distance that grows by this factor in one step has no past to go by
+WEIGHTS_GAIN = 30.0  # what a model may make of a new difference in its weights
+DRIFTED = 0.08  # the typical gradient's mean distance at which its limit comes to 0.5, and gives no pass
+UNRELATED = 0.2  # that at which correct runs may leap apart at any step, so that distances are not judged
+
+# Limits for a first step
+
+FIRST_GAIN = 5.0  # on the highest distance among the tensors that the step computed earlier
+FIRST_OUTPUT = 4.0  # epsilons
+FIRST_LOSS = 2.0
+FIRST_GRADIENT = 8.0  # on the outputs' distance, or on one epsilon
+LEAST_FIRST_OUTPUT = 2e-4  # in float32, a norm or a softmax may amplify rounding. A cast to bfloat16 gives 2e-3
+LEAST_FIRST_GRADIENT = 2e-3
+MOSTLY_CANCELLED = 10.0  # a gradient this much smaller than the typical one says nothing about those after it
+
+# Limits of an update
+
+STATE_GAIN = 4.0  # on the gradient's distance. A square doubles it, and the two sketches each vary by 20%
+FIRST_UPDATE = 5.0  # on the root of that distance, since Adam's first update is the gradient's sign
+FLIPPED = 8.0  # the root of the squares that a few elements add by moving the other way, in steps of one element
+GAIN_NOISE = 2.0  # on the typical gradient's distance, for a factor that all gradients share
+GAIN_SPREAD = 2.0  # on the error of such a factor, as the sketches of the updates estimate it
+
+# Where a difference begins, and what it looks like
+
+ONSET = 0.6  # of its limit: a tensor this far apart is taken as the beginning, if a later one is beyond its own
+ONSET_SHARE = 0.25  # unless that later one is so much farther that this share of it is not reached
+SCALE_SHARE = 0.6  # of a tensor's distance, that a factor must account for
+MANY_ELEMENTS = 256  # for that to mean anything
+LEAST_EFFECT = 0.05  # of an output's distance, that the typical gradient shows if the output reaches the loss
+ALONE = 4.0  # times the typical gradient's distance
+SAME_NORM = 0.02  # norms this close, with sketches far apart, are those of the same values in another order
+REORDERED = 0.2
+
+# Ties
+
+TIPPED_ELEMENTS = 4.0  # over the root of a sample's elements: once the loss is low, one sample may make the gradient
+TIPPED_ROWS = 4.0  # over the root of the rows: four tokens, each of which may end up twice its length away
 LARGEST_TIE = 0.5
-ALONE = 4.0
+AFTER_A_TIE = 2  # steps that it may affect before the tensors' past shows it
+TIPPED_OVERFLOW = 3e-3  # the gradients' distance from which one overflow in a hundred happens on one side only
+SCALES_APART = 8.0  # loss scales that lie this far apart are no matter of luck
+
+# Changes that one side makes by itself
+
+CHANGED_WEIGHTS = 1e-5  # the sketches of equal weights differ by 1e-7
+ONLY_HERE = 16.0  # times the other side's change
+LOST_STATE = 3.0  # a mean of squares falls by no more than its beta in one step

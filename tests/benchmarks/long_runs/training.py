@@ -28,7 +28,7 @@ FAULTS = {
 class Run(NamedTuple):
     task: str
     precision: str  # `float32`, `autocast`, `bfloat16` for the weights too, or `scaler` for float16 with a GradScaler
-    optimizer: str = "adamw"
+    optimizer: str = "adamw"  # or `sgd`, or `hot` for AdamW at a rate that makes the loss spike
     seed: int = 0
 
 
@@ -62,7 +62,9 @@ def train(run, folder, steps, is_target=False, fault="", fault_step=0):
     if run.optimizer == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), 20 * task.rate, momentum=0.9, weight_decay=1e-4)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), task.rate, weight_decay=0.05)
+        optimizer = torch.optim.AdamW(
+            model.parameters(), task.rate * (20 if run.optimizer == "hot" else 1), weight_decay=0.05
+        )
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, 30 / (step + 1) ** 0.75, 1)
     )

@@ -1,0 +1,55 @@
+"""Measures of all parameters together, with their limits. A fault that they share shows far below the noise of one."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe.comparison.long_runs.distances import Distances, median_of_numbers
+from msprobe.comparison.long_runs.rank_pairs import RankPair
+from msprobe.diagnosis.long_runs import tolerances
+from msprobe.diagnosis.long_runs.history import History, larger
+from msprobe.diagnosis.long_runs.update_limits import UpdateLimitFinder
+from msprobe.dump.curves.model import Numbers, Quantity
+
+
+class Pooled(NamedTuple):
+    """By step. A gain is measured as the size of its logarithm."""
+
+    values: Numbers
+    allowed: Numbers
+
+
+class PooledLimitFinder:
+    def __init__(self, pair: RankPair, epsilon: float, jump: float, updates: UpdateLimitFinder) -> None:
+        self._pair, self._epsilon, self._jump, self._updates = pair, epsilon, jump, updates
+        self._histories = History(), History(), History()
+
+    def find(self, measured: Distances, distances: Numbers, inherited: Numbers) -> list[Pooled]:
+        """Return the gain of the gradients, the gain of the updates, and the typical distance of the updates."""
+        gradients, gradient_gain = self._measure(measured, distances, Quantity.GRADIENT)
+        updates, update_gain = self._measure(measured, distances, Quantity.UPDATE)
+        noise = larger(gradients, self._epsilon)
+        passed_on = tolerances.STATE_GAIN * larger(noise, gradient_gain)
+        rounding = median_of_numbers(self._updates.rounding_of_weights(measured), 0)
+        # The gain of the updates comes from their sketches, so the rest of their distance makes it uncertain.
+        span = self._pair.span(Quantity.UPDATE)
+        rest = np.sqrt((updates**2 - np.expm1(-update_gain) ** 2).clip(0))
+        spread = tolerances.GAIN_SPREAD * rest / math.sqrt(max(span.stop - span.start, 1))
+        measures = (  # each with its least limit, and its limit for a first step
+            (gradient_gain, tolerances.GAIN_NOISE * noise, tolerances.FIRST_GAIN * noise),
+            (update_gain, larger(noise, 2 * gradient_gain, spread), passed_on),
+            (updates, passed_on, larger(self._updates.for_first_update(noise), rounding)),
+        )
+        pooled = []
+        for history, (values, least, first) in zip(self._histories, measures, strict=True):
+            past = history.advance(values)
+            if_new = np.where(past.count < tolerances.SHORTEST_PAST, first, 0)
+            pooled.append(
+                Pooled(values, larger(self._jump * past.highest, least, if_new, inherited, tolerances.NEGLIGIBLE))
+            )
+        return pooled
+
+    def _measure(self, measured: Distances, distances: Numbers, quantity: Quantity) -> tuple[Numbers, Numbers]:
+        typical = median_of_numbers(distances[:, self._pair.span(quantity)])
+        return typical, np.where(np.isnan(typical), np.nan, abs(np.log(measured.gains[quantity])))

@@ -1,0 +1,56 @@
+"""What an optimizer's state and update may inherit from the step's gradients, and from the rounding of the weights."""
+
+import numpy as np
+
+from msprobe.comparison.long_runs.distances import Distances, Flags
+from msprobe.comparison.long_runs.rank_pairs import RankPair
+from msprobe.diagnosis.long_runs import tolerances
+from msprobe.diagnosis.long_runs.history import larger
+from msprobe.dump.curves.model import Numbers, Quantity
+
+
+class UpdateLimitFinder:
+    """Its results are relative L2 distances, by step and by the columns of one quantity."""
+
+    def __init__(self, pair: RankPair, epsilon: float, own_epsilons: Numbers) -> None:
+        self._states, self._updates = pair.span(Quantity.STATE), pair.span(Quantity.UPDATE)
+        self._epsilon, self._own_epsilons = epsilon, own_epsilons
+        self._gradient_of_state = pair.places_of(Quantity.GRADIENT, self._states)
+        self._gradient_of_update = pair.places_of(Quantity.GRADIENT, self._updates)
+        self._weight_of_update = pair.places_of(Quantity.WEIGHT, self._updates)
+        self._is_flat = np.array([len(column.channel.shape) < 2 for column in pair.columns[self._updates]], bool)
+        states = {column.channel.key.state for column in pair.columns[self._states]}
+        settings = {setting.name for setting in pair.target.description.settings}
+        self._is_sgd = "dampening" in settings and states <= {"momentum_buffer"}  # its update is linear in the gradient
+
+    def for_states(self, distances: Numbers) -> Numbers:
+        gradients = self._of_gradients(distances, self._gradient_of_state)
+        return larger(tolerances.STATE_GAIN * gradients, self._own_epsilons[self._states])
+
+    def for_updates(self, measured: Distances, distances: Numbers, is_new: Flags, rates: Numbers) -> Numbers:
+        span, gradients = self._updates, self._of_gradients(distances, self._gradient_of_update)
+        few_elements = tolerances.FLIPPED / np.sqrt(measured.target.elements[:, span])
+        rounding = self.rounding_of_weights(measured) * np.where(is_new[:, span], 1, np.minimum(few_elements, 1))
+        allowed = larger(tolerances.STATE_GAIN * gradients, rounding)
+        if self._is_sgd:
+            return allowed
+        # Adam moves an element whose gradient is near zero by the whole learning rate, to whichever side rounding puts
+        # it. A bias may have many such elements, as that of an attention's keys does.
+        flipped = larger(tolerances.FLIPPED * rates[:, span] / measured.sizes[:, span], few_elements)
+        first = np.where(self._is_flat, np.inf, self.for_first_update(gradients))
+        return larger(allowed, flipped, np.where(is_new[:, span], first, 0))
+
+    def for_first_update(self, gradients: Numbers) -> Numbers:
+        """Return what follows from the gradients' distance while the optimizer has no past to average over."""
+        return gradients if self._is_sgd else tolerances.FIRST_UPDATE * np.sqrt(gradients)
+
+    def rounding_of_weights(self, measured: Distances) -> Numbers:
+        """Return how far two updates lie apart if each weight is rounded once, in another direction."""
+        gaps = 2 * self._own_epsilons[self._updates] * measured.sizes[:, self._weight_of_update]
+        distances: Numbers = gaps / measured.sizes[:, self._updates]
+        return distances
+
+    def _of_gradients(self, distances: Numbers, places: Numbers) -> Numbers:
+        """Return the distances of these columns. One that is -1 stands for a gradient that was not watched."""
+        unknown = tolerances.FIRST_GRADIENT * self._epsilon
+        return np.where(places < 0, unknown, larger(distances[:, places], self._epsilon))
