@@ -14,7 +14,13 @@ from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
 from msprobe.comparison.setups import compare_setups
 from msprobe.diagnosis.findings.summarize import Review, Tally
-from msprobe.diagnosis.long_runs.conclusions import describe_effects, describe_unjudged, record_command
+from msprobe.diagnosis.long_runs.conclusions import (
+    describe_effects,
+    describe_sensitivity,
+    describe_unjudged,
+    record_command,
+)
+from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.history import WINDOW
 from msprobe.diagnosis.long_runs.parting import Outcome, PartingSearch
 from msprobe.diagnosis.long_runs.single_run.run_tables import drift_tables
@@ -46,6 +52,7 @@ class LongRunComparison:
             table.summary.settings = _describe_setups(pair)
             if table.causes:
                 cause = table.causes[0]
+                cause.ranks = _ranks_with(outcome.parting, outcomes)
                 cause.repro = record_command(pair.target.description, step)
             self._tally.add(table)
             yield table
@@ -59,6 +66,7 @@ class LongRunComparison:
             *steps.unmatched,
             *self._sides.unmatched,
         ]
+        self.summary.notes += describe_sensitivity(outcomes)
         self._tally.finish()
 
     def _search(self, pair: RankPair, course: CourseBuilder) -> Outcome:
@@ -68,6 +76,12 @@ class LongRunComparison:
                 search.add(measured)
                 _draw(course, pair, measured)
         return search.outcome
+
+
+def _ranks_with(event: Event | None, outcomes: list[Outcome]) -> tuple[int, ...]:
+    """Return the ranks that part at the same step and tensor, as all do that share a gradient."""
+    partings = (each.parting for each in outcomes if each.parting and event and each.parting.step == event.step)
+    return tuple(each.rank for each in partings if event and each.channel == event.channel and each.rank is not None)
 
 
 def _draw(course: CourseBuilder, pair: RankPair, measured: Distances) -> None:

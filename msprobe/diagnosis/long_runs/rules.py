@@ -66,7 +66,9 @@ def other_outputs(case: StepCase) -> Iterator[Event]:
 def other_loss(case: StepCase) -> Iterator[Event]:
     yield from _first_nonfinite(case, Quantity.LOSS)
     # A loss is one number, whose error is a matter of luck. It only says where the gradients' error comes from.
-    is_followed = any(_is_at_loss(case, each) for each in case.marked(case.excess >= tolerances.CLEAR, Quantity.GRADIENT))
+    is_followed = any(
+        _is_at_loss(case, each) for each in case.marked(case.excess >= tolerances.CLEAR, Quantity.GRADIENT)
+    )
     if is_followed or case.is_beyond(case.limits.gradient_gain):
         for column in case.marked(case.excess > 1, Quantity.LOSS):
             target, bench = (side.sketches[case.row, column, 0] for side in case.measured.sides)

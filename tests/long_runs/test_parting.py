@@ -1,0 +1,266 @@
+"""The step, the stage and the place at which two monitored trainings part."""
+
+import math
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from trainings import EVENT, STEPS, Model, at, batch, change_output, from_step, train  # noqa: E402
+
+import msprobe  # noqa: E402
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["float32", "autocast"])
+def against_bench(request, tmp_path_factory):
+    """Trains a target that rounds differently and has the given changes, and compares it."""
+    bench = train(tmp_path_factory.mktemp("bench"), autocast=request.param)
+
+    def compare(**changes):
+        target = train(tmp_path_factory.mktemp("target"), is_target=True, autocast=request.param, **changes)
+        return msprobe.compare(target, bench)
+
+    return compare
+
+
+def compare_pair(folder, both=(), **changes):
+    bench = train(folder / "bench", **dict(both))
+    return msprobe.compare(train(folder / "target", is_target=True, **dict(both) | changes), bench)
+
+
+def in_two_groups(model):
+    matrices, others = ([each for each in model.parameters() if (each.dim() == 2) == wanted] for wanted in (1, 0))
+    return torch.optim.AdamW([{"params": others}, {"params": matrices}], 3e-3, fused=True)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"micro_batches": 2}, {"make_optimizer": in_two_groups}],
+    ids=["rounding", "micro-batches", "groups"],
+)
+def test_the_same_training_done_in_another_way_passes(against_bench, changes):
+    result = against_bench(**changes)
+
+    assert (result.verdict, result.findings) == ("pass", [])
+    assert 0 < result.to_dataframe()["RelativeL2"].max() < 0.5
+
+
+def change_one_token(loop):
+    loop.ids[3, 5] = (loop.ids[3, 5] + 1) % 32
+
+
+def repeat_batch(loop):
+    loop.ids, loop.labels = batch(loop.step - 1)
+
+
+def shift_labels(loop):
+    loop.labels = loop.labels.roll(1, 1)
+
+
+def round_weights(loop):
+    for parameter in loop.model.parameters():
+        parameter.data.copy_(parameter.data.bfloat16())
+
+
+def halve_gradients(loop):
+    for parameter in loop.model.parameters():
+        parameter.grad /= 2
+
+
+def zero_last_rows(tensor):
+    return tensor * (torch.arange(tensor.shape[-2]) < tensor.shape[-2] - 2)[:, None]
+
+
+def stretch_updates(loop):
+    """A kernel that steps 30% too far, which no setting shows."""
+
+    def stretch(optimizer, *_, factor):
+        optimizer.param_groups[0]["lr"] *= factor
+
+    loop.optimizer.register_step_pre_hook(lambda *args: stretch(*args, factor=1.3))
+    loop.optimizer.register_step_post_hook(lambda *args: stretch(*args, factor=1 / 1.3))
+
+
+def set_in_group(**settings):
+    return lambda loop: loop.optimizer.param_groups[0].update(settings)
+
+
+# The change, whether it comes before the step or before its update, its stage, and words of the finding.
+FAULTS = {
+    "token": (change_one_token, "before_step", "data", "Batch.ids"),
+    "repeated batch": (repeat_batch, "before_step", "data", "the batches differ"),
+    "shorter batch": (
+        lambda loop: vars(loop).update(ids=loop.ids[1:], labels=loop.labels[1:]),
+        "before_step",
+        "data",
+        "84 elements, against 96",
+    ),
+    "weights": (round_weights, "before_step", "data", "Weights.embed.weight"),
+    "scaled output": (
+        change_output("up", lambda y: y * 1.1),
+        "before_step",
+        "forward",
+        "Module.up.Linear.forward.0 the output is 1.1",
+    ),
+    "lost rows": (change_output("down", zero_last_rows), "before_step", "forward", "Module.down.Linear"),
+    "NaN": (
+        change_output("activation", lambda y: y * math.nan),
+        "before_step",
+        "forward",
+        "Module.activation.GELU only target NaN",
+    ),
+    "gradient": (
+        lambda loop: loop.model.up.weight.grad[:12].zero_(),
+        "before_update",
+        "backward",
+        "Optimizer.up.Linear alone",
+    ),
+    "frozen": (
+        lambda loop: loop.model.norm.bias.requires_grad_(False),
+        "before_step",
+        "backward",
+        "norm.LayerNorm only the bench",
+    ),
+    "all gradients": (halve_gradients, "before_update", "backward", "all gradients are"),
+    "rate": (set_in_group(lr=3.01e-3), "before_step", "update", "(lr) is 0.00301 against 0.003"),
+    "beta": (set_in_group(betas=(0.9, 0.99)), "before_step", "update", "betas.1 is 0.99 against 0.999"),
+    "decay": (set_in_group(weight_decay=0.0), "before_step", "update", "weight_decay is 0 against 0.01"),
+    "kernel": (stretch_updates, "before_step", "update", "all updates are 1.3"),
+}
+
+
+@pytest.mark.parametrize("step", [0, EVENT])
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named_at_its_step(against_bench, name, step):
+    change, when, stage, words = FAULTS[name]
+
+    result = against_bench(**{when: at(step, change)}, steps=step + 2)
+
+    (finding,) = result.findings
+    assert (result.verdict, finding.step, finding.stage) == ("error", step, stage)
+    assert [word for word in words.split() if word not in f"{finding.row} {finding.message}"] == []
+
+
+def test_other_labels_are_laid_on_the_loss(against_bench):
+    (finding,) = against_bench(before_step=at(EVENT, shift_labels)).findings
+
+    assert (finding.step, finding.call) == (EVENT, "Loss")
+
+
+def test_a_batch_that_comes_a_step_late_is_said_to(against_bench):
+    (finding,) = against_bench(before_step=from_step(EVENT, repeat_batch)).findings
+
+    assert "the target has the batch that the bench had in the step before" in finding.message
+
+
+def test_a_lost_state_is_named(against_bench):
+    (finding,) = against_bench(before_step=at(EVENT, lambda loop: loop.optimizer.state.clear())).findings
+
+    assert (finding.step, finding.rule) == (EVENT, "other_state")
+    assert "the target has lost the optimizer's state" in finding.message
+
+
+def test_a_cast_to_bfloat16_between_modules_is_found_in_float32(tmp_path):
+    (finding,) = compare_pair(tmp_path, before_step=at(0, change_output("up", lambda y: y.bfloat16().float()))).findings
+
+    assert (finding.step, finding.call) == (0, "Module.up.Linear.forward.0")
+
+
+def test_a_setting_counts_from_the_step_at_which_it_has_an_effect(tmp_path):
+    warm_up = {"before_update": lambda loop: loop.optimizer.param_groups[0].update(lr=1e-3 * max(loop.step - 2, 0))}
+
+    (finding,) = compare_pair(tmp_path, warm_up, before_step=set_in_group(eps=1e-6)).findings
+
+    assert (finding.step, finding.rule) == (3, "other_settings")
+
+
+def test_an_output_that_never_reaches_the_loss_is_a_warning_and_hides_no_fault(tmp_path):
+    def with_padding():
+        model = Model()
+        model.head.register_forward_pre_hook(lambda _, args: zero_last_rows(args[0]))
+        return model
+
+    def fill_padding(loop):
+        loop.model.norm.register_forward_hook(lambda _, __, y: y + (1 - zero_last_rows(torch.ones_like(y))))
+
+    both = {"build": with_padding}
+    harmless = compare_pair(tmp_path / "a", both, before_step=at(0, fill_padding))
+    faulty = compare_pair(
+        tmp_path / "b", both, before_step=at(0, fill_padding), before_update=at(EVENT, halve_gradients)
+    )
+
+    assert (harmless.verdict, harmless.findings) == ("warning", [])
+    assert [finding.step for finding in faulty.findings] == [EVENT]
+
+
+def tip_one_element(loop):
+    """Passes the gradient of one element that is below zero, as rounding does for one that is nearly zero."""
+
+    def tip(_, args, output):
+        handle.remove()
+        is_tipped = torch.zeros_like(output, dtype=torch.bool)
+        is_tipped.view(-1)[(args[0].view(-1) < 0).nonzero()[0]] = True
+        return output + torch.where(is_tipped, args[0] - args[0].detach(), 0)
+
+    handle = loop.model.activation.register_forward_hook(tip)
+
+
+@pytest.mark.parametrize(("activation", "verdict"), [(nn.ReLU, "warning"), (nn.GELU, "error")])
+def test_a_small_leap_in_the_gradients_is_excused_only_where_there_is_a_kink(tmp_path, activation, verdict):
+    result = compare_pair(tmp_path, {"build": lambda: Model(activation)}, before_step=at(EVENT, tip_one_element))
+
+    assert result.verdict == verdict
+    assert f"step {EVENT}" in str(result)
+
+
+def test_a_kink_does_not_excuse_a_gradient_that_differs_alone(tmp_path):
+    fault = at(EVENT, lambda loop: loop.model.down.weight.grad[0].zero_())
+
+    (finding,) = compare_pair(tmp_path, {"build": lambda: Model(nn.ReLU)}, before_update=fault).findings
+
+    assert (finding.step, finding.row) == (EVENT, "Optimizer.down.Linear.parameters_grad.0.weight")
+
+
+def overflow(loop):
+    loop.model.up.weight.grad[0, 0] = math.inf
+
+
+def test_a_step_that_both_scalers_skip_is_no_finding_and_one_that_only_one_skips_is(tmp_path):
+    def run(name, *skipped):
+        change = lambda loop: loop.step in skipped and overflow(loop)  # noqa: E731
+        return train(tmp_path / name, scaler=torch.amp.GradScaler("cpu"), before_update=change, is_target=name != "b")
+
+    bench = run("b", 3)
+    (finding,) = msprobe.compare(run("one", 3, EVENT), bench).findings
+
+    assert msprobe.compare(run("both", 3), bench).verdict == "pass"
+    assert (finding.step, finding.call) == (EVENT, "Optimizer.up.Linear.parameters_grad.0")
+    assert "only the target skips the update" in finding.message
+
+
+def test_runs_that_both_end_in_nan_do_not_pass(tmp_path):
+    result = compare_pair(tmp_path, {"before_update": at(EVENT, overflow)})
+
+    assert (result.verdict, result.findings[0].step) == ("error", EVENT)
+    assert "both runs end in NaN" in str(result)
+
+
+def test_runs_that_drift_far_apart_without_a_leap_do_not_pass(tmp_path):
+    def drift(loop):
+        for parameter in loop.model.parameters():
+            parameter.grad += torch.randn_like(parameter) * parameter.grad.std() * min(1e-5 * 1.6**loop.step, 0.5)
+
+    result = compare_pair(tmp_path, {"steps": 2 * STEPS}, before_update=drift)
+
+    assert (result.verdict, result.findings) == ("warning", [])
+    assert "drifted so far apart" in str(result)
+
+
+def test_gradients_and_updates_alone_show_the_step(tmp_path):
+    both = {"watch": ["gradients", "updates"], "autocast": True}
+
+    clean = compare_pair(tmp_path / "clean", both)
+    faulty = compare_pair(tmp_path / "faulty", both, before_step=at(EVENT, change_output("down", zero_last_rows)))
+
+    assert (clean.verdict, faulty.findings[0].step) == ("pass", EVENT)
