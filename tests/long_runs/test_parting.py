@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
-from trainings import EVENT, STEPS, Model, at, batch, change_output, from_step, train  # noqa: E402
+from trainings import EVENT, STEPS, Model, adamw, at, batch, change_output, from_step, train  # noqa: E402
 
 import msprobe  # noqa: E402
 
@@ -165,6 +165,22 @@ def test_a_cast_to_bfloat16_between_modules_is_found_in_float32(tmp_path):
     (finding,) = compare_pair(tmp_path, before_step=at(0, change_output("up", lambda y: y.bfloat16().float()))).findings
 
     assert (finding.step, finding.call) == (0, "Module.up.Linear.forward.0")
+
+
+@pytest.mark.parametrize("kept", [0.0, 1.0], ids=["no update", "weight decay"])
+def test_a_kernel_that_is_wrong_for_one_small_parameter_is_found_in_the_first_step(against_bench, kept):
+    def faulty_adamw(model):
+        optimizer, weight, before = adamw(model), model.norm.weight.data, model.norm.weight.data.clone()
+
+        def spoil(*_):
+            weight.copy_(before + kept * (weight - before - 1e-3 * before))
+
+        optimizer.register_step_post_hook(spoil)  # ahead of the monitor's hook, as a kernel's work is
+        return optimizer
+
+    (finding,) = against_bench(make_optimizer=faulty_adamw, steps=2).findings
+
+    assert (finding.step, finding.row) == (0, "Optimizer.step.norm.weight.update")
 
 
 def test_a_setting_counts_from_the_step_at_which_it_has_an_effect(tmp_path):

@@ -13,6 +13,7 @@ from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.diagnosis.long_runs import tolerances
 from msprobe.diagnosis.long_runs.arithmetic import Arithmetic, epsilon_of
 from msprobe.diagnosis.long_runs.comparable import find_comparable, find_routed
+from msprobe.diagnosis.long_runs.growth import Growth, GrowthFinder
 from msprobe.diagnosis.long_runs.history import History, Past, larger
 from msprobe.diagnosis.long_runs.pooled_limits import Pooled, PooledLimitFinder
 from msprobe.diagnosis.long_runs.update_limits import UpdateLimitFinder
@@ -46,21 +47,22 @@ class LimitFinder:
         self._jump = tolerances.JUMP if pair.has_sketches else tolerances.JUMP_OF_NORMS
         self._updates = UpdateLimitFinder(pair, self._epsilon, self._own_epsilons)
         self._pooled = PooledLimitFinder(pair, self._epsilon, self._jump, self._updates)
-        self._distances, self._gaps, self._outputs, self._drift, self._update_gaps = (History() for _ in range(5))
+        self._growth, self._distances, self._gaps = GrowthFinder(pair), History(), History()
         self.is_routed = np.zeros(len(pair.columns), bool)  # of an expert, which gets the tokens that a router chooses
 
     def find(self, measured: Distances, rates: Numbers) -> Limits:
         span = self._pair.span
         whole = np.where(find_comparable(self._pair, measured), measured.relative, np.nan)
         distances = self._without_gradient_gain(measured, whole)
-        past = self._distances.advance(distances)
-        # A small tensor's terms may cancel in one step, which leaves its error as it was.
-        usual = self._gaps.advance(distances * measured.sizes).mean / measured.sizes
-        allowed = larger(self._jump * larger(past.highest, usual), tolerances.NEGLIGIBLE)
+        past, growth = self._distances.advance(distances), self._growth.find(measured, distances)
+        allowed = self._from_past(measured, distances, past, growth)
 
-        is_new, inherited = past.count < tolerances.SHORTEST_PAST, self._from_last_update(measured)
+        is_new, inherited = past.count < tolerances.SHORTEST_PAST, growth.from_weights
         outputs = distances[:, span(Quantity.OUTPUT)]
-        is_new_behind_outputs = is_new | self._begin_to_differ(outputs)[:, None]
+        # Outputs that were mostly equal may begin to round differently at any step.
+        is_new_behind_outputs = is_new | (
+            (growth.of_outputs > tolerances.LEAP) & (growth.typical_output < tolerances.FIRST_OUTPUT * self._epsilon)
+        )
         further = {
             Quantity.BATCH: self._own_epsilons[span(Quantity.BATCH)],
             # Later weights follow from the updates, and `exact_checks` finds those that do not.
@@ -78,7 +80,16 @@ class LimitFinder:
         if self._has_choices:
             self.is_routed |= find_routed(self._pair, measured)
         allowed[:, self.is_routed], allowed[:, self._pair.is_exact] = np.inf, tolerances.EXACT
-        return Limits(distances, allowed, past, *self._pooled.find(measured, distances, inherited[:, 0]))
+        return Limits(distances, allowed, past, *self._pooled.find(measured, distances, growth))
+
+    def _from_past(self, measured: Distances, distances: Numbers, past: Past, growth: Growth) -> Numbers:
+        # A small tensor's terms may cancel in one step, which leaves its error as it was.
+        usual = self._gaps.advance(distances * measured.sizes).mean / measured.sizes
+        allowed = self._jump * larger(past.highest, usual)
+        for quantity in (Quantity.OUTPUT, Quantity.LOSS, Quantity.GRADIENT):
+            allowed[:, self._pair.span(quantity)] *= growth.before
+        allowed[:, self._pair.span(Quantity.GRADIENT)] *= growth.of_outputs
+        return larger(allowed, tolerances.NEGLIGIBLE)
 
     def _without_gradient_gain(self, measured: Distances, whole: Numbers) -> Numbers:
         """Clipping spreads the error of one gradient over all, as a factor. That factor is judged by itself."""
@@ -92,24 +103,6 @@ class LimitFinder:
         distances = whole.copy()
         distances[:, span] = np.where(rest < whole[:, span], rest, whole[:, span])
         return distances
-
-    def _from_last_update(self, measured: Distances) -> Numbers:
-        """Return, as one column, what a leap in the weights' distance may add to any result of the step."""
-
-        def pooled(values: Numbers, quantity: Quantity) -> Numbers:
-            return length(np.nan_to_num(values[:, self._pair.span(quantity)]))[:, None]
-
-        weights = pooled(measured.sizes, Quantity.WEIGHT)
-        drift = pooled(measured.gaps, Quantity.WEIGHT) / weights
-        last_update = self._update_gaps.advance(pooled(measured.gaps, Quantity.UPDATE) / weights).last
-        is_leap = drift > tolerances.LEAP * self._drift.advance(drift).highest
-        return np.where(is_leap, tolerances.WEIGHTS_GAIN * np.nan_to_num(last_update), 0)
-
-    def _begin_to_differ(self, outputs: Numbers) -> Flags:
-        """Mark the steps in which outputs that were mostly equal begin to round differently."""
-        typical = median_of_numbers(outputs)
-        is_leap: Flags = typical > tolerances.LEAP * self._outputs.advance(typical).highest
-        return is_leap & (typical < tolerances.FIRST_OUTPUT * self._epsilon)
 
     def _for_outputs(self, outputs: Numbers, is_new: Flags) -> Numbers:
         first = larger(tolerances.FIRST_GAIN * _highest_before(outputs), self._first_output)

@@ -8,6 +8,7 @@ import numpy as np
 from msprobe.comparison.long_runs.distances import Distances, median_of_numbers
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.diagnosis.long_runs import tolerances
+from msprobe.diagnosis.long_runs.growth import Growth
 from msprobe.diagnosis.long_runs.history import History, larger
 from msprobe.diagnosis.long_runs.update_limits import UpdateLimitFinder
 from msprobe.dump.curves.model import Numbers, Quantity
@@ -25,7 +26,7 @@ class PooledLimitFinder:
         self._pair, self._epsilon, self._jump, self._updates = pair, epsilon, jump, updates
         self._histories = History(), History(), History()
 
-    def find(self, measured: Distances, distances: Numbers, inherited: Numbers) -> list[Pooled]:
+    def find(self, measured: Distances, distances: Numbers, growth: Growth) -> list[Pooled]:
         """Return the gain of the gradients, the gain of the updates, and the typical distance of the updates."""
         gradients, gradient_gain = self._measure(measured, distances, Quantity.GRADIENT)
         updates, update_gain = self._measure(measured, distances, Quantity.UPDATE)
@@ -41,13 +42,12 @@ class PooledLimitFinder:
             (update_gain, larger(noise, 2 * gradient_gain, spread), passed_on),
             (updates, passed_on, larger(self._updates.for_first_update(noise), rounding)),
         )
-        pooled = []
+        pooled, jump = [], self._jump * (growth.before * growth.of_outputs)[:, 0]
         for history, (values, least, first) in zip(self._histories, measures, strict=True):
             past = history.advance(values)
             if_new = np.where(past.count < tolerances.SHORTEST_PAST, first, 0)
-            pooled.append(
-                Pooled(values, larger(self._jump * past.highest, least, if_new, inherited, tolerances.NEGLIGIBLE))
-            )
+            allowed = larger(jump * past.highest, least, if_new, growth.from_weights[:, 0], tolerances.NEGLIGIBLE)
+            pooled.append(Pooled(values, allowed))
         return pooled
 
     def _measure(self, measured: Distances, distances: Numbers, quantity: Quantity) -> tuple[Numbers, Numbers]:

@@ -17,7 +17,7 @@ def explain_by_choice(case: StepCase, column: int) -> float:
     if not case.arithmetic.has_choices:
         return 0.0
     later, size = case.distances[column : case.pair.span(Quantity.OUTPUT).stop], _size_of_tipped_rows(case)
-    return size if np.nanmedian(later) <= size else 0.0
+    return tolerances.TIPPED_GRADIENT * size if np.nanmedian(later) <= size else 0.0
 
 
 def explain_by_kink(case: StepCase) -> float:

@@ -15,6 +15,8 @@ EXACT = 1e-30  # the limit of integers
 LEAST_OUTPUT = 2.0  # epsilons, since runs that agreed to the bit may begin to round differently at any step
 LEAST_GRADIENT = 4.0
 LEAP = 1.5  # a distance that grows by this factor in one step has no past to go by
+GROWTH_STEPS = 4  # whose growth is multiplied, and widens the limits. Unstable runs measure 2 to 30 in each step
+MOST_GROWTH = 100.0
 WEIGHTS_GAIN = 30.0  # what a model may make of a new difference in its weights
 DRIFTED = 0.08  # the typical gradient's mean distance at which its limit comes to 0.5, and gives no pass
 UNRELATED = 0.2  # that at which correct runs may leap apart at any step, so that distances are not judged
@@ -34,6 +36,7 @@ MOSTLY_CANCELLED = 10.0  # a gradient this much smaller than the typical one say
 STATE_GAIN = 4.0  # on the gradient's distance. A square doubles it, and the two sketches each vary by 20%
 FIRST_UPDATE = 5.0  # on the root of that distance, since Adam's first update is the gradient's sign
 FLIPPED = 8.0  # the root of the squares that a few elements add by moving the other way, in steps of one element
+PARALLEL = 0.97  # a cosine that two unrelated sketches reach once in 100 million
 GAIN_NOISE = 2.0  # on the typical gradient's distance, for a factor that all gradients share
 GAIN_SPREAD = 2.0  # on the error of such a factor, as the sketches of the updates estimate it
 
@@ -52,6 +55,7 @@ REORDERED = 0.2
 
 TIPPED_ELEMENTS = 4.0  # over the root of a sample's elements: once the loss is low, one sample may make the gradient
 TIPPED_ROWS = 4.0  # over the root of the rows: four tokens, each of which may end up twice its length away
+TIPPED_GRADIENT = 2.0  # times that, since a router learns most from the tokens that are close to a tie
 LARGEST_TIE = 0.5
 AFTER_A_TIE = 2  # steps that it may affect before the tensors' past shows it
 TIPPED_OVERFLOW = 3e-3  # the gradients' distance from which one overflow in a hundred happens on one side only

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from msprobe.comparison.long_runs.distances import Distances, Flags
+from msprobe.comparison.long_runs.distances import Distances, Flags, length
 from msprobe.comparison.long_runs.rank_pairs import RankPair
+from msprobe.core.statistics.short_sketch import BUCKETS
 from msprobe.diagnosis.long_runs import tolerances
 from msprobe.diagnosis.long_runs.history import larger
 from msprobe.dump.curves.model import Numbers, Quantity
@@ -38,7 +39,18 @@ class UpdateLimitFinder:
         # it. A bias may have many such elements, as that of an attention's keys does.
         flipped = larger(tolerances.FLIPPED * rates[:, span] / measured.sizes[:, span], few_elements)
         first = np.where(self._is_flat, np.inf, self.for_first_update(gradients))
-        return larger(allowed, flipped, np.where(is_new[:, span], first, 0))
+        is_idle = np.minimum(*(side.norms[:, span] for side in measured.sides)) == 0
+        is_no_flip = is_idle | (is_new[:, span].any() and is_new[:, span] & self._find_decayed(measured))
+        return np.where(is_no_flip, allowed, larger(allowed, flipped, np.where(is_new[:, span], first, 0)))
+
+    def _find_decayed(self, measured: Distances) -> Flags:
+        """Mark the updates whose difference lies along the weights, as that of another weight decay does."""
+        target, bench = measured.sides
+        weights, updates = bench.sketches[:, self._weight_of_update], bench.sketches[:, self._updates]
+        differences = target.sketches[:, self._updates] - updates
+        is_along: Flags = _cosines(differences, weights) > tolerances.PARALLEL
+        is_along &= (_cosines(updates, weights) < tolerances.PARALLEL) & (bench.elements[:, self._updates] > BUCKETS)
+        return is_along
 
     def for_first_update(self, gradients: Numbers) -> Numbers:
         """Return what follows from the gradients' distance while the optimizer has no past to average over."""
@@ -54,3 +66,8 @@ class UpdateLimitFinder:
         """Return the distances of these columns. One that is -1 stands for a gradient that was not watched."""
         unknown = tolerances.FIRST_GRADIENT * self._epsilon
         return np.where(places < 0, unknown, larger(distances[:, places], self._epsilon))
+
+
+def _cosines(first: Numbers, second: Numbers) -> Numbers:
+    cosines: Numbers = abs(np.einsum("...k,...k->...", first, second, dtype=float)) / length(first) / length(second)
+    return cosines

@@ -1,0 +1,54 @@
+"""How fast two trainings are moving apart already. Around a spike of the loss, correct runs do so by leaps."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from msprobe.comparison.long_runs.distances import Distances, length, median_of_numbers
+from msprobe.comparison.long_runs.rank_pairs import RankPair
+from msprobe.diagnosis.long_runs import tolerances
+from msprobe.diagnosis.long_runs.history import History, larger
+from msprobe.dump.curves.model import Numbers, Quantity
+
+
+class Growth(NamedTuple):
+    """Each is one column, by step. A factor is a distance over its highest so far, or else 1."""
+
+    before: Numbers  # the factor that the last steps and the weights show, ahead of this step's work
+    of_outputs: Numbers  # the factor of the typical output
+    typical_output: Numbers  # its distance
+    from_weights: Numbers  # the distance that a leap in the weights may add to any result
+
+
+class GrowthFinder:
+    """Takes the blocks of one pair of ranks, in the order of their steps."""
+
+    def __init__(self, pair: RankPair) -> None:
+        self._pair = pair
+        self._outputs, self._gradients, self._weights, self._updates = (History() for _ in range(4))
+        self._factors = History(window=tolerances.GROWTH_STEPS)
+
+    def find(self, measured: Distances, distances: Numbers) -> Growth:
+        outputs, gradients = (
+            median_of_numbers(distances[:, self._pair.span(quantity)])[:, None]
+            for quantity in (Quantity.OUTPUT, Quantity.GRADIENT)
+        )
+        recent = self._factors.advance(np.log(_factor(gradients, self._gradients)))
+        size = self._pooled(measured.sizes, Quantity.WEIGHT)
+        of_weights = _factor(self._pooled(measured.gaps, Quantity.WEIGHT) / size, self._weights)
+        last_update = self._updates.advance(self._pooled(measured.gaps, Quantity.UPDATE) / size).last
+        return Growth(
+            np.minimum(larger(np.exp(recent.mean * recent.count), of_weights), tolerances.MOST_GROWTH),
+            _factor(outputs, self._outputs),
+            outputs,
+            np.where(of_weights > tolerances.LEAP, tolerances.WEIGHTS_GAIN * np.nan_to_num(last_update), 0),
+        )
+
+    def _pooled(self, norms: Numbers, quantity: Quantity) -> Numbers:
+        return length(np.nan_to_num(norms[:, self._pair.span(quantity)]))[:, None]
+
+
+def _factor(distances: Numbers, history: History) -> Numbers:
+    past = history.advance(distances)
+    factors: Numbers = np.minimum(larger(distances / past.highest, 1), tolerances.MOST_GROWTH)
+    return np.where(past.count > 0, factors, 1)
