@@ -75,7 +75,7 @@ class LimitFinder:
         }
         for quantity, limits in further.items():
             allowed[:, span(quantity)] = larger(allowed[:, span(quantity)], limits)
-        for own in map(span, (Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE)):
+        for own in map(span, (Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE) if self._pair.has_sketches else ()):
             allowed[:, own] *= larger(tolerances.FEW_ELEMENTS / np.sqrt(measured.target.elements[:, own].clip(1)), 1)
         if self._has_choices:
             self.is_routed |= find_routed(self._pair, measured)
