@@ -73,11 +73,12 @@ class RankPair:
 
 def pair_ranks(target: Ranks, bench: Ranks, are_whole_jobs: bool) -> list[RankPair]:
     """Pair the ranks by number if they hold the same parts of the model, and else merge each side's parameters."""
-    if len(target) == len(bench) == 1 and not are_whole_jobs:
+    if len(target) == len(bench) == 1:
         return [_pair(min(target), target[min(target)], bench[min(bench)], tuple(Quantity))]
     shared = [rank for rank in target if rank in bench]
     is_same_size = target.keys() == bench.keys() or not are_whole_jobs
-    if is_same_size and all(_hold_the_same_parts(target[rank], bench[rank]) for rank in shared):
+    can_merge = are_whole_jobs and all(each.description.has_sketches for each in (*target.values(), *bench.values()))
+    if is_same_size and (not can_merge or all(_hold_the_same_parts(target[rank], bench[rank]) for rank in shared)):
         return [_pair(rank, target[rank], bench[rank], tuple(Quantity)) for rank in shared]
     sides = MergedCurves(target), MergedCurves(bench)
     left_out = sides[0].unmerged | sides[1].unmerged
@@ -92,8 +93,15 @@ def pair_ranks(target: Ranks, bench: Ranks, are_whole_jobs: bool) -> list[RankPa
 
 
 def _hold_the_same_parts(target: Curves, bench: Curves) -> bool:
-    starts = [{each.key: each.start for each in side.description.channels} for side in (target, bench)]
-    return all(starts[1].get(key, start) == start for key, start in starts[0].items())
+    """Under ZeRO a rank updates only some parameters, and under FSDP a range of each."""
+    for quantity in PARAMETER_QUANTITIES:
+        targets, benches = (
+            {each.key.name: each.start for each in side.description.channels if each.key.quantity is quantity}
+            for side in (target, bench)
+        )
+        if targets and benches and targets != benches:
+            return False
+    return True
 
 
 def _pair(

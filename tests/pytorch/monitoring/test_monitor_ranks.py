@@ -10,6 +10,7 @@ import pytest
 from recordings import since
 from watched_trainings import Run, assert_close, make_training, train
 
+import msprobe
 from msprobe.pytorch import monitor
 
 pytestmark = [pytest.mark.slow, since("2.6")]
@@ -38,3 +39,31 @@ def test_replicas_have_the_whole_and_shards_add_up_to_it(runs):
                 sketches = [rank.sketches(*key) for rank in holders]
                 assert_close(np.mean(sketches, 0) if name == "ddp" else sum(sketches), single.sketches(*key), 1e-4)
                 assert {rank.channels[key].shape for rank in holders} == {channel.shape}
+
+
+@pytest.mark.parametrize("bench", ["single", "ddp", "fsdp2"])
+@pytest.mark.parametrize("target", ["ddp", "zero", "fsdp_flat", "fsdp2"])
+def test_any_two_kinds_of_data_parallelism_agree(runs, target, bench):
+    result = msprobe.compare(runs / target, runs / bench)
+
+    assert (result.findings, result.incomplete) == ([], [])
+    assert result.verdict == ("warning" if bench == "single" else "pass")  # a single process has other batches
+    assert result.coverage.compared >= 5 * len(list(make_training()[0].parameters()))
+
+
+def test_a_fault_is_found_across_shards(runs, tmp_path):
+    model, optimizer = make_training()
+    with monitor(model, optimizer, tmp_path):
+        train(model, optimizer, range(1))
+        model[3].weight.register_hook(lambda gradient: gradient.flip(0))
+        train(model, optimizer, range(1, 2))
+
+    (finding,) = msprobe.compare(tmp_path, runs / "fsdp_flat").findings
+
+    assert (finding.step, finding.row) == (1, "Optimizer.3.Linear.parameters_grad.0.weight")
+
+
+def test_a_missing_rank_makes_the_comparison_incomplete(runs, tmp_path):
+    (tmp_path / "rank0").symlink_to(runs / "ddp/rank0")
+
+    assert "the target has no steps of rank 1" in msprobe.compare(tmp_path, runs / "ddp").incomplete[0]
