@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.capture.environment import describe_process
-from msprobe.config.setups.model import SETUP_FILE
+from msprobe.core.files.names import SETUP_FILE
 from msprobe.core.files.output import replacing
 
 

@@ -33,6 +33,8 @@ _TOKEN_SHAPES = (
     r"|(?<=[Bb]earer )[\w.~+/=-]{8,}|(?<=Basic )(?=[a-z]*[A-Z0-9+/]\w*[A-Z0-9=])[A-Za-z0-9+/=]{8,}"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*|(?<=hooks\.slack\.com/services/)[\w/]+"
     r"|(?<=://)[^\s/:@'\"]{0,200}(?::[^\s'\"@]{0,200}(?:@[^\s/'\"@]{0,200}){0,8})?(?=@)"
+    r"|(?<![^\s=,'\"])[\w.-]{1,200}:[^\s/:@'\"]{1,200}(?=@[\w-]+(?:\.[\w-]|:[0-9]+\b))"  # a URL without its scheme
+    r"|(?:(?<=wandb login )|(?<=--relogin ))(?![-$])[^\s'\"]+"
 )
 _QUOTED = r"""\\"[^"]*?\\"|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 # `name=`, `"name": `, `["NAME"] = `, `name: str = ` or `--name `.
@@ -114,6 +116,10 @@ def _named_words(command: Sequence[str]) -> Iterator[tuple[str, str, str]]:
         assigned = re.fullmatch(r"([-+~]*[\w./-]+)=(.*)", word, re.DOTALL)
         if is_first_value and not word.startswith("--") and is_credential(flag, word):
             yield "", flag, word  # even if it holds a `=`, or begins with a dash
+        elif word == "login" and not is_first_value:  # as in `wandb login KEY`
+            flag, is_first_value = "token", True
+            yield "", "", word
+            continue
         elif assigned:
             flag = ""
             yield f"{assigned[1]}=", assigned[1], assigned[2]
@@ -125,7 +131,8 @@ def _named_words(command: Sequence[str]) -> Iterator[tuple[str, str, str]]:
 
 def _mask_value(name: str, value: Any, known: Sequence[str]) -> Any:
     if isinstance(value, Mapping):
-        return {_mask_value("", str(key), known): _mask_value(f"{name}.{key}", v, known) for key, v in value.items()}
+        names = {key: _name_of_entry(name, key, value) for key in value}
+        return {_mask_value("", str(key), known): _mask_value(names[key], v, known) for key, v in value.items()}
     if isinstance(value, list | tuple):
         is_command = all(isinstance(item, str) for item in value) and any(item.startswith("--") for item in value)
         return [_mask_value(name, item, known) for item in (mask_command(value) if is_command else value)]
@@ -136,6 +143,11 @@ def _mask_value(name: str, value: Any, known: Sequence[str]) -> Any:
     for secret in known:
         value = value.replace(secret, MASK)
     return mask_text(value)
+
+
+def _name_of_entry(parent: str, key: object, entries: Mapping[Any, Any]) -> str:
+    """Return an entry's dotted name. Kubernetes lists a variable as `{name: HF_TOKEN, value: ...}`."""
+    return f"{parent}.{entries.get('name', key) if key == 'value' else key}"
 
 
 def _known_secrets(settings: Mapping[str, Any]) -> list[str]:

@@ -85,6 +85,7 @@ OTHER_SHARES = 0.05  # no rounding leaves this much, so the sum has shares that 
 # Weights
 
 ONE_CAST = 0.6  # epsilons, for a checkpoint's weight. Rounding to nearest leaves 0.21, and cutting bits off 0.42
+TIPPED_SHARE = 2e-3  # of a narrow weight's values, which float32's rounding before the cast may tip the other way
 MIN_DRIFT = 1e-5  # between two replicas. Kernels that add in any order may leave less, over many steps
 UPDATE_GAIN = 8.0  # the typical element of an update, against the error of its gradient
 MIN_UPDATE_ERROR = 2e-4  # a fused Adam computes 1 - 0.999 in float32, which is off by 5e-5

@@ -34,7 +34,10 @@ ADVICE = {
     Kind.UNEXPLAINED: "run this call alone on its recorded inputs, on both devices",
 }
 _STORED_WEIGHT = "stored_weight"  # the rule for the weights of two checkpoints, where there is no call to look at
-_STORED_WEIGHT_ADVICE = "see that both checkpoints are of the same step, and check the code that converts this weight"
+_STORED_WEIGHT_ADVICE = (
+    "see that both checkpoints are of the same run and step, and check the code that converts this weight"
+)
+_STORED_WEIGHT_EVIDENCE = "the names, shapes and values in the two checkpoints"
 EVIDENCE = {
     Evidence.REPLAY: "PyTorch computed the call again in float64",
     Evidence.REFERENCE: "the call was computed again in float64, from each side's own inputs",
@@ -72,7 +75,8 @@ def headline(summary: Summary) -> str:
         what = "the copies of a parameter" if first.kind is Kind.REPLICA else "the runs"
         return f"{what} part at step {first.step}, in the {first.stage} stage" + incomplete
     if summary.findings:
-        noun = "weight" if all(finding.rule == _STORED_WEIGHT for finding in summary.findings) else "call"
+        are_weights = [finding.rule == _STORED_WEIGHT for finding in summary.findings]
+        noun = "weight" if all(are_weights) else "tensor" if any(are_weights) else "call"
         calls = counted(len(_distinct_findings(summary.findings)), f"{noun} differs", f"{noun}s differ")
         return f"{calls} by more than rounding explains{incomplete}"
     if summary.incomplete:
@@ -121,7 +125,8 @@ def advice_for(finding: Finding) -> str:
 
 def evidence_text(finding: Finding) -> str:
     """Say what a finding rests on, and which rule of the diagnosis found it."""
-    return EVIDENCE[finding.evidence] + (f" (rule {finding.rule})" if finding.rule else "")
+    basis = _STORED_WEIGHT_EVIDENCE if finding.rule == _STORED_WEIGHT else EVIDENCE[finding.evidence]
+    return basis + (f" (rule {finding.rule})" if finding.rule else "")
 
 
 def rank_group_text(group: RankGroup) -> str:

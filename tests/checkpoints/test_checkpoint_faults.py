@@ -7,13 +7,14 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from command import compare  # noqa: E402
-from saved_models import HEAD, as_megatron, fused, llama, save_pt, save_ranks, save_safetensors  # noqa: E402
+from saved_models import HEAD, as_megatron, fused, llama, save_pt, save_ranks, save_safetensors, save_shards  # noqa: E402
 
 from msprobe.core.config_check.ckpt_compare.ckpt_comparator import compare_checkpoints  # noqa: E402
 from msprobe.core.errors import UserError  # noqa: E402
 
 pytestmark = pytest.mark.slow
 WEIGHTS = llama()
+NARROW = {name: tensor.bfloat16() for name, tensor in WEIGHTS.items()}
 Q, K, V = (f"model.layers.1.self_attn.{letter}_proj.weight" for letter in "qkv")
 
 
@@ -83,11 +84,34 @@ def test_one_weight_in_a_narrower_dtype_is_named_in_a_note(tmp_path, judge):
 
 
 def test_one_narrow_dtype_on_both_sides_explains_no_difference(tmp_path, judge):
-    sides = [
-        save_pt(tmp_path / side, {Q: (WEIGHTS[Q] * factor).bfloat16()}) for side, factor in (("a", 1.001), ("b", 1))
-    ]
+    target = save_pt(tmp_path / "target", NARROW | {Q: (WEIGHTS[Q] * 1.001).bfloat16()})
 
-    assert judge(*sides).verdict == "warning"
+    assert judge(target, save_pt(tmp_path / "bench", NARROW)).verdict == "warning"
+
+
+def with_noise(size, names=WEIGHTS):
+    generator = torch.Generator().manual_seed(1)
+    noisy = {name: WEIGHTS[name] * (1 + size * torch.randn(WEIGHTS[name].shape, generator=generator)) for name in names}
+    return NARROW | {name: tensor.bfloat16() for name, tensor in noisy.items()}
+
+
+@pytest.mark.parametrize(("noise", "verdict"), [(3e-6, "pass"), (8e-3, "pass"), (0.2, "error")])
+def test_gradients_under_their_parameters_names_are_judged_as_plain_tensors(tmp_path, judge, noise, verdict):
+    assert judge(save_pt(tmp_path / "npu", with_noise(noise)), save_pt(tmp_path / "gpu", NARROW)).verdict == verdict
+
+
+def test_a_change_of_all_matrices_and_no_vector_is_not_taken_for_two_runs(tmp_path, judge):
+    merged = with_noise(8e-3, [name for name in WEIGHTS if "proj" in name])
+
+    summary = judge(save_pt(tmp_path / "merged", merged), save_pt(tmp_path / "base", NARROW))
+
+    assert (summary.verdict, summary.notes) == ("error", [])
+
+
+def test_the_checkpoints_of_two_trainings_differ_and_a_note_says_how_to_judge_them(tmp_path, judge):
+    summary = judge(save_shards(tmp_path / "npu", with_noise(8e-3)), save_shards(tmp_path / "gpu", NARROW))
+
+    assert summary.verdict == "error" and "msprobe.pytorch.monitor" in summary.notes[0]
 
 
 @pytest.mark.parametrize("save_whole", [save_pt, lambda path, weights: save_pt(path, fused(weights))])

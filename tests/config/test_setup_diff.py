@@ -68,6 +68,8 @@ def test_a_setting_that_only_sounds_harmless_is_compared(diff, name):
         ("--master_port 1 --device cuda:0 --local-rank 0 --gpu 0", "--master_port 2 --device cuda:3 --gpu 3"),
         ("--wandb-project a trainer.experiment_name=a --hf-token a", "--tensorboard-dir b --profile"),
         ("runs/npu", "runs/gpu"),
+        ("--backend hccl --data ./data/a/ --targets q,v", "--backend nccl --data data/a --targets q v"),
+        ("--plot_loss --dataloader_pin_memory --max_restarts 3", "--tee 3"),
     ],
 )
 def test_spellings_and_harmless_settings_are_no_difference(diff, a, b):
@@ -104,6 +106,47 @@ def test_a_script_is_read_as_a_shell_would(diff, saved):
     assert diff(saved, PLAIN) == []
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python3 -u -m torch.distributed.run t.py --lr {}",
+        "python -m pip install --upgrade torch\npython t.py --lr {}",
+        "llamafactory-cli train --lr {}",
+        ': "${{LR:={}}}"\npython t.py --lr $LR',
+        "declare -i LR={}\npython t.py --lr $LR",
+        'CMD="python t.py --lr {}"\necho $CMD\neval $CMD',
+        'CMD="python t.py --lr {}"\nsrun --jobid 5 bash -c "$CMD"',
+        'docker run --rm image /bin/bash -lc "cd work && python t.py --lr {}"',
+        "export HCCL_DETERMINISTIC=true\nunset HCCL_DETERMINISTIC\npython t.py --lr {}",
+    ],
+)
+def test_each_way_to_start_a_training_gives_its_arguments_and_no_others(diff, script):
+    assert diff(script.format(1), "python t.py --lr 2") == ["--lr is 1 against 2"]
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        ("NPROC_PER_NODE=VALUE swift sft", "$NPROC_PER_NODE"),
+        ("train() {\n python t.py --lr $1\n}\ntrain VALUE", "$train"),
+        ('N=VALUE\ncat <<END > ds.json\n{"zero": {"stage": $N}}\nEND\ndeepspeed t.py', "here-document 1.zero.stage"),
+        (
+            """ray job submit --runtime-env-json='{"env_vars": {"NCCL_ALGO": "VALUE"}}' -- python t.py""",
+            "environment.NCCL_ALGO",
+        ),
+        ("docker run -e NCCL_ALGO=VALUE image bash -c 'python t.py'", "environment.NCCL_ALGO"),
+    ],
+)
+def test_a_setting_that_is_no_argument_of_the_training_is_compared(diff, script, name):
+    assert diff(script.replace("VALUE", "1"), script.replace("VALUE", "2")) == [f"{name} is 1 against 2"]
+
+
+def test_a_variable_of_a_branch_is_masked_if_it_is_given_as_a_credential(diff):
+    script = "if [ -f x ]; then\n K=plantedword\nfi\npython t.py --token $K --lr 1"
+
+    assert diff(script, "python t.py --lr 2") == ["--lr is 1 against 2"]
+
+
 def test_a_variable_that_chooses_a_branch_is_compared(diff):
     script = "SIZE={}\nif [ $SIZE = 7B ]; then\n N=32\nelse\n N=40\nfi\npython train.py --layers $N"
 
@@ -135,6 +178,12 @@ def test_the_json_of_transformers_and_deepspeed(diff):
     assert diff(config(2, "4.1"), config(3, "4.2"), ".json") == ["zero.stage is 2 against 3"]
 
 
+def test_msprobes_own_config_may_have_any_name(diff):
+    a, b = (json.dumps({"dump_path": "d", **more}, indent=1) for more in ({"level": "L0"}, {"task": "statistics"}))
+
+    assert diff(a, b, ".json", ".json.bak") == ['level is "L0" against "L1"']
+
+
 def verl_log(rate):
     config = {"actor_rollout_ref": {"lr": rate, "clip": float("inf"), "dtype": object(), "text": "a {word " * 20}}
     lines = [f"\x1b[36m(TaskRunner pid={id(rate)})\x1b[0m {line}" for line in pprint.pformat(config).splitlines()]
@@ -158,6 +207,7 @@ def test_the_logs_of_verl_and_megatron(diff):
         ("a.sh", "echo hello", "has no command that starts python"),
         ("a.sh", 'ARGS="--lr 1\npython t.py', "line 1: a quote or a bracket is not closed"),
         ("a.sh", "A=aaaaaaaa\n" + "A=$A$A\n" * 40, "more than a million"),
+        ("a.sh", "A='eval $A'\neval $A", "more than 100 texts"),
         ("a.log", "step 1", "holds neither"),
         ("a.log", verl_log(1).rpartition("'lr'")[0], "cut off"),
         ("a.log", megatron_log(1).rpartition("[")[0], "cut off"),
@@ -165,7 +215,7 @@ def test_the_logs_of_verl_and_megatron(diff):
         ("a.zip", "text", "is no zip file"),
         ("setup.json", '{"version": 2}', "has version 2"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_without_readable_settings_is_never_called_equal(tmp_path, name, text, said):
     (tmp_path / name).write_text(text)

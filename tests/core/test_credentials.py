@@ -52,6 +52,7 @@ def test_a_credential_is_masked_by_its_name(name):
         ("prompt_key", "question"),
         ("json-keys", "text"),
         ("loss_agg_mode", "token-mean"),
+        ("image", "torch:2.1@sha256:0a1b"),
         ("revision", SHAPES[-1]),
         ("url", "https://example.org/a@b?page=2"),
     ],
@@ -79,10 +80,19 @@ def test_a_well_known_shape_is_masked_under_any_name(token):
         f"{{'api_keys': ['a', '{SECRET}']}}",
         f"Authorization: Bearer {SECRET}",
         f"a=1,password={SECRET}",
+        f"user:{SECRET}@proxy.example.org:8080",
+        f"cd work\nwandb login {SECRET}\npython train.py",
     ],
 )
 def test_a_credential_inside_a_value_is_masked(text):
     assert SECRET not in str([mask_command(["--extra", text]), mask_command([f"--extra={text}"])])
+
+
+def test_a_credential_is_masked_by_a_name_that_stands_beside_it():
+    listed = {"env": [{"name": "HF_TOKEN", "value": SECRET}, {"name": "SEED", "value": "7"}]}
+
+    assert [entry["value"] for entry in mask_settings(listed)["env"]] == [MASK, "7"]
+    assert mask_command(["wandb", "login", SECRET]) == ["wandb", "login", MASK]
 
 
 def test_a_credential_of_the_environment_is_masked_wherever_it_stands(monkeypatch):

@@ -19,6 +19,7 @@ class StoredWeight(BareValue):
 
     drift: Drift | None = None
     is_required: bool = False  # it has no partner, and the other side should have one
+    may_be_computed: bool = False  # it may be a gradient or an activation, which more than a cast has rounded
     fused_name: str | None = None  # that of the fused weight, if it is paired as one of its parts
 
 

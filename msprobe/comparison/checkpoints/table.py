@@ -12,6 +12,7 @@ from msprobe.comparison.checkpoints.other_forms import pair_tied_weights, trim_p
 from msprobe.comparison.checkpoints.pairs import SIDES, Named, WeightPairs
 from msprobe.comparison.checkpoints.replicas import Drifts, join_possible_shards, measure_drifts
 from msprobe.comparison.checkpoints.stored_weight import StoredWeight
+from msprobe.comparison.checkpoints.two_runs import TWO_RUNS_NOTE, seem_to_be_of_two_runs
 from msprobe.comparison.results import CallPair, Row, Table
 from msprobe.config.mappings import Matching
 from msprobe.core.dtypes import coarser
@@ -78,6 +79,7 @@ class _TableBuilder:
         )
         self.dumps = target, bench
         self._drifts: list[Drifts] = []
+        self._may_be_computed = False
         table.bench_calls = bench.calls
 
     def add_weights(self, pool: Pool) -> None:
@@ -88,6 +90,9 @@ class _TableBuilder:
         alone = [(side, own) for side in (0, 1) for own in self._without_derived_buffers(side)]
         named = [*(each for pair in pairs.paired for each in pair), *(own for _, own in alone)]
         self._descriptions.compute(each.tensor for each in named)
+        if seem_to_be_of_two_runs(pairs, self._descriptions):
+            pairs.notes.insert(0, TWO_RUNS_NOTE)
+            self._may_be_computed = all(side.is_bare for side in pairs.checkpoints)
         rows = [Row(self._value(0, target), self._value(1, bench)) for target, bench in pairs.paired]
         rows += filter(None, (self._lone_row(side, own) for side, own in alone))
         for row in sorted(rows, key=lambda row: natural_order(row.target.name)):
@@ -143,6 +148,7 @@ class _TableBuilder:
         content, file = self._descriptions[tensor], self._file_of(side, tensor)
         value = StoredWeight(named.name, "", Role.OUTPUT, content, file, key=named.name, opener=tensor)
         value.drift, value.fused_name = drift, named.fused_name
+        value.may_be_computed = self._may_be_computed
         return value
 
     def _state_value(self, side: int, name: str, entry: JoinedTensor | Plain) -> BareValue:

@@ -19,13 +19,14 @@ _HARMLESS = (
     # Not every `log_`, which also stands for a logarithm.
     r"log_(level|throughput|params_norm|num_zeros|memory|timers|progress|energy|straggler|val_generations|on_each)\w*",
     r"(logging|logger|loggers|report_to|verbose|verbosity|quiet|disable_tqdm|progress_bar|loglevel)([_.].*)?",
-    r"steps_per_print|wall_clock_breakdown|timing_log_\w+|dump_state|save_(total_limit|only_model|safetensors)",
+    r"plot_loss|steps_per_print|wall_clock_breakdown|timing_log_\w+|dump_state|save_(total_limit|only_model|safetensors)",
     r"no_save_(optim|rng)|async_save|max_\w*ckpt_to_keep|push_to_hub|hub_(model_id|strategy|private_repo)",
     r"(.*_)?(wandb|tensorboard|swanlab|mlflow|comet|profiler|profiling|nsys|one_logger)([_.].*)?",
     r"(use_|enable_)?profile([_.].*)?",
     # Where the processes run, and how they find each other.
     r"(\w+_)?(port|addr|address|hostname|hostfile|ip|timeout(_\w+)?)|(master_|server_)?host|rdzv_\w+|dist_url",
     r"(local|node|global|machine)_rank|(device|gpu|npu)_(ids?|index)|\w+_visible_devices|ray_\w+(\..*)?",
+    r"max_restarts|tee|redirects|monitor_interval|(\w+_)?pin_memory",
     # What a library notes of itself.
     r"_name_or_path|_commit_hash|transformers_version|msprobe",
 )

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.comparison.setups.differences import find_differences
-from msprobe.config.setups.model import SETUP_FILE, Section, Setup, flatten
+from msprobe.config.setups.model import Section, Setup, flatten
 from msprobe.config.setups.recorded import load_description, setup_of
 from msprobe.core.credentials import mask_settings
 from msprobe.core.errors import UserError
+from msprobe.core.files.names import SETUP_FILE
 from msprobe.dump.model import Dump
 
 

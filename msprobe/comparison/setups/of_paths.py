@@ -7,12 +7,13 @@ from typing import NamedTuple
 from msprobe.comparison.setups.differences import SettingDifference, find_differences
 from msprobe.comparison.setups.of_dumps import setup_beside, shared_keys
 from msprobe.config.config_json.validation import check_config_file
-from msprobe.config.setups.files import read_setup_file, read_tree
-from msprobe.config.setups.model import SETUP_FILE, Section, Setup, flatten
+from msprobe.config.setups.files import is_json, read_setup_file, read_tree
+from msprobe.config.setups.model import Section, Setup, flatten
 from msprobe.config.setups.pack import Pack
 from msprobe.config.setups.recorded import load_description, setup_of
 from msprobe.core.credentials import MASK, mask_settings
 from msprobe.core.errors import UserError
+from msprobe.core.files.names import SETUP_FILE
 from msprobe.core.files.reading import require_existing
 from msprobe.core.text import first_few, natural_order
 from msprobe.dump.model import Format
@@ -72,7 +73,7 @@ def _read_side(path: Path) -> _Side:
         return _read_dump(path)
     if path.suffix.lower() == ".zip":
         return _Side(path, {0: Pack.read(path).setup()}, {})
-    if path.suffix.lower() == ".json" and "dump_path" in read_tree(path):
+    if is_json(path) and "dump_path" in read_tree(path):
         config = check_config_file(path).require(str(path)).effective()
         return _Side(path, {0: {Section.RECORDER: flatten(mask_settings(config))}}, {})
     return _Side(path, {0: read_setup_file(path)}, {})

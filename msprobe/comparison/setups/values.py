@@ -1,5 +1,6 @@
 """Whether two values of a setting mean the same, however they are spelled."""
 
+import posixpath
 import re
 from contextlib import suppress
 
@@ -9,11 +10,13 @@ _WORDS: dict[str, object] = {
     "none": None,
     "null": None,
     "nan": "nan",
+    **dict.fromkeys(("nccl", "hccl"), "nccl"),  # each device has only one of them
     **dict.fromkeys(("bf16", "bfloat16", "torch.bfloat16"), "bfloat16"),
     **dict.fromkeys(("fp16", "float16", "torch.float16"), "float16"),
     **dict.fromkeys(("fp32", "float32", "torch.float32"), "float32"),
 }
 _NUMBERED_DEVICE = re.compile(r"(cuda|npu|xpu|mlu|cpu):\d+")
+_PATH = re.compile(r"[\w./$~+-]+")
 _LIST = re.compile(r"[\[(]([^\[\]()]*)[\])]")
 
 
@@ -43,6 +46,10 @@ def _meaning(value: object) -> object:
         return device[1]
     if listed := _LIST.fullmatch(text):
         return _meaning([item.strip(" '\"") for item in listed[1].split(",") if item.strip()])
+    if "," in text and not re.search(r"[\s\[(]", text):  # `q_proj,v_proj`
+        return [_meaning(item) for item in text.split(",")]
+    if "/" in text and _PATH.fullmatch(text):
+        return posixpath.normpath(text)
     for number in (int, float):  # integers first, since a float cannot hold every seed
         with suppress(ValueError):
             return number(text)

@@ -33,7 +33,7 @@ def parse_arguments(words: Sequence[str]) -> Settings:
             given.append((f"argument {positions}", [word]))
     values: dict[str, list[Any]] = {}
     for name, texts in given:
-        value = _one_or_all([_tree_or_text(text) for text in texts] or [True])
+        value = _one_or_all([tree_or_text(text) for text in texts] or [True])
         if value not in values.setdefault(name, []):
             values[name].append(value)
     return flatten({name: _one_or_all(each) for name, each in values.items()})
@@ -48,7 +48,8 @@ def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _tree_or_text(text: str) -> Any:
+def tree_or_text(text: str) -> Any:
+    """Return the mapping that a text holds as JSON, or else the text."""
     if text.startswith("{") and text.count("{") + text.count("[") < 100:
         with suppress(ValueError):
             return json.loads(text)

@@ -5,7 +5,6 @@ from enum import Enum
 from typing import Any
 
 SETUP_VERSION = 1
-SETUP_FILE = "setup.json"
 
 
 class Section(Enum):

@@ -16,7 +16,7 @@ _TOKEN = re.compile(
     rf"|(?P<array>\w+\+?=\()|(?P<word>{_WORD})|(?P<end>[\n;&|()])|.",
     re.DOTALL,
 )
-_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*['"]?(\w+)['"]?([^\n]*\n).*?^\s*\1$""", re.DOTALL | re.MULTILINE)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*['"]?(\w+)['"]?([^\n]*\n)(.*?)^\s*\1$""", re.DOTALL | re.MULTILINE)
 _VARIABLE = re.compile(rf"\\.|\${_PARENTHESES}|{_BRACES}|\$\w+|\$[@*]", re.DOTALL)
 _PART = re.compile(rf"""'[^']*'|{_DOUBLE_QUOTED}|{_VARIABLE.pattern}|[^'"\\$]+|.""", re.DOTALL)
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
@@ -47,6 +47,11 @@ def split_commands(script: str) -> Iterator[list[str]]:
         raise ShellError("an array is not closed")
 
 
+def here_documents(script: str) -> list[str]:
+    """Return the text between each `<<END` and its `END`."""
+    return [found[3] for found in _HERE_DOCUMENT.finditer(script)]
+
+
 def expand_word(word: str, variables: Variables) -> list[str]:
     """Return the words that a shell would make of one. What only a run can tell, such as `$(date)`, stays as typed."""
     parts = []
@@ -54,20 +59,42 @@ def expand_word(word: str, variables: Variables) -> list[str]:
         if part[0] == "'":
             parts.append(part[1:-1])
         elif part[0] == '"':
-            parts.append(_VARIABLE.sub(lambda found: _value_of(found[0], variables), part[1:-1]))
+            parts.append(_put_in(part[1:-1], variables))
         elif part[0] in "$\\" and len(part) > 1:
             value = _value_of(part, variables)
             parts.append(value if part[0] == "\\" or value == part else re.sub(r"\s+", _BREAK, value))
         else:
             parts.append(part)
-    if sum(map(len, parts)) > _MAX_EXPANSION:
-        raise ShellError("its variables expand to more than a million characters")
+    _refuse_too_long(sum(map(len, parts)))
     return [each for each in "".join(parts).split(_BREAK) if each or word in ('""', "''")]
 
 
 def expand_value(text: str, variables: Variables) -> str:
     """Return the right side of an assignment, which a shell does not split into words."""
     return " ".join(expand_word(text, variables))
+
+
+def expand_text(text: str, variables: Variables) -> str:
+    """Return a here-document with its variables put in. Its quotes stay."""
+    return _put_in(text, variables).replace(_BREAK, " ")
+
+
+def _put_in(text: str, variables: Variables) -> str:
+    length = len(text)
+
+    def value_of(found: re.Match[str]) -> str:
+        nonlocal length
+        value = _value_of(found[0], variables)
+        length += len(value)
+        _refuse_too_long(length)
+        return value
+
+    return _VARIABLE.sub(value_of, text)
+
+
+def _refuse_too_long(length: int) -> None:
+    if length > _MAX_EXPANSION:
+        raise ShellError("its variables expand to more than a million characters")
 
 
 def _value_of(expression: str, variables: Variables) -> str:

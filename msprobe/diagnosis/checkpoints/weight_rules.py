@@ -1,5 +1,7 @@
 """The verdicts of a checkpoint's weights. Nothing computed them, so only a cast explains a difference."""
 
+import math
+
 from msprobe.comparison.checkpoints.stored_weight import StoredWeight
 from msprobe.comparison.results import Evidence, Kind, Row, Verdict
 from msprobe.core.dtypes import FLOAT32
@@ -8,7 +10,7 @@ from msprobe.diagnosis.checks.one_sided import fail_together
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.noise.limits import Limit, describe_excess
 from msprobe.diagnosis.noise.operands import Operand
-from msprobe.diagnosis.tolerances import GROSS, MARGIN, MIN_DRIFT, ONE_CAST
+from msprobe.diagnosis.tolerances import GROSS, MARGIN, MIN_DRIFT, ONE_CAST, TIPPED_SHARE
 from msprobe.dump.model import Tensor, dtype_of
 
 
@@ -20,14 +22,18 @@ def stored_weight(case: Case) -> Judgement | None:
         return Judgement(Outcome.FAULT, case.mismatch.reason, case.mismatch.kind)
     operand, limit = case.operand, case.limit
     assert operand and limit
-    is_narrow = operand.dtype.epsilon > FLOAT32.epsilon
-    if operand.rms > limit.passing or (not is_narrow and operand.deviation.spike > limit.spike):
+    has_usual_limit = _has_usual_limit(case.row, operand)
+    if operand.rms > limit.passing or (has_usual_limit and operand.deviation.spike > limit.spike):
         return Judgement(Outcome.FAULT, describe_excess(operand, limit))
+    if has_usual_limit:
+        return Judgement(Outcome.EXPLAINED)
     step = operand.dtype.epsilon * operand.deviation.peak + _underflow(case.row)
-    if is_narrow and operand.deviation.max_abs > step:
+    if operand.deviation.max_abs > step:
         reason = f"an element is off by {operand.deviation.max_abs:.1e}, where rounding explains {step:.1e}"
         return Judgement(Outcome.FAULT, reason)
-    if is_narrow and len({dtype_of(tensor) for tensor in _tensors(case.row)}) == 1:
+    target, bench = _tensors(case.row)
+    are_few = operand.deviation.differing <= max(2, TIPPED_SHARE * math.prod(target.shape))
+    if dtype_of(target) == dtype_of(bench) and not are_few:
         reason = (
             f"not decided: both sides have {operand.dtype.name}, and {operand.deviation.differing:,} values differ "
             "slightly, as they do after another way to round or a step of training"
@@ -37,8 +43,8 @@ def stored_weight(case: Case) -> Judgement | None:
 
 
 def limit_of_one_cast(row: Row, weight: Operand, usual: Limit) -> Limit:
-    """Return a weight's limit. In float32, where a conversion may have computed a little, it is the usual one."""
-    if weight.dtype.epsilon <= FLOAT32.epsilon:
+    """Return a weight's limit."""
+    if _has_usual_limit(row, weight):
         return usual
     passing = min(ONE_CAST * (weight.dtype.epsilon * weight.scale + _underflow(row)), GROSS * weight.scale)
     if weight.scale < _underflow(row):  # all of it may have become zero
@@ -60,6 +66,11 @@ def judge_lone_and_drifted_weights(sides: Sides) -> None:
                 if fault[0] is Kind.REPLICA:
                     sides.table.causes[-1].evidence = Evidence.TENSORS
             row.verdict = Verdict.ERROR
+
+
+def _has_usual_limit(row: Row, weight: Operand) -> bool:
+    """Say whether it is judged as any plain tensor. That holds in float32, where a conversion may compute a little."""
+    return weight.dtype.epsilon <= FLOAT32.epsilon or (type(row.target) is StoredWeight and row.target.may_be_computed)
 
 
 def _find_fault(row: Row) -> tuple[Kind, str] | None:

@@ -15,7 +15,6 @@ from msprobe.dump.curves.model import Channel, ChannelKey, Quantity, Setting
 
 VERSION = 1
 MAGIC = b"msprobe steps "  # then the version, a newline, and the header as one line of JSON
-SETUP_FILE = "setup.json"
 ELEMENTS, NORM, SKETCH = 0, 1, slice(2, None)  # in the row of a channel
 _MAX_RANKS = 1 << 20
 _PART_STEM = re.compile(r"part([0-9]+)")

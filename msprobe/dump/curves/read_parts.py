@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from msprobe.core.errors import UserError
+from msprobe.core.files.names import SETUP_FILE
 from msprobe.core.statistics.short_sketch import BUCKETS
 from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Steps
 from msprobe.dump.curves.part_format import (
     ELEMENTS,
     MAGIC,
     NORM,
-    SETUP_FILE,
     SKETCH,
     VERSION,
     Header,

@@ -11,8 +11,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from msprobe.core.files.names import SETUP_FILE
 from msprobe.core.files.output import replacing
-from msprobe.dump.curves.part_format import SETUP_FILE, Header, failure_path, list_parts, part_path
+from msprobe.dump.curves.part_format import Header, failure_path, list_parts, part_path
 from msprobe.dump.curves.rank_folders import NO_STEPS_FILE, rank_folder, rank_folders
 from msprobe.dump.curves.resume import is_continued_at
 

@@ -51,6 +51,7 @@ class Checkpoint:
     heads: Heads | None = None
     vocabulary: int | None = None  # its size without padding
     pads_vocabulary: bool = False
+    is_bare: bool = False  # only its keys say that it holds weights, so it may as well hold their gradients
 
     def add(self, name: str, member: JoinedTensor | StoredTensor | Plain) -> None:
         """Keep an entry as a weight or as training state, as its name says."""

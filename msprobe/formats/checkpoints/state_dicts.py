@@ -19,7 +19,7 @@ COPY_AGAIN = "copy the checkpoint again, or save it again"
 
 
 def read_file(path: Path) -> Checkpoint:
-    checkpoint = Checkpoint(path, f"1 {path.suffix} file")
+    checkpoint = Checkpoint(path, f"1 {path.suffix} file", is_bare=True)
     for key, member in list_file(path).items():
         checkpoint.add(path.name if key is None else key, member)
     return checkpoint
@@ -30,6 +30,7 @@ def read_folder(folder: Path, files: list[Path], index: Path | None) -> Checkpoi
     promised = _read_index(index) if index else {}
     files = sorted({folder / name for name in promised.values()} or _with_absent_shards(files), key=natural_order)
     checkpoint = Checkpoint(folder, counted(len(files), f"{files[0].suffix} file") + " with an index" * bool(index))
+    checkpoint.is_bare = not index and not (folder / "config.json").exists()
     holders: dict[str, Path] = {}
     for file in files:
         members = _list_or_note_damage(file, checkpoint)
