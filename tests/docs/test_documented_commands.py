@@ -145,9 +145,12 @@ def assert_records(line):
     options = shlex.split(line.partition(" -- ")[0])[1:]
     shutil.rmtree(dump := options[options.index("-o") + 1], ignore_errors=True)
     script = "import torch; model = torch.nn.Linear(2, 2); [model(torch.ones(2)) for _ in range(12)]"
+    files, count = "step*/*/dump.json", 2
+    if "monitor" in options:
+        script, files, count = f"{script}; torch.optim.SGD(model.parameters(), 1).step()", "rank0/*.steps", 1
     ran = run(*options, "--", sys.executable, "-c", script)
 
-    assert ran.status == 0 and len(list(Path(dump).glob("step*/*/dump.json"))) == 2, ran.stderr
+    assert ran.status == 0 and len(list(Path(dump).glob(files))) == count, ran.stderr
 
 
 def cluster():

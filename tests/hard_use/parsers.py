@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import pickle
+import shutil
 import struct
 import sys
 from pathlib import Path
@@ -114,6 +115,12 @@ def recorded_dumps():
     return commands("compare target bench -o ../out")
 
 
+def monitored_runs():
+    for side in ("target", "bench"):
+        shutil.copytree(Path(__file__).parents[1] / "surface/stored/steps-1", side)
+    return commands("compare target bench -o ../out")
+
+
 def graph_dumps():
     header = (
         "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape,Max Value,Min Value,Avg Value"
@@ -216,4 +223,4 @@ def online_messages():
 NEEDING_PYTORCH = [pt_files, recorded_dumps]
 PARSERS = [*NEEDING_PYTORCH, array_files, ascend_dumps, ascend_graphs, tensor_dumps, statistics_dumps, graph_dumps]
 PARSERS += [pkl_files, profiler_files, framework_files, settings_files, result_tables, gradient_files, online_messages]
-PARSERS += [monitor_tables]
+PARSERS += [monitor_tables, monitored_runs]

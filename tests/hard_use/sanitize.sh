@@ -6,7 +6,7 @@ trap 'rm -rf "$copy"' EXIT
 cp -r "$(dirname "$0")"/../../{msprobe,tests,configs,pyproject.toml} "$copy"
 cd "$copy"
 rm -f msprobe/core/statistics/*.so
-for name in _kernel _sketch _row_sums; do
+for name in _kernel _sketch _row_sums _short_sketch; do
     gcc -shared -fPIC -O2 -g -fopenmp-simd -fno-trapping-math -fno-math-errno \
         -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
         -I "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
@@ -17,5 +17,6 @@ export PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 CI=tru
 LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
 export LD_PRELOAD
 python -c 'import msprobe.core.statistics._kernel as kernel; print(kernel.__file__)'
-python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/record/test_sketches.py tests/pytorch/record/test_row_sums.py
+python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/record/test_sketches.py tests/pytorch/record/test_row_sums.py \
+    tests/pytorch/monitoring/test_short_sketches.py
 python tests/hard_use/fuzz.py 500 array_files tensor_dumps

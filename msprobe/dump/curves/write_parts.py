@@ -90,8 +90,10 @@ class PartWriter:
 def note_no_steps(run: Path, rank: int, reason: str) -> None:
     """Say why a training left no steps, so that an earlier run in its folder is not taken for it."""
     with suppress(OSError):
-        rank_folder(run, rank).mkdir(exist_ok=True)
-        (rank_folder(run, rank) / NO_STEPS_FILE).write_text(reason, "utf-8", "replace")
+        if lock := _lock(run, rank):  # or else the run there is that of another monitor
+            with lock:
+                rank_folder(run, rank).mkdir(exist_ok=True)
+                (rank_folder(run, rank) / NO_STEPS_FILE).write_text(reason, "utf-8", "replace")
 
 
 def _lock(run: Path, rank: int) -> BinaryIO | None:

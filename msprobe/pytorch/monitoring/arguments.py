@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-_MAX_DEPTH = 6
-_MAX_ITEMS = 64  # of one container. A batch may hold a long list of strings
+# A batch may also hold long lists of strings or numbers, or refer to itself.
+_MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS = 6, 64, 5000
 
 
 def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -22,13 +22,16 @@ def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     return {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)} | kwargs
 
 
-def tensors_in(value: object, name: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors_in(value: object) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the tensors in a nest of containers, with names such as `batch.images.0`."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif depth < _MAX_DEPTH:
+    return ((name, item) for name, item in islice(_walk(value, "", 0), _MAX_VISITS) if isinstance(item, torch.Tensor))
+
+
+def _walk(value: object, name: str, depth: int) -> Iterator[tuple[str, object]]:
+    yield name, value
+    if depth < _MAX_DEPTH and not isinstance(value, torch.Tensor):
         for key, item in islice(_items_of(value), _MAX_ITEMS):
-            yield from tensors_in(item, f"{name}.{key}" if name else str(key), depth + 1)
+            yield from _walk(item, f"{name}.{key}" if name else str(key), depth + 1)
 
 
 def _items_of(value: Any) -> Iterable[tuple[object, object]]:
@@ -40,6 +43,6 @@ def _items_of(value: Any) -> Iterable[tuple[object, object]]:
         return ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
     if isinstance(value, SimpleNamespace):
         return vars(value).items()
-    # Any other object may lead to anything, such as a module's weights or a cache. Only its own tensors count.
+    # Any other object may lead to anything, such as a cache. Only its own tensors and mappings are followed.
     attributes = {} if isinstance(value, nn.Module) else getattr(value, "__dict__", {})
-    return [(key, item) for key, item in attributes.items() if isinstance(item, torch.Tensor)]
+    return [(key, item) for key, item in attributes.items() if isinstance(item, torch.Tensor | Mapping)]

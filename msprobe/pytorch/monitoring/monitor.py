@@ -143,13 +143,14 @@ class Watch:
                     unseen(work, *args)
             except Exception as error:
                 log.debug("the monitor's traceback", exc_info=True)
-                self._fail((isinstance(error, OSError) and error.strerror) or f"it raised {type(error).__name__}")
+                system_message = error.strerror if isinstance(error, OSError) else None
+                self._fail(system_message or f"it raised {type(error).__name__}")
 
     def _fail(self, reason: str) -> None:
         log.error("the monitor has stopped, and the training goes on: %s", reason)
+        self._switch_off(failure := f"the monitor stopped: {reason}")
         if not (self._writer and self._writer.has_begun):
-            note_no_steps(self._folder, rank_of_process() or 0, f"the monitor stopped: {reason}")
-        self._switch_off(f"the monitor stopped: {reason}")
+            note_no_steps(self._folder, rank_of_process() or 0, failure)
 
     def _explain_no_steps(self) -> None:
         log.warning("the monitor saw no update: is it given the optimizer that trains the model?")

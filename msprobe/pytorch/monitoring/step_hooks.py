@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from msprobe.core.errors import UserError
 from msprobe.pytorch.monitoring.wrappers import Function, Wrappers
 from msprobe.pytorch.record import compiled
+from msprobe.pytorch.record.device.backends import is_any_capturing
 from msprobe.pytorch.record.observer import is_in_backward
 from msprobe.pytorch.record.optimizer_wrappers import inner_optimizers, megatron_optimizer_classes, scaler_classes
 from msprobe.pytorch.record.step_counter import StepCounter, StepEnds
@@ -54,6 +55,7 @@ class StepHooks:
         self._updated: set[Optimizer] = set()  # in this step
         self._has_model_call = self._is_skipped = self._is_in_scaler = False
         self._loss_scale, self._updates = 1.0, 0
+        self._read_scale: Callable[[], float] | None = None  # called after the update, since it waits for the device
         self._handles: list[Any] = []
         self._wrappers = Wrappers()
         for optimizer in optimizers:
@@ -137,6 +139,8 @@ class StepHooks:
         self._updated.add(optimizer)
         self._updates += 1
         self._is_skipped |= is_skipped
+        if self._read_scale:
+            self._loss_scale, self._read_scale = self._read_scale(), None
         if self._has_model_call:
             self._counter.updated(optimizer, is_in_backward())
         elif len(self._updated) == len(self.optimizers):
@@ -144,12 +148,12 @@ class StepHooks:
 
     def _watched_in(self, optimizer: object) -> list[Optimizer]:
         """Return the optimizers that a scaler is about to serve. One scaler may call another, which gets none."""
-        is_on = self._wrappers.are_on and not self._is_in_scaler
+        is_on = self._wrappers.are_on and not self._is_in_scaler and not is_any_capturing()
         return [each for each in inner_optimizers(optimizer) if is_on and each in self.optimizers]
 
     @compiled.never_compiled
-    def _run_scaler(self, loss_scale: float, work: Function) -> Any:
-        self._loss_scale, self._is_in_scaler = loss_scale, True
+    def _run_scaler(self, read_scale: Callable[[], float], work: Function) -> Any:
+        self._read_scale, self._is_in_scaler = read_scale, True
         try:
             return work()
         finally:
@@ -167,7 +171,7 @@ class StepHooks:
             if not (watched := compiled.outside_dynamo(self._watched_in, optimizer)):
                 return work()
             updates = self._updates
-            result = self._run_scaler(scaler.get_scale(), work)
+            result = self._run_scaler(scaler.get_scale, work)
             if self._updates == updates:
                 compiled.outside_dynamo(self._skip, watched)
             return result
@@ -179,7 +183,8 @@ class StepHooks:
         def prepare_or_skip(optimizer: Any) -> Any:
             if not (watched := self._watched_in(optimizer)):
                 return prepare_grads(optimizer)
-            has_overflowed = self._run_scaler(float(optimizer.get_loss_scale()), lambda: prepare_grads(optimizer))
+            scale = float(optimizer.get_loss_scale())  # `prepare_grads` replaces it by that of the next step
+            has_overflowed = self._run_scaler(lambda: scale, lambda: prepare_grads(optimizer))
             if has_overflowed:
                 self._skip(watched)
             return has_overflowed

@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from watched_trainings import Run, assert_close, batch_of, loss_of, make_model, 
 
 from msprobe import UserError
 from msprobe.pytorch import monitor
+from msprobe.pytorch.monitoring.monitor import Watch
+from msprobe.pytorch.monitoring.options import Options
+from msprobe.pytorch.monitoring.parameters import ModelParameters
 
 
 def test_a_step_has_the_batch_outputs_loss_gradients_state_update_and_settings(tmp_path):
@@ -223,7 +227,7 @@ class Named(NamedTuple):
 
 class Graph:
     def __init__(self, ids):
-        self.ids, self.itself = ids, self
+        self.ids, self.neighbours = ids, dict.fromkeys(range(50), self)
 
 
 class TakesAnything(nn.Linear):
@@ -249,6 +253,18 @@ def test_a_tensor_that_cannot_be_read_costs_only_its_channel(tmp_path):
 
     assert (run.names("batch"), run.description.failure) == (["batch.1"], None)
     assert run.description.omissions == ["the batch of 'batch.0' is left out where reading it raises ValueError"]
+
+
+def test_an_optimizer_that_the_script_drops_is_not_kept_alive(tmp_path):
+    model, optimizer = make_training()
+    watch = Watch(ModelParameters([model]), [optimizer], tmp_path, Options())  # as `msprobe record` makes it
+    train(model, optimizer, [0])
+    dropped, optimizer = weakref.ref(optimizer), torch.optim.SGD(model.parameters(), lr=0.5)
+    watch.add_optimizer(optimizer)
+    train(model, optimizer, [1])
+    watch.close(None)
+
+    assert dropped() is None and Run(tmp_path).setting(1, "lr")[1] == 0.5
 
 
 def test_an_exception_is_noted_by_its_kind_alone(tmp_path):
