@@ -16,9 +16,11 @@ _MAX_DEPTH, _MAX_ITEMS, _MAX_VISITS = 6, 64, 5000
 
 def name_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Name positional arguments as `forward` does, so that a side which passes them by keyword has the same names."""
-    is_python = not isinstance(module, torch.jit.ScriptModule)
-    declared = inspect.signature(module.forward).parameters.values() if is_python else ()
-    names = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    if schema := getattr(module.forward, "schema", None):  # TorchScript's
+        names = [each.name for each in schema.arguments[1:]]
+    else:
+        declared = inspect.signature(module.forward).parameters.values()
+        names = [each.name for each in declared if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)} | kwargs
 
 

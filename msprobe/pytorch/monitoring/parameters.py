@@ -135,12 +135,8 @@ def _master_of(held: HeldGradient) -> torch.Tensor | None:
 
 def _elementwise_state(state: dict[str, Any], given: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in state.items():
-        if (
-            key != "step"
-            and isinstance(value, torch.Tensor)
-            and value.shape == given.shape
-            and value.is_floating_point()
-        ):
+        is_elementwise = key != "step" and isinstance(value, torch.Tensor) and value.shape == given.shape
+        if is_elementwise and (value.is_floating_point() or value.is_complex()):  # not the codes of 8-bit optimizers
             yield key, value
 
 

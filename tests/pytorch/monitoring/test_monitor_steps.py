@@ -193,6 +193,15 @@ def test_a_script_that_calls_only_parts_of_its_model_is_watched(tmp_path):
     assert (run.elements("batch", "input"), run.elements("output", "3"), run.block.passes) == ([32], [24], [1])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_one_output_with_the_same_batch(tmp_path):
+    model = torch.jit.script(make_model())
+    with monitor(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), tmp_path):
+        train(model, optimizer, [0])
+
+    assert (Run(tmp_path).names("batch"), Run(tmp_path).names("output")) == (["input"], [""])
+
+
 def test_a_foreign_optimizer_gives_no_run_that_could_pass(tmp_path, caplog):
     (model, _), (other, optimizer) = make_training(), make_training()
     with monitor(model, optimizer, tmp_path):
