@@ -105,6 +105,8 @@ def test_ranks_come_from_the_environment_and_those_of_a_larger_job_move_with_it(
 
 def in_child(work):
     """Run `work` in a fork, which has all imports already, and return its exit code."""
+    if torch.cuda.is_available():
+        pytest.skip("autograd refuses to run in a fork once it has started threads for devices")
     child = multiprocessing.get_context("fork").Process(target=lambda: (torch.set_num_threads(1), work()))
     child.start()
     child.join()
