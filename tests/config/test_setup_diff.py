@@ -113,6 +113,11 @@ def test_a_script_is_read_as_a_shell_would(diff, saved):
         "python -m pip install --upgrade torch\npython t.py --lr {}",
         "llamafactory-cli train --lr {}",
         ': "${{LR:={}}}"\npython t.py --lr $LR',
+        "die() {{ echo $1; }}\ntrain() {{\n python t.py --lr $1\n}}\ndie {0}\ntrain {0}",
+        'function train {{ python t.py "$@" || train; }}\ntrain --lr {}',
+        "train() {{ python t.py --lr {}; }}\n$TASK",
+        "$PYTHON t.py --lr {}",
+        "N={}\nlet LR=N*1\npython t.py --lr $LR",
         "declare -i LR={}\npython t.py --lr $LR",
         'CMD="python t.py --lr {}"\necho $CMD\neval $CMD',
         'CMD="python t.py --lr {}"\nsrun --jobid 5 bash -c "$CMD"',
@@ -128,7 +133,8 @@ def test_each_way_to_start_a_training_gives_its_arguments_and_no_others(diff, sc
     ("script", "name"),
     [
         ("NPROC_PER_NODE=VALUE swift sft", "$NPROC_PER_NODE"),
-        ("train() {\n python t.py --lr $1\n}\ntrain VALUE", "$train"),
+        ("A=VALUE\n[ $A = 1 ] && B=--flash\npython t.py $B", "$A"),
+        ("mpirun -np VALUE python t.py", "-np"),
         ('N=VALUE\ncat <<END > ds.json\n{"zero": {"stage": $N}}\nEND\ndeepspeed t.py', "here-document 1.zero.stage"),
         (
             """ray job submit --runtime-env-json='{"env_vars": {"NCCL_ALGO": "VALUE"}}' -- python t.py""",
@@ -139,6 +145,11 @@ def test_each_way_to_start_a_training_gives_its_arguments_and_no_others(diff, sc
 )
 def test_a_setting_that_is_no_argument_of_the_training_is_compared(diff, script, name):
     assert diff(script.replace("VALUE", "1"), script.replace("VALUE", "2")) == [f"{name} is 1 against 2"]
+
+
+@pytest.mark.parametrize("expression", ["$(expr $N + 1)", "${N##*/}", "$((N % 3))"])
+def test_a_variable_shows_in_an_expression_that_is_not_computed(diff, expression):
+    assert len(diff(*(f"N={number}\npython t.py --size {expression}" for number in (1, 2)))) == 1
 
 
 def test_a_variable_of_a_branch_is_masked_if_it_is_given_as_a_credential(diff):
@@ -207,7 +218,7 @@ def test_the_logs_of_verl_and_megatron(diff):
         ("a.sh", "echo hello", "has no command that starts python"),
         ("a.sh", 'ARGS="--lr 1\npython t.py', "line 1: a quote or a bracket is not closed"),
         ("a.sh", "A=aaaaaaaa\n" + "A=$A$A\n" * 40, "more than a million"),
-        ("a.sh", "A='eval $A'\neval $A", "more than 100 texts"),
+        ("a.sh", "A='eval $A'\neval $A", "check the script"),
         ("a.log", "step 1", "holds neither"),
         ("a.log", verl_log(1).rpartition("'lr'")[0], "cut off"),
         ("a.log", megatron_log(1).rpartition("[")[0], "cut off"),

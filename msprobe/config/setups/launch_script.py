@@ -7,13 +7,13 @@ from msprobe.config.setups.command_line import parse_arguments, tree_or_text
 from msprobe.config.setups.fixed_lists import VARIABLES
 from msprobe.config.setups.launchers import SIZE_VARIABLES, Launch, find_inner_script, find_launch
 from msprobe.config.setups.model import Section, Settings, Setup, flatten
+from msprobe.config.setups.shell_functions import Commands, split_functions
 from msprobe.config.setups.shell_words import (
     ShellError,
     expand_text,
     expand_value,
     expand_word,
     here_documents,
-    split_commands,
 )
 from msprobe.config.setups.text_lines import read_lines
 from msprobe.core.credentials import MASK, is_credential, mask_command, mask_settings
@@ -21,11 +21,10 @@ from msprobe.core.errors import UserError
 from msprobe.core.files.reading import reading_from, regular_file_size
 
 _MAX_BYTES = 1 << 20
-_MAX_INNER_SCRIPTS = 100
+_MAX_CALLS = 1000  # of functions, `eval` and `bash -c`
 _KEYWORDS = ("then", "else", "do", "{", "}", "!", "export", "local", "declare", "readonly", "-a", "-i", "-x", "-r")
 _ASSIGNMENT = re.compile(r"(\w+)(\+?)=(.*)", re.DOTALL)
 _DEFAULT = re.compile(r'"?\$\{(\w+):?=.*', re.DOTALL)  # `: ${NAME:=value}` sets the variable
-_FUNCTION = re.compile(r"^[ \t]*(?:function[ \t]+(\w+)|(\w+)[ \t]*\(\))", re.MULTILINE)
 _GIVEN_VARIABLE = re.compile(r"""\b(\w+)(?:=|":\s*"?)([^"]*)""")  # as `env` takes it, or Ray in JSON
 
 
@@ -35,9 +34,10 @@ def read_launch_script(path: Path) -> Setup:
         if regular_file_size(path) > _MAX_BYTES:
             raise UserError(f"{path} is too long for a launch script", remedy="check that this is the file you meant")
     text = "\n".join(read_lines(path))
-    script = _Script(functions={"".join(names) for names in _FUNCTION.findall(text)})
+    script = _Script()
     try:
         script.follow(text)
+        script.follow_uncalled_functions()
         written = _written_json(text, script.variables)
     except (ShellError, RecursionError) as error:
         raise UserError(f"{path}: {error}", remedy="check the script with bash -n") from None
@@ -62,19 +62,27 @@ def _written_json(script: str, variables: dict[str, list[str]]) -> Settings:
 class _Script:
     """Follows a script's commands from top to bottom, through every branch."""
 
-    def __init__(self, functions: set[str]) -> None:
+    def __init__(self) -> None:
         self.variables: dict[str, list[str]] = {}
         self.arguments: list[str] = []
         self.has_command = False
         self._conditions: list[list[str]] = []  # the variables that each open `if`, `case` or `for` depends on
         self._choices: dict[str, list[str]] = {}
-        self._functions = functions
+        self._functions: dict[str, Commands] = {}
+        self._called: set[str] = set()
         self._secret_words: list[tuple[str, str]] = []  # each as it was given, and masked
-        self._inner_scripts = 0
+        self._calls = 0
 
     def follow(self, text: str) -> None:
-        for words in split_commands(text):
-            self._follow_words(words)
+        commands, functions = split_functions(text)
+        self._functions |= functions
+        self._follow_commands(commands)
+
+    def follow_uncalled_functions(self) -> None:
+        """Follow the functions that no command names. A variable or another process may still call them."""
+        for name in list(self._functions):
+            if name not in self._called:
+                self._call(name, [])
 
     def choices(self) -> Settings:
         """Return, as `$NAME`, the variables that choose a branch or are set in one. No reader knows which is taken."""
@@ -86,6 +94,28 @@ class _Script:
         is_secret = len(value) > 4 and any(value in word and value not in rest for word, rest in self._secret_words)
         return MASK if is_secret else value
 
+    def _follow_commands(self, commands: Commands) -> None:
+        self._calls += 1
+        if self._calls > _MAX_CALLS:
+            raise ShellError(f"it makes more than {_MAX_CALLS} calls of functions, eval or bash -c")
+        for before, words in zip([[""], *commands], commands, strict=False):
+            is_guarded = before[0] in ("[", "[[", "test")  # `[ $A = 1 ] && B=2`
+            if is_guarded:
+                self._follow_branch(["if", *before])
+            self._follow_words(words)
+            if is_guarded:
+                self._follow_branch(["fi"])
+
+    def _call(self, name: str, arguments: list[str]) -> None:
+        body = self._functions.pop(name)  # so that a function which calls itself is followed once
+        outer = {key: self.variables.pop(key) for key in list(self.variables) if key == "@" or key.isdigit()}
+        given = {str(place): [word] for place, word in enumerate(arguments, 1)} | {"@": arguments}
+        self.variables |= given
+        self._follow_commands(body)
+        self.variables = {key: value for key, value in self.variables.items() if key not in given} | outer
+        self._functions[name] = body
+        self._called.add(name)
+
     def _follow_words(self, words: list[str]) -> None:
         while words and words[0] in _KEYWORDS:
             words = words[1:]
@@ -94,7 +124,10 @@ class _Script:
             words = words[1:] if words[0] == "if" else []
         while words and (assigned := _ASSIGNMENT.fullmatch(words[0])):
             words = self._assign(assigned, words[1:])
-        if words[:1] == [":"]:
+        if words[:1] == ["let"]:
+            for formula in filter(None, map(_ASSIGNMENT.fullmatch, self._expanded(words[1:]))):
+                self._follow_words([f"{formula[1]}=$(({formula[3]}))"])
+        elif words[:1] == [":"]:
             for default in filter(None, map(_DEFAULT.fullmatch, words)):
                 self._follow_words([f"{default[1]}={default[0]}"])
         elif words:
@@ -130,13 +163,9 @@ class _Script:
     def _follow_command(self, words: list[str]) -> None:
         if words[:1] == ["unset"]:
             self._unset(words[1:])
-        elif words[1:] and words[0] in self._functions:  # what its `$1` stands for
-            self.variables[words[0]] = words[1:]
-            self._add_choice(words[0])
+        elif words and words[0] in self._functions:
+            self._call(words[0], words[1:])
         elif (inner := find_inner_script(words)) is not None:
-            self._inner_scripts += 1
-            if self._inner_scripts > _MAX_INNER_SCRIPTS:
-                raise ShellError(f"it runs more than {_MAX_INNER_SCRIPTS} texts with eval or bash -c")
             self._set_given_variables([word for word in words if word not in inner])
             self.follow(inner)
         elif launch := find_launch(words):

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 def find_launch(words: list[str]) -> Launch | None:
     """Split a command at its launcher, or return None if it starts no training."""
     start = next((place for place, word in enumerate(words) if _LAUNCHER.fullmatch(word)), None)
-    if start is None or (start and words[0] not in _WRAPPERS):
+    if start is None or (start and not _is_wrapper(words[0])):
         return None
     launcher, arguments = words[start].rpartition("/")[2], words[start + 1 :]
     while launcher.startswith("python") and arguments and _PYTHON_OPTION.fullmatch(arguments[0]):
@@ -42,6 +42,8 @@ def find_launch(words: list[str]) -> Launch | None:
         arguments = arguments[2:]
     elif arguments[:1] == [_USUAL_SUBCOMMANDS.get(launcher)]:
         arguments = arguments[1:]
+    if words[0] == "mpirun" and "-np" in words[:start]:
+        arguments = [*words[words.index("-np") :][:2], "--", *arguments]
     return Launch(words[:start], arguments, launcher in _SIZED_BY_VARIABLES)
 
 
@@ -49,8 +51,13 @@ def find_inner_script(words: list[str]) -> str | None:
     """Return the text that `eval` or `bash -c` runs, or None for any other command."""
     if words[:1] == ["eval"]:
         return " ".join(words[1:])
-    if words and words[0].rpartition("/")[2] in _WRAPPERS:
+    if words and _is_wrapper(words[0]):
         for shell, option, text in zip(words, words[1:], words[2:], strict=False):
             if shell.rpartition("/")[2] in ("bash", "sh") and _SHELL_OPTION.fullmatch(option):
                 return text
     return None
+
+
+def _is_wrapper(word: str) -> bool:
+    """Say whether a word starts the command after it. A variable that the script does not set, as `$PYTHON`, may."""
+    return word.rpartition("/")[2] in _WRAPPERS or word.startswith("$")

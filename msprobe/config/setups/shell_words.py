@@ -53,7 +53,7 @@ def here_documents(script: str) -> list[str]:
 
 
 def expand_word(word: str, variables: Variables) -> list[str]:
-    """Return the words that a shell would make of one. What only a run can tell, such as `$(date)`, stays as typed."""
+    """Return the words that a shell would make of one. What only a run can tell, such as `$(date)`, stays as text."""
     parts = []
     for part in _PART.findall(word):
         if part[0] == "'":
@@ -62,7 +62,7 @@ def expand_word(word: str, variables: Variables) -> list[str]:
             parts.append(_put_in(part[1:-1], variables))
         elif part[0] in "$\\" and len(part) > 1:
             value = _value_of(part, variables)
-            parts.append(value if part[0] == "\\" or value == part else re.sub(r"\s+", _BREAK, value))
+            parts.append(value if part.startswith(("\\", "$(")) else re.sub(r"\s+", _BREAK, value))
         else:
             parts.append(part)
     _refuse_too_long(sum(map(len, parts)))
@@ -101,9 +101,13 @@ def _value_of(expression: str, variables: Variables) -> str:
     if expression[0] == "\\":
         return expression[1:].strip("\n")
     if expression.startswith("$(("):
-        return _computed(expand_value(expression[3:-2], variables), variables) or expression
+        formula = expand_value(expression[3:-2], variables)
+        formula = re.sub(r"[A-Za-z_]\w*", lambda name: "".join(variables.get(name[0], name[0]))[:200], formula[:200])
+        return _computed(formula) or f"$(({formula}))"
+    if expression.startswith("$("):  # with its variables put in, so that a change in one of them shows
+        return f"$({expand_text(expression[2:-1], variables)})"
     if expression in ("$@", "$*", "${@}"):
-        return ""
+        return _BREAK.join(variables.get("@", []))
     named = re.fullmatch(r"\$\{?(\w+)(\[[@*]\])?(?::?[-=](.*))?\}?", expression.removesuffix("}"), re.DOTALL)
     if named and variables.get(named[1], [""]) != [""]:
         return _BREAK.join(variables[named[1]])[: _MAX_EXPANSION + 1]
@@ -111,18 +115,18 @@ def _value_of(expression: str, variables: Variables) -> str:
         return expand_value(named[3], variables)
     if named:
         return "" if named[1] in variables else f"${named[1]}"
-    return expression
+    return re.sub(r"\w+", lambda name: " ".join(variables.get(name[0], [name[0]])), expression, count=1)  # `${A##*/}`
 
 
-def _computed(formula: str, variables: Variables) -> str | None:
+def _computed(formula: str) -> str | None:
     """Return the result of `$((formula))`, if it has only the four basic operations on known numbers."""
 
     def value_of(node: ast.expr) -> int:
         if isinstance(node, ast.BinOp):
             return int(_OPERATORS[type(node.op)](value_of(node.left), value_of(node.right)))
-        return int(variables[node.id][0] if isinstance(node, ast.Name) else ast.unparse(node))
+        return int(ast.unparse(node))
 
     try:
-        return str(value_of(ast.parse(formula.strip()[:200], mode="eval").body))
+        return str(value_of(ast.parse(formula.strip(), mode="eval").body))
     except (SyntaxError, ValueError, LookupError, ZeroDivisionError):
         return None
