@@ -22,6 +22,7 @@ from msprobe.diagnosis.long_runs.single_run.tolerances import LEAST_COLLAPSE_STE
 from msprobe.diagnosis.long_runs.tables import place_of
 from msprobe.dump.curves.find_runs import is_monitored_run, open_run
 from msprobe.dump.curves.model import Block, Ranks
+from msprobe.dump.read.later_runs import describe_later_run
 from msprobe.pipeline.job import Outcome
 from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
@@ -34,11 +35,14 @@ def check_single_run(
     """Check a run, pass each table to `on_table`, and write the result files if there is an `output`."""
     if not is_monitored_run(folder):
         problem = "holds no monitored run" if folder.exists() else "does not exist"
-        raise UserError(f"{folder} {problem}", remedy="name the folder that msprobe.pytorch.monitor wrote")
+        raise UserError(
+            f"{folder} {problem}", remedy="name the folder that msprobe.pytorch.monitor or TrainerMon wrote"
+        )
     ranks, missing = open_run(folder)
     if tensorboard:
         write_curves(tensorboard, ranks)
-    check = _Check(ranks, missing)
+    absent = [f"the run has no steps of {as_ranges('rank', missing)}" if missing else None, describe_later_run(folder)]
+    check = _Check(ranks, list(filter(None, absent)))
     with ResultFolder(output.folder) if output else nullcontext() as files:
         results = ResultFilesWriter(files, output) if files and output else None
         for table in check.tables():
@@ -53,8 +57,9 @@ def check_single_run(
 class _Check:
     """Produces a table for each rank. The summary is whole after the last."""
 
-    def __init__(self, ranks: Ranks, missing: list[int]) -> None:
-        self._ranks, self._missing = ranks, missing
+    def __init__(self, ranks: Ranks, absent: list[str]) -> None:
+        """`absent` says what should have been checked and cannot be."""
+        self._ranks, self._absent = ranks, absent
         self._descriptions = [curves.description for curves in self._ranks.values()]
         self._steps = reduce(np.union1d, (each.steps for each in self._descriptions))
         channels = [channel for each in self._descriptions for channel in each.channels]
@@ -72,8 +77,7 @@ class _Check:
                 cause.repro = record_command(description, cause.place.step or 0)
             if description.failure:
                 table.absent.append(f"the run ends after step {description.steps[-1]}, because {description.failure}")
-            if self._missing and rank == min(self._ranks):
-                table.absent.append(f"the run has no steps of {as_ranges('rank', self._missing)}")
+            table.absent += self._absent if rank == min(self._ranks) else []
             table.summary.unmatched += description.omissions
             self._tally.add(table)
             yield table

@@ -168,7 +168,7 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, descri
         distinct = _distinct_findings(summary.findings)
         for finding in distinct[:described]:
             yield from finding_lines(finding, several_tables)
-        yield from first_lines("Also", [f"{other.call} ({other.kind})" for other in distinct[described:]], 2)
+        yield from first_lines("Also", list(map(_short_text, distinct[described:])), 2)
     if len(summary.rank_groups) > 1:
         first = summary.findings[0].step if summary.findings else None
         groups = sorted(
@@ -186,6 +186,10 @@ def screen(summary: Summary, files: Sequence[Path], several_tables: bool, descri
         yield from (Line("", str(file), is_path=True) for file in named)
     else:
         yield from (Line("" if index else "Files", str(file), is_path=True) for index, file in enumerate(files))
+
+
+def _short_text(finding: Finding) -> str:
+    return f"{finding.call} ({finding.kind}{f' at step {finding.step}' if finding.stage else ''})"
 
 
 def as_text(lines: Iterable[Line]) -> str:

@@ -13,7 +13,7 @@ const NODE_FILTERS = {
 };
 
 class CallTrees {
-  /** `view` says what there is to show: `hasBench`, `comparesValues`, `isJudged`, `hasEdges` and `nonfinite`. */
+  /** `view` says what there is to show: `hasBench`, `comparesValues`, `isJudged`, `tracesNonfinite`, `hasEdges` and `nonfinite`. */
   constructor(table, view) {
     Object.assign(this, { view, chosen: null, filter: "All", matches: null, onPath: new Set(), aroundPath: new Set() });
     this.root = buildCallNodes(table, view.hasBench);
@@ -48,10 +48,10 @@ class CallTrees {
   }
 
   legend() {
-    const { hasBench, comparesValues, isJudged } = this.view;
+    const { hasBench, isJudged, tracesNonfinite } = this.view;
     return legendOf([
-      isJudged && ["tint.error.strong", comparesValues ? "an error begins here or inside" : "NaN or inf begins here or inside"],
-      isJudged && ["tint.error", comparesValues ? "inherited" : "holds NaN or inf"],
+      isJudged && ["tint.error.strong", tracesNonfinite ? "NaN or inf begins here or inside" : "an error begins here or inside"],
+      isJudged && ["tint.error", tracesNonfinite ? "holds NaN or inf" : "inherited"],
       isJudged && ["tint.warning", "warning"],
       hasBench && ["absent", "no partner"],
       this.all.some((node) => node.call?.rows.length) && ["on-path", "on the path to the inputs"],

@@ -28,7 +28,7 @@ function findingCard(run, finding, showRows, showPath) {
       element("span.call", finding.call),
       element("span.kind", finding.kind),
       finding.repeats.length > 0 && element("span.quiet", `and ${counted(finding.repeats.length, "later call")}`),
-      run.tables.length > 1 && element("span.quiet", finding.places),
+      (run.tables.length > 1 || run.course) && element("span.quiet", finding.places),
     ),
   );
   const addBody = () => {

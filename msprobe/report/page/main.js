@@ -29,7 +29,8 @@ async function chooseTable(number) {
   const table = await unpackTable(facts.packed.textContent, findingOf);
   if (chosen !== facts) return null;
   const { hasBench, comparesValues } = run;
-  const trees = new CallTrees(table, { hasBench, comparesValues, isJudged, hasEdges: facts.hasEdges, nonfinite: facts.nonfinite });
+  const tracesNonfinite = !comparesValues && !run.course;
+  const trees = new CallTrees(table, { hasBench, comparesValues, isJudged, tracesNonfinite, hasEdges: facts.hasEdges, nonfinite: facts.nonfinite });
   const { chart, tree, rows } = comparesValues && facts.rowCount ? linkedViews(table, facts.mode) : {};
   show(chart?.node, trees.node, tree?.node, rows?.node);
   tree?.scrollToOrigin();

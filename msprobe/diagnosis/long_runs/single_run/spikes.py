@@ -90,6 +90,8 @@ class SpikeRule:
         is_small = _delayed(past.mean) < small
         is_uneven = (_delayed(noise) > tolerances.UNEVEN) | (_delayed(levels) < tolerances.SMALL_LOSS * small)
         may_be_chance = is_uneven & (losses < tolerances.HARD_EXAMPLE_JUMP * peaks)
+        is_lone = np.append(losses[1:] < (levels + losses)[:-1] / 2, True)
+        may_be_chance |= is_lone & (losses < levels * (1 + tolerances.LONE_LOSS_NOISE * noise))
         return _Losses(levels, is_small, leaps, may_be_chance, losses > tolerances.GROSS_JUMP * peaks)
 
     def _judge_gradients(self, stretch: Stretch, allowance: Numbers, is_small: Flags) -> tuple[Flags, Numbers]:
@@ -102,7 +104,9 @@ class SpikeRule:
         floors = self._peaks["gradients"].advance(norms, stretch.own) * is_small[:, None] * tolerances.HARD_EXAMPLE_JUMP
         limits = tolerances.NORM_JUMP * (past.highest + stretch.description.resolution) * _widening(past)
         limits[past.count < whole.count[:, None]] = np.inf  # it comes and goes, as the gradient of a rare expert does
-        limits = np.maximum(np.fmin(limits, _delayed(limits)), floors) * allowance[:, None]
+        all_leap = total > tolerances.NORM_JUMP * np.fmin(whole.highest, _delayed(whole.highest))
+        limits = np.fmin(limits, _delayed(limits)) * np.where(all_leap, 1, tolerances.PART_JUMP)[:, None]
+        limits = np.maximum(limits, floors) * allowance[:, None]
         growth = norms / np.where(_delayed(past.count) > 0, _delayed(past.mean), past.mean)
         # Clipping hides one gradient's leap by shrinking all the others.
         typical = median_of_numbers(np.where(growth > 0, growth, np.nan), 1.0)

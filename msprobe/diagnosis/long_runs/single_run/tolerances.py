@@ -9,9 +9,11 @@ SCALE_FALL = 1024.0
 SHORTEST_PAST = 3  # steps; the limits of a spike widen with the square root of how much the past falls short
 RISE_STEPS = 4  # a spike may take so long to build up, without its own start counting as the past
 NORM_JUMP = 10.0  # times the highest of the recent steps
+PART_JUMP = 2.0  # a further factor unless all gradients together leap as far: in a healthy Llama one reached 11
 LEAST_SHARE = 0.5  # of the usual norm of all gradients. Below it, one parameter's spike hardly changes the update
 LEVEL_STEPS = 8  # whose mean is the level from which a loss leaps
 LOSS_NOISE = 3.0  # times the largest recent rise from one step to the next, which makes 9 sigma of Gaussian noise
+LONE_LOSS_NOISE = 10.0  # the same for a leap of one step: outliers among the targets of a regression reached 5
 LOSS_RISE = 0.5  # of the level; batches of real text differ by tens of percents
 SMALL_LOSS = 0.1  # of its highest mean. A smaller loss has gone to zero, and a smaller rise is no spike
 # Where a few hard examples make up the loss, single steps rise by this many times its level, and the next one may be
