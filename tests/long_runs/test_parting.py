@@ -273,6 +273,22 @@ def test_runs_that_drift_far_apart_without_a_leap_do_not_pass(tmp_path):
     assert "drifted so far apart" in str(result)
 
 
+def test_one_gradient_that_leaps_is_found_in_runs_that_have_drifted_apart(tmp_path):
+    def add_noise(loop):
+        for parameter in loop.model.parameters():
+            noise = torch.randn_like(parameter) * parameter.grad.std()
+            parameter.grad += noise * min(1e-5 * 1.6**loop.step, 0.2)
+        if loop.step == 190:
+            loop.model.up.weight.grad[:18] = 0
+
+    still = {"steps": 200, "make_optimizer": lambda model: torch.optim.SGD(model.parameters(), 1e-3)}
+
+    (finding,) = compare_pair(tmp_path, still, before_update=add_noise).findings
+
+    assert (finding.step, finding.call) == (190, "Optimizer.up.Linear.parameters_grad.0")
+    assert finding.error_out < finding.allowed
+
+
 def test_gradients_and_updates_alone_show_the_step(tmp_path):
     both = {"watch": ["gradients", "updates"], "autocast": True}
 

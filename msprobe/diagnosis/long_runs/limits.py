@@ -15,6 +15,7 @@ from msprobe.diagnosis.long_runs.arithmetic import Arithmetic, epsilon_of
 from msprobe.diagnosis.long_runs.comparable import find_comparable, find_routed
 from msprobe.diagnosis.long_runs.growth import Growth, GrowthFinder
 from msprobe.diagnosis.long_runs.history import History, Past, larger
+from msprobe.diagnosis.long_runs.outliers import OutlierFinder
 from msprobe.diagnosis.long_runs.pooled_limits import Pooled, PooledLimitFinder
 from msprobe.diagnosis.long_runs.update_limits import UpdateLimitFinder
 from msprobe.dump.curves.model import Numbers, Quantity
@@ -26,6 +27,7 @@ class Limits(NamedTuple):
     distances: Numbers  # for gradients, without the factor that they all share
     allowed: Numbers
     earlier: Past  # of `distances`
+    is_outlier: Flags
     gradient_gain: Pooled
     update_gain: Pooled
     update_distance: Pooled
@@ -33,7 +35,8 @@ class Limits(NamedTuple):
     def find_steps(self) -> Flags:
         """Mark the steps in which anything lies beyond its limit."""
         pooled = self.gradient_gain, self.update_gain, self.update_distance
-        marks = [(self.distances > self.allowed).any(1), *(each.values > each.allowed for each in pooled)]
+        is_beyond = (self.distances > self.allowed) | self.is_outlier
+        marks = [is_beyond.any(1), *(each.values > each.allowed for each in pooled)]
         found: Flags = np.any(marks, axis=0)
         return found
 
@@ -47,6 +50,7 @@ class LimitFinder:
         self._jump = tolerances.JUMP if pair.has_sketches else tolerances.JUMP_OF_NORMS
         self._updates = UpdateLimitFinder(pair, self._epsilon, self._own_epsilons)
         self._pooled = PooledLimitFinder(pair, self._epsilon, self._jump, self._updates)
+        self._outliers = OutlierFinder(pair, max(tolerances.LEAST_GRADIENT * self._epsilon, tolerances.LEAST_OUTLIER))
         self._growth, self._distances, self._gaps = GrowthFinder(pair), History(), History()
         self.is_routed = np.zeros(len(pair.columns), bool)  # of an expert, which gets the tokens that a router chooses
 
@@ -80,7 +84,8 @@ class LimitFinder:
         if self._has_choices:
             self.is_routed |= find_routed(self._pair, measured)
         allowed[:, self.is_routed], allowed[:, self._pair.is_exact] = np.inf, tolerances.EXACT
-        return Limits(distances, allowed, past, *self._pooled.find(measured, distances, growth))
+        is_outlier = self._outliers.find(measured, distances, past) & ~self.is_routed & self._pair.has_sketches
+        return Limits(distances, allowed, past, is_outlier, *self._pooled.find(measured, distances, growth))
 
     def _from_past(self, measured: Distances, distances: Numbers, past: Past, growth: Growth) -> Numbers:
         # A small tensor's terms may cancel in one step, which leaves its error as it was.

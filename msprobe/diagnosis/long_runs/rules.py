@@ -113,6 +113,15 @@ def other_gradients(case: StepCase) -> Iterator[Event]:
     yield case.error_if_clear(column, Quantity.GRADIENT, Kind.GRADIENT, f"{size}; {where}")
 
 
+def outlying_gradient(case: StepCase) -> Iterator[Event]:
+    for column in case.marked(case.limits.is_outlier[case.row]):
+        target, bench = case.norms(column)
+        norm = f"its norm is {target / bench:.3g} times the bench's"
+        yield case.error(
+            column, Kind.GRADIENT, f"{case.describe_distance(column)}; this gradient alone leaps, and {norm}"
+        )
+
+
 def scaled_gradients(case: StepCase) -> Iterator[Event]:
     if case.is_beyond(case.limits.gradient_gain):
         factor = case.measured.gains[Quantity.GRADIENT][case.row]
@@ -162,6 +171,7 @@ RULES: tuple[Callable[[StepCase], Iterator[Event]], ...] = (
     other_loss,
     other_skip,
     other_gradients,
+    outlying_gradient,
     scaled_gradients,
     other_settings,
     other_state,

@@ -29,10 +29,7 @@ def explain_by_kink(case: StepCase) -> float:
     first_module = case.channel(case.pair.span(Quantity.GRADIENT).stop - 1).module
     if not case.arithmetic.has_kinks or (stands_alone(case) and case.channel(beyond[0]).module != first_module):
         return 0.0
-    outputs = case.pair.span(Quantity.OUTPUT)
-    shapes = [column.channel.shape for column in case.pair.columns[outputs]][:-1]  # the last has no kink
-    fewest = min((math.prod(shape[1:]) for shape in shapes if math.prod(shape[1:]) > 1), default=1)
-    size = tolerances.TIPPED_ELEMENTS / math.sqrt(fewest)
+    size = tolerances.TIPPED_ELEMENTS / math.sqrt(_fewest_elements_of_a_sample(case))
     size = min(max(size, _size_of_tipped_rows(case) * case.arithmetic.has_choices), tolerances.LARGEST_TIE)
     return size if np.median(case.distances[beyond]) <= size else 0.0
 
@@ -44,6 +41,20 @@ def stands_alone(case: StepCase) -> bool:
     if len(excess) < 2 or distances[worst] < tolerances.ALONE * np.median(np.nan_to_num(np.delete(distances, worst))):
         return False
     return bool(np.delete(excess, worst).max() < max(tolerances.ONSET, excess[worst] / tolerances.ALONE**2))
+
+
+def _fewest_elements_of_a_sample(case: StepCase) -> int:
+    """Go by the outputs, or else by the rows of the weights. The model's last result has no kink."""
+    outputs, gradients = (
+        [
+            column.channel.shape
+            for column in case.pair.columns[case.pair.span(quantity)]
+            if len(column.channel.shape) > 1
+        ]
+        for quantity in (Quantity.OUTPUT, Quantity.GRADIENT)
+    )
+    counts = [math.prod(shape[1:]) for shape in outputs[:-1]] or [shape[0] for shape in gradients[1:]]
+    return min((count for count in counts if count > 1), default=1)
 
 
 def _size_of_tipped_rows(case: StepCase) -> float:

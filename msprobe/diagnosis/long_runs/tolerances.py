@@ -21,6 +21,14 @@ WEIGHTS_GAIN = 30.0  # what a model may make of a new difference in its weights
 DRIFTED = 0.08  # the typical gradient's mean distance at which its limit comes to 0.5, and gives no pass
 UNRELATED = 0.2  # that at which correct runs may leap apart at any step, so that distances are not judged
 
+# Single gradients that break their records
+
+RECORD_STEPS = 256
+LEAST_RECORD = 1.7  # of a gradient's distance over its usual one. The error of the sketches alone reaches this
+BEYOND_RECORD = 1.45  # in distance and in norm. Measured: up to 1.2 in the lesser of the two
+LEAST_OUTLIER = 0.01  # a smaller distance is left to the usual limits
+STEADY_ELEMENTS = 1024  # smaller gradients measure 1.8 in their distance
+
 # Limits for a first step
 
 FIRST_GAIN = 5.0  # on the highest distance among the tensors that the step computed earlier
