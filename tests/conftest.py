@@ -6,6 +6,9 @@ import subprocess
 
 import pytest
 
+# The tests' tensors are tiny, and threads that wait for each other on busy cores make them many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # A test file in another folder that needs PyTorch calls `pytest.importorskip("torch")` before its imports.
 collect_ignore = [] if importlib.util.find_spec("torch") else ["pytorch"]
 

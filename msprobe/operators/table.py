@@ -78,6 +78,11 @@ def family_of_class(operator: str) -> Family:
     return _spellings().get(bare_name(operator), UNKNOWN).family
 
 
+def family_of_node(name: str) -> Family:
+    """Return the family of the operator that made an autograd node such as `ReluBackward`."""
+    return family_of(f"Torch.{name.removesuffix('Backward')}")
+
+
 def is_view(operator: str) -> bool:
     """Say whether the operator only shows its input in another shape. Indexing may copy, and is no view."""
     return find_operator(operator).is_view

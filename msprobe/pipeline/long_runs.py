@@ -16,6 +16,7 @@ from msprobe.comparison.setups import compare_setups
 from msprobe.diagnosis.findings.summarize import Review, Tally
 from msprobe.diagnosis.long_runs.conclusions import (
     describe_effects,
+    describe_next_steps,
     describe_sensitivity,
     describe_unjudged,
     record_command,
@@ -66,6 +67,7 @@ class LongRunComparison:
             *steps.unmatched,
             *self._sides.unmatched,
         ]
+        self.summary.next_steps = list(describe_next_steps(first))
         self.summary.notes += describe_sensitivity(outcomes)
         self._tally.finish()
 

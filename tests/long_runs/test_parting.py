@@ -230,6 +230,38 @@ def test_a_small_leap_in_the_gradients_is_excused_only_where_there_is_a_kink(tmp
     assert f"step {EVENT}" in str(result)
 
 
+class Routed(Model):
+    """Each token takes the best of four biases."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.biases, self.mix = nn.Linear(24, 4), nn.Parameter(torch.randn(4, 24)), nn.Identity()
+
+    def forward(self, ids):
+        x = self.down(self.activation(self.up(self.embed(ids))))
+        weight, choice = (self.router(x) + getattr(self, "nudge", 0)).softmax(-1).topk(1)
+        return self.head(self.norm(self.mix(x + weight * self.biases[choice[..., 0]])))
+
+
+def send_one_token_elsewhere(loop):
+    loop.model.nudge = torch.zeros(*loop.ids.shape, 4)
+    loop.model.nudge[0, 0] = torch.arange(4) * 9.0
+
+
+def test_a_token_that_goes_another_way_is_excused_after_a_router_and_not_before_it(tmp_path):
+    both = {"build": Routed, "steps": EVENT + 1}
+    first_token = torch.arange(96).view(8, 12, 1) == 0
+
+    tipped = compare_pair(tmp_path / "tipped", both, before_step=at(EVENT, send_one_token_elsewhere))
+    faulty = compare_pair(
+        tmp_path / "faulty", both, before_step=at(EVENT, change_output("up", lambda y: y * ~first_token))
+    )
+
+    assert (tipped.verdict, tipped.findings) == ("warning", [])
+    assert "tipped a choice" in str(tipped)
+    assert [finding.call for finding in faulty.findings] == ["Module.up.Linear.forward.0"]
+
+
 def test_a_kink_does_not_excuse_a_gradient_that_differs_alone(tmp_path):
     fault = at(EVENT, lambda loop: loop.model.down.weight.grad[0].zero_())
 

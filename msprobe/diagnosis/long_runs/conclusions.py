@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from msprobe.comparison.results import Course
 from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.parting import Outcome
-from msprobe.dump.curves.model import Description, Steps
+from msprobe.dump.curves.model import Description, Quantity, Steps
 
 
 def describe_effects(course: Course) -> list[str]:
@@ -38,12 +38,22 @@ def describe_sensitivity(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 
 def record_command(run: Description, step: int) -> str:
-    """Return the command that records one step of a run in full. It counts from the step at which the run began."""
-    script = (run.setup or {}).get("command")
-    words = (
-        list(map(str, script))
-        if isinstance(script, list) and script and str(script[0]).endswith(".py")
-        else ["train.py"]
-    )
-    options = "--task", "tensor", "--step", str(step - run.steps[0]), "-o", f"step{step}_dump"
-    return shlex.join(["msprobe", "record", *options, "--", "python", *words])
+    """Return the command that records one step in full. It counts from the step at which the run began."""
+    setup = run.setup or {}
+    script, environment = setup.get("command"), setup.get("environment")
+    is_known = isinstance(script, list) and script and str(script[0]).endswith(".py")
+    ranks = environment.get("world_size") if isinstance(environment, dict) else None
+    starter = ["torchrun", f"--nproc-per-node={ranks}"] if isinstance(ranks, int) and ranks > 1 else ["python"]
+    options = "--task", "tensor", "--step", str(step - run.steps[0]), "-o", _dump_name(step)
+    words = list(map(str, script)) if script and is_known else ["train.py"]
+    return shlex.join(["msprobe", "record", *options, "--", *starter, *words])
+
+
+def describe_next_steps(parting: Event | None) -> Iterator[str]:
+    if parting and parting.channel.key.quantity in (Quantity.OUTPUT, Quantity.GRADIENT):
+        replay = shlex.join(["msprobe", "compare", _dump_name(parting.step), "--replay"])
+        yield f"to name the call, run the `repro` command for the target, and then `{replay}`"
+
+
+def _dump_name(step: int) -> str:
+    return f"step{step}_dump"

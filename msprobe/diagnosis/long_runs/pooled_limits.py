@@ -36,6 +36,7 @@ class PooledLimitFinder:
         # The gain of the updates comes from their sketches, so the rest of their distance makes it uncertain.
         span = self._pair.span(Quantity.UPDATE)
         rest = np.sqrt((updates**2 - np.expm1(-update_gain) ** 2).clip(0))
+        rest = larger(rest, median_of_numbers(self._updates.of_weights(measured, tolerances.SKETCH_ERROR), 0))
         spread = tolerances.GAIN_SPREAD * rest / math.sqrt(max(span.stop - span.start, 1))
         measures = (  # each with its least limit, and its limit for a first step
             (gradient_gain, tolerances.GAIN_NOISE * noise, tolerances.FIRST_GAIN * noise),

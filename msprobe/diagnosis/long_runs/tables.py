@@ -24,8 +24,7 @@ def table_of_pair(pair: RankPair, outcome: Outcome, place: Place, cause: Cause |
     by_key = {channel.key: row for channel, row in zip(channels, rows, strict=True)}
     if outcome.parting:
         if cause is None:
-            evidence = Evidence.SKETCHES if pair.has_sketches else Evidence.STATISTICS
-            cause = add_cause(table, outcome.parting, by_key[outcome.parting.channel.key], evidence)
+            cause = add_cause(table, outcome.parting, by_key[outcome.parting.channel.key], Evidence.CURVES)
         for row in rows:
             if row is not cause.row and _is_beyond_limit(row):
                 cause.inherit(row, place)

@@ -14,7 +14,7 @@ def explain_by_choice(case: StepCase, column: int) -> float:
 
     A token that goes to another expert changes its own row in every later output, and leaves the others alone.
     """
-    if not case.arithmetic.has_choices:
+    if not (case.arithmetic.has_choices and _follows_choice(case, column)):
         return 0.0
     later, size = case.distances[column : case.pair.span(Quantity.OUTPUT).stop], _size_of_tipped_rows(case)
     return tolerances.TIPPED_GRADIENT * size if np.nanmedian(later) <= size else 0.0
@@ -41,6 +41,20 @@ def stands_alone(case: StepCase) -> bool:
     if len(excess) < 2 or distances[worst] < tolerances.ALONE * np.median(np.nan_to_num(np.delete(distances, worst))):
         return False
     return bool(np.delete(excess, worst).max() < max(tolerances.ONSET, excess[worst] / tolerances.ALONE**2))
+
+
+def _follows_choice(case: StepCase, column: int) -> bool:
+    """Say whether a choice lies shortly before an output. Outputs that are not judged do not count."""
+    if case.arithmetic.after_choices is None:
+        return True
+    judged = 0
+    for earlier in range(column, case.pair.span(Quantity.OUTPUT).start - 1, -1):
+        if case.channel(earlier).module in case.arithmetic.after_choices:
+            return True
+        judged += case.limits.allowed[case.row, earlier] < math.inf
+        if judged == tolerances.OUTPUTS_AFTER_A_CHOICE:
+            break
+    return False
 
 
 def _fewest_elements_of_a_sample(case: StepCase) -> int:

@@ -32,7 +32,9 @@ class UpdateLimitFinder:
         span, gradients = self._updates, self._of_gradients(distances, self._gradient_of_update)
         few_elements = tolerances.FLIPPED / np.sqrt(measured.target.elements[:, span])
         rounding = self.rounding_of_weights(measured) * np.where(is_new[:, span], 1, np.minimum(few_elements, 1))
-        allowed = larger(tolerances.STATE_GAIN * gradients, rounding)
+        allowed = larger(
+            tolerances.STATE_GAIN * gradients, rounding, self.of_weights(measured, tolerances.SKETCH_ERROR)
+        )
         if self._is_sgd:
             return allowed
         # Adam moves an element whose gradient is near zero by the whole learning rate, to whichever side rounding puts
@@ -58,8 +60,11 @@ class UpdateLimitFinder:
 
     def rounding_of_weights(self, measured: Distances) -> Numbers:
         """Return how far two updates lie apart if each weight is rounded once, in another direction."""
-        gaps = 2 * self._own_epsilons[self._updates] * measured.sizes[:, self._weight_of_update]
-        distances: Numbers = gaps / measured.sizes[:, self._updates]
+        return self.of_weights(measured, larger(2 * self._own_epsilons[self._updates], tolerances.SKETCH_ERROR))
+
+    def of_weights(self, measured: Distances, share: Numbers | float) -> Numbers:
+        """Express a share of the weights' norm as a distance of their updates."""
+        distances: Numbers = share * measured.sizes[:, self._weight_of_update] / measured.sizes[:, self._updates]
         return distances
 
     def _of_gradients(self, distances: Numbers, places: Numbers) -> Numbers:

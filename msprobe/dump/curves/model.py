@@ -80,6 +80,7 @@ class Description:
     settings: list[Setting] = field(default_factory=list)
     setup: dict[str, Any] | None = None
     backward_nodes: frozenset[str] | None = None  # the names in the autograd graph, if a loss was found
+    after_choices: frozenset[str] = frozenset()  # the modules whose outputs come first after a node such as top-k
     has_sketches: bool = True
     has_sizes: bool = True  # or else `elements` only says whether a step had the tensor
     resolution: float = 0.0  # the least by which two norms can differ, if they were written with few decimal places

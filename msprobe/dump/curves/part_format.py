@@ -5,6 +5,7 @@ A process begins a new part when it starts, and whenever its header no longer de
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Header(NamedTuple):
     world_size: int
     backward_nodes: list[str] | None
     omissions: list[str]
+    after_choices: Sequence[str] = ()
 
     @property
     def record_dtype(self) -> np.dtype[np.void]:
@@ -70,6 +72,7 @@ class Header(NamedTuple):
             world_size,
             None if nodes is None else list(map(str, nodes)),
             list(map(str, content["omissions"])),
+            list(map(str, content.get("after_choices", ()))),
         )
 
 

@@ -108,6 +108,7 @@ class PartCurves:
             settings,
             _read_setup(folder / SETUP_FILE),
             frozenset().union(*graphs) if graphs else None,
+            frozenset().union(*(header.after_choices for header in headers)),
             failure=_read_failure(folder, parts[-1]),
             omissions=list(dict.fromkeys(text for header in headers for text in header.omissions)),
             changes=changes,

@@ -154,7 +154,7 @@ class Watch:
 
     def _explain_no_steps(self) -> None:
         log.warning("the monitor saw no update: is it given the optimizer that trains the model?")
-        if self._summaries.backward_nodes is not None:  # or else there was no training, as in a job that had finished
+        if self._summaries.graph.facts is not None:  # or else there was no training, as in a job that had finished
             note_no_steps(self._folder, rank_of_process() or 0, "the optimizer that it was given made no update")
 
     def _switch_off(self, failure: str | None) -> None:

@@ -100,13 +100,3 @@ class PassHooks:
                 self._position.is_hidden = False
 
         return note_loss_and_backward
-
-
-def backward_node_names(loss: torch.Tensor) -> set[str]:
-    """Return the names of the autograd nodes behind a tensor, without their numbers: `ReluBackward`."""
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.name().rstrip("0123456789") for node in seen}

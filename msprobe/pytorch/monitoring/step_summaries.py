@@ -17,8 +17,8 @@ from msprobe.core.statistics.short_sketch import BUCKETS, INTEGER_MODULUS
 from msprobe.dump.curves.model import Channel, ChannelKey, Quantity, Setting
 from msprobe.dump.curves.part_format import NORM, SKETCH
 from msprobe.pytorch.monitoring.arguments import name_arguments, tensors_in
+from msprobe.pytorch.monitoring.autograd_graph import GraphReader
 from msprobe.pytorch.monitoring.parameters import ModelParameters, WatchedParameter, gradient_scale
-from msprobe.pytorch.monitoring.pass_hooks import backward_node_names
 from msprobe.pytorch.monitoring.summaries import Row, Summaries, number_in
 from msprobe.pytorch.record.bare_names import BareModule, unwrapped
 from msprobe.pytorch.record.storages import local_part
@@ -41,7 +41,7 @@ class StepSummaries:
     def __init__(self, parameters: ModelParameters, optimizers: Mapping[Optimizer, int], watched: Collection[Quantity]):
         """`optimizers` has the place of each, by which their groups are counted."""
         self.channels: dict[ChannelKey, Channel] = {}  # all that were seen so far
-        self.backward_nodes: set[str] | None = None
+        self.graph = GraphReader()
         self.omissions: list[str] = []
         self._parameters, self._optimizers, self._watched = parameters, optimizers, watched
         self._batch_names: set[str] = set()
@@ -77,13 +77,13 @@ class StepSummaries:
     def module_returned(self, module: BareModule, output: object) -> None:
         floats = (tensor for _, tensor in tensors_in(output) if tensor.is_floating_point() or tensor.is_complex())
         if (tensor := next(floats, None)) is not None:
+            self.graph.add_output(module.path, tensor)
             self._add(
                 Channel(ChannelKey(Quantity.OUTPUT, module.path), class_name=module.class_name), local_part(tensor)
             )
 
     def backward_called(self, loss: torch.Tensor) -> None:
-        if self.backward_nodes is None:
-            self.backward_nodes = backward_node_names(loss)
+        self.graph.read(loss)
         if loss.numel() == 1:  # anything else is the output of a pipeline stage
             self._add(Channel(_LOSS), local_part(loss).reshape(()), start=0)
 

@@ -65,9 +65,11 @@ class StepWriter:
     def _header_for(self, summaries: StepSummaries, step: StepSummary) -> Header:
         """Return the header of the current part, or begin another if the step has anything that it does not list."""
         self._settings |= dict.fromkeys(step.settings)
-        nodes = None if summaries.backward_nodes is None else sorted(summaries.backward_nodes)
+        nodes, after_choices = summaries.graph.facts or (None, [])
         channels = list(summaries.channels.values())
-        header = Header(channels, list(self._settings), self._world_size, nodes, list(summaries.omissions))
+        header = Header(
+            channels, list(self._settings), self._world_size, nodes, list(summaries.omissions), after_choices
+        )
         if header != self._header:
             self._parts.begin_part(header)
             self._header = header

@@ -18,6 +18,7 @@ from training import FAULTS, Run, train
 import msprobe
 
 KINDS = [("float32", "adamw"), ("float32", "sgd"), ("autocast", "adamw"), ("bfloat16", "adamw"), ("scaler", "sgd")]
+UNSTABLE = [("float32", "hot"), ("autocast", "hot")]  # these soon drift apart, and serve as clean pairs only
 FAULT_STEPS = (0, 40)
 
 
@@ -37,7 +38,10 @@ def changes_nothing(run, fault, step):
 
 def outcome(result, run, fault, step):
     if not result.findings:
-        return "missed"
+        table = result.to_dataframe()
+        if table["Reason"][table["Verdict"] == "warning"].str.startswith(f"at step {step},").any():
+            return "warned of at its step"
+        return "behind a warning of drift" if "have drifted" in str(result) else "missed"
     first, word = result.findings[0], FAULTS[fault]
     is_placed = (
         word in f"{first.call} {first.kind} {first.message}"
@@ -58,13 +62,17 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     counts = {precision: Counter() for precision, _ in KINDS}
-    for run in (Run(task, *kind, options.seed) for task in options.tasks or TASKS for kind in KINDS):
+    for run in (Run(task, *kind, options.seed) for task in options.tasks or TASKS for kind in KINDS + UNSTABLE):
         bench = recorded(options.folder, run, options.steps)
         result = msprobe.compare(recorded(options.folder, run, options.steps, True), bench)
         counts[run.precision]["false alarm" if result.findings else f"clean, {result.verdict}"] += 1
         for first in result.findings[:1]:
             print(*run, f"false alarm at step {first.step}: {first.call}: {first.message}")
-        for fault, step in () if options.clean else ((fault, step) for fault in FAULTS for step in FAULT_STEPS):
+        for fault, step in (
+            ()
+            if options.clean or run.optimizer == "hot"
+            else ((fault, step) for fault in FAULTS for step in FAULT_STEPS)
+        ):
             if not changes_nothing(run, fault, step):
                 result = msprobe.compare(recorded(options.folder, run, step + 8, True, fault, step), bench)
                 counts[run.precision][found := outcome(result, run, fault, step)] += 1

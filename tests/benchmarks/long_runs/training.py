@@ -21,7 +21,7 @@ FAULTS = {
     "update_scaled": "update",  # by 1.1, with the same settings
     "state_lost": "state",
     "batch": "batch",  # one row is that of the batch before
-    "labels": "loss",  # two rows have each other's
+    "labels": "labels",  # two rows have each other's
 }
 
 
@@ -68,7 +68,7 @@ def train(run, folder, steps, is_target=False, fault="", fault_step=0):
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 10, 30 / (step + 1) ** 0.75, 1)
     )
-    scaler = torch.amp.GradScaler("cpu", 2.0**18, growth_interval=50, enabled=run.precision == "scaler")
+    scaler = torch.amp.GradScaler("cpu", 2.0**15, growth_interval=50, enabled=run.precision == "scaler")
     narrow = {"autocast": torch.bfloat16, "scaler": torch.float16}.get(run.precision)
     if fault == "update_scaled":
         optimizer.register_step_pre_hook(lambda *_: before.__setitem__(slice(None), [p.clone() for p in weights]))
