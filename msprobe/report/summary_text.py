@@ -47,7 +47,7 @@ EVIDENCE = {
     Evidence.SKETCHES: "the error that sketches show, against what the call's inputs explain",
     Evidence.STATISTICS: "max, min, mean and norm, which show only a part of an error",
     Evidence.CHECKSUMS: "checksums, which cannot tell rounding from a fault",
-    Evidence.CURVES: "the run's own values in other steps and on other ranks",
+    Evidence.CURVES: "the monitored values, against those of other steps and other ranks",
     Evidence.RECORDS: "the recorded arguments, shapes and calls",
 }
 LABEL_WIDTH = 11
