@@ -16,21 +16,20 @@ from msprobe.diagnosis.checks.updates import WeightHistory
 from msprobe.diagnosis.checks.weights import Weights
 from msprobe.diagnosis.control_limits import measured_limit
 from msprobe.diagnosis.cross_rank import CrossRankErrors
+from msprobe.diagnosis.cross_rank_rules import judge_by_other_ranks, judge_hidden_drift, may_be_sent, may_mix_ranks
 from msprobe.diagnosis.dataflow.origins import Origins
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED, Carried, Recent, Trace, carried_from, trimmed
 from msprobe.diagnosis.isolation.judge import judge_isolated_modules
 from msprobe.diagnosis.noise.operands import evidence_of, find_mismatch, operand_of
 from msprobe.diagnosis.reductions.judge import RULE as WRONG_REDUCTION
-from msprobe.diagnosis.reductions.judge import OptimizerGradients, Ruling, blame_before_clipping
+from msprobe.diagnosis.reductions.optimizer_steps import OptimizerSteps
 from msprobe.diagnosis.suspects import CauseTracker
-from msprobe.diagnosis.tolerances import CLEAR, MARGIN
+from msprobe.diagnosis.tolerances import CLEAR
 from msprobe.dump.model import Call, Format, Mode, Phase, Role, Tensor, checksums_compare, dtype_of
 from msprobe.operators.arguments import is_ignored, is_mask
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, find_operator, mixes_ranks
-
-_DRIFTED_REPLICA = "drifted_replica"
 
 
 @dataclass(slots=True)
@@ -72,9 +71,7 @@ class _TableWalk:
         self._has_heard_peers = False
         self._weights = Weights(sides, self._origins, earlier_steps.history, earlier_steps.recent.noise()[0])
         self._update_cause = earlier_steps.cause
-        self._gradients = OptimizerGradients(sides, self._origins, other_ranks)
-        self._rulings: dict[int, Ruling] = {}  # on the rows of the optimizer step in hand
-        self._judged_gradients = range(0)  # the positions of the latest optimizer step's records
+        self._optimizer = OptimizerSteps(sides, self._origins, other_ranks)
         known = earlier_steps.cause, other_ranks and other_ranks.shared_cause(WRONG_REDUCTION)
         self._wrong_reduction = next((cause for cause in known if cause and cause.rule == WRONG_REDUCTION), None)
 
@@ -82,11 +79,11 @@ class _TableWalk:
         call, origins = pair.target, self._origins
         self._position = position
         if call.is_for_optimizer:
-            self._judge_optimizer_step()
+            self._optimizer.judge_next(position, self._judge_row_at)
             return
         if pair.bench is None:
             self._judge_unmatched(pair)
-            self._gradients.note_call(pair, [])
+            self._optimizer.gradients.note_call(pair, [])
             return
         self._doubts = [
             f"only the bench has {other_arguments.describe_value(value)}"
@@ -110,7 +107,7 @@ class _TableWalk:
         if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
             self._last_results[call.phase is not Phase.FORWARD] = results[0]
         self._weights.note_call(pair, results)
-        self._gradients.note_call(pair, results)
+        self._optimizer.gradients.note_call(pair, results)
 
     def finish(self) -> CarriedError:
         table = self._table
@@ -124,25 +121,12 @@ class _TableWalk:
         judge_lone_and_drifted_weights(self._sides)
         if not self._earlier.cause:
             judge_proven_faults(self._sides)
-        self._judge_hidden_drift()
+        if self._peers:
+            judge_hidden_drift(self._sides, self._peers, self._earlier.cause)
         if self._sides.has_edges or table.mode is Mode.TENSOR:  # statistics lose sight of an error too often
             self._suspects.rank_by_share([trace for _, trace in sorted(self._last_results.items())], table.causes)
         first = next((cause for cause in table.causes if cause.verdict is Verdict.ERROR), None)
         return CarriedError(self._origins.recent, self._weights.history(), self._earlier.cause or first)
-
-    def _judge_hidden_drift(self) -> None:
-        if not self._peers or not (drifted := list(self._peers.replicas.find_hidden_drift(self._table))):
-            return
-        positions = {id(pair): position for position, pair in enumerate(self._sides.calls)}
-        rows = [(positions[id(shared.pair)], shared.pair, shared.row) for shared, _ in drifted]
-        if cause := self._earlier.cause or self._peers.shared_cause(_DRIFTED_REPLICA):
-            for _, _, row in rows:
-                cause.inherit(row, self._table.place)
-            return
-        first, distance = drifted[0]
-        reason = f"its replicas lie {distance:.1e} apart; {self._peers.replicas.describe_drift(first.row)}"
-        one_sided.fail_together(self._sides, rows, Kind.WEIGHTS, reason, _DRIFTED_REPLICA)
-        self._peers.share_cause(self._table.causes[-1])
 
     def _earlier_tensors(self, pair: CallPair) -> list[Trace]:
         """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
@@ -162,39 +146,12 @@ class _TableWalk:
         saved = [self._traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self._traces]
         return saved + origins.arriving_gradients(pair) if pair.target.phase is Phase.PARAMETER_GRADIENTS else saved
 
-    def _judge_optimizer_step(self) -> None:
-        """Judge the next `Optimizer` records all at once, since clipping ties each gradient to the others."""
-        position, calls = self._position, self._sides.calls
-        if position < self._judged_gradients.stop:
-            return
-        self._judged_gradients = positions = self._gradients.records_after(position)
-        self._origins.has_begun_backward = True
-        self._rulings = self._gradients.judge(positions)
-        first = next(iter(self._rulings), None)
-        rows = [(index, row) for index in positions if calls[index].bench for row in calls[index].rows]
-        for self._position, row in sorted(rows, key=lambda each: id(each[1]) != first):
-            if trace := self._judge_row(calls[self._position], row, []):
-                self._traces[id(row)] = trace
-                trace.is_result |= bool(trace.carried)
-        for index in positions:
-            if calls[index].bench is None:  # a NaN in a sum is not made by this record
-                one_sided.judge_unmatched_call(calls[index])
-        self._position = position
-
-    def _judge_as_gradient(self, case: Case, judgement: Judgement) -> tuple[str, Judgement] | None:
-        """Judge an input that no recorded call gave by the optimizer's record, if it is a reduced gradient."""
-        if case.pair.target.phase is not Phase.FORWARD or not (
-            later := self._gradients.later_row(case.row, self._position)
-        ):
-            return None
-        self._judge_optimizer_step()
-        trace = self._traces.get(id(later[1]))
-        if trace and (trace.error == UNBOUNDED or _is_about_as_wrong(case, trace)):
-            case.parents, case.carried = [trace], trace.carried
-            return "", rules.EXPLAINED
-        if judgement.outcome not in (Outcome.SUSPECT, Outcome.FAULT):
-            return None
-        return WRONG_REDUCTION, blame_before_clipping(case, judgement, later[0])
+    def _judge_row_at(self, position: int, row: Row) -> Trace | None:
+        """Judge a row of the call at `position`, which may lie ahead of the call in hand."""
+        in_hand, self._position = self._position, position
+        trace = self._judge_row(self._sides.calls[position], row, [])
+        self._position = in_hand
+        return trace
 
     def _judge_unmatched(self, pair: CallPair) -> None:
         if judgement := one_sided.judge_unmatched_call(pair):
@@ -248,7 +205,7 @@ class _TableWalk:
             if trace is None:
                 return None
             self._by_content[key] = row, trace
-        if self._peers and _may_be_sent(call, row):
+        if self._peers and may_be_sent(call, row):
             self._peers.send(row, trace)
         if (
             row.verdict is Verdict.PASS
@@ -304,7 +261,7 @@ class _TableWalk:
             return Trace(operand, 0.0, 0.0, (), is_mixed)
 
         build = origins.case_of_result if is_own else origins.case_of_earlier_tensor
-        ruling = self._rulings.get(id(row))
+        ruling = self._optimizer.rulings.get(id(row))
         case = ruling.case if ruling else build(pair, row, operand, mismatch, inputs)
         if earlier := self._weights.earlier_fault(row):
             case.parents = [*case.parents, earlier]
@@ -317,38 +274,20 @@ class _TableWalk:
         else:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
             if case.link is Link.UNTRACED and origins.has_begun_backward and judgement is not rules.EXPLAINED:
-                rule, judgement = self._judge_as_gradient(case, judgement) or (rule, judgement)
-        may_be_mixed = self._peers is not None and not ruling and self._may_mix_ranks(case)
-        if may_be_mixed and judgement.outcome in (Outcome.UNDECIDED, Outcome.SUSPECT, Outcome.FAULT):
-            judgement = self._judge_by_other_ranks(case, judgement)
+                reduced = self._optimizer.judge_as_gradient(case, judgement, self._position, self._judge_row_at)
+                rule, judgement = reduced or (rule, judgement)
+        peers = self._peers if self._peers and not ruling and may_mix_ranks(case, self._sides) else None
+        if peers and judgement.outcome in (Outcome.UNDECIDED, Outcome.SUSPECT, Outcome.FAULT):
+            judgement = judge_by_other_ranks(case, judgement, peers)
         trace = self._apply(case, rule, judgement)
-        if may_be_mixed and self._peers and trace.carried:
-            self._peers.model_parallel.show(row, trace)
+        if peers and trace.carried:
+            peers.model_parallel.show(row, trace)
         trace.is_mixed = is_mixed or any(parent.is_mixed for parent in case.parents)
         if case.link is not Link.WEIGHT and not (case.link is Link.VIEW and not trace.carried):
             origins.recent.add(trace, is_gradient=call.phase is not Phase.FORWARD)
         if operand and operand.size == 1:
             self._scalars.append(trace)
         return trace
-
-    def _may_mix_ranks(self, case: Case) -> bool:
-        """Say whether a collective that has no record may have had a part in the tensor."""
-        if case.link is Link.WEIGHT:
-            return False
-        is_unseen = case.pair.target.is_module or case.link is not Link.RESULT
-        return is_unseen or any(dump.has_dtensors for dump in self._sides.dumps or ())
-
-    def _judge_by_other_ranks(self, case: Case, judgement: Judgement) -> Judgement:
-        assert self._peers
-        if judgement.kind is Kind.UPDATE or judgement.evidence in (Evidence.REFERENCE, Evidence.REPLAY):
-            return judgement  # it is wrong for its own inputs
-        self._peers.has_open_question |= judgement.outcome is not Outcome.UNDECIDED
-        error = case.operand.error if case.operand and not case.mismatch else UNBOUNDED
-        if shown := self._peers.model_parallel.find(case.row, error):
-            case.parents = [*case.parents, shown]
-            case.carried = carried_from(case.parents)
-            return rules.EXPLAINED
-        return judgement
 
     def _apply(self, case: Case, rule: str, judgement: Judgement) -> Trace:
         """Give the row the verdict that a rule found. Return what later rows need to know of it."""
@@ -468,12 +407,6 @@ class _TableWalk:
         return trimmed(sorted([own, *carried], key=lambda each: each.cause.verdict is not Verdict.ERROR))
 
 
-def _is_about_as_wrong(case: Case, other: Trace) -> bool:
-    return bool(
-        case.operand and other.operand and not case.mismatch and case.operand.error <= MARGIN * other.operand.error
-    )
-
-
 def _is_meaningless(call: Call, row: Row) -> bool:
     meaningless = find_operator(call.operator).meaningless
     return bool(meaningless) and call.phase is Phase.FORWARD and row.target.slot in {f"output.{n}" for n in meaningless}
@@ -487,11 +420,3 @@ def _side_remark(target: Tensor, bench: Tensor, is_checkpointed: bool) -> str:
     if target.dtype != bench.dtype and dtype_of(target).is_exact != dtype_of(bench).is_exact:
         return f"{target.dtype} against {bench.dtype}, with equal values"
     return ""
-
-
-def _may_be_sent(call: Call, row: Row) -> bool:
-    """Say whether another rank may receive this tensor: a send's input, or an outermost module's result."""
-    if call.is_module:
-        return call.parent is None and row.target.role is Role.OUTPUT
-    is_send = family_of(call.operator) is Family.COLLECTIVE and not mixes_ranks(call.operator)
-    return is_send and row.target.role is Role.INPUT
