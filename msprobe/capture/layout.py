@@ -31,6 +31,7 @@ class Layout:
     stages: dict[str, int] = field(default_factory=dict)  # by the model's prefix
     parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
     passes: list[Pass] = field(default_factory=list)
+    loss_scale: float = 1.0
 
     def to_json(self, recorded: int) -> dict[str, Any]:
         """Return the file's content. A pass that still runs ends after all `recorded` records."""
@@ -38,6 +39,7 @@ class Layout:
             "version": LAYOUT_VERSION,
             "rank": self.rank,
             "world_size": self.world_size,
+            "loss_scale": self.loss_scale,
             "groups": [group._asdict() for group in self.groups],
             "layers": self.layers,
             "stages": self.stages,

@@ -28,6 +28,7 @@ def describe_side(side: SideRun, cuts: set[Cut], tokens: Tokens) -> str:
         *_describe_parallelism(side, len(ranks)),
         f"{counted(len(tokens.ids), noun)} from {counted(passes, 'pass', 'passes')}"
         + " of each rank" * (len(ranks) > 1),
+        *([f"a loss scale of {side.loss_scale:g}"] if side.loss_scale != 1 else []),
         *dict.fromkeys(text for cut, text in _CUTS.items() if cut in cuts),
     ]
     return f"{side.name}: {'; '.join(facts)}"

@@ -17,8 +17,8 @@ class GradientScale(NamedTuple):
 
 
 def expected_factor(target: SideRun, bench: SideRun) -> float:
-    """Return the factor if each side takes the mean over its data-parallel ranks, as DDP and FSDP do."""
-    return bench.data_parallel_size / target.data_parallel_size
+    """Return the factor if each side removes its loss scale, and takes the mean over its data-parallel ranks."""
+    return bench.data_parallel_size * bench.loss_scale / (target.data_parallel_size * target.loss_scale)
 
 
 def find_gradient_scale(

@@ -179,6 +179,10 @@ class SideRun:
         return any(each.backward for each in self.passes) or any(stage.gradients for stage in self.stages)
 
     @property
+    def loss_scale(self) -> float:
+        return next((stage.layout.loss_scale for stage in self.stages if stage.layout.loss_scale != 1), 1.0)
+
+    @property
     def data_parallel_size(self) -> int:
         """The number of ranks, or groups of ranks, that get batches of their own."""
         return len({tuple(each.batch for each in stage.passes) for stage in self.stages if stage.passes}) or 1

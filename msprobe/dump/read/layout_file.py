@@ -1,6 +1,7 @@
 """`layout.json`: what a rank recorded of its place in a parallel job, and of the calls of its model."""
 
 import json
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +35,7 @@ class RankLayout:
     parameter_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     partition_axes: dict[str, int] = field(default_factory=dict)  # of the parameters that Megatron marks as split
     passes: list[RecordedPass] = field(default_factory=list)
+    loss_scale: float = 1.0  # a `GradScaler`'s factor on the gradients of the backward pass
 
 
 def read_layout(dump: Path) -> RankLayout:
@@ -66,4 +68,5 @@ def _parse(content: dict[str, Any]) -> RankLayout:
             )
             for each in content.get("passes", ())
         ],
+        scale if 0 < (scale := float(content.get("loss_scale", 1))) < math.inf else 1.0,
     )

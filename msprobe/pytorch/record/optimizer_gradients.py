@@ -19,6 +19,7 @@ from msprobe.capture.step import Step
 from msprobe.dump.model import OPTIMIZER_PREFIX, Phase
 from msprobe.pytorch.record import compiled
 from msprobe.pytorch.record.held_gradients import HeldGradient, find_gradients
+from msprobe.pytorch.record.loss_scale import LossScale
 from msprobe.pytorch.record.observer import Observer, is_in_backward
 from msprobe.pytorch.record.setup import describe_optimizers
 from msprobe.pytorch.record.storages import address_of
@@ -50,8 +51,8 @@ class OptimizerGradients:
     What stop() records is provisional: the next start() of the step may add further micro-batches to it.
     """
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._step = observer, observer.step
+    def __init__(self, observer: Observer, loss_scale: LossScale) -> None:
+        self._observer, self._step, self._loss_scale = observer, observer.step, loss_scale
         self._roots: list[nn.Module] = []
         self._operators: dict[int, str] = {}  # by the id of the module
         self._progress = _PROGRESS.setdefault(observer.step, _Progress())
@@ -105,6 +106,8 @@ class OptimizerGradients:
             return  # they were used and cleared since the last stop()
         self._progress.seen_at_stop = self._step.backward_calls
         self._step.drop_provisional()
+        if (scale := self._loss_scale.on_gradients) is not None:  # the optimizer will get them without it
+            gradients = [_unscaled(held, scale) for held in gradients]
         by_operator = self._by_operator(gradients)
         self._progress.provisional = list(by_operator)
         for operator, gradients in by_operator.items():

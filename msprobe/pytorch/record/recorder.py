@@ -22,6 +22,7 @@ from msprobe.pytorch.record.dry_runs import pause_during_dry_runs
 from msprobe.pytorch.record.function_mode import sees_assignments
 from msprobe.pytorch.record.jitter import Jitter
 from msprobe.pytorch.record.layout.facts import LayoutFacts
+from msprobe.pytorch.record.loss_scale import LossScale
 from msprobe.pytorch.record.modules import ModuleCalls
 from msprobe.pytorch.record.named_model import NamedModel
 from msprobe.pytorch.record.observer import CAPTURE_OMISSION, Observer
@@ -46,7 +47,8 @@ class Recorder:
             step.layout = self._facts.layout
         isolator = Isolator(self._observer, config.load, session.step_number, rank.number) if config.load else None
         self._modules = ModuleCalls(self._observer, self._apis, self._facts, isolator)
-        self._optimizer_gradients = OptimizerGradients(self._observer)
+        self._loss_scale = LossScale(self._observer)
+        self._optimizer_gradients = OptimizerGradients(self._observer, self._loss_scale)
         self._replaced = Replacements()
         self._outside_kernels = OutsideKernels(self._call_outside_kernel)
         self._jitter = Jitter(config.jitter, self._observer) if config.jitter else None
@@ -62,6 +64,7 @@ class Recorder:
         if self._step.wants_backward:
             measuring = self._observer.main_gradients.backward_wrapper
             self._replaced.wrap(torch.autograd.function.BackwardCFunction, "apply", measuring)
+            self._loss_scale.attach(self._replaced)
         models = [self._name_model(prefix, root) for prefix, root in roots]
         self._modules.attach(models, token_range)
         self._note_layout(self._facts.add_models, models)
@@ -89,6 +92,7 @@ class Recorder:
         self._optimizer_gradients.detach()
         self._modules.detach()
         self._note_layout(self._facts.add_meshes, self._observer.meshes)
+        self._note_layout(self._facts.add_loss_scale, self._loss_scale.latest)
         self._outside_kernels.detach()
         self._replaced.restore_all()
 

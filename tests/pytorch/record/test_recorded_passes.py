@@ -48,7 +48,8 @@ def test_level_l1_has_the_parameters_and_no_passes(record):
     layout = record(lambda: model(IDS), model, level="L1").read("layout.json")
 
     parameters = layout.pop("parameters")
-    assert layout == {"version": 1, "rank": 0, "world_size": 1, "groups": [], "layers": {}, "stages": {}, "passes": []}
+    empty = {"groups": [], "layers": {}, "stages": {}, "passes": []}
+    assert layout == {"version": 1, "rank": 0, "world_size": 1, "loss_scale": 1.0, **empty}
     assert parameters["embed.weight"] == parameters["head.weight"] == {"shape": [6, 4]}
 
 

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from msprobe.capture.layout import Group, Layout
 from msprobe.capture.step import Rank
+from msprobe.pytorch.record.device import backends
 from msprobe.pytorch.record.layout import groups, marks
 from msprobe.pytorch.record.named_model import NamedModel
 
@@ -50,6 +52,10 @@ class LayoutFacts:
             for mesh in {id(mesh): mesh for mesh in meshes}.values():
                 self._of_meshes |= dict.fromkeys(groups.groups_of_mesh(mesh))
             self._add_named([])
+
+    def add_loss_scale(self, scale: torch.Tensor | None) -> None:
+        if scale is not None and not backends.is_any_capturing():
+            self.layout.loss_scale = float(scale)
 
     def _is_distributed(self) -> bool:
         return self._has_groups and dist.is_initialized()  # stop() may come after the groups were destroyed
