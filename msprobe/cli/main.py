@@ -20,7 +20,7 @@ from msprobe.core.errors import UserError
 # Each is a module of `commands` with `add_arguments(parser)` and `run(arguments)` or `main(parser, words)`.
 _COMMANDS = {
     "record": "record a training or inference script without editing it",
-    "compare": "compare two dumps, and name the call at fault",
+    "compare": "compare two dumps, monitored runs or checkpoints, and name what is at fault",
     "graph_visualize": "show the module trees of two dumps side by side, or the tree of one",
     "config": "validate, create and show configuration files, and compare two runs' settings",
     "config_check": "pack how a run is set up, and compare two packs, checkpoints or training logs",

@@ -32,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compare the arguments in two logs of slime or Megatron",
     )
     parser.add_argument(
-        "-o", "--output", metavar="OUT", help="the pack, the folder of results, or the checkpoints' JSON"
+        "-o",
+        "--output",
+        "--output_path",
+        metavar="OUT",
+        help="the pack, the folder of results, or the checkpoints' JSON",
     )
 
 

@@ -5,7 +5,7 @@ from typing import get_args
 
 from msprobe.capture.session import ConfigSource
 from msprobe.cli import console
-from msprobe.config.config_json.fields import NumberRanges
+from msprobe.cli.options.argument_types import number_ranges
 from msprobe.config.config_json.schema import JitterDtype
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import user_path
@@ -17,7 +17,13 @@ _TASKS = ("statistics", "tensor", "overflow_check", "structure", "free_benchmark
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-o", "--output", metavar="DUMP", help="the folder to record into; default: the config's dump_path")
+    add(
+        "-o",
+        "--output",
+        "--output_path",
+        metavar="DUMP",
+        help="the folder to record into; default: the config's dump_path",
+    )
     add("--step", type=_items, metavar="LIST", help=f"such as 0,10-12, or all; default: {DEFAULT_STEPS}")
     add("--rank", type=_items, metavar="LIST", help="such as 0,4-7; default: all")
     add("--level", choices=("L0", "L1", "mix"), help=f"modules, API calls or both; default: {DEFAULT_LEVEL}")
@@ -66,11 +72,5 @@ def _record(command: list[str], arguments: argparse.Namespace) -> Outcome:
 
 
 def _items(text: str) -> list[str]:
-    """Turn a list of numbers and ranges into that of a `config.json`, where an empty one selects all."""
-    if text == "all":
-        return []
-    try:
-        NumberRanges.parse(text.split(","))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text.split(",")
+    """Turn a list of numbers and ranges into that of a `config.json`."""
+    return [f"{span.start}-{span[-1]}" for span in number_ranges(text)]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.ascend.compare.operator_request import with_operator_options
+from msprobe.cli.options.argument_types import number_ranges
 from msprobe.cli.options.parallel_sizes import add_size_arguments, read_sizes
 from msprobe.comparison.request import Request
 from msprobe.config.compare_input import CompareInput, load_compare_input
@@ -15,11 +16,12 @@ from msprobe.core.pools.pool import DEFAULT_TIMEOUT
 from msprobe.dump.read.find_dumps import DUMP_FILES
 
 FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH", "TARGET --replay")
+_MAX_NUMBERS = 1_000_000
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to compare").add_argument
-    add("paths", nargs="*", metavar="TARGET BENCH", help="two dumps, folders in them, or tensor files or folders")
+    add("paths", nargs="*", metavar="TARGET BENCH", help="two dumps, monitored runs, checkpoints or tensor files")
     add("-i", "--input_path", metavar="FILE", help="an input.json with npu_path and bench_path")
     add("-tp", "--target_path", metavar="TARGET", help="the run under test")
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
@@ -109,11 +111,7 @@ def _read_input(arguments: argparse.Namespace) -> CompareInput:
 
 
 def _number_list(text: str) -> list[int]:
-    numbers: list[int] = []
-    for part in text.strip("[]").split(","):
-        first, dash, last = (word.strip() for word in part.partition("-"))
-        last = last if dash else first
-        if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < 1_000_000):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2,4-7")
-        numbers += range(int(first), int(last) + 1)
-    return numbers
+    ranges = number_ranges(text)
+    if sum(map(len, ranges)) > _MAX_NUMBERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of at most {_MAX_NUMBERS:,} numbers")
+    return [number for span in ranges for number in span]

@@ -48,9 +48,6 @@ class Dataflow:
             return self.calls.get((call.operator, 0, Phase.FORWARD))
         return found
 
-    def call_of(self, value: Value) -> Call:
-        return self._call_of[id(value)]
-
     def earlier(self, value: Value) -> Value | None:
         """Return the row that first showed this tensor, or the tensor that it is a view of."""
         return self._earlier.get(id(value))
