@@ -119,4 +119,4 @@ class Profile:
 
     def count_in_step(self, kind: Work, tally: Tally, step: Step) -> None:
         tallies = self.by_step.setdefault(step, {})
-        tallies[kind] = tallies.get(kind, Tally()).plus(tally)
+        tallies[kind] = earlier.plus(tally) if (earlier := tallies.get(kind)) else tally

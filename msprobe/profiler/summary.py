@@ -35,11 +35,12 @@ class Straggler(NamedTuple):
 
 def sum_by(tallies: Iterable[tuple[Work, Tally]], key: Callable[[Work], Key]) -> dict[Key, Tally]:
     """Add up the tallies that have the same key, and return them with the longest first."""
-    groups: defaultdict[Key, Tally] = defaultdict(Tally)
-    for work, tally in tallies:
-        own = key(work)
-        groups[own] = groups[own].plus(tally)
-    return dict(sorted(groups.items(), key=lambda item: -item[1].time))
+    groups: defaultdict[Key, list[float]] = defaultdict(lambda: [0, 0.0])  # faster than a new `Tally` for each sum
+    for work, (tasks, time) in tallies:
+        sums = groups[key(work)]
+        sums[0] += tasks
+        sums[1] += time
+    return {own: Tally(*sums) for own, sums in sorted(groups.items(), key=lambda item: -item[1][1])}
 
 
 def list_steps(profile: Profile) -> list[tuple[Step, list[tuple[Work, Tally]]]]:

@@ -1,7 +1,6 @@
 """`msprobe profile`."""
 
 import argparse
-import gc
 import os
 import shutil
 from pathlib import Path
@@ -59,13 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(parser: argparse.ArgumentParser, words: list[str]) -> int:
     add_arguments(parser)
     arguments = parser.parse_args(words or ["--help"])
-    gc.enable()  # each bad event of a trace leaves a cycle behind, with a window of the file in it
     return int(arguments.run(arguments))
 
 
 def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--top", type=positive, default=15, metavar="N", help="rows of each table to print (default: 15)")
+    add("--jobs", type=positive, metavar="N", help="worker processes (default: one for each usable CPU)")
     add("-o", "--output_path", metavar="OUT", help="also write Excel, CSV, JSON and HTML there")
 
 
@@ -77,10 +76,10 @@ def _run_summary(arguments: argparse.Namespace) -> ExitStatus:
     from msprobe.profiler.readers.find_profiles import find_sources, read_profiles
 
     path = user_path(arguments.path)
-    profiles = read_profiles(path, find_sources(path), prefers_traces=arguments.by == "operator")
+    profiles = read_profiles(path, find_sources(path), arguments.by == "operator", arguments.jobs)
     if arguments.by == "operator" and not any(work.launched_by for profile in profiles for _, work in profile.tallies):
         raise UserError("only traces with the host's operators say which launched a task", "use --by type or family")
-    return _show_and_write(summary_document(profiles, arguments.by), arguments)
+    return _show_and_write(summary_document(profiles, arguments.by, arguments.output_path is not None), arguments)
 
 
 def _run_diff(arguments: argparse.Namespace) -> ExitStatus:
@@ -89,7 +88,9 @@ def _run_diff(arguments: argparse.Namespace) -> ExitStatus:
     paths = user_path(arguments.target), user_path(arguments.bench)
     sources = list(map(find_sources, paths))
     has_traces = arguments.by in (None, "operator") and all(source.trace for side in sources for source in side)
-    target, bench = (read_profiles(path, side, has_traces) for path, side in zip(paths, sources, strict=True))
+    target, bench = (
+        read_profiles(path, side, has_traces, arguments.jobs) for path, side in zip(paths, sources, strict=True)
+    )
     diff = diff_profiles(target, bench, arguments.by, (arguments.target_steps, arguments.bench_steps))
     status = _show_and_write(diff_document(diff, paths, [*target, *bench], arguments.fail_on_slowdown), arguments)
     return ExitStatus.FAILED if fails_gate(diff, arguments.fail_on_slowdown) else status

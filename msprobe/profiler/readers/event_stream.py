@@ -1,21 +1,26 @@
-"""Reading the events of a Chrome trace one at a time, skipping those that are damaged.
+"""Reading the events of a Chrome trace in batches, skipping those that are damaged.
 
-The standard library's C decoder does the parsing, on a window of the file. Streaming parsers such as ijson cannot go on
-after a bad event, nor say where it was, and they refuse the bare NaN that profilers write.
+msgspec parses all whole events of a window of the file at once. It refuses the window for a single bad event, and for
+the bare NaN that profilers write. The standard library's decoder then parses that window one event at a time.
 """
 
 import codecs
+import contextlib
 import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
 
 from msprobe.core.errors import UserError
 from msprobe.core.files.reading import reading_from
 from msprobe.core.text import counted
+from msprobe.profiler.readers.event_fields import Event, event_from
 
 _MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
 _WINDOW = 256 << 10
@@ -25,16 +30,37 @@ _BETWEEN = re.compile(r"[\s,]*")
 _NEXT_EVENT = re.compile(r'\{\s*"')
 _RANK = re.compile(r'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*([0-9]{1,9})\b')
 _CLOSED = re.compile(r'\}\s*\]\s*(\}|,\s*"\w+"\s*:.*\})?\s*\Z', re.DOTALL)
-_decode = json.JSONDecoder(strict=False).raw_decode
+_UP_TO_LAST_EVENT = re.compile(r'.*\}(?=\s*,\s*\{\s*")', re.DOTALL)
+_decode_many = msgspec.json.Decoder(list[Event]).decode
+# `int` refuses thousands of digits, which msgspec skips in a field that is not used. A list is unusable in all others.
+_decode = json.JSONDecoder(strict=False, parse_int=lambda text: int(text) if len(text) <= 4300 else [text]).raw_decode
+
+
+class Place(NamedTuple):
+    """How much of a file lies ahead of a place in it."""
+
+    bytes: int = 0
+    characters: int = 0
+    lines: int = 0
+
+
+_BEGINNING = Place()
 
 
 class EventStream:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, start: Place = _BEGINNING, end: int | None = None) -> None:
+        """Prepare to read a file, or the stretch of it from `start` up to the byte `end`.
+
+        A stretch lies between two events, in a file that is plain UTF-8. A bracket is added to close it.
+        """
         self.path = path
         self.rank: int | None = None
-        self._pieces = _read_pieces(path)
+        self.size: tuple[int, int] | None = None  # in characters and lines, if a last bracket has closed the events
+        self._is_at_beginning = not start.bytes
+        self._pieces = _read_pieces(path, start.bytes, end)
         self._text, self._at = "", 0
-        self._dropped_characters = self._dropped_lines = 0
+        self._is_window_new = False  # msgspec tries each window once
+        self._dropped_characters, self._dropped_lines = start.characters, start.lines
         self._cut: str | None = None
         self._bad_count = 0
         self._bad_places: list[str] = []
@@ -48,33 +74,42 @@ class EventStream:
         self._read_more()
         return not self._text.lstrip().startswith("[") or bool(re.search(r'"ph"\s*:', self._text))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._open()
-        between = _BETWEEN.match
+    def __iter__(self) -> Iterator[list[Event]]:
+        """Yield batches of events that follow each other in the file."""
+        if self._is_at_beginning:
+            self._open()
         while True:
-            text = self._text
-            at = self._at = between(text, self._at).end()  # type: ignore[union-attr]
-            try:
-                event, end = _decode(text, at)
-            except (ValueError, RecursionError) as error:
-                if text.startswith("]", at):
-                    self._read_trailer()
-                    return
-                may_go_on = _may_need_more_text(error, text) and len(text) - at < _MAX_EVENT
+            self._at = _skip_commas(self._text, self._at)
+            events, end = self._parse_at_once()
+            if events:
+                yield events
+                self._at = end
+                self._read_more()
+                continue
+            events, end, error = _parse_one_by_one(self._text, self._at)
+            if events:
+                yield events
+            self._at = end
+            if error is None:  # a value that is no object
+                self._note_bad_event()
+                self._at = _decode(self._text, end)[1]
+            elif self._text.startswith("]", end):
+                self._read_trailer()
+                return
+            else:
+                may_go_on = _may_need_more_text(error, self._text) and len(self._text) - end < _MAX_EVENT
                 if not (may_go_on and self._read_more()) and not self._skip_bad_event():
                     return
-                continue
-            if type(event) is dict:
-                yield event
-            else:
-                self.reject()
-            self._at = end
 
-    def reject(self) -> None:
-        """Count the current event as unusable, and note where it is."""
-        self._bad_count += 1
-        if len(self._bad_places) < _LISTED:
-            self._bad_places.append(self._place())
+    def reject(self, indices: Sequence[int]) -> None:
+        """Count these events of the current batch as unusable, and note where they are. The indices must ascend."""
+        listed, passed = indices[: _LISTED - len(self._bad_places)], 0
+        for index in listed:
+            for _ in range(index - passed):
+                self._at = _skip_commas(self._text, _decode(self._text, self._at)[1])
+            passed = index
+            self._note_bad_event()
+        self._bad_count += len(indices) - len(listed)
 
     @property
     def problems(self) -> list[str]:
@@ -92,11 +127,27 @@ class EventStream:
         self._note_rank(self._text[: opening.start()])
         self._at = opening.end()
 
+    def _parse_at_once(self) -> tuple[list[Event], int]:
+        """Return the events ahead of the window's last one, and where they end. Return none if msgspec refuses them.
+
+        The end is a guess. If it lies inside an event, brackets or quotes stay open, and so that is refused too.
+        """
+        is_new, self._is_window_new = self._is_window_new, False
+        if is_new and (stretch := _UP_TO_LAST_EVENT.match(self._text, self._at)):
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                return _decode_many(f"[{stretch[0]}]"), stretch.end()
+        return [], self._at
+
+    def _note_bad_event(self) -> None:
+        self._bad_count += 1
+        if len(self._bad_places) < _LISTED:
+            self._bad_places.append(self._place())
+
     def _read_more(self) -> bool:
         """Read on, and drop the text that has been used. Return False at the end of the file."""
         used, self._text = self._text[: self._at], self._text[self._at :]
         self._dropped_characters += len(used)
-        self._dropped_lines += used.count("\n")
+        self._dropped_lines += int(np.count_nonzero(np.frombuffer(used.encode(), np.uint8) == 10))  # `count` is slower
         self._at, pieces, wanted = 0, [], max(_WINDOW, len(self._text))
         with reading_from(self.path):
             try:
@@ -107,13 +158,14 @@ class EventStream:
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 self._cut = f"its compression is cut off or damaged ({error})"
         self._text += "".join(pieces)
+        self._is_window_new = any(pieces)
         return any(pieces)
 
     def _skip_bad_event(self) -> bool:
         """Move on to the next good event. Return False if there is none."""
         place, is_begun = self._place(), self._at < len(self._text)
         if is_begun:
-            self.reject()
+            self._note_bad_event()
         searched = 1
         while True:
             candidate = _NEXT_EVENT.search(self._text, self._at + searched)
@@ -128,7 +180,7 @@ class EventStream:
                     continue
                 if re.search(r"\}\s*,\s*\Z", self._text[max(candidate.start() - 64, 0) : candidate.start()]):
                     self._at, searched, place = candidate.start(), 1, self._place()  # the next event is bad too
-                    self.reject()
+                    self._note_bad_event()
                     continue
             if candidate:
                 searched = candidate.end() - self._at
@@ -144,6 +196,8 @@ class EventStream:
         """Read what follows the list of events. More events there mean that a stray bracket ended it early."""
         while len(self._text) < _MAX_EVENT and self._read_more():
             pass
+        if self._text == "]":
+            self.size = self._dropped_characters, self._dropped_lines
         self._note_rank(self._text)
         if re.search(r'"ph"\s*:', self._text):
             self._cut = f"more events follow the end of its list at {self._place()}, and were left out"
@@ -157,6 +211,24 @@ class EventStream:
         return f"line {line:,}, offset {self._dropped_characters + self._at:,}"
 
 
+def _parse_one_by_one(text: str, at: int) -> tuple[list[Event], int, Exception | None]:
+    """Return the events up to the first thing that is none, where that begins, and the error if it is no JSON."""
+    events: list[Event] = []
+    while True:
+        try:
+            fields, end = _decode(text, at)
+        except (ValueError, RecursionError) as error:
+            return events, at, error.with_traceback(None)  # the traceback would hold the window in a cycle
+        if type(fields) is not dict:
+            return events, at, None
+        events.append(event_from(fields))
+        at = _skip_commas(text, end)
+
+
+def _skip_commas(text: str, at: int) -> int:
+    return _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+
+
 def _may_need_more_text(error: Exception, text: str) -> bool:
     """Tell whether the error may come from the end of the window, and not from damage in the file."""
     if not isinstance(error, json.JSONDecodeError):
@@ -164,9 +236,14 @@ def _may_need_more_text(error: Exception, text: str) -> bool:
     return error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
 
 
-def _read_pieces(path: Path) -> Iterator[str]:
+def _read_pieces(path: Path, start: int, end: int | None) -> Iterator[str]:
     with path.open("rb") as raw:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
         decoder = codecs.getincrementaldecoder(json.detect_encoding(file.peek(4)[:4]))("replace")
-        while piece := file.read1(_WINDOW):  # unlike `read`, it loses nothing ahead of a damaged block
+        if start:
+            file.seek(start)
+        # Unlike `read`, `read1` loses nothing ahead of a damaged block.
+        while piece := file.read1(_WINDOW if end is None else min(_WINDOW, end - file.tell())):
             yield decoder.decode(piece)
+    if end is not None:
+        yield "]"

@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Contexts:
         self.entries: list[tuple[str, tuple[str, ...]]] = [("", ())]  # 0 is outside all events
         self._names = names
         self._by_entry = {self.entries[0]: 0}
-        self.known: dict[tuple[int, int], int] = {}  # by the enclosing context and the name
+        self.known: list[dict[int, int]] = [{}]  # by the enclosing context, and then the name
 
     def add(self, enclosing: int, name_number: int) -> int:
         name, chain = self._names[name_number], self.entries[enclosing][1]
@@ -28,7 +29,8 @@ class Contexts:
             chain = (*chain[: _MAX_CHAIN - 1], name)
         if (number := self._by_entry.setdefault((name, chain), len(self.entries))) == len(self.entries):
             self.entries.append((name, chain))
-        self.known[enclosing, name_number] = number
+            self.known.append({})
+        self.known[enclosing][name_number] = number
         return number
 
     def launcher(self, number: int) -> tuple[str, ...]:
@@ -37,26 +39,36 @@ class Contexts:
         return chain or ((name,) if name else ())
 
 
+class _Open(NamedTuple):
+    """An event that later ones may still lie in."""
+
+    place: int
+    end: float
+    context: int
+
+
 class HostThread:
     def __init__(self, track: Track, contexts: Contexts) -> None:
         """Take over the track's columns, sort them, and find each event's parent."""
         self.starts, self.lengths, self.contexts = track.columns()
         _sort_outer_first(self.starts, self.lengths, self.contexts)
-        parents, stack, known = array("i"), [(float("inf"), -1, 0)], contexts.known
-        for starts, lengths, names in in_chunks(self.starts, self.lengths, self.contexts):
+        self.parents = np.empty(len(self.starts), np.int32)
+        enclosing = [_Open(-1, np.inf, 0)]  # the last event so far and those around it, the outermost first
+        for starts, lengths, names, parents in in_chunks(self.starts, self.lengths, self.contexts, self.parents):
             # By its middle, since rounded times let neighbours overlap a little, and children outlast their parents.
-            middles, ends = ((starts - self.starts[0] + lengths * scale).tolist() for scale in (500, 1000))
-            numbers = []
-            for index, (middle, end, name) in enumerate(zip(middles, ends, names.tolist(), strict=True), len(parents)):
-                while stack[-1][0] <= middle:
-                    stack.pop()
-                _, parent, enclosing = stack[-1]
-                context = known.get((enclosing, name)) or contexts.add(enclosing, name)
-                stack.append((end, index, context))
-                parents.append(parent)
-                numbers.append(context)
-            names[:] = numbers
-        self.parents = np.asarray(parents)
+            middles, ends = (starts - self.starts[0] + lengths * scale for scale in (500, 1000))
+            first = enclosing[-1].place + 1
+            places = np.append([event.place for event in enclosing], np.arange(first, first + len(starts)))
+            ends = np.append([event.end for event in enclosing], ends)
+            nearest = _find_parents(ends, middles)
+            own, numbers, known = nearest[len(enclosing) :], [event.context for event in enclosing], contexts.known
+            for parent, name in zip(own.tolist(), names.tolist(), strict=True):
+                try:
+                    numbers.append(known[numbers[parent]][name])
+                except KeyError:
+                    numbers.append(contexts.add(numbers[parent], name))
+            names[:], parents[:] = array("I", numbers[len(enclosing) :]), places[own]
+            enclosing = [_Open(int(places[n]), ends[n], numbers[n]) for n in _path_to_last(nearest)]
 
     def own_times(self) -> Array:
         times: Array = np.append(self.lengths, 0.0)  # the last stands for the parent -1
@@ -75,6 +87,27 @@ class HostThread:
             places[pending] = self.parents[places[pending]]
             pending = pending[places[pending] >= 0]
         return np.where(places >= 0, self.contexts[places], 0)
+
+
+def _find_parents(ends: Array, middles: Array) -> Array:
+    """Return for each event the nearest earlier one that ends after its middle.
+
+    `ends` begins with events that `middles` lacks, each inside the one before it. The first of them never ends.
+    """
+    parents = np.arange(-1, len(ends) - 1)
+    pending = np.arange(len(ends) - len(middles), len(ends))
+    while len(pending):
+        has_ended = ends[parents[pending]] <= middles
+        pending, middles = pending[has_ended], middles[has_ended]
+        parents[pending] = parents[parents[pending]]  # whatever had ended before that event has ended before this one
+    return parents
+
+
+def _path_to_last(parents: Array) -> list[int]:
+    path = [len(parents) - 1]
+    while path[-1]:
+        path.append(int(parents[path[-1]]))
+    return path[::-1]
 
 
 def _sort_outer_first(starts: Array, lengths: Array, names: Array) -> None:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class Track:
         self.starts = array("q")  # in nanoseconds: a double keeps only a quarter of a microsecond of the epoch
         self.lengths = array("d")
         self.names = array("i")  # into a table that the reader keeps
+        self.arrays = self.starts, self.lengths, self.names
 
     def add(self, start: int, length: float, name: int) -> None:
         self.starts.append(start)
@@ -113,12 +115,10 @@ class ProfileBuilder:
         idle = (Activity.WAIT, Activity.COPY) if self._profile.platform is Platform.ASCEND else (Activity.WAIT,)
         is_work = np.array([work is not None and work.activity not in idle for work in works])[places]
         communicates = np.array([work is not None and work.activity is Activity.COMMUNICATION for work in works])
-        groups = (tasks.steps.astype(np.int64) * 2 + communicates[places])[is_work]
-        starts = tasks.starts[is_work]
-        ends = ends_of(starts, tasks.lengths[is_work])
-        order = np.argsort(groups, kind="stable")
-        for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1) if len(order) else ():
-            step, is_communication = divmod(int(groups[members[0]]), 2)
+        groups = tasks.steps.astype(np.int64) * 2 + communicates[places]
+        starts, ends = tasks.starts, ends_of(tasks.starts, tasks.lengths)
+        for group, members in group_by(groups, np.flatnonzero(is_work)):
+            step, is_communication = divmod(group, 2)
             by_kind = self._spans.setdefault(_step(step), {False: [], True: []})
             by_kind[bool(is_communication)].append(merge_spans(starts[members], ends[members]))
 
@@ -140,6 +140,15 @@ def in_chunks(*columns: Array) -> Iterator[list[Array]]:
     """Yield the same part of each column in turn, so that the temporary arrays stay small."""
     for start in range(0, len(columns[0]), CHUNK):
         yield [column[start : start + CHUNK] for column in columns]
+
+
+def group_by(keys: Array, indices: Array) -> Iterator[tuple[int, Array]]:
+    """Yield each key that occurs at these indices, in ascending order, with those of the indices that have it."""
+    order = indices[np.argsort(keys[indices], kind="stable")]
+    ordered = keys[order]
+    bounds = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(order)] if len(order) else []
+    for start, end in pairwise(bounds):
+        yield int(ordered[start]), order[start:end]
 
 
 def ends_of(starts: Array, lengths: Array) -> Array:

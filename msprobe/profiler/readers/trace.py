@@ -10,19 +10,19 @@ from msprobe.core.errors import UserError
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.profiler.profile_records import Platform, Profile, Work
 from msprobe.profiler.readers.ascend_streams import ascend_streams
-from msprobe.profiler.readers.event_stream import EventStream
 from msprobe.profiler.readers.host import Contexts, HostThread
 from msprobe.profiler.readers.overruns import Overruns
 from msprobe.profiler.readers.timeline import NO_STEP, ProfileBuilder, Stream, Tasks, in_chunks, look_up
 from msprobe.profiler.readers.trace_events import Lane, Links, TraceEvents
+from msprobe.profiler.readers.trace_stretches import read_events
 from msprobe.profiler.task_names import gpu_work, host_work
 
 _COARSEST_START = 1  # microseconds
 
 
-def read_trace(slices: Sequence[Path]) -> list[Profile]:
-    path, files = slices[0], list(map(EventStream, slices))
-    events = TraceEvents(files)
+def read_trace(slices: Sequence[Path], jobs: int = 1) -> list[Profile]:
+    path, events = slices[0], TraceEvents()
+    files = [read_events(own, events, jobs) for own in slices]
     problems = [problem for file in files for problem in file.problems]
     names = list(events.names)
     # Each graph numbers its own iterations, so those of several are not the steps of the run.
@@ -97,10 +97,11 @@ def _gpu_streams(events: TraceEvents, names: list[str]) -> Iterator[Stream]:
     def work_of(is_copy: bool, number: int) -> Work:
         return gpu_work(names[number], is_copy)
 
-    for tracks, describe in ((events.kernels, partial(work_of, False)), (events.copies, partial(work_of, True))):
-        for (device, _), track in tracks.items():
+    for is_copy, tracks in ((False, events.kernels), (True, events.copies)):
+        describe = partial(work_of, is_copy)
+        for lane, track in tracks.items():
             if track.starts:
-                yield Stream(device, *track.columns(), np.asarray(events.correlations[id(track)]), describe)
+                yield Stream(lane[0], *track.columns(), np.asarray(events.correlations[is_copy, lane]), describe)
 
 
 def _add_device_tasks(

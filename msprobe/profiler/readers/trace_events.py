@@ -3,20 +3,36 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from msprobe.core.statistics.numpy_kernel import Array
+from msprobe.profiler.readers.event_fields import (
+    NO_ARGUMENTS,
+    NO_LINK,
+    NO_MOMENT,
+    UNUSABLE,
+    Event,
+    convert_each,
+    to_lengths,
+    to_links,
+    to_moment,
+    to_moments,
+)
+from msprobe.profiler.readers.event_routes import DAMAGED, UNUSED, Route, Router, Values
 from msprobe.profiler.readers.event_stream import EventStream
 from msprobe.profiler.readers.timeline import LONGEST, Track
 
-Event = dict[str, Any]
 Lane = tuple[str, str]  # a process and a thread, or a device and a stream
+Name = TypeVar("Name")
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,9})")
 _ITERATION = re.compile(r"Iteration ([0-9]{1,9})")
-_LATEST = 2**62  # nanoseconds
 _NONE = 2**32 - 1  # as the Ascend profiler writes it
 NO_CONNECTION = -1
+_HOST_CATEGORIES = ("cpu_op", "operator", "user_annotation")
+_GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 
 
 class Label(NamedTuple):
@@ -33,13 +49,9 @@ class Links:
     def __init__(self) -> None:
         self.moments, self.numbers = array("q"), array("q")
 
-    def add(self, moment: int, number: Hashable) -> None:
-        self.numbers.append(hash(number))
-        self.moments.append(moment)
-
 
 class TraceEvents:
-    def __init__(self, streams: Iterable[EventStream]) -> None:
+    def __init__(self) -> None:
         self.names: dict[str, int] = {}
         self.processes: dict[str, str] = {}
         self.threads: dict[Lane, str] = {}
@@ -52,118 +64,137 @@ class TraceEvents:
         self.unmarked: defaultdict[Lane, Track] = defaultdict(Track)  # only their process tells what these are
         self.launches: defaultdict[Lane, Links] = defaultdict(Links)
         self.arrivals: defaultdict[Lane, Links] = defaultdict(Links)  # Ascend's flows, by the starts of their tasks
-        self.correlations: defaultdict[int, array[int]] = defaultdict(partial(array, "q"))  # by the id of a track
+        # By whether they are those of copies, and by the lane.
+        self.correlations: defaultdict[tuple[bool, Lane], array[int]] = defaultdict(partial(array, "q"))
         self.connections: defaultdict[Lane, array[int]] = defaultdict(partial(array, "i"))  # of the unmarked events
-        for stream in streams:
-            self._read(stream)
 
-    def _read(self, stream: EventStream) -> None:
-        handlers: dict[tuple[Any, ...], Callable[[Event], object]] = {}  # `len` for events that are of no use
-        for event in stream:
-            try:
-                key = event["ph"], event.get("cat"), event.get("pid"), event.get("tid")
-                if (handle := handlers.get(key)) is None:
-                    lane = str(key[2]), str(key[3])
-                    handle = handlers[key] = self._choose_handler(key[0], str(key[1] or "").lower(), lane) or len
-                handle(event)
-            except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
-                if event:  # some profilers end their list with `{}`
-                    stream.reject()
+    def read(self, stream: EventStream) -> None:
+        router = Router(self._choose_route)
+        for events in stream:
+            stream.reject(router.add(events))
 
-    def _choose_handler(self, phase: str, category: str, lane: Lane) -> Callable[[Event], None] | None:
+    def extend(self, later: "TraceEvents") -> None:
+        """Add the events of the next stretch of the file, with the same result as if they had been read here."""
+        names, labels = _merge_numbers(self.names, later.names), _merge_numbers(self.labels, later.labels)
+        self.processes |= later.processes
+        self.threads |= later.threads
+        self.steps |= later.steps | self.steps  # the first mark of a step counts
+        for lane, marks in later.iterations.items():
+            self.iterations[lane] |= marks | self.iterations[lane]
+        for tracks, later_tracks, numbers in (
+            (self.host, later.host, names),
+            (self.kernels, later.kernels, names),
+            (self.copies, later.copies, names),
+            (self.unmarked, later.unmarked, labels),
+        ):
+            for lane, track in later_tracks.items():
+                tracks[lane].starts.extend(track.starts)
+                tracks[lane].lengths.extend(track.lengths)
+                tracks[lane].names.frombytes(numbers[np.asarray(track.names)].tobytes())
+        for by_lane, later_by_lane in ((self.launches, later.launches), (self.arrivals, later.arrivals)):
+            for lane, links in later_by_lane.items():
+                by_lane[lane].moments.extend(links.moments)
+                by_lane[lane].numbers.extend(links.numbers)
+        for key, correlations in later.correlations.items():
+            self.correlations[key].extend(correlations)
+        for lane, connections in later.connections.items():
+            self.connections[lane].extend(connections)
+
+    def _choose_route(self, phase: Any, category: Any, process: Any, thread: Any, name: Any) -> Route:
+        category, lane = str(category or "").lower(), (str(process), str(thread))
         if phase == "M":
-            return self._on_metadata
+            return Route(self._read_marks) if name in ("process_name", "thread_name") else UNUSED
         if category == "async_npu" and phase in ("s", "f"):
-            return partial(self._on_flow, (self.launches if phase == "s" else self.arrivals)[lane])
+            links = (self.launches if phase == "s" else self.arrivals)[lane]
+            return Route(_read_flows, (links.moments, links.numbers))
         if phase != "X":
-            return None
-        if category in ("cpu_op", "operator"):
-            return partial(self._on_operator, self.host[lane])
-        if category == "user_annotation":
-            return partial(self._on_annotation, lane)
+            return DAMAGED if phase is None else UNUSED
         if category.endswith(("runtime", "driver")):
-            return partial(self._on_launch, self.launches[lane])
-        if category in ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"):
-            track = (self.kernels if category == "kernel" else self.copies)[lane]
-            return partial(self._on_gpu_task, track, self.correlations[id(track)])
+            return Route(_read_launches, (self.launches[lane].moments, self.launches[lane].numbers))
+        if category not in ("", "iteration time", *_HOST_CATEGORIES, *_GPU_CATEGORIES):
+            return UNUSED
+        return self._choose_span_route(category, lane, name) if type(name) is str else DAMAGED
+
+    def _choose_span_route(self, category: str, lane: Lane, name: str) -> Route:
+        if not category:
+            return Route(self._read_unmarked, (*self.unmarked[lane].arrays, self.connections[lane]))
         if category == "iteration time":
-            return partial(self._on_iteration, lane)
-        return None if category else partial(self._on_unmarked, self.unmarked[lane], self.connections[lane])
+            return Route(self._read_marks) if _ITERATION.fullmatch(name) else UNUSED
+        if category in _GPU_CATEGORIES:
+            is_copy = category != "kernel"
+            columns = *(self.copies if is_copy else self.kernels)[lane].arrays, self.correlations[is_copy, lane]
+            return Route(_read_gpu_tasks, columns, self.names.setdefault(name, len(self.names)))
+        is_operator = category != "user_annotation" or name.startswith("gloo:")  # a CPU collective shows only as that
+        track = self.host[lane] if is_operator else None
+        if _STEP.fullmatch(name):
+            return Route(self._read_marks)
+        return Route(_read_spans, track.arrays, self.names.setdefault(name, len(self.names))) if track else UNUSED
 
-    def _add(self, track: Track, event: Event) -> None:
-        if type(name := event["name"]) is not str:
-            raise ValueError
-        track.add(*_span(event), self.names.setdefault(name, len(self.names)))
+    def _read_unmarked(self, events: list[Event], _: Array) -> Values:
+        arguments = [event.args or NO_ARGUMENTS for event in events]
+        keys = [(e.name, a.task_type, a.older_task_type, a.subtask) for e, a in zip(events, arguments, strict=True)]
+        labels = convert_each(lru_cache(None)(self._number_label), keys, UNUSABLE)
+        connections = [
+            number % 2**31 if type(number := a.connection_id) is int and 0 <= number != _NONE else NO_CONNECTION
+            for a in arguments
+        ]
+        spans = _read_spans(events, labels)
+        return Values(spans.is_damaged | (labels == UNUSABLE), (*spans.columns, np.array(connections)))
 
-    def _on_unmarked(self, track: Track, connections: "array[int]", event: Event) -> None:
-        if type(name := event["name"]) is not str:
-            raise ValueError
-        arguments = event.get("args") or {}
-        subtask, connection = arguments.get("Subtask Id"), arguments.get("connection_id")
-        task_type = str(arguments.get("Task Type") or arguments.get("task type") or "")
-        key = name, task_type, type(subtask) is int and 0 < subtask < _NONE
-        if (number := self.labels.get(key)) is None:  # type: ignore[call-overload]  # a plain tuple is made faster
-            number = self.labels[Label(*key)] = len(self.labels)
-        track.add(*_span(event), number)
-        if type(connection) is int and connection >= 0 and connection != _NONE:
-            connections.append(connection % 2**31)
+    def _number_label(self, key: tuple[str, Any, Any, Any]) -> int:
+        name, task_type, older_task_type, subtask = key
+        label = Label(name, str(task_type or older_task_type or ""), type(subtask) is int and 0 < subtask < _NONE)
+        return self.labels.setdefault(label, len(self.labels))
+
+    def _read_marks(self, events: list[Event], _: Array) -> Values:
+        """Note the few events that name a process or a thread, or mark a step. They go into no column."""
+        return Values(convert_each(self._note_mark, events, UNUSABLE) == UNUSABLE)
+
+    def _note_mark(self, event: Event) -> int:
+        lane, given_name = (str(event.pid), str(event.tid)), (event.args or NO_ARGUMENTS).name
+        if event.ph == "M":
+            if isinstance(given_name, list) or (given_name is None and event.name == "process_name"):
+                return UNUSABLE
+            if event.name == "process_name":
+                self.processes[lane[0]] = str(given_name).strip()
+            else:
+                self.threads[lane] = str(given_name)
+            return 0
+        start, length = to_moment(event.ts), float(event.dur)
+        if not 0 <= length < LONGEST:
+            return UNUSABLE
+        if step := _STEP.fullmatch(event.name):
+            self.steps.setdefault(int(step[1]), (start, length))
         else:
-            connections.append(NO_CONNECTION)
-
-    def _on_iteration(self, lane: Lane, event: Event) -> None:
-        if match := _ITERATION.fullmatch(event["name"]):
-            self.iterations[lane].setdefault(int(match[1]), _span(event))
-
-    def _on_operator(self, track: Track, event: Event) -> None:
-        if not (event["name"].startswith("ProfilerStep#") and self._note_step(event)):
-            self._add(track, event)
-
-    def _on_annotation(self, lane: Lane, event: Event) -> None:
-        if not self._note_step(event) and event["name"].startswith("gloo:"):  # a CPU collective shows only as this
-            self._add(self.host[lane], event)
-
-    def _note_step(self, event: Event) -> bool:
-        """Record the event if it marks a step, and tell whether it does."""
-        if match := _STEP.fullmatch(event["name"]):
-            self.steps.setdefault(int(match[1]), _span(event))
-        return bool(match)
-
-    def _on_gpu_task(self, track: Track, correlations: "array[int]", event: Event) -> None:
-        number = hash((event.get("args") or {}).get("correlation"))
-        self._add(track, event)
-        correlations.append(number)
-
-    def _on_launch(self, links: Links, event: Event) -> None:
-        if (number := (event.get("args") or {}).get("correlation")) is not None:
-            links.add(_nanoseconds(event["ts"]), number)
-
-    def _on_flow(self, links: Links, event: Event) -> None:
-        links.add(_nanoseconds(event["ts"]), event["id"])
-
-    def _on_metadata(self, event: Event) -> None:
-        if event.get("name") == "process_name":
-            self.processes[str(event.get("pid"))] = str(event["args"]["name"]).strip()
-        elif event.get("name") == "thread_name":
-            self.threads[str(event.get("pid")), str(event.get("tid"))] = str((event.get("args") or {}).get("name"))
+            self.iterations[lane].setdefault(int(event.name.split()[1]), (start, length))
+        return 0
 
 
-def _span(event: Event) -> tuple[int, float]:
-    """Return an event's start in nanoseconds, and its length in microseconds."""
-    if not 0 <= (length := float(event["dur"])) < LONGEST:
-        raise ValueError
-    return _nanoseconds(event["ts"]), length
+def _read_spans(events: list[Event], names: Array) -> Values:
+    starts, lengths = to_moments([event.ts for event in events]), to_lengths([event.dur for event in events])
+    return Values((starts == NO_MOMENT) | np.isnan(lengths), (starts, lengths, names))
 
 
-def _nanoseconds(moment: Any) -> int:
-    """Convert from microseconds. Ascend writes them as text, with more digits than a double holds."""
-    if type(moment) is str:
-        whole, _, fraction = moment.partition(".")
-        nanoseconds = int(whole + (fraction if len(fraction) == 3 else fraction.strip()[:3].ljust(3, "0")))
-    elif type(moment) is int:
-        nanoseconds = moment * 1000
-    else:
-        whole_part = int(moment)
-        nanoseconds = whole_part * 1000 + round((moment - whole_part) * 1000)
-    if not -_LATEST < nanoseconds < _LATEST:
-        raise ValueError
-    return nanoseconds
+def _read_gpu_tasks(events: list[Event], names: Array) -> Values:
+    spans, links = _read_spans(events, names), _correlations(events)
+    return Values(spans.is_damaged | (links == UNUSABLE), (*spans.columns, links))
+
+
+def _read_launches(events: list[Event], _: Array) -> Values:
+    moments, links = to_moments([event.ts for event in events]), _correlations(events)
+    is_launch = links != NO_LINK
+    return Values(is_launch & ((moments == NO_MOMENT) | (links == UNUSABLE)), (moments, links), ~is_launch)
+
+
+def _read_flows(events: list[Event], _: Array) -> Values:
+    moments, links = to_moments([event.ts for event in events]), to_links([event.id for event in events])
+    return Values((moments == NO_MOMENT) | (links == UNUSABLE) | (links == NO_LINK), (moments, links))
+
+
+def _correlations(events: list[Event]) -> Array:
+    return to_links([(event.args or NO_ARGUMENTS).correlation for event in events])
+
+
+def _merge_numbers(numbers: dict[Name, int], later: dict[Name, int]) -> Array:
+    """Number the later names that are new, and return the number of each later name."""
+    return np.array([numbers.setdefault(name, len(numbers)) for name in later], np.int32)

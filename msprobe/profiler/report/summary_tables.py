@@ -35,7 +35,8 @@ _IN_FILES_ONLY = tuple(Column(f"{t.lower()}_us", t, Unit.TIME) for t in ("Commun
 _TITLES = {Activity.COMPUTE: "Compute", Activity.COMMUNICATION: "Communication", Activity.COPY: "Copies"}
 
 
-def summary_document(profiles: Sequence[Profile], grouping: str) -> Document:
+def summary_document(profiles: Sequence[Profile], grouping: str, is_saved: bool) -> Document:
+    """Return the summary. Each step's totals by type take long, and are left out unless it is saved in files."""
     has_launchers = any(work.launched_by for p in profiles if p.platform is not Platform.HOST for _, work in p.tallies)
     groupings = (grouping, "type", "name", "operator") if has_launchers else (grouping, "type", "name")
     totals = [_totals(profiles, name) for name in dict.fromkeys(groupings)]
@@ -58,7 +59,7 @@ def summary_document(profiles: Sequence[Profile], grouping: str) -> Document:
         Verdict.ERROR if incomplete else Verdict.WARNING if doubts else Verdict.PASS,
         list(_facts(profiles)),
         shown,
-        [*totals, _totals_by_step(profiles), steps, means],
+        [*totals, _totals_by_step(profiles if is_saved else []), steps, means],
         incomplete,
         [*doubts, *dict.fromkeys(note for profile in profiles for note in profile.notes)],
         {"sources": [str(profile.path) for profile in profiles], "straggler": slowest},
