@@ -1,7 +1,7 @@
-"""Summarising traces of 0.1 and 1 GB, beside `json.load`. Run: python trace_speed.py FOLDER
+"""Summarising large traces, beside `json.load`. Run: python trace_speed.py FOLDER [GIGABYTES]
 
 The CPU trace is a real step of PyTorch, repeated. The others repeat a made-up step, with as short events as a profiler
-writes, which is the worst case for memory.
+writes, which is the worst case for memory. The traces stay in the folder, and the next run uses them again.
 """
 
 import json
@@ -55,7 +55,6 @@ def write(path, step, size):
             file.write((",\n" if turn else "") + json.dumps([shifted(event, turn) for event in step])[1:-1])
             turn += 1
         file.write("]}")
-    return turn * len(step)
 
 
 def measured(*arguments):
@@ -63,22 +62,28 @@ def measured(*arguments):
     process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return f"{time.perf_counter() - start:5.1f} s {usage.ru_maxrss // 1024:5,} MB"
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss // 1024
 
 
-def main(folder):
-    path = folder / "trace.json"
-    steps = {"CPU": cpu_step(path), "GPU": gpu_trace(CALLS)["traceEvents"], "Ascend": ascend_trace(CALLS)}
+def main(folder, gigabytes="1"):
+    steps = {
+        "CPU": lambda: cpu_step(Path(folder, "step.json")),
+        "GPU": lambda: gpu_trace(CALLS)["traceEvents"],
+        "Ascend": lambda: ascend_trace(CALLS),
+    }
     for name, step in steps.items():
-        for size in (1e8, 1e9):
-            events = write(path, step, size)
-            ours = measured("-m", "msprobe", "profile", "summary", path)
-            plain = measured("-c", "import gc, json, sys; gc.disable(); json.load(open(sys.argv[1]))", path)
-            print(
-                f"{name:<7}{size / 1e9:4.1f} GB {events:>11,} events   msprobe {ours}   json.load {plain}", flush=True
-            )
-    path.unlink()
+        if not (path := Path(folder, f"{name}-{gigabytes}GB.json")).exists():
+            write(path.with_suffix(".part"), step(), float(gigabytes) * 1e9)
+            path.with_suffix(".part").rename(path)
+        results = {
+            "json.load": measured("-c", "import gc, json, sys; gc.disable(); json.load(open(sys.argv[1]))", path),
+            "--jobs 1": measured("-m", "msprobe", "profile", "summary", path, "--jobs", "1"),
+            "msprobe": measured("-m", "msprobe", "profile", "summary", path),
+        }
+        for reader, (seconds, cpu, megabytes) in results.items():
+            figures = f"{seconds:5.1f} s, {cpu:5.1f} s of CPU, {megabytes:5,} MB in the largest process"
+            print(f"{path.stem:<14}{reader:<10}{figures}, {results['json.load'][0] / seconds:.1f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*sys.argv[1:])
