@@ -8,7 +8,7 @@ from dataclasses import replace
 from msprobe.ascend.compare.operator_records import OperatorCall, OperatorTable
 from msprobe.ascend.compare.partners import DumpSide, Graphs, Partners, tensor_name
 from msprobe.ascend.graph.fusion import Node
-from msprobe.comparison.measure.rows import files_of, run_row_tasks, source_of
+from msprobe.comparison.measure.rows import files_of, rows_with_results, source_of
 from msprobe.comparison.results import CallPair, Row, Table
 from msprobe.core.pools.pool import Pool, Task
 from msprobe.dump.model import Dump, Phase, Role, Tensor
@@ -65,7 +65,9 @@ def measure_operators(
             rows.append(row)
             arguments = *sources, table.network.metrics, table.network.custom_metrics
             tasks.append(Task(arguments, size * _SLOWER, (*files_of(sources), *scripts)))
-    results = run_row_tasks(pool, _MEASURE_ROW, rows, tasks, lambda n, total: progress(n // _SLOWER, total // _SLOWER))
+    results = rows_with_results(
+        rows, tasks, pool.run(_MEASURE_ROW, tasks), lambda n, total: progress(n // _SLOWER, total // _SLOWER)
+    )
     for row, measured in results:
         row.target.content, partner, row.difference, row.metrics = measured
         row.deviation = row.difference and row.difference.deviation

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from msprobe.comparison.measure.equal_files import run_once_for_each_pair
 from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.pools.pool import Failure, Pool, Task
@@ -50,16 +51,17 @@ def measure_tensors(
                 side = "bench" if row.target.file else "target"
                 row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
 
-    for row, difference in run_row_tasks(pool, MEASURE_PAIR, rows, tasks, progress):
+    results = run_once_for_each_pair(pool, MEASURE_PAIR, tasks)
+    for row, difference in rows_with_results(rows, tasks, results, progress):
         row.difference, row.deviation = difference, difference.deviation
 
 
-def run_row_tasks(
-    pool: Pool, function: str, rows: list[Row], tasks: list[Task], progress: Callable[[int, int], None]
+def rows_with_results(
+    rows: list[Row], tasks: list[Task], results: Iterable[tuple[int, Any]], progress: Callable[[int, int], None]
 ) -> Iterator[tuple[Row, Any]]:
-    """Run one task for each row, and yield the rows with their results. A row whose task fails becomes unreadable."""
+    """Yield each row with the result of its task, as a pool gives these. A row whose task failed becomes unreadable."""
     done, total = 0, sum(task.size for task in tasks)
-    for index, result in pool.run(function, tasks):
+    for index, result in results:
         row = rows[index]
         if not isinstance(result, Failure):
             yield row, result

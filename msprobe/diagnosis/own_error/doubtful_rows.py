@@ -1,13 +1,14 @@
 """Choosing the results that are worth computing again, and giving each its own error."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 
 from msprobe.comparison.arrange.assembly import assembly_of
-from msprobe.comparison.results import CallPair, Row
+from msprobe.comparison.measure.equal_files import content_key
+from msprobe.comparison.results import CallPair, OwnError, Row
 from msprobe.core.dtypes import FLOAT32, FLOAT64, Dtype, coarser
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.core.statistics import sample
@@ -24,6 +25,7 @@ from msprobe.diagnosis.own_error.bound_calls import (
     Recorded,
     SideCall,
     bind_arguments,
+    largest_stored_argument,
     recorded,
     tensors_of,
 )
@@ -46,9 +48,7 @@ def measure_own_errors(sides: Sides, pool: Pool) -> None:
         return
     if not all(dump.mode is Mode.TENSOR or dump.has_edges for dump in dumps):
         return  # such a dump has neither tensors nor samples
-    checks = list(_plan_checks(sides, dumps))
-    for index, result in pool.run("msprobe.diagnosis.own_error.check:check_result", [task for _, task in checks]):
-        row = checks[index][0]
+    for row, result in _run_checks(_plan_checks(sides, dumps), pool):
         if not isinstance(result, Failure):
             row.own_error = result
         else:  # without the check, a wider limit would decide
@@ -76,6 +76,20 @@ def is_in_doubt(sides: Sides, pair: CallPair, row: Row) -> bool:
     # A sample is too small to show a fault below the noise, so it is asked only where the call adds to the error.
     passing = 1.5 * limit.inherited + limit.rounding if operand.error > NEGLIGIBLE else limit.passing
     return operand.judged_rms > min(passing, operand.scale / 10) or deviation.spike > limit.spike
+
+
+def _run_checks(checks: Iterable[tuple[Row, Task]], pool: Pool) -> Iterator[tuple[Row, OwnError | Failure | None]]:
+    """Yield each row with its own error. Calls with the same weights go to one worker, which reads these once."""
+    by_weights: dict[Hashable, list[tuple[Row, Task]]] = {}
+    for row, task in checks:
+        largest = filter(None, map(largest_stored_argument, task.arguments[0]))
+        weights = tuple(content_key(source) for _, source in largest)
+        by_weights.setdefault(weights or id(row), []).append((row, task))
+    groups = list(by_weights.values())
+    tasks = [Task(tuple(task.arguments for _, task in group), sum(task.size for _, task in group)) for group in groups]
+    for index, results in pool.run("msprobe.diagnosis.own_error.shared_arguments:check_results", tasks):
+        for place, (row, _) in enumerate(groups[index]):
+            yield row, results if isinstance(results, Failure) else results[place]
 
 
 def _plan_checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:

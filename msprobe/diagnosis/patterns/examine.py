@@ -3,6 +3,7 @@
 import math
 
 from msprobe.comparison.checkpoints.stored_weight import StoredWeight
+from msprobe.comparison.measure.equal_files import run_once_for_each_pair
 from msprobe.comparison.measure.rows import reading_task
 from msprobe.comparison.results import Cause, Kind, Verdict
 from msprobe.core.dtypes import Dtype, coarser
@@ -36,7 +37,7 @@ def examine_causes(causes: list[Cause], target: Dump, bench: Dump, pool: Pool) -
                 )
                 examined.append(cause)
                 tasks.append(Task((*reading.arguments, *arguments), 20 * reading.size))  # NumPy is that much slower
-    for index, result in pool.run("msprobe.diagnosis.patterns.fits:examine_pair", tasks):
+    for index, result in run_once_for_each_pair(pool, "msprobe.diagnosis.patterns.fits:examine_pair", tasks):
         if not isinstance(result, Failure):
             examined[index].pattern, examined[index].error_map = result
 
