@@ -11,11 +11,11 @@ def causal_order(calls: list[CallPair]) -> list[CallPair]:
     last_backward = 0
     for index in reversed(range(len(calls))):
         call = calls[index].target
-        if call.phase is Phase.BACKWARD:
-            next_backward[call.operator] = index
-            last_backward = max(last_backward, index)
-        elif call.phase is Phase.FORWARD:
+        if call.is_forward:
             next_backward.pop(call.operator, None)  # that one belongs to a later micro-batch
+        elif call.phase is Phase.BACKWARD:
+            next_backward[call.operator] = index
+            last_backward = last_backward or index
         elif call.phase is Phase.PARAMETER_GRADIENTS:
             # mindstudio-probe 8.x has one record per step, without a number, right after the module's forward.
             is_whole_step = call.name.endswith(call.phase.value)

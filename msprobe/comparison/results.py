@@ -337,7 +337,7 @@ class Table:
     can_be_replayed: bool = False  # the target is a PyTorch dump.json
 
     def rows(self) -> Iterator[Row]:
-        return (row for pair in self.calls for row in pair.rows)
+        return itertools.chain.from_iterable(map(operator.attrgetter("rows"), self.calls))
 
     def forget_settled_calls(self) -> None:
         """Stop listing the calls that only the target makes if all their rows pass, as those of mere copies do."""

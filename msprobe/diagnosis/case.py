@@ -33,7 +33,7 @@ class Case:
     link: Link
     parents: Sequence[Trace]  # the tensors that it comes from, or that stand in for them
     limit: Limit | None = None  # there is one wherever there is an operand
-    carried: Sequence[Carried] = ()
+    carried: Sequence[Carried] = ()  # the causes that those descend from
     target_calls: Sequence[CallPair] = ()  # those on its way that only the target makes
     bench_calls: Sequence[Call] = ()
     other_sources: tuple[str, str] | None = None  # the rows that the two sides read, if these are not the same

@@ -94,7 +94,7 @@ class _TableWalk:
         results: list[Trace] = []
         has_joined = not (self._peers and mixes_ranks(call.operator))
         for row in pair.rows:
-            is_result = row.target.role is Role.OUTPUT
+            is_result = row.target.is_output
             if is_result and not has_joined and self._peers:
                 inputs, has_joined = inputs + self._peers.join_collective(call, inputs), True
             if trace := self._judge_row(pair, row, inputs):
@@ -104,8 +104,8 @@ class _TableWalk:
                     trace.is_result = True
         if results and (not self._sides.is_fully_recorded or call.is_module):
             origins.note_result(call, results)
-        if results and results[0].operand and (call.phase is not Phase.FORWARD or not origins.has_begun_backward):
-            self._last_results[call.phase is not Phase.FORWARD] = results[0]
+        if results and results[0].operand and (not call.is_forward or not origins.has_begun_backward):
+            self._last_results[not call.is_forward] = results[0]
         self._weights.note_call(pair, results)
         self._optimizer.gradients.note_call(pair, results)
 
@@ -131,15 +131,10 @@ class _TableWalk:
     def _earlier_tensors(self, pair: CallPair) -> list[Trace]:
         """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
         origins = self._origins
-        if (
-            pair.target.phase is Phase.FORWARD
-            and origins.has_begun_backward
-            and self._peers
-            and not self._has_heard_peers
-        ):
+        if pair.target.is_forward and origins.has_begun_backward and self._peers and not self._has_heard_peers:
             origins.recent.absorb(self._peers.finished)  # data-parallel training averages gradients unrecorded
             self._has_heard_peers = True
-        if pair.target.phase in (Phase.FORWARD, Phase.SAVED):
+        if pair.target.is_forward or pair.target.phase is Phase.SAVED:
             return []
         origins.has_begun_backward = True
         forward = self._sides.forward_of(pair)
@@ -159,7 +154,7 @@ class _TableWalk:
 
     def _blame_new_nan(self, pair: CallPair, judgement: Judgement) -> None:
         if self._origins.recent.worst_fault is None:
-            row = next(row for row in pair.rows if row.target.role is Role.OUTPUT)
+            row = next(row for row in pair.rows if row.target.is_output)
             carried = self._introduce(pair, row, "new_nan", judgement, ())
             self._origins.recent.add(Trace(None, UNBOUNDED, 0.0, carried))
 
@@ -171,7 +166,7 @@ class _TableWalk:
                 self._doubts.append(f"only the target has {other_arguments.describe_value(row.target)}")
             return None
         target, bench = row.target.content, row.bench.content
-        if target is not bench and row.target.role is Role.OUTPUT and _is_meaningless(pair.target, row):
+        if target is not bench and row.target.is_output and _is_meaningless(pair.target, row):
             row.is_left_out, row.reason = True, "not compared: this result of the operator may hold anything"
             return None
         if type(target) is Tensor and type(bench) is Tensor:
@@ -187,7 +182,7 @@ class _TableWalk:
         self, pair: CallPair, row: Row, target: Tensor, bench: Tensor, inputs: list[Trace]
     ) -> Trace | None:
         call, key = pair.target, (id(target), id(bench))
-        is_new = row.target.role is Role.OUTPUT and not call.is_module
+        is_new = row.target.is_output and not call.is_module
         is_unread = not is_new and target.shape == bench.shape and is_ignored(call, row.target)
         earlier, trace = (None, None) if is_new else self._by_content.get(key, (None, None))
         if earlier and trace and (earlier.deviation is row.deviation or earlier.deviation == row.deviation):
@@ -208,8 +203,8 @@ class _TableWalk:
         if self._peers and may_be_sent(call, row):
             self._peers.send(row, trace)
         if (
-            row.verdict is Verdict.PASS
-            and (target.requires_grad is not bench.requires_grad or target.dtype != bench.dtype)
+            (target.requires_grad is not bench.requires_grad or target.dtype != bench.dtype)
+            and row.verdict is Verdict.PASS
             and (remark := _side_remark(target, bench, self._sides.is_checkpointed(pair)))
         ):
             row.verdict, row.reason = Verdict.WARNING, remark
@@ -247,7 +242,7 @@ class _TableWalk:
                 row, f"not checked: a mask in two forms, {other_arguments.describe_contrast(pair, row)}"
             )
             return None
-        is_own = row.target.role is Role.OUTPUT and not call.is_module
+        is_own = row.target.is_output and not call.is_module
         is_mixed = target.dtype != bench.dtype and operand is not None
         if not differs and not (operand and operand.deviation.is_partial):
             if self._suspects:
@@ -255,7 +250,7 @@ class _TableWalk:
                 self._suspects.pass_on(
                     case if is_own else origins.case_of_earlier_tensor(pair, row, operand, None, inputs)
                 )
-            if operand is None and row.target.role is Role.OUTPUT and row.deviation and row.deviation.is_partial:
+            if operand is None and row.target.is_output and row.deviation and row.deviation.is_partial:
                 # Statistics of indices can agree although rounding has tipped some of them.
                 origins.recent.add(Trace(None, 0.0, max([parent.noise for parent in inputs], default=0.0)))
             return Trace(operand, 0.0, 0.0, (), is_mixed)
@@ -273,7 +268,7 @@ class _TableWalk:
             rule, judgement = "other_update", update
         else:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
-            if case.link is Link.UNTRACED and origins.has_begun_backward and judgement is not rules.EXPLAINED:
+            if judgement is not rules.EXPLAINED and case.link is Link.UNTRACED and origins.has_begun_backward:
                 reduced = self._optimizer.judge_as_gradient(case, judgement, self._position, self._judge_row_at)
                 rule, judgement = reduced or (rule, judgement)
         peers = self._peers if self._peers and not ruling and may_mix_ranks(case, self._sides) else None
@@ -282,9 +277,9 @@ class _TableWalk:
         trace = self._apply(case, rule, judgement)
         if peers and trace.carried:
             peers.model_parallel.show(row, trace)
-        trace.is_mixed = is_mixed or any(parent.is_mixed for parent in case.parents)
-        if case.link is not Link.WEIGHT and not (case.link is Link.VIEW and not trace.carried):
-            origins.recent.add(trace, is_gradient=call.phase is not Phase.FORWARD)
+        trace.is_mixed |= is_mixed
+        if is_own or not (case.link is Link.WEIGHT or (case.link is Link.VIEW and not trace.carried)):
+            origins.recent.add(trace, is_gradient=not call.is_forward)
         if operand and operand.size == 1:
             self._scalars.append(trace)
         return trace
@@ -304,35 +299,41 @@ class _TableWalk:
                 row.allowed = measured / operand.scale
         if (own := row.own_error) and judgement.evidence is own.evidence and own.target.allowed:
             row.allowed = own.explained + own.target.allowed
-        noise = max([parent.noise for parent in case.parents], default=0.0)
-        carried = self._suspects.pass_on(case) if self._suspects or case.carried else ()
-        is_quiet = outcome in (Outcome.EXPLAINED, Outcome.UNDECIDED)
+        noise, is_mixed, follows_result = 0.0, False, False
+        for parent in case.parents:
+            noise = parent.noise if parent.noise > noise else noise
+            is_mixed |= parent.is_mixed
+            follows_result |= parent.is_result
+        carried = self._suspects.pass_on(case) if case.carried or self._suspects else ()
+        is_explained = outcome is Outcome.EXPLAINED
+        is_quiet = is_explained or outcome is Outcome.UNDECIDED
+        is_partial = operand is not None and operand.deviation.is_partial
         # There is one finding for all weights, and one for all sums of gradients.
-        shared = self._update_cause if judgement.kind is Kind.UPDATE else None
-        if rule == WRONG_REDUCTION and outcome is not Outcome.EXPLAINED:
+        shared = self._update_cause if self._update_cause and judgement.kind is Kind.UPDATE else None
+        if rule == WRONG_REDUCTION and not is_explained:
             shared = self._wrong_reduction
         if shared:
             carried, is_quiet = (Carried(shared, 0.0),), True
             shared.inherit(row, self._table.place)
         elif not is_quiet:
             carried = self._introduce(case.pair, row, rule, judgement, carried, case)
-        elif outcome is Outcome.UNDECIDED:
+        elif not is_explained:
             row.verdict, row.reason, row.is_undecided = Verdict.WARNING, judgement.reason, True
         if is_quiet and not carried and error < UNBOUNDED:
-            is_partial = operand is not None and operand.deviation.is_partial
             noise = max(error, noise) if is_partial else error
-        if operand and operand.deviation.is_partial and case.link is not Link.WEIGHT:
+        if operand and is_partial and case.link is not Link.WEIGHT:
             # Statistics show a random part of the true error, so the noise of its ancestors still counts.
             noise = max(
                 noise, operand.dtype.epsilon / 2, self._origins.recent.noise()[0] if case.link is Link.UNTRACED else 0
             )
             operand = operand.with_unseen(noise)
-        trace = Trace(operand, error, noise, carried)
+        trace = Trace(operand, error, noise, carried, is_mixed)
         # A view of a result is as final as the result, which now counts as read.
-        trace.is_result = case.link is not Link.RESULT and any(parent.is_result for parent in case.parents)
-        if outcome is Outcome.EXPLAINED:
-            self._show_inherited(row, trace)
-        self._suspects.watch(trace)
+        trace.is_result = follows_result and case.link is not Link.RESULT
+        if carried:
+            if is_explained:
+                self._show_inherited(row, trace)
+            self._suspects.watch(trace)
         return trace
 
     def _show_inherited(self, row: Row, trace: Trace) -> None:
@@ -344,7 +345,7 @@ class _TableWalk:
         judgement = other_arguments.judge_argument(pair, row, self._sides)
         if judgement is None:
             return None
-        is_result, recent = row.target.role is Role.OUTPUT, self._origins.recent
+        is_result, recent = row.target.is_output, self._origins.recent
         if found := other_arguments.find_source_of_number(row, [*self._scalars, *(inputs if is_result else ())]):
             source, error = found
             trace = Trace(source.operand, error, source.noise, source.carried)
@@ -367,7 +368,7 @@ class _TableWalk:
 
     def _mark_undecided(self, row: Row, reason: str) -> None:
         row.verdict, row.reason = Verdict.WARNING, reason
-        if row.target.role is not Role.OUTPUT:
+        if not row.target.is_output:
             self._doubts.append(f"{row.target.slot}: {reason.removeprefix('not checked: ')}")
 
     def _introduce(
@@ -409,7 +410,7 @@ class _TableWalk:
 
 def _is_meaningless(call: Call, row: Row) -> bool:
     meaningless = find_operator(call.operator).meaningless
-    return bool(meaningless) and call.phase is Phase.FORWARD and row.target.slot in {f"output.{n}" for n in meaningless}
+    return bool(meaningless) and call.is_forward and row.target.slot in {f"output.{n}" for n in meaningless}
 
 
 def _side_remark(target: Tensor, bench: Tensor, is_checkpointed: bool) -> str:

@@ -27,21 +27,23 @@ from msprobe.diagnosis.tolerances import (
     MARGIN,
     SKETCH_SPREAD,
 )
-from msprobe.dump.model import UNINITIALIZED, Constant, Phase, Role
+from msprobe.dump.model import UNINITIALIZED, Constant
 from msprobe.operators.arguments import draws_random_numbers
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 EXPLAINED = Judgement(Outcome.EXPLAINED)
+_JUMPING = (Family.STEP, Family.SELECTION)
 _RECORD_TENSORS = 'record with the task "tensor"'
 
 
 def uninitialized_memory(case: Case) -> Judgement | None:
     """The tensor comes from `empty`, and nothing has written it yet."""
-    is_empty = case.link is Link.RESULT and family_of(case.pair.target.operator) is Family.UNINITIALIZED
+    call = case.pair.target
+    is_empty = family_of(call.operator) is Family.UNINITIALIZED and case.link is Link.RESULT
     # A kernel that the recorder cannot see may have filled it, so it is leftovers only to a call that fills it.
-    is_filled = any(value.kept_source == UNINITIALIZED for value in case.pair.target.values)
-    if is_empty or (is_filled and case.row.target.source == UNINITIALIZED):
+    is_leftover = case.row.target.source == UNINITIALIZED
+    if is_empty or (is_leftover and any(value.kept_source == UNINITIALIZED for value in call.values)):
         return Judgement(Outcome.EXCUSED, "not checked: uninitialised memory")
     return None
 
@@ -104,15 +106,15 @@ def undefined_elements(case: Case) -> Judgement | None:
 def angles_too_large_for_dtype(case: Case) -> Judgement | None:
     """A sine is right for its angles, but one side's narrow dtype has taken whole hundredths from these."""
     operand = case.operand
-    if operand is None or case.link is not Link.RESULT or case.pair.target.phase is not Phase.FORWARD or case.carried:
+    if operand is None or operand.rms < LARGE_ANGLE_ERROR or case.carried or not case.pair.target.is_forward:
         return None
-    angles = next((parent for parent in case.parents if parent.operand and parent.is_mixed), None)
-    if family_of(case.pair.target.operator) is not Family.PERIODIC or not (angles and angles.operand):
+    if case.link is not Link.RESULT or family_of(case.pair.target.operator) is not Family.PERIODIC:
         return None
-    if operand.rms < LARGE_ANGLE_ERROR or operand.error < MARGIN * angles.operand.error:
+    angles = next((parent.operand for parent in case.parents if parent.operand and parent.is_mixed), None)
+    if angles is None or operand.error < MARGIN * angles.error:
         return None
     reason = (
-        f"relative error {operand.deviation.relative_l2:.1e}: its angles reach {angles.operand.deviation.peak:.3g}, "
+        f"relative error {operand.deviation.relative_l2:.1e}: its angles reach {angles.deviation.peak:.3g}, "
         "and one side computed them, or their factors, in a dtype that is too narrow for that"
     )
     return Judgement(Outcome.FAULT, reason, Kind.PRECISION)
@@ -160,14 +162,14 @@ def after_a_mismatch(case: Case) -> Judgement | None:
 
 def after_a_cause_by_an_unrecorded_path(case: Case) -> Judgement | None:
     """No recorded call gave this tensor, and one shortly before it differs by enough to account for it."""
-    return EXPLAINED if case.link is Link.UNTRACED and _shows_a_cause(case) and not case.mismatch else None
+    return EXPLAINED if _shows_a_cause(case) and case.link is Link.UNTRACED and not case.mismatch else None
 
 
 def tipped_by_rounding(case: Case) -> Judgement | None:
     """Rounding tipped a comparison, a ranking or a kink, which changes the result by far more than rounding."""
     if ties.may_have_crossed_a_kink(case) and (case.row.own_error is None or _samples_agree(case)):
         return EXPLAINED if _shows_a_cause(case) else _undecided(case)
-    is_step = case.link is Link.RESULT and family_of(case.pair.target.operator) in (Family.STEP, Family.SELECTION)
+    is_step = family_of(case.pair.target.operator) in _JUMPING and case.link is Link.RESULT
     if not ((case.mismatch and case.mismatch.kind is None) or (is_step and not case.mismatch)):
         return None
     if case.operand and case.limit and case.operand.rms <= case.limit.passing:
@@ -196,8 +198,7 @@ def infinite_at_a_pole(case: Case) -> Judgement | None:
 
 def size_after_unseen_ties(case: Case) -> Judgement | None:
     """Statistics miss a router's tipped choices, which then give an expert a few rows more or less."""
-    if case.link is Link.UNTRACED and ties.is_size_that_ties_change(case):
-        assert case.mismatch
+    if case.mismatch and case.link is Link.UNTRACED and ties.is_size_that_ties_change(case):
         reason = f"not decided: {case.mismatch.reason}, as after choices that rounding tipped; {_RECORD_TENSORS}"
         return Judgement(Outcome.EXCUSED, reason)
     return None
@@ -252,7 +253,7 @@ def more_than_a_cause_explains(case: Case) -> Judgement | None:
     """The error is gross, and an earlier tie, fault or accepted difference is too small to account for it."""
     operand, limit, call = case.operand, case.limit, case.pair.target
     assert operand and limit
-    if case.link not in (Link.RESULT, Link.OTHER_CALLS) or call.phase is not Phase.FORWARD or not _shows_a_cause(case):
+    if not (call.is_forward and _shows_a_cause(case) and case.link in (Link.RESULT, Link.OTHER_CALLS)):
         return None
     if operand.deviation.relative_l2 < GROSS or operand.rms <= limit.failing or _samples_agree(case):
         return None
@@ -284,7 +285,7 @@ def within_limit(case: Case) -> Judgement | None:
     slack = AFTER_A_FAULT if _shows_a_cause(case) else 1.0
     # Parts of a gradient are often zero but for rounding, as the first token's query is under a causal mask. Where
     # autograd has only rearranged or joined gradients, such parts can come to lie together and look like a fault.
-    is_rearranged = case.link is not Link.RESULT and case.pair.target.phase is not Phase.FORWARD
+    is_rearranged = not case.pair.target.is_forward and case.link is not Link.RESULT
     error = operand.rms if is_rearranged else operand.judged_rms
     explained = case.row.own_error.explained * operand.scale if case.row.own_error and _samples_agree(case) else 0.0
     spike = operand.deviation.spike
@@ -359,12 +360,12 @@ def _both_fit(own: OwnError) -> bool:
 
 
 def _follows_mismatch(case: Case) -> bool:
-    return any(parent.error == UNBOUNDED and parent.carried for parent in case.parents)
+    return bool(case.carried) and any(parent.error == UNBOUNDED and parent.carried for parent in case.parents)
 
 
 def _shows_a_cause(case: Case) -> bool:
     """Say whether a tensor that this one comes from differs by more than its noise."""
-    return any(parent.carried and parent.error > CLEAR * parent.noise for parent in case.parents)
+    return bool(case.carried) and any(parent.carried and parent.error > CLEAR * parent.noise for parent in case.parents)
 
 
 def _undecided(case: Case) -> Judgement:
@@ -381,7 +382,7 @@ def _new_difference(case: Case, judgement: Judgement) -> Judgement:
     """Say which call a difference is laid on, and whether it may be one of form."""
     if case.link is Link.WEIGHT:
         return judgement._replace(kind=judgement.kind if judgement.kind is Kind.SHAPE else Kind.WEIGHTS)
-    if case.link is Link.RESULT and case.row.target.role is Role.OUTPUT and draws_random_numbers(case.pair.target):
+    if case.link is Link.RESULT and case.row.target.is_output and draws_random_numbers(case.pair.target):
         return judgement
     if judgement.outcome is Outcome.FAULT and forms.may_be_another_form(case):
         judgement = judgement._replace(outcome=Outcome.SUSPECT)

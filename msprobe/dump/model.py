@@ -44,11 +44,18 @@ class Phase(Enum):
     PARAMETER_GRADIENTS = "parameters_grad"
     SAVED = "debug"  # a value that the user saved by hand
 
+    __hash__ = object.__hash__  # `Enum` hashes in Python, which is slow for a part of so many keys
+
 
 class Role(Enum):
     INPUT = "input"
     PARAMETER = "parameter"
     OUTPUT = "output"
+
+
+# Before Python 3.12, looking a member up on its enum costs as much as a call. Code that runs for each row therefore
+# asks `Value.is_output` and `Call.is_forward`, which are worked out once.
+_OUTPUT, _FORWARD = Role.OUTPUT, Phase.FORWARD
 
 
 class Sketch(NamedTuple):
@@ -128,6 +135,10 @@ class Value:
     # values with one source are one tensor, or views of one. None in a dump without edges.
     source: str | None = None
     kept_source: str | None = None  # for a result that fills only a part of its memory, the source of the rest
+    is_output: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.is_output = self.role is _OUTPUT
 
 
 @dataclass(slots=True)
@@ -164,20 +175,20 @@ class Call:
     inner: InnerCalls | None = None  # for the eager twin of such a module; pairing sets it
     is_isolated: bool = False  # the module was given the bench's inputs or gradients, and its record shows those
     not_isolated: str | None = None  # why a module that was chosen for that could not be given them
+    is_forward: bool = field(init=False, repr=False)
+    is_module: bool = field(init=False, repr=False)
+    # It holds a module's gradients as the optimizer gets them, after all sums and any clipping.
+    is_for_optimizer: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.is_forward = self.phase is _FORWARD
+        self.is_for_optimizer = self.operator.startswith(OPTIMIZER_PREFIX) and self.phase is Phase.PARAMETER_GRADIENTS
+        self.is_module = self.is_for_optimizer or self.operator.startswith(("Module.", "Cell."))
 
     @property
     def is_displaced(self) -> bool:
         """Whether it holds the inputs or gradients that an isolated module would have got, and no call."""
-        return self.operator.endswith(DISPLACED_SUFFIX) and self.is_module
-
-    @property
-    def is_module(self) -> bool:
-        return self.operator.startswith(("Module.", "Cell.")) or self.is_for_optimizer
-
-    @property
-    def is_for_optimizer(self) -> bool:
-        """Whether it holds a module's gradients as the optimizer gets them, after all sums and any clipping."""
-        return self.phase is Phase.PARAMETER_GRADIENTS and self.operator.startswith(OPTIMIZER_PREFIX)
+        return self.is_module and self.operator.endswith(DISPLACED_SUFFIX)
 
 
 def enclosing_modules(call: Call, calls_by_name: dict[str, Call]) -> tuple[str, ...]:

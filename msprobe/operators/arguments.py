@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from msprobe.dump.model import Call, Constant, Phase, Role, Tensor, Value
+from msprobe.dump.model import Call, Constant, Role, Tensor, Value
 from msprobe.operators.entry import Family, Operator
 from msprobe.operators.table import find_operator
 
@@ -51,7 +51,7 @@ def argument_of(call: Call, value: Value) -> str | None:
 
     The entry's name comes before the recorder's, since references and the entry's other fields go by it.
     """
-    if call.phase is not Phase.FORWARD or value.role is Role.OUTPUT:
+    if not call.is_forward or value.is_output:
         return None
     if value.role is Role.PARAMETER:
         return value.slot.partition(".")[2]
@@ -60,13 +60,16 @@ def argument_of(call: Call, value: Value) -> str | None:
 
 def is_ignored(call: Call, value: Value) -> bool:
     """Say whether the call never reads the values of this input: a buffer to fill, or one that gives a shape."""
-    entry, name = find_operator(call.operator), argument_of(call, value)
+    name = argument_of(call, value)
+    if name is None:
+        return False
+    entry = find_operator(call.operator)
     if name == "out" and not call.is_module:
         return name in entry.ignores or name not in entry.writes
     if name == "input" and entry.name in _SCALE_THEIR_INPUT:
         return _constants(call).get("beta") == 0
     if name == "input" and entry.name == "setitem":  # what it keeps matters only where the result was recorded
-        return not any(row.role is Role.OUTPUT and type(row.content) is Tensor for row in call.values)
+        return not any(row.is_output and type(row.content) is Tensor for row in call.values)
     return name in entry.ignores
 
 

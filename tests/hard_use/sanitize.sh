@@ -5,12 +5,12 @@ copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r "$(dirname "$0")"/../../{msprobe,tests,configs,pyproject.toml} "$copy"
 cd "$copy"
-rm -f msprobe/core/statistics/*.so
-for name in _kernel _sketch _row_sums _short_sketch; do
+find msprobe -name "*.so" -delete
+for source in $(find msprobe -name "*.c"); do
     gcc -shared -fPIC -O2 -g -fopenmp-simd -fno-trapping-math -fno-math-errno \
         -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all \
         -I "$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-        "msprobe/core/statistics/$name.c" -o "msprobe/core/statistics/$name.so"
+        "$source" -o "${source%.c}.so"
 done
 # Python's own allocator would hide small overruns, and Python leaks at exit by design.
 export PYTHONPATH="$copy" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 CI=true
@@ -18,5 +18,5 @@ LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.
 export LD_PRELOAD
 python -c 'import msprobe.core.statistics._kernel as kernel; print(kernel.__file__)'
 python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/record/test_sketches.py tests/pytorch/record/test_row_sums.py \
-    tests/pytorch/monitoring/test_short_sketches.py
+    tests/pytorch/monitoring/test_short_sketches.py tests/formats/test_xlsx_rows.py
 python tests/hard_use/fuzz.py 500 array_files tensor_dumps

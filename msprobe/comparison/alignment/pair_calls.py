@@ -93,7 +93,7 @@ def _pair_all_values(
             call.operator != partner.operator and _have_other_signatures(call, partner, renamings)
         ):
             slots = slots_by_content(call, partner)
-        elif call.phase is Phase.FORWARD and has_swapped_operands(call, partner):
+        elif call.is_forward and has_swapped_operands(call, partner):
             slots = {"input.0": "input.1", "input.1": "input.0"}
             swapped.add((call.operator, call.number))
         elif swapped and call.phase is Phase.BACKWARD and (call.operator, call.number) in swapped:
@@ -122,14 +122,12 @@ def _pair_by_alignment(
         if dump.format_version is None and not any(call.recomputed for call in dump.calls):
             link_unmarked_calls(dump.calls)
     free_target, free_bench = _without_listed(target.calls, bench.calls, listed)
-    own, others = (
-        [c for c in calls if c.phase is Phase.FORWARD and not c.first_run] for calls in (free_target, free_bench)
-    )
+    own, others = ([c for c in calls if c.is_forward and not c.first_run] for calls in (free_target, free_bench))
     has_edges = target.has_edges and bench.has_edges
     partners = {t.name: b for t, b in pair_forwards(own, others, renamings, fuzzy, has_edges)} | listed
 
     # Each first run of the bench with its recomputations, any of which may be the one that has a backward.
-    runs = {call.name: [call] for call in bench.calls if call.phase is Phase.FORWARD}
+    runs = {call.name: [call] for call in bench.calls if call.is_forward}
     for call in bench.calls:
         if call.first_run:
             runs[call.first_run].append(call)
@@ -138,12 +136,12 @@ def _pair_by_alignment(
         if call.first_run and (partner := partners.get(call.first_run)):
             partners[call.name] = spare[partner.name].pop(0) if spare.get(partner.name) else partner
 
-    forwards = {(call.operator, call.number): call for call in target.calls if call.phase is Phase.FORWARD}
+    forwards = {(call.operator, call.number): call for call in target.calls if call.is_forward}
     modules = {call.operator: partners[call.name].operator for call in forwards.values() if call.name in partners}
     modules |= {_for_optimizer(own): _for_optimizer(other) for own, other in modules.items() if module_path(own)}
-    rest = {(call.operator, call.number, call.phase): call for call in free_bench if call.phase is not Phase.FORWARD}
+    rest = {(call.operator, call.number, call.phase): call for call in free_bench if not call.is_forward}
     for call in free_target:
-        if call.phase is Phase.FORWARD:
+        if call.is_forward:
             continue
         renamed = renamings.get(call.operator, call.operator)
         forward = forwards.get((call.operator, call.number)) if call.phase is Phase.BACKWARD else None

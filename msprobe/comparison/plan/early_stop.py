@@ -38,11 +38,14 @@ def describe_calls(calls: list[Call], noun: str = "calls") -> str:
 
 def _missed_calls(side: Dump, other: Dump, paired_ids: set[int]) -> list[Call]:
     """Return the last calls of `other` that `side` neither made nor replaced with calls of its own."""
+    end = _unmatched_end(other.calls, paired_ids)
+    if not end:
+        return []
     # What a side's level or version does not record is no sign that it stopped.
     kinds = {call.is_module for call in side.calls}
     missed = [
         call
-        for call in _unmatched_end(other.calls, paired_ids)
+        for call in end
         if call.is_module in kinds
         and (call.is_module or family_of(call.operator) is not Family.MOVE)
         and not (side.is_original_v1 and call.phase is Phase.PARAMETER_GRADIENTS)

@@ -111,9 +111,8 @@ def _reads_data(call: Call) -> bool:
 def _is_mask(tensor: Tensor) -> bool:
     if tensor.max is None or tensor.min is None:
         return False
-    if dtype_of(tensor).kind == "bool":
-        return True
-    return not dtype_of(tensor).is_exact and tensor.max == 0 and tensor.min <= MASK_CEILING
+    dtype = dtype_of(tensor)
+    return dtype.kind == "bool" or (tensor.max == 0 and tensor.min <= MASK_CEILING and not dtype.is_exact)
 
 
 def _has_result_like(call: Call, tensor: Content) -> bool:

@@ -36,10 +36,12 @@ class Dataflow:
         self._overwriters: dict[int, Call] = {}
         self._readers: defaultdict[int, list[tuple[Call, Value]]] = defaultdict(list)
         self._holders: dict[Hashable, Value] = {}
+        self._known_shares: dict[int, list[Value]] = {}  # by the `id` of their sum
         for position, call in enumerate(calls):
             self.calls[call.operator, call.number, call.phase] = call
             self._positions[id(call)] = position
             self._add(call)
+        self._backward_calls = {key[:2]: call for key, call in self.calls.items() if call.phase is Phase.BACKWARD}
 
     def forward_of(self, call: Call) -> Call | None:
         """Return the forward call of a backward call or of a record of parameters' gradients."""
@@ -55,21 +57,23 @@ class Dataflow:
     def makers_of(self, call: Call, value: Value) -> tuple[Value, ...]:
         """Return the earlier results that one of this call's tensors is a view of, or for a gradient the sum of."""
         holder = self._earlier.get(id(value))
-        if call.phase is Phase.FORWARD:
-            return (holder,) if holder and holder.role is Role.OUTPUT else ()
+        if call.is_forward:
+            return (holder,) if holder and holder.is_output else ()
         # The first gradient is 1, and has the max and min of any tensor of ones in the forward pass.
-        if holder and call.phase is not Phase.SAVED and self._call_of[id(holder)].phase is Phase.FORWARD:
+        if holder and self._call_of[id(holder)].is_forward and call.phase is not Phase.SAVED:
             return ()
-        if holder and holder.role is Role.OUTPUT:
+        if holder and holder.is_output:
             return (holder,)
+        if type(value.content) is not Tensor:
+            return ()
         value = holder or value
         # A module hands on the share of a call inside it, which must not count twice.
-        shares = (self._earlier.get(id(share), share) for share in self._parents(value)[0])
-        return tuple({id(share): share for share in shares if share.role is Role.OUTPUT}.values())
+        shares = [self._earlier.get(id(share), share) for share in self._parents(value)[0]]
+        return tuple({id(share): share for share in shares if share.is_output}.values())
 
     def is_read(self, call: Call) -> bool:
         """Say whether a later forward call reads one of this call's results."""
-        results = (self._earlier.get(id(value), value) for value in call.values if value.role is Role.OUTPUT)
+        results = (self._earlier.get(id(value), value) for value in call.values if value.is_output)
         readers = (reader for result in results for reader, _ in self._readers.get(id(result), ()))
         return any(self._positions[id(reader)] > self._positions[id(call)] for reader in readers)
 
@@ -99,24 +103,24 @@ class Dataflow:
             call = self._call_of[id(parent)]
             more, is_further_sum = self._parents(parent)
             is_sum |= is_further_sum
-            if parent.role is Role.OUTPUT and not (call.is_module and more):
+            if parent.is_output and not (call.is_module and more):
                 calls[id(call)] = call
                 more += self._inputs_of(call)
             unvisited += more
-        ordered = sorted(calls.values(), key=lambda call: self._positions[id(call)])
+        ordered = sorted(calls.values(), key=lambda call: self._positions[id(call)]) if calls else []
         return Ancestry(values, ordered, is_sum, is_certain and not unvisited)
 
     def _position_of(self, value: Value) -> int:
         return self._positions[id(self._call_of[id(value)])]
 
     def _add(self, call: Call) -> None:
-        is_forward, is_module = call.phase is Phase.FORWARD, call.is_module
+        is_forward, is_module = call.is_forward, call.is_module
         for value in call.values:
             tensor = value.content
             if type(tensor) is not Tensor:
                 continue
             self._call_of[id(value)] = call
-            is_made_here = value.role is Role.OUTPUT and not is_module
+            is_made_here = value.is_output and not is_module
             # Max and min recognise a tensor even after a reshape or a transpose that was not recorded.
             extremes: Hashable = (tensor.max, tensor.min) if tensor.max is not None else None
             if type(value) is LogicalValue:  # it has one shape wherever it appears, and in bfloat16 extremes recur
@@ -134,11 +138,11 @@ class Dataflow:
                 holder = None if is_made_here or extremes is None else self._holders.get(extremes)
             if holder is not None:
                 self._earlier[id(value)] = holder
-                if is_module and is_forward and value.role is Role.OUTPUT and holder.content is tensor:
+                if is_module and is_forward and value.is_output and holder.content is tensor:
                     self._module_results.setdefault(id(holder), value)
             elif extremes is not None:
                 self._holders[extremes] = value
-            if is_forward and value.role is not Role.OUTPUT:
+            if is_forward and not value.is_output:
                 self._readers[id(holder or value)].append((call, value))
 
     def _recorded_holder(self, value: Value, tensor: Tensor, is_made_here: bool) -> Value | None:
@@ -153,7 +157,7 @@ class Dataflow:
             return holder
         if first.shape != tensor.shape:
             # Of a tensor from outside, the first row may have shown just another part.
-            return holder if holder.role is Role.OUTPUT or math.prod(first.shape) > math.prod(tensor.shape) else None
+            return holder if holder.is_output or math.prod(first.shape) > math.prod(tensor.shape) else None
         readers = [call for call, _ in self._readers[id(holder)] if family_of(call.operator) is Family.OPAQUE]
         if readers := [call for call in readers if not call.is_module and call is not self._call_of[id(value)]]:
             self._overwriters[id(value)] = readers[-1]
@@ -163,17 +167,19 @@ class Dataflow:
     def _gradient_with(self, extremes: Hashable) -> Value | None:
         """Return the gradient that has this max and min. Backward records have no edges that could say so."""
         holder = self._holders.get(extremes)
-        return holder if holder and self._call_of[id(holder)].phase is not Phase.FORWARD else None
+        return holder if holder and not self._call_of[id(holder)].is_forward else None
 
     def _parents(self, value: Value) -> tuple[list[Value], bool]:
         """Return the tensors that this one is a view or a sum of, and whether it is a sum."""
         if holder := self._earlier.get(id(value)):
-            return [holder, *self._rest_of_memory(holder)], False
+            return [holder] if holder.kept_source is None else [holder, *self._rest_of_memory(holder)], False
         call = self._call_of.get(id(value))
-        if call is None or call.phase is Phase.FORWARD or (value.role is Role.OUTPUT and not call.is_module):
+        if call is None or call.is_forward or (value.is_output and not call.is_module):
             return [], False
-        shares = list(self._shares(call, value))
-        return shares, bool(shares)
+        shares = self._known_shares.get(id(value))
+        if shares is None:
+            shares = self._known_shares[id(value)] = self._shares(call, value)
+        return shares.copy(), bool(shares)
 
     def _rest_of_memory(self, holder: Value) -> Iterator[Value]:
         """Give the earlier rows that wrote the rest of a tensor which was filled in parts, as a cache is."""
@@ -182,22 +188,24 @@ class Dataflow:
                 return
             yield (holder := earlier)
 
-    def _shares(self, call: Call, gradient: Value) -> Iterator[Value]:
-        """Give the gradients from each call that read the tensor which this gradient belongs to."""
+    def _shares(self, call: Call, gradient: Value) -> list[Value]:
+        """Return the gradients from each call that read the tensor which this gradient belongs to."""
         forward = self.forward_of(call)
         if call.phase is Phase.PARAMETER_GRADIENTS:
             role = Role.PARAMETER
         else:
             role = Role.OUTPUT if gradient.role is Role.INPUT else Role.INPUT
+        shares, position = [], self._positions[id(call)]
         for tensor in _like(gradient, forward.values if forward else (), role):
             for reader, read in self._readers.get(id(self._earlier.get(id(tensor), tensor)), ()):
-                backward = self.calls.get((reader.operator, reader.number, Phase.BACKWARD))
-                if backward and self._positions[id(backward)] < self._positions[id(call)]:
-                    yield from _like(read, backward.values, Role.OUTPUT)
+                backward = self._backward_calls.get((reader.operator, reader.number))
+                if backward and self._positions[id(backward)] < position:
+                    shares += _like(read, backward.values, Role.OUTPUT)
+        return shares
 
     def _inputs_of(self, call: Call) -> list[Value]:
-        forward = None if call.phase is Phase.FORWARD else self.forward_of(call)
-        values = [value for value in call.values if value.role is not Role.OUTPUT] + (forward.values if forward else [])
+        forward = None if call.is_forward else self.forward_of(call)
+        values = [value for value in call.values if not value.is_output] + (forward.values if forward else [])
         return [value for value in values if type(value.content) is Tensor]
 
 

@@ -23,6 +23,7 @@ from msprobe.operators.entry import Family
 from msprobe.operators.table import common_name, family_of
 
 _NORMS = ("norm", "foreachnorm")
+_UNSEEN_WORK = (Family.OPAQUE, Family.COLLECTIVE)
 _INNER_TRACES = 4
 
 
@@ -48,7 +49,7 @@ class Origins:
     def weight_name(self, call: Call, row: Row) -> str | None:
         """Return a name that this weight has in every step, or None if the row holds none."""
         value = row.target
-        if value.role is Role.OUTPUT or call.phase is not Phase.FORWARD or type(value.content) is not Tensor:
+        if value.is_output or not call.is_forward or type(value.content) is not Tensor:
             return None
         if value.source and value.source.startswith(("parameter:", "buffer:")):
             return value.source
@@ -70,19 +71,19 @@ class Origins:
         if not sides.has_inputs or call.lacks_inputs:
             return self._case_of_untraced(case)
         family = family_of(call.operator)
-        if family is Family.OPAQUE or family is Family.COLLECTIVE:
+        if family in _UNSEEN_WORK:
             case.parents = [*inputs, *self._inner.get(_module_key(call), ()), *self._inner.get(call.name, ())]
         if operand is None:
             return case
         precision = sides.reduced_precision(call)
-        if call.phase is Phase.FORWARD and common_name(call.operator) in _NORMS and len(inputs) == 1:
+        if call.is_forward and common_name(call.operator) in _NORMS and len(inputs) == 1:
             given, error = inputs[0].operand, inputs[0].error
             if given and 0 < error < CANCELLED * given.error:
                 case.limit = limits.limit_of_cancelled_norm(given, given.scale * given.error / error, operand)
                 return case
         if inner := call.inner or (pair.bench and pair.bench.inner):
-            results = (operand_of(own) for own in pair.rows if own.target.role is Role.OUTPUT)
-            largest = None if call.phase is Phase.FORWARD else max(each.scale for each in results if each)
+            results = (operand_of(own) for own in pair.rows if own.target.is_output)
+            largest = None if call.is_forward else max(each.scale for each in results if each)
             case.limit = limits.limit_of_inner_calls(_operands(case.parents), operand, inner, precision, largest)
             return case
         if len(case.parents) > len(inputs) or family is Family.COLLECTIVE:
@@ -120,7 +121,7 @@ class Origins:
         case = Case(pair, row, operand, mismatch, Link.VIEW, ())
         if not self._is_loose and self._follow_edges(case, inputs):
             return case
-        if row.target.role is Role.OUTPUT:
+        if row.target.is_output:
             result = self.case_of_result(pair, row, operand, mismatch, [*inputs, *case.parents])
             result.target_calls, result.bench_calls = case.target_calls, case.bench_calls
             return result
@@ -155,13 +156,13 @@ class Origins:
         """Fill in the parents that the dataflow gives. Return whether they settle where the tensor comes from."""
         sides, operand = self._sides, case.operand
         target, bench = sides.ancestries(case.row)
-        found = (self.traces.get(id(sides.rows[id(value)])) for value in (*target.values, *bench.values))
+        found = [self.traces.get(id(sides.rows[id(value)])) for value in target.values + bench.values]
         case.parents = list(dict.fromkeys(filter(None, found)))
-        case.target_calls = [pair for call in target.calls if (pair := sides.pairs[id(call)]).bench is None]
-        case.bench_calls = bench.calls
-        calls = [*target.calls, *bench.calls]
-        is_computed = forms.first_computing(calls)
-        if is_computed and case.row.target.role is Role.OUTPUT:  # a module's fused kernel may leave no edges
+        calls, is_computed = target.calls + bench.calls, None
+        if calls:
+            case.target_calls = [pair for call in target.calls if (pair := sides.pairs[id(call)]).bench is None]
+            case.bench_calls, is_computed = bench.calls, forms.first_computing(calls)
+        if is_computed and case.row.target.is_output:  # a module's fused kernel may leave no edges
             case.parents = [*case.parents, *(trace for trace in inputs if trace.carried)]
         operands = _operands(case.parents)
         if is_computed:
@@ -178,7 +179,7 @@ class Origins:
         if operand and (target.is_sum or bench.is_sum):
             case.limit = limits.limit_of_sum(operands, operand)
         elif operand:
-            case.limit = limits.limit_of_view(operands, operand, _coarsest(calls))
+            case.limit = limits.limit_of_view(operands, operand, _coarsest(calls) if calls else None)
         if target.is_certain and sides.is_fully_recorded:
             rows = [{id(sides.rows[id(value)]) for value in side.values} for side in (target, bench)]
             if all(rows) and rows[0].isdisjoint(rows[1]):
@@ -189,7 +190,7 @@ class Origins:
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
             # Tensors that have underflowed hold so few values that unrelated ones look alike, and any error passes.
             has_underflowed = operand.error >= GROSS and operand.rms < MARGIN * operand.dtype.smallest
-            return not (has_underflowed and case.row.target.role is Role.OUTPUT)
+            return not (has_underflowed and case.row.target.is_output)
         return any(
             parent.carried and parent.error * AFTER_A_FAULT >= (operand.error if operand else 1)
             for parent in case.parents
@@ -207,7 +208,7 @@ class Origins:
             if operand and case.limit and type(case.row.target) is StoredWeight:
                 case.limit = limit_of_one_cast(case.row, operand, case.limit)
             return case
-        forward = sides.forward_of(case.pair) if call.phase is not Phase.FORWARD else None
+        forward = sides.forward_of(case.pair) if not call.is_forward else None
         saved = [self.traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self.traces]
         typical, largest = self.recent.noise()
         largest = max([largest, *(parent.error for parent in case.parents if not parent.carried)])
@@ -222,7 +223,7 @@ class Origins:
         candidates = (*saved, *self.recent.traces, *filter(None, [self.recent.worst_fault]))
         if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
             candidates = ()
-        is_first_pass = call.phase is Phase.FORWARD and not (self.has_begun_backward or self.has_earlier_steps)
+        is_first_pass = call.is_forward and not (self.has_begun_backward or self.has_earlier_steps)
         is_written = case.maker or case.row.target.source == UNINITIALIZED
         if sides.is_fully_recorded and is_first_pass and operand and not (case.mismatch or is_written):
             # Ties pass through recorded indexing, so none of them excuses floats that came from outside.
@@ -254,7 +255,7 @@ class Origins:
         if self._sides.has_api_calls or call.parent is None or type(tensor) is not Tensor or dtype_of(tensor).is_exact:
             return None
         assembly = assembly_of(case.row.target)
-        if (case.row.target.role is Role.OUTPUT and call.lacks_inputs) or (assembly and assembly.has_culprit):
+        if (case.row.target.is_output and call.lacks_inputs) or (assembly and assembly.has_culprit):
             return None
         around = self._sides.by_name.get(call.parent)
         given = (row.target.content for row in (around.rows if around else ()) if row.target.role is Role.INPUT)
@@ -272,7 +273,7 @@ def _operands(traces: Sequence[Trace]) -> list[Operand]:
 
 
 def _module_key(call: Call) -> str:
-    return f"{call.phase is Phase.FORWARD}.{call.operator.partition('.')[2].rpartition('.')[0]}"
+    return f"{call.is_forward}.{call.operator.partition('.')[2].rpartition('.')[0]}"
 
 
 def _coarsest(calls: Sequence[Call]) -> Dtype | None:
@@ -285,8 +286,8 @@ def _coarsest(calls: Sequence[Call]) -> Dtype | None:
 
 def _other_list_members(pair: CallPair, result: Row) -> set[int]:
     """Return the ids of the inputs that a result of a `foreach` kernel does not depend on."""
-    if "_foreach_" not in pair.target.operator or pair.target.phase is not Phase.FORWARD:
+    if "_foreach_" not in pair.target.operator or not pair.target.is_forward:
         return set()
     index = result.target.slot.rpartition(".")[2]
-    slots = ((row, row.target.slot.split(".")) for row in pair.rows if row.target.role is not Role.OUTPUT)
+    slots = ((row, row.target.slot.split(".")) for row in pair.rows if not row.target.is_output)
     return {id(row) for row, parts in slots if len(parts) == 3 and parts[2] != index}

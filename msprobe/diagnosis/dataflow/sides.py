@@ -8,7 +8,7 @@ from msprobe.comparison.results import CallPair, Row, Table
 from msprobe.core.dtypes import Dtype
 from msprobe.diagnosis.dataflow.edges import Ancestry, Dataflow
 from msprobe.diagnosis.tolerances import TF32_EPSILON
-from msprobe.dump.model import Call, Dump, Format, Phase, Role, Tensor, Value
+from msprobe.dump.model import Call, Dump, Format, Role, Tensor, Value
 from msprobe.dump.tf32 import tf32_kinds
 from msprobe.operators.entry import Family
 from msprobe.operators.table import find_operator
@@ -91,9 +91,7 @@ class Sides:
         if call.first_run in self.by_name:  # what encloses a checkpoint does not run again
             call = self.by_name[call.first_run].target
         around = self.by_name.get(call.parent) if call.parent else None
-        return around is not None and any(
-            row.bench and row.deviation for row in around.rows if row.target.role is Role.OUTPUT
-        )
+        return around is not None and any(row.bench and row.deviation for row in around.rows if row.target.is_output)
 
     def is_intermediate_module(self, call: Call) -> bool:
         """Say whether it is a module whose results go on into later calls, or a recomputation of one."""
@@ -105,10 +103,10 @@ class Sides:
         return [other for calls in readers for other in calls if other.operator != call.operator]
 
     def forward_of(self, pair: CallPair) -> CallPair | None:
-        forward = pair.target if pair.target.phase is Phase.FORWARD else self.target.forward_of(pair.target)
+        forward = pair.target if pair.target.is_forward else self.target.forward_of(pair.target)
         if forward is None:
             return None
-        is_backward = pair.target.phase is not Phase.FORWARD
+        is_backward = not pair.target.is_forward
         return (self._recomputations.get(forward.name) if is_backward else None) or self.pairs[id(forward)]
 
     @cached_property

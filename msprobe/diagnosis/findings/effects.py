@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msprobe.comparison.results import CallPair, Row, Table
 from msprobe.diagnosis.checks.forms import first_computing
 from msprobe.diagnosis.noise.operands import operand_of
-from msprobe.dump.model import Format, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import Format, Phase, Tensor, dtype_of
 from msprobe.operators.arguments import is_ignored
 from msprobe.operators.table import common_name
 
@@ -24,7 +24,7 @@ def describe_effects(table: Table) -> list[str]:
     for pair in table.calls:
         if pair.target.phase is Phase.BACKWARD:
             break
-        if pair.bench and pair.target.phase is Phase.FORWARD:
+        if pair.bench and pair.target.is_forward:
             forward.append(pair)
             goes_on = False
         elif not pair.bench and first_computing([pair.target]):
@@ -47,11 +47,9 @@ def describe_effects(table: Table) -> list[str]:
 def _describe_last_result(forward: list[CallPair], has_backward: bool, goes_on: bool) -> Iterator[str]:
     for pair in reversed(forward):
         reads_a_tensor = any(
-            _is_float(row) and not is_ignored(pair.target, row.target)
-            for row in pair.rows
-            if row.target.role is not Role.OUTPUT
+            _is_float(row) and not is_ignored(pair.target, row.target) for row in pair.rows if not row.target.is_output
         )
-        row = next((row for row in pair.rows if row.target.role is Role.OUTPUT and _is_float(row)), None)
+        row = next((row for row in pair.rows if row.target.is_output and _is_float(row)), None)
         if row and (reads_a_tensor or pair.target.is_module):
             is_loss = has_backward and type(row.target.content) is Tensor and math.prod(row.target.content.shape) == 1
             what = "the last result that both sides compute" if goes_on else "the last result"

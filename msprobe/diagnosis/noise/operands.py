@@ -77,7 +77,7 @@ def find_mismatch(row: Row, target: Tensor, bench: Tensor, by_checksum: bool) ->
     if deviation is None or not deviation.differing:
         return None
     dtype = dtype_of(target)
-    if dtype.is_exact != dtype_of(bench).is_exact:
+    if target.dtype != bench.dtype and dtype.is_exact != dtype_of(bench).is_exact:
         return Mismatch(Kind.DTYPE, f"{target.dtype} against {bench.dtype}, and the values differ")
     if not dtype.is_exact:
         return None

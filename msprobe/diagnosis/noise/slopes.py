@@ -12,7 +12,7 @@ from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import FLOAT32, Dtype
 from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.tolerances import UNSEEN_STEPS
-from msprobe.dump.model import Constant, Phase, Role
+from msprobe.dump.model import Constant, Phase
 from msprobe.operators.entry import Family, Operator
 from msprobe.operators.table import find_operator
 
@@ -36,11 +36,6 @@ def call_tensors(
     pair: CallPair, forward: CallPair | None, operand: Callable[[Row], Operand | None], coarsest: Dtype | None
 ) -> CallTensors:
     """Gather a call's tensors. `forward` is the call itself, or the forward of a backward call."""
-
-    def operands(call: CallPair | None, wants_results: bool) -> list[Operand]:
-        rows = (row for row in call.rows if (row.target.role is Role.OUTPUT) is wants_results) if call else ()
-        return [found for row in rows if (found := operand(row))]
-
     call, number = pair.target, None
     for row in (forward or pair).rows:
         content = row.target.content
@@ -48,13 +43,18 @@ def call_tensors(
             number = float(content.value)  # type: ignore[arg-type]
             break
     operator = find_operator(call.operator)
-    if call.phase in (Phase.FORWARD, Phase.SAVED):
-        return CallTensors(operator, Phase.FORWARD, operands(pair, False), (), (), number, coarsest)
-    inputs, results = operands(forward, False), operands(forward, True)
-    if forward and any(value.content in _TAKES_EXTREMES for value in forward.target.values):
+    given = [found for row in pair.rows if not row.target.is_output and (found := operand(row))]
+    if call.is_forward or call.phase is Phase.SAVED:
+        return CallTensors(operator, Phase.FORWARD, given, (), (), number, coarsest)
+    inputs: list[Operand] = []
+    results: list[Operand] = []
+    for row in forward.rows if forward else ():
+        if found := operand(row):
+            (results if row.target.is_output else inputs).append(found)
+    if forward and [value for value in forward.target.values if value.content in _TAKES_EXTREMES]:
         operator = replace(operator, family=Family.KINK)
         inputs.sort(key=lambda each: -each.error)
-    return CallTensors(operator, call.phase, inputs, operands(pair, False), results, number, coarsest)
+    return CallTensors(operator, call.phase, inputs, given, results, number, coarsest)
 
 
 class ExpectedError(NamedTuple):
@@ -71,7 +71,7 @@ class ExpectedError(NamedTuple):
 
 
 def largest_error(operands: Sequence[Operand]) -> float:
-    return max([operand.error for operand in operands], default=0.0)
+    return max([operand.error for operand in operands]) if operands else 0.0
 
 
 def _error_of_selection(call: CallTensors, result: Operand) -> ExpectedError:

@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 _SPACE = r"[ \t\r\n]*"
 _STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
 _OPEN = re.compile(rf"{_SPACE}\{{")
-_FIRST_KEY = re.compile(rf"{_SPACE}(?:{_STRING}{_SPACE}:{_SPACE}|\}})")
-_NEXT_KEY = re.compile(rf"{_SPACE}(?:,{_SPACE}{_STRING}{_SPACE}:{_SPACE}|\}})")
+_FIRST_KEY = re.compile(rf"({_SPACE})(?:{_STRING}{_SPACE}:{_SPACE}|\}})")
+_NEXT_KEY = re.compile(rf"{_SPACE}(?:,({_SPACE}){_STRING}{_SPACE}:{_SPACE}|\}})")
+_LOOKAHEAD = 1 << 16  # characters, for the end of a value
 
 
 class JsonStream:
@@ -18,17 +21,37 @@ class JsonStream:
     def __init__(self, text: str) -> None:
         self._text = text
         self._position = 0
-        self._decode = json.JSONDecoder().raw_decode  # unlike faster parsers, it takes the bare NaN that dumps hold
+        self._indent = ""  # the white space before the latest key
+        self._decode = json.JSONDecoder().raw_decode
+        self._decode_quickly = msgspec.json.Decoder().decode
 
     def keys(self) -> Iterator[str]:
         """Yield the keys of the object that starts here. After each, the caller must call `value` or `keys`."""
         self._expect(_OPEN, "Expecting an object")
         pattern = _FIRST_KEY
-        while (key := self._expect(pattern, "Expecting a key or '}'")[1]) is not None:
+        while True:
+            self._indent, key = self._expect(pattern, "Expecting a key or '}'").groups("")
+            if self._text[self._position - 1] == "}":
+                return
             yield json.loads(f'"{key}"') if "\\" in key else key
             pattern = _NEXT_KEY
 
     def value(self) -> Any:
+        """Parse the value that starts here.
+
+        msgspec is the faster parser, but must be told where the value ends. Both recorders begin a line with each
+        call, so that is mostly before the next key of the same indent. A wrong guess is no valid JSON. The standard
+        library then takes over, as it does for the bare NaN that dumps hold, and for damage.
+        """
+        if "\n" in self._indent:
+            end = self._text.find(f',{self._indent}"', self._position, self._position + _LOOKAHEAD)
+            try:
+                value = self._decode_quickly(self._text[self._position : end] if end > 0 else "")
+            except (ValueError, msgspec.DecodeError):
+                pass
+            else:
+                self._position = end
+                return value
         value, self._position = self._decode(self._text, self._position)
         return value
 

@@ -52,15 +52,8 @@ class RecordReader:
         elif _SECTION_KEYS.isdisjoint(record) and record.keys() - _MARKS:
             self._add(call, "", Role.OUTPUT, record, 0)  # an unknown layout: dropping it would be a silent pass
         else:
-            call.recomputed = record.get("is_recompute") is True
-            call.is_compiled = record.get("is_compiled") is True
-            call.is_isolated = record.get("is_isolated") is True
-            if type(reason := record.get("not_isolated")) is str:
-                call.not_isolated = reason[:300]
-            if type(sections := record.get("unlike_original")) is list:
-                call.unlike_original = tuple(map(str, sections))
-            if type(names := record.get("argument_names")) is list:
-                call.argument_names = tuple(map(str, names))
+            if not _SECTION_KEYS.issuperset(record):
+                _read_marks(call, record)
             for key, word, role in _SECTIONS:
                 if section := record.get(key):
                     self._add(call, word, role, section, 0)
@@ -145,6 +138,18 @@ class RecordReader:
         elif isinstance(value, list | dict):
             value = json.dumps(value)
         return self._constants.get((kind, value)) or self._constants.setdefault((kind, value), Constant(kind, value))
+
+
+def _read_marks(call: Call, record: dict[str, Any]) -> None:
+    call.recomputed = record.get("is_recompute") is True
+    call.is_compiled = record.get("is_compiled") is True
+    call.is_isolated = record.get("is_isolated") is True
+    if type(reason := record.get("not_isolated")) is str:
+        call.not_isolated = reason[:300]
+    if type(sections := record.get("unlike_original")) is list:
+        call.unlike_original = tuple(map(str, sections))
+    if type(names := record.get("argument_names")) is list:
+        call.argument_names = tuple(map(str, names))
 
 
 def _sketch(leaf: dict[str, Any]) -> Sketch:

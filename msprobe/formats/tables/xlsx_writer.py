@@ -8,12 +8,12 @@ from enum import IntEnum
 from itertools import chain, islice
 from pathlib import Path
 
-from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span
+from msprobe.formats.tables.cell_types import CellRow
+from msprobe.formats.tables.xlsx_rows import make_style, rows_xml
 
 MAX_ROWS = 1_048_575  # Excel's limit, less the header
 MAX_TEXT = 32_767  # UTF-16 units in a cell
 _CHUNK_ROWS = 2048
-_CACHED_CELLS = 200_000
 
 _XML = '<?xml version="1.0" encoding="UTF-8" standalone="yes"?>\n'
 _OFFICE = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
@@ -64,7 +64,7 @@ class Workbook:
         self._sheets: list[str] = []
         self._filters: list[str] = []
         self._strings: dict[str, int] = {}
-        self._markup = [_Markup(look, self._strings) for look in Look]
+        self._styles = tuple(make_style(look, self._strings) for look in Look)
 
     def __enter__(self) -> "Workbook":
         return self
@@ -103,24 +103,28 @@ class Workbook:
     def _add_sheet(self, name: str, head: str, widths: Sequence[float], rows: Iterable[StyledRow], foot: str) -> None:
         self._sheets.append(name)
         columns = "".join(f'<col min="{n}" max="{n}" width="{w}" customWidth="1"/>' for n, w in enumerate(widths, 1))
-        lookups = [markup.__getitem__ for markup in self._markup]
-        lines = (f'<row r="{n}">{"".join(map(lookups[look], row))}</row>' for n, (look, row) in enumerate(rows, 1))
         opening = f"{_XML}<worksheet {_MAIN}>{head}<cols>{columns}</cols><sheetData>"
-        self._stream(f"xl/worksheets/sheet{len(self._sheets)}.xml", opening, lines, f"</sheetData>{foot}</worksheet>")
+        chunks = self._row_chunks(iter(rows))
+        self._stream(f"xl/worksheets/sheet{len(self._sheets)}.xml", opening, chunks, f"</sheetData>{foot}</worksheet>")
 
-    def _stream(self, member: str, opening: str, lines: Iterator[str], closing: str) -> None:
+    def _row_chunks(self, rows: Iterator[StyledRow]) -> Iterator[bytes]:
+        first = 1
+        while chunk := tuple(islice(rows, _CHUNK_ROWS)):
+            yield rows_xml(chunk, first, self._styles)
+            first += len(chunk)
+
+    def _stream(self, member: str, opening: str, chunks: Iterator[bytes], closing: str) -> None:
         # zlib releases the interpreter lock, so one chunk is compressed while the next is being built.
         with self._zip.open(member, "w") as file, ThreadPoolExecutor(1) as compressor:
             pending = compressor.submit(file.write, opening.encode())
-            while chunk := "".join(islice(lines, _CHUNK_ROWS)).encode():
+            for chunk in chunks:
                 pending.result()
                 pending = compressor.submit(file.write, chunk)
             pending.result()
             file.write(closing.encode())
 
     def _write_index(self) -> None:
-        strings = (f'<si><t xml:space="preserve">{_escape(text)}</t></si>' for text in self._strings)
-        self._stream("xl/sharedStrings.xml", f"{_XML}<sst {_MAIN}>", strings, "</sst>")
+        self._stream("xl/sharedStrings.xml", f"{_XML}<sst {_MAIN}>", _string_chunks(list(self._strings)), "</sst>")
         numbers = range(1, len(self._sheets) + 1)
         parts = [(f"worksheets/sheet{n}.xml", "worksheet") for n in numbers]
         parts += [("styles.xml", "styles"), ("sharedStrings.xml", "sharedStrings")]
@@ -147,29 +151,16 @@ class Workbook:
                 file.write(content.encode())
 
 
-class _Markup(dict[Cell | Span, str]):
-    """Each cell's XML, in one style. Most cells repeat, and a lookup is far cheaper than formatting."""
-
-    def __init__(self, look: Look, strings: dict[str, int]) -> None:
-        self._open = f'<c s="{look:d}"' if look else "<c"
-        self._strings = strings
-
-    def __missing__(self, cell: Cell | Span) -> str:
-        start = self._open
-        if type(cell) is str and cell:
-            markup = f'{start} t="s"><v>{self._strings.setdefault(cell, len(self._strings))}</v></c>'
-        elif isinstance(cell, Span):
-            markup = "".join([f"{start}><v>{x!r}</v></c>" if type(x) is float else self[x] for x in cell.cells])
-        elif type(cell) is float or type(cell) is int:
-            markup = f"{start}><v>{cell!r}</v></c>"
-        elif isinstance(cell, Flag):
-            markup = f'{start} t="b"><v>{cell.value:d}</v></c>'
-        else:
-            markup = self[str(cell)] if cell else f"{start}/>"  # a `Verdict` is a subclass of str
-        if len(self) > _CACHED_CELLS:
-            self.clear()
-        self[cell] = markup
-        return markup
+def _string_chunks(strings: list[str]) -> Iterator[bytes]:
+    """Yield the XML of the shared strings. Few need escaping, which one look at a whole chunk shows."""
+    opening, closing = '<si><t xml:space="preserve">', "</t></si>"
+    for start in range(0, len(strings), _CHUNK_ROWS):
+        texts = strings[start : start + _CHUNK_ROWS]
+        whole = "".join(texts)
+        is_plain = whole.isprintable() and not any(mark in whole for mark in ("&", "<", ">", "_x"))
+        if not is_plain or max(map(len, texts)) > MAX_TEXT // 2:
+            texts = list(map(_escape, texts))
+        yield (opening + (closing + opening).join(texts) + closing).encode()
 
 
 def _escape(text: str) -> str:

@@ -11,14 +11,15 @@ import zlib
 from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar
 
+import msgspec
+
 from msprobe.comparison.order import causal_order
 from msprobe.comparison.results import CallPair, Cause, Row, Table, Verdict
 from msprobe.dump.frames import user_frame
-from msprobe.dump.model import BareValue, Constant, Content, Malformed, Phase, Role, Tensor, Value
+from msprobe.dump.model import BareValue, Constant, Content, Malformed, Phase, Tensor, Value
 
 _BATCH = 500  # calls
 _MAX_CONSTANT = 200  # characters
-_OUTPUT = Role.OUTPUT
 _WEIGHTS = ("parameter:", "buffer:")  # how their sources begin
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -91,7 +92,7 @@ class _Packer:
                 "number": [call.number for call in calls],
                 "size": [len(pair.rows) for pair in pairs],
                 "operator": words([call.operator for call in calls]),
-                "phase": words([call.phase.value for call in calls]),
+                "phase": words([call.phase._value_ for call in calls]),
                 "parent": words([call.parent for call in calls]),
                 "source": self._stacks.of([call.stack for call in calls]),
                 "isModule": [call.is_module for call in calls],
@@ -163,7 +164,7 @@ class _Packer:
                 links.append([at - results.get(id(maker), at) for maker in makers])
             else:
                 links.append(value.source if value.source and value.source.startswith(_WEIGHTS) else 0)
-            if value.role is _OUTPUT:
+            if value.is_output:
                 results[id(value)] = at
         self._row_count += len(rows)
         return links
@@ -199,5 +200,8 @@ def _describe_tensor(dtype: str, shape: tuple[int, ...]) -> str:
 
 
 def _json_frame(content: object) -> bytes:
-    text = json.dumps(content, separators=(",", ":"), check_circular=False).encode("ascii")
+    try:
+        text = msgspec.json.encode(content)
+    except UnicodeEncodeError:  # a name with bytes that are not UTF-8, which only the standard library escapes
+        text = json.dumps(content, separators=(",", ":")).encode("ascii")
     return struct.pack("<I", len(text)) + text

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from functools import lru_cache
 from typing import NamedTuple, TypeGuard
 
 from msprobe.comparison.results import Row
@@ -10,6 +11,7 @@ from msprobe.formats.tables.cell_types import Cell, Flag
 
 ABSENT = "N/A"
 UNSUPPORTED = "unsupported"
+_REQUIRES_GRAD = {True: "True", False: "False", None: ABSENT}
 _PYTHON_SCALARS = ("int", "float", "bool", "str")
 
 
@@ -44,13 +46,12 @@ def parse_number(cell: str | None) -> float | None:
 
 def spell_value(content: Content) -> Spelling:
     if type(content) is Tensor:
-        statistics = content[2:6]
-        if not (type(content.max) is type(content.min) is type(content.mean) is type(content.norm) is float):
+        statistics = highest, lowest, mean, norm = content[2:6]
+        if not (type(highest) is type(lowest) is type(mean) is type(norm) is float):
             statistics = tuple(map(_spell_statistic, statistics))  # type: ignore[assignment]
-        elif not math.isfinite(sum(statistics)):  # type: ignore[arg-type]
+        elif not math.isfinite(highest + lowest + mean + norm):
             statistics = tuple(map(spell_number, statistics))  # type: ignore[assignment, arg-type]
-        requires_grad = ABSENT if content.requires_grad is None else str(content.requires_grad)
-        return Spelling(content.dtype, str(list(content.shape)), requires_grad, statistics)  # type: ignore[arg-type]
+        return Spelling(content.dtype, _spell_shape(content.shape), _REQUIRES_GRAD[content.requires_grad], statistics)  # type: ignore[arg-type]
     if isinstance(content, Constant):
         return _spell_constant(content)
     return UNMATCHED if isinstance(content, Malformed) else _NONE
@@ -100,17 +101,15 @@ def four_statistics(content: Content) -> tuple[object, ...]:
 
 def spell_diffs(target: Content, bench: Content, is_v26: bool) -> tuple[Cell, ...]:
     """Return the four differences of a row in a table of statistics, and then the four relative errors."""
-    absolute: list[Cell] = []
-    relative: list[Cell] = []
-    for t, b in zip(four_statistics(target), four_statistics(bench), strict=True):
-        cells: tuple[Cell, Cell]
-        if type(t) is float and type(b) is float and b and t != b and -1e300 < (gap := t - b) < 1e300:
-            cells = gap, f"{abs(gap / b * 100)}%"
+    cells: list[Cell] = [ABSENT] * 8
+    bench_statistics = four_statistics(bench)
+    for index, t in enumerate(four_statistics(target)):
+        b = bench_statistics[index]
+        if type(t) is float and type(b) is float and b and -1e300 < (gap := t - b) < 1e300 and (gap or not is_v26):
+            cells[index], cells[index + 4] = gap, f"{abs(gap / b * 100)!r}%" if gap else "0.0%"
         else:
-            cells = _spell_unusual_diff(t, b, is_v26)
-        absolute.append(cells[0])
-        relative.append(cells[1])
-    return (*absolute, *relative)
+            cells[index], cells[index + 4] = _spell_unusual_diff(t, b, is_v26)
+    return tuple(cells)
 
 
 def _spell_unusual_diff(target: object, bench: object, is_v26: bool) -> tuple[Cell, Cell]:
@@ -130,6 +129,11 @@ def _spell_unusual_diff(target: object, bench: object, is_v26: bool) -> tuple[Ce
 
 def _is_number(value: object) -> TypeGuard[float]:
     return type(value) is float or (type(value) is int and abs(value) < 2**1000)
+
+
+@lru_cache(maxsize=4096)
+def _spell_shape(shape: tuple[int, ...]) -> str:
+    return str(list(shape))
 
 
 def _spell_statistic(value: object) -> Cell:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from msprobe.comparison.results import CallPair, Row, Verdict
-from msprobe.dump.model import Content, Mode, Role, Tensor, dtype_of
+from msprobe.dump.model import Content, Mode, Tensor, dtype_of
 from msprobe.formats.tables.cell_types import Cell
 from msprobe.report.sheets import cells
 from msprobe.report.sheets.cells import ABSENT
@@ -21,6 +22,7 @@ GOOD_INPUT_SHARE, BAD_OUTPUT_SHARE = 0.9, 0.1  # of the elements that are within
 GOOD_NORM_ERROR, BAD_NORM_ERROR = 0.1, 0.5  # relative
 MAX_NORM_ERROR_GAIN = 10  # from a call's inputs to its outputs
 
+_NUMBERS = (float, int)
 _NEVER_JUDGED = frozenset(
     "empty empty_like empty_with_format empty_strided new_empty new_empty_strided numpy to __setitem__".split()  # noqa: SIM905
 )
@@ -50,10 +52,11 @@ def graph_statistics_accuracy(target_max: float, bench_max: float) -> str:
 
 def statistics_differ(target: Content, bench: Content, is_original_v1: bool) -> bool:
     """Say whether a row gets `Warning` in the statistics tables of 1.x and 8.x."""
-    for t, b in zip(cells.four_statistics(target), cells.four_statistics(bench), strict=True):
-        if t != b and type(t) in (int, float) and type(b) in (int, float):
-            assert isinstance(t, int | float) and isinstance(b, int | float)
-            size = max(abs(t), abs(b)) if is_original_v1 else abs(max(t, b))
+    statistics: tuple[Any, ...] = cells.four_statistics(target) + cells.four_statistics(bench)
+    for index in range(4):
+        t, b = statistics[index], statistics[index + 4]
+        if t != b and type(t) in _NUMBERS and type(b) in _NUMBERS:
+            size = max(abs(t), abs(b)) if is_original_v1 else abs(b if b > t else t)
             if size < 1e300 and abs(t - b) > MAX_STATISTIC_ERROR * (size + 1e-10):
                 return True
     return False
@@ -92,7 +95,7 @@ def call_complaints(pair: CallPair, own: Sequence[list[str]], mode: Mode) -> Ite
     inputs: list[Row] = []
     outputs: list[tuple[int, Row]] = []
     for index, row in enumerate(pair.rows):
-        is_output = row.target.role is Role.OUTPUT and row.target.slot.startswith("output")
+        is_output = row.target.is_output and row.target.slot.startswith("output")
         if row.verdict is Verdict.ERROR:
             yield index, "error", row.reason
         if row.bench is None or not is_judged or not (is_output or judges_inputs):

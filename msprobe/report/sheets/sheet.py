@@ -25,6 +25,7 @@ from msprobe.report.sheets.columns import (
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
 CONTINUED = "(continued)"  # the name of a row that stands for those past Excel's row limit
+_FLAGS = {True: Flag.TRUE, False: Flag.FALSE}
 
 
 class _PairCells(NamedTuple):
@@ -42,6 +43,7 @@ class Sheet:
         self.columns: tuple[str, ...] = COLUMNS[table.mode]
         self._failing_word = failing_word(table.mode, dialect)
         self._has_v26_result = dialect is Dialect.V26 or table.mode is Mode.TENSOR
+        self._is_v26, self._has_statistics = dialect is Dialect.V26, table.mode is Mode.STATISTICS
         self._shared: dict[tuple[int, int], _PairCells] = {}
         self._stacks: dict[int, str] = {}
 
@@ -76,7 +78,7 @@ class Sheet:
         )
 
     def _call_rows(self, pair: CallPair) -> list[CellRow]:
-        mode, is_v26, known = self.table.mode, self.dialect is Dialect.V26, self._shared
+        mode, is_v26, known = self.table.mode, self._is_v26, self._shared
         shared = [
             known.get((id(row.target.content), id(row.bench.content) if row.bench else 0)) or self._spell_pair(row)
             for row in pair.rows
@@ -94,7 +96,7 @@ class Sheet:
                 if is_v26:
                     message = json.dumps([f"{level}: {text}" for level, text in own], ensure_ascii=False)
             middle: CellRow
-            if mode is Mode.STATISTICS:
+            if self._has_statistics:
                 if not is_v26:
                     is_bad = statistics_differ or row.verdict is Verdict.ERROR
                     result = "Warning" if is_bad else "" if row.bench else ABSENT
@@ -117,18 +119,16 @@ class Sheet:
         bench: Content = row.bench.content if row.bench else None
         t, b = cells.spell_value(target), cells.spell_value(bench) if row.bench else cells.UNMATCHED
         head: tuple[Cell, ...] = (t.dtype, b.dtype, t.shape, b.shape, t.requires_grad, b.requires_grad)
-        same_grad = Flag.TRUE if t.requires_grad == b.requires_grad else Flag.FALSE
+        same_grad = _FLAGS[t.requires_grad == b.requires_grad]
         tail = (*t.statistics, *b.statistics, same_grad)
-        if table.mode is Mode.CHECKSUM:
+        if self._has_statistics:
+            head += (cells.spell_diffs(target, bench, self._is_v26) if row.bench else (ABSENT,) * 8) + tail
+        elif table.mode is Mode.CHECKSUM:
             head += (cells.spell_checksum(target), cells.spell_checksum(bench) if row.bench else ABSENT, same_grad)
-        elif table.mode is Mode.STATISTICS:
-            head += (
-                cells.spell_diffs(target, bench, self.dialect is Dialect.V26) if row.bench else (ABSENT,) * 8
-            ) + tail
         statistics_differ, complaints = False, []
         if row.bench and self._has_v26_result:
             complaints = original_verdicts.row_complaints(target, bench, table.across_frameworks)
-        elif row.bench and table.mode is Mode.STATISTICS:
+        elif row.bench and self._has_statistics:
             statistics_differ = original_verdicts.statistics_differ(target, bench, table.is_original_v1)
         shared = self._shared[id(target), id(bench) if row.bench else 0] = _PairCells(
             Span(*head), tail, complaints, statistics_differ

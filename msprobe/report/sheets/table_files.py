@@ -13,6 +13,7 @@ from msprobe.report.sheets.columns import MESSAGE, MSPROBE_COLUMNS, NAME, STACK,
 from msprobe.report.sheets.sheet import Sheet
 from msprobe.report.summary_text import summary_fields
 
+_LOOKS: dict[object, Look] = {Verdict.PASS: Look.PLAIN, Verdict.WARNING: Look.GREY}
 _WIDTHS = {NAME: 64, "Bench Name": 40, MESSAGE: 30, STACK: 30, "Data_name": 30, "Reason": 70}
 
 
@@ -43,9 +44,7 @@ def _with_colours(rows: Iterable[CellRow]) -> Iterator[StyledRow]:
         MSPROBE_COLUMNS.index("Origin") - len(MSPROBE_COLUMNS),
     )
     for row in rows:
-        if row[verdict] is Verdict.PASS:
-            yield Look.PLAIN, row
-        elif row[verdict] is Verdict.WARNING:
-            yield Look.GREY, row
-        else:
-            yield Look.RED if row[origin] is Origin.INTRODUCED else Look.YELLOW, row
+        look = _LOOKS.get(row[verdict])
+        if look is None:
+            look = Look.RED if row[origin] is Origin.INTRODUCED else Look.YELLOW
+        yield look, row
