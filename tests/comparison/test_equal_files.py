@@ -26,7 +26,7 @@ class ThisProcess:
 
 def record(builder, is_target):
     for number, x in enumerate(INPUTS):
-        y = x @ WEIGHT.T * np.float32(1.01 if is_target and number == 2 else 1)
+        y = x @ WEIGHT.T * np.float32(1.01 if is_target else 1)
         dtype = np.float16 if is_target else np.float32
         builder.forward(
             f"Functional.linear.{number}.forward", [x.astype(dtype), WEIGHT.astype(dtype)], [y.astype(dtype)]
@@ -69,7 +69,7 @@ def test_a_linked_weight_is_read_once_to_measure_it_and_once_to_compute_its_call
 
     assert bytes_read() - before < 4 * (WEIGHT.nbytes + WEIGHT.nbytes // 2)  # copies take 8 times, and all else 1.5
     assert outcome(with_links) == outcome(with_copies)
-    assert sum(row.own_error is not None for row in with_links) >= 2
+    assert sum(row.own_error is not None for row in with_links) == CALLS
 
 
 def test_a_file_with_the_statistics_of_the_linked_ones_is_still_read(tmp_path):

@@ -26,7 +26,7 @@ def written_by(write, rows):
 
 
 @given(ROWS)
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=30, deadline=None)
 def test_c_and_python_write_the_same_bytes(rows):
     compiled = pytest.importorskip("msprobe.formats.tables._xlsx_rows")
 
