@@ -321,6 +321,121 @@ def test_one_gradient_that_leaps_is_found_in_runs_that_have_drifted_apart(tmp_pa
     assert finding.error_out < finding.allowed
 
 
+def test_gradients_that_are_never_cleared_are_named_in_the_second_step(against_bench):
+    (finding,) = against_bench(before_step=lambda loop: setattr(loop.optimizer, "zero_grad", list), steps=4).findings
+
+    assert finding.step == 1
+    assert "the target's gradients still hold those of the step before" in finding.message
+
+
+def test_an_update_that_one_side_leaves_out_is_said_to_be(against_bench):
+    def pass_without_update(loop):
+        ids, labels = batch(99)
+        nn.functional.cross_entropy(loop.model(ids).flatten(0, 1), labels.flatten()).backward()
+
+    (finding,) = against_bench(before_update=at(EVENT, pass_without_update)).findings
+
+    assert finding.step == EVENT
+    assert "number 2 against 1, after 1 against 1" in finding.message
+
+
+def clip(loop):
+    nn.utils.clip_grad_norm_(loop.model.parameters(), 0.01)
+
+
+class Deep(Model):
+    """Most of its parameters lie ahead of `down`."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Sequential(nn.Linear(24, 24), nn.Linear(24, 24), nn.Linear(24, 24), self.up)
+
+
+@pytest.mark.parametrize("before_update", [clip, lambda loop: None], ids=["clipped", "not clipped"])
+def test_a_factor_in_the_middle_of_the_backward_pass_is_named_where_it_begins(tmp_path, before_update):
+    both = {"build": Deep, "before_update": before_update, "steps": 1}
+    tripled = change_output("activation", lambda y: 3 * y - 2 * y.detach())
+
+    (finding,) = compare_pair(tmp_path, both, before_step=tripled).findings
+
+    assert finding.call == "Optimizer.up.3.Linear.parameters_grad.0"
+
+
+def test_a_factor_on_the_loss_that_clipping_hides_is_a_warning(tmp_path):
+    both = {"before_update": clip, "steps": 4}
+
+    result = compare_pair(tmp_path, both, reduction="sum")
+
+    assert (result.verdict, result.findings) == ("warning", [])
+    assert "clipping may hide a factor" in str(result)
+
+
+def test_a_small_factor_on_an_output_shows_in_its_norm(tmp_path):
+    both = {"autocast": True, "steps": 22}
+
+    (finding,) = compare_pair(tmp_path, both, before_step=at(20, change_output("up", lambda y: y * 1.015))).findings
+
+    assert (finding.step, finding.call, finding.kind) == (20, "Module.up.Linear.forward.0", "constant scale")
+
+
+def test_a_momentum_that_is_rounded_to_bfloat16_is_found(against_bench):
+    def round_momentum(loop):
+        for state in loop.optimizer.state.values():
+            state["exp_avg"].copy_(state["exp_avg"].bfloat16())
+
+    (finding,) = against_bench(before_step=at(EVENT, round_momentum)).findings
+
+    assert (finding.step, finding.rule) == (EVENT, "other_state")
+
+
+def test_a_weight_decay_that_no_setting_shows_is_found_in_a_later_step(tmp_path):
+    def decaying_adamw(model):
+        def decay(optimizer, *_):
+            if optimizer.state[model.up.weight]["step"] > EVENT:
+                model.up.weight.data.mul_(1 - 3e-4)
+
+        optimizer = adamw(model)
+        optimizer.register_step_post_hook(decay)  # ahead of the monitor's hook, as a kernel's work is
+        return optimizer
+
+    (finding,) = compare_pair(tmp_path, make_optimizer=decaying_adamw).findings
+
+    assert (finding.step, finding.row) == (EVENT, "Optimizer.step.up.weight.update")
+
+
+def test_other_betas_are_named_while_the_learning_rate_is_zero(tmp_path):
+    both = {"before_update": set_in_group(lr=0.0), "steps": 2}
+
+    (finding,) = compare_pair(tmp_path, both, before_step=set_in_group(betas=(0.9, 0.95))).findings
+
+    assert (finding.step, finding.rule) == (0, "other_settings")
+
+
+def test_a_weight_that_begins_at_zero_may_pass_on_the_error_of_its_first_update(tmp_path):
+    def with_zeros():
+        model = Model()
+        nn.init.zeros_(model.head.weight)
+        nn.init.zeros_(model.head.bias)
+        return model
+
+    result = compare_pair(tmp_path, {"build": with_zeros, "steps": 6}, autocast=True)
+
+    assert result.findings == []
+
+
+def test_a_momentum_of_updates_may_differ_as_the_updates_do(tmp_path):
+    both = {"make_optimizer": lambda model: torch.optim.RMSprop(model.parameters(), 1e-4, momentum=0.9), "steps": 4}
+
+    assert compare_pair(tmp_path, both, autocast=True).findings == []
+
+
+def test_a_skipped_update_against_a_run_without_a_scaler_is_a_warning(tmp_path):
+    result = compare_pair(tmp_path, scaler=torch.amp.GradScaler("cpu"), before_update=at(EVENT, overflow))
+
+    assert (result.verdict, result.findings) == ("warning", [])
+    assert "the other side has none" in str(result)
+
+
 def test_gradients_and_updates_alone_show_the_step(tmp_path):
     both = {"watch": ["gradients", "updates"], "autocast": True}
 

@@ -64,6 +64,7 @@ def train(
     build=Model,
     make_optimizer=adamw,
     scaler=None,
+    reduction="mean",
     before_step=lambda loop: None,
     before_update=lambda loop: None,
     steps=STEPS,
@@ -79,7 +80,8 @@ def train(
             for ids, labels in zip(loop.ids.chunk(micro_batches), loop.labels.chunk(micro_batches), strict=True):
                 with WideProducts() if is_target else contextlib.nullcontext():
                     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                        loss = F.cross_entropy(model(ids).flatten(0, 1), labels.flatten()) / micro_batches
+                        logits = model(ids).flatten(0, 1)
+                        loss = F.cross_entropy(logits, labels.flatten(), reduction=reduction) / micro_batches
                     (scaler.scale(loss) if scaler else loss).backward()
             before_update(loop)
             if scaler:

@@ -52,7 +52,8 @@ def record_command(run: Description, step: int) -> str:
 def describe_next_steps(parting: Event | None) -> Iterator[str]:
     if parting and parting.channel.key.quantity in (Quantity.OUTPUT, Quantity.GRADIENT):
         replay = shlex.join(["msprobe", "compare", _dump_name(parting.step), "--replay"])
-        yield f"to name the call, run the `repro` command for the target, and then `{replay}`"
+        yield f"to name a wrong kernel, run the `repro` command for the target, and then `{replay}`"
+        yield "if that passes, the scripts differ: record the same step of the bench too, and compare the two dumps"
 
 
 def _dump_name(step: int) -> str:

@@ -7,19 +7,22 @@ import numpy as np
 from msprobe.comparison.long_runs.distances import Distances, Flags, length
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.diagnosis.long_runs import tolerances
+from msprobe.diagnosis.long_runs.arithmetic import epsilon_of
+from msprobe.diagnosis.long_runs.momentum import MomentumChecker
+from msprobe.diagnosis.long_runs.optimizer_settings import MEANS_OF_SQUARES
 from msprobe.dump.curves.model import Block, Numbers, Quantity
-
-_MEANS_OF_SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # no step takes much from these
 
 
 class ExactChecks(NamedTuple):
     """By step and column, unless stated otherwise. A tuple has the target's and the bench's."""
 
+    step_before: tuple[Block, Block]
     other_sizes: Flags
     repeats_other_batch: tuple[Flags, Flags]  # its batch is the other side's of the step before
     changed_weights: tuple[Numbers, Numbers]  # since its last update, and on this side only: the relative change, or 0
     gradient_on_one_side: Flags
     lost_state: tuple[Flags, Flags]
+    stray_momentum: tuple[Numbers, Numbers]  # on this side only: the share that the gradient does not explain, or 0
     nonfinite_on_one_side: Flags
     nonfinite_on_both_sides: Flags
     skipped_on_one_side: Flags  # by step
@@ -32,9 +35,11 @@ class ExactChecks(NamedTuple):
             *self.changed_weights,
             self.gradient_on_one_side,
             *self.lost_state,
+            *self.stray_momentum,
+            self.nonfinite_on_one_side,
+            self.nonfinite_on_both_sides,
             self.other_settings,
         ]
-        marks += [self.nonfinite_on_one_side, self.nonfinite_on_both_sides]
         found: Flags = np.any([self.skipped_on_one_side, *(each.any(1) for each in marks)], axis=0)
         return found
 
@@ -46,16 +51,22 @@ class ExactChecker:
         self._pair = pair
         self._span = {quantity: pair.span(quantity) for quantity in Quantity}
         self._update_of = pair.places_of(Quantity.UPDATE, self._span[Quantity.WEIGHT])
-        self._only_grows = np.array([each.channel.key.state in _MEANS_OF_SQUARES for each in pair.columns], bool)
+        self._only_grows = np.array([each.channel.key.state in MEANS_OF_SQUARES for each in pair.columns], bool)
         self._is_on_both_sides = np.array([all(column) for column in pair.columns], bool)
+        self._momentum = MomentumChecker(pair)
+        # A model that is trained in bfloat16 has its momentum in bfloat16 too.
+        gradients = pair.places_of(Quantity.GRADIENT, slice(None))
+        self._least_stray = np.array([max(epsilon_of(pair.columns[at]), tolerances.STRAY_MOMENTUM) for at in gradients])
         self._last: tuple[Block, Block] | None = None
 
     def check(self, measured: Distances, other_settings: Flags, is_routed: Flags) -> ExactChecks:
         sides = target, bench = measured.target, measured.bench
-        earlier = tuple(map(_shifted, sides, self._last or (None, None)))
+        last_target, last_bench = self._last or (None, None)
+        earlier = _shifted(target, last_target), _shifted(bench, last_bench)
         self._last = sides
         follows = (earlier[0].steps == measured.steps - 1)[:, None]
         changes = [np.where(follows, self._change_of_weights(*each), 0) for each in zip(sides, earlier, strict=True)]
+        rests = [np.where(follows, self._momentum.measure_rest(*each), 0) for each in zip(sides, earlier, strict=True)]
         falls = [
             np.where(follows & self._only_grows, old.norms / new.norms, np.nan)
             for new, old in zip(sides, earlier, strict=True)
@@ -64,11 +75,13 @@ class ExactChecker:
         is_skipped = (target.is_skipped & bench.is_skipped)[:, None]
         one_sided = is_nonfinite[0] & np.isfinite(bench.norms) | is_nonfinite[1] & np.isfinite(target.norms)
         return ExactChecks(
+            earlier,
             self._find_other_sizes(target, bench),
             (self._has_same_batch(target, earlier[1]), self._has_same_batch(bench, earlier[0])),
-            (_only_here(changes[0], changes[1]), _only_here(changes[1], changes[0])),
+            _on_one_side_only(changes, tolerances.CHANGED_WEIGHTS),
             self._find_lone_gradients(target, bench, is_routed),
             (_falls_only_here(falls[0], falls[1]), _falls_only_here(falls[1], falls[0])),
+            _on_one_side_only(rests, self._least_stray),
             one_sided & ~is_skipped,
             is_nonfinite[0] & is_nonfinite[1] & ~(target.is_skipped | bench.is_skipped)[:, None],
             (target.is_skipped != bench.is_skipped) & bool(self._span[Quantity.GRADIENT].stop),
@@ -124,8 +137,13 @@ def _shifted(block: Block, last: Block | None) -> Block:
     return Block(*(np.concatenate([old[-1:], new[:-1]]) for old, new in zip(last, block, strict=True)))
 
 
-def _only_here(change: Numbers, other_change: Numbers) -> Numbers:
-    return np.where((change > tolerances.CHANGED_WEIGHTS) & (change > tolerances.ONLY_HERE * other_change), change, 0)
+def _on_one_side_only(changes: list[Numbers], least: Numbers | float) -> tuple[Numbers, Numbers]:
+    """Keep each side's changes that are far larger than the other side's, and set the rest to 0."""
+    target, bench = changes
+    return (
+        np.where(target > np.maximum(least, tolerances.ONLY_HERE * bench), target, 0),
+        np.where(bench > np.maximum(least, tolerances.ONLY_HERE * target), bench, 0),
+    )
 
 
 def _falls_only_here(fall: Numbers, other_fall: Numbers) -> Flags:

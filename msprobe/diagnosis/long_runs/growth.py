@@ -18,6 +18,7 @@ class Growth(NamedTuple):
     of_outputs: Numbers  # the factor of the typical output
     typical_output: Numbers  # its distance
     from_weights: Numbers  # the distance that a leap in the weights may add to any result
+    from_weights_in_outputs: Numbers  # the same for outputs, of which a small one may be mostly its new bias
 
 
 class GrowthFinder:
@@ -36,12 +37,17 @@ class GrowthFinder:
         recent = self._factors.advance(np.log(_factor(gradients, self._gradients)))
         size = self._pooled(measured.sizes, Quantity.WEIGHT)
         of_weights = _factor(self._pooled(measured.gaps, Quantity.WEIGHT) / size, self._weights)
+        # The first difference of weights that were equal gives no factor to go by, so its size has to do.
+        is_first_difference = of_weights >= tolerances.MOST_GROWTH
+        steady_growth = np.where(is_first_difference, 1, of_weights)
         last_update = self._updates.advance(self._pooled(measured.gaps, Quantity.UPDATE) / size).last
+        from_weights = np.where(of_weights > tolerances.LEAP, tolerances.WEIGHTS_GAIN * np.nan_to_num(last_update), 0)
         return Growth(
-            np.minimum(larger(np.exp(recent.mean * recent.count), of_weights), tolerances.MOST_GROWTH),
+            np.minimum(larger(np.exp(recent.mean * recent.count), steady_growth), tolerances.MOST_GROWTH),
             _factor(outputs, self._outputs),
             outputs,
-            np.where(of_weights > tolerances.LEAP, tolerances.WEIGHTS_GAIN * np.nan_to_num(last_update), 0),
+            from_weights,
+            from_weights * np.where(is_first_difference, tolerances.SMALL_OUTPUT, 1),
         )
 
     def _pooled(self, norms: Numbers, quantity: Quantity) -> Numbers:

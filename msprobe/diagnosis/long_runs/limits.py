@@ -17,6 +17,7 @@ from msprobe.diagnosis.long_runs.growth import Growth, GrowthFinder
 from msprobe.diagnosis.long_runs.history import History, Past, larger
 from msprobe.diagnosis.long_runs.outliers import OutlierFinder
 from msprobe.diagnosis.long_runs.pooled_limits import Pooled, PooledLimitFinder
+from msprobe.diagnosis.long_runs.rescaled_outputs import RescaledOutputFinder
 from msprobe.diagnosis.long_runs.update_limits import UpdateLimitFinder
 from msprobe.dump.curves.model import Numbers, Quantity
 
@@ -52,6 +53,7 @@ class LimitFinder:
         self._pooled = PooledLimitFinder(pair, self._epsilon, self._jump, self._updates)
         self._outliers = OutlierFinder(pair, max(tolerances.LEAST_GRADIENT * self._epsilon, tolerances.LEAST_OUTLIER))
         self._growth, self._distances, self._gaps = GrowthFinder(pair), History(), History()
+        self._rescaled, self._sizes = RescaledOutputFinder(pair), History(window=1)
         self.is_routed = np.zeros(len(pair.columns), bool)  # of an expert, which gets the tokens that a router chooses
 
     def find(self, measured: Distances, rates: Numbers) -> Limits:
@@ -61,24 +63,36 @@ class LimitFinder:
         past, growth = self._distances.advance(distances), self._growth.find(measured, distances)
         allowed = self._from_past(measured, distances, past, growth)
 
-        is_new, inherited = past.count < tolerances.SHORTEST_PAST, growth.from_weights
+        leaves_zero = self._find_leaving_zero(measured, past)
+        is_new, inherited = (past.count < tolerances.SHORTEST_PAST) | leaves_zero, growth.from_weights
         outputs = distances[:, span(Quantity.OUTPUT)]
         # Outputs that were mostly equal may begin to round differently at any step.
         is_new_behind_outputs = is_new | (
             (growth.of_outputs > tolerances.LEAP) & (growth.typical_output < tolerances.FIRST_OUTPUT * self._epsilon)
         )
+        for_updates = self._updates.for_updates(measured, whole, is_new_behind_outputs, rates)
         further = {
             Quantity.BATCH: self._own_epsilons[span(Quantity.BATCH)],
             # Later weights follow from the updates, and `exact_checks` finds those that do not.
             Quantity.WEIGHT: np.where(past.count > 0, np.inf, self._own_epsilons)[:, span(Quantity.WEIGHT)],
-            Quantity.OUTPUT: larger(self._for_outputs(outputs, is_new[:, span(Quantity.OUTPUT)]), inherited),
+            Quantity.OUTPUT: larger(
+                self._for_outputs(outputs, is_new[:, span(Quantity.OUTPUT)]), growth.from_weights_in_outputs
+            ),
             Quantity.LOSS: larger(is_new[:, span(Quantity.LOSS)] * tolerances.FIRST_LOSS * self._epsilon, inherited),
-            Quantity.GRADIENT: larger(self._for_gradients(measured, distances, is_new_behind_outputs), inherited),
-            Quantity.STATE: self._updates.for_states(whole),
-            Quantity.UPDATE: self._updates.for_updates(measured, whole, is_new_behind_outputs, rates),
+            Quantity.GRADIENT: larger(
+                self._for_gradients(measured, distances, is_new_behind_outputs),
+                np.where(growth.of_outputs > tolerances.LEAP, tolerances.FIRST_GRADIENT * growth.typical_output, 0),
+                inherited,
+            ),
+            Quantity.STATE: self._updates.for_states(whole, for_updates),
+            Quantity.UPDATE: for_updates,
         }
         for quantity, limits in further.items():
             allowed[:, span(quantity)] = larger(allowed[:, span(quantity)], limits)
+        of_norms = self._rescaled.find_limits(measured, distances, growth)
+        allowed[:, span(Quantity.OUTPUT)] = np.minimum(allowed[:, span(Quantity.OUTPUT)], of_norms)
+        for own in map(span, (Quantity.OUTPUT, Quantity.GRADIENT)):
+            allowed[:, own] = larger(allowed[:, own], np.where(leaves_zero[:, own], self._for_leaving_zero(whole), 0))
         for own in map(span, (Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE) if self._pair.has_sketches else ()):
             allowed[:, own] *= larger(tolerances.FEW_ELEMENTS / np.sqrt(measured.target.elements[:, own].clip(1)), 1)
         if self._has_choices:
@@ -95,6 +109,18 @@ class LimitFinder:
             allowed[:, self._pair.span(quantity)] *= growth.before
         allowed[:, self._pair.span(Quantity.GRADIENT)] *= growth.of_outputs
         return larger(allowed, tolerances.NEGLIGIBLE)
+
+    def _find_leaving_zero(self, measured: Distances, past: Past) -> Flags:
+        """Mark the tensors that were zero on both sides in the step before, and are so on neither now."""
+        was_zero = (self._sizes.advance(measured.sizes).last == 0) & (past.last == 0)
+        leaves_zero: Flags = was_zero & (measured.target.norms > 0) & (measured.bench.norms > 0)
+        return leaves_zero
+
+    def _for_leaving_zero(self, distances: Numbers) -> Numbers:
+        """A weight that begins at zero, as one of LoRA does, is then all update, and passes that error on in full."""
+        weights = distances[:, self._pair.span(Quantity.WEIGHT)]
+        farthest = np.fmax.reduce(weights, axis=1, initial=np.nan, keepdims=True)
+        return np.where(np.isnan(farthest), np.inf, tolerances.JUMP * farthest)
 
     def _without_gradient_gain(self, measured: Distances, whole: Numbers) -> Numbers:
         """Clipping spreads the error of one gradient over all, as a factor. That factor is judged by itself."""

@@ -8,7 +8,10 @@ from msprobe.comparison.long_runs.distances import Distances, Flags
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.dump.curves.model import Numbers, Quantity, Setting
 
-# Those that PyTorch's optimizers compute with. Groups also hold a scheduler's notes, and choices of kernel.
+# Keys in the state of PyTorch's optimizers.
+MOMENTA = ("exp_avg", "momentum_buffer")
+MEANS_OF_SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum")  # no step takes much from these
+# The settings that PyTorch's optimizers compute with. Groups also hold a scheduler's notes, and choices of kernel.
 _EFFECTIVE = frozenset(
     "lr betas.0 betas.1 eps eps.0 eps.1 weight_decay decoupled_weight_decay amsgrad maximize momentum dampening "  # noqa: SIM905
     "nesterov alpha centered rho lr_decay momentum_decay beta2_decay d ns_steps bias_correction".split()
@@ -64,8 +67,7 @@ class OptimizerSettings:
             if pair.name == "lr":  # at the end of a cosine, one formula gives 0 and another 1e-20
                 is_apart &= abs(target - bench) > 1e-12
             if is_apart.any():
-                is_moved = (distances.sizes[:, pair.columns] > 0).any(1) & self._has_effect(distances, pair, rates)
-                differs[:, place] = is_apart & is_made & is_moved
+                differs[:, place] = is_apart & is_made & self._has_effect(distances, pair, rates)
         return differs
 
     def describe(self, distances: Distances, row: int, place: int) -> SettingDifference:
@@ -74,7 +76,9 @@ class OptimizerSettings:
         return SettingDifference(pair.name, target, bench, pair.columns)
 
     def _has_effect(self, distances: Distances, pair: _SettingPair, rates: Numbers) -> Flags:
-        has_effect: Flags = (rates[:, pair.columns[0]] != 0) | pair.name.startswith("betas")  # which change the state
+        if pair.name.startswith("betas"):  # they change the state even while the learning rate is 0
+            return np.ones(len(rates), bool)
+        has_effect: Flags = (rates[:, pair.columns[0]] != 0) & (distances.sizes[:, pair.columns] > 0).any(1)
         for other in self._pairs if pair.name == "decoupled_weight_decay" else ():
             if other.name == "weight_decay" and other.columns is pair.columns:
                 has_effect &= self._values(distances, other)[0] != 0

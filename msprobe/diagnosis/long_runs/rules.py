@@ -8,12 +8,16 @@ import numpy as np
 from msprobe.comparison.results import Kind
 from msprobe.diagnosis.long_runs import ties, tolerances
 from msprobe.diagnosis.long_runs.events import Event
-from msprobe.diagnosis.long_runs.step_case import StepCase
+from msprobe.diagnosis.long_runs.gradient_patterns import (
+    describe_loop_fault,
+    find_end_of_shared_factor,
+    find_start_of_factor,
+)
+from msprobe.diagnosis.long_runs.step_case import SIDES, StepCase
 from msprobe.dump.curves.model import Quantity
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of_class
 
-_SIDES = ("target", "bench")
 _AGREEING = "although the gradients and the settings agree"
 
 
@@ -35,7 +39,7 @@ def other_batch(case: StepCase) -> Iterator[Event]:
 
 
 def other_weights(case: StepCase) -> Iterator[Event]:
-    for side, changes in zip(_SIDES, case.checks.changed_weights, strict=True):
+    for side, changes in zip(SIDES, case.checks.changed_weights, strict=True):
         if columns := case.marked(changes[case.row] > 0):
             size = f"by {changes[case.row, columns[0]]:.1e}{_and_others(columns)}"
             reason = f"only the {side}'s weights changed between two updates, {size}, as when a checkpoint is loaded"
@@ -69,11 +73,13 @@ def other_loss(case: StepCase) -> Iterator[Event]:
     is_followed = any(
         _is_at_loss(case, each) for each in case.marked(case.excess >= tolerances.CLEAR, Quantity.GRADIENT)
     )
-    if is_followed or case.is_beyond(case.limits.gradient_gain):
-        for column in case.marked(case.excess > 1, Quantity.LOSS):
-            target, bench = (side.sketches[case.row, column, 0] for side in case.measured.sides)
-            reason = f"the loss is {target:.7g} against {bench:.7g}, although the watched outputs agree"
+    for column in case.marked(case.excess > 1, Quantity.LOSS):
+        target, bench = (side.sketches[case.row, column, 0] for side in case.measured.sides)
+        reason = f"the loss is {target:.7g} against {bench:.7g}, although the watched outputs agree"
+        if is_followed or case.is_beyond(case.limits.gradient_gain):
             yield case.error(column, Kind.DATA, f"{reason}: compare the labels and the loss function")
+        elif case.excess[column] > tolerances.OTHER_LOSS:
+            yield case.warning(column, f"{reason}; clipping may hide a factor on it, such as a sum's against a mean's")
 
 
 def other_skip(case: StepCase) -> Iterator[Event]:
@@ -83,10 +89,12 @@ def other_skip(case: StepCase) -> Iterator[Event]:
     column, *_ = [*case.marked(case.checks.nonfinite_on_one_side[case.row], Quantity.GRADIENT), gradients.start]
     side = int(case.measured.bench.is_skipped[case.row])
     scales = [each.loss_scales[case.row] for each in case.measured.sides]
-    reason = f"a gradient overflows at the loss scale {scales[side]:g}, and only the {_SIDES[side]} skips the update"
+    reason = f"a gradient overflows at the loss scale {scales[side]:g}, and only the {SIDES[side]} skips the update"
     drift = np.median(case.limits.earlier.highest[case.row, gradients])
     if scales[1 - side] >= tolerances.SCALES_APART * scales[side]:
-        yield case.error(column, Kind.NONFINITE, f"{reason}; the {_SIDES[1 - side]} has the scale {scales[1 - side]:g}")
+        yield case.error(column, Kind.NONFINITE, f"{reason}; the {SIDES[1 - side]} has the scale {scales[1 - side]:g}")
+    elif scales[1 - side] == 1 < scales[side]:
+        yield case.warning(column, f"{reason}, as its scaler must now and then; the other side has none", math.inf)
     elif drift > tolerances.TIPPED_OVERFLOW:
         yield case.warning(column, f"{reason}, as may happen where gradients lie {drift:.1e} apart", math.inf)
     else:
@@ -97,18 +105,26 @@ def other_gradients(case: StepCase) -> Iterator[Event]:
     if not case.checks.skipped_on_one_side[case.row]:
         yield from _first_nonfinite(case, Quantity.GRADIENT)
     if columns := case.marked(case.checks.gradient_on_one_side[case.row]):
-        side = _SIDES[not case.norms(columns[0])[0]]
+        side = SIDES[not case.norms(columns[0])[0]]
         yield case.error(columns[0], Kind.GRADIENT, f"only the {side} has this gradient{_and_others(columns)}")
     if (column := case.first_beyond(Quantity.GRADIENT)) is None:
         return
-    size = case.describe_distance(column)
-    if explained := ties.explain_by_kink(case):
+    size, start_of_factor = case.describe_distance(column), find_start_of_factor(case)
+    if loop_fault := describe_loop_fault(case):
+        where = loop_fault
+    elif start_of_factor is not None and start_of_factor < column:
+        return  # `scaled_gradients` names that one
+    elif explained := ties.explain_by_kink(case):
         yield case.warning(column, f"{size}; rounding may have tipped a kink such as a ReLU's", explained)
         return
-    where = "it is the first of the backward pass to differ"
-    if ties.stands_alone(case):
+    elif ties.stands_alone(case):
         where = "this gradient alone differs"
-    elif _is_at_loss(case, column):
+    elif not _is_at_loss(case, column):
+        where = "it is the first of the backward pass to differ"
+    elif (later := find_end_of_shared_factor(case, column)) is not None:
+        yield _behind_clipped_gradients(case, column, later)
+        return
+    else:
         where = "the backward pass differs from its start, as it does with other labels or another loss function"
     yield case.error_if_clear(column, Quantity.GRADIENT, Kind.GRADIENT, f"{size}; {where}")
 
@@ -123,9 +139,14 @@ def outlying_gradient(case: StepCase) -> Iterator[Event]:
 
 
 def scaled_gradients(case: StepCase) -> Iterator[Event]:
-    if case.is_beyond(case.limits.gradient_gain):
-        factor = case.measured.gains[Quantity.GRADIENT][case.row]
-        reason = f"all gradients are {factor:.4g} times the bench's: compare clipping, accumulation and the loss scale"
+    if not case.is_beyond(case.limits.gradient_gain):
+        return
+    size = f"{case.measured.gains[Quantity.GRADIENT][case.row]:.4g} times the bench's"
+    if (column := find_start_of_factor(case)) is not None:
+        reason = f"from this one on, most gradients are {size}; those ahead of it in the backward pass agree"
+        yield case.error(column, Kind.GRADIENT, reason)
+    else:
+        reason = f"all gradients are {size}: compare clipping, accumulation, the loss's reduction and its scale"
         yield case.error(_most_typical(case, Quantity.GRADIENT), Kind.SCALE, reason)
 
 
@@ -137,12 +158,19 @@ def other_settings(case: StepCase) -> Iterator[Event]:
 
 
 def other_state(case: StepCase) -> Iterator[Event]:
-    for side, is_lost in zip(_SIDES, case.checks.lost_state, strict=True):
+    for side, is_lost in zip(SIDES, case.checks.lost_state, strict=True):
         if columns := case.marked(is_lost[case.row]):
             reason = f"the {side} has lost the optimizer's state{_and_others(columns)}, as in a resume without it"
             yield case.error(columns[0], Kind.UPDATE, reason)
     yield from _first_nonfinite(case, Quantity.STATE)
     yield from _farthest_of_update(case, Quantity.STATE, "the optimizer's state")
+    for side, shares in zip(SIDES, case.checks.stray_momentum, strict=True):
+        if columns := case.marked(shares[case.row] > 0):
+            size = f"by {shares[case.row, columns[0]]:.1e}{_and_others(columns)}"
+            reason = f"only the {side}'s momentum strays from its gradients, {size}"
+            yield case.error(
+                columns[0], Kind.UPDATE, f"{reason}, as when it is rounded, or weight decay is added to it"
+            )
 
 
 def other_updates(case: StepCase) -> Iterator[Event]:
@@ -183,7 +211,7 @@ RULES: tuple[Callable[[StepCase], Iterator[Event]], ...] = (
 def _first_nonfinite(case: StepCase, quantity: Quantity, up_to: int | None = None) -> Iterator[Event]:
     for column in case.marked(case.checks.nonfinite_on_one_side[case.row], quantity):
         if up_to is None or column < up_to:
-            side = _SIDES[math.isfinite(case.norms(column)[0])]
+            side = SIDES[math.isfinite(case.norms(column)[0])]
             yield case.error(column, Kind.NONFINITE, f"only the {side} has NaN or infinities")
 
 
@@ -197,6 +225,18 @@ def _farthest_of_update(case: StepCase, quantity: Quantity, what: str) -> Iterat
 def _is_at_loss(case: StepCase, column: int) -> bool:
     """Say whether a gradient is of the module at which the backward pass begins."""
     return case.channel(column).module == case.channel(case.pair.span(Quantity.GRADIENT).start).module
+
+
+def _behind_clipped_gradients(case: StepCase, first: int, later: int) -> Event:
+    """Name the `later` gradient. Its own limit is too wide, since that follows from the distance of the `first`."""
+    first_factor, later_factor = (target / bench for target, bench in map(case.norms, (first, later)))
+    reason = (
+        f"its norm is {later_factor:.4g} times the bench's; the gradients ahead of it in the backward pass differ "
+        f"only by the factor {first_factor:.4g}, which clipping can cause"
+    )
+    if abs(math.log(later_factor / first_factor)) > tolerances.CLEAR * case.limits.allowed[case.row, first]:
+        return case.error(later, Kind.GRADIENT, reason)
+    return case.error_if_clear(later, Quantity.GRADIENT, Kind.GRADIENT, reason)
 
 
 def _has_no_effect(case: StepCase, column: int) -> bool:
@@ -224,7 +264,7 @@ def _most_typical(case: StepCase, quantity: Quantity) -> int:
 def _describe_lag(case: StepCase, column: int) -> str:
     for side, lags in enumerate(case.checks.repeats_other_batch):
         if column < lags.shape[1] and lags[case.row, column]:
-            return f": the {_SIDES[side]} has the batch that the {_SIDES[1 - side]} had in the step before"
+            return f": the {SIDES[side]} has the batch that the {SIDES[1 - side]} had in the step before"
     return ""
 
 

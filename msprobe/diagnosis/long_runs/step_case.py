@@ -16,6 +16,8 @@ from msprobe.diagnosis.long_runs.optimizer_settings import OptimizerSettings
 from msprobe.diagnosis.long_runs.pooled_limits import Pooled
 from msprobe.dump.curves.model import Channel, Numbers, Quantity
 
+SIDES = ("target", "bench")
+
 
 @dataclass(slots=True)
 class StepCase:

@@ -18,6 +18,7 @@ LEAP = 1.5  # a distance that grows by this factor in one step has no past to go
 GROWTH_STEPS = 4  # whose growth is multiplied, and widens the limits. Unstable runs measure 2 to 30 in each step
 MOST_GROWTH = 100.0
 WEIGHTS_GAIN = 30.0  # what a model may make of a new difference in its weights
+SMALL_OUTPUT = 10.0  # times that, for an output after the weights first differ. Measured: up to 5
 DRIFTED = 0.08  # the typical gradient's mean distance at which its limit comes to 0.5, and gives no pass
 UNRELATED = 0.2  # that at which correct runs may leap apart at any step, so that distances are not judged
 
@@ -59,6 +60,9 @@ LEAST_EFFECT = 0.05  # of an output's distance, that the typical gradient shows 
 ALONE = 4.0  # times the typical gradient's distance
 SAME_NORM = 0.02  # norms this close, with sketches far apart, are those of the same values in another order
 REORDERED = 0.2
+UNEXPLAINED = 0.3  # of a difference, the most that may be left if the last gradients are to explain it
+NOISY_SHARE = 0.1  # of the gradients, the most that are mere noise
+OTHER_LOSS = 8.0  # on the loss's limit, for a warning where the gradients agree
 
 # Ties
 
@@ -75,4 +79,6 @@ SCALES_APART = 8.0  # loss scales that lie this far apart are no matter of luck
 
 CHANGED_WEIGHTS = 1e-5  # the sketches of equal weights differ by 1e-7
 ONLY_HERE = 16.0  # times the other side's change
+STRAY_MOMENTUM = 1e-4  # of its norm. Rounding gives 1e-7 in float32, 3e-4 in float16, and 2e-3 in bfloat16
+UNDERFLOWING = 1e-20  # below this norm, one device may flush elements to zero that another keeps
 LOST_STATE = 3.0  # a mean of squares falls by no more than its beta in one step

@@ -7,7 +7,10 @@ from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.core.statistics.short_sketch import BUCKETS
 from msprobe.diagnosis.long_runs import tolerances
 from msprobe.diagnosis.long_runs.history import larger
+from msprobe.diagnosis.long_runs.optimizer_settings import MEANS_OF_SQUARES, MOMENTA
 from msprobe.dump.curves.model import Numbers, Quantity
+
+_MEANS_OF_GRADIENTS = frozenset({*MOMENTA, *MEANS_OF_SQUARES})
 
 
 class UpdateLimitFinder:
@@ -17,16 +20,27 @@ class UpdateLimitFinder:
         self._states, self._updates = pair.span(Quantity.STATE), pair.span(Quantity.UPDATE)
         self._epsilon, self._own_epsilons = epsilon, own_epsilons
         self._gradient_of_state = pair.places_of(Quantity.GRADIENT, self._states)
+        self._update_of_state = pair.places_of(Quantity.UPDATE, self._states)
         self._gradient_of_update = pair.places_of(Quantity.GRADIENT, self._updates)
         self._weight_of_update = pair.places_of(Quantity.WEIGHT, self._updates)
         self._is_flat = np.array([len(column.channel.shape) < 2 for column in pair.columns[self._updates]], bool)
         states = {column.channel.key.state for column in pair.columns[self._states]}
         settings = {setting.name for setting in pair.target.description.settings}
         self._is_sgd = "dampening" in settings and states <= {"momentum_buffer"}  # its update is linear in the gradient
+        # RMSprop keeps the momentum of its updates under the name that SGD has for that of its gradients.
+        means = _MEANS_OF_GRADIENTS - {"momentum_buffer"} if "square_avg" in states else _MEANS_OF_GRADIENTS
+        self._is_mean_of_gradients = np.array([each.channel.key.state in means for each in pair.columns[self._states]])
 
-    def for_states(self, distances: Numbers) -> Numbers:
+    def for_states(self, distances: Numbers, for_updates: Numbers) -> Numbers:
+        """A state that is no mean of gradients may be one of updates, and then varies as they do."""
         gradients = self._of_gradients(distances, self._gradient_of_state)
-        return larger(tolerances.STATE_GAIN * gradients, self._own_epsilons[self._states])
+        of_updates = np.full((len(distances), distances.shape[1] + 1), np.inf)  # column -1 is for unwatched updates
+        of_updates[:, self._updates] = for_updates
+        return larger(
+            tolerances.STATE_GAIN * gradients,
+            self._own_epsilons[self._states],
+            np.where(self._is_mean_of_gradients, 0, of_updates[:, self._update_of_state]),
+        )
 
     def for_updates(self, measured: Distances, distances: Numbers, is_new: Flags, rates: Numbers) -> Numbers:
         span, gradients = self._updates, self._of_gradients(distances, self._gradient_of_update)
@@ -42,7 +56,7 @@ class UpdateLimitFinder:
         flipped = larger(tolerances.FLIPPED * rates[:, span] / measured.sizes[:, span], few_elements)
         first = np.where(self._is_flat, np.inf, self.for_first_update(gradients))
         is_idle = np.minimum(*(side.norms[:, span] for side in measured.sides)) == 0
-        is_no_flip = is_idle | (is_new[:, span].any() and is_new[:, span] & self._find_decayed(measured))
+        is_no_flip = is_idle | self._find_decayed(measured)
         return np.where(is_no_flip, allowed, larger(allowed, flipped, np.where(is_new[:, span], first, 0)))
 
     def _find_decayed(self, measured: Distances) -> Flags:
