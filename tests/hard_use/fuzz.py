@@ -1,6 +1,6 @@
 """Feed each parser damaged files, under caps on memory and time. A fault is anything but an answer or a clear error.
 
-    python tests/hard_use/fuzz.py COUNT [--first SEED] [--keep FOLDER] [PARSER ...]
+    python tests/hard_use/fuzz.py COUNT [--quick] [--first SEED] [--keep FOLDER] [PARSER ...]
 
 Tasks run in this process, so that a worker cannot turn a crash into a message. Read-only files are not damaged.
 """
@@ -20,12 +20,13 @@ from pathlib import Path
 from random import Random
 
 from mutations import mutated
-from parsers import PARSERS
+from parsers import PARSERS, SLOW_PARSERS
 
 from msprobe.core.errors import MsprobeError
 from msprobe.core.pools.pool import Failure, WorkerPool
 
 SECONDS, SPARE_BYTES = 10, 1 << 30
+OFTEN_DAMAGED = ("dump.json", "layout.json", "row_sums.bin", ".metadata", "model.safetensors.index.json")
 
 
 class TooSlow(BaseException):
@@ -69,7 +70,7 @@ def fuzz(parser, seeds, keep):
     gc.freeze()
     for seed in seeds:
         random = Random(seed)
-        path = random.choices(files, [20 if path.name == "dump.json" else 1 for path in files])[0]
+        path = random.choices(files, [20 if path.name in OFTEN_DAMAGED else 1 for path in files])[0]
         sound = path.read_bytes()
         path.write_bytes(mutated(sound, random))
         if (fault := fault_of(read)) is not None:
@@ -89,12 +90,14 @@ def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("count", type=int)
     options.add_argument("parsers", nargs="*")
+    options.add_argument("--quick", action="store_true", help="leave out the parsers whose inputs take long")
     options.add_argument("--first", type=int, default=0)
     options.add_argument("--keep", type=lambda text: Path(text).absolute(), help="copy each fault's input there")
     given, faults = options.parse_intermixed_args(), 0
     WorkerPool.run, WorkerPool.start_early = run_here, lambda *_: None
     signal.signal(signal.SIGALRM, too_slow)
-    for parser in (parser for parser in PARSERS if parser.__name__ in (given.parsers or [parser.__name__])):
+    offered = PARSERS if given.quick else PARSERS + SLOW_PARSERS
+    for parser in (parser for parser in offered if parser.__name__ in (given.parsers or [parser.__name__])):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             os.mkdir(f"{folder}/in")
             os.chdir(f"{folder}/in")

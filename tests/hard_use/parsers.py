@@ -1,12 +1,16 @@
 """Sound input for each parser. Each function writes it into the working folder, and returns what reads it."""
 
+import contextlib
 import gzip
 import io
 import json
 import pickle
+import pprint
 import shutil
 import struct
 import sys
+import textwrap
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +18,30 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import ascend_builder as ascend
 import profiles
-from command import run
+from command import Ran, run
 from dump_builder import DumpBuilder
 
 from msprobe.capture.online.wire import Link, LinkError
+from msprobe.cli import anomaly_processor
 from msprobe.replay.online.received_step import ReceivedStep
 from msprobe.replay.online.receiver import DAMAGED_MESSAGE_ERRORS
 
 X = np.linspace(-1, 1, 120, dtype="f4").reshape(2, 3, 4, 5)
+SCRIPT = r"""#!/bin/bash
+#SBATCH --nodes=2
+export HCCL_DETERMINISTIC=${DETERMINISTIC:-true} TP=2
+ARGS=(--lr 1e-4 --tp "$TP" --batch $((TP * 4 + 1)))
+ARGS+=("--name=${TP}_$(date +%s)" 'a b')
+train() { local size=$1; shift; torchrun --nproc-per-node 8 train.py --size $size "${ARGS[@]}" "$@" 2>&1 | tee log; }
+if [ "$TP" -gt 1 ]; then MORE="--sequence-parallel"; else MORE=""; fi
+case $TP in 1|2) LAYERS=${#ARGS[@]} ;; *) LAYERS=${TP%.*} ;; esac
+cat > ds.json <<EOF
+{"zero": {"stage": $TP}}
+EOF
+for seed in 1 2; do train 7 $MORE \
+  --seed $seed; done
+srun bash -c "python eval.py data.files=[a,b] layers=$LAYERS"
+"""
 
 
 def commands(*lines):
@@ -118,7 +138,7 @@ def recorded_dumps():
 def monitored_runs():
     for side in ("target", "bench"):
         shutil.copytree(Path(__file__).parents[1] / "surface/stored/steps-1", side)
-    return commands("compare target bench -o ../out")
+    return commands("compare target bench -o ../out", "monitor target -o ../out")
 
 
 def graph_dumps():
@@ -196,6 +216,93 @@ def monitor_tables():
     return commands("compare target bench -o ../out")
 
 
+def monitor_alerts():
+    numbers = dict.fromkeys(("rank", "step", "micro_step", "pp_stage", "vpp_stage", "call_id"), 1)
+    alert = numbers | {"tag_name": "fc/rank0/actv", "message": "NaN", "group_mates": [0, 1]}
+    profiles.save(Path("rank0/anomaly.json"), {"a": alert, "b": alert | {"step": 0}})
+
+    def read():
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(stderr := io.StringIO()):
+            return [Ran(anomaly_processor.main(["-d", ".", "-o", "../out"]), "", stderr.getvalue())]
+
+    return read
+
+
+def launch_scripts():
+    Path("a.sh").write_text(SCRIPT)
+    Path("b.sh").write_text(SCRIPT.replace("1e-4", "2e-4"))
+    return commands("config diff a.sh b.sh", "config_check -d a.sh -o ../out/pack.zip")
+
+
+def training_logs():
+    config = {"actor_rollout_ref": {"lr": 1e-4, "sizes": [1, (2, 3)], "path": "a b"}, "data": {"shuffle": None}}
+    lines = ["--- arguments ---", "  lr ...... 0.0001", "  sizes ... [1, 2]", "--- end of arguments ---"]
+    for side in "ab":
+        Path(f"{side}.log").write_text(textwrap.indent(pprint.pformat(config, width=30), "(TaskRunner pid=1) "))
+        Path(f"{side}.txt").write_text("".join(f"[default0]:{line}\n" for line in lines))
+    Path("rules.yaml").write_text("base: &base {lr: 1e-4, when: 2024-01-01}\ndata:\n  <<: *base\n  shuffle: [true]\n")
+    Path("config.json").write_text(json.dumps(config))
+    checks = ("-vc a.log b.log", "-sc a.txt b.txt", "-vv rules.yaml a.log")
+    diffs = ("a.log b.txt", "rules.yaml config.json")
+    return commands(*(f"config_check {own} -o ../out" for own in checks), *(f"config diff {own}" for own in diffs))
+
+
+def packs():
+    tensor = {"max": 1.0, "min": -2.0, "mean": 0.5, "norm": 3.0}
+    members = {
+        "env": {"HCCL_DETERMINISTIC": "true"},
+        "weights/step0/rank0/weight.json": {"w": tensor},
+        "data/step0/rank0/input.json": {"args": {"0": tensor}, "kwargs": {}},
+        "hyperparameters/hyperparameters_static.json": {"a": {"description": "duplicate_value", "values": [1, 2]}},
+        "random/rank0.json": {"torch.rand": [{"count": 2, "stack": ["File t.py, line 1, in f, rand(1)"]}]},
+    }
+    with zipfile.ZipFile("original.zip", "w") as archive:
+        archive.writestr("pip", "torch=2.1.0\n")
+        for name, content in members.items():
+            archive.writestr(name, json.dumps(content))
+    shutil.copy("original.zip", "other.zip")
+    profiles.save(Path("a.sh"), SCRIPT).chmod(0o444)
+    run("config_check", "-d", "a.sh", "-o", "own.zip")
+    checks = (f"config_check -c original.zip {name} -o ../out" for name in ("other.zip", "own.zip"))
+    return commands(*checks, "config diff own.zip other.zip")
+
+
+def checkpoints():
+    import saved_models as saved
+
+    weights = {name: own for name, own in saved.llama().items() if "layers" not in name or "layers.0" in name}
+    saved.save_safetensors(Path("plain"), weights).chmod(0o444)
+    saved.save_shards(Path("shards"), weights)
+    saved.save_distributed(Path("distributed"), {"model": weights})
+    Path("names.yaml").write_text("version: 1\nnames: {wo: o_proj, body: }\nfused: {wqkv: [q_proj, k_proj, v_proj]}\n")
+    return commands("compare shards distributed --module_names names.yaml -o ../out")
+
+
+def megatron_checkpoints():
+    import saved_models as saved
+
+    saved.save_ranks(Path("ranks"), saved.as_megatron(saved.llama()), tp=2, pp=2)
+    saved.save_torch_dist(Path("dist"), saved.llama())
+    return commands("compare ranks dist -o ../out")
+
+
+def parallel_runs():
+    return _recorded_case("tp2_pp2")
+
+
+def served_requests():
+    return _recorded_case("server")
+
+
+def _recorded_case(name):
+    from layouts.cases import CASES
+    from layouts.scoring import record_cases
+
+    record_cases([name], Path.cwd(), ["statistics"], "L0")
+    target, bench = (Path(job.name, "statistics-L0") for job in (CASES[name].target, CASES[name].bench))
+    return commands(f"compare {target} {bench} -o ../out")
+
+
 def online_messages():
     link = Link(stream := io.BytesIO(), "a peer")
     leaf = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [4], "sent_as": 1}
@@ -223,4 +330,5 @@ def online_messages():
 NEEDING_PYTORCH = [pt_files, recorded_dumps]
 PARSERS = [*NEEDING_PYTORCH, array_files, ascend_dumps, ascend_graphs, tensor_dumps, statistics_dumps, graph_dumps]
 PARSERS += [pkl_files, profiler_files, framework_files, settings_files, result_tables, gradient_files, online_messages]
-PARSERS += [monitor_tables, monitored_runs]
+PARSERS += [monitor_tables, monitored_runs, monitor_alerts, launch_scripts, training_logs, packs]
+SLOW_PARSERS = [checkpoints, megatron_checkpoints, parallel_runs, served_requests]  # these need PyTorch too

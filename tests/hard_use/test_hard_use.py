@@ -38,7 +38,9 @@ def add_bomb(archive, name, head=b"", filling=b"\0"):
 def test_a_few_damaged_files_for_each_parser():
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    done = subprocess.run([sys.executable, Path(__file__).with_name("fuzz.py"), "40"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("fuzz.py"), "40", "--quick"], capture_output=True, text=True
+    )
 
     assert done.returncode == 0 and done.stdout.count("40 inputs, 0 faults") > 10, done.stdout + done.stderr
 
