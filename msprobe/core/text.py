@@ -40,7 +40,8 @@ def as_ranges(noun: str, numbers: Iterable[int], most: int = 8) -> str:
 
 def natural_order(name: object) -> list[str | int]:
     """Return a sort key for a name or path that puts `x_2` before `x_10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", str(name)))]
+    parts = re.split("([0-9]{1,600})", str(name))  # `int` refuses a number with too many digits
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def words(text: str) -> frozenset[str]:

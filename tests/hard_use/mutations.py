@@ -70,7 +70,8 @@ def _in_tree(tree, random):
     elif action < 0.9 or isinstance(holder, list):
         del holder[key]
     else:
-        holder[_in_words(key.encode(), random).decode(errors="replace")] = holder.pop(key)
+        changed = _in_words(key.encode(), random).decode(errors="replace")
+        holder[random.choice([changed, changed, f"{key}\ud800", f"{key}.{'9' * 5000}.x"])] = holder.pop(key)
     return root[0]
 
 

@@ -61,3 +61,26 @@ def test_a_value_nested_as_deep_as_json_allows_is_shown_in_part():
     value = functools.reduce(lambda inner, _: [inner], range(100_000), [])
 
     assert describe_setting("x", value) == f'"x" is {"[" * 157}...'
+
+
+@pytest.mark.parametrize("shard", ["9" * 5000, "\ud800", "\0"], ids=["digits", "surrogate", "NUL"])
+def test_an_index_that_names_an_impossible_file_never_passes(tmp_path, shard):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"w": shard}}))
+
+    ran = run("compare", index, index, "-o", tmp_path / "out")
+
+    assert ran.status in (1, 2) and "Traceback" not in ran.stderr
+
+
+@pytest.mark.slow
+def test_a_metadata_file_that_names_an_impossible_file_is_refused(tmp_path):
+    torch = pytest.importorskip("torch")
+    from saved_models import save_distributed
+
+    metadata = save_distributed(tmp_path / "saved", {"w": torch.ones(2)}) / ".metadata"
+    metadata.write_bytes(metadata.read_bytes().replace(b"__0_0", "\ud800_0".encode(errors="surrogatepass")))
+
+    ran = run("compare", metadata.parent, metadata.parent, "-o", tmp_path / "out")
+
+    assert ran.status == 2 and "not in its folder" in ran.stderr

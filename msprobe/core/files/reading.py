@@ -30,6 +30,14 @@ def optional_path(path: PathLike | None) -> Path | None:
     return None if path is None else user_path(path)
 
 
+def can_be_path(text: str) -> bool:
+    """Tell whether the system takes this text as a path. It refuses a NUL, and half of a surrogate pair."""
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        return False
+
+
 def regular_file_size(path: PathLike) -> int:
     """Return a file's size in bytes. Raises `OSError` for anything but a regular file."""
     status = os.stat(path)

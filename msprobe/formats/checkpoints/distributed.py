@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.errors import TensorFileError, UserError
-from msprobe.core.files.reading import read_bytes, regular_file_size
+from msprobe.core.files.reading import can_be_path, read_bytes, regular_file_size
 from msprobe.core.text import counted
 from msprobe.formats.checkpoints.contents import Checkpoint
 from msprobe.formats.checkpoints.pieces import Chunk, JoinedTensor, Piece
@@ -89,7 +89,7 @@ def _read_spans(folder: Path, storage: dict[Instance, Instance]) -> _Spans:
     root = os.path.abspath(folder)
     for index, place in storage.items():
         name, (start, length) = place.state["relative_path"], _sizes([place.state["offset"], place.state["length"]])
-        if os.path.basename(name) != name or "\0" in name:
+        if os.path.basename(name) != name or not can_be_path(name):
             raise TensorFileError(f"it names {name:.200}, which is not in its folder", COPY_AGAIN)
         if place.state.get("transform_descriptors"):
             raise TensorFileError("its chunks are compressed", "save the checkpoint again without extensions")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.core.errors import TensorFileError, UserError
-from msprobe.core.files.reading import read_bytes, walk
+from msprobe.core.files.reading import can_be_path, read_bytes, walk
 from msprobe.core.text import counted, first_few, natural_order
 from msprobe.formats.checkpoints.contents import Checkpoint, Heads
 from msprobe.formats.checkpoints.find import NUMBERED_SHARD
@@ -27,8 +27,10 @@ def read_file(path: Path) -> Checkpoint:
 
 def read_folder(folder: Path, files: list[Path], index: Path | None) -> Checkpoint:
     """Read the files that the index names, or else `files`. Any other tensor file counts as training state."""
-    promised = _read_index(index) if index else {}
-    files = sorted({folder / name for name in promised.values()} or _with_absent_shards(files), key=natural_order)
+    promised: dict[Path, list[str]] = {}
+    for weight, shard in _read_index(index).items() if index else ():
+        promised.setdefault(folder / shard, []).append(weight)
+    files = sorted(promised or _with_absent_shards(files), key=natural_order)
     checkpoint = Checkpoint(folder, counted(len(files), f"{files[0].suffix} file") + " with an index" * bool(index))
     checkpoint.is_bare = not index and not (folder / "config.json").exists()
     holders: dict[str, Path] = {}
@@ -36,7 +38,7 @@ def read_folder(folder: Path, files: list[Path], index: Path | None) -> Checkpoi
         members = _list_or_note_damage(file, checkpoint)
         if members is None:
             continue
-        if absent := [key for key, name in promised.items() if folder / name == file and key not in members]:
+        if absent := [weight for weight in promised.get(file, ()) if weight not in members]:
             checkpoint.damage.append(f"{file} lacks {first_few(absent, 3)}, which the index places there")
         for key, member in members.items():
             name = file.name if key is None else key
@@ -74,7 +76,7 @@ def _read_index(path: Path) -> dict[str, str]:
     if not (isinstance(files, dict) and files and all(isinstance(name, str) for name in files.values())):
         raise UserError(f'{path} has no "weight_map" that gives a file for each weight', COPY_AGAIN)
     for name in set(files.values()):
-        if os.path.isabs(name) or ".." in Path(name).parts or "\0" in name:
+        if os.path.isabs(name) or ".." in Path(name).parts or not can_be_path(name):
             raise UserError(f"{path} names {name:.200}, which is not in its folder", COPY_AGAIN)
     return files
 
