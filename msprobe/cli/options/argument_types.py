@@ -31,5 +31,5 @@ def number_ranges(text: str) -> list[range]:
             raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2,4-7, or all")
         ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
         if not ranges[-1]:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2,4-7: a range must rise")
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 0,2,4-7: a range runs backwards")
     return ranges
