@@ -42,7 +42,8 @@ def lengthen(source, folder, steps):
     for step in range(steps):
         # To and fro, so that the distance never leaps.
         index = min(step % (2 * TRAINED_STEPS), -(step + 1) % (2 * TRAINED_STEPS))
-        record = records[[max(index, 10)]]
+        # The first steps come once, and must come: runs that begin with other weights are not judged any further.
+        record = records[[max(index, min(step, TRAINED_STEPS // 2))]]
         record["step"] = step
         writer.append(record)
     writer.close(None)

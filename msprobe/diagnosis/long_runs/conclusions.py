@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 
-from msprobe.comparison.results import Course
+from msprobe.comparison.results import Course, Kind
 from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.parting import Outcome
 from msprobe.dump.curves.model import Description, Quantity, Steps
@@ -50,7 +50,8 @@ def record_command(run: Description, step: int) -> str:
 
 
 def describe_next_steps(parting: Event | None) -> Iterator[str]:
-    if parting and parting.channel.key.quantity in (Quantity.OUTPUT, Quantity.GRADIENT):
+    is_in_pass = parting and parting.channel.key.quantity in (Quantity.OUTPUT, Quantity.GRADIENT)
+    if parting and is_in_pass and parting.kind is not Kind.UPDATE:
         replay = shlex.join(["msprobe", "compare", _dump_name(parting.step), "--replay"])
         yield f"to name a wrong kernel, run the `repro` command for the target, and then `{replay}`"
         yield "if that passes, the scripts differ: record the same step of the bench too, and compare the two dumps"

@@ -5,7 +5,6 @@ Sketches are linear, so each run shows that by itself, however far it has drifte
 
 import numpy as np
 
-from msprobe.comparison.long_runs.distances import length
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.diagnosis.long_runs import tolerances
 from msprobe.diagnosis.long_runs.optimizer_settings import MOMENTA
@@ -21,20 +20,26 @@ class MomentumChecker:
 
     def measure_rest(self, side: Block, earlier: Block) -> Numbers:
         """Return, by step and column, the share of a momentum that no weighted sum of those two gives, or else NaN."""
-        last = _direction(earlier.sketches[:, self._momenta].astype(float))
-        gradient = _direction(_without(side.sketches[:, self._gradients].astype(float), last))
-        rest = _without(_without(side.sketches[:, self._momenta].astype(float), last), gradient)
+        momentum, last, gradient = (
+            block.sketches.take(columns, axis=1).astype(float)
+            for block, columns in ((side, self._momenta), (earlier, self._momenta), (side, self._gradients))
+        )
+        # Least squares, by taking away the part along the last value, and then that along the rest of the gradient.
+        last_square, shared, along_last = _dot(last, last), _dot(last, gradient), _dot(momentum, last)
+        gradient_square = _dot(gradient, gradient) - _ratio(shared**2, last_square)
+        along_gradient = _dot(momentum, gradient) - _ratio(shared * along_last, last_square)
+        explained = _ratio(along_last**2, last_square) + _ratio(along_gradient**2, gradient_square)
+        rest = np.sqrt(abs(_dot(momentum, momentum) - explained))
         norms, shares = side.norms[:, self._momenta], np.full(side.norms.shape, np.nan)
         is_large = (side.elements[:, self._momenta] >= tolerances.MANY_ELEMENTS) & (norms > tolerances.UNDERFLOWING)
-        shares[:, self._momenta] = np.where(is_large & ~side.is_skipped[:, None], length(rest) / norms, np.nan)
+        shares[:, self._momenta] = np.where(is_large & ~side.is_skipped[:, None], rest / norms, np.nan)
         return shares
 
 
-def _direction(sketches: Numbers) -> Numbers:
-    directions: Numbers = sketches / length(sketches).clip(np.finfo(float).tiny)[..., None]
-    return directions
+def _dot(first: Numbers, second: Numbers) -> Numbers:
+    products: Numbers = np.einsum("...k,...k->...", first, second)
+    return products
 
 
-def _without(sketches: Numbers, directions: Numbers) -> Numbers:
-    rest: Numbers = sketches - np.einsum("...k,...k->...", sketches, directions)[..., None] * directions
-    return rest
+def _ratio(numerator: Numbers, denominator: Numbers) -> Numbers:
+    return np.where(denominator > 0, numerator / denominator, 0)

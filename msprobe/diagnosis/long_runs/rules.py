@@ -111,13 +111,14 @@ def other_gradients(case: StepCase) -> Iterator[Event]:
         return
     size, start_of_factor = case.describe_distance(column), find_start_of_factor(case)
     if loop_fault := describe_loop_fault(case):
-        where = loop_fault
-    elif start_of_factor is not None and start_of_factor < column:
+        yield case.error_if_clear(column, Quantity.GRADIENT, Kind.UPDATE, f"{size}; {loop_fault}")
+        return
+    if start_of_factor is not None and start_of_factor < column:
         return  # `scaled_gradients` names that one
-    elif explained := ties.explain_by_kink(case):
+    if explained := ties.explain_by_kink(case):
         yield case.warning(column, f"{size}; rounding may have tipped a kink such as a ReLU's", explained)
         return
-    elif ties.stands_alone(case):
+    if ties.stands_alone(case):
         where = "this gradient alone differs"
     elif not _is_at_loss(case, column):
         where = "it is the first of the backward pass to differ"
