@@ -403,6 +403,22 @@ def test_a_weight_decay_that_no_setting_shows_is_found_in_a_later_step(tmp_path)
     assert (finding.step, finding.row) == (EVENT, "Optimizer.step.up.weight.update")
 
 
+def test_a_weight_decay_that_no_single_update_shows_is_a_warning(tmp_path):
+    def decaying_adamw(model):
+        def decay(optimizer, *_):
+            for parameter in (model.up.weight, model.down.weight):
+                parameter.data.mul_(1 - 1e-5 * optimizer.state[parameter]["step"])
+
+        optimizer = adamw(model)
+        optimizer.register_step_post_hook(decay)
+        return optimizer
+
+    result = compare_pair(tmp_path, {"autocast": True, "steps": 2 * STEPS}, make_optimizer=decaying_adamw)
+
+    assert (result.verdict, result.findings) == ("warning", [])
+    assert "compare the weight decay" in str(result)
+
+
 def test_other_betas_are_named_while_the_learning_rate_is_zero(tmp_path):
     both = {"before_update": set_in_group(lr=0.0), "steps": 2}
 

@@ -18,6 +18,7 @@ from msprobe.diagnosis.long_runs.history import History, Past, larger
 from msprobe.diagnosis.long_runs.outliers import OutlierFinder
 from msprobe.diagnosis.long_runs.pooled_limits import Pooled, PooledLimitFinder
 from msprobe.diagnosis.long_runs.rescaled_outputs import RescaledOutputFinder
+from msprobe.diagnosis.long_runs.rescaled_weights import RescaledWeightFinder
 from msprobe.diagnosis.long_runs.update_limits import UpdateLimitFinder
 from msprobe.dump.curves.model import Numbers, Quantity
 
@@ -29,6 +30,7 @@ class Limits(NamedTuple):
     allowed: Numbers
     earlier: Past  # of `distances`
     is_outlier: Flags
+    weight_factors: Numbers  # by step, and NaN except where the weights first differ mostly by a factor
     gradient_gain: Pooled
     update_gain: Pooled
     update_distance: Pooled
@@ -37,7 +39,7 @@ class Limits(NamedTuple):
         """Mark the steps in which anything lies beyond its limit."""
         pooled = self.gradient_gain, self.update_gain, self.update_distance
         is_beyond = (self.distances > self.allowed) | self.is_outlier
-        marks = [is_beyond.any(1), *(each.values > each.allowed for each in pooled)]
+        marks = [is_beyond.any(1), ~np.isnan(self.weight_factors), *(each.values > each.allowed for each in pooled)]
         found: Flags = np.any(marks, axis=0)
         return found
 
@@ -53,7 +55,8 @@ class LimitFinder:
         self._pooled = PooledLimitFinder(pair, self._epsilon, self._jump, self._updates)
         self._outliers = OutlierFinder(pair, max(tolerances.LEAST_GRADIENT * self._epsilon, tolerances.LEAST_OUTLIER))
         self._growth, self._distances, self._gaps = GrowthFinder(pair), History(), History()
-        self._rescaled, self._sizes = RescaledOutputFinder(pair), History(window=1)
+        self._rescaled_outputs, self._rescaled_weights = RescaledOutputFinder(pair), RescaledWeightFinder(pair)
+        self._sizes = History(window=1)
         self.is_routed = np.zeros(len(pair.columns), bool)  # of an expert, which gets the tokens that a router chooses
 
     def find(self, measured: Distances, rates: Numbers) -> Limits:
@@ -89,7 +92,7 @@ class LimitFinder:
         }
         for quantity, limits in further.items():
             allowed[:, span(quantity)] = larger(allowed[:, span(quantity)], limits)
-        of_norms = self._rescaled.find_limits(measured, distances, growth)
+        of_norms = self._rescaled_outputs.find_limits(measured, distances, growth)
         allowed[:, span(Quantity.OUTPUT)] = np.minimum(allowed[:, span(Quantity.OUTPUT)], of_norms)
         for own in map(span, (Quantity.OUTPUT, Quantity.GRADIENT)):
             allowed[:, own] = larger(allowed[:, own], np.where(leaves_zero[:, own], self._for_leaving_zero(whole), 0))
@@ -99,7 +102,8 @@ class LimitFinder:
             self.is_routed |= find_routed(self._pair, measured)
         allowed[:, self.is_routed], allowed[:, self._pair.is_exact] = np.inf, tolerances.EXACT
         is_outlier = self._outliers.find(measured, distances, past) & ~self.is_routed & self._pair.has_sketches
-        return Limits(distances, allowed, past, is_outlier, *self._pooled.find(measured, distances, growth))
+        pooled = self._pooled.find(measured, distances, growth)
+        return Limits(distances, allowed, past, is_outlier, self._rescaled_weights.find(measured), *pooled)
 
     def _from_past(self, measured: Distances, distances: Numbers, past: Past, growth: Growth) -> Numbers:
         # A small tensor's terms may cancel in one step, which leaves its error as it was.

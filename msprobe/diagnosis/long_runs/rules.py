@@ -49,6 +49,12 @@ def other_weights(case: StepCase) -> Iterator[Event]:
         yield case.error(columns[0], Kind.WEIGHTS, f"the runs begin with other weights: {size}")
 
 
+def scaled_weights(case: StepCase) -> Iterator[Event]:
+    if not math.isnan(factor := case.limits.weight_factors[case.row]):
+        reason = f"most weights have gradually come to {factor:.4f} times the bench's: compare the weight decay"
+        yield case.warning(_most_typical(case, Quantity.WEIGHT), reason)
+
+
 def other_outputs(case: StepCase) -> Iterator[Event]:
     column = case.first_beyond(Quantity.OUTPUT)
     yield from _first_nonfinite(case, Quantity.OUTPUT, up_to=column)
@@ -169,9 +175,7 @@ def other_state(case: StepCase) -> Iterator[Event]:
         if columns := case.marked(shares[case.row] > 0):
             size = f"by {shares[case.row, columns[0]]:.1e}{_and_others(columns)}"
             reason = f"only the {side}'s momentum strays from its gradients, {size}"
-            yield case.error(
-                columns[0], Kind.UPDATE, f"{reason}, as when it is rounded, or weight decay is added to it"
-            )
+            yield case.error(columns[0], Kind.UPDATE, f"{reason}, as when it is rounded or has weight decay in it")
 
 
 def other_updates(case: StepCase) -> Iterator[Event]:
@@ -196,6 +200,7 @@ RULES: tuple[Callable[[StepCase], Iterator[Event]], ...] = (
     other_sizes,
     other_batch,
     other_weights,
+    scaled_weights,
     other_outputs,
     other_loss,
     other_skip,

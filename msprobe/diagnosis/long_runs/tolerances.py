@@ -79,6 +79,7 @@ SCALES_APART = 8.0  # loss scales that lie this far apart are no matter of luck
 
 CHANGED_WEIGHTS = 1e-5  # the sketches of equal weights differ by 1e-7
 ONLY_HERE = 16.0  # times the other side's change
+LEAST_SHRINKING = 1e-3  # of the typical matrix, over all steps so far
 STRAY_MOMENTUM = 1e-4  # of its norm. Rounding gives 1e-7 in float32, 3e-4 in float16, and 2e-3 in bfloat16
 UNDERFLOWING = 1e-20  # below this norm, one device may flush elements to zero that another keeps
 LOST_STATE = 3.0  # a mean of squares falls by no more than its beta in one step
