@@ -1,9 +1,10 @@
 """What a rule is given about one row, and what it answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
+
+import msgspec
 
 from msprobe.comparison.results import CallPair, Evidence, Kind, Row
 from msprobe.diagnosis.dataflow.traces import Carried, Trace
@@ -22,8 +23,7 @@ class Link(Enum):
     UNTRACED = auto()  # no recorded call gave it: it is data, or comes from work that was not recorded
 
 
-@dataclass(slots=True)
-class Case:
+class Case(msgspec.Struct):
     """A row of two tensors that differ."""
 
     pair: CallPair

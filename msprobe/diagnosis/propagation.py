@@ -138,7 +138,7 @@ class _TableWalk:
             return []
         origins.has_begun_backward = True
         forward = self._sides.forward_of(pair)
-        saved = [self._traces[id(row)] for row in (forward.rows if forward else ()) if id(row) in self._traces]
+        saved = list(filter(None, map(self._traces.get, map(id, forward.rows)))) if forward else []
         return saved + origins.arriving_gradients(pair) if pair.target.phase is Phase.PARAMETER_GRADIENTS else saved
 
     def _judge_row_at(self, position: int, row: Row) -> Trace | None:

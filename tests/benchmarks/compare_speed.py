@@ -65,6 +65,7 @@ def benchmark(workload, ours, original, rounds, is_cold):
         return run()
 
     timed(cat)  # fills the page cache
+    contenders["msprobe"]()  # compiles the modules that it needs
     runs = [{name: prepared(run) for name, run in contenders.items()} for _ in range(rounds)]
     print(f"{workload.name}: {size / 1e6:,.0f} MB")
     medians = {}
@@ -77,6 +78,7 @@ def benchmark(workload, ours, original, rounds, is_cold):
 
 
 def main():
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each run would compile a checkout, as no installed copy does
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", type=Path)
     parser.add_argument("--original", help="the msprobe command of an environment that holds mindstudio-probe 26.x")

@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple
 
 from msprobe.comparison.arrange.assembly import LogicalValue
+from msprobe.core.records import Record
 from msprobe.dump.model import UNINITIALIZED, Call, Phase, Role, Tensor, Value
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
@@ -13,7 +13,7 @@ from msprobe.operators.table import family_of
 _MAX_VISITS = 512
 
 
-class Ancestry(NamedTuple):
+class Ancestry(Record, frozen=True):
     """The nearest compared tensors that a tensor comes from."""
 
     values: list[Value]

@@ -11,8 +11,8 @@ def explain_large_passes(table: Table) -> None:
     large = [
         (row, row.deviation)
         for row in table.rows()
-        if row.verdict is Verdict.PASS and not row.reason and row.deviation
-        if row.deviation.relative_l2 >= _LARGE_ERROR
+        if row.deviation and row.deviation.relative_l2 >= _LARGE_ERROR
+        if row.verdict is Verdict.PASS and not row.reason
     ]
     # A tensor is judged where it first appears. The other rows that hold it have its deviation, and no limit.
     limits = {_tensor_key(deviation): row.allowed for row, deviation in large if row.allowed is not None}

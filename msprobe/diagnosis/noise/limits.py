@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
 from msprobe.core.dtypes import Dtype, coarser
+from msprobe.core.records import Record
 from msprobe.diagnosis import tolerances
 from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.noise.slopes import BACKWARD, FORWARD, CallTensors, ExpectedError, largest_error
@@ -23,7 +23,7 @@ from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 
-class Limit(NamedTuple):
+class Limit(Record, frozen=True):
     """The error that a tensor may have. All but `spike` are absolute, as RMS."""
 
     inherited: float  # what the errors of its ancestors typically come to

@@ -6,10 +6,10 @@ This decides only where no reference can be computed, as in a dump of statistics
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import FLOAT32, Dtype
+from msprobe.core.records import Record
 from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.tolerances import UNSEEN_STEPS
 from msprobe.dump.model import Constant, Phase
@@ -20,7 +20,7 @@ from msprobe.operators.table import find_operator
 _TAKES_EXTREMES = (Constant("str", "amax"), Constant("str", "amin"))
 
 
-class CallTensors(NamedTuple):
+class CallTensors(Record, frozen=True):
     """One call's float tensors. For a backward call, `inputs` and `results` are those of its forward."""
 
     operator: Operator
@@ -57,7 +57,7 @@ def call_tensors(
     return CallTensors(operator, call.phase, inputs, given, results, number, coarsest)
 
 
-class ExpectedError(NamedTuple):
+class ExpectedError(Record, frozen=True):
     """The error that a result inherits, and what its own rounding depends on."""
 
     relative: float  # the typical error, against the result or its terms

@@ -38,6 +38,7 @@ from msprobe.operators.table import family_of, find_operator
 _MAX_BYTES = 1 << 30  # of one tensor, which a worker reads whole
 _MAX_FORMULA_ELEMENTS = 1 << 22
 _MAX_FORMULA_STEPS = 16
+_CHECKS_PER_TASK = 32  # so that the calls of a long generation still spread over the workers
 _SLOWER = 4  # than measuring the same tensors, for the time limit
 
 
@@ -85,7 +86,11 @@ def _run_checks(checks: Iterable[tuple[Row, Task]], pool: Pool) -> Iterator[tupl
         largest = filter(None, map(largest_stored_argument, task.arguments[0]))
         weights = tuple(content_key(source) for _, source in largest)
         by_weights.setdefault(weights or id(row), []).append((row, task))
-    groups = list(by_weights.values())
+    groups = [
+        alike[start : start + _CHECKS_PER_TASK]
+        for alike in by_weights.values()
+        for start in range(0, len(alike), _CHECKS_PER_TASK)
+    ]
     tasks = [Task(tuple(task.arguments for _, task in group), sum(task.size for _, task in group)) for group in groups]
     for index, results in pool.run("msprobe.diagnosis.own_error.shared_arguments:check_results", tasks):
         for place, (row, _) in enumerate(groups[index]):

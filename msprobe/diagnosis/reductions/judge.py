@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from msprobe.comparison.results import CallPair, Kind, Row, Verdict
 from msprobe.core.dtypes import FLOAT64, Dtype, coarser
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
@@ -175,7 +177,7 @@ class OptimizerGradients:
                 each.lacks_shares = not (known and all(shares.are_whole for shares, _ in known)) or self._lacks_ranks()
             if each.lacks_shares:
                 limits.append(self._limit_without_shares(operand, [shares for shares, _ in known], largest))
-            each.limit = Limit(*map(max, zip(*limits, strict=True)))._replace(spike=math.inf)
+            each.limit = Limit(*map(max, zip(*map(astuple, limits), strict=True)))._replace(spike=math.inf)
 
     def _limit_without_shares(self, gradient: Operand, known: list[Shares], largest: float) -> Limit:
         """Return the limit that follows from the rank's latest errors. `largest` is the step's largest gradient."""

@@ -1,6 +1,7 @@
 """From the JSON record of one call to a `Call` with a flat list of values."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ class RecordReader:
         self._on_tensor = on_tensor
         self._tensors: dict[tuple[Any, ...], Tensor | Malformed] = {}
         self._constants: dict[tuple[str, object], Constant] = {}
-        self._slots: dict[tuple[str, object], str] = {}
+        self._slots: defaultdict[str, dict[object, str]] = defaultdict(dict)  # by the slot around them, and their key
         self._sources: dict[str, str] = {}
         self.tensor_types: set[str] = set()
         self.has_checksums = False
@@ -84,9 +85,9 @@ class RecordReader:
         if children is not None:
             if depth > MAX_NESTING:
                 raise RecursionError
-            slots = self._slots
+            slots = self._slots[slot]
             for key, child in children:
-                child_slot = slots.get((slot, key)) or slots.setdefault((slot, key), f"{slot}.{key}".lstrip("."))
+                child_slot = slots.get(key) or slots.setdefault(key, f"{slot}.{key}".lstrip("."))
                 self._add(call, child_slot, role, child, depth + 1)
             return None
 

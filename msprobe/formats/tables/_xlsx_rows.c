@@ -58,13 +58,13 @@ static int append_string_cell(Text *text, PyObject *cell, const Style *style) {
     return append_number(text, number) ? -1 : APPEND_LITERAL(text, "</v></c>");
 }
 
-static int append_float_cell(Text *text, PyObject *cell, const Style *style) {
+static int append_number_cell(Text *text, PyObject *cell, const Style *style) {
     if (append_bytes(text, style->opening) || APPEND_LITERAL(text, "><v>")) return -1;
     return append_result(text, PyObject_CallOneArg(style->digits, cell)) ? -1 : APPEND_LITERAL(text, "</v></c>");
 }
 
 static int append_cell(Text *text, PyObject *cell, const Style *style) {
-    if (PyFloat_CheckExact(cell)) return append_float_cell(text, cell, style);
+    if (PyFloat_CheckExact(cell) || PyLong_CheckExact(cell)) return append_number_cell(text, cell, style);
     if (PyUnicode_CheckExact(cell) && PyUnicode_GET_LENGTH(cell)) return append_string_cell(text, cell, style);
     return append_result(text, PyObject_GetItem(style->known, cell));
 }

@@ -56,10 +56,8 @@ class _KnownCells(dict[Cell | Span, bytes]):
 
     def __missing__(self, cell: Cell | Span) -> bytes:
         opening = self._opening
-        if type(cell) is float:  # numbers are not kept: 1 and 1.0 are one key
+        if type(cell) is float or type(cell) is int:  # numbers are not kept: 1 and 1.0 are one key
             return b"%b><v>%b</v></c>" % (opening, _digits(cell))
-        if type(cell) is int:
-            return b"%b><v>%d</v></c>" % (opening, cell)
         if type(cell) is str and cell:
             xml = b'%b t="s"><v>%d</v></c>' % (opening, self._strings.setdefault(cell, len(self._strings)))
         elif isinstance(cell, Span):

@@ -19,6 +19,7 @@ from msprobe.formats.tensor_files.zip_members import FileSection, member_span
 
 _PLAIN_MAGIC = 0x1950A86A20F9469CFC6C
 _PLAIN_TYPES = (bool, int, float, str)
+_HEADER_BYTES = 512  # read at a time; the usual buffer would read a small tensor several times over
 _MAX_KEY_CHARACTERS = 32 << 20  # of all a file's keys together
 
 
@@ -72,7 +73,7 @@ def _list(path: str, archive: _Archive) -> Members:
 
 @contextmanager
 def _open_archive(path: str, section: tuple[int, int] | None = None) -> Iterator[_Archive]:
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=_HEADER_BYTES) as file:
         try:
             archive = _read_zip(file, section) if section or file.read(2) == b"PK" else _read_plain(file)
             if type(archive.content) in (Name, Instance):

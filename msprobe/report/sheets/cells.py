@@ -3,9 +3,10 @@
 import math
 import zlib
 from functools import lru_cache
-from typing import NamedTuple, TypeGuard
+from typing import TypeGuard
 
 from msprobe.comparison.results import Row
+from msprobe.core.records import Record
 from msprobe.dump.model import Constant, Content, Malformed, Tensor
 from msprobe.formats.tables.cell_types import Cell, Flag
 
@@ -15,7 +16,7 @@ _REQUIRES_GRAD = {True: "True", False: "False", None: ABSENT}
 _PYTHON_SCALARS = ("int", "float", "bool", "str")
 
 
-class Spelling(NamedTuple):
+class Spelling(Record, frozen=True):
     """The cells that describe the value of one side."""
 
     dtype: str

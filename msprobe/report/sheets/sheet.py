@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
 
 from msprobe.comparison.results import CallPair, Row, Table, Verdict
+from msprobe.core.records import Record
 from msprobe.dump.model import Content, Mode, Tensor, Value
 from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span, flatten
 from msprobe.report.sheets import cells, original_verdicts
@@ -28,7 +28,7 @@ CONTINUED = "(continued)"  # the name of a row that stands for those past Excel'
 _FLAGS = {True: Flag.TRUE, False: Flag.FALSE}
 
 
-class _PairCells(NamedTuple):
+class _PairCells(Record, frozen=True):
     """The cells that follow from a pair of values alone. They are cached, as most pairs appear in several rows."""
 
     head: Span
@@ -89,7 +89,7 @@ class Sheet:
                 complaints.setdefault(index, []).append((level, text))
         stack = self._stack_text(pair.target.stack)
         rows: list[CellRow] = []
-        for row, (head, tail, _, statistics_differ) in zip(pair.rows, shared, strict=True):
+        for row, pair_cells in zip(pair.rows, shared, strict=True):
             result, message = "pass", "[]" if is_v26 else row.reason
             if complaints and (own := complaints.get(len(rows))):
                 result = "error" if any(level == "error" for level, _ in own) else "warning"
@@ -98,19 +98,19 @@ class Sheet:
             middle: CellRow
             if self._has_statistics:
                 if not is_v26:
-                    is_bad = statistics_differ or row.verdict is Verdict.ERROR
+                    is_bad = pair_cells.statistics_differ or row.verdict is Verdict.ERROR
                     result = "Warning" if is_bad else "" if row.bench else ABSENT
                 middle = (result, message, stack)
             elif mode is Mode.TENSOR:
                 metrics = cells.spell_metrics(row)
                 accuracy = original_verdicts.accuracy(row, metrics)
                 files = str([_file_cell(row.target), _file_cell(row.bench)])
-                middle = (*metrics, *tail, accuracy, message, stack, files, result)
+                middle = (*metrics, *pair_cells.tail, accuracy, message, stack, files, result)
             else:
                 result = result if is_v26 else original_verdicts.checksum_result(row)
                 middle = (result, stack, message)
             partner = row.bench.name if row.bench else ABSENT
-            rows.append((row.target.name, partner, head, *middle, *msprobe_cells(row)))
+            rows.append((row.target.name, partner, pair_cells.head, *middle, *msprobe_cells(row)))
             stack = ABSENT
         return rows
 
