@@ -452,6 +452,25 @@ def test_a_skipped_update_against_a_run_without_a_scaler_is_a_warning(tmp_path):
     assert "the other side has none" in str(result)
 
 
+def test_gradients_may_leap_as_far_as_the_last_output_does(tmp_path):
+    """The last output triples its distance, as on a hard batch, and stays within its limit."""
+
+    def add_noise(loop):
+        if loop.step == 0:
+            loop.model.head.register_forward_hook(
+                lambda _, __, y: y + torch.randn_like(y) * y.detach().std() * (3e-4 if loop.step == EVENT else 1e-4)
+            )
+
+    def disturb_gradient(loop):
+        gradient = loop.model.down.weight.grad
+        gradient += torch.randn_like(gradient) * gradient.std() * (4.5e-3 if loop.step == EVENT else 4e-4)
+
+    both = {"steps": EVENT + 1, "make_optimizer": lambda model: torch.optim.SGD(model.parameters(), 1e-2)}
+
+    assert compare_pair(tmp_path / "a", both, before_step=add_noise, before_update=disturb_gradient).findings == []
+    assert compare_pair(tmp_path / "b", both, before_update=disturb_gradient).findings
+
+
 def test_gradients_and_updates_alone_show_the_step(tmp_path):
     both = {"watch": ["gradients", "updates"], "autocast": True}
 

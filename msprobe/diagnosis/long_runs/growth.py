@@ -17,6 +17,7 @@ class Growth(NamedTuple):
     before: Numbers  # the factor that the last steps and the weights show, ahead of this step's work
     of_outputs: Numbers  # the factor of the typical output
     typical_output: Numbers  # its distance
+    of_last_output: Numbers  # the factor of the output from which the backward pass begins
     from_weights: Numbers  # the distance that a leap in the weights may add to any result
     from_weights_in_outputs: Numbers  # the same for outputs, of which a small one may be mostly its new bias
 
@@ -27,6 +28,7 @@ class GrowthFinder:
     def __init__(self, pair: RankPair) -> None:
         self._pair = pair
         self._outputs, self._gradients, self._weights, self._updates = (History() for _ in range(4))
+        self._last_outputs = History()
         self._factors = History(window=tolerances.GROWTH_STEPS)
 
     def find(self, measured: Distances, distances: Numbers) -> Growth:
@@ -34,6 +36,7 @@ class GrowthFinder:
             median_of_numbers(distances[:, self._pair.span(quantity)])[:, None]
             for quantity in (Quantity.OUTPUT, Quantity.GRADIENT)
         )
+        last_output = median_of_numbers(distances[:, self._pair.span(Quantity.OUTPUT)][:, -1:])[:, None]
         recent = self._factors.advance(np.log(_factor(gradients, self._gradients)))
         size = self._pooled(measured.sizes, Quantity.WEIGHT)
         of_weights = _factor(self._pooled(measured.gaps, Quantity.WEIGHT) / size, self._weights)
@@ -46,6 +49,7 @@ class GrowthFinder:
             np.minimum(larger(np.exp(recent.mean * recent.count), steady_growth), tolerances.MOST_GROWTH),
             _factor(outputs, self._outputs),
             outputs,
+            _factor(last_output, self._last_outputs),
             from_weights,
             from_weights * np.where(is_first_difference, tolerances.SMALL_OUTPUT, 1),
         )

@@ -111,7 +111,8 @@ class LimitFinder:
         allowed = self._jump * larger(past.highest, usual)
         for quantity in (Quantity.OUTPUT, Quantity.LOSS, Quantity.GRADIENT):
             allowed[:, self._pair.span(quantity)] *= growth.before
-        allowed[:, self._pair.span(Quantity.GRADIENT)] *= growth.of_outputs
+        for quantity in (Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE):
+            allowed[:, self._pair.span(quantity)] *= larger(growth.of_outputs, growth.of_last_output)
         return larger(allowed, tolerances.NEGLIGIBLE)
 
     def _find_leaving_zero(self, measured: Distances, past: Past) -> Flags:
