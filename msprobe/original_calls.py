@@ -55,7 +55,7 @@ def _compare(
     matching = load_matching(**others, common=given.common, map_dict=given.map_dict)
     request = Request(given.target, given.bench, given.ranks or (), given.steps or (), given.stack, matching=matching)
     output = Output(user_path(output_path), dialect, xlsx, highlight, auto_analyze and dialect is Dialect.V8, suffix)
-    on_table = _log_rows if is_print_compare_log or given.log_rows else lambda table: None
+    on_table = _log_rows if is_print_compare_log or given.log_rows else None
     outcome = run_job(request, output, on_table)
     level = logging.INFO if outcome.summary.verdict is Verdict.PASS else logging.WARNING
     _log.log(level, "%s", as_text(outcome.lines()))

@@ -4,10 +4,12 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import astuple, dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.core.statistics.difference import Deviation, Difference
@@ -178,6 +180,20 @@ class CallPair:
     bench_only: list[Value]  # the values of `bench` that no row took
 
 
+_CAUSES_IN_A_SERIES = 1 << 24
+_cause_numbers = ContextVar("cause_numbers", default=itertools.count(1))  # noqa: B039 (all threads may share it)
+
+
+@contextmanager
+def numbering_causes(series: int) -> Iterator[None]:
+    """Number the causes that the `with` block makes from the start of `series`, alike in whichever process it runs."""
+    token = _cause_numbers.set(itertools.count(series * _CAUSES_IN_A_SERIES + 1))
+    try:
+        yield
+    finally:
+        _cause_numbers.reset(token)
+
+
 @dataclass(slots=True, eq=False)
 class Cause:
     """Where an error entered the run. Diagnosis creates it, and later stages add what they learn."""
@@ -204,7 +220,13 @@ class Cause:
     ranks: tuple[int, ...] = ()  # in a logical run, those on which it may lie
     stage: str | None = None  # in a monitored run
     stands_alone: bool = False  # in an isolated run: it is never listed as a repeat of another at its source line
-    number: int = field(default_factory=itertools.count(1).__next__)  # identifies it where the object is not kept
+    before_policy: Any = None  # what a policy knew of its row before it ruled on it
+    number: int = field(default_factory=lambda: next(_cause_numbers.get()))  # identifies it in other processes
+
+    @property
+    def series(self) -> int:
+        """The series of its number: each time that a table is judged, its causes get another."""
+        return self.number // _CAUSES_IN_A_SERIES
 
     def inherit(self, row: Row, place: Place) -> None:
         """Mark a later row as having inherited its error from this cause."""

@@ -36,7 +36,7 @@ def judge_by_other_ranks(case: Case, judgement: Judgement, peers: CrossRankError
         return judgement  # it is wrong for its own inputs
     peers.has_open_question |= judgement.outcome is not Outcome.UNDECIDED
     error = case.operand.error if case.operand and not case.mismatch else UNBOUNDED
-    if shown := peers.model_parallel.find(case.row, error):
+    if shown := peers.find_shown(case.row, error):
         case.parents = [*case.parents, shown]
         case.carried = carried_from(case.parents)
         return rules.EXPLAINED

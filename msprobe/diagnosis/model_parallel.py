@@ -22,14 +22,22 @@ class _Shown(NamedTuple):
     tensors: tuple[int, ...]
 
 
-class ModelParallelRanks:
-    def __init__(self, is_firm: Callable[[Trace], bool]) -> None:
-        """`is_firm` says whether a trace's cause is one that will not be judged again."""
-        self._is_firm = is_firm
-        self._shown: dict[tuple[int, str], _Shown] = {}  # by the bench's data and the row's name
-        self._data = self._weights = 0  # the identities of the bench's first input and of its weights, on this rank
+ShownRows = dict[tuple[int, str], _Shown]  # by the bench's data and the row's name
+IsFirm = Callable[[Trace], bool]  # whether a trace's cause is one that will not be judged again
 
-    def start_rank(self, table: Table, tensors: Iterable[SharedTensor]) -> None:
+
+def merge_shown(known: ShownRows, rows: ShownRows, is_firm: IsFirm) -> None:
+    """Add rows that have inherited a fault. Of each, the first with a firm cause is kept."""
+    for key, shown in rows.items():
+        if not is_firm(known[key].trace) if key in known else len(known) < _MAX_ROWS:
+            known[key] = shown
+
+
+class ModelParallelRanks:
+    def __init__(self, table: Table, tensors: Iterable[SharedTensor], known: ShownRows, is_firm: IsFirm) -> None:
+        self._shown, self._is_firm = known, is_firm
+        self.own: ShownRows = {}  # what this rank has added
+        # The identities of the bench's first input and of its weights, on this rank.
         inputs = (row.bench.content for row in table.rows() if row.bench and row.bench.role is Role.INPUT)
         self._data = next((identity(tensor) for tensor in inputs if type(tensor) is Tensor and tensor.shape), 0)
         self._weights = hash(tuple(identity(each.bench) for each in tensors if each.is_weight))
@@ -39,9 +47,9 @@ class ModelParallelRanks:
         cause = trace.carried[0].cause
         if cause.row is row or cause.verdict is not Verdict.ERROR or trace.error <= CLEAR * trace.noise:
             return
-        known = self._shown.get((self._data, row.target.name))
-        if not self._is_firm(known.trace) if known else len(self._shown) < _MAX_ROWS:
-            self._shown[self._data, row.target.name] = _Shown(trace, self._weights, _tensors(row))
+        rows = {(self._data, row.target.name): _Shown(trace, self._weights, _tensors(row))}
+        merge_shown(self._shown, rows, self._is_firm)
+        merge_shown(self.own, rows, self._is_firm)
 
     def find(self, row: Row, error: float) -> Trace | None:
         """Return the same row of another part of the model, if its fault is large enough to account for `error`."""

@@ -40,17 +40,9 @@ class CarriedError:
     history: WeightHistory = field(default_factory=WeightHistory)
     cause: Cause | None = None
 
-    def joined(self, other: "CarriedError") -> "CarriedError":
-        """Merge what two ranks leave. Ranks share their weights, so each inherits from all."""
-        return CarriedError(
-            Recent([self.recent, other.recent]), self.history.joined(other.history), self.cause or other.cause
-        )
-
 
 def diagnose_table(sides: Sides, earlier_steps: CarriedError, other_ranks: CrossRankErrors | None) -> CarriedError:
     """Set each row's verdict, and list the calls that introduce an error. Return what is left to later steps."""
-    if other_ranks:
-        other_ranks.start_rank(sides.table)
     walk = _TableWalk(sides, earlier_steps, other_ranks)
     for position, pair in enumerate(sides.calls):
         walk.judge_call(position, pair)
@@ -132,7 +124,7 @@ class _TableWalk:
         """Return what a call depends on beside its own inputs: a backward call also uses its forward's tensors."""
         origins = self._origins
         if pair.target.is_forward and origins.has_begun_backward and self._peers and not self._has_heard_peers:
-            origins.recent.absorb(self._peers.finished)  # data-parallel training averages gradients unrecorded
+            origins.recent.absorb(self._peers.finished())  # data-parallel training averages gradients unrecorded
             self._has_heard_peers = True
         if pair.target.is_forward or pair.target.phase is Phase.SAVED:
             return []

@@ -7,6 +7,7 @@ one hid: so they become warnings while their error is in proportion, and stay er
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msprobe.comparison.results import Verdict
@@ -48,18 +49,35 @@ class Ruling(NamedTuple):
     excess: str = ""  # for a row that the policy fails: which limit it exceeds
 
 
+@dataclass(slots=True)
+class PolicyCounts:
+    """What a policy has done to some rows. Its entries are known by their numbers, the tolerances first."""
+
+    used: set[int] = field(default_factory=set)
+    waived: Counter[int] = field(default_factory=Counter)
+    unchecked: int = 0
+    failed: int = 0
+    first_failure: str = ""
+    first_inherited: dict[str, RowFacts] = field(default_factory=dict)  # by the name of the row that it came from
+
+    def add(self, later: "PolicyCounts") -> None:
+        self.used |= later.used
+        self.waived += later.waived
+        self.unchecked += later.unchecked
+        self.failed += later.failed
+        self.first_failure = self.first_failure or later.first_failure
+        self.first_inherited = later.first_inherited | self.first_inherited
+
+
 class PolicyChecker:
     """Rules on the rows of one run, and keeps count of what the policy changed."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._accepts_anything = [entry for entry in policy.accept if not entry.limits]
-        self._unused = dict.fromkeys((*policy.tolerances, *policy.accept))
-        self._waived: Counter[PolicyRule | None] = Counter()
-        self._first_inherited: dict[str, RowFacts] = {}
-        self._unchecked = 0
-        self._failed = 0
-        self._first_failure = ""
+        self._entries = *policy.tolerances, *policy.accept
+        self._unused = dict(enumerate(self._entries))
+        self.counts = PolicyCounts()
 
     def could_fail(self, row: RowFacts) -> bool:
         """Say whether the row counts as checked: it was compared, and no entry accepts any difference in it."""
@@ -81,30 +99,31 @@ class PolicyChecker:
         if own.entry:
             return self._record(row, own)
         # A difference without a size, such as another argument, has that of the first tensor that it changed.
-        measure = source if source.sizes or source.defect else self._first_inherited.setdefault(source.name, row)
+        measure = source if source.sizes or source.defect else self.counts.first_inherited.setdefault(source.name, row)
         if excess := _describe_excess_over_source(row, measure if not row.defect else source, waiver.entry):
             excess = f"{excess}, which the waived difference in {source.name} does not account for"
             return self._record(row, _failure(excess, waiver.entry))
-        self._unchecked += 1
+        self.counts.unchecked += 1
         return Ruling(Verdict.WARNING, f"not checked: the waived difference in {source.name} would hide a fault here")
 
     def notes(self) -> Iterator[str]:
         """Yield what the policy did. Call it after all rows have been ruled on."""
-        if self._failed:
-            yield f"the policy fails {counted(self._failed, 'row')}, first {self._first_failure}"
-        if self._unchecked:
-            rows = counted(self._unchecked, "row")
+        if self.counts.failed:
+            yield f"the policy fails {counted(self.counts.failed, 'row')}, first {self.counts.first_failure}"
+        if self.counts.unchecked:
+            rows = counted(self.counts.unchecked, "row")
             yield f"the policy leaves {rows} unchecked, where a waived difference would hide a fault"
-        for entry, count in self._waived.items():
-            if entry:
-                reason = entry.reason or "within tolerance"
-                yield f'the policy waives {counted(count, "row")} under "{entry.match}": {reason}'
-        if self._unused:
-            yield "no row fits the policy's " + ", ".join(f'"{entry.match}"' for entry in self._unused)
+        for number, count in self.counts.waived.items():
+            entry = self._entries[number]
+            reason = entry.reason or "within tolerance"
+            yield f'the policy waives {counted(count, "row")} under "{entry.match}": {reason}'
+        if unused := [entry for number, entry in enumerate(self._entries) if number not in self.counts.used]:
+            yield "no row fits the policy's " + ", ".join(f'"{entry.match}"' for entry in unused)
 
     def _rule_alone(self, row: RowFacts) -> Ruling:
-        for entry in [entry for entry in self._unused if entry.pattern.match(row.name)]:
-            del self._unused[entry]
+        for number in [number for number, entry in self._unused.items() if entry.pattern.match(row.name)]:
+            del self._unused[number]
+            self.counts.used.add(number)
         ruling = Ruling(row.verdict, row.reason)
         if row.is_incomplete:
             return ruling
@@ -124,10 +143,10 @@ class PolicyChecker:
 
     def _record(self, row: RowFacts, ruling: Ruling) -> Ruling:
         if ruling.entry and ruling.verdict is Verdict.PASS:
-            self._waived[ruling.entry] += 1
+            self.counts.waived[self._entries.index(ruling.entry)] += 1
         elif ruling.entry and ruling.verdict is Verdict.ERROR:
-            self._failed += 1
-            self._first_failure = self._first_failure or f"{row.name}: {ruling.excess}"
+            self.counts.failed += 1
+            self.counts.first_failure = self.counts.first_failure or f"{row.name}: {ruling.excess}"
         return ruling
 
 

@@ -13,14 +13,19 @@ class PolicyReview:
     """Called with each judged table, it changes the verdicts of the rows as the policy says."""
 
     def __init__(self, policy: Policy) -> None:
-        self.checker = PolicyChecker(policy)
-        self._sources: dict[Cause, RowFacts] = {}  # later ranks and steps inherit from rows that were ruled on before
+        self.policy, self.checker = policy, PolicyChecker(policy)
+
+    def for_table(self) -> "PolicyReview":
+        """Return a review that goes on from this one, with counts of its own that can be added to this one's."""
+        review = PolicyReview(self.policy)
+        review.checker.counts.first_inherited = dict(self.checker.counts.first_inherited)
+        return review
 
     def __call__(self, table: Table) -> None:
         rows = list(table.rows())
         for cause in [*table.causes, *(row.cause for row in rows if row.cause)]:
-            if cause.verdict is Verdict.ERROR and cause not in self._sources:
-                self._sources[cause] = facts_of_row(cause.row, table.mode)
+            if cause.verdict is Verdict.ERROR and cause.before_policy is None:
+                cause.before_policy = facts_of_row(cause.row, table.mode)
 
         has_tensors = is_checked = False
         for row in rows:
@@ -39,10 +44,10 @@ class PolicyReview:
         table.forget_settled_calls()
 
     def _rule(self, row: Row, facts: RowFacts) -> Ruling:
-        if row.cause is None or row.cause.row is row or row.cause not in self._sources:
+        if row.cause is None or row.cause.row is row or row.cause.before_policy is None:
             return self.checker.rule(facts)
         # A cause that was waived in an earlier step has passed on only a warning, but the row still needs a ruling.
-        return self.checker.rule_on_inherited(facts._replace(verdict=Verdict.ERROR), self._sources[row.cause])
+        return self.checker.rule_on_inherited(facts._replace(verdict=Verdict.ERROR), row.cause.before_policy)
 
 
 def _apply_to_cause(cause: Cause, ruling: Ruling) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msprobe.comparison.control_noise import KeptNoises, give_noises, noise_of
 from msprobe.comparison.measure.rows import Progress
-from msprobe.comparison.plan.dump_pairs import Plan
+from msprobe.comparison.plan.dump_pairs import Place, Plan
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Row, Table
 from msprobe.core.errors import UserError
@@ -29,7 +29,12 @@ class Controls:
         self._request, self._plan, self._new_run = request, plan, new_run
         self._kept: list[KeptNoises] = []
         self._remarks: list[str] = []
-        self._differing = self._measured = 0  # of the target's rows of floats; those of them that have a noise
+        # For each table: its rows of floats that differ, and those of them that have a noise.
+        self._counts: dict[Place, tuple[int, int]] = {}
+
+    @property
+    def has_noise(self) -> bool:
+        return bool(self._kept)
 
     def measure(self, pool: Pool, progress: Progress) -> None:
         """Compare each control with the bench, and keep the noise of those that can be trusted."""
@@ -46,20 +51,18 @@ class Controls:
 
     def give_to(self, sides: Sides) -> None:
         """Give the rows of a measured table their noise."""
-        if not self._kept:
-            return
         table = sides.table
         give_noises(table, [kept.get(table.bench) for kept in self._kept])
         mark_lasting_excess(sides.calls)
         differing = [row for row in table.rows() if row.deviation and row.deviation.rms]
-        self._differing += len(differing)
-        self._measured += sum(row.noise is not None for row in differing)
+        self._counts[table.place] = len(differing), sum(row.noise is not None for row in differing)
 
     def describe(self) -> list[str]:
         """Say which controls were not used and why, and how much the others measured."""
         if not self._kept:
             return self._remarks
-        counts = f"{self._measured:,} of the {self._differing:,} rows that differ"
+        differing, measured = (sum(counts[column] for counts in self._counts.values()) for column in (0, 1))
+        counts = f"{measured:,} of the {differing:,} rows that differ"
         return [*self._remarks, f"a control measured the noise of {counts}"]
 
     def _measure(self, path: Path, pool: Pool, progress: Progress) -> str | None:

@@ -11,7 +11,7 @@ from ascend_builder import TIME, Stored, dump_name, node, on_device, write_dump,
 from command import run
 
 import msprobe
-from msprobe.comparison.measure.resume import ResumablePool
+from msprobe.comparison.measure.resume import ResumeFolder
 
 RANDOM = np.random.default_rng(0)
 IMAGE, FILTERS, WEIGHTS = (RANDOM.normal(size=shape).astype("f4") for shape in ((2, 3, 4, 5), (20, 3, 1, 1), (20, 18)))
@@ -388,7 +388,7 @@ def test_a_comparison_that_was_stopped_is_resumed_with_its_metrics(home, monkeyp
     write_device(home / "device", "pool")
     words = ["compare", "-m", "offline_data", "-tp", "device", "-gp", "truth", "-fr", "graph.json", "-o"]
     with monkeypatch.context() as patch:
-        patch.setattr(ResumablePool, "__exit__", lambda *_: None)  # as after a kill
+        patch.setattr(ResumeFolder, "__exit__", lambda *_: None)  # as after a kill
         run(*words, "out")
     whole = table(home, "*.csv")
     next((home / "out").glob("*.csv")).unlink()

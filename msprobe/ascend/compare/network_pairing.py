@@ -34,7 +34,7 @@ class NetworkPairing:
         if pair.target is None or pair.bench is None:
             table.absent.append(pair.missing or "")
             return Paired(table)
-        target, bench, graphs = self._sides.pop(pair)
+        target, bench, graphs = self._sides[pair]
         fill_table(table, DumpSide(target), DumpSide(bench), graphs)
         if pair.target.samefile(pair.bench):
             table.summary.notes.append(f"target and bench are the same, {pair.target}")

@@ -22,6 +22,7 @@ from msprobe.comparison.results import Table
 from msprobe.core.errors import UserError
 from msprobe.core.files.output import ResultFolder
 from msprobe.core.files.reading import user_path
+from msprobe.gate.suites import Suite
 from msprobe.pipeline.job import Outcome, ResultWriter, run_job
 from msprobe.pipeline.write_results import ResultFilesWriter
 from msprobe.report.result_names import Output
@@ -64,7 +65,7 @@ def main(parser: argparse.ArgumentParser, words: list[str]) -> ExitStatus:
 def run(arguments: argparse.Namespace) -> ExitStatus:
     with junit_guard(arguments):
         review = _load_policy_review(arguments.policy)
-        outcome = run_for_junit(arguments, lambda keep: _compare(arguments, review, keep))
+        outcome = run_for_junit(arguments, lambda on_suite: _compare(arguments, review, on_suite))
     summary = outcome.summary
     policy_notes = list(review.checker.notes()) if review else []
     shown = replace(summary, notes=[note for note in summary.notes if note not in policy_notes])
@@ -74,19 +75,21 @@ def run(arguments: argparse.Namespace) -> ExitStatus:
     return exit_status(summary.verdict, bool(summary.incomplete), fail_on)
 
 
-def _compare(arguments: argparse.Namespace, review: "PolicyReview | None", keep: Callable[[Table], None]) -> Outcome:
+def _compare(
+    arguments: argparse.Namespace, review: "PolicyReview | None", on_suite: Callable[[Suite], None] | None
+) -> Outcome:
     request, logs_rows = read_request(arguments)
     if isinstance(request, OperatorRequest) and arguments.diff_analyze:
         raise UserError("-da is for a dump.json, and these are Ascend operator dumps", remedy="leave -da out")
 
-    def on_table(table: Table) -> None:
-        keep(table)
-        if logs_rows:
-            for line in row_lines(table):
-                console.echo(line)
-
+    output, on_table = _output_settings(arguments), _log_rows if logs_rows else None
     with closing(console.ProgressMeter()) as meter:
-        return run_job(request, _output_settings(arguments), on_table, meter, review, _writer_class(arguments))
+        return run_job(request, output, on_table, meter, review, _writer_class(arguments), on_suite)
+
+
+def _log_rows(table: Table) -> None:
+    for line in row_lines(table):
+        console.echo(line)
 
 
 def _output_settings(arguments: argparse.Namespace) -> Output:

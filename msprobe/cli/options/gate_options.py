@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from msprobe.cli.status import ExitStatus
-from msprobe.comparison.results import Table, Verdict
+from msprobe.comparison.results import Verdict
 from msprobe.core.errors import MsprobeError
 from msprobe.core.files.reading import user_path
 
 if TYPE_CHECKING:
+    from msprobe.gate.suites import Suite
     from msprobe.pipeline.job import Outcome
 
 
@@ -51,15 +52,17 @@ def junit_guard(arguments: argparse.Namespace) -> AbstractContextManager[None]:
     return failing_until_done(user_path(arguments.junit))
 
 
-def run_for_junit(arguments: argparse.Namespace, job: "Callable[[Callable[[Table], None]], Outcome]") -> "Outcome":
-    """Run a job that passes on each of its tables, and write the JUnit file if one is asked for."""
+def run_for_junit(
+    arguments: argparse.Namespace, job: "Callable[[Callable[[Suite], None] | None], Outcome]"
+) -> "Outcome":
+    """Run a job that passes on the suite of each table, and write the JUnit file if one is asked for."""
     if arguments.junit is None:
-        return job(lambda table: None)
+        return job(None)
     from msprobe.gate.junit import write_junit
-    from msprobe.gate.suites import Suite, run_suite, table_suite
+    from msprobe.gate.suites import run_suite
 
     suites: list[Suite] = []
-    outcome = job(lambda table: suites.append(table_suite(table)))
+    outcome = job(suites.append)
     suites.append(run_suite(outcome.summary))
     write_junit(user_path(arguments.junit), suites, junit_level(arguments), outcome.summary.notes)
     return outcome

@@ -1,12 +1,10 @@
-"""Saving each measurement as it is made, so that a comparison that was killed need not read those tensors again.
+"""The folder from which `--resume` goes on, and the measurements in it, whose tensors need not be read again.
 
-All else is quick beside the reading, and is done anew. So options may change between the two runs.
+A measurement depends on no option, so it is of use even where a whole table that was saved is not.
 """
 
-import hashlib
 import json
 import os
-import pickle
 import pkgutil
 import time
 import zlib
@@ -17,6 +15,7 @@ from typing import Any
 
 from msprobe import __version__
 from msprobe.core.pools.pool import Failure, Pool, Task
+from msprobe.core.pools.remembering import digest
 from msprobe.core.pools.worker import Stamp
 
 FORMAT_VERSION = 2
@@ -30,40 +29,50 @@ _RECORDS = {
 }
 
 
-def resume_folder(output: Path, target: Path, bench: Path) -> Path:
-    return output / f".resume-{_digest((os.path.abspath(target), os.path.abspath(bench)))[:12]}"
+class ResumeFolder:
+    """A hidden folder in the output folder, whose files are deleted once a run has been complete."""
 
-
-class ResumablePool:
-    """A pool that saves the results of tasks that name their files, as JSON lines, until a run has been complete."""
-
-    def __init__(self, pool: Pool, folder: Path, resumes: bool) -> None:
-        self._pool, self._folder, self._resumes = pool, folder, resumes
-        self.reused = 0
+    def __init__(self, output: Path, target: Path, bench: Path, resumes: bool) -> None:
+        self.output, self.resumes = output, resumes
         self.is_incomplete = False  # another run may find what this one lacked
-        self._used: set[Path] = set()
-        self._is_new, self._begun = not os.path.exists(folder), time.monotonic()
+        self._path = output / f".resume-{digest((os.path.abspath(target), os.path.abspath(bench)))[:12]}"
+        self._claimed: set[str] = set()
+        self._is_new, self._begun = not os.path.exists(self._path), time.monotonic()
 
-    def __enter__(self) -> "ResumablePool":
+    def __enter__(self) -> "ResumeFolder":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         is_short = self._is_new and time.monotonic() - self._begun < _SECONDS_WORTH_KEEPING
         if is_short or (kind is None and not self.is_incomplete):
             with suppress(OSError):  # the files of other ranks and steps stay, and the folder with them
-                for path in self._used:
-                    path.unlink(missing_ok=True)
-                self._folder.rmdir()
+                for path in self._path.iterdir():
+                    if path.stem in self._claimed:
+                        path.unlink(missing_ok=True)
+                self._path.rmdir()
+
+    def claim(self, stem: str, variant: str = "") -> Path:
+        """Return the path of a file. All variants of it are deleted in the end, also those of earlier runs."""
+        self._claimed.add(stem)
+        return self._path / (f"{stem}.{variant}" if variant else stem)
+
+
+class ResumablePool:
+    """A pool that saves the results of tasks that name their files, as JSON lines."""
+
+    def __init__(self, pool: Pool, folder: ResumeFolder) -> None:
+        self._pool, self._folder = pool, folder
+        self.worker_count = pool.worker_count
+        self.reused = 0
 
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         if not (tasks and all(task.files for task in tasks)):
             yield from self._pool.run(function, tasks)
             return
         # A file for each table, so that only one table's results are in memory.
-        path = self._folder / _digest((FORMAT_VERSION, __version__, function, os.path.dirname(tasks[0].files[0])))
-        self._used.add(path)
-        keys = [_digest(task.arguments) for task in tasks]
-        known = dict(_read_saved(path)) if self._resumes else {}
+        path = self._folder.claim(digest((FORMAT_VERSION, __version__, function, os.path.dirname(tasks[0].files[0]))))
+        keys = [digest(task.arguments) for task in tasks]
+        known = dict(_read_saved(path)) if self._folder.resumes else {}
         checks = [
             Task((function, task.arguments, task.files, known[key][0] if key in known else None), task.size)
             for task, key in zip(tasks, keys, strict=True)
@@ -71,7 +80,7 @@ class ResumablePool:
         with ExitStack() as stack:
             file = None
             with suppress(OSError):  # a full disk is reported when the results are written
-                self._folder.mkdir(exist_ok=True)
+                path.parent.mkdir(exist_ok=True)
                 file = stack.enter_context(path.open("ab", buffering=0))
                 file.write(b"\n")  # the last line may have been cut off
             for index, outcome in self._pool.run("msprobe.core.pools.worker:run_if_changed", checks):
@@ -86,10 +95,6 @@ class ResumablePool:
                             line = json.dumps([keys[index], _to_json(outcome)]).encode()
                             file.write(b"%08x%s\n" % (zlib.crc32(line), line))
                     yield index, outcome[1]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(pickle.dumps(value, 4)).hexdigest()[:32]
 
 
 def _to_json(value: Any) -> Any:

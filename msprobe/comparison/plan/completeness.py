@@ -1,6 +1,5 @@
 """What one side has and the other lacks, and whether that leaves the comparison incomplete."""
 
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -57,28 +56,8 @@ def record_unmatched(table: Table, target: Dump, bench: Dump, mapped_bench_ids: 
         table.absent.append(stop)
 
 
-def give_empty_tables_a_mode(tables: Iterable[Table]) -> Iterator[Table]:
-    """Yield the tables in their order, and give one without calls the mode of its neighbours.
-
-    Each mode has its own verdict column and failing word. A gate that looks for `Warning` in statistics tables
-    would pass a missing rank that was written as a tensor table.
-    """
-    mode: Mode | None = None
-    waiting: list[Table] = []
-    for table in tables:
-        waiting.append(table)
-        mode = table.mode if table.calls else mode
-        while mode and waiting:
-            waiting[0].mode = mode
-            yield waiting.pop(0)
-        del table  # before the next is made
-    mode = _recorded_mode(waiting)
-    for table in waiting:
-        table.mode = mode or table.mode
-        yield table
-
-
-def _recorded_mode(tables: list[Table]) -> Mode | None:
+def find_recorded_mode(tables: list[Table]) -> Mode | None:
+    """Return the mode of the dumps of tables in which nothing could be paired."""
     mode = None
     for path in (path for table in tables for path in (table.target, table.bench) if path):
         with suppress(UserError):

@@ -1,6 +1,8 @@
 """From two paths to tables whose calls are paired, and not yet measured."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from msprobe.comparison.plan.checkpoint_sides import find_checkpoints
 from msprobe.comparison.plan.compiled_modules import fold_eager_twins
 from msprobe.comparison.plan.completeness import record_unmatched
 from msprobe.comparison.plan.displaced_inputs import DisplacedInputs
-from msprobe.comparison.plan.dump_pairs import DumpPair, plan_comparison
+from msprobe.comparison.plan.dump_pairs import DumpPair, Plan, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
 from msprobe.comparison.plan.logical_steps import StepFiles, join_ranks
 from msprobe.comparison.plan.recorder_differences import reconcile_recorders
@@ -34,6 +36,18 @@ class Paired(NamedTuple):
     dumps: tuple[Dump, Dump] | None = None  # the target's and the bench's, if both could be read
 
 
+@dataclass(slots=True)
+class PairingRemarks:
+    """What pairing some tables has shown of the whole run."""
+
+    usage: Usage = field(default_factory=dict)
+    unusable: list[tuple[str, str]] = field(default_factory=list)  # the cause and the remedy, for unreadable dumps
+
+    def add(self, other: "PairingRemarks") -> None:
+        self.usage.update({entry: is_used or self.usage.get(entry, False) for entry, is_used in other.usage.items()})
+        self.unusable += other.unusable
+
+
 class Pairing:
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -42,13 +56,23 @@ class Pairing:
         self.plan = plan_comparison(target, bench, request.ranks, request.steps)
         self._logical_steps = join_ranks(self.plan, (target, bench), request)
         self._files = [{file.path: file for file in layout.files} for layout in (target, bench)]
-        self._usage: Usage = {}
-        self._unusable: list[UserError] = []
+        self._stack = request.stack if len(self.plan.pairs) == 1 else None
+        self.remarks = PairingRemarks()
 
     @property
     def is_logical(self) -> bool:
         """Whether the two runs are laid out differently, so that each side's ranks are put together."""
         return bool(self._logical_steps)
+
+    def for_pair(self, pair: DumpPair) -> "Pairing":
+        """Return a copy that knows only one pair and has no remarks yet. It is small enough to send to a worker."""
+        own = copy.copy(self)
+        own._request = replace(self._request, scheduler=None)
+        own.plan, own.remarks = Plan([pair], stale=self.plan.stale), PairingRemarks()
+        own._logical_steps = {pair: self._logical_steps[pair]} if pair in self._logical_steps else {}
+        paths = zip(self._files, (pair.target, pair.bench), strict=True)
+        own._files = [{path: files[path]} if path in files else {} for files, path in paths]
+        return own
 
     def pair_calls(self, pair: DumpPair, pool: Pool) -> Paired:
         """Read two dumps and pair their calls. Where one is missing or unreadable, the table's `absent` says so."""
@@ -61,12 +85,14 @@ class Pairing:
                 from msprobe.comparison.checkpoints.table import pair_checkpoints
 
                 checkpoints = self._checkpoints[0].read(), self._checkpoints[1].read()
-                return Paired(table, pair_checkpoints(table, checkpoints, self._request.matching, self._usage, pool))
+                return Paired(
+                    table, pair_checkpoints(table, checkpoints, self._request.matching, self.remarks.usage, pool)
+                )
             if files := self._logical_steps.get(pair):
                 return self._arrange(table, files, pool)
             target, bench = self._read(self._files[0][pair.target], self._files[1][pair.bench], pool)
         except UserError as error:  # one bad rank must not cost the others their comparison
-            self._unusable.append(error)
+            self.remarks.unusable.append((error.cause, error.remedy))
             table.absent.append(error.cause)
             return Paired(table)
 
@@ -75,7 +101,7 @@ class Pairing:
         left_out = LeftOut(target, bench)
         left_out.remove_calls()
         reconciled = reconcile_recorders(target, bench)
-        alignment = align(target, bench, self._request.matching, self._usage)
+        alignment = align(target, bench, self._request.matching, self.remarks.usage)
         left_out.remove_values(alignment.pairs)
         reconciled += left_out.describe()
         table.calls = alignment.pairs
@@ -93,16 +119,16 @@ class Pairing:
 
     def finish(self, summary: Summary) -> None:
         """Add the notes on the whole run to `summary`, or raise if no pair of dumps could be read."""
-        if self._unusable and len(self._unusable) == len(self.plan.pairs):
-            raise self._unusable[0]
+        if self.remarks.unusable and len(self.remarks.unusable) == len(self.plan.pairs):
+            raise UserError(*self.remarks.unusable[0])
         summary.unmatched[:0] = self.plan.skipped
-        summary.notes[:0] = describe_unused(self._request.matching, self._usage)
+        summary.notes[:0] = describe_unused(self._request.matching, self.remarks.usage)
 
     def _arrange(self, table: Table, files: StepFiles, pool: Pool) -> Paired:
         from msprobe.comparison.arrange.arrangement import arrange
 
         try:
-            target, bench = arrange(table, files, self._request, self._usage, pool)
+            target, bench = arrange(table, files, self._request, self.remarks.usage, pool)
         except (UserError, TensorFileError) as error:
             absent = [*self.plan.stale, f"{error.cause}; {error.remedy}"]
             return Paired(Table(table.place, table.target, table.bench, Mode.TENSOR, absent=absent))
@@ -115,7 +141,7 @@ class Pairing:
     def _read(self, target_file: DumpFile, bench_file: DumpFile, pool: Pool) -> tuple[Dump, Dump]:
         if target_file.format is Format.RECORDS:
             target, bench = read_dump(target_file.path), read_dump(bench_file.path)
-            attach_stacks(target, self._request.stack if len(self.plan.pairs) == 1 else None)
+            attach_stacks(target, self._stack)
             attach_parents(target)
             return target, bench
         from msprobe.dump.read.graph import read_graph

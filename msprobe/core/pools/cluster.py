@@ -33,6 +33,7 @@ class ClusterPool:
         `scheduler` is an address, a scheduler file or a `Client`. A `Client` is left open.
         """
         self._scheduler, self._timeout = scheduler, min(timeout, _LONGEST_TIMEOUT)
+        self.worker_count = 1  # until the workers have been asked
         self._has_gone_silent = False
         self._paths = [os.path.abspath(path) for path in paths]
         self._exits = contextlib.ExitStack()
@@ -145,6 +146,7 @@ class ClusterPool:
         ]
         if faults:
             raise _setup_error(faults)
+        self.worker_count = max(len(versions), 1)
         if not versions:
             logging.getLogger("msprobe").warning("the Dask cluster has no worker yet; waiting %.0f s", self._timeout)
 

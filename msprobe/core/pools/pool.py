@@ -25,7 +25,7 @@ DEFAULT_TIMEOUT = 300.0
 WORKER_NUMBER = "MSPROBE_WORKER"  # in the environment of each, counted from 0
 _MAX_JOBS = 1024
 _EARLY_WORKERS = 4
-_BATCH_BYTES = 32 << 20
+BATCH_BYTES = 32 << 20
 _BATCH_TASKS = 32
 _START_TIMEOUT = 120.0
 _PIPE_BYTES = 16 << 10  # what an empty pipe takes without waiting for its reader
@@ -53,6 +53,8 @@ class Failure(NamedTuple):
 
 
 class Pool(Protocol):
+    worker_count: int
+
     def run(self, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         """Yield each task's index and result, or `Failure`, as they come. The largest tasks start first.
 
@@ -84,7 +86,7 @@ class WorkerPool:
         self, jobs: int | None = None, timeout: float = DEFAULT_TIMEOUT, max_lost: int = _MAX_LOST_WORKERS
     ) -> None:
         """Set up a pool. A task may take `timeout` seconds, and as many again for each gigabyte that it reads."""
-        self._jobs = jobs or usable_cpus()
+        self.worker_count = jobs or usable_cpus()
         self._timeout, self._max_lost = timeout, max_lost
         self._workers: list[_Worker] = []
         self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
@@ -100,7 +102,7 @@ class WorkerPool:
 
     def start_early(self, function: str) -> None:
         """Start a few workers and have them import `function`, while this process still prepares their tasks."""
-        for number in range(len(self._workers), min(self._jobs, _EARLY_WORKERS)):
+        for number in range(len(self._workers), min(self.worker_count, _EARLY_WORKERS)):
             self._workers.append(_Worker(self._replies, number))
             self._workers[-1].send(function, [], [])
 
@@ -141,8 +143,10 @@ class WorkerPool:
     def _find_or_start_worker(self) -> "_Worker | None":
         """Return an idle worker, starting one if the pool has room, or None if all are busy."""
         idle = next((worker for worker in self._workers if not worker.unanswered), None)
-        if idle is None and len(self._workers) < self._jobs:
-            idle = _Worker(self._replies, min(set(range(self._jobs)) - {worker.number for worker in self._workers}))
+        if idle is None and len(self._workers) < self.worker_count:
+            idle = _Worker(
+                self._replies, min(set(range(self.worker_count)) - {worker.number for worker in self._workers})
+            )
             self._workers.append(idle)
         return idle
 
@@ -174,7 +178,7 @@ def take_batch(waiting: deque[int], tasks: Sequence[Task]) -> list[int]:
     """Pop the next tasks for one worker: one large task, or several small ones."""
     batch: list[int] = []
     size = 0
-    while waiting and size < _BATCH_BYTES and len(batch) < _BATCH_TASKS:
+    while waiting and size < BATCH_BYTES and len(batch) < _BATCH_TASKS:
         batch.append(waiting.popleft())
         size += tasks[batch[-1]].size
     return batch

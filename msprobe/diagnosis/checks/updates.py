@@ -36,12 +36,6 @@ class WeightHistory:
     gradient_errors: dict[str, float] = field(default_factory=dict)
     written: dict[Hashable, Trace] = field(default_factory=dict)  # weights and buffers as recorded calls left them
 
-    def joined(self, later: "WeightHistory") -> "WeightHistory":
-        errors = dict(self.gradient_errors)
-        for name, error in later.gradient_errors.items():
-            errors[name] = max(error, errors.get(name, 0.0))
-        return WeightHistory(self.weights | later.weights, errors, self.written | later.written)
-
 
 class _Update(NamedTuple):
     size: float  # the largest move of a sampled element

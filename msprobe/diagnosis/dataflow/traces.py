@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
 from msprobe.comparison.results import Cause, Verdict
@@ -65,13 +65,16 @@ def trimmed(carried: list[Carried]) -> tuple[Carried, ...]:
     return *carried[: _MAX_CARRIED - 1], earliest
 
 
+@dataclass(slots=True, eq=False)
 class Recent:
     """The latest tensors of a rank. They stand in for the ancestors of a tensor that no recorded call gave."""
 
-    def __init__(self, earlier: Iterable["Recent"] = ()) -> None:
-        self.traces: deque[Trace] = deque(maxlen=_RECENT)
-        self.worst_fault: Trace | None = None
-        self._noisy_gradients: dict[tuple[int, ...], Trace] = {}
+    earlier: InitVar[Iterable["Recent"]] = ()
+    traces: deque[Trace] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    worst_fault: Trace | None = None
+    _noisy_gradients: dict[tuple[int, ...], Trace] = field(default_factory=dict)
+
+    def __post_init__(self, earlier: Iterable["Recent"]) -> None:
         for other in earlier:
             self.absorb(other)
 

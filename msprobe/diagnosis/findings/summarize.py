@@ -20,7 +20,7 @@ Review = Callable[[Table], None]  # may change the verdicts of a table's rows an
 class Tally:
     """Adds judged tables up to a run's summary, which is whole after `finish`."""
 
-    def __init__(self, review: Review) -> None:
+    def __init__(self, review: Review = lambda table: None) -> None:
         self.summary = Summary()
         self._review, self._ranking, self._groups = review, Ranking(), RankGroups()
         self._has_failed = False
@@ -28,10 +28,11 @@ class Tally:
         self._unmatched, self._warnings = RepeatedSentences(), RepeatedSentences()
 
     def add(self, table: Table) -> None:
-        describe_causes(table)
-        self._review(table)
-        explain_large_passes(table)
-        summarize_table(table)
+        complete_table(table, self._review)
+        self.count(table)
+
+    def count(self, table: Table) -> None:
+        """Add a table that is complete. Its calls are not needed."""
         # Those of the first table that fails, or else of the last.
         if table.summary.effects and not self._has_failed:
             where = "/".join(table.place.label)
@@ -44,9 +45,9 @@ class Tally:
         self._unmatched.add(table.place, table.summary.unmatched)
         self._warnings.add(table.place, table.summary.warnings)
 
-    def has_seen_unrepeated(self, table: Table) -> bool:
-        """Say whether an earlier step than the table's has differed already, after which every call may."""
-        return any(place.step != table.place.step for _, place in self._unrepeated[:1])
+    def has_seen_unrepeated(self, place: Place) -> bool:
+        """Say whether an earlier step than that of `place` has differed already, after which every call may."""
+        return any(first.step != place.step for _, first in self._unrepeated[:1])
 
     def finish(self) -> None:
         self.summary.findings, self.summary.suspects = self._ranking.run_findings(), self._ranking.suspects()
@@ -58,6 +59,15 @@ class Tally:
             lead = "if these are two runs of one side, they show non-determinism"
             self.summary.repeatability = [f"{lead}: {first.call}{where} is the first call that {first.text}"]
         self.summary.rank_groups = self._groups.groups()
+
+
+def complete_table(table: Table, *reviews: Review | None) -> None:
+    """Describe a judged table's causes, have it reviewed, and give it its summary."""
+    describe_causes(table)
+    for review in filter(None, reviews):
+        review(table)
+    explain_large_passes(table)
+    summarize_table(table)
 
 
 def summarize_table(table: Table) -> None:

@@ -240,7 +240,7 @@ class OptimizerGradients:
         return Ruling(case, Judgement(Outcome.FAULT, size, Kind.REDUCTION if any(gradient.shares) else Kind.GRADIENT))
 
     def _faults_so_far(self) -> list[Trace]:
-        faults = self._origins.recent.worst_fault, self._peers.finished.worst_fault if self._peers else None
+        faults = self._origins.recent.worst_fault, self._peers.finished().worst_fault if self._peers else None
         return list(filter(None, faults))
 
     def _confirmed(self, trace: Trace) -> Trace:

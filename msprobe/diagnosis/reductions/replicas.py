@@ -1,5 +1,6 @@
 """Comparing the ranks of the target with each other, where those of the bench hold one and the same tensor."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,22 +38,36 @@ class _Replica:
     is_flagged: bool = False  # its row has not passed
 
 
-class Replicas:
-    """The parameters, and the gradients as the optimizer gets them, of all ranks of one step."""
+# By the name and the identity of the bench's tensor, and then by the identity of the target's.
+KnownReplicas = dict[tuple[str, int], dict[int, _Replica]]
 
-    def __init__(self) -> None:
-        # By the name and the identity of the bench's tensor, and then by the identity of the target's.
-        self._known: dict[tuple[str, int], dict[int, _Replica]] = {}
+
+def merge_replicas(known: KnownReplicas, of_rank: KnownReplicas) -> bool:
+    """Add one rank's tensors to those of other ranks. Return whether any differs from a replica that was known."""
+    differs = False
+    for key, own in of_rank.items():
+        replicas = known.setdefault(key, {}) if len(known) < _MAX_TENSORS else known.get(key, {})
+        for target, replica in own.items():
+            merged = replicas.setdefault(target, replica)
+            merged.ranks |= replica.ranks
+            merged.is_flagged |= replica.is_flagged
+        differs |= len(replicas) > 1
+    return differs
+
+
+class Replicas:
+    """One rank's parameters, and its gradients as the optimizer gets them, beside those of the other ranks."""
+
+    def __init__(self, known: KnownReplicas) -> None:
+        self._known = known
         self._of_table: dict[tuple[int, int], dict[int, _Replica]] = {}  # by the ids of a row's two tensors
 
     def add(self, rank: int, tensors: Iterable[SharedTensor]) -> None:
-        """Note the tensors of the rank that is judged next. A rank may come twice."""
-        self._of_table = {}
+        """Note the tensors of the rank, which may be among the known ones already."""
         for name, _, row, target, bench in tensors:
             key = name, identity(bench)
             replicas = self._of_table.setdefault((id(target), id(bench)), self._known.get(key, {}))
-            if len(self._known) < _MAX_TENSORS:
-                self._known[key] = replicas
+            self._known[key] = replicas
             replica = _Replica(target._replace(sample=None), row.deviation.rms if row.deviation else 0.0)
             replicas.setdefault(identity(target), replica).ranks.add(rank)
 
@@ -88,8 +103,9 @@ class Replicas:
 
 
 def identity(tensor: Tensor) -> int:
-    """Return a number that equal tensors share. It holds only within this process."""
-    return hash(repr((tensor[:6], tensor.checksum, tensor.sketch)))  # as text, so that NaN equals NaN
+    """Return a number that equal tensors share, in all processes."""
+    text = repr((tensor[:6], tensor.checksum, tensor.sketch))  # so that NaN equals NaN
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def shared_tensors(table: Table) -> Iterator[SharedTensor]:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from itertools import chain, islice
 from pathlib import Path
+from typing import BinaryIO
 
 from msprobe.formats.tables.cell_types import CellRow
 from msprobe.formats.tables.xlsx_rows import make_style, rows_xml
@@ -59,8 +60,8 @@ StyledRow = tuple[Look, CellRow]
 class Workbook:
     """A workbook being written. Text goes in as shared strings, which no spreadsheet program takes for formulas."""
 
-    def __init__(self, path: Path) -> None:
-        self._zip = zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+    def __init__(self, file: Path | BinaryIO) -> None:
+        self._zip = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
         self._sheets: list[str] = []
         self._filters: list[str] = []
         self._strings: dict[str, int] = {}

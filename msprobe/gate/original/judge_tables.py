@@ -1,15 +1,18 @@
 """Judging rebuilt tables step by step, and adding the verdicts that they state themselves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
+from msprobe.comparison.packing import pack_copy, unpack
 from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Row, Table, Verdict
+from msprobe.core.files.spool import Spool
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
-from msprobe.diagnosis.propagation import CarriedError
-from msprobe.diagnosis.ranks import StepDiagnosis
+from msprobe.diagnosis.one_rank import Briefing, RankRecord, diagnose_rank
+from msprobe.diagnosis.ranks import RunDiagnosis
 from msprobe.dump.model import Mode, Tensor
 from msprobe.gate.original.absent_tables import defer_to_absent_tables
 from msprobe.gate.original.parse_cells import StatedCells
@@ -24,17 +27,55 @@ def diagnose_tables(paths: Sequence[Path], rebuild: Callable[[Path, Place], Tabl
     `rebuild` is called once for each path, and returns None for a table that needs no diagnosis.
     """
     for run in _group_into_runs(paths):
-        earlier_steps, has_earlier_step = CarriedError(), False
-        has_several_steps = len({place.step for _, place in run}) > 1
-        for _, group in groupby(run, lambda located: located[1].step):
+        diagnosis, has_several_steps = RunDiagnosis(), len({place.step for _, place in run}) > 1
+        for index, (_, group) in enumerate(groupby(run, lambda located: located[1].step)):
             step = list(group)
-            diagnosis = StepDiagnosis(earlier_steps, len(step))
-            tables = filter(None, (rebuild(*located) for located in step))
-            for sides in diagnosis.judge(Sides(table, None, has_several_steps) for table in tables):
-                judge_shared_nan(sides.table)
-                defer_to_absent_tables(sides.table, [place.rank for _, place in step], has_earlier_step)
-                yield sides.table
-            earlier_steps, has_earlier_step = diagnosis.for_later_steps, True
+            tables = _RebuiltTables([place.rank for _, place in step], has_several_steps, has_earlier_step=index > 0)
+            for table in filter(None, (rebuild(*located) for located in step)):
+                tables.add(table)
+            yield from map(tables.take, diagnosis.settle_step(tables))
+
+
+class _RebuiltTables:
+    """The rebuilt tables of one step. Those of several ranks wait on disk, before and after they are judged."""
+
+    def __init__(self, given_ranks: list[int | None], has_several_steps: bool, has_earlier_step: bool) -> None:
+        self.ranks: list[int | None] = []
+        self._given_ranks, self._has_several_steps, self._has_earlier_step = (
+            given_ranks,
+            has_several_steps,
+            has_earlier_step,
+        )
+        self._spool, self._only = Spool(), list[Table]()
+
+    def add(self, table: Table) -> None:
+        if len(self._given_ranks) == 1:
+            self._only.append(table)
+        else:
+            self._spool[len(self.ranks), "rebuilt"] = pack_copy(table)
+        self.ranks.append(table.place.rank)
+
+    def judge(self, briefings: Iterable[Briefing]) -> None:
+        for briefing in briefings:
+            table = self._only[0] if self._only else unpack(self._spool[briefing.number, "rebuilt"])
+            sides = Sides(table, None, self._has_several_steps)
+            record, finished = diagnose_rank(sides, briefing, partial(self._finish, table))
+            self._spool[briefing.number, "record"] = pack_copy(record)
+            if finished and not self._only:
+                self._spool[briefing.number, "judged"] = pack_copy(finished)
+
+    def record(self, number: int) -> RankRecord:
+        record: RankRecord = unpack(self._spool[number, "record"])
+        return record
+
+    def take(self, number: int) -> Table:
+        table: Table = self._only.pop() if self._only else unpack(self._spool[number, "judged"])
+        return table
+
+    def _finish(self, table: Table) -> Table:
+        judge_shared_nan(table)
+        defer_to_absent_tables(table, self._given_ranks, self._has_earlier_step)
+        return table
 
 
 def merge_stated_verdict(row: Row, mode: Mode, stated: StatedCells) -> RowFacts:

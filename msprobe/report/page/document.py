@@ -32,6 +32,21 @@ class _Kept(NamedTuple):
     packed: str
 
 
+class PageTable(NamedTuple):
+    """What the page needs of a table."""
+
+    place: Place
+    facts: Facts
+    priority: tuple[int, ...]
+    row_count: int
+    packed: str
+
+    @classmethod
+    def of(cls, table: Table, with_statistics: bool = False) -> "PageTable":
+        rows = pack_rows(table, with_statistics)
+        return cls(table.place, table_facts(table, ""), _priority(table), packed_size(table), rows)
+
+
 class Page:
     def __init__(self, view: TreeView | None = None) -> None:
         """With a `view`, the page is that of `graph_visualize`, and also holds each tensor's statistics."""
@@ -42,10 +57,13 @@ class Page:
 
     def add_table(self, table: Table, file: str) -> None:
         """Add a table to the page. `file` names the spreadsheet that holds the same rows, if one does."""
+        self.add(PageTable.of(table, self._view is not None), file)
+
+    def add(self, table: PageTable, file: str) -> None:
         number = self._numbers[_table_key(table.place)] = len(self._tables)
         nonfinite = self._view.nonfinite_calls(table.place) if self._view else []
-        self._tables.append(table_facts(table, file) | {"nonfinite": nonfinite})
-        self._keep_rows(number, table)
+        self._tables.append(table.facts | {"file": file, "nonfinite": nonfinite})
+        self._keep_rows(_Kept(table.priority, number, table.row_count, table.packed))
 
     def write(self, path: Path, summary: Summary) -> None:
         view = self._view
@@ -68,16 +86,15 @@ class Page:
             for _, number, _, packed in self._kept:
                 file.write(f'<script type="text/plain" id="packed-{number}">{packed}</script>\n')
 
-    def _keep_rows(self, number: int, table: Table) -> None:
-        """Pack the rows if a browser has room, dropping tables that matter less. The first stays whatever its size."""
-        offered = _Kept(_priority(table), number, packed_size(table), "")
+    def _keep_rows(self, offered: _Kept) -> None:
+        """Keep the rows if a browser has room, dropping tables that matter less. The first stays whatever its size."""
         kept: list[_Kept] = []
         room = MAX_ROWS
         for entry in sorted([*self._kept, offered])[:MAX_TABLES]:
             room -= entry.row_count
             if kept and room < 0:
                 break
-            kept.append(entry._replace(packed=pack_rows(table, self._view is not None)) if entry is offered else entry)
+            kept.append(entry)
         self._kept = kept
 
     def _findings(self, summary: Summary) -> Facts:

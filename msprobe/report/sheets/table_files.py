@@ -1,8 +1,9 @@
 """A sheet as an Excel workbook or a CSV file."""
 
+import io
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
+from typing import BinaryIO
 
 from msprobe.comparison.results import Origin, Verdict
 from msprobe.formats.tables import xlsx_writer
@@ -17,7 +18,7 @@ _LOOKS: dict[object, Look] = {Verdict.PASS: Look.PLAIN, Verdict.WARNING: Look.GR
 _WIDTHS = {NAME: 64, "Bench Name": 40, MESSAGE: 30, STACK: 30, "Data_name": 30, "Reason": 70}
 
 
-def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
+def write_workbook(file: BinaryIO, sheet: Sheet, highlight: bool) -> None:
     table, count = sheet.table, sheet.count_rows()
     widths = [_WIDTHS.get(column, max(len(column) + 4, 14)) for column in sheet.columns]
     cells = sheet.rows()
@@ -25,16 +26,16 @@ def write_workbook(path: Path, sheet: Sheet, highlight: bool) -> None:
     if count > xlsx_writer.MAX_ROWS and (worst := sheet.worst_row_from(xlsx_writer.MAX_ROWS - 1)):
         cells, count = chain(islice(cells, xlsx_writer.MAX_ROWS - 1), [worst], cells), count + 1
     rows = _with_colours(cells) if highlight else ((Look.PLAIN, row) for row in cells)
-    with Workbook(path) as workbook:
+    with Workbook(file) as workbook:
         workbook.add_table(sheet.columns, rows, count, widths, "Sheet1")
         fields = summary_fields(table, MAX_ROWS)
         workbook.add_text(((Look.PLAIN if n else Look.BOLD, row) for n, row in enumerate(fields)), (22, 140), "Summary")
 
 
-def write_csv(path: Path, sheet: Sheet) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        infinity = " inf" if sheet.dialect is Dialect.V26 else "inf"
-        write_csv_rows(file, sheet.columns, map(flatten, sheet.rows()), infinity)
+def write_csv(file: BinaryIO, sheet: Sheet) -> None:
+    text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")
+    write_csv_rows(text, sheet.columns, map(flatten, sheet.rows()), " inf" if sheet.dialect is Dialect.V26 else "inf")
+    text.detach()  # flushes it, and leaves `file` open
 
 
 def _with_colours(rows: Iterable[CellRow]) -> Iterator[StyledRow]:
