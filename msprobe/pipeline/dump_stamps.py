@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 from msprobe.core.pools.remembering import digest
 
-_TENSOR_FOLDER = "dump_tensor_data"
-
 
 class DumpStamp(NamedTuple):
     digest: str  # changes when any of the files does
@@ -19,12 +17,16 @@ class DumpStamp(NamedTuple):
 def stamp_dumps(dumps: list[Path]) -> DumpStamp:
     """Look at the files beside each `dump.json`, and at its tensors."""
     records = [sorted(_list_files(dump.parent)) for dump in dumps]
-    tensors = [sorted(_list_files(dump.parent / _TENSOR_FOLDER)) for dump in dumps]
+    tensors = [sorted(_list_files(tensor_folder_of(dump))) for dump in dumps]
     return DumpStamp(digest((records, tensors)), sum(file[1] for files in tensors for file in files))
 
 
+def tensor_folder_of(dump: Path) -> Path:
+    return dump.parent / "dump_tensor_data"
+
+
 def has_tensor_files(dump: Path) -> bool:
-    return any(_list_files(dump.parent / _TENSOR_FOLDER))
+    return any(_list_files(tensor_folder_of(dump)))
 
 
 def size_of(dump: Path) -> int:

@@ -21,6 +21,7 @@ from msprobe.diagnosis.findings.summarize import Review
 from msprobe.dump.curves.find_runs import is_monitored_run
 from msprobe.gate.suites import Suite
 from msprobe.pipeline.call_trees import CallTreeRequest, CallTreeRun
+from msprobe.pipeline.dump_stamps import tensor_folder_of
 from msprobe.pipeline.finished_tables import FinishedTable, Wanted, give_empty_tables_a_mode, make_wanted
 from msprobe.pipeline.stages import Run
 from msprobe.pipeline.table_job import Replay, collector_off
@@ -77,7 +78,7 @@ def run_job(
         run = _make_run(request, review, stack)
         paths = run.first_paths if isinstance(run, Run) else []
         pool = stack.enter_context(_make_pool(request, paths))
-        if isinstance(pool, WorkerPool) and paths and os.path.exists(paths[0].parent / "dump_tensor_data"):
+        if isinstance(pool, WorkerPool) and paths and os.path.exists(tensor_folder_of(paths[0])):
             pool.start_early(MEASURE_PAIR)
         stack.enter_context(collector_off())
         resume = resumable = results = None

@@ -6,13 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from msprobe import __version__
 from msprobe.comparison.measure.resume import ResumeFolder
 from msprobe.comparison.packing import pack, require_plain_records, unpack
 from msprobe.core.pools.pool import DEFAULT_TIMEOUT
 from msprobe.core.pools.remembering import digest
 from msprobe.diagnosis.one_rank import Briefing
-from msprobe.pipeline.dump_stamps import DumpStamp
+from msprobe.pipeline.dump_stamps import DumpStamp, tensor_folder_of
 from msprobe.pipeline.table_job import PackedResult, TableJob
 
 FORMAT_VERSION = 1
@@ -29,8 +28,8 @@ class SavedTables:
         request = replace(job.request, jobs=None, timeout=DEFAULT_TIMEOUT, resumes=False)
         options = request, job.pair, job.pairing.plan.stale, job.wanted, job.review and job.review.policy
         place = briefing.number, briefing.rank_count, briefing.series, job.has_neighbouring_steps
-        name = digest((FORMAT_VERSION, __version__, *map(digest, options), place, stamp.digest, self._history))
-        return self._folder.claim(f"table{digest(job.pair.place._replace(label=()))}", name)
+        subject = FORMAT_VERSION, *map(digest, options), place, stamp.digest, self._history
+        return self._folder.claim(tensor_folder_of(job.pair.target or job.request.target), subject)
 
     def add_to_history(self, paths: list[Path], are_repeatable: bool) -> None:
         """Note a group of judgements that later briefings are made from."""

@@ -84,7 +84,9 @@ def main():
     for name in options.on:
         first = None
         for count in options.workers:
-            seconds, own, total, memory, results = compare(dumps, {"local": local_workers, "dask": dask_workers}[name], count)
+            seconds, own, total, memory, results = compare(
+                dumps, {"local": local_workers, "dask": dask_workers}[name], count
+            )
             first = first or seconds
             hashes.add(results)
             print(

@@ -77,6 +77,20 @@ def test_the_tables_are_those_of_a_local_run_also_when_a_worker_dies(cluster, wo
     assert client.status == "running"
 
 
+def test_workers_make_whole_tables_of_statistics_from_relative_paths(cluster, tmp_path, monkeypatch):
+    client, start = cluster
+    start("")
+    write_ranks(tmp_path, ranks=3, steps=2, faults={1: [2]}, mode="statistics")
+    monkeypatch.chdir(tmp_path)
+    run("compare", "target", "bench", "-o", "local")
+    monkeypatch.delattr("msprobe.pipeline.step_tables.make_table")  # so this process cannot make any
+
+    ran = run("compare", "target", "bench", "-o", "out", "--scheduler", client.scheduler.address)
+
+    assert ran.status == 1 and table_bytes(tmp_path / "out") == table_bytes(tmp_path / "local")
+    assert list(client.run(os.getcwd).values()) == [str(tmp_path / "home")]
+
+
 def test_a_worker_of_another_version_is_named(cluster, words, tmp_path):
     client, start = cluster
     start("", "import msprobe; msprobe.__version__ = '0.0.1'")

@@ -1,19 +1,24 @@
 import os
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
 from command import run
 from many_ranks import table_bytes, write_ranks
 
-# The command, which kills itself when it comes to write its second table, or to move its second file into place.
+from msprobe.comparison.measure.resume import ResumeFolder
+
+# The command, which kills itself when it comes to judge its second table, or to move its second file into place.
 DOOMED = """
 import os, pathlib, sys
 from msprobe.cli.main import main
-from msprobe.pipeline.write_results import ResultFilesWriter
-owner, name = (ResultFilesWriter, "add_table") if sys.argv[1] == "measuring" else (pathlib.Path, "rename")
+from msprobe.pipeline import table_job
+owner, name = (table_job, "diagnose_rank") if sys.argv[1] == "measuring" else (pathlib.Path, "rename")
 methods = [lambda *_: os.kill(os.getpid(), 9), getattr(owner, name)]
 setattr(owner, name, lambda *arguments: methods.pop()(*arguments))
 main(sys.argv[2:])
@@ -37,7 +42,7 @@ def test_a_killed_comparison_goes_on_and_gives_the_same_tables(words, tmp_path):
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "24 measurements were taken over" in ran.stdout
+    assert "1 table and 12 measurements were taken over" in ran.stdout
     assert table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
     assert not list(tmp_path.glob("out/.*"))
 
@@ -52,7 +57,7 @@ def test_a_file_that_changed_is_measured_again_though_it_kept_its_size_and_time(
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "23 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
+    assert "0 tables and 23 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
 
 
 @pytest.mark.slow
@@ -64,7 +69,9 @@ def test_damaged_notes_cost_only_their_own_measurements(words, tmp_path):
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "20 measurements" in ran.stdout and table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
+    assert "0 tables and 20 measurements" in ran.stdout and table_bytes(tmp_path / "out") == table_bytes(
+        tmp_path / "whole"
+    )
 
 
 def test_the_gate_does_not_pass_a_run_that_was_killed_between_two_of_its_files(words, tmp_path):
@@ -81,4 +88,55 @@ def test_a_look_at_one_rank_keeps_the_measurements_of_the_others(words, tmp_path
     kill("measuring", *words, tmp_path / "out")
     run(*words, tmp_path / "out", "--rank", 0)
 
-    assert "12 measurements were taken over" in run(*words, tmp_path / "out", "--resume").stdout
+    assert "0 tables and 12 measurements were taken over" in run(*words, tmp_path / "out", "--resume").stdout
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    """The words of a comparison of statistics that has left all its tables in `out`, as if killed at its end."""
+    target, bench = write_ranks(tmp_path, ranks=3, steps=2, faults={1: [2]}, mode="statistics")
+    words = ["compare", "-tp", target, "-gp", bench, "-o", tmp_path / "out"]
+    with monkeypatch.context() as patch:
+        patch.setattr(ResumeFolder, "__exit__", lambda *_: None)
+        run(*words)
+    (tmp_path / "whole").mkdir()
+    for path in tmp_path.glob("out/[!.]*"):
+        path.rename(tmp_path / "whole" / path.name)
+    return words
+
+
+def test_finished_tables_of_statistics_are_kept(stopped, tmp_path):
+    ran = run(*stopped, "--resume", "--jobs", 2)
+
+    assert "6 tables and 0 measurements" in ran.stdout and "Torch.cos.2.forward" in ran.stdout
+    assert table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole") and not list(tmp_path.glob("out/.*"))
+
+
+def test_a_dump_that_changed_is_compared_again_with_the_steps_after_it(stopped, tmp_path):
+    shutil.copy(tmp_path / "bench/step0/rank1/dump.json", tmp_path / "target/step0/rank1")
+
+    ran = run(*stopped, "--resume")
+
+    assert "2 tables and" in ran.stdout and "(step 1, rank 1)" in ran.stdout
+
+
+def test_tables_that_were_made_with_other_options_are_not_kept(stopped, tmp_path):
+    assert "0 tables and" in run(*stopped, "--resume", "--xlsx").stdout and not list(tmp_path.glob("out/.*"))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_saved_table_cannot_run_code(stopped, tmp_path, is_nested):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for path in tmp_path.glob("out/.resume-*/*"):
+        content = pickle.dumps(Call())
+        if is_nested:
+            content = pickle.dumps(pickle.loads(path.read_bytes()[8:])._replace(report=content))
+        path.write_bytes(b"%08x" % zlib.crc32(content) + content)
+
+    ran = run(*stopped, "--resume")
+
+    assert "0 tables and" in ran.stdout and not (tmp_path / "ran").exists()
+    assert table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")

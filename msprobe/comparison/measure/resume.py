@@ -51,10 +51,13 @@ class ResumeFolder:
                         path.unlink(missing_ok=True)
                 self._path.rmdir()
 
-    def claim(self, stem: str, variant: str = "") -> Path:
-        """Return the path of a file. All variants of it are deleted in the end, also those of earlier runs."""
-        self._claimed.add(stem)
-        return self._path / (f"{stem}.{variant}" if variant else stem)
+    def claim(self, tensor_folder: str | Path, subject: object) -> Path:
+        """Return the file for `subject`, which is about the dump with this tensor folder.
+
+        All files about that dump are deleted in the end, also those of earlier runs.
+        """
+        self._claimed.add(stem := digest(os.path.abspath(tensor_folder)))
+        return self._path / f"{stem}.{digest((__version__, subject))}"
 
 
 class ResumablePool:
@@ -70,7 +73,7 @@ class ResumablePool:
             yield from self._pool.run(function, tasks)
             return
         # A file for each table, so that only one table's results are in memory.
-        path = self._folder.claim(digest((FORMAT_VERSION, __version__, function, os.path.dirname(tasks[0].files[0]))))
+        path = self._folder.claim(os.path.dirname(tasks[0].files[0]), (FORMAT_VERSION, function))
         keys = [digest(task.arguments) for task in tasks]
         known = dict(_read_saved(path)) if self._folder.resumes else {}
         checks = [
