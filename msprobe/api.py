@@ -131,8 +131,8 @@ def compare(
     With `output`, the command's result files are written into that folder. Empty `ranks` or `steps` mean all.
     A mapping is the path of a YAML file, or what that file would hold, and `policy` the path of one.
     The rule files are the graphs that go with Ascend operator dumps. `replay` computes the suspects again in float64,
-    or without a bench every call. `scheduler` is a Dask cluster to measure on. `resume` goes on from what a stopped
-    comparison into `output` had measured.
+    or without a bench every call. `scheduler` is a Dask cluster to compare on. `resume` goes on from what a stopped
+    comparison into `output` had finished.
     `control` is one or more further runs that are known to be right, and show how far rounding moves each tensor.
     `repeated` says that both dumps are of one side, so that the first call whose results differ is a finding.
     Runs that are laid out differently need no option if msprobe recorded them. `consistent_check` compares any two

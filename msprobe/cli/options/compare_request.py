@@ -56,8 +56,8 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("workers").add_argument
     add("--jobs", type=int, metavar="N", help="worker processes (default: one for each usable CPU)")
-    add("--scheduler", metavar="ADDRESS", help="measure on this Dask cluster; also takes its scheduler file")
-    add("--resume", action="store_true", help="go on from what a stopped comparison into OUT had measured")
+    add("--scheduler", metavar="ADDRESS", help="compare on this Dask cluster; also takes its scheduler file")
+    add("--resume", action="store_true", help="go on from what a stopped comparison into OUT had finished")
     about = "give up on a tensor pair after this long, plus as long again per GB (default: %(default).0f)"
     add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=about)
 
