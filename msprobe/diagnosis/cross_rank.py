@@ -49,9 +49,9 @@ class CrossRankErrors:
         self.listens = True
         if own:
             self._heard.add_shares(key, own)
-            if own.worst and self._heard.has_all_ranks:
-                self.told.shares[key] = Shares(worst=own.worst)
         known = self._heard.shares.get(key)
+        if self._heard.has_all_ranks and own and known and own.worst and known.worst is own.worst:
+            self.told.shares[key] = Shares(worst=own.worst)
         return known if known and known.count else None
 
     def offer_late_fault(self, trace: Trace) -> None:

@@ -1,8 +1,9 @@
 """What the ranks of one step tell each other, and how the records of many ranks become one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
+from msprobe.comparison.packing import KnownCauses, pack
 from msprobe.comparison.results import Cause
 from msprobe.core.statistics.difference import Deviation
 from msprobe.diagnosis.dataflow.traces import Recent, Trace
@@ -18,6 +19,7 @@ class Exchange:
     sent: dict[str, tuple[Deviation, Trace]] = field(default_factory=dict)  # by the tensors' extremes
     collectives: dict[Hashable, Trace] = field(default_factory=dict)
     shares: dict[Hashable, Shares] = field(default_factory=dict)
+    adders: dict[Hashable, tuple[int, int]] = field(default_factory=dict)  # of each sum: how many tables, and the last
     replicas: KnownReplicas = field(default_factory=dict)
     shown: ShownRows = field(default_factory=dict)
     shared_causes: dict[str, Cause] = field(default_factory=dict)  # by their rule
@@ -33,18 +35,20 @@ class Exchange:
     def has_firm_cause(self, trace: Trace) -> bool:
         return not all(self.is_withdrawn(cause) for cause, _ in trace.carried)
 
-    def merge(self, rank: "Exchange") -> bool:
-        """Add what one rank has told. Return whether it holds a tensor that differs from an earlier rank's replica."""
-        self.sent |= rank.sent
-        self.shared_causes |= rank.shared_causes
-        for key, trace in rank.collectives.items():
+    def merge(self, later: "Exchange") -> None:
+        """Add what later ranks have told."""
+        self.sent |= later.sent
+        self.shared_causes |= later.shared_causes
+        for key, trace in later.collectives.items():
             self.add_to_collective(key, trace)
-        for key, shares in rank.shares.items():
+        for key, shares in later.shares.items():
             self.add_shares(key, shares)
-        if rank.late_fault:
-            self.add_late_fault(rank.late_fault)
-        merge_shown(self.shown, rank.shown, self.has_firm_cause)
-        return merge_replicas(self.replicas, rank.replicas)
+        for key, (count, last) in later.adders.items():
+            self.adders[key] = self.adders.get(key, (0, 0))[0] + count, last
+        if later.late_fault:
+            self.add_late_fault(later.late_fault)
+        merge_shown(self.shown, later.shown, self.has_firm_cause)
+        merge_replicas(self.replicas, later.replicas)
 
     def add_to_collective(self, key: Hashable, trace: Trace) -> None:
         known = self.collectives.get(key, trace)
@@ -66,4 +70,14 @@ class Exchange:
 
     def for_ranks(self) -> "Exchange":
         """Return the part that a rank needs to be told. Replicas that are all alike change no verdict."""
-        return replace(self, replicas={key: each for key, each in self.replicas.items() if len(each) > 1})
+        return replace(self, adders={}, replicas={key: each for key, each in self.replicas.items() if len(each) > 1})
+
+
+def gather(told: Mapping[int, bytes], withdrawn: set[int]) -> bytes:
+    """Merge the packed records of some tables, which are given by their numbers. A worker can do this."""
+    causes, gathered = KnownCauses(), Exchange(withdrawn=withdrawn)
+    for number, packed in told.items():
+        own: Exchange = causes.unpack(packed)
+        own.adders = dict.fromkeys(own.shares, (1, number))
+        gathered.merge(own)
+    return pack(gathered)

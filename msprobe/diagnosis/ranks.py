@@ -6,7 +6,7 @@ depend on where or how fast tables are judged. So any number of workers gives th
 """
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -16,9 +16,13 @@ from msprobe.core.files.spool import Spool
 from msprobe.diagnosis.exchange import Exchange
 from msprobe.diagnosis.one_rank import Briefing, Leftovers, Outline, RankRecord
 from msprobe.diagnosis.propagation import CarriedError
+from msprobe.diagnosis.reductions.replicas import ranks_that_meet_drift
 
 # A rank's weights may be what another rank wrote, as when DDP broadcasts buffers. All ranks hear of this many.
 _WRITING_RANKS = 4
+_GATHERED_AT_ONCE = 16  # tables. It must not depend on the workers, since it decides in which order floats are added
+
+ToGather = tuple[dict[int, bytes], set[int]]  # the arguments of `exchange.gather`
 
 
 class TablesToJudge(Protocol):
@@ -31,6 +35,9 @@ class TablesToJudge(Protocol):
 
     def record(self, number: int) -> RankRecord:
         """Return the record of a table's latest judgement."""
+
+    def gather(self, groups: Iterable[ToGather]) -> Iterable[bytes]:
+        """Return what `exchange.gather` makes of each group, in their order."""
 
 
 class RunDiagnosis:
@@ -91,14 +98,12 @@ class RunDiagnosis:
                 with_causes.add(number)
         again |= listeners if with_causes else set()
         heard.withdrawn = {series[number] for number in again}
-        last_to_add: dict[Hashable, int] = {}
-        for number in series:
-            told: Exchange = self.causes.unpack(tables.record(number).told)
-            # A gradient can be held against the sum of all its shares, and one rank that does so is enough.
-            last_to_add.update((key, number) for key in told.shares if key in heard.shares)
-            if heard.merge(told):
-                again.add(number)
-        again.update(last_to_add.values())
+        for gathered in tables.gather(_groups_to_gather(tables, heard.withdrawn)):
+            heard.merge(self.causes.unpack(gathered))
+        # A gradient can be held against the sum of all its shares, and one rank that does so is enough.
+        again.update(last for count, last in heard.adders.values() if count > 1)
+        drifted = ranks_that_meet_drift(heard.replicas)
+        again.update(number for number in series if (tables.ranks[number] or 0) in drifted)
         heard.withdrawn, heard.has_all_ranks = {series[number] for number in again}, True
         return {number: orders[number] for number in again}
 
@@ -141,6 +146,12 @@ class RunDiagnosis:
             self._weights[rank], written[rank] = record.weights, record.written
             self._causes_in_weights[rank] = left.causes_in_weights
         return number
+
+
+def _groups_to_gather(tables: TablesToJudge, withdrawn: set[int]) -> Iterator[ToGather]:
+    numbers = range(len(tables.ranks))
+    for start in numbers[::_GATHERED_AT_ONCE]:
+        yield {number: tables.record(number).told for number in numbers[start : start + _GATHERED_AT_ONCE]}, withdrawn
 
 
 def _waves(orders: dict[int, tuple[int, ...]]) -> Iterator[list[int]]:

@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +13,15 @@ from msprobe.comparison.packing import KnownCauses, pack, unpack
 from msprobe.comparison.plan.dump_pairs import DumpPair
 from msprobe.core.files.spool import Spool
 from msprobe.core.pools.pool import BATCH_BYTES, Failure, Pool, Task
+from msprobe.diagnosis.exchange import gather
 from msprobe.diagnosis.one_rank import Briefing, RankRecord
+from msprobe.diagnosis.ranks import ToGather
 from msprobe.pipeline.dump_stamps import DumpStamp, has_tensor_files, size_of, stamp_dumps
 from msprobe.pipeline.saved_tables import SavedTables
 from msprobe.pipeline.table_job import PackedResult, TableJob, TableReport, TableResult, make_table
 
 _MAKE_TABLE = "msprobe.pipeline.table_job:make_table_in_worker"
+_GATHER = "msprobe.diagnosis.exchange:gather"
 _STAMP_DUMPS = "msprobe.pipeline.dump_stamps:stamp_dumps"
 _JSON_WORTH_A_PROCESS = 1 << 20  # bytes that take about as long to compare as a process takes to start
 _TABLES_FOR_A_WORKER = 4  # with fewer, too many workers would wait while the last tables are read
@@ -84,6 +88,13 @@ class StepTables:
     def record(self, number: int) -> RankRecord:
         record: RankRecord = self._only.record if self._only else unpack(self._spool[number, "record"])
         return record
+
+    def gather(self, groups: Iterable[ToGather]) -> Iterator[bytes]:
+        pool, groups = self._place.pool, iter(groups)
+        while some := list(islice(groups, 2 * pool.worker_count)):
+            found = dict(pool.run(_GATHER, [Task(group, BATCH_BYTES) for group in some])) if self._uses_workers else {}
+            for index, group in enumerate(some):
+                yield gathered if isinstance(gathered := found.get(index), bytes) else gather(*group)
 
     def take_report(self, number: int) -> TableReport:
         """Return the report of a table whose latest judgement is final."""

@@ -12,6 +12,7 @@ from scenes import normal, rounded
 
 import msprobe
 from msprobe.core.pools import pool
+from msprobe.diagnosis import ranks
 from msprobe.pipeline import step_tables
 
 pytestmark = pytest.mark.slow
@@ -42,6 +43,7 @@ def result_bytes(folder):
 @pytest.fixture(autouse=True)
 def small_tables_go_to_workers(monkeypatch):
     monkeypatch.setattr(step_tables, "_JSON_WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(ranks, "_GATHERED_AT_ONCE", 3)
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("statistics", 2), ("tensor", 1)])

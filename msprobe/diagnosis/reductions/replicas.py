@@ -42,17 +42,22 @@ class _Replica:
 KnownReplicas = dict[tuple[str, int], dict[int, _Replica]]
 
 
-def merge_replicas(known: KnownReplicas, of_rank: KnownReplicas) -> bool:
-    """Add one rank's tensors to those of other ranks. Return whether any differs from a replica that was known."""
-    differs = False
-    for key, own in of_rank.items():
+def merge_replicas(known: KnownReplicas, others: KnownReplicas) -> None:
+    for key, own in others.items():
         replicas = known.setdefault(key, {}) if len(known) < _MAX_TENSORS else known.get(key, {})
         for target, replica in own.items():
             merged = replicas.setdefault(target, replica)
             merged.ranks |= replica.ranks
             merged.is_flagged |= replica.is_flagged
-        differs |= len(replicas) > 1
-    return differs
+
+
+def ranks_that_meet_drift(known: KnownReplicas) -> set[int]:
+    """Return the ranks that hold a tensor whose replicas differ, from the first that differs from an earlier one."""
+    found: set[int] = set()
+    for replicas in (each.values() for each in known.values() if len(each) > 1):
+        second = sorted(min(replica.ranks) for replica in replicas)[1]
+        found.update(rank for replica in replicas for rank in replica.ranks if rank >= second)
+    return found
 
 
 class Replicas:

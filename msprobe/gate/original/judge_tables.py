@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, starmap
 from pathlib import Path
 
 from msprobe.comparison.packing import pack_copy, unpack
@@ -10,9 +10,10 @@ from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import Row, Table, Verdict
 from msprobe.core.files.spool import Spool
 from msprobe.diagnosis.dataflow.sides import Sides
+from msprobe.diagnosis.exchange import gather
 from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
 from msprobe.diagnosis.one_rank import Briefing, RankRecord, diagnose_rank
-from msprobe.diagnosis.ranks import RunDiagnosis
+from msprobe.diagnosis.ranks import RunDiagnosis, ToGather
 from msprobe.dump.model import Mode, Tensor
 from msprobe.gate.original.absent_tables import defer_to_absent_tables
 from msprobe.gate.original.parse_cells import StatedCells
@@ -67,6 +68,9 @@ class _RebuiltTables:
     def record(self, number: int) -> RankRecord:
         record: RankRecord = unpack(self._spool[number, "record"])
         return record
+
+    def gather(self, groups: Iterable[ToGather]) -> Iterable[bytes]:
+        return starmap(gather, groups)
 
     def take(self, number: int) -> Table:
         table: Table = self._only.pop() if self._only else unpack(self._spool[number, "judged"])
