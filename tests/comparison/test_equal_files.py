@@ -20,6 +20,8 @@ WEIGHT, INPUTS = RANDOM.standard_normal((128, 128), np.float32), RANDOM.standard
 class ThisProcess:
     """A pool without workers, so that Linux counts what it reads with what this process reads."""
 
+    worker_count = 1
+
     def run(self, function, tasks):
         return enumerate(result_or_failure(pkgutil.resolve_name(function), task.arguments) for task in tasks)
 

@@ -37,7 +37,7 @@ def write_run(folder, mode, steps=2):
 
 def result_bytes(folder):
     without_stamp = re.compile(rb"_\d{14}\.|" + re.escape(os.fsencode(folder)))
-    return [without_stamp.sub(b"", path.read_bytes()) for path in sorted(folder.iterdir())]
+    return [without_stamp.sub(b"", path.read_bytes()) for path in sorted(folder.glob("[!.]*"))]
 
 
 @pytest.fixture(autouse=True)
