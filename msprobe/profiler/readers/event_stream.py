@@ -23,7 +23,7 @@ from msprobe.core.text import counted
 from msprobe.profiler.readers.event_fields import Event, event_from
 
 _MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
-_WINDOW = 256 << 10
+_WINDOW = 128 << 10  # glibc gives the memory of larger windows back each time, and faults it in again
 _LISTED = 5
 _OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(r"[\s,]*")
@@ -75,7 +75,7 @@ class EventStream:
         return not self._text.lstrip().startswith("[") or bool(re.search(r'"ph"\s*:', self._text))
 
     def __iter__(self) -> Iterator[list[Event]]:
-        """Yield batches of events that follow each other in the file."""
+        """Yield batches of events that follow each other in the file. A batch is valid until the next is asked for."""
         if self._is_at_beginning:
             self._open()
         while True:
@@ -83,6 +83,7 @@ class EventStream:
             events, end = self._parse_at_once()
             if events:
                 yield events
+                events.clear()  # the next batch takes the same memory, which is still in the processor's cache
                 self._at = end
                 self._read_more()
                 continue
