@@ -121,6 +121,7 @@ def test_kernels_that_are_all_a_little_noisy_are_found_by_a_wider_control(tmp_pa
     assert compare(tmp_path, "target").verdict == compare(tmp_path, "clean", "control").verdict == "pass"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="needs products in float16 on the CPU")
 def test_a_control_clears_a_module_that_amplifies_noise_but_not_a_fault_that_it_shares(tmp_path):
     settings = {"make": lambda: [nn.Linear(64, 64), Steep()], "level": "L0", "backward": False}
     record(tmp_path / "bench", torch.float32, **settings)

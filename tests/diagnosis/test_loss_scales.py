@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from recordings import since  # noqa: E402
 from torch import nn  # noqa: E402
 
 import msprobe  # noqa: E402
@@ -32,6 +33,7 @@ def record(configure, name, task, scale, stops_after, is_faulty=False):
     ("task", "bench_scale", "stops_after"),
     [("statistics", 1, "backward"), ("tensor", 1, "unscaling"), ("statistics", 64, "update")],
 )
+@since("2.4")
 def test_the_scales_are_taken_off_and_hide_no_fault(configure, tmp_path, task, bench_scale, stops_after):
     record(configure, "bench", task, bench_scale, stops_after)
     record(configure, "clean", task, 1024, stops_after)

@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from recordings import since  # noqa: E402
 from torch import nn  # noqa: E402
 from trainings import EVENT, STEPS, Model, adamw, at, batch, change_output, from_step, train  # noqa: E402
 
@@ -31,7 +32,7 @@ def compare_pair(folder, both=(), **changes):
 
 def in_two_groups(model):
     matrices, others = ([each for each in model.parameters() if (each.dim() == 2) == wanted] for wanted in (1, 0))
-    return torch.optim.AdamW([{"params": others}, {"params": matrices}], 3e-3, fused=True)
+    return torch.optim.AdamW([{"params": others}, {"params": matrices}], 3e-3, foreach=True)
 
 
 @pytest.mark.parametrize(
@@ -274,6 +275,7 @@ def overflow(loop):
     loop.model.up.weight.grad[0, 0] = math.inf
 
 
+@since("2.4")
 def test_a_step_that_both_scalers_skip_is_no_finding_and_one_that_only_one_skips_is(tmp_path):
     def run(name, *skipped):
         change = lambda loop: loop.step in skipped and overflow(loop)  # noqa: E731
@@ -445,6 +447,7 @@ def test_a_momentum_of_updates_may_differ_as_the_updates_do(tmp_path):
     assert compare_pair(tmp_path, both, autocast=True).findings == []
 
 
+@since("2.4")
 def test_a_skipped_update_against_a_run_without_a_scaler_is_a_warning(tmp_path):
     result = compare_pair(tmp_path, scaler=torch.amp.GradScaler("cpu"), before_update=at(EVENT, overflow))
 

@@ -50,7 +50,8 @@ def train(folder, scene, steps=STEPS, scaler=None, clips=False, **options):
     """`scene(number)` gives the changes to each `Step`."""
     torch.manual_seed(0)
     model, step, before = Net(), Step(), []
-    optimizer, scaler = torch.optim.Adam(model.parameters()), scaler or torch.amp.GradScaler("cpu", enabled=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    scaler = scaler or getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)(enabled=False)
     model[2].register_forward_hook(lambda module, args, output: output * step.output_factor)
     model[2].weight.register_hook(lambda gradient: gradient * step.gradient_factor)
     optimizer.register_step_post_hook(lambda *_: [weight.data.copy_(old) for weight, old in before])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from monitored import COLLECTORS, MONITORS, build, monitor_v2, train, trainer_mon
+from recordings import since
 from resaving import FORMS, save_again
 from torch import nn
 
@@ -107,6 +108,7 @@ def test_tables_that_a_spreadsheet_has_saved_give_the_same_finding(tmp_path, ben
     assert step == 4 and "left" in str(place)
 
 
+@since("2.4")
 def test_overflows_that_both_scalers_skip_are_no_fault(tmp_path):
     for side in ("target", "bench"):
         (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu", 2.0**127, backoff_factor=1e-30)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from monitored import COLLECTORS, MONITORS, build, monitor_v2, norms, rows, train, trainer_mon
+from recordings import since
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -109,6 +110,7 @@ def test_micro_batches_are_counted_whatever_grad_acc_steps_says(tmp_path, has_ma
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
+@since("2.4")
 def test_a_step_that_a_scaler_skips_is_written_and_no_row_carries_the_scale(tmp_path, is_fused):
     model = nn.Linear(1, 1, bias=False)
     optimizer, scaler = torch.optim.Adam(model.parameters(), fused=is_fused), torch.amp.GradScaler("cpu", 1024)
