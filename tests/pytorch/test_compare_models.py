@@ -104,6 +104,8 @@ def named(comparison):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_copy_in_another_dtype_passes_forward_and_backward(dtype, tokens):
+    if dtype is torch.float16 and torch.__version__ < "2.2":
+        pytest.skip("needs float16 on the CPU")
     comparison = compare_models(*twins(Net().eval(), dtype), tokens, target=tokens, msprobe_backward=True)
 
     assert comparison.verdict == "pass", comparison
@@ -378,6 +380,7 @@ def test_outputs_of_another_form_never_pass_unchecked(target, verdict, text):
     assert text in repr(comparison)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="needs float16 on the CPU")
 def test_an_overflow_of_float16_is_not_rounded_into_the_bench():
     target, bench = twins(
         nn.Sequential(nn.Linear(8, 8), Calling(lambda self, x: x * 1e3 * 1e3), nn.Tanh()), torch.float16

@@ -111,6 +111,7 @@ def test_what_a_module_does_to_a_container_argument_reaches_its_caller(x):
     assert_models_close(*twins(bench, torch.bfloat16), x, msprobe_backward=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="vmap refuses hooks on saved tensors")
 def test_a_module_under_vmap_counts_as_code_of_the_one_around_it(x):
     target, bench = twins(Calling(lambda self, x: torch.vmap(self.a)(x), a=linear()), torch.bfloat16)
     assert_models_close(target, bench, x, msprobe_backward=True)

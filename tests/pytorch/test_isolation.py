@@ -341,6 +341,7 @@ def test_the_command_isolates_an_unchanged_script(tmp_path):
     assert Recording(tmp_path / "target").data["Module.0.Linear.forward.0"]["input_args"][0]["Min"] == 1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="needs float16 on the CPU")
 def test_gradients_that_underflow_to_the_same_values_are_not_taken_for_one_tensor(tmp_path):
     class Faint(nn.Module):
         def __init__(self):

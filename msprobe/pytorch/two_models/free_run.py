@@ -159,7 +159,7 @@ def parameter_gradients(
     try:
         found = gradients_of(SideRun(dict(enumerate(leaves)), distinct, roots, False, {}), dict(enumerate(gradients)))
     except RuntimeError as error:
-        if "use_reentrant" not in str(error):
+        if "compatible with .grad()" not in str(error):  # every version of PyTorch has these words
             raise
         raise UserError(
             f"the {side.label} uses reentrant activation checkpointing, whose backward would write into `grad`",
