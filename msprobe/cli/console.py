@@ -88,7 +88,8 @@ class ProgressMeter:
                 self.close()
         elif time.monotonic() - self._last_line >= self._interval:
             self._last_line = time.monotonic()
-            in_bytes = f"{done / 1e9:.1f} of {total / 1e9:.1f} GB"
+            scale, unit = (1e9, "GB") if total >= 1e9 else (1e6, "MB")
+            in_bytes = f"{done / scale:.1f} of {total / scale:.1f} {unit}"
             echo(f"{what}: {in_bytes if self._unit == 'B' else f'{done:,} of {total:,} {self._unit}'}", sys.stderr)
 
     def close(self) -> None:

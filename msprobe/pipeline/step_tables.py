@@ -91,7 +91,7 @@ class StepTables:
 
     def gather(self, groups: Iterable[ToGather]) -> Iterator[bytes]:
         pool, groups = self._place.pool, iter(groups)
-        while some := list(islice(groups, 2 * pool.worker_count)):
+        while some := list(islice(groups, pool.worker_count)):
             found = dict(pool.run(_GATHER, [Task(group, BATCH_BYTES) for group in some])) if self._uses_workers else {}
             for index, group in enumerate(some):
                 yield gathered if isinstance(gathered := found.get(index), bytes) else gather(*group)
@@ -177,6 +177,7 @@ class StepTables:
     def _task(self, briefing: Briefing) -> Task:
         number, job = briefing.number, self._job(briefing.number)
         folder = None if job.request.target.is_absolute() and job.request.bench.is_absolute() else os.getcwd()
-        size = _JSON_COST * self._json_bytes[number] + self._stamps[number].tensor_bytes
-        # No batch is smaller than one table.
-        return Task((job, briefing, self._spool[number, "measurements"], folder), BATCH_BYTES + size)
+        tensor_bytes = self._stamps[number].tensor_bytes
+        arguments = job, briefing, self._spool[number, "measurements"], folder, tensor_bytes > 0
+        # With the size of a whole batch, a table goes to its worker alone.
+        return Task(arguments, BATCH_BYTES + _JSON_COST * self._json_bytes[number] + tensor_bytes)

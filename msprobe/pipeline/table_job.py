@@ -15,6 +15,7 @@ from msprobe.comparison.plan.dump_pairs import DumpPair
 from msprobe.comparison.plan.pairing import Paired, Pairing, PairingRemarks
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
+from msprobe.core.pools.in_process import InProcessPool
 from msprobe.core.pools.pool import Pool, WorkerPool
 from msprobe.core.pools.remembering import RememberingPool
 from msprobe.diagnosis.checkpoints.explain import explain_weights
@@ -111,12 +112,15 @@ def make_table(job: TableJob, briefing: Briefing, measurements: bytes, pool: Poo
     return TableResult(record, report, pool, bool(sides.dumps or job.pair.missing) and not pool.has_failed)
 
 
-def make_table_in_worker(job: TableJob, briefing: Briefing, measurements: bytes, folder: str | None) -> PackedResult:
+def make_table_in_worker(
+    job: TableJob, briefing: Briefing, measurements: bytes, folder: str | None, has_tensors: bool
+) -> PackedResult:
     """Make a table in a worker. `folder` is where the job's paths begin, if they are relative.
 
     Tensors are read by a process of its own, so that a file which hangs or kills its reader costs only its row.
     """
-    with _ONE_TABLE_AT_A_TIME, _working_in(folder), collector_off(), WorkerPool(1, job.request.timeout) as pool:
+    with _ONE_TABLE_AT_A_TIME, _working_in(folder), collector_off(), WorkerPool(1, job.request.timeout) as reader:
+        pool = reader if has_tensors else InProcessPool()
         packed = make_table(job, briefing, measurements, pool, lambda label, done, total: None).packed()
         gc.collect(1)
         return packed

@@ -1,7 +1,6 @@
 """A pair of contents is read once, however many hard links name it, and the results stay the same."""
 
 import os
-import pkgutil
 
 import numpy as np
 import pytest
@@ -9,21 +8,12 @@ from dump_builder import record_pair
 
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Verdict
-from msprobe.core.pools.worker import result_or_failure
+from msprobe.core.pools.in_process import InProcessPool
 from msprobe.pipeline.stages import Run
 
 CALLS = 4
 RANDOM = np.random.default_rng(0)
 WEIGHT, INPUTS = RANDOM.standard_normal((128, 128), np.float32), RANDOM.standard_normal((CALLS, 1, 128), np.float32)
-
-
-class ThisProcess:
-    """A pool without workers, so that Linux counts what it reads with what this process reads."""
-
-    worker_count = 1
-
-    def run(self, function, tasks):
-        return enumerate(result_or_failure(pkgutil.resolve_name(function), task.arguments) for task in tasks)
 
 
 def record(builder, is_target):
@@ -47,7 +37,7 @@ def link_weights(*sides):
 
 
 def compare(target, bench):
-    (table,) = Run(Request(target, bench)).tables(ThisProcess(), lambda *_: None)
+    (table,) = Run(Request(target, bench)).tables(InProcessPool(), lambda *_: None)
     return list(table.rows())
 
 
