@@ -44,6 +44,8 @@ def leaves(recording):
 def assert_same(found, expected):
     elements, rounded = math.prod(expected["shape"]), ("Mean", "Norm", "sketch", "weighted", "low_values", "source")
     exact = [{key: repr(value) for key, value in leaf.items() if key not in rounded} for leaf in (found, expected)]
+    # Which of two zeros is the larger depends on the order in which a kernel meets them.
+    exact = [{key: "0.0" if text == "-0.0" else text for key, text in leaf.items()} for leaf in exact]
     assert exact[0] == exact[1]
     for key, count in (("sketch", elements), ("weighted", 2), ("low_values", elements)):
         sums = [sketch.decode(leaf[key], count) if key in leaf else () for leaf in (found, expected)]

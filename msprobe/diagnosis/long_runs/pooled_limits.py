@@ -38,8 +38,9 @@ class PooledLimitFinder:
         rest = np.sqrt((updates**2 - np.expm1(-update_gain) ** 2).clip(0))
         rest = larger(rest, median_of_numbers(self._updates.of_weights(measured, tolerances.SKETCH_ERROR), 0))
         spread = tolerances.GAIN_SPREAD * rest / math.sqrt(max(span.stop - span.start, 1))
+        through_loss = self._gain_through_loss(measured, distances)
         measures = (  # each with its least limit, and its limit for a first step
-            (gradient_gain, tolerances.GAIN_NOISE * noise, tolerances.FIRST_GAIN * noise),
+            (gradient_gain, tolerances.GAIN_NOISE * larger(noise, through_loss), tolerances.FIRST_GAIN * noise),
             (update_gain, larger(noise, 2 * gradient_gain, spread), passed_on),
             (updates, passed_on, larger(self._updates.for_first_update(noise), rounding)),
         )
@@ -50,6 +51,15 @@ class PooledLimitFinder:
             allowed = larger(jump * past.highest, least, if_new, growth.from_weights[:, 0], tolerances.NEGLIGIBLE)
             pooled.append(Pooled(values, allowed))
         return pooled
+
+    def _gain_through_loss(self, measured: Distances, distances: Numbers) -> Numbers | float:
+        """A softmax turns the absolute error of the last output into a factor on a small loss, and on its gradients."""
+        outputs, loss = self._pair.span(Quantity.OUTPUT), self._pair.span(Quantity.LOSS)
+        if not (outputs.stop and loss.stop):
+            return 0.0
+        error = measured.gaps[:, outputs.stop - 1] / np.sqrt(measured.target.elements[:, outputs.stop - 1])
+        gains: Numbers = np.minimum(error, distances[:, loss.start])
+        return gains
 
     def _measure(self, measured: Distances, distances: Numbers, quantity: Quantity) -> tuple[Numbers, Numbers]:
         typical = median_of_numbers(distances[:, self._pair.span(quantity)])
