@@ -474,6 +474,29 @@ def test_gradients_may_leap_as_far_as_the_last_output_does(tmp_path):
     assert compare_pair(tmp_path / "b", both, before_update=disturb_gradient).findings
 
 
+def test_a_factor_that_a_small_loss_makes_of_the_outputs_error_is_no_finding(tmp_path):
+    class Certain(nn.Module):
+        """Its loss is near zero, and proportional to the exponential of the lead of the first class."""
+
+        def __init__(self):
+            super().__init__()
+            self.head, self.lead = nn.Linear(1, 2), 5.0
+
+        def forward(self, ids):
+            return self.head(torch.ones(*ids.shape, 1)) + torch.tensor([self.lead, 0.0])
+
+    def first_class(loop):
+        loop.labels = torch.zeros_like(loop.labels)
+
+    def lead_off_by_rounding(loop):
+        first_class(loop)
+        loop.model.lead = 5.0 + 4e-4 * (loop.step == EVENT)
+
+    both = {"build": Certain, "before_step": first_class, "modules": [""], "steps": EVENT + 1}
+
+    assert compare_pair(tmp_path, both, before_step=lead_off_by_rounding).findings == []
+
+
 def test_gradients_and_updates_alone_show_the_step(tmp_path):
     both = {"watch": ["gradients", "updates"], "autocast": True}
 
