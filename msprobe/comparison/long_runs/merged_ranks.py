@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from msprobe.dump.curves.model import Block, Channel, ChannelKey, Quantity, Ranks, Setting, Steps
+from msprobe.dump.curves.model import Block, Channel, ChannelKey, Quantity, Ranks, Steps
 
 PARAMETER_QUANTITIES = (Quantity.WEIGHT, Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE)
 
@@ -33,7 +33,6 @@ class MergedCurves:
                     self._columns[rank].append((column, key))
                     taken.update([(key, channel.start)] if is_wanted else [])
         self._places = {key: place for place, key in enumerate(channels)}
-        self._settings: list[Setting] = first.settings
         descriptions = [curves.description for curves in ranks.values()]
         graphs = [each.backward_nodes for each in descriptions if each.backward_nodes is not None]
         self.description = replace(

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from msprobe.comparison.long_runs.merged_ranks import PARAMETER_QUANTITIES, MergedCurves
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.text import counted
-from msprobe.dump.curves.model import Channel, ChannelKey, Curves, Quantity, Ranks
+from msprobe.dump.curves.model import QUANTITY_ORDER, Channel, ChannelKey, Curves, Quantity, Ranks
 
 PASS_QUANTITIES = (Quantity.BATCH, Quantity.OUTPUT, Quantity.LOSS)
-_ORDER = {quantity: place for place, quantity in enumerate(Quantity)}
 _WEAK_CHECK = (
     "this is a weak check, since a monitor's CSV files give only norms, often to six decimal places; "
     "runs under msprobe.pytorch.monitor also show a fault that keeps the norms"
@@ -153,7 +152,7 @@ def _in_running_order(columns: list[Column], target: Curves) -> list[Column]:
     places, latest = {}, 0
     for module in modules:  # one whose output is not watched goes with the module before it
         places[module] = latest = calls.get(module, latest)
-    ordered = sorted(columns, key=lambda column: _ORDER[column.channel.key.quantity])
+    ordered = sorted(columns, key=lambda column: QUANTITY_ORDER[column.channel.key.quantity])
     gradients = [place for place, column in enumerate(ordered) if column.channel.key.quantity is Quantity.GRADIENT]
     if gradients:
         span = slice(gradients[0], gradients[-1] + 1)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from msprobe.comparison.results import Kind, Verdict
-from msprobe.dump.curves.model import Channel, Quantity
+from msprobe.dump.curves.model import QUANTITY_ORDER, Channel, Quantity
 
 STAGES = {
     Quantity.BATCH: "data",
@@ -14,7 +14,6 @@ STAGES = {
     Quantity.STATE: "update",
     Quantity.UPDATE: "update",
 }
-_ORDER = {quantity: place for place, quantity in enumerate(Quantity)}
 
 
 class Event(NamedTuple):
@@ -31,4 +30,4 @@ class Event(NamedTuple):
     def running_order(self) -> tuple[int, int, int]:
         """The sort key that puts the cause first. Through a pipeline, the backward pass runs from the last rank."""
         quantity, rank = self.channel.key.quantity, self.rank or 0
-        return self.step, _ORDER[quantity], -rank if quantity is Quantity.GRADIENT else rank
+        return self.step, QUANTITY_ORDER[quantity], -rank if quantity is Quantity.GRADIENT else rank

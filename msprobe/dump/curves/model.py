@@ -24,6 +24,9 @@ class Quantity(Enum):
     UPDATE = "update"  # what the optimizer added to a parameter
 
 
+QUANTITY_ORDER = {quantity: place for place, quantity in enumerate(Quantity)}
+
+
 class ChannelKey(NamedTuple):
     quantity: Quantity
     name: str  # of an argument, a module or a parameter, without the prefixes of wrappers

@@ -15,9 +15,8 @@ class LossScale:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self.latest: torch.Tensor | None = None
-        self.on_gradients: torch.Tensor | None = (
-            None  # the same, until the scaler takes it off the parameters' gradients
-        )
+        # The same, until the scaler takes it off the parameters' gradients.
+        self.on_gradients: torch.Tensor | None = None
 
     def attach(self, replaced: Replacements) -> None:
         for kind in scaler_classes():
