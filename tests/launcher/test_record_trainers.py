@@ -22,6 +22,7 @@ def results(folder, command, dump=None, *options):
     search_path = os.pathsep.join(filter(None, (str(SCRIPTS.parents[1]), os.environ.get("PYTHONPATH"))))
     variables = {"PYTHONPATH": search_path, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     variables["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # the loopback
+    variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # that store would listen on every address
     lead = [*MSPROBE, "record", *options, "-o", dump, "--"] if dump else []
     done = subprocess.run(
         [*lead, *command], cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=300
@@ -32,10 +33,10 @@ def results(folder, command, dump=None, *options):
 
 
 def torchrun(*words):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(server.getsockname()[1])]
+    """The command for two ranks. They meet through a file, since a free port can be taken before torchrun binds it."""
+    store = ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file", "--local-addr", "127.0.0.1"]
     script = SCRIPTS / "data_parallel.py"
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, script, *words]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *store, script, *words]
 
 
 def places(dump):

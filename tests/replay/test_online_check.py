@@ -58,10 +58,13 @@ def certificates(folder):
 def transport(request, tmp_path):
     if request.param == "folder":
         (tmp_path / "shared").mkdir()
-        return {"nfs_path": str(tmp_path / "shared")}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = {"host": "127.0.0.1", "port": probe.getsockname()[1]}
-    return address | ({"tls_path": certificates(tmp_path / "tls")} if request.param == "tls" else {})
+        yield {"nfs_path": str(tmp_path / "shared")}
+        return
+    with socket.socket() as holder:  # while it is bound and does not listen, only the checker can take its port
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        address = {"host": "127.0.0.1", "port": holder.getsockname()[1]}
+        yield address | ({"tls_path": certificates(tmp_path / "tls")} if request.param == "tls" else {})
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A script for `torchrun`, with accumulation and DataLoader workers, which knows nothing of msprobe."""
 
+import os
 import sys
 
 import torch
@@ -7,7 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-dist.init_process_group("gloo")
+rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+dist.init_process_group("gloo", f"file://{os.getcwd()}/store{os.getppid()}", rank=rank, world_size=world_size)
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Dropout(0.1), nn.Linear(16, 4))
 data = TensorDataset(torch.randn(48, 8), torch.randint(4, (48,)))
