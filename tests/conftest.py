@@ -42,6 +42,14 @@ def pytest_runtest_setup(item):
         pytest.skip(*mark.args)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Keeps the shell's history and the key of `--resume` out of the developer's home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def configure(tmp_path):
     """Makes the process's PyTorch debugger, in place of any earlier one. Keywords go into the task's section."""

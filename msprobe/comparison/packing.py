@@ -1,30 +1,13 @@
 """Records as bytes, to pass between processes and to wait on disk. A cause stays one object in each process."""
 
 import copyreg
-import dataclasses
 import io
 import pickle
-import sys
 from collections import ChainMap
 from collections.abc import MutableMapping
-from enum import Enum
 from typing import Any
 
-from msprobe.comparison import results
 from msprobe.comparison.results import Cause
-from msprobe.dump import model
-
-# Some versions of Python pickle a member as a call of `getattr`, which `require_plain_records` must refuse.
-_ENUMS_BY_VALUE = {
-    kind: lambda member: (type(member), (member.value,))
-    for module in (results, model)
-    for kind in vars(module).values()
-    if isinstance(kind, type) and issubclass(kind, Enum)
-}
-_PLAIN_CLASSES = {
-    *(("collections", name) for name in ("Counter", "deque")),
-    *((module, name) for module in ("pathlib", "pathlib._local") for name in ("Path", "PosixPath", "WindowsPath")),
-}
 
 
 def pack(record: object, causes: dict[int, Cause] | None = None) -> bytes:
@@ -35,22 +18,17 @@ def pack(record: object, causes: dict[int, Cause] | None = None) -> bytes:
             causes[cause.number] = cause
         return _cause_from, (cause.number, pack_copy(cause))
 
-    return _pickled(record, {Cause: by_number, **_ENUMS_BY_VALUE})
+    return _pickled(record, {Cause: by_number})
 
 
 def pack_copy(record: object) -> bytes:
     """Return a record as bytes that unpack into a copy with causes of its own, as a table and its rows need."""
-    return _pickled(record, _ENUMS_BY_VALUE)
+    return _pickled(record, {})
 
 
 def unpack(packed: bytes) -> Any:
-    """Return the record. Its bytes come from this run, or have passed `require_plain_records`."""
+    """Return the record. A pickle can run code, so the bytes must be this run's own, or signed with the user's key."""
     return pickle.loads(packed)
-
-
-def require_plain_records(packed: bytes) -> None:
-    """Raise an exception unless unpacking makes nothing but msprobe's records, and so runs no other code."""
-    _PlainUnpickler(io.BytesIO(packed)).load()
 
 
 class KnownCauses:
@@ -86,15 +64,3 @@ class _CauseUnpickler(pickle.Unpickler):
         if found is not _cause_from:
             return found
         return lambda number, packed: known.get(number) or known.setdefault(number, unpack(packed))
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        found = vars(sys.modules[module]).get(name)  # without an import, which would run a module's code
-        if found is _cause_from:
-            return lambda _number, packed: _PlainUnpickler(io.BytesIO(packed)).load()
-        is_ours = isinstance(found, type) and found.__module__.startswith("msprobe.")
-        is_record = is_ours and (dataclasses.is_dataclass(found) or issubclass(found, tuple | Enum))  # type: ignore[arg-type]
-        if not (is_record or (module, name) in _PLAIN_CLASSES):
-            raise pickle.UnpicklingError(f"{module}.{name} is no record")
-        return found

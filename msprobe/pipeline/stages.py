@@ -14,6 +14,7 @@ from msprobe.comparison.plan.dump_pairs import DumpPair, Plan
 from msprobe.comparison.plan.pairing import Pairing
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
+from msprobe.core.files.user_state import signing_key
 from msprobe.core.pools.pool import Pool
 from msprobe.diagnosis.findings.summarize import Tally
 from msprobe.diagnosis.ranks import RunDiagnosis
@@ -64,7 +65,7 @@ class Run:
         steps = [list(step) for _, step in groupby(self.plan.pairs, lambda pair: (pair.place.section, pair.place.step))]
         folder = resume.output if resume else None
         diagnosis, is_plain = RunDiagnosis(folder), self._has_plain_tables()
-        saved = SavedTables(resume) if resume and is_plain else None
+        saved = SavedTables(resume, key) if resume and is_plain and (key := signing_key()) else None
         is_cluster = self._request.scheduler is not None
         workplace = Workplace(pool, progress, diagnosis.causes, folder, saved, is_plain, is_cluster)
         for pairs in steps:

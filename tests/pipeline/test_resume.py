@@ -4,7 +4,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from command import run
 from many_ranks import table_bytes, write_ranks
 
 from msprobe.comparison.measure.resume import ResumeFolder
+from msprobe.core.files.user_state import signing_key, state_folder
 
 # The command, which kills itself when it comes to judge its second table, or to move its second file into place.
 DOOMED = """
@@ -124,19 +124,47 @@ def test_tables_that_were_made_with_other_options_are_not_kept(stopped, tmp_path
     assert "0 tables and" in run(*stopped, "--resume", "--xlsx").stdout and not list(tmp_path.glob("out/.*"))
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
-def test_a_saved_table_cannot_run_code(stopped, tmp_path, is_nested):
+def test_a_saved_table_cannot_run_code(stopped, tmp_path):
     class Call:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     for path in tmp_path.glob("out/.resume-*/*"):
-        content = pickle.dumps(Call())
-        if is_nested:
-            content = pickle.dumps(pickle.loads(path.read_bytes()[8:])._replace(report=content))
-        path.write_bytes(b"%08x" % zlib.crc32(content) + content)
+        path.write_bytes(path.read_bytes()[:32] + pickle.dumps(Call()))
 
     ran = run(*stopped, "--resume")
 
     assert "0 tables and" in ran.stdout and not (tmp_path / "ran").exists()
     assert table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
+
+
+def test_a_saved_table_cannot_stand_for_another(stopped, tmp_path):
+    paths = list(tmp_path.glob("out/.resume-*/*"))
+    contents = [path.read_bytes() for path in paths]
+    for path, content in zip(paths, [*contents[1:], contents[0]], strict=True):
+        path.write_bytes(content)
+
+    assert "0 tables and" in run(*stopped, "--resume").stdout
+
+
+@pytest.mark.parametrize("state", ["another_user", "whole/a_file/state"])
+def test_tables_are_made_again_without_the_key_that_signed_them(stopped, tmp_path, monkeypatch, state):
+    (tmp_path / "whole/a_file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / state))
+
+    ran = run(*stopped, "--resume")
+
+    assert "0 tables and" in ran.stdout and table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
+
+
+def test_a_key_that_others_could_know_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    key = signing_key()
+    assert signing_key() == key
+
+    (state_folder() / "signing_key").chmod(0o644)
+    assert signing_key() not in (key, None)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", ".")
+    assert signing_key() is None

@@ -7,12 +7,12 @@ import shlex
 import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from msprobe.cli import console
 from msprobe.cli.shell.command_table import Session
 from msprobe.cli.status import ExitStatus, run_guarded
 from msprobe.core.errors import UserError
+from msprobe.core.files.user_state import state_folder
 
 PROMPT = "Parse >>> "
 
@@ -62,7 +62,7 @@ def _typed_lines(session: Session) -> Iterator[str]:
 
     from msprobe.cli.shell.tab_completion import ShellCompleter
 
-    file = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "msprobe", "parse_history")
+    file = state_folder() / "parse_history"
     history: History = FileHistory(str(file))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
