@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from profiles import ascend_trace, gpu_trace, profile, save, span
 
 from msprobe.core.errors import UserError
-from msprobe.profiler.readers import event_routes, event_stream, find_profiles, timeline, trace_stretches
+from msprobe.profiler.readers import event_routes, event_stream, read_profiles, timeline, trace_stretches
 from msprobe.profiler.readers.event_fields import NO_MOMENT, convert_each, to_moment, to_moments
 from msprobe.profiler.readers.host import Contexts, HostThread
 from msprobe.profiler.readers.trace_events import TraceEvents
@@ -100,7 +100,7 @@ def test_workers_read_the_same_as_one_process(tmp_path, monkeypatch, damage):
 
 @pytest.mark.slow
 def test_ranks_that_workers_read_give_the_same_summary(tmp_path, monkeypatch):
-    monkeypatch.setattr(find_profiles, "WORTH_WORKERS", 0)
+    monkeypatch.setattr(read_profiles, "WORTH_WORKERS", 0)
     for rank in range(3):
         save(tmp_path / f"rank{rank}.trace.json", gpu_trace(CALLS[rank:], steps=2, rank=rank))
     save(tmp_path / "rank3.trace.json", "damaged")

@@ -73,7 +73,8 @@ def _percent(text: str) -> float:
 
 
 def _run_summary(arguments: argparse.Namespace) -> ExitStatus:
-    from msprobe.profiler.readers.find_profiles import find_sources, read_profiles
+    from msprobe.profiler.readers.find_profiles import find_sources
+    from msprobe.profiler.readers.read_profiles import read_profiles
 
     path = user_path(arguments.path)
     profiles = read_profiles(path, find_sources(path), arguments.by == "operator", arguments.jobs)
@@ -83,7 +84,8 @@ def _run_summary(arguments: argparse.Namespace) -> ExitStatus:
 
 
 def _run_diff(arguments: argparse.Namespace) -> ExitStatus:
-    from msprobe.profiler.readers.find_profiles import find_sources, read_profiles
+    from msprobe.profiler.readers.find_profiles import find_sources
+    from msprobe.profiler.readers.read_profiles import read_profiles
 
     paths = user_path(arguments.target), user_path(arguments.bench)
     sources = list(map(find_sources, paths))

@@ -11,12 +11,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from msprobe.core.files.reading import reading_from
-from msprobe.core.pools.pool import Task, WorkerPool
+from msprobe.core.pools.pool import BATCH_BYTES, Task, WorkerPool
 from msprobe.profiler.readers.event_stream import EventStream, Place
 from msprobe.profiler.readers.trace_events import TraceEvents
 
 STRETCH = 16 << 20  # bytes
-OWN_BATCH = 1 << 30  # as the size of a task, it keeps the pool from giving a worker several at once
 _FEWEST_STRETCHES = 4  # fewer are read before a worker has started
 _MOST_WORKERS = 4  # each takes about 50 MB, and with more the time goes into what follows the reading
 _SEARCHED = 64 << 10
@@ -26,7 +25,8 @@ _EVENT_END = re.compile(rb'\}\s*,\s*\{\s*"')
 def read_events(path: Path, events: TraceEvents, jobs: int) -> EventStream:
     """Add a file's events to `events`. Return the stream that read its end, which has the rank and the problems."""
     ends = _guess_event_ends(path) if jobs > 1 else []
-    tasks = [Task((path, start, end), OWN_BATCH) for start, end in pairwise([0, *ends])]
+    # With the size of a whole batch, a stretch goes to its worker alone.
+    tasks = [Task((path, start, end), BATCH_BYTES) for start, end in pairwise([0, *ends])]
     place, rank, arrived, wanted = Place(), None, {}, 0
     with WorkerPool(min(jobs, _MOST_WORKERS), timeout=math.inf) as pool:
         for index, result in pool.run(f"{__name__}:read_stretch", tasks):
