@@ -38,10 +38,25 @@ def diff(tmp_path):
         ("""--x '{"a": {"b": 1}}'""", """--x '{"a":{"b":2}}'""", ["--x.a.b is 1 against 2"]),
         ("--device cuda:0", "--device npu:0", ['--device is "cuda:0" against "npu:0"']),
         ("--data a --data b", "--data b", ['--data is ["a", "b"] against "b"']),
+        ("config/a.py", "config/b.py", ['argument 1 is "config/a.py" against "config/b.py"']),
+        ("--position-embedding-type none", "", ['--position-embedding-type is "none" against not set']),
     ],
 )
 def test_arguments_that_differ(diff, a, b, said):
     assert diff(f"python train.py {a}", f"python train.py {b}") == said
+
+
+def test_the_script_is_no_value_of_its_launchers_switch(diff):
+    assert diff("torchrun --standalone npu.py --lr 1", "torchrun --standalone gpu.py --lr 1") == []
+
+
+def test_the_model_of_a_server_is_no_output_folder(diff):
+    assert diff("vllm serve org/small", "vllm serve org/large") == ['--model is "org/small" against "org/large"']
+
+
+def test_a_folder_without_a_flag_is_shown_in_a_note(diff, tmp_path):
+    assert diff("python train.py runs/npu", "python train.py runs/gpu") == []
+    assert '"runs/npu" against "runs/gpu"' in run("config", "diff", tmp_path / "a.sh", tmp_path / "b.sh").stdout
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 from msprobe.comparison.setups.harmless import is_harmless
 from msprobe.comparison.setups.names import pair_names
 from msprobe.comparison.setups.values import are_equal, are_same_version
+from msprobe.config.setups.command_line import FOLDER
 from msprobe.config.setups.fixed_lists import VARIABLES
 from msprobe.config.setups.model import Section, Settings, Setup
 from msprobe.config.setups.recorded import setup_of
@@ -33,11 +34,16 @@ class SettingDifference:
         return self.target_name or self.bench_name or ""
 
     @property
+    def is_bare_folder(self) -> bool:
+        """Whether it is a folder that follows no flag on a command line, and so is taken for that of the output."""
+        return self.section is Section.ARGUMENTS and re.fullmatch(rf"{FOLDER} \d+", self.name) is not None
+
+    @property
     def can_matter(self) -> bool:
         if self.section is Section.RECORDER:
             return True
         is_credential = all(value in (MASK, None) for value in (self.target, self.bench))
-        return not is_credential and not is_harmless(self.name, self.target, self.bench)
+        return not (is_credential or self.is_bare_folder or is_harmless(self.name, self.target, self.bench))
 
     def __str__(self) -> str:
         other_name = f" ({self.bench_name})" if self.bench_name not in (None, self.name) else ""
@@ -81,6 +87,8 @@ def _is_same(pair: SettingDifference) -> bool:
         case Section.MODEL | Section.OPTIMIZER if None in (pair.target_name, pair.bench_name):
             # These list their defaults too, so an option that is off on one side is only new in its library.
             return all(value is None or value is False for value in values)
+        case Section.ARGUMENTS if None in (pair.target_name, pair.bench_name):
+            return values == (None, None)  # the word `none` is a choice, and the program's default may be another
     return are_equal(*values)
 
 

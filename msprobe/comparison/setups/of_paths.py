@@ -1,6 +1,7 @@
 """Comparing the set-ups at two paths, each of which may be any kind of file or recording that has one."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,12 +51,21 @@ def compare_paths(target: Path, bench: Path) -> SetupComparison:
         for side, own, other in zip(sides, pairs[0], pairs[0][::-1], strict=True)
         for note in _gaps(side, own, other)
     ]
-    masked = {name: None for setup in pairs[0] for each in setup.values() for name in each if each[name] == MASK}
-    if harmless := {each.name: None for each in found if not each.can_matter and each.name not in masked}:
+    notes += _describe_left_out(found, pairs[0])
+    return SetupComparison([each for each in found if each.can_matter], notes)
+
+
+def _describe_left_out(found: Collection[SettingDifference], setups: tuple[Setup, Setup]) -> list[str]:
+    notes = []
+    masked = {name: None for setup in setups for each in setup.values() for name in each if each[name] == MASK}
+    if folders := [str(each) for each in found if each.is_bare_folder]:
+        notes.append(f"these follow no flag, and were taken for output folders: {first_few(folders, 3, '; ')}")
+    left_out = (each.name for each in found if not (each.can_matter or each.is_bare_folder))
+    if harmless := {name: None for name in left_out if name not in masked}:
         notes.append(f"these differ, and change no number: {first_few(list(harmless), 12)}")
     if masked:
         notes.append(f"these look like credentials, and were not compared: {first_few(list(masked), 12)}")
-    return SetupComparison([each for each in found if each.can_matter], notes)
+    return notes
 
 
 def _gaps(side: _Side, own: Setup, other: Setup) -> list[str]:

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from msprobe.config.setups.model import Settings, flatten
 
+FOLDER = "folder"
 _FLAG = re.compile(r"(--?(?!inf$)[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)  # as Hydra takes them
 
@@ -15,22 +17,23 @@ _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w./-]*)=(.*)", re.DOTALL)  # as Hydr
 def parse_arguments(words: Sequence[str]) -> Settings:
     """Return the value of each `--flag` and `name=value`. A flag without one is true, and one with several has a list.
 
-    Other words are named `argument 1` and so on. A flag that is given twice keeps both values, since only the program
-    knows whether the second replaces the first.
+    The words must not include the script. Those that follow no flag are named `argument 1`, `folder 1` and so on. A
+    flag that is given twice keeps both values, since only the program knows whether the second replaces the first.
     """
     given: list[tuple[str, list[str]]] = []
-    takes_values, positions = False, 0
+    takes_values, counts = False, Counter[str]()
     for word in words:
         if named := _FLAG.fullmatch(word) or _OVERRIDE.fullmatch(word):
             takes_values = named[2] is None
             given.append((named[1], [] if takes_values else [named[2]]))
-        elif word == "--" or (word.endswith(".py") and not (takes_values and not given[-1][1])):
-            takes_values = False  # the script follows its launcher's flags
+        elif word == "--":
+            takes_values = False
         elif takes_values:
             given[-1][1].append(word)
-        elif not _is_folder(word):
-            positions += 1
-            given.append((f"argument {positions}", [word]))
+        else:
+            kind = FOLDER if _is_folder(word) else "argument"
+            counts[kind] += 1
+            given.append((f"{kind} {counts[kind]}", [word]))
     values: dict[str, list[Any]] = {}
     for name, texts in given:
         value = _one_or_all([tree_or_text(text) for text in texts] or [True])
@@ -40,7 +43,7 @@ def parse_arguments(words: Sequence[str]) -> Settings:
 
 
 def _is_folder(word: str) -> bool:
-    """Say whether a word is a path without a file's extension. Without a flag, that is where the output goes."""
+    """Say whether a word is a path without a file's extension. Without a flag, that is mostly the output's."""
     return "/" in word and "." not in word.rpartition("/")[2]
 
 

@@ -13,7 +13,9 @@ _WRAPPERS = (
 )
 _SHELL_OPTION = re.compile(r"-[a-z]*c")  # as in `bash -lc`
 _PYTHON_OPTION = re.compile(r"-[uBEIsS]+|-W.+")
-_MODULES_OF_LAUNCHERS = ("torch.distributed.launch", "torch.distributed.run")
+_MODULES_OF_LAUNCHERS = ("torch.distributed.launch", "torch.distributed.run", "accelerate.commands.launch")
+# The script may follow these, whereas a `.py` file after any other flag is that flag's value.
+_SWITCHES = re.compile(r"--(standalone|use[-_]env|no[-_]local[-_]rank|multi[-_]gpu|cpu|use[-_](deepspeed|fsdp))")
 _MODULES_OF_TOOLS = ("pip", "venv", "wandb")
 _USUAL_SUBCOMMANDS = {"llamafactory-cli": "train", "accelerate": "launch"}
 # These take the number of processes from variables, where the others take flags.
@@ -42,6 +44,10 @@ def find_launch(words: list[str]) -> Launch | None:
         arguments = arguments[2:]
     elif arguments[:1] == [_USUAL_SUBCOMMANDS.get(launcher)]:
         arguments = arguments[1:]
+    if not launcher.endswith(".py"):
+        arguments = _without_script(arguments)
+    if launcher == "vllm" and arguments[:1] == ["serve"] and not "".join(arguments[1:2]).startswith("-"):
+        arguments = ["serve", "--model", *arguments[1:]]  # a model's name, such as `org/name`, looks like a folder
     if words[0] == "mpirun" and "-np" in words[:start]:
         arguments = [*words[words.index("-np") :][:2], "--", *arguments]
     return Launch(words[:start], arguments, launcher in _SIZED_BY_VARIABLES)
@@ -56,6 +62,17 @@ def find_inner_script(words: list[str]) -> str | None:
             if shell.rpartition("/")[2] in ("bash", "sh") and _SHELL_OPTION.fullmatch(option):
                 return text
     return None
+
+
+def _without_script(arguments: list[str]) -> list[str]:
+    """Put `--` in the script's place. A later `.py` file is an argument, such as the config of nanoGPT or MMEngine."""
+    for place, (before, word) in enumerate(zip(["", *arguments], arguments, strict=False)):
+        if word in ("-m", "--module"):
+            break
+        is_value = re.fullmatch(r"--?\w[\w-]*", before) and not _SWITCHES.fullmatch(before)
+        if word.endswith(".py") and "=" not in word and not is_value:
+            return [*arguments[:place], "--", *arguments[place + 1 :]]
+    return arguments
 
 
 def _is_wrapper(word: str) -> bool:
