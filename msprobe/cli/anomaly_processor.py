@@ -1,11 +1,10 @@
 """`python -m msprobe.core.monitor.anomaly_processor`."""
 
 import argparse
-import re
 from collections.abc import Sequence
 
 from msprobe.cli import console
-from msprobe.cli.options.argument_types import index, positive
+from msprobe.cli.options.argument_types import number_list, positive
 from msprobe.cli.status import ExitStatus, run_guarded
 from msprobe.core.files.reading import user_path
 from msprobe.pytorch.monitor.v1.anomalies import EARLIEST_FILE, find_earliest, set_aside, write_anomalies
@@ -18,15 +17,11 @@ def main(words: Sequence[str]) -> int:
     )
     add = parser.add_argument
     add("-d", "--data_path", required=True, metavar="DIR", help="the run's folder anomaly_detected")
-    add("-o", "--out_path", metavar="DIR", help="default: the same folder")
+    add("-o", "--out_path", "--output_path", metavar="DIR", help="default: the same folder")
     add("-k", "--topk", type=positive, default=8, metavar="K", help="how many to keep; default: %(default)s")
-    add("-s", "--step", type=_steps, default=[], metavar="LIST", help='only these steps, as in "[1,2]"')
+    add("-s", "--step", type=number_list, default=[], metavar="LIST", help="only these steps, such as 1,4-7")
     arguments = parser.parse_args(words)
     return run_guarded(lambda: _run(arguments))
-
-
-def _steps(text: str) -> list[int]:
-    return [index(word) for word in re.findall(r"[^][,\s]+", text)]
 
 
 def _run(arguments: argparse.Namespace) -> ExitStatus:

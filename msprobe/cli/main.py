@@ -42,7 +42,11 @@ _COMMANDS = {
     "demo": "record a small model twice with one planted fault, and compare the dumps",
     "completion": "print the script that completes these commands in bash or zsh",
 }
-_ONLY_IN_MINDSTUDIO_PROBE = ("install_deps", "offline_dump")
+# Each with what to do instead.
+_ONLY_IN_MINDSTUDIO_PROBE = {
+    **dict.fromkeys(("install_deps", "offline_dump"), "run that in an environment of its own"),
+    "data2db": "give two monitored runs to msprobe compare, or convert one with csv2tensorboard_by_step",
+}
 _ALIASES = {"nan_analyze": "overflow_check", "acc_check": "run_ut", "multi_acc_check": "multi_run_ut"}
 
 
@@ -121,11 +125,8 @@ def _dispatch(words: Sequence[str]) -> int:
     parser = _root_parser()
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="see below")
     parser.add_argument("rest", nargs="*", metavar="...", help="see msprobe COMMAND --help")
-    if words and words[0] == "data2db":
-        remedy = "give two monitored runs to msprobe compare, or convert one with csv2tensorboard_by_step"
-        raise UserError("data2db is a command of mindstudio-probe alone", remedy)
-    if words and words[0] in _ONLY_IN_MINDSTUDIO_PROBE:
-        raise UserError(f"{words[0]} is a command of mindstudio-probe alone", "run that in an environment of its own")
+    if words and (remedy := _ONLY_IN_MINDSTUDIO_PROBE.get(words[0])):
+        raise UserError(f"{words[0]} is a command of mindstudio-probe alone", remedy)
     spelled = [_ALIASES.get(word, word) for word in words]
     split = next((index + 1 for index, word in enumerate(spelled) if word in _COMMANDS), len(words))
     name = parser.parse_args(spelled[:split] or ["--help"]).command

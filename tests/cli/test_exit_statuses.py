@@ -85,7 +85,6 @@ def test_one_dead_rank_does_not_cost_the_others_their_comparison(tmp_path, conte
         ("target bench -i input.json", "each named once"),
         ("target bench -o bench/dump.json", "it is a file"),
         ("target bench --jobs 0", "jobs is 0"),
-        ("target bench --timeout nan", "timeout is nan"),
     ],
 )
 def test_unusable_input_gets_one_short_message_and_no_result(tmp_path, monkeypatch, words, message):
@@ -100,7 +99,8 @@ def test_unusable_input_gets_one_short_message_and_no_result(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "words", ["compar a b", "compare a b --rank x", "compare a b --step 3-1", "compare a b --fail"]
+    "words",
+    ["compar a b", "compare a b --rank x", "compare a b --step 3-1", "compare a b --fail", "compare a b --timeout nan"],
 )
 def test_a_usage_error_exits_with_2(words):
     assert run(*words.split()).status == 2

@@ -1,7 +1,9 @@
 """Which dump is compared with which."""
 
+import json
+
 import pytest
-from command import compare
+from command import compare, run
 from small_runs import CULPRIT, record, record_root
 
 GRID = "step0/rank0 step0/rank1 step1/rank0 step1/rank1"
@@ -154,3 +156,11 @@ def test_debug_json_gets_a_table_of_its_own(tmp_path):
 
     assert ran.summary["verdict"] == "pass"
     assert ran.names == ["compare_result_TS.xlsx", "debug_compare_result_TS.xlsx", "report_TS.html", "summary_TS.json"]
+
+
+def test_all_on_the_command_line_overrides_the_ranks_of_an_input_file(tmp_path):
+    target, bench = roots(tmp_path, GRID, GRID, faulty="step1/rank1")
+    file = tmp_path / "input.json"
+    file.write_text(json.dumps({"npu_path": str(target), "bench_path": str(bench), "rank_id": [0], "step_id": [0]}))
+
+    assert CULPRIT in run("compare", "-i", file, "--rank", "all", "--step", "all", "-o", tmp_path / "out").stdout

@@ -10,7 +10,7 @@ from pathlib import Path
 from msprobe.ascend.convert.batch import FAILURES_FILE, convert_dumps
 from msprobe.ascend.convert.conversion_options import FILE_TYPES, ConversionOptions, ConversionResult
 from msprobe.cli import console
-from msprobe.cli.options.argument_types import index
+from msprobe.cli.options.argument_types import index, output_number
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import optional_path, user_path
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-f", "--format", type=str.upper, metavar="LAYOUT", help="such as NCHW or ND; default: the device's, padded")
     one = parser.add_mutually_exclusive_group().add_argument
     one("-i", "--input_tensor", type=index, metavar="N", help="only this input")
-    one("-o", "--output_tensor", type=index, metavar="N", help="only this output")
+    one("-o", "--output_tensor", type=output_number, metavar="N", help="only this output; the folder is -out")
     add("-s", "--shape", type=_shape, metavar="1,3,224,224", help="the logical shape, in place of the header's")
     add("-c", "--custom_script_path", metavar="FOLDER", help="run FOLDER/format_convert/convert_SOURCE_to_TARGET.py")
     add("-v", "--version", choices=("1", "2"), help="accepted; each file tells its version")

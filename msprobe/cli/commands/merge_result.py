@@ -13,7 +13,7 @@ from msprobe.report.summary_text import Line
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-i", "--input_dir", required=True, metavar="DIR", help="a folder with one result table for each rank")
-    add("-o", "--output_dir", "--output_path", default="output", metavar="OUT", help="default: ./output")
+    add("-o", "--output_dir", "--output", "--output_path", default="output", metavar="OUT", help="default: ./output")
     add("-config", "--config-path", required=True, metavar="FILE", help="YAML with the lists api and compare_index")
 
 

@@ -15,7 +15,7 @@ from msprobe.report.result_names import Output
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="FOLDER", help="what msprobe.pytorch.monitor wrote, or one rank's folder in it")
+    add("folder", metavar="FOLDER", help="a monitored run, or one rank's folder in it")
     add("-o", "--output_path", default="output", metavar="OUT", help="default: ./output")
     add("--tensorboard", metavar="DIR", help="also write the run's curves into this folder, for TensorBoard")
     gate = parser.add_argument_group("for CI")

@@ -12,7 +12,7 @@ from msprobe.ascend.report.operator_advice import advice_text
 from msprobe.ascend.report.operator_sheet import mapping_text, metric_cell
 from msprobe.cli import console
 from msprobe.cli.commands.convert import chosen_slot
-from msprobe.cli.options.argument_types import index, positive
+from msprobe.cli.options.argument_types import index, output_number, positive
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Table
 from msprobe.core.errors import TensorFileError, UserError
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("every element of one tensor")
     group.add_argument("-op", "--op_name", metavar="OPERATOR")
     one = group.add_mutually_exclusive_group().add_argument
-    one("-o", "--output_tensor", type=index, metavar="N", help="default: output 0")
+    one("-o", "--output_tensor", type=output_number, metavar="N", help="default: output 0")
     one("-i", "--input_tensor", type=index, metavar="N")
     group.add_argument("-n", "--topn", type=positive, default=20, metavar="N", help="the worst to list (default: 20)")
     group.add_argument("-ml", "--max_line", type=positive, default=1_000_000, metavar="N", help="rows in each file")

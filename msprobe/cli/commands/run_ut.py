@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from msprobe.cli import console
-from msprobe.cli.options.argument_types import positive
+from msprobe.cli.options.argument_types import positive, seconds
 from msprobe.cli.status import ExitStatus
 from msprobe.comparison.results import Verdict
 from msprobe.config.config_json.validation import load_replay_settings
@@ -31,7 +31,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     add("-api_info", "--api_info_file", metavar="DUMP", help="a dump.json, or a folder that holds one")
     add("-d", "--device", nargs="+", default=["0"], help="accelerators' numbers, or names such as cpu (default: 0)")
     add("-j", "--jit_compile", action="store_true", help="on an NPU, compile operators just in time")
-    add("--timeout", type=positive, default=TIMEOUT, metavar="SECONDS", help="for one call (default: %(default)d)")
+    add("--timeout", type=seconds, default=TIMEOUT, metavar="SECONDS", help="for one call (default: %(default)d)")
 
 
 def add_arguments(parser: argparse.ArgumentParser, workers: int | None = 1) -> None:
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser, workers: int | None = 1) -> N
     add("-f", "--filter_api", action="store_true", help="leave out calls that repeat an earlier one with other values")
     add("-save_error_data", action="store_true", help="save the tensors of calls that do not pass")
     add("-csv_path", "--result_csv_path", metavar="FILE", help="resume this result file")
-    about = f"worker processes, up to {_MAX_WORKERS}"
+    about = f"worker processes, up to {_MAX_WORKERS} (default: {workers or 'one for each usable CPU, up to 8'})"
     add("-n", "--num_splits", "--jobs", type=positive, default=workers, metavar="N", help=about)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from msprobe.ascend.compare.operator_request import with_operator_options
-from msprobe.cli.options.argument_types import number_ranges
+from msprobe.cli.options.argument_types import number_list, seconds
 from msprobe.cli.options.parallel_sizes import add_size_arguments, read_sizes
 from msprobe.comparison.request import Request
 from msprobe.config.compare_input import CompareInput, load_compare_input
@@ -16,7 +16,6 @@ from msprobe.core.pools.pool import DEFAULT_TIMEOUT
 from msprobe.dump.read.find_dumps import DUMP_FILES
 
 FORMS = ("TARGET BENCH", "-i input.json", "-tp TARGET -gp BENCH", "TARGET --replay")
-_MAX_NUMBERS = 1_000_000
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +24,8 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("-i", "--input_path", metavar="FILE", help="an input.json with npu_path and bench_path")
     add("-tp", "--target_path", metavar="TARGET", help="the run under test")
     add("-gp", "--golden_path", metavar="BENCH", help="the reference run")
-    add("--rank", type=_number_list, metavar="LIST", help="only these ranks, such as 0,2,4-7")
-    add("--step", type=_number_list, metavar="LIST", help="only these steps")
+    add("--rank", type=number_list, metavar="LIST", help="only these ranks, such as 0,2,4-7 (default: all)")
+    add("--step", type=number_list, metavar="LIST", help="only these steps (default: all)")
     add("--control", action="append", metavar="DUMP", help="a third, correct run that shows the noise; may be repeated")
     add("--replay", action="store_true", help="compute the suspects again in float64; with TARGET alone, every call")
     add("--repeated", action="store_true", help="both dumps are of one side: fail the first call that does not repeat")
@@ -59,7 +58,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="compare on this Dask cluster; also takes its scheduler file")
     add("--resume", action="store_true", help="go on from what a stopped comparison into OUT had finished")
     about = "give up on a tensor pair after this long, plus as long again per GB (default: %(default).0f)"
-    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=about)
+    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=about)
 
 
 def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
@@ -70,8 +69,8 @@ def read_request(arguments: argparse.Namespace) -> tuple[Request, bool]:
     request = Request(
         given.target,
         given.bench,
-        ranks=arguments.rank or given.ranks or (),
-        steps=arguments.step or given.steps or (),
+        ranks=(given.ranks if arguments.rank is None else arguments.rank) or (),
+        steps=(given.steps if arguments.step is None else arguments.step) or (),
         stack=given.stack,
         jobs=arguments.jobs,
         timeout=arguments.timeout,
@@ -108,10 +107,3 @@ def _read_input(arguments: argparse.Namespace) -> CompareInput:
             f"msprobe compare -i {paths[0]}" if is_input_file else " or ".join(f"compare {form}" for form in FORMS),
         )
     return CompareInput(user_path(paths[0]), user_path(paths[1]), None, False, None, None)
-
-
-def _number_list(text: str) -> list[int]:
-    ranges = number_ranges(text)
-    if sum(map(len, ranges)) > _MAX_NUMBERS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of at most {_MAX_NUMBERS:,} numbers")
-    return [number for span in ranges for number in span]

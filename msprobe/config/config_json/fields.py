@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, WithJsonSchema
 
+from msprobe.config.number_ranges import RANGE, parse_range
 from msprobe.config.spelling import closest
 
 Summary = Literal["statistics", "md5", "xor"]
@@ -17,7 +18,6 @@ _GRAPH_SUMMARIES = (
     *("nan count", "negative inf count", "positive inf count", "hash", "md5"),
 )
 MAX_NUMBER = 1_000_000
-RANGE = r"^\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?$"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class NumberRanges:
         if not isinstance(items, list | tuple | range):
             raise ValueError('make it a list, such as [3] or [0, "2-5"], or [] for all')
         merged: list[range] = []
-        for span in sorted(map(_span, items), key=lambda span: span.start):
+        for span in sorted((parse_range(item, MAX_NUMBER) for item in items), key=lambda span: span.start):
             if merged and span.start <= merged[-1].stop:
                 merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
             else:
@@ -47,19 +47,6 @@ class NumberRanges:
 
     def __str__(self) -> str:
         return json.dumps(self.items())
-
-
-def _span(item: object) -> range:
-    shown = f"{json.dumps(item, default=repr, ensure_ascii=False):.40}"
-    match = re.match(RANGE, str(item)) if type(item) in (int, str) else None
-    if match is None:
-        raise ValueError(f'in place of {shown}, write a whole number from 0 up, or a range such as "2-5"')
-    first, last = int(match[1]), int(match[2] or match[1])
-    if first > last:
-        raise ValueError(f'{shown} runs backwards: write "{last}-{first}"')
-    if last > MAX_NUMBER:
-        raise ValueError(f"in place of {shown}, write a number up to {MAX_NUMBER:,}")
-    return range(first, last + 1)
 
 
 def suggest_choice(word: object, choices: Collection[str]) -> str:
