@@ -6,6 +6,7 @@ python tests/surface/surface.py >> tests/surface/released.txt
 import argparse
 import dataclasses
 import enum
+import importlib.util
 import inspect
 import json
 import pkgutil
@@ -29,7 +30,9 @@ OTHER_NAMES = (
     "msprobe.core:SingleComparator",
     "msprobe.core:SingleSave",
     "msprobe.core.config_check:ConfigChecker",
+    "msprobe.core.config_check.ckpt_compare.ckpt_comparator:compare_checkpoints",
     "msprobe.core.grad_probe.grad_compare:GradComparator",
+    "msprobe.mindspore.common.utils:MsprobeStep",
     "msprobe.mindspore.compare.distributed_compare:ms_compare_distributed",
     "msprobe.mindspore.compare.distributed_compare:ms_graph_compare",
     "msprobe.mindspore.compare.ms_compare:ms_compare",
@@ -37,6 +40,18 @@ OTHER_NAMES = (
     "msprobe.pytorch.monitor.csv2tb:csv2tensorboard_by_step",
     "msprobe.testing:assert_models_close",
 )
+# Each with the package without which it cannot be imported. Of a callback, only the constructor is msprobe's.
+OPTIONAL_NAMES = {
+    "msprobe.core.monitor_v2.trainer:TrainerMonitorV2": "torch",
+    "msprobe.integrations.huggingface:MonitorCallback.__init__": "transformers",
+    "msprobe.integrations.huggingface:RecordingCallback.__init__": "transformers",
+    "msprobe.pytorch.compile_accuracy_checker.precision_checker:PrecisionChecker": "torch",
+}
+ABSENT_NAMES = [name for name, package in OPTIONAL_NAMES.items() if not importlib.util.find_spec(package)]
+
+
+def is_made_by_users(name, constructor):
+    return inspect.isfunction(constructor) and name != "msprobe.Comparison"
 
 
 def python_items(name, thing):
@@ -53,7 +68,7 @@ def python_items(name, thing):
         yield from ((name, base.__name__) for base in thing.__mro__[1:-2])
     else:
         for key, member in inspect.getmembers(thing):
-            if callable(member) and (key[0] != "_" or (key == "__init__" and "Debugger" in name)):
+            if callable(member) and (key[0] != "_" or (key == "__init__" and is_made_by_users(name, member))):
                 yield from python_items(f"{name}.{key}", member)
             elif key[0] != "_":
                 yield name, key
@@ -62,6 +77,8 @@ def python_items(name, thing):
 def flags(parser):
     for action in parser._actions:
         yield from ((parser.prog, flag) for flag in action.option_strings if action.dest != "help")
+        if action.option_strings and action.choices:
+            yield from ((f"{parser.prog} {action.option_strings[0]}", str(choice)) for choice in action.choices)
         if action.nargs == argparse.PARSER:
             for name, command in action.choices.items():
                 yield parser.prog, name
@@ -87,10 +104,15 @@ def result_items(folder):
     yield from keys("profile_diff", profile("diff", trace, trace)[1])
 
 
-def current():
+def names():
     packages = (msprobe, msprobe.pytorch, msprobe.mindspore)
-    names = [*(f"{package.__name__}:{name}" for package in packages for name in package.__all__), *OTHER_NAMES]
-    items = [item for name in names for item in python_items(name.replace(":", "."), pkgutil.resolve_name(name))]
+    exported = [f"{package.__name__}:{name}" for package in packages for name in package.__all__]
+    return [*exported, *OTHER_NAMES, *OPTIONAL_NAMES]
+
+
+def current():
+    present = [name for name in names() if name not in ABSENT_NAMES]
+    items = [item for name in present for item in python_items(name.replace(":", "."), pkgutil.resolve_name(name))]
     with tempfile.TemporaryDirectory() as folder:
         items += [*python_items("exit status", ExitStatus), *flags(whole_parser()), *result_items(Path(folder))]
     return dict.fromkeys(items).keys()
@@ -98,7 +120,8 @@ def current():
 
 def released():
     lines = (line.partition(": ") for line in Path(__file__).with_name("released.txt").read_text().splitlines())
-    return {(owner, item) for owner, _, items in lines for item in json.loads(items)}
+    absent = tuple(name.replace(":", ".") for name in ABSENT_NAMES)
+    return {(owner, item) for owner, _, items in lines if not owner.startswith(absent) for item in json.loads(items)}
 
 
 if __name__ == "__main__":

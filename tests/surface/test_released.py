@@ -1,6 +1,9 @@
 """What has been released stays. Nothing in `released.txt` or `stored/` is ever changed or removed."""
 
+import io
 import json
+import pkgutil
+import re
 import shutil
 from pathlib import Path
 
@@ -9,13 +12,26 @@ import pytest
 import surface
 from command import run
 from dump_builder import DumpBuilder
+from profiles import profile
 
 import msprobe
-from msprobe.dump.model import FORMAT_VERSION
+from msprobe.capture.online.wire import Link
+from msprobe.config.module_names import load_module_names
 from msprobe.pytorch import PrecisionDebugger
-from msprobe.report.summary_json import SCHEMA
 
 STORED = Path(__file__).with_name("stored")
+CHECKOUT = Path(__file__).parents[2]
+# The version of `row_sums.bin` and of an online check is in their bytes, which the tests below compare.
+VERSIONS = {
+    "dump": "msprobe.dump.model:FORMAT_VERSION",
+    "layout": "msprobe.capture.layout:LAYOUT_VERSION",
+    "module_names": "msprobe.config.module_names:_VERSION",
+    "policy": "msprobe.config.policy:VERSION",
+    "profile": "msprobe.profiler.report.profile_files:SCHEMA",
+    "setup": "msprobe.config.setups.model:SETUP_VERSION",
+    "steps": "msprobe.dump.curves.part_format:VERSION",
+    "summary": "msprobe.report.summary_json:SCHEMA",
+}
 X = np.array([1, -2, 3], np.float32)
 
 
@@ -26,8 +42,35 @@ def test_the_public_surface_loses_nothing_and_grows_only_on_purpose():
     assert current - released == set(), surface.__doc__
 
 
-def test_each_format_that_is_written_has_a_stored_sample():
-    assert (STORED / f"dump-{FORMAT_VERSION}").is_dir() and (STORED / f"summary-{SCHEMA}").is_dir()
+def test_each_name_that_the_docs_import_is_released():
+    pages = "".join(page.read_text() for page in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")))
+    imports = re.findall(r"^from (msprobe[\w.]*) import (.+)", pages, re.MULTILINE)
+    shown = {f"{module}:{name}" for module, names in imports for name in names.split(", ")}
+
+    assert shown - {name.removesuffix(".__init__") for name in surface.names()} == set()
+
+
+@pytest.mark.parametrize(
+    ("returned", "members"),
+    [
+        ("msprobe.profiler.framework.task_descriptions:Framework", "task_map points problems has_operator"),
+        ("msprobe.pytorch.monitoring.monitor:Monitor", "start stop __enter__"),
+        (
+            "msprobe.pytorch.compile_accuracy_checker.checks:CompareResult",
+            "verdict all_pass loss_compiled loss_eager loss_diff diffs",
+        ),
+    ],
+)
+def test_what_a_public_function_returns_keeps_its_documented_members(returned, members):
+    pytest.importorskip("torch")
+    kind = pkgutil.resolve_name(returned)
+
+    assert set(members.split()) <= {*dir(kind), *getattr(kind, "__annotations__", ())}
+
+
+@pytest.mark.parametrize(("sample", "version"), VERSIONS.items())
+def test_each_format_that_is_written_has_a_stored_sample(sample, version):
+    assert (STORED / f"{sample}-{pkgutil.resolve_name(version)}").is_dir()
 
 
 @pytest.mark.parametrize("dump", sorted(STORED.glob("dump-*")), ids=lambda path: path.name)
@@ -79,3 +122,54 @@ def test_stored_results_are_judged_again(results, tmp_path):
     (table,) = tmp_path.glob("*.csv")
     table.rename(tmp_path / table.name.replace("rank0", "rank1"))
     assert table.name in run("gate", tmp_path).stdout  # which only the summary knows of
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("steps-*")), ids=lambda path: path.name)
+def test_a_stored_monitored_run_opens_whole(folder):
+    checked = msprobe.check_run(folder)
+
+    assert (checked.verdict, len(checked.to_dataframe())) == ("pass", 26)
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("setup-*")), ids=lambda path: path.name)
+def test_a_stored_setup_and_a_stored_pack_give_their_settings(folder, tmp_path):
+    (tmp_path / "train.sh").write_text("python train.py --lr 0.2")
+
+    for name in ("setup.json", "pack.zip"):
+        assert "lr is 0.1 against 0.2" in run("config", "diff", folder / name, tmp_path / "train.sh").stdout
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("policy-*")), ids=lambda path: path.name)
+def test_a_stored_policy_accepts_the_stored_fault(folder):
+    assert run("gate", STORED / "summary-1", "--policy", folder / "policy.yaml").status == 0
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("module_names-*")), ids=lambda path: path.name)
+def test_stored_module_names_extend_the_table(folder):
+    names = load_module_names(folder / "names.yaml")
+
+    assert names.usual_path("backbone.attention.wo") == "self_attn.o_proj" and len(names.fused["wqkv"]) == 3
+
+
+@pytest.mark.parametrize(("action", "sides"), [("summary", 1), ("diff", 2)])
+def test_todays_profile_reports_have_the_keys_and_numbers_of_stored_ones(action, sides):
+    def holds(today, earlier):
+        if isinstance(earlier, dict):
+            return all(key in today and holds(today[key], value) for key, value in earlier.items())
+        if isinstance(earlier, list):
+            return len(today) == len(earlier) and all(map(holds, today, earlier))
+        return isinstance(today, str) if isinstance(earlier, str) else today == earlier  # the wording may change
+
+    _, today = profile(action, *[STORED / "profile-1/trace.json"] * sides)
+
+    assert holds(today, json.loads((STORED / f"profile-1/profile_{action}.json").read_text()))
+
+
+def test_the_messages_of_an_online_check_keep_their_bytes():
+    messages = [({"kind": "hello", "rank": 0, "ranks": [0]}, b""), ({"kind": "bytes"}, X.tobytes())]
+    stored, sent = (STORED / "online-1/messages.bin").read_bytes(), io.BytesIO()
+    for message in messages:
+        Link(sent, "a file").send(*message)
+
+    reader = Link(io.BytesIO(stored), "a file")
+    assert sent.getvalue() == stored and [reader.receive() for _ in messages] == messages
