@@ -34,7 +34,7 @@ class PolicyRule:
     limits: dict[str, float]
     reason: str
     inherited_l2: float | None
-    also: frozenset[Defect]
+    also: tuple[Defect, ...]  # no set, whose order would change the names of saved tables from run to run
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,9 +104,9 @@ def _parse_limit(fields: dict[str, Any], key: str, where: str) -> float:
     return number
 
 
-def _parse_defects(words: object, where: str) -> frozenset[Defect]:
+def _parse_defects(words: object, where: str) -> tuple[Defect, ...]:
     try:
-        return frozenset(map(Defect, words if isinstance(words, list) else [words]))
+        return tuple(map(Defect, words if isinstance(words, list) else [words]))
     except ValueError:
         known = ", ".join(defect.value for defect in Defect)
         raise UserError(f'{where}: "also" is {words!r:.60}', remedy=f"list some of {known}") from None
