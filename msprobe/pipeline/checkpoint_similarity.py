@@ -15,7 +15,7 @@ from msprobe.core.files.output import replacing, writing_into
 from msprobe.core.files.reading import PathLike, require_existing, user_path
 from msprobe.core.text import first_few
 from msprobe.dump.model import Tensor
-from msprobe.pipeline.job import run_job
+from msprobe.pipeline.job import Outcome, run_job
 from msprobe.report.summary_text import as_text
 
 
@@ -24,7 +24,15 @@ def compare_checkpoints(ckpt_path1: PathLike, ckpt_path2: PathLike, output_path:
 
     Raises `UserError`, and writes nothing, if a part of either checkpoint is missing or cannot be read.
     """
-    request, output = Request(user_path(ckpt_path1), user_path(ckpt_path2)), user_path(output_path)
+    similarities, outcome = write_similarities(ckpt_path1, ckpt_path2, output_path)
+    level = logging.INFO if outcome.summary.verdict is Verdict.PASS else logging.WARNING
+    logging.getLogger("msprobe").log(level, "%s", as_text(outcome.lines()))
+    return similarities
+
+
+def write_similarities(target: PathLike, bench: PathLike, file: PathLike) -> tuple[dict[str, dict[str, Any]], Outcome]:
+    """Do what `compare_checkpoints` does, but return the comparison's outcome too, and log nothing."""
+    request, output = Request(user_path(target), user_path(bench)), user_path(file)
     if os.path.lexists(output):
         raise UserError(f"{output} exists already", remedy="name a new file, or move that one away")
     require_existing(request.target)
@@ -39,11 +47,9 @@ def compare_checkpoints(ckpt_path1: PathLike, ckpt_path2: PathLike, output_path:
         raise UserError(cause, remedy="copy the checkpoint again, or name another")
     rows = (row for table in tables for row in table.rows() if type(row.target) is StoredWeight)
     similarities = {row.target.name: entry for row in rows if (entry := _similarity(row))}
-    with writing_into(output.parent), replacing(output) as file:
-        file.write(json.dumps(similarities, indent=4).encode())
-    level = logging.INFO if outcome.summary.verdict is Verdict.PASS else logging.WARNING
-    logging.getLogger("msprobe").log(level, "%s", as_text(outcome.lines()))
-    return similarities
+    with writing_into(output.parent), replacing(output) as draft:
+        draft.write(json.dumps(similarities, indent=4).encode())
+    return similarities, outcome._replace(files=[output])
 
 
 def _similarity(row: Row) -> dict[str, Any] | None:

@@ -4,9 +4,11 @@ import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pytest
 from command import run
+from safetensors.numpy import save_file
 
 TENSOR = {"max": 1.0, "min": -2.0, "mean": 1e-9, "norm": 3.0}
 WEIGHTS, STATIC = "weights/step0/rank0/weight.json", "hyperparameters/hyperparameters_static.json"
@@ -180,3 +182,12 @@ def test_ranks_share_one_pack_in_whichever_order_they_come():
 
     with zipfile.ZipFile("pack.zip") as archive:
         assert [name for name in archive.namelist() if name[0] == "("] == ["(1, 0)/1", "(1, 0)/0"]
+
+
+def test_two_checkpoints_that_agree_get_a_verdict_too(tmp_path):
+    for name in ("a", "b"):
+        save_file({"fc.weight": np.eye(2, dtype="f4")}, tmp_path / f"{name}.safetensors")
+
+    ran = run("config_check", "-c", tmp_path / "a.safetensors", tmp_path / "b.safetensors", "-o", tmp_path / "out.json")
+
+    assert ran.status == 0 and ran.stdout.startswith("Verdict    pass") and "out.json" in ran.stdout

@@ -77,11 +77,11 @@ def _compare_packs(target: Path, bench: Path, folder: Path) -> None:
     console.show([*lines, *console.labelled("Unchecked", unchecked, Verdict.WARNING), *console.file_lines([file])])
 
 
-def _compare_checkpoints(first: Path, second: Path, output: Path) -> None:
-    from msprobe.core.config_check.ckpt_compare.ckpt_comparator import compare_checkpoints
+def _compare_checkpoints(target: Path, bench: Path, output: Path) -> None:
+    from msprobe.pipeline.checkpoint_similarity import write_similarities
 
-    compare_checkpoints(first, second, output)
-    console.show(console.file_lines([output]))
+    _, outcome = write_similarities(target, bench, output)
+    console.show(outcome.lines())
 
 
 def _show(compared: logs.LogComparison) -> None:
