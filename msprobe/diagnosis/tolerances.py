@@ -99,3 +99,8 @@ def rounding(dtype: Dtype, steps: float = 1.0) -> float:
 def summation_steps(terms: float) -> float:
     """Errors in a sum add up like a random walk. Two orders of a float32 dot product differ by 0.15 x sqrt(terms)."""
     return 1 + 0.25 * math.sqrt(terms)
+
+
+def is_one_rounding(error: float, spike: float, epsilon: float) -> bool:
+    """Say whether a relative error and its worst element are no more than storing a result in its dtype explains."""
+    return error <= epsilon / 2 and spike <= 2 * epsilon

@@ -12,7 +12,7 @@ from msprobe.ascend.compare.operator_records import OperatorTable
 from msprobe.comparison.measure.rows import Progress, measure_statistics, measure_tensors
 from msprobe.comparison.packing import pack, pack_copy, unpack
 from msprobe.comparison.plan.dump_pairs import DumpPair
-from msprobe.comparison.plan.pairing import Paired, Pairing, PairingRemarks
+from msprobe.comparison.plan.pairing import Pairing, PairingRemarks
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Table
 from msprobe.core.pools.in_process import InProcessPool
@@ -26,7 +26,8 @@ from msprobe.diagnosis.findings.next_steps import describe_next_steps
 from msprobe.diagnosis.findings.summarize import complete_table
 from msprobe.diagnosis.nonfinite.shared_nan import judge_shared_nan
 from msprobe.diagnosis.one_rank import Briefing, RankRecord, diagnose_rank
-from msprobe.diagnosis.own_error.doubtful_rows import measure_own_errors
+from msprobe.diagnosis.own_error.doubtful_rows import check_likely_doubts, measure_own_errors
+from msprobe.diagnosis.own_error.groups import Answers
 from msprobe.diagnosis.patterns.examine import examine_causes
 from msprobe.diagnosis.repeatability import find_unrepeated
 from msprobe.dump.model import Mode
@@ -102,10 +103,11 @@ def make_table(job: TableJob, briefing: Briefing, measurements: bytes, pool: Poo
     # Free the last table, whose rows and causes refer to each other. The collector is off, so they are young.
     gc.collect(1)
     pool = RememberingPool(pool, unpack(measurements) if measurements else {}, is_needed=briefing.rank_count > 1)
-    sides = Sides(*_measure(job.pairing.pair_calls(job.pair, pool), pool, progress), job.has_neighbouring_steps)
+    sides = Sides(*job.pairing.pair_calls(job.pair, pool), job.has_neighbouring_steps)
+    answers = _measure(sides, pool, progress)
     if job.give_noise:
         job.give_noise(sides)
-    measure_own_errors(sides, pool)
+    measure_own_errors(sides, pool, answers)
     if job.replay:
         job.replay.check_doubtful(sides)
     record, report = diagnose_rank(sides, briefing, partial(_finish, job, sides, pool))
@@ -151,8 +153,9 @@ def _working_in(folder: str | None) -> Iterator[None]:
         os.chdir(before)
 
 
-def _measure(paired: Paired, pool: Pool, progress: Progress) -> Paired:
-    table, dumps = paired
+def _measure(sides: Sides, pool: Pool, progress: Progress) -> Answers:
+    """Measure all rows, and return the checks that were made while their tensors were in memory."""
+    table, dumps, answers = sides.table, sides.dumps, Answers()
     if dumps and table.mode is Mode.TENSOR:
         label = "/".join(table.place.label)
         if isinstance(table, OperatorTable):
@@ -160,9 +163,10 @@ def _measure(paired: Paired, pool: Pool, progress: Progress) -> Paired:
 
             measure_operators(table, *dumps, pool, partial(progress, label))
         else:
-            measure_tensors(table.calls, *dumps, pool, partial(progress, label))
+            answers = check_likely_doubts(sides, pool, partial(progress, label))
+            measure_tensors(table.calls, *dumps, pool, partial(progress, label), answers.differences)
     measure_statistics(table.calls)
-    return paired
+    return answers
 
 
 def _finish(job: TableJob, sides: Sides, pool: Pool) -> TableReport:

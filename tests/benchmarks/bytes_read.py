@@ -16,8 +16,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-# A call is known to be in doubt only once its result is measured, so computing it again reads its tensors again.
-MOST_TIMES = {"float32": 1.2, "bfloat16": 2.4}
+MOST_TIMES = 1.2
 TOKENS = 16
 DTYPES = {"bench": "float32", "float32": "float32", "bfloat16": "bfloat16"}
 
@@ -69,8 +68,8 @@ def main():
         if not (arguments.folder / name).exists():
             with ProcessPoolExecutor(1) as process:  # a process has only one debugger
                 process.submit(record, arguments.model, dtype, arguments.folder / name).result()
-    ratios = {name: measure(arguments.folder / name, arguments.folder / "bench") for name in MOST_TIMES}
-    sys.exit(any(ratios[name] > most for name, most in MOST_TIMES.items()))
+    ratios = [measure(arguments.folder / name, arguments.folder / "bench") for name in DTYPES if name != "bench"]
+    sys.exit(max(ratios) > MOST_TIMES)
 
 
 if __name__ == "__main__":

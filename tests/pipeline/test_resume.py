@@ -27,6 +27,7 @@ main(sys.argv[2:])
 
 @pytest.fixture
 def words(tmp_path):
+    """Rank 0 has 12 measurements. Rank 1 has 5, since its calls from the fault on are measured as one group."""
     target, bench = write_ranks(tmp_path, ranks=3, faults={1: [2]})
     return ["compare", "-tp", target, "-gp", bench, "-o"]
 
@@ -42,7 +43,7 @@ def test_a_killed_comparison_goes_on_and_gives_the_same_tables(words, tmp_path):
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "1 table and 12 measurements were taken over" in ran.stdout
+    assert "1 table and 5 measurements were taken over" in ran.stdout
     assert table_bytes(tmp_path / "out") == table_bytes(tmp_path / "whole")
     assert not list(tmp_path.glob("out/.*"))
 
@@ -57,7 +58,7 @@ def test_a_file_that_changed_is_measured_again_though_it_kept_its_size_and_time(
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "0 tables and 23 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
+    assert "0 tables and 16 measurements" in ran.stdout and "Torch.cos.0.forward" in ran.stdout
 
 
 @pytest.mark.slow
@@ -69,7 +70,7 @@ def test_damaged_notes_cost_only_their_own_measurements(words, tmp_path):
 
     ran = run(*words, tmp_path / "out", "--resume")
 
-    assert "0 tables and 20 measurements" in ran.stdout and table_bytes(tmp_path / "out") == table_bytes(
+    assert "0 tables and 12 measurements" in ran.stdout and table_bytes(tmp_path / "out") == table_bytes(
         tmp_path / "whole"
     )
 
@@ -88,7 +89,7 @@ def test_a_look_at_one_rank_keeps_the_measurements_of_the_others(words, tmp_path
     kill("measuring", *words, tmp_path / "out")
     run(*words, tmp_path / "out", "--rank", 0)
 
-    assert "0 tables and 12 measurements were taken over" in run(*words, tmp_path / "out", "--resume").stdout
+    assert "0 tables and 5 measurements were taken over" in run(*words, tmp_path / "out", "--resume").stdout
 
 
 @pytest.fixture

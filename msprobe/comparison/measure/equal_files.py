@@ -4,7 +4,7 @@ msprobe's recorder stores equal tensors as one file, so a weight has a hard link
 """
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -33,12 +33,21 @@ def content_key(source: "Source") -> Hashable:
     return source
 
 
-def run_once_for_each_pair(pool: Pool, function: str, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
-    """Run tasks as `Pool.run` does, but only one of those that are equal. Their arguments begin with two sources."""
+def run_once_for_each_pair(
+    pool: Pool, function: str, tasks: Sequence[Task], known: Mapping[Hashable, Any] | None = None
+) -> Iterator[tuple[int, Any]]:
+    """Run tasks as `Pool.run` does, but only one of those that are equal. Their arguments begin with two sources.
+
+    `known` has the results that need no task, by the `content_key`s of the sources.
+    """
     equal: dict[Hashable, list[int]] = {}
     for index, task in enumerate(tasks):
         target, bench, *others = task.arguments
-        equal.setdefault((content_key(target), content_key(bench), *others), []).append(index)
+        key = content_key(target), content_key(bench), *others
+        if known and key in known:
+            yield index, known[key]
+        else:
+            equal.setdefault(key, []).append(index)
     groups = list(equal.values())
     unanswered: list[int] = []
     for number, result in pool.run(function, [tasks[group[0]] for group in groups]):

@@ -14,18 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from msprobe import __version__
+from msprobe.comparison.results import Evidence
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.core.pools.remembering import digest
 from msprobe.core.pools.worker import Stamp
 
 FORMAT_VERSION = 2
 _SECONDS_WORTH_KEEPING = 10
+_NESTED = (tuple, dict, Evidence)
 _RECORDS = {
     "Difference": "msprobe.core.statistics.difference:Difference",
     "Deviation": "msprobe.core.statistics.difference:Deviation",
     "Tensor": "msprobe.dump.model:Tensor",
     "Measured": "msprobe.ascend.compare.operator_metrics:Measured",
     "Metric": "msprobe.comparison.results:Metric",
+    "OwnError": "msprobe.comparison.results:OwnError",
+    "Residual": "msprobe.comparison.results:Residual",
+    "Evidence": "msprobe.comparison.results:Evidence",
 }
 
 
@@ -106,8 +111,8 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, tuple):
         if type(value) is not tuple and type(value).__name__ not in _RECORDS:
             raise TypeError(value)  # a report of a bad file, which is not saved
-        return [type(value).__name__, *(_to_json(item) if isinstance(item, tuple | dict) else item for item in value)]
-    return value
+        return [type(value).__name__, *(_to_json(item) if isinstance(item, _NESTED) else item for item in value)]
+    return ["Evidence", value.value] if isinstance(value, Evidence) else value
 
 
 def _from_json(value: Any) -> Any:

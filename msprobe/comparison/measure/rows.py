@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msprobe.comparison.measure.equal_files import run_once_for_each_pair
 from msprobe.comparison.measure.estimate import estimate_deviation
 from msprobe.comparison.results import CallPair, Row
 from msprobe.core.pools.pool import Failure, Pool, Task
-from msprobe.core.statistics.difference import Deviation
+from msprobe.core.statistics.difference import Deviation, Difference
 from msprobe.dump.model import BareValue, Dump, Malformed, Tensor, Value, dtype_of
 
 if TYPE_CHECKING:
@@ -37,9 +37,14 @@ def measure_statistics(calls: list[CallPair]) -> None:
 
 
 def measure_tensors(
-    calls: list[CallPair], target: Dump, bench: Dump, pool: Pool, progress: Callable[[int, int], None]
+    calls: list[CallPair],
+    target: Dump,
+    bench: Dump,
+    pool: Pool,
+    progress: Callable[[int, int], None],
+    known: Mapping[Hashable, Difference],
 ) -> None:
-    """Measure each row from its two files in worker processes, or note why it is unreadable."""
+    """Measure each row from its two files in workers, unless they are `known`, or note why it is unreadable."""
     rows: list[Row] = []
     tasks: list[Task] = []
     for pair in calls:
@@ -51,7 +56,7 @@ def measure_tensors(
                 side = "bench" if row.target.file else "target"
                 row.unreadable = f"the {side} recorded no tensor file for {row.target.name}"
 
-    results = run_once_for_each_pair(pool, MEASURE_PAIR, tasks)
+    results = run_once_for_each_pair(pool, MEASURE_PAIR, tasks, known)
     for row, difference in rows_with_results(rows, tasks, results, progress):
         row.difference, row.deviation = difference, difference.deviation
 

@@ -1,6 +1,5 @@
 """A recorded call in the form in which a worker can compute it again. Importing this does not import NumPy."""
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -86,12 +85,6 @@ def bind_arguments(call: Call, operator: Operator, load: Callable[[Value], objec
 def tensors_of(arguments: dict[str, Any]) -> list[Recorded]:
     items = (item for value in arguments.values() for item in (value if type(value) is list else [value]))
     return [item for item in items if type(item) is Recorded]
-
-
-def largest_stored_argument(call: SideCall) -> "tuple[str, Source] | None":
-    """Return the name and the file of the argument with the most elements. That is mostly a weight."""
-    stored = [(name, value.file) for name, value in call.arguments.items() if type(value) is Recorded and value.file]
-    return max(stored, key=lambda each: math.prod(call.arguments[each[0]].tensor.shape), default=None)
 
 
 def _module_argument(value: Value, operator: Operator) -> str | None:

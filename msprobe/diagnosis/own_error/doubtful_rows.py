@@ -1,14 +1,14 @@
 """Choosing the results that are worth computing again, and giving each its own error."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 
 from msprobe.comparison.arrange.assembly import assembly_of
-from msprobe.comparison.measure.equal_files import content_key
-from msprobe.comparison.results import CallPair, OwnError, Row
+from msprobe.comparison.measure.estimate import estimate_deviation
+from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import FLOAT32, FLOAT64, Dtype, coarser
 from msprobe.core.pools.pool import Failure, Pool, Task
 from msprobe.core.statistics import sample
@@ -25,11 +25,11 @@ from msprobe.diagnosis.own_error.bound_calls import (
     Recorded,
     SideCall,
     bind_arguments,
-    largest_stored_argument,
     recorded,
     tensors_of,
 )
-from msprobe.diagnosis.tolerances import NEGLIGIBLE
+from msprobe.diagnosis.own_error.groups import Answers, Check, measure_and_check, run_checks
+from msprobe.diagnosis.tolerances import NEGLIGIBLE, is_one_rounding
 from msprobe.dump.model import Call, Dump, Format, Mode, Phase, Role, Tensor, Value, dtype_of
 from msprobe.operators.arguments import guess_module_operator
 from msprobe.operators.entry import Family, Operator
@@ -38,18 +38,36 @@ from msprobe.operators.table import family_of, find_operator
 _MAX_BYTES = 1 << 30  # of one tensor, which a worker reads whole
 _MAX_FORMULA_ELEMENTS = 1 << 22
 _MAX_FORMULA_STEPS = 16
-_CHECKS_PER_TASK = 32  # so that the calls of a long generation still spread over the workers
 _SLOWER = 4  # than measuring the same tensors, for the time limit
 
 
-def measure_own_errors(sides: Sides, pool: Pool) -> None:
+def check_likely_doubts(sides: Sides, pool: Pool, progress: Callable[[int, int], None]) -> Answers:
+    """Measure and check the calls whose statistics predict doubt, before all others, so that their files are read once.
+
+    This only saves work: `measure_own_errors` takes an answer from here only for a row that proves to be in doubt.
+    """
+    dumps = sides.dumps
+    if dumps is None or sides.table.place.format is not Format.RECORDS:
+        return Answers()
+    likely = [(pair, row) for pair, row in _checkable_results(sides) if pair.bench and _predicts_doubt(row)]
+    return measure_and_check(_plan_checks(sides, dumps, likely), pool, progress)
+
+
+def measure_own_errors(sides: Sides, pool: Pool, earlier: Answers) -> None:
     """Set `own_error` and `formula_gap` in the rows that the measured errors leave in doubt."""
     dumps = sides.dumps
     if dumps is None or sides.table.place.format is not Format.RECORDS or sides.table.mode is Mode.CHECKSUM:
         return
     if not all(dump.mode is Mode.TENSOR or dump.has_edges for dump in dumps):
         return  # such a dump has neither tensors nor samples
-    for row, result in _run_checks(_plan_checks(sides, dumps), pool):
+    unanswered = []
+    for pair, row in _checkable_results(sides):
+        if pair.bench is None or is_in_doubt(sides, pair, row):
+            if id(row) in earlier.own_errors:
+                row.own_error = earlier.own_errors[id(row)]
+            else:
+                unanswered.append((pair, row))
+    for row, result in run_checks(_plan_checks(sides, dumps, unanswered), pool, earlier.failed):
         if not isinstance(result, Failure):
             row.own_error = result
         else:  # without the check, a wider limit would decide
@@ -67,8 +85,7 @@ def is_in_doubt(sides: Sides, pair: CallPair, row: Row) -> bool:
     operand = operand_of(row)
     if operand is None or deviation.nonfinite_mismatches:
         return True
-    epsilon = operand.dtype.epsilon
-    if operand.error <= epsilon / 2 and deviation.spike <= 2 * epsilon:
+    if is_one_rounding(operand.error, deviation.spike, operand.dtype.epsilon):
         return False
     if operand.error > NEGLIGIBLE and not deviation.estimated:
         return True
@@ -79,25 +96,15 @@ def is_in_doubt(sides: Sides, pair: CallPair, row: Row) -> bool:
     return operand.judged_rms > min(passing, operand.scale / 10) or deviation.spike > limit.spike
 
 
-def _run_checks(checks: Iterable[tuple[Row, Task]], pool: Pool) -> Iterator[tuple[Row, OwnError | Failure | None]]:
-    """Yield each row with its own error. Calls with the same weights go to one worker, which reads these once."""
-    by_weights: dict[Hashable, list[tuple[Row, Task]]] = {}
-    for row, task in checks:
-        largest = filter(None, map(largest_stored_argument, task.arguments[0]))
-        weights = tuple(content_key(source) for _, source in largest)
-        by_weights.setdefault(weights or id(row), []).append((row, task))
-    groups = [
-        alike[start : start + _CHECKS_PER_TASK]
-        for alike in by_weights.values()
-        for start in range(0, len(alike), _CHECKS_PER_TASK)
-    ]
-    tasks = [Task(tuple(task.arguments for _, task in group), sum(task.size for _, task in group)) for group in groups]
-    for index, results in pool.run("msprobe.diagnosis.own_error.shared_arguments:check_results", tasks):
-        for place, (row, _) in enumerate(groups[index]):
-            yield row, results if isinstance(results, Failure) else results[place]
+def _predicts_doubt(row: Row) -> bool:
+    target, bench = row.target.content, row.bench and row.bench.content
+    if type(target) is not Tensor or type(bench) is not Tensor or target.shape != bench.shape:
+        return False
+    estimate = estimate_deviation(target, bench)
+    return estimate is not None and bool(estimate.relative_l2 > NEGLIGIBLE or estimate.nonfinite_mismatches)
 
 
-def _plan_checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, Task]]:
+def _checkable_results(sides: Sides) -> Iterator[tuple[CallPair, Row]]:
     for pair in sides.calls:
         call = pair.target
         if (call.is_module and sides.has_api_calls) or _operator_of(call) is None:
@@ -105,9 +112,16 @@ def _plan_checks(sides: Sides, dumps: tuple[Dump, Dump]) -> Iterator[tuple[Row, 
         if pair.bench is None and (call.is_module or family_of(call.operator) is Family.MOVE):
             continue
         for row in pair.rows:
-            if row.target.role is Role.OUTPUT and (pair.bench is None or is_in_doubt(sides, pair, row)):
-                with suppress(NotRecorded):
-                    yield row, _plan_check(sides, dumps, pair, row)
+            if row.target.role is Role.OUTPUT:
+                yield pair, row
+
+
+def _plan_checks(sides: Sides, dumps: tuple[Dump, Dump], results: list[tuple[CallPair, Row]]) -> list[Check]:
+    checks = []
+    for pair, row in results:
+        with suppress(NotRecorded):
+            checks.append((row, _plan_check(sides, dumps, pair, row)))
+    return checks
 
 
 def _plan_check(sides: Sides, dumps: tuple[Dump, Dump], pair: CallPair, row: Row) -> Task:
