@@ -72,6 +72,7 @@ def run(prefix: Sequence[str] = ()) -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     gc.disable()  # a dump is millions of objects that live to the end
+    sys.setswitchinterval(2e-4)  # or a thread that compresses would mostly wait for the interpreter's lock
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)

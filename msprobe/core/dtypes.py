@@ -1,6 +1,6 @@
 """The element types of tensors, under one name for all frameworks. Importing this does not import NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
 
@@ -14,10 +14,10 @@ class Dtype:
     size: int  # bytes per element
     epsilon: float = 0.0  # the step from 1 to the next value; 0 for exact types
     smallest: float = 0.0  # the step from 0 to the next value; 0 for exact types
+    is_exact: bool = field(init=False, repr=False)
 
-    @property
-    def is_exact(self) -> bool:
-        return self.kind in ("bool", "int")
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_exact", self.kind in ("bool", "int"))
 
 
 FLOAT32 = Dtype("float32", "float", 4, 2.0**-23, 2.0**-149)

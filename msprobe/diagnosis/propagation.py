@@ -175,7 +175,7 @@ class _TableWalk:
     ) -> Trace | None:
         call, key = pair.target, (id(target), id(bench))
         is_new = row.target.is_output and not call.is_module
-        is_unread = not is_new and target.shape == bench.shape and is_ignored(call, row.target)
+        is_unread = call.is_forward and not is_new and is_ignored(call, row.target) and target.shape == bench.shape
         earlier, trace = (None, None) if is_new else self._by_content.get(key, (None, None))
         if earlier and trace and (earlier.deviation is row.deviation or earlier.deviation == row.deviation):
             self._show_inherited(row, trace)

@@ -48,6 +48,21 @@ def uninitialized_memory(case: Case) -> Judgement | None:
     return None
 
 
+def plainly_rounding(case: Case) -> Judgement | None:
+    """The error is small and within its limit, and nothing else is known. It spares most rows the later rules."""
+    operand, limit, row = case.operand, case.limit, case.row
+    if operand is None or limit is None or case.mismatch or case.carried or case.doubts or case.other_sources:
+        return None
+    if row.own_error or row.noise or row.formula_gap is not None or case.target_calls:
+        return None
+    is_small = operand.rms < LARGE_ANGLE_ERROR and operand.deviation.relative_l2 < GROSS
+    return (
+        EXPLAINED
+        if is_small and operand.judged_rms <= limit.passing and operand.deviation.spike <= limit.spike
+        else None
+    )
+
+
 def wrong_for_own_inputs(case: Case) -> Judgement | None:
     """One side's result is not what a reference makes of that side's inputs, and the other side's is."""
     own = case.row.own_error
@@ -304,6 +319,7 @@ def beyond_limit(case: Case) -> Judgement:
 RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     stored_weight,
     uninitialized_memory,
+    plainly_rounding,
     wrong_for_own_inputs,
     wrong_unmatched_call,
     other_formula,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 from msprobe.core.errors import TensorFileError
 from msprobe.dump.model import Phase
@@ -16,10 +17,10 @@ def parse_call_name(name: str) -> tuple[str, int, Phase]:
     operator, _, before_last = rest.rpartition(".")
     if last in _PHASES:
         if last != "parameters_grad" and _is_number(before_last):
-            return operator, int(before_last), _PHASES[last]
+            return sys.intern(operator), int(before_last), _PHASES[last]
         return rest, 0, _PHASES[last]
     if before_last in _PHASES and _is_number(last):
-        return operator, int(last), _PHASES[before_last]
+        return sys.intern(operator), int(last), _PHASES[before_last]
     return name, 0, Phase.FORWARD
 
 

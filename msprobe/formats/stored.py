@@ -178,7 +178,7 @@ class StoredTensor:
             block = halves.astype(np.float32).view(np.complex64)
         elif self.dtype.kind == "bool":
             block = raw != 0
-        elif self.dtype in (HIFLOAT8, UNSIGNED_E5M3):
+        elif self.dtype.name in (HIFLOAT8.name, UNSIGNED_E5M3.name):
             from msprobe.formats.byte_floats import VALUES
 
             block = VALUES[self.dtype.name].take(raw)

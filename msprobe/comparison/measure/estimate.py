@@ -47,7 +47,7 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
     b_max, b_min, b_mean, b_norm = bench[2:6]
     if t_max is None or t_min is None or b_max is None or b_min is None:
         return None
-    dtype = coarser(dtype_of(target), dtype_of(bench))
+    dtype = dtype_of(bench) if target.dtype == bench.dtype else coarser(dtype_of(target), dtype_of(bench))
 
     # A mask constant or an infinity swamps the mean and the norm, and is no measure of the other elements.
     if b_min <= MASK_CEILING or not math.isfinite(t_max + t_min + b_max + b_min):
@@ -79,8 +79,9 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
         rms = max(rms, abs(offset) - slack)
     relative = rms / scale if scale else math.inf if rms else 0.0
     # Some devices' max and min skip NaN. It still shows in the sums, where the values are too small to overflow them.
-    can_overflow = max(peak, t_max, -t_min) * root_count > (6e4 if dtype.size <= 2 else 1e18)
-    sums_mismatch = not can_overflow and _has_nonfinite_sums(t_mean, t_norm) != _has_nonfinite_sums(b_mean, b_norm)
+    sums_mismatch = _has_nonfinite_sums(t_mean, t_norm) != _has_nonfinite_sums(b_mean, b_norm)
+    if sums_mismatch and max(peak, t_max, -t_min) * root_count > (6e4 if dtype.size <= 2 else 1e18):
+        sums_mismatch = False
     return Deviation(
         rms,
         scale,
@@ -98,7 +99,7 @@ def _from_statistics(target: Tensor, bench: Tensor, count: int) -> Deviation | N
 
 def _is_norm_usable(norm: Statistic, highest: float, lowest: float) -> bool:
     """Say whether a norm fits the extremes. It can overflow or underflow where no element does."""
-    return norm is not None and math.isfinite(norm) and abs(norm) >= max(highest, -lowest) * 0.9
+    return norm is not None and 0.9 * highest <= abs(norm) < math.inf and abs(norm) >= -0.9 * lowest
 
 
 def _has_nonfinite_sums(mean: Statistic, norm: Statistic) -> bool:

@@ -8,12 +8,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from msprobe.core.errors import MsprobeError
 from msprobe.core.pools.pool import Failure
 
 Stamp = tuple[tuple[int, ...], ...]  # of each file: its size, and when its content and its status last changed
+_function_named = cache(pkgutil.resolve_name)
 
 
 def serve() -> None:
@@ -26,7 +28,7 @@ def serve() -> None:
     greeting = b"msprobe worker\n"
     while True:
         name, batch = batches.get()
-        function = pkgutil.resolve_name(name)
+        function = _function_named(name)
         replies.write(greeting)  # only now: a broken installation is a failure to start, and no task's fault
         replies.flush()
         greeting = b""
@@ -56,7 +58,7 @@ def run_if_changed(
         stamp = tuple((status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, files))
     except (OSError, ValueError):
         stamp = ()
-    return None if stamp and stamp == known else (stamp, pkgutil.resolve_name(function)(*arguments))
+    return None if stamp and stamp == known else (stamp, _function_named(function)(*arguments))
 
 
 def _receive(batches: "queue.SimpleQueue[Any]") -> None:

@@ -109,7 +109,7 @@ def _reads_data(call: Call) -> bool:
 
 
 def _is_mask(tensor: Tensor) -> bool:
-    if tensor.max is None or tensor.min is None:
+    if tensor.max not in (0, 1) or tensor.min is None:
         return False
     dtype = dtype_of(tensor)
     return dtype.kind == "bool" or (tensor.max == 0 and tensor.min <= MASK_CEILING and not dtype.is_exact)

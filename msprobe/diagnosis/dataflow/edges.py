@@ -11,6 +11,7 @@ from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 _MAX_VISITS = 512
+_FORWARD, _BACKWARD = Phase.FORWARD, Phase.BACKWARD  # slow to look up before Python 3.12
 
 
 class Ancestry(Record, frozen=True):
@@ -37,15 +38,15 @@ class Dataflow:
         self._readers: defaultdict[int, list[tuple[Call, Value]]] = defaultdict(list)
         self._holders: dict[Hashable, Value] = {}
         self._known_shares: dict[int, list[Value]] = {}  # by the `id` of their sum
+        self._gradients: dict[int, list[tuple[int, list[Value]]]] = {}
         for position, call in enumerate(calls):
             self.calls[call.operator, call.number, call.phase] = call
             self._positions[id(call)] = position
             self._add(call)
-        self._backward_calls = {key[:2]: call for key, call in self.calls.items() if call.phase is Phase.BACKWARD}
 
     def forward_of(self, call: Call) -> Call | None:
         """Return the forward call of a backward call or of a record of parameters' gradients."""
-        found = self.calls.get((call.operator, call.number, Phase.FORWARD))
+        found = self.calls.get((call.operator, call.number, _FORWARD))
         if found is None and call.phase is Phase.PARAMETER_GRADIENTS:
             return self.calls.get((call.operator, 0, Phase.FORWARD))
         return found
@@ -195,13 +196,25 @@ class Dataflow:
             role = Role.PARAMETER
         else:
             role = Role.OUTPUT if gradient.role is Role.INPUT else Role.INPUT
-        shares, position = [], self._positions[id(call)]
-        for tensor in _like(gradient, forward.values if forward else (), role):
-            for reader, read in self._readers.get(id(self._earlier.get(id(tensor), tensor)), ()):
-                backward = self._backward_calls.get((reader.operator, reader.number))
-                if backward and self._positions[id(backward)] < position:
-                    shares += _like(read, backward.values, Role.OUTPUT)
-        return shares
+        position = self._positions[id(call)]
+        return [
+            share
+            for tensor in _like(gradient, forward.values if forward else (), role)
+            for given_at, shares in self._gradients_of(self._earlier.get(id(tensor), tensor))
+            if given_at < position
+            for share in shares
+        ]
+
+    def _gradients_of(self, tensor: Value) -> list[tuple[int, list[Value]]]:
+        """Return the position of each backward call whose forward read this tensor, and its gradients of that size."""
+        found = self._gradients.get(id(tensor))
+        if found is None:
+            found = self._gradients[id(tensor)] = [
+                (self._positions[id(backward)], _like(read, backward.values, Role.OUTPUT))
+                for reader, read in self._readers.get(id(tensor), ())
+                if (backward := self.calls.get((reader.operator, reader.number, _BACKWARD)))
+            ]
+        return found
 
     def _inputs_of(self, call: Call) -> list[Value]:
         forward = None if call.is_forward else self.forward_of(call)

@@ -129,11 +129,11 @@ class Origins:
         if self._sides.is_one_of_many_slices(row):
             case.parents = self._other_choices() or [each for each in inputs if each.carried and each.error > GROSS]
             if case.parents:  # the two calls may belong to different experts
-                case.link, case.limit = Link.UNTRACED, operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+                case.link, case.limit = Link.UNTRACED, limits.limit_of_untraced(operand, 0.0, 0.0) if operand else None
                 return case
         if not is_updated and not case.parents and self.weight_name(pair.target, row):
             case.link = Link.WEIGHT
-            case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+            case.limit = limits.limit_of_untraced(operand, 0.0, 0.0) if operand else None
             return case
         return self._case_of_untraced(case)
 
@@ -170,8 +170,8 @@ class Origins:
             # Gradients have no edges, so the calls that unscale or clip them may lead back to nothing.
             if not sides.is_fully_recorded or self.has_begun_backward:
                 typical, largest = self.recent.noise()
-                case.limit = operand and limits.limit_of_untraced(operand, typical, largest)
-            own = operand and limits.limit_of_other_calls(operands, operand, _coarsest(calls), calls)
+                case.limit = limits.limit_of_untraced(operand, typical, largest) if operand else None
+            own = limits.limit_of_other_calls(operands, operand, _coarsest(calls), calls) if operand else None
             case.limit = max(filter(None, (own, case.limit)), key=lambda limit: limit.passing, default=None)
             return True
         if not case.parents:
@@ -204,7 +204,7 @@ class Origins:
             sides.target.overwriter_of(case.row.target) or self._module_that_made(case),
         )
         if self._is_loose:
-            case.limit = operand and limits.limit_of_untraced(operand, 0.0, 0.0)
+            case.limit = limits.limit_of_untraced(operand, 0.0, 0.0) if operand else None
             if operand and case.limit and type(case.row.target) is StoredWeight:
                 case.limit = limit_of_one_cast(case.row, operand, case.limit)
             return case

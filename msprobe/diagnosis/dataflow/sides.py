@@ -103,11 +103,10 @@ class Sides:
         return [other for calls in readers for other in calls if other.operator != call.operator]
 
     def forward_of(self, pair: CallPair) -> CallPair | None:
-        forward = pair.target if pair.target.is_forward else self.target.forward_of(pair.target)
-        if forward is None:
-            return None
-        is_backward = not pair.target.is_forward
-        return (self._recomputations.get(forward.name) if is_backward else None) or self.pairs[id(forward)]
+        if pair.target.is_forward:
+            return pair
+        forward = self.target.forward_of(pair.target)
+        return (self._recomputations.get(forward.name) or self.pairs[id(forward)]) if forward else None
 
     @cached_property
     def _recomputations(self) -> dict[str, CallPair]:

@@ -171,8 +171,10 @@ def _limit(expected: ExpectedError, ancestors: Sequence[Operand], tensor: Operan
     dtype = tensor.dtype if coarsest is None or coarsest.epsilon < tensor.dtype.epsilon else coarsest
     spike = 0.0
     for ancestor in ancestors:
-        dtype = ancestor.dtype if ancestor.dtype.epsilon > dtype.epsilon else dtype
-        spike = max(spike, ancestor.deviation.spike)
+        if ancestor.dtype.epsilon > dtype.epsilon:
+            dtype = ancestor.dtype
+        if ancestor.deviation.spike > spike:
+            spike = ancestor.deviation.spike
     scale = max(tensor.scale, expected.terms)
     inherited = max(expected.relative * scale, expected.absolute)
     steps = expected.steps + tolerances.summation_steps(expected.length)

@@ -3,8 +3,11 @@
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from msprobe.comparison.results import Evidence, Kind, Row
 from msprobe.core.dtypes import Dtype, coarser
+from msprobe.core.records import Record
 from msprobe.core.statistics.difference import Deviation
 from msprobe.core.text import counted
 from msprobe.dump.model import Tensor, checksums_compare, dtype_of
@@ -12,7 +15,7 @@ from msprobe.dump.model import Tensor, checksums_compare, dtype_of
 _MAX_ERROR = 1e3
 
 
-class Operand(NamedTuple):
+class Operand(Record, frozen=True):
     """A pair of float tensors, with the error that the calls after it must reckon with."""
 
     deviation: Deviation
@@ -39,7 +42,7 @@ class Operand(NamedTuple):
         """Raise the error to `noise`, where statistics show only a random part of it."""
         if noise <= self.error or not self.deviation.is_partial:
             return self
-        return Operand(*self[:5], noise * self.scale, noise, *self[7:])
+        return replace(self, rms=noise * self.scale, error=noise)
 
 
 class Mismatch(NamedTuple):
@@ -57,9 +60,11 @@ def operand_of(row: Row) -> Operand | None:
     dtype = dtype_of(bench) if target.dtype == bench.dtype else coarser(dtype_of(target), dtype_of(bench))
     if dtype.is_exact:
         return None
-    whole = deviation.relative_l2
-    # Stretches that hold nothing but noise count as 100% each in `local`, hence the cap.
-    error = min(max(whole, min(deviation.local, 16 * whole)), _MAX_ERROR)
+    error = deviation.relative_l2
+    if deviation.local > error:  # stretches that hold nothing but noise count as 100% each in it, hence the cap
+        error = min(deviation.local, 16 * error)
+    if error > _MAX_ERROR:
+        error = _MAX_ERROR
     size, mean = math.prod(bench.shape) or 1, bench.mean if bench.mean and abs(bench.mean) <= deviation.peak else 0.0
     control_rms = row.noise.deviation.rms if row.noise else 0.0
     return Operand(deviation, dtype, bench.shape, size, deviation.scale, deviation.rms, error, mean, False, control_rms)

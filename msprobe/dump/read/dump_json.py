@@ -38,14 +38,13 @@ def read_dump(
             if key != "data":
                 header[key] = stream.value()
                 continue
-            for name in stream.keys():  # noqa: SIM118
-                has_data = True
-                call = records.read(name, record := stream.value())
+            has_data = stream.is_at_object()
+            for name, record in stream.items():
+                call = records.read(name, record)
                 if keep_record:
                     keep_record(name, record)
                 if calls.setdefault(name, call) is not call:
                     raise UserError(f"{path} records {name} twice", remedy="record the dump again")
-            has_data = True
         stream.expect_end()
     except RecursionError:
         raise UserError(f"{path} nests values more than {MAX_NESTING} deep", remedy=_NAME_A_DUMP) from None
@@ -105,8 +104,8 @@ def read_beginning(path: Path) -> tuple[list[Call], set[str]]:
             if key != "data":
                 stream.value()
                 continue
-            for name in stream.keys():  # noqa: SIM118
-                calls.append(records.read(name, stream.value()))
+            for name, record in stream.items():
+                calls.append(records.read(name, record))
     return calls, records.tensor_types
 
 
@@ -150,7 +149,7 @@ def read_record(path: Path, name: str) -> Any:
     stream = JsonStream(_read_text(path))
     for key in stream.keys():  # noqa: SIM118
         if key == "data":
-            return next(record for other, record in ((n, stream.value()) for n in stream.keys()) if other == name)  # noqa: SIM118
+            return next(record for other, record in stream.items() if other == name)
         stream.value()
     return None
 

@@ -12,7 +12,7 @@ _STRING = r'"([^"\\]*(?:\\.[^"\\]*)*)"'
 _OPEN = re.compile(rf"{_SPACE}\{{")
 _FIRST_KEY = re.compile(rf"({_SPACE})(?:{_STRING}{_SPACE}:{_SPACE}|\}})")
 _NEXT_KEY = re.compile(rf"{_SPACE}(?:,({_SPACE}){_STRING}{_SPACE}:{_SPACE}|\}})")
-_LOOKAHEAD = 1 << 16  # characters, for the end of a value
+_STRETCH = 1 << 13  # characters: a dozen calls, so that one with a NaN slows down few others
 
 
 class JsonStream:
@@ -37,23 +37,43 @@ class JsonStream:
             pattern = _NEXT_KEY
 
     def value(self) -> Any:
-        """Parse the value that starts here.
-
-        msgspec is the faster parser, but must be told where the value ends. Both recorders begin a line with each
-        call, so that is mostly before the next key of the same indent. A wrong guess is no valid JSON. The standard
-        library then takes over, as it does for the bare NaN that dumps hold, and for damage.
-        """
-        if "\n" in self._indent:
-            end = self._text.find(f',{self._indent}"', self._position, self._position + _LOOKAHEAD)
-            try:
-                value = self._decode_quickly(self._text[self._position : end] if end > 0 else "")
-            except (ValueError, msgspec.DecodeError):
-                pass
-            else:
-                self._position = end
-                return value
+        """Parse the value that starts here."""
         value, self._position = self._decode(self._text, self._position)
         return value
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        """Yield the keys and values of the object that starts here. A key that occurs twice is yielded twice."""
+        retry_at = 0
+        for key in self.keys():
+            separator = f',{self._indent}"'
+            yield key, self.value()
+            if "\n" in separator and self._position >= retry_at:
+                while members := self._next_stretch(separator):
+                    yield from members.items()
+                retry_at = self._position + _STRETCH
+
+    def _next_stretch(self, separator: str) -> dict[str, Any] | None:
+        """Parse the next members at once, or return None if the standard library must take them one by one.
+
+        msgspec is the faster parser, but must be told where to end. Both recorders begin a line with each call, so
+        a key of the same indent marks such a place. A wrong guess is no valid JSON, nor is a dump's bare NaN.
+        """
+        text, start = self._text, self._position
+        end = text.find(separator, start + _STRETCH, start + 16 * _STRETCH)
+        if end < 0 or not text.startswith(separator, start):
+            return None
+        stretch = text[start + 1 : end]
+        try:
+            members: dict[str, Any] = self._decode_quickly(f"{{{stretch}}}")
+        except (ValueError, msgspec.DecodeError):
+            return None
+        if len(members) != stretch.count(separator) + 1:  # a key may occur twice
+            return None
+        self._position = end
+        return members
+
+    def is_at_object(self) -> bool:
+        return self._text.startswith("{", self._position)
 
     def expect_end(self) -> None:
         if self._text[self._position :].strip():

@@ -1,12 +1,18 @@
 """From the JSON record of one call to a `Call` with a flat list of values."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from msprobe.dump.model import Call, Constant, Content, Malformed, Phase, Role, Sketch, Statistic, Tensor, Value
 from msprobe.dump.names import is_plain_file_name, parse_call_name
+
+try:
+    from msprobe.dump.read._values import add_sections
+except ImportError:
+    IS_COMPILED = False
+else:
+    IS_COMPILED = True
 
 MAX_NESTING = 450  # mindstudio-probe records 400 levels at most
 
@@ -20,8 +26,21 @@ _SECTIONS = (
     ("output", "output", Role.OUTPUT),
     ("changed_buffers", "output.buffers", Role.OUTPUT),
 )
+_HAS_SECTIONS = (Phase.FORWARD, Phase.BACKWARD)
 _SECTION_KEYS = frozenset(key for key, _, _ in _SECTIONS)
 _MARKS = frozenset({"is_recompute", "is_compiled", "unlike_original", "is_isolated", "not_isolated"})
+
+
+class Shortcut(NamedTuple):
+    """What the C code shares with a `RecordReader`. It reads these fields by their position."""
+
+    sections: tuple[tuple[str, str, Role], ...]
+    add: Callable[[Call, str, Role, Any, int], None]
+    slots: "_Slots"
+    tensors: dict[tuple[Any, ...], Tensor | Malformed]
+    tensor_types: set[str]
+    value_type: type[Value] = Value
+    tensor_type: type[Tensor] = Tensor
 
 
 class RecordReader:
@@ -32,33 +51,41 @@ class RecordReader:
         self._on_tensor = on_tensor
         self._tensors: dict[tuple[Any, ...], Tensor | Malformed] = {}
         self._constants: dict[tuple[str, object], Constant] = {}
-        self._slots: defaultdict[str, dict[object, str]] = defaultdict(dict)  # by the slot around them, and their key
+        self._slots = _Slots()
         self._sources: dict[str, str] = {}
         self.tensor_types: set[str] = set()
         self.has_checksums = False
         self.has_files = False
+        shortcut = Shortcut(_SECTIONS, self._add, self._slots, self._tensors, self.tensor_types)
+        self._shortcut = shortcut if IS_COMPILED and not on_tensor else None
 
     def read(self, name: str, record: Any) -> Call:
         """Return the call that a JSON record describes. Raises `RecursionError` past `MAX_NESTING`."""
         operator, number, phase = parse_call_name(name)
         call = Call(name, operator, number, phase, [])
-        if phase is Phase.SAVED:
+        if type(record) is dict and phase in _HAS_SECTIONS:
+            self._read_sections(call, record)
+        elif phase is Phase.SAVED:
             self._add(call, "", Role.OUTPUT, record, 0)
         elif type(record) is not dict:
             self._add(call, "", Role.OUTPUT, Malformed("the call's record is not an object"), 0)
-        elif phase is Phase.PARAMETER_GRADIENTS:
+        else:
             for parameter, gradients in record.items():
                 is_single = type(gradients) is list and len(gradients) == 1
                 self._add(call, parameter, Role.OUTPUT, gradients[0] if is_single else gradients, 0)
-        elif _SECTION_KEYS.isdisjoint(record) and record.keys() - _MARKS:
-            self._add(call, "", Role.OUTPUT, record, 0)  # an unknown layout: dropping it would be a silent pass
-        else:
-            if not _SECTION_KEYS.issuperset(record):
-                _read_marks(call, record)
-            for key, word, role in _SECTIONS:
-                if section := record.get(key):
-                    self._add(call, word, role, section, 0)
         return call
+
+    def _read_sections(self, call: Call, record: dict[str, Any]) -> None:
+        if not _SECTION_KEYS.issuperset(record):
+            if _SECTION_KEYS.isdisjoint(record) and record.keys() - _MARKS:
+                return self._add(call, "", Role.OUTPUT, record, 0)  # an unknown layout, which must not pass unread
+            _read_marks(call, record)
+        if self._shortcut:
+            return add_sections(self._shortcut, call, call.name, call.values, record)
+        for key, word, role in _SECTIONS:
+            if section := record.get(key):
+                self._add(call, word, role, section, 0)
+        return None
 
     def _add(self, call: Call, slot: str, role: Role, node: Any, depth: int) -> None:
         content: Content = None
@@ -87,8 +114,7 @@ class RecordReader:
                 raise RecursionError
             slots = self._slots[slot]
             for key, child in children:
-                child_slot = slots.get(key) or slots.setdefault(key, f"{slot}.{key}".lstrip("."))
-                self._add(call, child_slot, role, child, depth + 1)
+                self._add(call, slots[key], role, child, depth + 1)
             return None
 
         name = f"{call.name}.{slot}" if slot else call.name
@@ -139,6 +165,21 @@ class RecordReader:
         elif isinstance(value, list | dict):
             value = json.dumps(value)
         return self._constants.get((kind, value)) or self._constants.setdefault((kind, value), Constant(kind, value))
+
+
+class _Slots(dict[str, "_InnerSlots"]):
+    """Each slot as one string for all calls, by the slot around it and then by its key."""
+
+    def __missing__(self, slot: str) -> "_InnerSlots":
+        return self.setdefault(slot, _InnerSlots(slot))
+
+
+class _InnerSlots(dict[int | str, str]):
+    def __init__(self, around: str) -> None:
+        self._around = around
+
+    def __missing__(self, key: int | str) -> str:
+        return self.setdefault(key, f"{self._around}.{key}".lstrip("."))
 
 
 def _read_marks(call: Call, record: dict[str, Any]) -> None:

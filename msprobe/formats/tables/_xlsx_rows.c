@@ -14,7 +14,7 @@ typedef struct {
 } Style;
 
 /* These functions return 0, or -1 with an exception set. */
-static int append(Text *text, const char *bytes, Py_ssize_t length) {
+static inline int append(Text *text, const char *bytes, Py_ssize_t length) {
     if (length > text->room - text->length) {
         Py_ssize_t room = 2 * (text->length + length);
         char *grown = PyMem_Realloc(text->bytes, room);
@@ -49,8 +49,9 @@ static int append_number(Text *text, size_t number) {
 }
 
 static int append_string_cell(Text *text, PyObject *cell, const Style *style) {
-    PyObject *next = PyLong_FromSsize_t(PyDict_GET_SIZE(style->strings));
-    PyObject *index = next ? PyDict_SetDefault(style->strings, cell, next) : NULL;
+    PyObject *index = PyDict_GetItemWithError(style->strings, cell), *next = NULL;
+    if (!index && !PyErr_Occurred() && (next = PyLong_FromSsize_t(PyDict_GET_SIZE(style->strings))))
+        index = PyDict_SetDefault(style->strings, cell, next);
     Py_ssize_t number = index ? PyLong_AsSsize_t(index) : -1;
     Py_XDECREF(next);
     if (number == -1 && PyErr_Occurred()) return -1;

@@ -7,7 +7,7 @@ import msgspec
 
 from msprobe.formats.tables.cell_types import Cell, CellRow, Flag, Span
 
-_KNOWN_CELLS = 100_000
+_KNOWN_CELLS = 2048
 _digits = msgspec.json.Encoder().encode  # the shortest that give a float back, several times as fast as `repr`
 
 

@@ -25,6 +25,7 @@ from msprobe.report.sheets.columns import (
 
 INCOMPLETE = "(incomplete)"  # the name of a row that stands for what is missing
 CONTINUED = "(continued)"  # the name of a row that stands for those past Excel's row limit
+_SHARED_PAIRS = 2048  # the rows of one pair mostly lie close together, and a small cache is a fast one
 _FLAGS = {True: Flag.TRUE, False: Flag.FALSE}
 
 
@@ -53,6 +54,8 @@ class Sheet:
     def rows(self) -> Iterator[CellRow]:
         """Yield the cells of each row. They end with those of the columns `MSPROBE_COLUMNS`."""
         for pair in self.table.calls:
+            if len(self._shared) > _SHARED_PAIRS:
+                self._shared.clear()
             yield from self._call_rows(pair)
         for reason in self.table.absent:
             yield self._incomplete_row(reason)
