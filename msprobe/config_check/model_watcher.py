@@ -3,6 +3,7 @@
 import itertools
 import logging
 import sys
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,3 +48,16 @@ def watch_model(model: nn.Module, pack: SharedPack, rank: int, draws: RandomCoun
             log.error("ConfigChecker has stopped at forward call %d, and the training goes on: %s", step, error)
 
     handle = model.register_forward_pre_hook(add_call, with_kwargs=True)
+    for hooks in (model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs):
+        _leave_out_of_copies(hooks, handle.id)
+
+
+def _leave_out_of_copies(hooks: dict[int, Any], key: int) -> None:
+    """Make `pickle` and `deepcopy` skip one entry of a module's hooks, so that neither takes the checker along."""
+    reduce = hooks.__reduce_ex__
+
+    def reduce_without_key(protocol: int) -> tuple[Any, ...]:
+        items: Any = reduce(protocol)[-1]
+        return OrderedDict, (), None, None, (item for item in items if item[0] != key)
+
+    vars(hooks)["__reduce_ex__"] = reduce_without_key

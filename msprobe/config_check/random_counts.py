@@ -61,9 +61,8 @@ class RandomCounts:
             finally:
                 _is_drawing.reset(token)
 
-        vars(counted)["__self__"] = getattr(
-            function, "__self__", None
-        )  # by which `seed_all` finds a generator's methods
+        # `seed_all` finds a generator's methods by this attribute.
+        vars(counted)["__self__"] = getattr(function, "__self__", None)
         return counted
 
 

@@ -57,7 +57,7 @@ class LongRunComparison:
                 cause.repro = record_command(pair.target.description, step)
             self._tally.add(table)
             yield table
-        for table in drift_tables(self._sides.ranks, int(steps.chosen[-1])):
+        for table in drift_tables(self._sides.ranks, steps.chosen):
             self._tally.add(table)
             yield table
         self.summary.course = course.build()

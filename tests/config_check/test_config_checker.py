@@ -11,7 +11,7 @@ pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
-import argparse, random, sys, types
+import argparse, copy, pickle, random, sys, types
 import torch
 from msprobe.core.config_check import ConfigChecker
 
@@ -32,6 +32,7 @@ def train(name, is_changed):
     ConfigChecker(model.eval(), output_zip_path=f"{name}.zip")
     model(ids)
     assert state.equal(torch.get_rng_state())
+    assert b"msprobe" not in pickle.dumps(model) and not copy.deepcopy(model)._forward_pre_hooks
 
 for name in ("bench", "same", "changed"):
     train(name, name == "changed")

@@ -14,6 +14,8 @@ from long_runs import replicated_trainings
 from long_runs.replicated_trainings import AT, STEPS
 
 import msprobe
+from msprobe.dump.curves.checksums import are_known_equal
+from msprobe.dump.curves.find_runs import open_run
 
 pytestmark = pytest.mark.slow
 NORM = "Optimizer.1.LayerNorm.parameters_grad.0.weight"
@@ -70,6 +72,22 @@ def test_a_comparison_reports_a_drift_that_both_sides_share(runs, tmp_path):
         ("drifted replica", AT, side) for side in ("target", "bench")
     ]
     assert msprobe.compare(runs / "data_parallel", runs / "data_parallel").verdict == "pass"
+
+
+def test_equal_copies_are_read_once(runs):
+    ranks, _ = open_run(runs / "data_parallel")
+    steps, names = ranks[0].description.steps, {"0.weight"}
+
+    assert not are_known_equal(ranks[0], ranks[1], names, steps)
+    for curves in ranks.values():
+        curves.read(steps)
+    ranks[0].read(steps[:2])
+    assert are_known_equal(ranks[0], ranks[1], names, steps)
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(AT - 1, "pass"), (AT, "error")])
+def test_a_drift_after_the_chosen_steps_is_no_finding(runs, step, verdict):
+    assert msprobe.compare(runs / "wrong_update", runs / "wrong_update", steps=[step]).verdict == verdict
 
 
 def test_a_missing_rank_makes_the_run_incomplete(runs, tmp_path):

@@ -11,6 +11,8 @@ from torch import nn  # noqa: E402
 from trainings import EVENT, STEPS, Model, adamw, at, batch, change_output, from_step, train  # noqa: E402
 
 import msprobe  # noqa: E402
+from msprobe.comparison.long_runs.merged_ranks import MergedCurves  # noqa: E402
+from msprobe.dump.curves.find_runs import open_run  # noqa: E402
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["float32", "autocast"])
@@ -495,6 +497,26 @@ def test_a_factor_that_a_small_loss_makes_of_the_outputs_error_is_no_finding(tmp
     both = {"build": Certain, "before_step": first_class, "modules": [""], "steps": EVENT + 1}
 
     assert compare_pair(tmp_path, both, before_step=lead_off_by_rounding).findings == []
+
+
+@since("2.10")
+@pytest.mark.parametrize(("autocast", "verdict"), [(False, "error"), (True, "pass")])
+def test_a_compiled_model_has_the_limits_of_the_dtypes_that_it_computes_in(tmp_path, autocast, verdict):
+    both = {"build": lambda: torch.compile(Model(), backend="aot_eager"), "autocast": autocast, "steps": 2}
+    bench = train(tmp_path / "bench", **both)
+
+    target = train(tmp_path / "target", **both, before_update=lambda loop: loop.model.up.weight.grad.mul_(1.01))
+
+    assert msprobe.compare(target, bench).verdict == verdict
+
+
+def test_merged_ranks_have_the_choices_and_the_later_dtypes_of_each(tmp_path):
+    narrowed = at(1, change_output("head", lambda y: y.bfloat16()))
+    folders = train(tmp_path / "a", steps=2), train(tmp_path / "b", steps=2, build=Routed, before_step=narrowed)
+
+    merged = MergedCurves({rank: open_run(folder)[0][0] for rank, folder in enumerate(folders)}).description
+
+    assert merged.graph.after_choices == {"mix"} and {each.dtype for _, each in merged.changes} == {"bfloat16"}
 
 
 def test_gradients_and_updates_alone_show_the_step(tmp_path):

@@ -6,9 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from msprobe.dump.curves.model import Block, Channel, ChannelKey, Quantity, Ranks, Steps
-
-PARAMETER_QUANTITIES = (Quantity.WEIGHT, Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE)
+from msprobe.dump.curves.model import PARAMETER_QUANTITIES, Block, Channel, ChannelKey, Graph, Quantity, Ranks, Steps
 
 
 class MergedCurves:
@@ -34,13 +32,13 @@ class MergedCurves:
                     taken.update([(key, channel.start)] if is_wanted else [])
         self._places = {key: place for place, key in enumerate(channels)}
         descriptions = [curves.description for curves in ranks.values()]
-        graphs = [each.backward_nodes for each in descriptions if each.backward_nodes is not None]
         self.description = replace(
             first,
             path=first.path.parent if len(ranks) > 1 else first.path,
             steps=steps,
             channels=list(channels.values()),
-            backward_nodes=frozenset().union(*graphs) if graphs else None,
+            graph=Graph.join(each.graph for each in descriptions),
+            changes=[change for each in descriptions for change in each.changes],
             failure=next(filter(None, (each.failure for each in descriptions)), None),
         )
 

@@ -8,12 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from msprobe.comparison.long_runs.merged_ranks import PARAMETER_QUANTITIES, MergedCurves
+from msprobe.comparison.long_runs.merged_ranks import MergedCurves
 from msprobe.core.dtypes import find_dtype
 from msprobe.core.text import counted
-from msprobe.dump.curves.model import QUANTITY_ORDER, Channel, ChannelKey, Curves, Quantity, Ranks
+from msprobe.dump.curves.model import (
+    PARAMETER_QUANTITIES,
+    PASS_QUANTITIES,
+    QUANTITY_ORDER,
+    Channel,
+    ChannelKey,
+    Curves,
+    Quantity,
+    Ranks,
+)
 
-PASS_QUANTITIES = (Quantity.BATCH, Quantity.OUTPUT, Quantity.LOSS)
 _WEAK_CHECK = (
     "this is a weak check, since a monitor's CSV files give only norms, often to six decimal places; "
     "runs under msprobe.pytorch.monitor also show a fault that keeps the norms"

@@ -3,9 +3,9 @@
 import numpy as np
 
 from msprobe.comparison.long_runs.distances import Distances, Flags
-from msprobe.comparison.long_runs.rank_pairs import PASS_QUANTITIES, RankPair
+from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.diagnosis.long_runs import tolerances
-from msprobe.dump.curves.model import Quantity
+from msprobe.dump.curves.model import PASS_QUANTITIES, Quantity
 
 
 def find_comparable(pair: RankPair, measured: Distances) -> Flags:

@@ -45,7 +45,7 @@ def stands_alone(case: StepCase) -> bool:
 
 def _follows_choice(case: StepCase, column: int) -> bool:
     """Say whether a choice lies shortly before an output. Outputs that are not judged do not count."""
-    if case.arithmetic.after_choices is None:
+    if not case.arithmetic.after_choices:
         return True
     judged = 0
     for earlier in range(column, case.pair.span(Quantity.OUTPUT).start - 1, -1):

@@ -23,6 +23,13 @@ def _has_parts(path: Path) -> bool:
 
 def open_run(path: Path) -> "tuple[Ranks, list[int]]":
     """Return the ranks that have a step, and the numbers of the job's other ranks."""
+    from msprobe.dump.curves.checksums import ChecksummedCurves
+
+    ranks, missing = _open_ranks(path)
+    return {rank: ChecksummedCurves(each) if len(ranks) > 1 else each for rank, each in ranks.items()}, missing
+
+
+def _open_ranks(path: Path) -> "tuple[Ranks, list[int]]":
     from msprobe.dump.curves.model import Quantity
     from msprobe.dump.curves.read_parts import PartCurves, open_parts, read_reason
     from msprobe.dump.curves.read_tables import TableCurves

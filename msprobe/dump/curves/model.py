@@ -1,5 +1,6 @@
 """The records that hold a monitored run in memory, whichever program wrote it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 Steps = NDArray[np.int64]
 Numbers = NDArray[Any]  # of floats
+COMPILED_NODE = "CompiledFunctionBackward"  # stands for all that `torch.compile` has put into one graph
 
 
 class Quantity(Enum):
@@ -25,6 +27,8 @@ class Quantity(Enum):
 
 
 QUANTITY_ORDER = {quantity: place for place, quantity in enumerate(Quantity)}
+PASS_QUANTITIES = (Quantity.BATCH, Quantity.OUTPUT, Quantity.LOSS)
+PARAMETER_QUANTITIES = (Quantity.WEIGHT, Quantity.GRADIENT, Quantity.STATE, Quantity.UPDATE)
 
 
 class ChannelKey(NamedTuple):
@@ -73,6 +77,18 @@ class Block(NamedTuple):
     is_skipped: NDArray[np.bool_]  # the scaler left the update out
 
 
+class Graph(NamedTuple):
+    """What the autograd graph of a run's first loss shows. It is empty if no loss was found."""
+
+    nodes: frozenset[str] = frozenset()  # their names without numbers: `ReluBackward`
+    after_choices: frozenset[str] = frozenset()  # the modules whose outputs come first after a node such as top-k
+    compiled_dtypes: frozenset[str] = frozenset()  # the floats that compiled code keeps for its backward pass
+
+    @classmethod
+    def join(cls, graphs: Iterable["Graph"]) -> "Graph":
+        return cls(*(frozenset().union(*field) for field in zip(*graphs, strict=True)))
+
+
 @dataclass(slots=True)
 class Description:
     """What is known of one rank's run without reading its steps."""
@@ -82,8 +98,7 @@ class Description:
     channels: list[Channel]  # outputs in the order of their calls, and parameters in the model's
     settings: list[Setting] = field(default_factory=list)
     setup: dict[str, Any] | None = None
-    backward_nodes: frozenset[str] | None = None  # the names in the autograd graph, if a loss was found
-    after_choices: frozenset[str] = frozenset()  # the modules whose outputs come first after a node such as top-k
+    graph: Graph = field(default_factory=Graph)
     has_sketches: bool = True
     has_sizes: bool = True  # or else `elements` only says whether a step had the tensor
     resolution: float = 0.0  # the least by which two norms can differ, if they were written with few decimal places

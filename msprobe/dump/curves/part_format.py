@@ -5,19 +5,19 @@ A process begins a new part when it starts, and whenever its header no longer de
 
 import json
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from msprobe.core.statistics.short_sketch import BUCKETS
-from msprobe.dump.curves.model import Channel, ChannelKey, Quantity, Setting
+from msprobe.dump.curves.model import Channel, ChannelKey, Graph, Quantity, Setting
 
 VERSION = 1
 MAGIC = b"msprobe steps "  # then the version, a newline, and the header as one line of JSON
 ELEMENTS, NORM, SKETCH = 0, 1, slice(2, None)  # in the row of a channel
 _MAX_RANKS = 1 << 20
+_GRAPH_KEYS = "backward_nodes", "after_choices", "compiled_dtypes"  # in the order of the fields of `Graph`
 _PART_STEM = re.compile(r"part([0-9]+)")
 
 
@@ -25,9 +25,8 @@ class Header(NamedTuple):
     channels: list[Channel]
     settings: list[Setting]
     world_size: int
-    backward_nodes: list[str] | None
+    graph: Graph
     omissions: list[str]
-    after_choices: Sequence[str] = ()
 
     @property
     def record_dtype(self) -> np.dtype[np.void]:
@@ -46,8 +45,14 @@ class Header(NamedTuple):
         )
 
     def to_bytes(self) -> bytes:
-        channels = [[each.key.quantity.value, *each.key[1:], *each[1:]] for each in self.channels]
-        return MAGIC + f"{VERSION}\n{json.dumps(self._asdict() | {'channels': channels})}\n".encode()
+        content = {
+            "channels": [[each.key.quantity.value, *each.key[1:], *each[1:]] for each in self.channels],
+            "settings": self.settings,
+            "world_size": self.world_size,
+            "omissions": self.omissions,
+            **{key: sorted(names) for key, names in zip(_GRAPH_KEYS, self.graph, strict=True)},
+        }
+        return MAGIC + f"{VERSION}\n{json.dumps(content)}\n".encode()
 
     @classmethod
     def from_json(cls, content: Any) -> "Header":
@@ -63,16 +68,15 @@ class Header(NamedTuple):
             )
             for quantity, name, state, dtype, class_name, shape, group, start in content["channels"]
         ]
-        nodes, world_size = content["backward_nodes"], int(content["world_size"])
+        world_size = int(content["world_size"])
         if not 0 < world_size <= _MAX_RANKS or len({channel.key for channel in channels}) < len(channels):
             raise ValueError
         return cls(
             channels,
             [Setting(int(group), str(name)) for group, name in content["settings"]],
             world_size,
-            None if nodes is None else list(map(str, nodes)),
+            Graph(*(frozenset(map(str, content.get(key) or ())) for key in _GRAPH_KEYS)),
             list(map(str, content["omissions"])),
-            list(map(str, content.get("after_choices", ()))),
         )
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from msprobe.core.errors import UserError
 from msprobe.core.files.names import SETUP_FILE
 from msprobe.core.statistics.short_sketch import BUCKETS
-from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Steps
+from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Graph, Steps
 from msprobe.dump.curves.part_format import (
     ELEMENTS,
     MAGIC,
@@ -99,7 +99,6 @@ class PartCurves:
         self._columns = {key: column for column, key in enumerate(channels)}
         settings = list(dict.fromkeys(setting for header in headers for setting in header.settings))
         self._setting_columns = {setting: column for column, setting in enumerate(settings)}
-        graphs = [header.backward_nodes for header in headers if header.backward_nodes is not None]
         self.world_size = headers[-1].world_size
         self.description = Description(
             folder,
@@ -107,8 +106,7 @@ class PartCurves:
             list(channels.values()),
             settings,
             _read_setup(folder / SETUP_FILE),
-            frozenset().union(*graphs) if graphs else None,
-            frozenset().union(*(header.after_choices for header in headers)),
+            Graph.join(header.graph for header in headers),
             failure=_read_failure(folder, parts[-1]),
             omissions=list(dict.fromkeys(text for header in headers for text in header.omissions)),
             changes=changes,

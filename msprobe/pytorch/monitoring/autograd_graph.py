@@ -1,22 +1,18 @@
-"""What the autograd graph of the first step says of a model: which operators it has, and where it makes choices."""
+"""What the autograd graph of the first step says of a model: its operators, its choices, and its hidden dtypes."""
 
 from bisect import bisect_left
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from msprobe.dump.curves.model import COMPILED_NODE, Graph
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of_node
 
 
-class GraphFacts(NamedTuple):
-    node_names: list[str]  # without their numbers: `ReluBackward`
-    after_choices: list[str]  # the modules whose outputs are the first after a node such as that of a router's top-k
-
-
 class GraphReader:
     def __init__(self) -> None:
-        self.facts: GraphFacts | None = None
+        self.facts: Graph | None = None
         self._outputs: list[tuple[int, str]] = []
 
     def add_output(self, module: str, output: torch.Tensor) -> None:
@@ -32,7 +28,19 @@ class GraphReader:
         choices = (node for node, name in names.items() if family_of_node(name) is Family.SELECTION)
         places = {bisect_left(outputs, (node._sequence_nr(), "")) for node in choices}
         modules = {outputs[place][1] for place in places if place < len(outputs)}
-        self.facts, self._outputs = GraphFacts(sorted(set(names.values())), sorted(modules)), []
+        dtypes = _kept_dtypes([node for node, name in names.items() if name == COMPILED_NODE])
+        self.facts, self._outputs = Graph(frozenset(names.values()), frozenset(modules), dtypes), []
+
+
+def _kept_dtypes(nodes: list[Any]) -> frozenset[str]:
+    """Name the floats that these nodes keep for the backward pass, or none if any is hidden.
+
+    `saved_tensors` would unpack them, and so run a checkpoint again. Older versions of PyTorch have no `data`.
+    """
+    kept = [getattr(saved, "data", saved) for node in nodes for saved in node._raw_saved_tensors]
+    tensors = [each for each in kept if isinstance(each, torch.Tensor)]
+    floats = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors if tensor.is_floating_point()}
+    return frozenset(floats if len(tensors) == len(kept) else ())
 
 
 def _nodes_behind(loss: torch.Tensor) -> set[Any]:

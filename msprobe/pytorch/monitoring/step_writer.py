@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
 
-from msprobe.dump.curves.model import Quantity, Setting
+from msprobe.dump.curves.model import Graph, Quantity, Setting
 from msprobe.dump.curves.part_format import SKETCH, Header
 from msprobe.dump.curves.resume import Beginning, find_first_step
 from msprobe.dump.curves.write_parts import PartWriter
@@ -65,11 +65,8 @@ class StepWriter:
     def _header_for(self, summaries: StepSummaries, step: StepSummary) -> Header:
         """Return the header of the current part, or begin another if the step has anything that it does not list."""
         self._settings |= dict.fromkeys(step.settings)
-        nodes, after_choices = summaries.graph.facts or (None, [])
-        channels = list(summaries.channels.values())
-        header = Header(
-            channels, list(self._settings), self._world_size, nodes, list(summaries.omissions), after_choices
-        )
+        channels, graph = list(summaries.channels.values()), summaries.graph.facts or Graph()
+        header = Header(channels, list(self._settings), self._world_size, graph, list(summaries.omissions))
         if header != self._header:
             self._parts.begin_part(header)
             self._header = header

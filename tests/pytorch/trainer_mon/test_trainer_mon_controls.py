@@ -122,7 +122,7 @@ def test_a_monitor_that_cannot_write_lets_the_training_go_on(tmp_path, caplog):
 
     train(model, optimizer)
 
-    assert caplog.text.count("the monitor has failed") == 1 and not model.first._forward_hooks
+    assert caplog.text.count("the monitor has failed") == 1 and not model.first.weight._post_accumulate_grad_hooks
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import pickle
 
 import pytest
 import torch
@@ -36,6 +37,28 @@ def test_the_weights_and_the_random_state_keep_every_bit(tmp_path, version):
     assert all(map(torch.equal, model.parameters(), plain[0].parameters()))
     assert torch.equal(state, torch.get_rng_state())
     assert rows(tmp_path, "actv_grad" if version == 1 else "module")[-1]["step"] == "2"
+
+
+def test_copies_of_the_model_hold_nothing_of_the_monitor(tmp_path):
+    model, optimizer = build()
+    trainer_mon(tmp_path, **COLLECTORS, **FEATURES, stack_info=True).set_monitor(model, optimizer)
+    train(model, optimizer, steps=1)
+
+    saved = pickle.dumps((model, optimizer))
+    train(*pickle.loads(saved))
+    train(*copy.deepcopy((model, optimizer)))
+
+    assert b"msprobe" not in saved and len(norms(tmp_path, "actv", "first.input")) == 1
+
+
+def test_the_fast_path_of_a_transformer_stays_on(tmp_path):
+    model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    trainer_mon(tmp_path, xy_distribution=True).set_monitor(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        model(torch.ones(1, 2, 4))
+
+    assert "aten::_transformer_encoder_layer_fwd" in {event.name for event in profile.events()}
 
 
 def test_a_row_has_each_statistic_and_keeps_small_numbers(tmp_path):
@@ -149,9 +172,14 @@ def test_only_the_chosen_steps_have_hooks(tmp_path):
     model, optimizer = build()
     config = {"start_step": 1, "step_interval": 2, "collect_times": 2, "step_count_per_record": 2}
     trainer_mon(tmp_path, **COLLECTORS, **config).set_monitor(model, optimizer)
-    hooked = []
+    hooked, weight = [], model.first.weight
 
-    train(model, optimizer, steps=6, factor=lambda *_: hooked.append(bool(model.first._forward_hooks)) or 1)
+    train(
+        model,
+        optimizer,
+        steps=6,
+        factor=lambda *_: hooked.append(bool(weight._post_accumulate_grad_hooks)) or 1,
+    )
 
     assert hooked == [False, True, False, True, False, False]
     assert sorted(path.name for path in tmp_path.glob("*/actv_[0-9]*")) == ["actv_0-1.csv", "actv_2-3.csv"]
@@ -210,21 +238,24 @@ def test_features_equal_their_formulas(tmp_path):
 
 
 @pytest.fixture
-def process_group(monkeypatch):
+def shared_tensor(monkeypatch):
+    """Starts a process group of one rank, and makes tensors that outlive it."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
+    # PyTorch 2.1 holds the GIL while it joins gloo's threads, and one that drops a tensor's last reference needs it.
+    kept = []
+    yield lambda *values: kept.append(torch.tensor(values)) or kept[-1]
     dist.destroy_process_group()
 
 
-def test_rows_of_collectives_fit_their_header(tmp_path, process_group):
+def test_rows_of_collectives_fit_their_header(tmp_path, shared_tensor):
     model, optimizer = build()
     config = {"cc_distribution": {"enable": True, "cc_pre_hook": True}, "ops": ["max", "norm"]}
     trainer_mon(tmp_path, **config).set_monitor(model, optimizer)
 
-    dist.all_reduce(torch.tensor([3.0, 4.0]))
-    dist.all_reduce(torch.tensor([6.0, 8.0]), async_op=True).wait()
-    dist.all_gather([torch.full((1,), math.nan)], torch.tensor([2.0]))
+    dist.all_reduce(shared_tensor(3.0, 4.0))
+    dist.all_reduce(shared_tensor(6.0, 8.0), async_op=True).wait()
+    dist.all_gather([shared_tensor(math.nan)], shared_tensor(2.0))
     optimizer.step()
 
     assert [(row["name"], row["max"], row["norm"]) for row in rows(tmp_path, "other")] == [
@@ -235,9 +266,9 @@ def test_rows_of_collectives_fit_their_header(tmp_path, process_group):
     ]
 
 
-def test_cc_log_only_logs_the_chosen_calls_and_stops(tmp_path, process_group, caplog):
+def test_cc_log_only_logs_the_chosen_calls_and_stops(tmp_path, shared_tensor, caplog):
     def chosen():
-        dist.broadcast(torch.ones(1), 0)
+        dist.broadcast(shared_tensor(1.0), 0)
 
     model, optimizer = build()
     line = f"tables.py\\[{chosen.__code__.co_firstlineno + 1}\\]"
@@ -245,7 +276,7 @@ def test_cc_log_only_logs_the_chosen_calls_and_stops(tmp_path, process_group, ca
     trainer_mon(tmp_path, cc_distribution=config).set_monitor(model, optimizer)
 
     chosen()
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(shared_tensor(1.0))
     optimizer.step()
     with pytest.raises(UserError, match="cc_log_only"):
         optimizer.step()
@@ -271,6 +302,7 @@ def test_v2_writes_unreduced_gradients_micro_batches_and_moments_after_the_updat
 
 
 def test_v2_steps_by_hand_and_keeps_an_earlier_run(tmp_path, caplog):
+    call = nn.Module.__call__
     for _ in range(2):
         model, optimizer = build()
         monitor = monitor_v2(tmp_path, monitors={"module": {"targets": ["last", "nothing"]}})
@@ -280,5 +312,5 @@ def test_v2_steps_by_hand_and_keeps_an_earlier_run(tmp_path, caplog):
         monitor.stop()
 
     first, second = (tmp_path / "out" / run / "rank_0/module_step0-0.csv" for run in ("", "run2"))
-    assert first.read_text() == second.read_text() and not model.last._forward_hooks
+    assert first.read_text() == second.read_text() and nn.Module.__call__ is call
     assert '"nothing" in "targets" matches no module' in caplog.text

@@ -25,8 +25,8 @@ class RunCheck(NamedTuple):
 @np.errstate(all="ignore")
 def check_ranks(ranks: Ranks, on_block: OnBlock = lambda rank, block: None) -> RunCheck:
     """Judge a run, and pass each block of each rank to `on_block`."""
-    drift, replicas = check_replicas(ranks)
     events = [event for rank, curves in ranks.items() for event in _check_rank(rank, curves, on_block)]
+    drift, replicas = check_replicas(ranks)
     firsts: dict[tuple[Kind, Verdict], Event] = {}
     for event in sorted([*events, *filter(None, [drift])], key=_causes_first):
         firsts.setdefault((event.kind, event.verdict), event)

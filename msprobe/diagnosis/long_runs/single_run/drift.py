@@ -12,7 +12,8 @@ from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.single_run.replicas import find_replicas
 from msprobe.diagnosis.long_runs.single_run.stretches import step_blocks
 from msprobe.diagnosis.long_runs.single_run.tolerances import DRIFT_JUMP, GROSS_DRIFT, LEAST_DRIFT
-from msprobe.dump.curves.model import Block, Channel, ChannelKey, Numbers, Quantity, Ranks, Steps
+from msprobe.dump.curves.checksums import are_known_equal
+from msprobe.dump.curves.model import QUANTITY_ORDER, Block, Channel, ChannelKey, Numbers, Quantity, Ranks, Steps
 
 _FIRST_STEPS = 48  # to find the replicas in. A scaler may skip most of them
 _NEVER = np.iinfo(np.int64).max
@@ -36,8 +37,11 @@ class DriftCheck(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def check_replicas(ranks: Ranks) -> DriftCheck:
-    """Follow the copies of each parameter through the steps that all ranks have."""
+def check_replicas(ranks: Ranks, judged: Steps | None = None) -> DriftCheck:
+    """Follow the copies of each parameter through the steps that all ranks have, up to the last that is `judged`.
+
+    Call this after all else: ranks whose copies were equal in all that was read are not read again.
+    """
     steps = reduce(np.intersect1d, (curves.description.steps for curves in ranks.values()))
     if len(ranks) < 2 or not len(steps):
         return DriftCheck(None, 0)
@@ -45,8 +49,14 @@ def check_replicas(ranks: Ranks) -> DriftCheck:
     firsts = ((rank, ranks[rank].description, ranks[rank].read(steps[:_FIRST_STEPS])) for rank in sorted(ranks))
     for name, leader, rank in find_replicas(firsts):
         names[leader, rank].append(name)
-    pairs = [_RankPair(ranks, leader, rank, own) for (leader, rank), own in names.items()]
-    count, leaders = len({name for own in names.values() for name in own}), {leader for leader, _ in names}
+    judged = steps if judged is None else judged
+    steps = steps[: np.searchsorted(steps, judged[-1], "right") + 1]  # the next step's weights show the last update
+    pairs = [
+        _Copies(ranks, leader, rank, own)
+        for (leader, rank), own in names.items()
+        if not are_known_equal(ranks[leader], ranks[rank], set(own), judged)
+    ]
+    count, leaders = len({name for own in names.values() for name in own}), {pair.leader for pair in pairs}
     for some in step_blocks(steps, sum(len(ranks[leader].description.channels) for leader in leaders)) if pairs else ():
         blocks = {leader: ranks[leader].read(some) for leader in leaders}
         drifts = [
@@ -56,13 +66,16 @@ def check_replicas(ranks: Ranks) -> DriftCheck:
                 blocks[pair.leader], blocks.get(pair.rank) or ranks[pair.rank].read(some), steps[-1]
             )
         ]
-        if drifts:
+        if drifts := [drift for drift in drifts if drift.step <= judged[-1]]:
             return DriftCheck(_describe_first(drifts, names), count)
     return DriftCheck(None, count)
 
 
-class _RankPair:
-    """Judges by the weights where they are watched, since an optimizer may reduce the gradients inside its step."""
+class _Copies:
+    """The parameters that a rank shares with a lower one.
+
+    They are judged by the weights where those are watched, since an optimizer may reduce the gradients inside its step.
+    """
 
     def __init__(self, ranks: Ranks, leader: int, rank: int, names: list[str]) -> None:
         self.leader, self.rank, self._names = leader, rank, names
@@ -130,9 +143,7 @@ class _RankPair:
 
 
 def _describe_first(drifts: list[_Drift], names: dict[tuple[int, int], list[str]]) -> Event:
-    step, channel, leader, _ = min(
-        drifts, key=lambda each: (each.step, list(Quantity).index(each.channel.key.quantity))
-    )
+    step, channel, leader, _ = min(drifts, key=lambda each: (each.step, QUANTITY_ORDER[each.channel.key.quantity]))
     at_once = [each for each in drifts if each.step == step and each.leader == leader]
     odd = sorted({each.rank for each in at_once if each.channel.key == channel.key})
     followers = [other for (first, other), own in names.items() if first == leader and channel.key.name in own]

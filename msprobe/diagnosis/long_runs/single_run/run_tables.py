@@ -9,7 +9,7 @@ from msprobe.comparison.results import Evidence, Row, Table, Verdict
 from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.single_run.drift import check_replicas
 from msprobe.diagnosis.long_runs.tables import add_cause, add_rows, value_of
-from msprobe.dump.curves.model import Curves, Quantity, Ranks
+from msprobe.dump.curves.model import Curves, Quantity, Ranks, Steps
 from msprobe.dump.model import Format, Mode
 
 
@@ -35,11 +35,11 @@ def table_of_rank(curves: Curves, events: list[Event], place: Place) -> Table:
     return table
 
 
-def drift_tables(sides: dict[str, Ranks], last_step: int) -> Iterator[Table]:
+def drift_tables(sides: dict[str, Ranks], steps: Steps) -> Iterator[Table]:
     """Yield a table of one row for each side of a comparison whose own replicas drift apart."""
     for side, ranks in sides.items():
-        event = check_replicas(ranks).event
-        if event and event.rank is not None and event.step <= last_step:
+        event = check_replicas(ranks, steps).event
+        if event and event.rank is not None:
             place = Place(event.step, event.rank, (f"{side}_replicas",), format=Format.CURVES)
             table = Table(place, ranks[event.rank].description.path, None, Mode.STATISTICS)
             add_rows(table, [(event.channel, row := Row(value_of(event.channel, None), None))])

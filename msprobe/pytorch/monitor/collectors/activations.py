@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 import msprobe
+from msprobe.pytorch.monitor.collectors.module_calls import ModuleCall, OnResult
 from msprobe.pytorch.monitor.collectors.samples import StepSamples
 from msprobe.pytorch.monitor.sample import Owner, Sample, Slot
 from msprobe.pytorch.record.gradients import (
@@ -33,46 +32,33 @@ from msprobe.pytorch.record.storages import local_part
 _OWN_FOLDER = str(Path(msprobe.__file__).parent)
 
 
-def hook_activations(module: nn.Module, owner: Owner, samples: StepSamples) -> list[RemovableHandle]:
-    """Add the samples `actv` and `actv_grad` for each call that the module gets in training mode."""
-    open_calls: list[tuple[int | None, Inputs, list[int], int]] = []
+def measure_activations(owner: Owner, samples: StepSamples, call: ModuleCall) -> OnResult | None:
+    """Add the samples `actv` and `actv_grad` for a call that a module gets in training mode."""
+    if not call.module.training:
+        return None
+    # A checkpoint's second run repeats the values, but may be the run through which the gradients flow.
+    micro_step = None if is_in_backward() else samples.count_call(("actv", owner))
+    if micro_step is not None:
+        _add_all(samples, owner, micro_step, "input", _tensors([*call.args, *call.kwargs.values()]))
+    arguments = [*call.args, *(tensor for tensor in _tensors(call.kwargs.values()) if tensor.requires_grad)]
+    places = [place for place, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
+    inputs = Inputs(_tensors(arguments))
 
-    def before(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if called is not module or not module.training:  # a deep copy of a module has its hooks too
-            return
-        # A checkpoint's second run repeats the values, but may be the run through which the gradients flow.
-        micro_step = None if is_in_backward() else samples.count_call(("actv", owner))
-        if micro_step is not None:
-            _add_all(samples, "actv", owner, micro_step, "input", _tensors([*args, *kwargs.values()]))
-        arguments = [*args, *(tensor for tensor in _tensors(kwargs.values()) if tensor.requires_grad)]
-        places = [place for place, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
-        open_calls.append((micro_step, Inputs(_tensors(arguments)), places, len(arguments)))
-
-    def after(called: nn.Module, _args: object, result: object) -> None:
-        if called is not module or not open_calls:
-            return
-        micro_step, inputs, places, argument_count = open_calls.pop()
+    def measure_outputs(result: object) -> None:
         outputs = _members(result)
         if micro_step is not None:
-            _add_all(samples, "actv", owner, micro_step, "output", outputs)
+            _add_all(samples, owner, micro_step, "output", outputs)
         if "actv_grad" in samples.measures:
-            _CallGradients(samples, owner, places, argument_count, len(outputs)).hook(inputs, outputs)
+            _CallGradients(samples, owner, places, len(arguments), len(outputs)).hook(inputs, outputs)
 
-    return [
-        module.register_forward_pre_hook(samples.guarded(before), with_kwargs=True),
-        module.register_forward_hook(samples.guarded(after), always_call=True),
-    ]
+    return measure_outputs
 
 
-def hook_call_stack(module: nn.Module, owner: Owner, stacks: dict[Owner, str], samples: StepSamples) -> RemovableHandle:
-    """Put the stack of the module's first call into `stacks`."""
-
-    def keep_stack(*_: object) -> None:
-        if owner not in stacks:
-            frames = [frame for frame in reversed(traceback.extract_stack()) if _OWN_FOLDER not in frame.filename]
-            stacks[owner] = "".join(f"File {f.filename}, line {f.lineno}, in {f.name}, \n {f.line} \n" for f in frames)
-
-    return module.register_forward_pre_hook(samples.guarded(keep_stack))
+def keep_call_stack(owner: Owner, stacks: dict[Owner, str], _call: ModuleCall) -> None:
+    """Put the stack of a module's first call into `stacks`."""
+    if owner not in stacks:
+        frames = [frame for frame in reversed(traceback.extract_stack()) if _OWN_FOLDER not in frame.filename]
+        stacks[owner] = "".join(f"File {f.filename}, line {f.lineno}, in {f.name}, \n {f.line} \n" for f in frames)
 
 
 def _tensors(values: Any) -> list[torch.Tensor]:
@@ -85,11 +71,9 @@ def _members(result: object) -> list[object]:
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def _add_all(
-    samples: StepSamples, kind: str, owner: Owner, micro_step: int, side: str, values: Sequence[object]
-) -> None:
+def _add_all(samples: StepSamples, owner: Owner, micro_step: int, side: str, values: Sequence[object]) -> None:
     for index, value in enumerate(values):
-        samples.add(Sample(kind, owner, micro_step, Slot(side, index, len(values))), value)
+        samples.add(Sample("actv", owner, micro_step, Slot(side, index, len(values))), value)
 
 
 class _CallGradients:

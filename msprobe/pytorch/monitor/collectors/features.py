@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from msprobe.capture.values import instances_in
+from msprobe.pytorch.monitor.collectors.module_calls import ModuleCall, OnResult
 from msprobe.pytorch.monitor.collectors.samples import StepSamples
 from msprobe.pytorch.monitor.collectors.statistics import plain_values
 from msprobe.pytorch.monitor.sample import Owner, Sample
@@ -31,25 +31,23 @@ class _Feature(NamedTuple):
     is_of_each_call: bool  # or else of the weight, which is measured once in a step
 
 
-def hook_feature(
-    kind: str, module: nn.Module, owner: Owner, is_batch_first: bool, samples: StepSamples
-) -> RemovableHandle:
-    """Measure in a forward hook. A weight is measured there too, since FSDP holds all of it only during the call."""
+def measure_feature(
+    kind: str, owner: Owner, is_batch_first: bool, samples: StepSamples, call: ModuleCall
+) -> OnResult | None:
+    """Measure after a call. A weight is measured then too, since FSDP holds all of it only while its unit runs."""
     feature = _FEATURES[kind]
 
-    def after(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> None:
-        if called is not module or not module.training or is_in_backward():
-            return
+    def measure(result: object) -> None:
         micro_step = samples.count_call((kind, owner))
         if micro_step and not feature.is_of_each_call:
             return
-        inputs, outputs = (instances_in(torch.Tensor, value) for value in ((args, kwargs), result))
-        if numbers := feature.compute(_Call(module, inputs, outputs, is_batch_first)):
+        inputs, outputs = (instances_in(torch.Tensor, value) for value in ((call.args, call.kwargs), result))
+        if numbers := feature.compute(_Call(call.module, inputs, outputs, is_batch_first)):
             samples.add_numbers(Sample(kind, owner, micro_step if feature.is_of_each_call else None), numbers)
         else:
             samples.warn_once(f"{kind} records nothing for {owner}, as it needs {feature.needs}")
 
-    return module.register_forward_hook(samples.guarded(after), with_kwargs=True)
+    return measure if call.module.training and not is_in_backward() else None
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """All collectors of one training. They are hooked only in the steps that will be written."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -8,9 +9,10 @@ from torch.optim import Optimizer
 
 from msprobe.core.errors import UserError
 from msprobe.pytorch.host_copies import current_rank
-from msprobe.pytorch.monitor.collectors.activations import hook_activations, hook_call_stack
+from msprobe.pytorch.monitor.collectors.activations import keep_call_stack, measure_activations
 from msprobe.pytorch.monitor.collectors.collectives import CollectiveWrappers
-from msprobe.pytorch.monitor.collectors.features import hook_feature
+from msprobe.pytorch.monitor.collectors.features import measure_feature
+from msprobe.pytorch.monitor.collectors.module_calls import ModuleCalls
 from msprobe.pytorch.monitor.collectors.parameters import UpdateCollector, hook_unreduced
 from msprobe.pytorch.monitor.collectors.samples import StepSamples
 from msprobe.pytorch.monitor.plan import Plan
@@ -38,6 +40,7 @@ class WatchedTraining:
         self.plan: Plan | None = None
         self._updates = UpdateCollector(models, self.modules, self.samples)
         self._on_step_end, self._loss_scale = on_step_end, 1.0
+        self._calls = ModuleCalls(self.samples)
         self._hooks: list[Any] = []  # each has `remove`
         self._optimizers = [] if optimizer is None else find_optimizers(optimizer)
         self._step_hooks = StepHooks(self._optimizers, self)
@@ -46,6 +49,7 @@ class WatchedTraining:
         """Collect what `plan` says from now on, or nothing."""
         plan = None if self.samples.has_failed else plan
         if plan is not self.plan:
+            self._calls.clear()
             while self._hooks:
                 self._hooks.pop().remove()
             self.plan, self.samples.measures = plan, plan.measures if plan else {}
@@ -69,6 +73,7 @@ class WatchedTraining:
 
     def close(self) -> None:
         self.follow(None)
+        self._calls.remove()
         self._step_hooks.remove()
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -84,14 +89,15 @@ class WatchedTraining:
         self._on_step_end()
 
     def _hook(self, plan: Plan) -> None:
-        samples, hooks = self.samples, self._hooks
+        samples, hooks, listen = self.samples, self._hooks, self._calls.listen
         for owner in plan.modules:
             if plan.keeps_stacks:
-                hooks.append(hook_call_stack(self.modules[owner], owner, self.stacks, samples))
+                listen(self.modules[owner], partial(keep_call_stack, owner, self.stacks))
             if {"actv", "actv_grad"} & plan.measures.keys():
-                hooks += hook_activations(self.modules[owner], owner, samples)
+                listen(self.modules[owner], partial(measure_activations, owner, samples))
         for kind, owners in plan.features.items():
-            hooks += [hook_feature(kind, self.modules[owner], owner, plan.is_batch_first, samples) for owner in owners]
+            for owner in owners:
+                listen(self.modules[owner], partial(measure_feature, kind, owner, plan.is_batch_first, samples))
         if "grad_unreduced" in plan.measures:
             # A tied weight is hooked once. FSDP has reduced a shard's gradient by the time that its hooks run.
             unique = {id(tensor): (owner, tensor) for owner, tensor in reversed(self.parameters.items())}
