@@ -12,6 +12,7 @@ from msprobe.diagnosis import control_limits
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checkpoints.weight_rules import stored_weight
 from msprobe.diagnosis.checks import forms, ties
+from msprobe.diagnosis.checks.sampled_products import wrong_in_samples
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED
 from msprobe.diagnosis.noise.limits import describe_excess
 from msprobe.diagnosis.tolerances import (
@@ -319,6 +320,7 @@ def beyond_limit(case: Case) -> Judgement:
 RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     stored_weight,
     uninitialized_memory,
+    wrong_in_samples,
     plainly_rounding,
     wrong_for_own_inputs,
     wrong_unmatched_call,

@@ -41,6 +41,13 @@ CANCELLED = 0.02  # a sum that comes to less than this share of its terms may be
 GROSS_GAIN = 0.25  # noise is at right angles to a tensor, so it does not scale the tensor by this much
 LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up to pi
 
+# What the samples of a product prove.
+
+ZERO_GAP = 4.0  # on the error that its inputs explain. A sum that cancels to exactly zero is near zero on both sides
+BIAS_FACTOR = 0.25  # of the bias, by which the results must differ. Rounding it gives an epsilon
+BIAS_SHARE = 0.7  # of the samples that must fit that factor. Noise fits a third at most
+MIN_BIAS_PLACES = 32  # so that noise reaches that share less than once in 10,000 products
+
 # A module that was given the bench's inputs. "Measured" refers to `tests/benchmarks/smallest_faults.py`.
 
 ISOLATED_ERROR = 2.0  # epsilons, for a module without others inside. Correct ones measure 0.6, and a batch norm 1.2
