@@ -31,7 +31,6 @@ class _Outline(NamedTuple):
     inputs: list[_Input]
     is_training: bool
     result_shape: tuple[int, ...]  # the first pass's first with three axes
-    loss_scale: float
 
 
 def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFile], names: ModuleNames) -> bool:
@@ -45,8 +44,6 @@ def are_laid_out_differently(target: Sequence[DumpFile], bench: Sequence[DumpFil
     if (first.world_size != second.world_size and has_other_ranks) or _has_other_names(first, second, names):
         return True
     if any(_has_other_batches(*pair) for pair in pairs):
-        return True
-    if first.loss_scale != second.loss_scale and first.inputs and second.inputs:  # level L1 records no passes
         return True
     if _fused_modules(first, names) != _fused_modules(second, names) and not _has_api_calls(target[0]):
         return True  # API calls would show where a fused projection and its parts meet again
@@ -76,9 +73,7 @@ def _outlines(files: Sequence[DumpFile]) -> dict[int, _Outline]:
                 shape = next((tuple(leaf["shape"]) for leaf in leaves if len(leaf["shape"]) == 3), ())
                 is_training = any(leaf.get("requires_grad") for leaf in leaves)
                 inputs = list(map(_first_input, layout.passes))
-                outlines[file.rank or 0] = _Outline(
-                    layout.world_size or 1, parameters, inputs, is_training, shape, layout.loss_scale
-                )
+                outlines[file.rank or 0] = _Outline(layout.world_size or 1, parameters, inputs, is_training, shape)
     return outlines
 
 

@@ -62,8 +62,9 @@ def refine_by_sketches(bound: Deviation, target: Tensor, bench: Tensor, extremes
     # Statistics cannot leave masks out, and a sketch's own length estimates the norm of the rest.
     is_whole = not (_count_left_out(target_sketch) or _count_left_out(bench_sketch))
     root_count = math.sqrt(max(estimate.elements, 1))
-    if is_whole:  # integers have no norm on record
-        scale = bound.scale if bench.norm is not None else max(size, bound.peak) / root_count
+    if is_whole:  # integers have no norm on record, and `bound` takes the low values of a scaled gradient for a mask
+        has_scale = bench.norm is not None and (bench.min or 0) > MASK_CEILING
+        scale = bound.scale if has_scale else max(size, bound.peak) / root_count
     else:
         scale = size / root_count
     rms = max(estimate.distance, extremes_gap) / root_count

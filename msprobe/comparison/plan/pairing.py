@@ -15,6 +15,7 @@ from msprobe.comparison.plan.displaced_inputs import DisplacedInputs
 from msprobe.comparison.plan.dump_pairs import DumpPair, Plan, plan_comparison
 from msprobe.comparison.plan.left_out import LeftOut
 from msprobe.comparison.plan.logical_steps import StepFiles, join_ranks
+from msprobe.comparison.plan.loss_scales import LossScales
 from msprobe.comparison.plan.recorder_differences import reconcile_recorders
 from msprobe.comparison.request import Request
 from msprobe.comparison.results import Summary, Table
@@ -97,13 +98,16 @@ class Pairing:
             return Paired(table)
 
         folded = fold_eager_twins(target, bench)
+        loss_scales = LossScales(target, bench, self._request)
+        rescaled = loss_scales.rescale_gradients()
         displaced = DisplacedInputs(target)
         left_out = LeftOut(target, bench)
         left_out.remove_calls()
         reconciled = reconcile_recorders(target, bench)
         alignment = align(target, bench, self._request.matching, self.remarks.usage)
         left_out.remove_values(alignment.pairs)
-        reconciled += left_out.describe()
+        loss_scales.rescale_readers(alignment.pairs)
+        reconciled += [*left_out.describe(), *rescaled]
         table.calls = alignment.pairs
         table.mode = target.mode if target.mode is bench.mode else Mode.STATISTICS
         table.is_original_v1 = target.is_original_v1 and bench.is_original_v1

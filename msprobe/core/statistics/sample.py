@@ -10,6 +10,7 @@ import hashlib
 import math
 import struct
 from array import array
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from msprobe.core.dtypes import Dtype
@@ -59,6 +60,17 @@ def sample_values(text: str | None, dtype: Dtype, elements: int) -> tuple[float,
         return struct.unpack(f"<{count}f", widened)
     code = _STRUCT_CODES.get(dtype.name)
     return struct.unpack(f"<{count}{code}", raw) if code else None
+
+
+def sample_text(values: Sequence[float], dtype: Dtype) -> str | None:
+    """Undo `sample_values` for floats. Return None unless the dtype holds each of them exactly."""
+    try:
+        raw = struct.pack(f"<{len(values)}{_STRUCT_CODES.get(dtype.name, 'f')}", *values)
+    except OverflowError:
+        return None
+    if dtype.name == "bfloat16":
+        raw = b"".join(raw[start : start + 2] for start in range(2, len(raw), 4))
+    return raw.hex() if sample_values(raw.hex(), dtype, len(values)) == tuple(values) else None
 
 
 @cache
