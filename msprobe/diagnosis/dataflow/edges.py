@@ -134,7 +134,7 @@ class Dataflow:
                 holder = self._recorded_holder(value, tensor, is_made_here)
                 if holder is None and value.source not in self._holders:
                     self._holders[value.source] = value
-                    holder = None if is_made_here else self._gradient_with(extremes)
+                    holder = None if is_made_here else self._gradient_with(extremes, tensor)
             else:
                 holder = None if is_made_here or extremes is None else self._holders.get(extremes)
             if holder is not None:
@@ -165,10 +165,15 @@ class Dataflow:
         del self._holders[value.source]
         return None
 
-    def _gradient_with(self, extremes: Hashable) -> Value | None:
+    def _gradient_with(self, extremes: Hashable, tensor: Tensor) -> Value | None:
         """Return the gradient that has this max and min. Backward records have no edges that could say so."""
         holder = self._holders.get(extremes)
-        return holder if holder and not self._call_of[id(holder)].is_forward else None
+        if holder is None or type(holder.content) is not Tensor or self._call_of[id(holder)].is_forward:
+            return None
+        # A buffer of many gradients, as FSDP reduces it, may have both its extremes from one of them.
+        return (
+            holder if math.prod(holder.content.shape) >= math.prod(tensor.shape) or tensor.max == tensor.min else None
+        )
 
     def _parents(self, value: Value) -> tuple[list[Value], bool]:
         """Return the tensors that this one is a view or a sum of, and whether it is a sum."""

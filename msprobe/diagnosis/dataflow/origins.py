@@ -221,7 +221,8 @@ class Origins:
         # Only a cause that is large enough can have reached it unseen.
         needed = operand.error / (AFTER_A_FAULT * MARGIN * CLEAR) if operand and not case.mismatch else 0.0
         candidates = (*saved, *self.recent.traces, *filter(None, [self.recent.worst_fault]))
-        if operand and case.limit and not case.mismatch and operand.rms <= case.limit.passing:
+        is_small = operand and case.limit and operand.rms <= min(case.limit.passing, GROSS * case.limit.scale)
+        if is_small and not case.mismatch:
             candidates = ()
         is_first_pass = call.is_forward and not (self.has_begun_backward or self.has_earlier_steps)
         is_written = case.maker or case.row.target.source == UNINITIALIZED

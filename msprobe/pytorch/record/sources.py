@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from msprobe.dump.model import UNINITIALIZED
 from msprobe.pytorch.record.storages import address_of, local_part, storage_of, version_of
 
 _FIRST_SWEEP = 4096  # storages
@@ -63,6 +64,8 @@ class Sources:
         # A higher version shows a write that no hook saw. A lower one is that of `.data`, which counts by itself.
         if region.source is None or version > region.version:
             region.source, region.version = row, max(version, region.version)
+        if region.source == UNINITIALIZED and _is_parameter(tensor):  # FSDP has gathered it, by calls without a record
+            region.source = _first_source(tensor, row)
         return region.source
 
     def write(self, tensor: torch.Tensor, source: str | None, is_scattered: bool = False) -> str | None:
@@ -114,10 +117,13 @@ class Sources:
 
 
 def _first_source(tensor: torch.Tensor, row: str) -> str:
+    return f"parameter:{row}" if _is_parameter(tensor) else row
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
     base = tensor._base
     owner = tensor if base is None or type(tensor) is not torch.Tensor else base
-    is_parameter = type(owner) is not torch.Tensor and isinstance(owner, nn.Parameter)  # the second test is slow
-    return f"parameter:{row}" if is_parameter else row
+    return type(owner) is not torch.Tensor and isinstance(owner, nn.Parameter)  # the second test is slow
 
 
 def _start_of(tensor: torch.Tensor) -> int:

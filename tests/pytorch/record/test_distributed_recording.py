@@ -6,11 +6,14 @@ import pytest
 import torch
 from recordings import Recording, run_script, since
 
+import msprobe
+
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import contextlib, os, sys
 import torch, torch.distributed as dist
+from faulty_kernels import Faulty
 from networks import Transformer
 from torch.distributed import all_reduce
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -60,6 +63,21 @@ for name, wrap in {
         same = train(wrap, PrecisionDebugger(dump_path=f"{name}_{level}", level=level)) == train(wrap, None)
         print(name, level, "identical" if same else "differs")
         PrecisionDebugger.close()
+
+for name in ("sharded_bench", "sharded_faulty") if torch.__version__ >= "2.6" else ():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 4))
+    for module in (model[0], model):
+        dist.fsdp.fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    optimizer, debugger = torch.optim.AdamW(model.parameters(), 1e-2), PrecisionDebugger(dump_path=name, level="mix")
+    torch.manual_seed(rank)
+    for _ in range(3):
+        with debugger.start(model), Faulty("gelu" if (name, rank) == ("sharded_faulty", 1) else None):
+            torch.nn.functional.cross_entropy(model(torch.randn(4, 8)), torch.randint(4, (4,))).backward()
+            optimizer.step()
+        optimizer.zero_grad()
+        debugger.step()
+    PrecisionDebugger.close()
 
 with PrecisionDebugger(task="tensor", dump_path="collectives"):
     mine = lambda: torch.full((2,), rank + 1.0)
@@ -153,3 +171,10 @@ def test_only_chosen_ranks_record_and_a_second_run_goes_beside_the_first(job):
     assert dumps == ["run2/step0/rank1", "step0/rank1"]
     assert '"rank" is [1, 5], and this job has ranks 0 to 1' in first
     assert "holds an earlier recording, which is kept" in second
+
+
+@since("2.6")
+def test_a_faulty_kernel_under_fully_shard_is_the_only_suspect_in_all_steps(job):
+    findings = msprobe.compare(job[0] / "sharded_faulty", job[0] / "sharded_bench", jobs=1).findings
+
+    assert {(finding.call, finding.rank) for finding in findings} == {("Functional.gelu.0.forward", 1)}
