@@ -1,7 +1,6 @@
 """The records that every profiler's output is read into. Times are in microseconds. This does not import NumPy."""
 
 import operator
-import statistics
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -75,6 +74,7 @@ class Profile:
     is_trace: bool = False
     is_known_whole: bool = False  # another file of its export says so
     has_short_last_step: bool = False
+    last_step_share: float = 1  # how much of a whole step the last one is
     problems: list[str] = field(default_factory=list)  # why it is incomplete
     doubts: list[str] = field(default_factory=list)  # why it may be
     notes: list[str] = field(default_factory=list)
@@ -87,18 +87,6 @@ class Profile:
     @property
     def steps(self) -> list[int]:
         return sorted(step for step in self.by_step if step is not None)
-
-    @property
-    def last_step_share(self) -> float:
-        """How much of a whole step the last one is: under 1 if it stops early, or the loop left it almost no work."""
-        # The length of a collective or a wait depends on other ranks and streams, and not on how far the step got.
-        working = (Activity.COMPUTE, Activity.COPY)
-        steps = [self.by_step[step] for step in self.steps]
-        times = [sum(tally.time for work, tally in step.items() if work.activity in working) for step in steps]
-        usual = statistics.median(times[:-1]) if len(times) > 1 else 0
-        if usual and (self.has_short_last_step or (self.step_lengths and times[-1] < usual / 5)):
-            return min(times[-1] / usual, 1)
-        return 1
 
     def add_later_steps(self, later: "Profile") -> None:
         for (is_in_step, work), tally in later.tallies.items():

@@ -2,6 +2,7 @@
 
 The CPU trace is a real step of PyTorch, repeated. The others repeat a made-up step, with as short events as a profiler
 writes, which is the worst case for memory. The traces stay in the folder, and the next run uses them again.
+`json.load` runs twice: as users run it, and without the garbage collector, which is its best case.
 """
 
 import json
@@ -15,6 +16,7 @@ sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "pr
 from profiles import ascend_trace, gpu_trace
 
 CALLS = [([f"aten::outer{n % 7}", f"aten::inner{n % 40}"], {f"aclnnOp_Impl_Type{n % 90}": 20}) for n in range(500)]
+LOAD = "import json, sys; json.load(open(sys.argv[1]))"
 RECORD = """
 import sys, torch
 model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 4)
@@ -75,14 +77,19 @@ def main(folder, gigabytes="1"):
         if not (path := Path(folder, f"{name}-{gigabytes}GB.json")).exists():
             write(path.with_suffix(".part"), step(), float(gigabytes) * 1e9)
             path.with_suffix(".part").rename(path)
+        with path.open("rb") as file:  # so that no reader waits for the disk
+            while file.read(1 << 20):
+                pass
         results = {
-            "json.load": measured("-c", "import gc, json, sys; gc.disable(); json.load(open(sys.argv[1]))", path),
+            "json.load": measured("-c", LOAD, path),
+            "without gc": measured("-c", f"import gc; gc.disable(); {LOAD}", path),
             "--jobs 1": measured("-m", "msprobe", "profile", "summary", path, "--jobs", "1"),
             "msprobe": measured("-m", "msprobe", "profile", "summary", path),
         }
         for reader, (seconds, cpu, megabytes) in results.items():
             figures = f"{seconds:5.1f} s, {cpu:5.1f} s of CPU, {megabytes:5,} MB in the largest process"
-            print(f"{path.stem:<14}{reader:<10}{figures}, {results['json.load'][0] / seconds:.1f}x", flush=True)
+            plain, without_gc = (results[base][0] / seconds for base in ("json.load", "without gc"))
+            print(f"{path.stem:<14}{reader:<12}{figures}, {plain:.1f}x, or {without_gc:.1f}x without gc", flush=True)
 
 
 if __name__ == "__main__":

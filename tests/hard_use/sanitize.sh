@@ -18,5 +18,6 @@ LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.
 export LD_PRELOAD
 python -c 'import msprobe.core.statistics._kernel as kernel; print(kernel.__file__)'
 python -m pytest -q -s tests/core/test_kernel_properties.py tests/pytorch/record/test_sketches.py tests/pytorch/record/test_row_sums.py \
-    tests/pytorch/monitoring/test_short_sketches.py tests/formats/test_xlsx_rows.py tests/dump/test_compiled_values.py
+    tests/pytorch/monitoring/test_short_sketches.py tests/formats/test_xlsx_rows.py tests/dump/test_compiled_values.py \
+    tests/profiler/test_compiled_traces.py tests/profiler/test_trace_reading.py
 python tests/hard_use/fuzz.py 500 array_files tensor_dumps

@@ -8,13 +8,10 @@ from random import Random
 import numpy as np
 import pytest
 from hard_use.mutations import VALUES, mutated
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from profiles import ascend_trace, gpu_trace, profile, save, span
 
 from msprobe.core.errors import UserError
-from msprobe.profiler.readers import event_routes, event_stream, read_profiles, timeline, trace_stretches
-from msprobe.profiler.readers.event_fields import NO_MOMENT, convert_each, to_moment, to_moments
+from msprobe.profiler.readers import event_routes, event_stream, host, read_profiles, timeline, trace_stretches
 from msprobe.profiler.readers.host import Contexts, HostThread
 from msprobe.profiler.readers.trace_events import TraceEvents
 
@@ -66,6 +63,7 @@ def test_parsing_a_window_at_once_gives_the_same_as_one_event_at_a_time(tmp_path
         monkeypatch.setattr(event_routes, "_MAX_KINDS", random.choice([3, 1000]))
 
         with monkeypatch.context() as patch:
+            patch.setattr(event_routes, "IS_COMPILED", False)
             patch.setattr(event_stream, "_UP_TO_LAST_EVENT", re.compile("(?!)"))
             one_by_one = read(path)
 
@@ -111,21 +109,16 @@ def test_ranks_that_workers_read_give_the_same_summary(tmp_path, monkeypatch):
     assert "rank3.trace.json is not a Chrome trace" in result["incomplete"][0]
 
 
-NEAR_THE_LIMIT = st.integers(NO_MOMENT - 2000, NO_MOMENT + 2000) | st.integers(10**18, 10**19 - 1)
+@pytest.mark.parametrize("numbers", [[], [5], [3, -1, 3, 0, -1], [2**31 - 1, -1, 7], [2**40 + 1, 2**40, 2**40 + 1]])
+def test_distinct_numbers_are_found_as_by_sorting(numbers):
+    found = timeline.find_distinct(np.array(numbers, np.int64))
 
-
-@settings(max_examples=150, deadline=None, derandomize=True)
-@given(
-    st.lists(st.floats(-5e15, 5e15) | st.integers(-(2**53), 2**53), min_size=1)
-    | st.lists(NEAR_THE_LIMIT.map(lambda number: f"{number // 1000}.{number % 1000:03}"), min_size=1)
-    | st.lists(st.sampled_from([*VALUES, "1.000", "12.00", "1.0,0", ".1234", "-1.50", "11.000", ".000"]), min_size=1)
-)
-def test_time_stamps_are_converted_together_as_they_are_alone(values):
-    assert to_moments(values).tolist() == convert_each(to_moment, values, NO_MOMENT).tolist()
+    assert [part.tolist() for part in found] == [part.tolist() for part in np.unique(numbers, return_inverse=True)]
 
 
 @pytest.mark.parametrize("chunk", [7, 1000])
 def test_an_operator_lies_in_the_nearest_earlier_one_that_covers_its_middle(monkeypatch, chunk):
+    monkeypatch.setattr(host, "_nest", host.nest_in_numpy)
     monkeypatch.setattr(timeline, "CHUNK", chunk)
     random, track = Random(0), timeline.Track()
     for _ in range(300):

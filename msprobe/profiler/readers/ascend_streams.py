@@ -11,8 +11,9 @@ import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.profiler.profile_records import Activity, Work
+from msprobe.profiler.readers.event_fields import NO_CONNECTION
 from msprobe.profiler.readers.timeline import Stream, ends_of, look_up, merge_spans
-from msprobe.profiler.readers.trace_events import NO_CONNECTION, Label, Lane, Links, TraceEvents
+from msprobe.profiler.readers.trace_events import Label, Lane, Links, TraceEvents
 from msprobe.profiler.task_names import ascend_work, is_core, is_notification
 
 _HARDWARE, _COLLECTIVES = "Ascend Hardware", ("HCCL", "Communication")

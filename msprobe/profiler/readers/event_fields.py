@@ -1,26 +1,24 @@
-"""The fields of a trace's event that msprobe uses, and converting one field of many events into an array.
+"""The fields of a trace's event that msprobe uses, and turning them into the numbers of one row.
 
-A field may hold any JSON value, since an odd one matters only in an event that is used. Each conversion marks the
-values that it cannot use, and gives the same answer for a value whatever the others are.
+A field may hold any JSON value, since an odd one matters only in an event that is used. A function that cannot use a
+value raises one of `ODD_VALUE_ERRORS`, and the event then counts as damaged.
 """
 
 import hashlib
 import math
-from array import array
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.profiler.readers.timeline import LONGEST
 
-_ODD_VALUE_ERRORS = (TypeError, ValueError, AttributeError, OverflowError)
-NO_MOMENT = 2**62  # nanoseconds; a moment so far from 0 is damage
-UNUSABLE = -1  # no hash is -1
-NO_LINK = 2**62  # nor is the hash of a number so large
-_MAX_DIGITS = 19  # that always fit into 64 bits
+ODD_VALUE_ERRORS = (TypeError, ValueError, AttributeError, OverflowError)
+NO_CONNECTION = -1
+ASCEND_NONE = 2**32 - 1  # how the Ascend profiler writes a missing number
+_NO_LINK = 2**62  # no hash of a number is so large
+_TOO_LATE = 2**62  # nanoseconds; a moment so far from 0 is damage
+
+Row = tuple[int | float, ...]
 
 
 class Arguments(msgspec.Struct, frozen=True, gc=False):
@@ -60,78 +58,53 @@ def event_from(fields: dict[str, Any]) -> Event:
     return event
 
 
-def convert_each(convert: Callable[[Any], Any], values: Sequence[Any], unusable: float) -> Array:
-    """Return an array of the converted values, with `unusable` for those that `convert` refuses."""
-
-    def convert_or_mark(value: Any) -> Any:
-        try:
-            return convert(value)
-        except _ODD_VALUE_ERRORS:
-            return unusable
-
-    dtype = np.float64 if type(unusable) is float else np.int64
-    try:
-        return np.fromiter(map(convert, values), dtype, len(values))
-    except _ODD_VALUE_ERRORS:
-        return np.fromiter(map(convert_or_mark, values), dtype, len(values))
+def read_span(event: Event, name: int) -> Row:
+    return to_moment(event.ts), to_length(event.dur), name
 
 
-def to_lengths(values: Sequence[Any]) -> Array:
-    """Return durations in microseconds, with NaN for the unusable."""
-    lengths = convert_each(float, values, np.nan)
-    return np.where((lengths >= 0) & (lengths < LONGEST), lengths, np.nan)
+def read_gpu_task(event: Event, name: int) -> Row:
+    correlation = (event.args or NO_ARGUMENTS).correlation
+    return to_moment(event.ts), to_length(event.dur), name, _NO_LINK if correlation is None else _to_link(correlation)
 
 
-def to_links(values: Sequence[Any]) -> Array:
-    """Return a number for each id that ties two events together. It is the same in every process, unlike `hash`."""
-    return convert_each(hash if set(map(type, values)) == {int} else _to_link, values, UNUSABLE)
+def read_unmarked(event: Event, label: int) -> Row:
+    number = (event.args or NO_ARGUMENTS).connection_id
+    connection = number % 2**31 if type(number) is int and 0 <= number != ASCEND_NONE else NO_CONNECTION
+    return to_moment(event.ts), to_length(event.dur), label, connection
 
 
-def _to_link(value: Any) -> int:
-    if type(value) is str:
-        return int.from_bytes(hashlib.blake2b(value.encode(errors="surrogatepass"), digest_size=7).digest(), "big")
-    if value is None:
-        return NO_LINK
-    return UNUSABLE if math.isnan(value % 1) else hash(value)
+def read_launch(event: Event, _: int) -> Row | None:
+    """Return when a call of the GPU's runtime was made, and its link. Return None for a call that launches nothing."""
+    correlation = (event.args or NO_ARGUMENTS).correlation
+    return None if correlation is None else (to_moment(event.ts), _to_link(correlation))
 
 
-def to_moments(values: Sequence[Any]) -> Array:
-    """Convert time stamps from microseconds to nanoseconds, with `NO_MOMENT` for the unusable."""
-    try:
-        return _moments_of_texts(values) if type(values[0]) is str else _moments_of_numbers(values)
-    except _ODD_VALUE_ERRORS:
-        return convert_each(to_moment, values, NO_MOMENT)
+def read_flow(event: Event, _: int) -> Row:
+    return to_moment(event.ts), _to_link(event.id)
 
 
 def to_moment(value: Any) -> int:
-    """Convert one time stamp. Ascend writes them as text, with more digits than a double holds."""
+    """Convert microseconds to nanoseconds. Ascend writes time stamps as text, with more digits than a double holds."""
     if type(value) is str:
         whole, _, fraction = value.partition(".")
         nanoseconds = int(whole + (fraction if len(fraction) == 3 else fraction.strip()[:3].ljust(3, "0")))
     else:
-        nanoseconds = int(value) * 1000 + round((value - int(value)) * 1000)
-    if not -NO_MOMENT < nanoseconds < NO_MOMENT:
+        nanoseconds = (number := int(value)) * 1000 + round((value - number) * 1000)
+    if not -_TOO_LATE < nanoseconds < _TOO_LATE:
         raise ValueError
     return nanoseconds
 
 
-def _moments_of_numbers(values: Sequence[Any]) -> Array:
-    numbers = np.asarray(array("d", values))  # unlike NumPy, `array` refuses text
-    if not np.abs(numbers).max() < NO_MOMENT // 1000:  # below that, a double holds every whole number
+def to_length(value: Any) -> float:
+    if not 0 <= (length := float(value)) < LONGEST:
         raise ValueError
-    whole = np.trunc(numbers)
-    moments: Array = whole.astype(np.int64) * 1000 + np.rint((numbers - whole) * 1000).astype(np.int64)
-    return moments
+    return length
 
 
-def _moments_of_texts(values: Sequence[str]) -> Array:
-    """Convert texts that have the same length and three decimals. Raise `ValueError` for any others."""
-    count = len(values[0]) - 1
-    if not 3 < count <= _MAX_DIGITS:
+def _to_link(value: Any) -> int:
+    """Return a number for an id that ties two events together. It is the same in every process, unlike `hash`."""
+    if type(value) is str:
+        return int.from_bytes(hashlib.blake2b(value.encode(errors="surrogatepass"), digest_size=7).digest(), "big")
+    if math.isnan(value % 1):
         raise ValueError
-    characters = np.frombuffer(f"{','.join(values)},".encode(), np.uint8).reshape(len(values), count + 2)
-    digits = np.concatenate([characters[:, :-5], characters[:, -4:-1]], axis=1) - ord("0")
-    if digits.max() > 9 or (characters[:, -5] != ord(".")).any():
-        raise ValueError
-    moments: Array = np.einsum("ij,j", digits, 10 ** np.arange(count, dtype=np.uint64)[::-1])
-    return np.minimum(moments, NO_MOMENT).astype(np.int64)
+    return hash(value)

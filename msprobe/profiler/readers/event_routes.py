@@ -1,92 +1,94 @@
 """Adding a batch of a trace's events to columns of numbers.
 
-Events with the same phase, category, process, thread and name are of one kind, and take the same route: one function
-reads them, and their values go into the same columns. Python runs once for each kind, and NumPy does most of the rest.
+Events that differ only in their times and ids are of one kind, and take the same route: one function reads them, and
+their values go into the same columns. The route is chosen once for each kind.
 """
 
 from array import array
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
+from msprobe.profiler.readers.event_fields import (
+    NO_ARGUMENTS,
+    ODD_VALUE_ERRORS,
+    Arguments,
+    Event,
+    Row,
+    read_flow,
+    read_gpu_task,
+    read_launch,
+    read_span,
+    read_unmarked,
+)
 
-from msprobe.core.statistics.numpy_kernel import Array
-from msprobe.profiler.readers.event_fields import Event, convert_each
-from msprobe.profiler.readers.timeline import group_by
+try:
+    from msprobe.profiler.readers._event_routes import add_in_c
+except ImportError:
+    IS_COMPILED = False
+else:
+    IS_COMPILED = True
 
-Columns = tuple["array[Any]", ...]
+Reader = Callable[[Event, int], Row | None]  # takes an event, and the number of its name
+# The phase, category, process, thread and name, and of the arguments both spellings of the task's type and the subtask.
+Kind = tuple[Any, ...]
+NESTED = object()  # in a kind, it stands for a list or an object, which cannot be hashed
 _MAX_KINDS = 1 << 15  # the names of Python calls can hold addresses, so that each is new
-
-
-class Values(NamedTuple):
-    """What was read from some events. Each array has one entry for each event."""
-
-    is_damaged: Array
-    columns: Sequence[Array] = ()
-    is_unused: Array | bool = False
-
-
-Reader = Callable[[list[Event], Array], Values]  # takes events, and the numbers of their names
+_READERS_IN_C = read_span, read_gpu_task, read_unmarked, read_launch, read_flow  # in the order of `Reader` there
 
 
 class Route(NamedTuple):
     read: Reader | None  # None for events that are of no use
-    columns: Columns = ()
+    columns: tuple["array[Any]", ...] = ()
     name: int = 0
 
 
+def _refuse(event: Event, name: int) -> None:
+    raise ValueError
+
+
 UNUSED = Route(None)
-DAMAGED = Route(lambda events, _: Values(np.ones(len(events), bool)))
+DAMAGED = Route(_refuse)
 
 
-class Router(dict[tuple[Any, ...], int]):
-    """Numbers each kind of event as it first occurs, and sends events along the routes of their kinds."""
+class Router(dict[Kind, Route]):
+    """Chooses the route of each kind of event as it first occurs, and sends events along their routes."""
 
-    def __init__(self, choose_route: Callable[[Any, Any, Any, Any, Any], Route]) -> None:
+    def __init__(self, choose_route: Callable[..., Route]) -> None:
         self._choose_route = choose_route
-        self._readers: dict[Reader | None, int] = {}
-        self._columns: list[Columns] = []
-        self._column_numbers: dict[int, int] = {}  # by the id of the first column
-        self._routes = array("i")  # for each kind, the numbers of its reader, its columns and its name
-        self._number_route(DAMAGED)
+        self._recent: list[object] = [None] * _MAX_KINDS  # where the C code keeps the routes that it has found
 
-    def __missing__(self, kind: tuple[Any, ...]) -> int:
-        number = self[kind] = self._number_route(self._choose_route(*kind))
-        return number
+    def __missing__(self, kind: Kind) -> Route:
+        if len(self) >= _MAX_KINDS:
+            self.clear()
+        route = self[kind] = self._choose_route(*kind)
+        return route
+
+    def find(self, event: Event) -> Route:
+        own = event.args or NO_ARGUMENTS
+        kind = event.ph, event.cat, event.pid, event.tid, event.name, own.task_type, own.older_task_type, own.subtask
+        try:
+            return self[kind]
+        except TypeError:  # a field holds a list or an object, which may not matter in the name and the arguments
+            rest = tuple(NESTED if isinstance(value, list | dict) else value for value in kind[4:])
+            return self[kind[:4] + rest]
+
+    def add_in_python(self, events: list[Event]) -> list[int]:
+        """Add the events to their columns, and return the indices of those that are damaged, in ascending order."""
+        damaged = []
+        for index, event in enumerate(events):
+            try:
+                read, columns, name = self.find(event)
+                row = read(event, name) if read else None
+            except ODD_VALUE_ERRORS:
+                damaged.append(index)
+                continue
+            if row:
+                for column, value in zip(columns, row, strict=True):
+                    column.append(value)
+        return damaged
 
     def add(self, events: list[Event]) -> list[int]:
-        """Add the events to their columns, and return the indices of those that are damaged, in ascending order."""
-        kinds = self._number_kinds(events)
-        readers, places, names = np.asarray(self._routes).reshape(-1, 3).take(kinds, axis=0).T
-        damaged = []
-        for read, number in self._readers.items():
-            if read is None or not (is_own := readers == number).any():
-                continue
-            own = np.flatnonzero(is_own)
-            values = read(list(compress(events, is_own.tobytes())), names[own])
-            damaged += own[values.is_damaged].tolist()
-            for place, members in group_by(places[own], np.flatnonzero(~(values.is_damaged | values.is_unused))):
-                for column, added in zip(self._columns[place], values.columns, strict=True):
-                    column.frombytes(added[members].astype(column.typecode, copy=False).tobytes())
-        return sorted(damaged)
-
-    def _number_kinds(self, events: list[Event]) -> Array:
-        if len(self) > _MAX_KINDS:
-            self.clear()
-            del self._routes[3:]
-        try:
-            return np.asarray(array("I", [self[e.ph, e.cat, e.pid, e.tid, e.name] for e in events]))
-        except TypeError:  # a field holds a list or an object
-            return convert_each(self._number_odd_kind, events, unusable=0)  # which is `DAMAGED`
-
-    def _number_odd_kind(self, event: Event) -> int:
-        name = None if isinstance(event.name, list | dict) else event.name
-        return self[event.ph, event.cat, event.pid, event.tid, name]
-
-    def _number_route(self, route: Route) -> int:
-        place = self._column_numbers.setdefault(id(route.columns[0]) if route.columns else 0, len(self._columns))
-        if place == len(self._columns):
-            self._columns.append(route.columns)
-        self._routes.extend((self._readers.setdefault(route.read, len(self._readers)), place, route.name))
-        return len(self._routes) // 3 - 1
+        """Do what `add_in_python` does, by the fastest means."""
+        if not IS_COMPILED:
+            return self.add_in_python(events)
+        return add_in_c(events, self.find, self._recent, Event, Arguments, _READERS_IN_C, ODD_VALUE_ERRORS)

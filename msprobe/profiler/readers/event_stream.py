@@ -23,7 +23,8 @@ from msprobe.core.text import counted
 from msprobe.profiler.readers.event_fields import Event, event_from
 
 _MAX_EVENT = 16 << 20  # characters; also of what stands ahead of the events
-_WINDOW = 128 << 10  # glibc gives the memory of larger windows back each time, and faults it in again
+_WINDOW = 32 << 10  # the objects of a larger one do not stay in the processor's cache
+_SNIFFED = 256 << 10  # characters, in which a list must show an event to count as a trace
 _LISTED = 5
 _OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(r"[\s,]*")
@@ -71,7 +72,7 @@ class EventStream:
             self._open()
         except UserError:
             return False
-        self._read_more()
+        self._read_more(_SNIFFED)
         return not self._text.lstrip().startswith("[") or bool(re.search(r'"ph"\s*:', self._text))
 
     def __iter__(self) -> Iterator[list[Event]]:
@@ -144,12 +145,12 @@ class EventStream:
         if len(self._bad_places) < _LISTED:
             self._bad_places.append(self._place())
 
-    def _read_more(self) -> bool:
+    def _read_more(self, least: int = 0) -> bool:
         """Read on, and drop the text that has been used. Return False at the end of the file."""
         used, self._text = self._text[: self._at], self._text[self._at :]
         self._dropped_characters += len(used)
         self._dropped_lines += int(np.count_nonzero(np.frombuffer(used.encode(), np.uint8) == 10))  # `count` is slower
-        self._at, pieces, wanted = 0, [], max(_WINDOW, len(self._text))
+        self._at, pieces, wanted = 0, [], max(least, _WINDOW, len(self._text))
         with reading_from(self.path):
             try:
                 for piece in self._pieces:

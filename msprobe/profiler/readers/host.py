@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +21,19 @@ class Contexts:
         self.entries: list[tuple[str, tuple[str, ...]]] = [("", ())]  # 0 is outside all events
         self._names = names
         self._by_entry = {self.entries[0]: 0}
-        self.known: list[dict[int, int]] = [{}]  # by the enclosing context, and then the name
+        self._known: dict[tuple[int, int], int] = {}
 
-    def add(self, enclosing: int, name_number: int) -> int:
+    def number_of(self, enclosing: int, name_number: int) -> int:
+        """Return the context of an event with this name that lies directly in the context `enclosing`."""
+        return self._known.get((enclosing, name_number)) or self._add(enclosing, name_number)
+
+    def _add(self, enclosing: int, name_number: int) -> int:
         name, chain = self._names[name_number], self.entries[enclosing][1]
         if _OPERATOR.fullmatch(name) and chain[-1:] != (name,):
             chain = (*chain[: _MAX_CHAIN - 1], name)
         if (number := self._by_entry.setdefault((name, chain), len(self.entries))) == len(self.entries):
             self.entries.append((name, chain))
-            self.known.append({})
-        self.known[enclosing][name_number] = number
+        self._known[enclosing, name_number] = number
         return number
 
     def launcher(self, number: int) -> tuple[str, ...]:
@@ -53,22 +56,7 @@ class HostThread:
         self.starts, self.lengths, self.contexts = track.columns()
         _sort_outer_first(self.starts, self.lengths, self.contexts)
         self.parents = np.empty(len(self.starts), np.int32)
-        enclosing = [_Open(-1, np.inf, 0)]  # the last event so far and those around it, the outermost first
-        for starts, lengths, names, parents in in_chunks(self.starts, self.lengths, self.contexts, self.parents):
-            # By its middle, since rounded times let neighbours overlap a little, and children outlast their parents.
-            middles, ends = (starts - self.starts[0] + lengths * scale for scale in (500, 1000))
-            first = enclosing[-1].place + 1
-            places = np.append([event.place for event in enclosing], np.arange(first, first + len(starts)))
-            ends = np.append([event.end for event in enclosing], ends)
-            nearest = _find_parents(ends, middles)
-            own, numbers, known = nearest[len(enclosing) :], [event.context for event in enclosing], contexts.known
-            for parent, name in zip(own.tolist(), names.tolist(), strict=True):
-                try:
-                    numbers.append(known[numbers[parent]][name])
-                except KeyError:
-                    numbers.append(contexts.add(numbers[parent], name))
-            names[:], parents[:] = array("I", numbers[len(enclosing) :]), places[own]
-            enclosing = [_Open(int(places[n]), ends[n], numbers[n]) for n in _path_to_last(nearest)]
+        _nest(self.starts, self.lengths, self.contexts, self.parents, contexts.number_of)
 
     def own_times(self) -> Array:
         times: Array = np.append(self.lengths, 0.0)  # the last stands for the parent -1
@@ -87,6 +75,31 @@ class HostThread:
             places[pending] = self.parents[places[pending]]
             pending = pending[places[pending] >= 0]
         return np.where(places >= 0, self.contexts[places], 0)
+
+
+def nest_in_numpy(
+    starts: Array, lengths: Array, names: Array, parents: Array, number_of: Callable[[int, int], int], /
+) -> None:
+    """Fill in the parent of each of the sorted events, or -1, and replace the number of its name by its context."""
+    enclosing = [_Open(-1, np.inf, 0)]  # the last event so far and those around it, the outermost first
+    for own_starts, own_lengths, own_names, own_parents in in_chunks(starts, lengths, names, parents):
+        # By its middle, since rounded times let neighbours overlap a little, and children outlast their parents.
+        middles, ends = (own_starts - starts[0] + own_lengths * scale for scale in (500, 1000))
+        first = enclosing[-1].place + 1
+        places = np.append([event.place for event in enclosing], np.arange(first, first + len(own_starts)))
+        ends = np.append([event.end for event in enclosing], ends)
+        nearest = _find_parents(ends, middles)
+        own, numbers = nearest[len(enclosing) :], [event.context for event in enclosing]
+        for parent, name in zip(own.tolist(), own_names.tolist(), strict=True):
+            numbers.append(number_of(numbers[parent], name))
+        own_names[:], own_parents[:] = array("I", numbers[len(enclosing) :]), places[own]
+        enclosing = [_Open(int(places[n]), ends[n], numbers[n]) for n in _path_to_last(nearest)]
+
+
+try:
+    from msprobe.profiler.readers._host import nest_in_c as _nest
+except ImportError:
+    _nest = nest_in_numpy
 
 
 def _find_parents(ends: Array, middles: Array) -> Array:

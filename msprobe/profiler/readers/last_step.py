@@ -1,5 +1,6 @@
 """Telling whether a profile's last step stops early, from the order of the tasks in another step."""
 
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -35,6 +36,18 @@ def describe_short_last_step(profile: Profile) -> str | None:
     if fewest - last <= usual_spread:
         return None
     return f"step {profile.steps[-1]} stops after {last:,} of the {earlier[-1]:,} tasks of the step before it"
+
+
+def measure_last_step(profile: Profile) -> float:
+    """Return the last step's share of a whole one: under 1 if it stops early, or the loop left it almost no work."""
+    # The length of a collective or a wait depends on other ranks and streams, and not on how far the step got.
+    working = (Activity.COMPUTE, Activity.COPY)
+    steps = [profile.by_step[step] for step in profile.steps]
+    times = [sum(tally.time for work, tally in step.items() if work.activity in working) for step in steps]
+    usual = statistics.median(times[:-1]) if len(times) > 1 else 0
+    if usual and (profile.has_short_last_step or (profile.step_lengths and times[-1] < usual / 5)):
+        return min(times[-1] / usual, 1)
+    return 1
 
 
 def _count_tasks(profile: Profile, step: int) -> int:

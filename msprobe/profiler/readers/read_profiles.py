@@ -13,6 +13,7 @@ from msprobe.core.pools.pool import BATCH_BYTES, Failure, Task, WorkerPool, usab
 from msprobe.profiler.profile_records import Profile
 from msprobe.profiler.readers.exported_files import run_folder
 from msprobe.profiler.readers.find_profiles import Source, read_all
+from msprobe.profiler.readers.last_step import measure_last_step
 from msprobe.profiler.readers.missing_tasks import check_last_step
 
 WORTH_WORKERS = 2 << 20  # bytes beside the largest source; compressed, these are about 30 MB of a trace
@@ -31,6 +32,7 @@ def read_profiles(
         for profile in found:
             profile.rank = _rank_by_names(source.path, root) if profile.rank is None else profile.rank
             check_last_step(profile)
+            profile.last_step_share = measure_last_step(profile)
             if (share := profile.last_step_share) < 1:
                 profile.notes.append(f"the last step of {profile.path} counts as {share:.2f} of one")
         return found

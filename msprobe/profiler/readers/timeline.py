@@ -96,7 +96,7 @@ class ProfileBuilder:
         return self._profile
 
     def _add_chunk(self, tasks: Tasks) -> None:
-        numbers, places = np.unique(tasks.works, return_inverse=True)
+        numbers, places = find_distinct(tasks.works)
         works = [self._works[number] for number in numbers.tolist()]
         kinds = [work and self._kinds.setdefault(kind := work.whole_type(), kind) for work in works]
         spent = tasks.lengths if tasks.own_times is None else tasks.own_times
@@ -105,9 +105,9 @@ class ProfileBuilder:
                 self._profile.count(work, tally, bool(is_in_step))
         one_of_kind = {kind: place for place, kind in enumerate(kinds)}
         kind_places = np.array([one_of_kind[kind] for kind in kinds])[places]
-        for place, step, tally in _sum_by_pair(kind_places, tasks.steps + 1, spent):
+        for place, step, tally in _sum_by_pair(kind_places, tasks.steps, spent):
             if own := kinds[place]:
-                self._profile.count_in_step(own, tally, _step(step - 1))
+                self._profile.count_in_step(own, tally, _step(step))
 
         if self._profile.platform is not Platform.HOST:
             self._keep_order(tasks, works, places)
@@ -129,7 +129,7 @@ class ProfileBuilder:
             [known.setdefault(without_numbers(w), len(known)) if w and w.activity in ordered else -1 for w in works],
             np.int32,
         )[places]
-        for step in np.unique(tasks.steps[numbers >= 0])[-2:].tolist():
+        for step in find_distinct(tasks.steps[numbers >= 0])[0][-2:].tolist():
             members = (tasks.steps == step) & (numbers >= 0)
             self._orders.setdefault(step, []).append((tasks.starts[members], numbers[members]))
         latest = sorted(self._orders.keys() - {NO_STEP})[-2:] or list(self._orders)
@@ -162,11 +162,28 @@ def look_up(ordered: Array, wanted: Array) -> tuple[Array, Array]:
     return places, ordered[places] == wanted if len(ordered) else np.zeros(len(wanted), bool)
 
 
+def find_distinct(numbers: Array) -> tuple[Array, Array]:
+    """Return the distinct numbers in ascending order, and the place of each number among them."""
+    if not len(numbers) or int(numbers.max()) - (least := int(numbers.min())) > CHUNK:
+        return np.unique(numbers, return_inverse=True)
+    offsets = np.subtract(numbers, least, dtype=np.intp)
+    occurs = np.bincount(offsets) > 0  # several times as fast as sorting
+    return np.flatnonzero(occurs) + least, (np.cumsum(occurs) - 1)[offsets]
+
+
+def find_distinct_pairs(first: Array, second: Array) -> tuple[list[int], list[int], Array]:
+    """Return both halves of the distinct pairs in ascending order, and the place of each pair among them."""
+    least = int(second.min())
+    width = int(second.max()) - least + 1
+    keys, places = find_distinct(first.astype(np.int64) * width + second - least)
+    return (keys // width).tolist(), (keys % width + least).tolist(), places
+
+
 def _sum_by_pair(first: Array, second: Array, spent: Array) -> Iterator[tuple[int, int, Tally]]:
     """Return the count and the time for each pair of numbers that occurs."""
-    keys, places = np.unique((first.astype(np.int64) << 32) + second, return_inverse=True)
+    firsts, seconds, places = find_distinct_pairs(first, second)
     tallies = map(Tally, np.bincount(places).tolist(), np.bincount(places, spent).tolist())
-    return zip((keys >> 32).tolist(), (keys & 0xFFFFFFFF).tolist(), tallies, strict=True)
+    return zip(firsts, seconds, tallies, strict=True)
 
 
 def _step(number: int) -> Step:

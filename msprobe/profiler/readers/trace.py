@@ -12,7 +12,15 @@ from msprobe.profiler.profile_records import Platform, Profile, Work
 from msprobe.profiler.readers.ascend_streams import ascend_streams
 from msprobe.profiler.readers.host import Contexts, HostThread
 from msprobe.profiler.readers.overruns import Overruns
-from msprobe.profiler.readers.timeline import NO_STEP, ProfileBuilder, Stream, Tasks, in_chunks, look_up
+from msprobe.profiler.readers.timeline import (
+    NO_STEP,
+    ProfileBuilder,
+    Stream,
+    Tasks,
+    find_distinct_pairs,
+    in_chunks,
+    look_up,
+)
 from msprobe.profiler.readers.trace_events import Lane, Links, TraceEvents
 from msprobe.profiler.readers.trace_stretches import read_events
 from msprobe.profiler.task_names import gpu_work, host_work
@@ -114,8 +122,8 @@ def _add_device_tasks(
         columns = stream.starts, overruns.shorten(stream.starts, stream.lengths, stream.is_serial), stream.names
         for starts, lengths, numbers, links in in_chunks(*columns, stream.links):
             is_known, moments, launchers = launches.find(links, starts)
-            keys, places = np.unique((numbers.astype(np.int64) << 32) + launchers, return_inverse=True)
-            found = ((described(stream.describe, key >> 32), key & 0xFFFFFFFF) for key in keys.tolist())
+            names, own_contexts, places = find_distinct_pairs(numbers, launchers)
+            found = zip((described(stream.describe, name) for name in names), own_contexts, strict=True)
             works[:] = [work and work._replace(launched_by=contexts.launcher(context)) for work, context in found]
             builder.add(Tasks(starts, lengths, places, steps.at(moments, is_known)))
     overruns.add_note_to(builder.finish())

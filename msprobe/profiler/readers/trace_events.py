@@ -3,34 +3,32 @@
 import re
 from array import array
 from collections import defaultdict
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.profiler.readers.event_fields import (
+    ASCEND_NONE,
     NO_ARGUMENTS,
-    NO_LINK,
-    NO_MOMENT,
-    UNUSABLE,
     Event,
-    convert_each,
-    to_lengths,
-    to_links,
+    read_flow,
+    read_gpu_task,
+    read_launch,
+    read_span,
+    read_unmarked,
+    to_length,
     to_moment,
-    to_moments,
 )
-from msprobe.profiler.readers.event_routes import DAMAGED, UNUSED, Route, Router, Values
+from msprobe.profiler.readers.event_routes import DAMAGED, NESTED, UNUSED, Route, Router
 from msprobe.profiler.readers.event_stream import EventStream
-from msprobe.profiler.readers.timeline import LONGEST, Track
+from msprobe.profiler.readers.timeline import Track
 
 Lane = tuple[str, str]  # a process and a thread, or a device and a stream
 Name = TypeVar("Name")
 _STEP = re.compile(r"ProfilerStep#([0-9]{1,9})")
 _ITERATION = re.compile(r"Iteration ([0-9]{1,9})")
-_NONE = 2**32 - 1  # as the Ascend profiler writes it
-NO_CONNECTION = -1
 _HOST_CATEGORIES = ("cpu_op", "operator", "user_annotation")
 _GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset")
 
@@ -100,99 +98,62 @@ class TraceEvents:
         for lane, connections in later.connections.items():
             self.connections[lane].extend(connections)
 
-    def _choose_route(self, phase: Any, category: Any, process: Any, thread: Any, name: Any) -> Route:
+    def _choose_route(self, phase: Any, category: Any, process: Any, thread: Any, name: Any, *task: Any) -> Route:
         category, lane = str(category or "").lower(), (str(process), str(thread))
         if phase == "M":
-            return Route(self._read_marks) if name in ("process_name", "thread_name") else UNUSED
+            return Route(self._note_name) if name in ("process_name", "thread_name") else UNUSED
         if category == "async_npu" and phase in ("s", "f"):
             links = (self.launches if phase == "s" else self.arrivals)[lane]
-            return Route(_read_flows, (links.moments, links.numbers))
+            return Route(read_flow, (links.moments, links.numbers))
         if phase != "X":
             return DAMAGED if phase is None else UNUSED
         if category.endswith(("runtime", "driver")):
-            return Route(_read_launches, (self.launches[lane].moments, self.launches[lane].numbers))
+            return Route(read_launch, (self.launches[lane].moments, self.launches[lane].numbers))
         if category not in ("", "iteration time", *_HOST_CATEGORIES, *_GPU_CATEGORIES):
             return UNUSED
-        return self._choose_span_route(category, lane, name) if type(name) is str else DAMAGED
+        if type(name) is not str:
+            return DAMAGED
+        if not category:
+            return self._choose_unmarked_route(lane, name, *task)
+        return self._choose_span_route(category, lane, name)
 
     def _choose_span_route(self, category: str, lane: Lane, name: str) -> Route:
-        if not category:
-            return Route(self._read_unmarked, (*self.unmarked[lane].arrays, self.connections[lane]))
         if category == "iteration time":
-            return Route(self._read_marks) if _ITERATION.fullmatch(name) else UNUSED
+            return Route(self._note_step) if _ITERATION.fullmatch(name) else UNUSED
         if category in _GPU_CATEGORIES:
             is_copy = category != "kernel"
             columns = *(self.copies if is_copy else self.kernels)[lane].arrays, self.correlations[is_copy, lane]
-            return Route(_read_gpu_tasks, columns, self.names.setdefault(name, len(self.names)))
+            return Route(read_gpu_task, columns, self.names.setdefault(name, len(self.names)))
         is_operator = category != "user_annotation" or name.startswith("gloo:")  # a CPU collective shows only as that
         track = self.host[lane] if is_operator else None
         if _STEP.fullmatch(name):
-            return Route(self._read_marks)
-        return Route(_read_spans, track.arrays, self.names.setdefault(name, len(self.names))) if track else UNUSED
+            return Route(self._note_step)
+        return Route(read_span, track.arrays, self.names.setdefault(name, len(self.names))) if track else UNUSED
 
-    def _read_unmarked(self, events: list[Event], _: Array) -> Values:
-        arguments = [event.args or NO_ARGUMENTS for event in events]
-        keys = [(e.name, a.task_type, a.older_task_type, a.subtask) for e, a in zip(events, arguments, strict=True)]
-        labels = convert_each(lru_cache(None)(self._number_label), keys, UNUSABLE)
-        connections = [
-            number % 2**31 if type(number := a.connection_id) is int and 0 <= number != _NONE else NO_CONNECTION
-            for a in arguments
-        ]
-        spans = _read_spans(events, labels)
-        return Values(spans.is_damaged | (labels == UNUSABLE), (*spans.columns, np.array(connections)))
+    def _choose_unmarked_route(self, lane: Lane, name: str, task_type: Any, older_type: Any, subtask: Any) -> Route:
+        columns = *self.unmarked[lane].arrays, self.connections[lane]
+        if NESTED in (task_type, older_type, subtask):
+            return DAMAGED
+        label = Label(name, str(task_type or older_type or ""), type(subtask) is int and 0 < subtask < ASCEND_NONE)
+        return Route(read_unmarked, columns, self.labels.setdefault(label, len(self.labels)))
 
-    def _number_label(self, key: tuple[str, Any, Any, Any]) -> int:
-        name, task_type, older_task_type, subtask = key
-        label = Label(name, str(task_type or older_task_type or ""), type(subtask) is int and 0 < subtask < _NONE)
-        return self.labels.setdefault(label, len(self.labels))
-
-    def _read_marks(self, events: list[Event], _: Array) -> Values:
-        """Note the few events that name a process or a thread, or mark a step. They go into no column."""
-        return Values(convert_each(self._note_mark, events, UNUSABLE) == UNUSABLE)
-
-    def _note_mark(self, event: Event) -> int:
-        lane, given_name = (str(event.pid), str(event.tid)), (event.args or NO_ARGUMENTS).name
-        if event.ph == "M":
-            if isinstance(given_name, list) or (given_name is None and event.name == "process_name"):
-                return UNUSABLE
-            if event.name == "process_name":
-                self.processes[lane[0]] = str(given_name).strip()
-            else:
-                self.threads[lane] = str(given_name)
-            return 0
-        start, length = to_moment(event.ts), float(event.dur)
-        if not 0 <= length < LONGEST:
-            return UNUSABLE
-        if step := _STEP.fullmatch(event.name):
-            self.steps.setdefault(int(step[1]), (start, length))
+    def _note_name(self, event: Event, _: int) -> None:
+        """Note the name that an event gives to a process or a thread."""
+        given_name = (event.args or NO_ARGUMENTS).name
+        if isinstance(given_name, list) or (given_name is None and event.name == "process_name"):
+            raise ValueError
+        if event.name == "process_name":
+            self.processes[str(event.pid)] = str(given_name).strip()
         else:
-            self.iterations[lane].setdefault(int(event.name.split()[1]), (start, length))
-        return 0
+            self.threads[str(event.pid), str(event.tid)] = str(given_name)
 
-
-def _read_spans(events: list[Event], names: Array) -> Values:
-    starts, lengths = to_moments([event.ts for event in events]), to_lengths([event.dur for event in events])
-    return Values((starts == NO_MOMENT) | np.isnan(lengths), (starts, lengths, names))
-
-
-def _read_gpu_tasks(events: list[Event], names: Array) -> Values:
-    spans, links = _read_spans(events, names), _correlations(events)
-    return Values(spans.is_damaged | (links == UNUSABLE), (*spans.columns, links))
-
-
-def _read_launches(events: list[Event], _: Array) -> Values:
-    moments, links = to_moments([event.ts for event in events]), _correlations(events)
-    is_launch = links != NO_LINK
-    return Values(is_launch & ((moments == NO_MOMENT) | (links == UNUSABLE)), (moments, links), ~is_launch)
-
-
-def _read_flows(events: list[Event], _: Array) -> Values:
-    moments, links = to_moments([event.ts for event in events]), to_links([event.id for event in events])
-    return Values((moments == NO_MOMENT) | (links == UNUSABLE) | (links == NO_LINK), (moments, links))
-
-
-def _correlations(events: list[Event]) -> Array:
-    return to_links([(event.args or NO_ARGUMENTS).correlation for event in events])
+    def _note_step(self, event: Event, _: int) -> None:
+        """Note the mark of a step on the host, or of an iteration on the device."""
+        span = to_moment(event.ts), to_length(event.dur)
+        if step := _STEP.fullmatch(event.name):
+            self.steps.setdefault(int(step[1]), span)
+        else:
+            self.iterations[str(event.pid), str(event.tid)].setdefault(int(event.name.split()[1]), span)
 
 
 def _merge_numbers(numbers: dict[Name, int], later: dict[Name, int]) -> Array:
