@@ -54,8 +54,7 @@ def _entries(member: str, differences: list[SettingDifference]) -> Iterator[Entr
         values = ("" if value is None else str(value) for value in (each.bench, each.target))
         matched_with = "pure name" if plain_name(names[0]) == plain_name(names[1]) else "mapping"
         is_paired = each.bench_name and each.target_name
-        verdict = (
-            Verdict.WARNING if each.name == "device" else Verdict.ERROR
-        )  # two devices are why the runs are compared
+        # Two devices are why the runs are compared.
+        verdict = Verdict.WARNING if each.name == "device" else Verdict.ERROR
         cells = member.rpartition("/")[2], *names, *values, matched_with if is_paired else "", verdict
         yield Entry(cells, verdict, str(each))

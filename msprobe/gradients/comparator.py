@@ -7,8 +7,9 @@ from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import PathLike, user_path
 from msprobe.core.text import printable
 from msprobe.gradients.comparison import compare_runs, divergences_by_step
+from msprobe.gradients.gradient_pairs import Divergence
 from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
-from msprobe.gradients.verdict import Divergence, Limits
+from msprobe.gradients.verdict import FixedLimits
 
 log = logging.getLogger("msprobe")
 
@@ -17,7 +18,7 @@ class GradComparator:
     @classmethod
     def compare(cls, path1: PathLike, path2: PathLike, output_dir: PathLike) -> Divergence | None:
         """Write the similarities of two dumps, or of two ranks' folders, and return where they first diverge."""
-        comparisons, unmatched = compare_runs(user_path(path1), user_path(path2), Limits())
+        comparisons, unmatched = compare_runs(user_path(path1), user_path(path2), FixedLimits())
         write_comparisons(comparisons, user_path(output_dir), can_plot())
         first = next(iter(divergences_by_step(comparisons)), None)
         show_messages()

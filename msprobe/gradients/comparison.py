@@ -19,9 +19,11 @@ from msprobe.formats.tables.headers import SUM_LABEL, Columns
 from msprobe.formats.tables.read_table import read_whole_rows
 from msprobe.formats.tensor_files.registry import locate_tensor
 from msprobe.gradients.gradient_folders import NAME, SUMMARY, directions_file, summary_file
-from msprobe.gradients.verdict import Divergence, GradientPair, Limits, find_divergences
+from msprobe.gradients.gradient_pairs import Divergence, GradientPair, Summary
+from msprobe.gradients.verdict import FixedLimits, find_divergences
 
 SUMMARY_ROW = "summary"
+_EXTREMES = "max", "min"  # a table without them is still compared
 _COLUMNS = Columns((NAME, "MD5", "max", "min", "norm"), [(NAME, "norm")], numbers=("max", "min", "norm"))
 
 
@@ -33,7 +35,7 @@ class RankComparison:
     divergences: list[Divergence] = field(default_factory=list)  # with warnings
 
 
-def compare_runs(target: Path, bench: Path, limits: Limits) -> tuple[list[RankComparison], list[str]]:
+def compare_runs(target: Path, bench: Path, limits: FixedLimits) -> tuple[list[RankComparison], list[str]]:
     """Compare two dumps, or two ranks' folders. Also return the reasons why the comparison is incomplete."""
     targets, benches = _rank_folders(target), _rank_folders(bench)
     if "" in targets or "" in benches:
@@ -81,7 +83,7 @@ def _recorded_steps(rank: Path) -> list[int]:
     return sorted(int(match[1]) for path in rank.glob("*.csv") if (match := SUMMARY.fullmatch(path.name)))
 
 
-def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Limits) -> RankComparison:
+def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: FixedLimits) -> RankComparison:
     gradients: dict[int, dict[str, GradientPair]] = {}
     known: set[str] = set()  # the parameters that have had a gradient on both sides
     pooled = {}
@@ -94,7 +96,7 @@ def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Lim
         pairs = gradients[step] = {}
         for key in targets | benches:
             own, other = targets.get(key), benches.get(key)
-            pairs[key] = GradientPair(own.norm if own else 0.0, other.norm if other else 0.0)
+            pairs[key] = GradientPair(own.summary if own else Summary(), other.summary if other else Summary())
             if own and other:
                 flipped, shape = _count_flipped_directions(own.directions, other.directions)
                 pairs[key] = pairs[key]._replace(flipped=flipped, shape=shape)
@@ -110,32 +112,39 @@ def _compare_rank(result: RankComparison, target: Path, bench: Path, limits: Lim
 
 class _Stored(NamedTuple):
     name: str
-    norm: float
+    summary: Summary
     directions: Path
 
 
 def _read_summary(rank: Path, step: int) -> dict[str, _Stored]:
     """Return a step's gradients by their names without wrappers such as DDP's `module`, if those are all different."""
-    norms = _read_norms(rank, step)
-    stored = {name: _Stored(name, norm, directions_file(rank, step, name)) for name, norm in norms.items()}
+    rows = _read_rows(rank, step)
+    stored = {name: _Stored(name, row, directions_file(rank, step, name)) for name, row in rows.items()}
     bare = {without_wrappers(name): own for name, own in stored.items()}
     return bare if len(bare) == len(stored) else stored
 
 
-def _read_norms(rank: Path, step: int) -> dict[str, float]:
+def _read_rows(rank: Path, step: int) -> dict[str, Summary]:
     path = summary_file(rank, step)
-    norms = {}
+    rows = {}
     for line, cells in read_whole_rows(path, _COLUMNS):
         if "MD5" in cells:
             raise UserError(f"{path} is of grad_level L0, which keeps no directions", remedy='record with "L1" or "L2"')
         if SUM_LABEL.fullmatch(cells[NAME]) and not directions_file(rank, step, cells[NAME]).exists():
             continue  # a row of sums, and not a parameter of that name
         try:
-            norms[cells[NAME]] = float(cells["norm"])
+            rows[cells[NAME]] = Summary(float(cells["norm"]), *(_number_or_nan(cells.get(key)) for key in _EXTREMES))
         except ValueError:
             cause = f"{path}, line {line} is damaged: the norm {cells['norm']!r:.40} is not a number"
             raise UserError(cause, remedy="copy the file again as it was written") from None
-    return norms
+    return rows
+
+
+def _number_or_nan(cell: str | None) -> float:
+    try:
+        return float(cell or "nan")
+    except ValueError:
+        return math.nan
 
 
 def _count_flipped_directions(target: Path, bench: Path) -> tuple[int, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """Where two `grad_probe` runs part, by the rules that judge monitored runs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,78 +11,69 @@ from msprobe.comparison.long_runs.distances import measure_blocks
 from msprobe.comparison.long_runs.rank_pairs import pair_ranks
 from msprobe.comparison.results import Verdict
 from msprobe.diagnosis.long_runs.parting import PartingSearch
-from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Quantity, Steps
+from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Graph, Quantity, Steps
+from msprobe.gradients.gradient_pairs import Divergence, GradientPair, Gradients
+from msprobe.gradients.lasting_leaps import find_lasting_leap
+from msprobe.gradients.routers import may_have_router
 
+_KINK, _CHOICE = "ReluBackward", "TopkBackward"
 _NOISE_SHARE = 1e-5  # of the step's largest norm: below it a gradient is zero but for rounding, as a key's bias has
+_MOST_HIDDEN = 20.0  # times the largest error of a `Summary`. A maximum lies some five deviations from zero
+_REORDERED = 0.85  # a lower similarity counts in full, since elements in another order have the same `Summary`
 _NOISY_SIGNS = 0.2  # of a bias: the key's third of a fused one is such noise, and half of those signs differ
 
 
-class GradientPair(NamedTuple):
-    """One parameter's gradient in one step. A side that has none has the norm 0."""
-
-    target_norm: float
-    bench_norm: float
-    flipped: int = 0  # the elements whose directions differ
-    shape: tuple[int, ...] = ()
-
-    @property
-    def is_flat(self) -> bool:
-        return len(self.shape) < 2
-
-    @property
-    def similarity(self) -> float:
-        count = math.prod(self.shape)
-        return (count - self.flipped) / count if count else 1.0
-
-
-class Limits(NamedTuple):
-    """Fixed limits that a user has given. Each replaces the rules for its measure."""
+class FixedLimits(NamedTuple):
+    """Limits that a user has given. Each replaces the rules for its measure."""
 
     similarity: float | None = None
     norm: float | None = None
 
 
-class Divergence(NamedTuple):
-    step: int
-    rank: str
-    parameter: str
-    reason: str
-    verdict: Verdict = Verdict.ERROR  # a warning for what correct runs may do as well
-
-    def __str__(self) -> str:
-        return ", ".join(filter(None, [f"step {self.step}", self.rank, f"{self.parameter}: {self.reason}"]))
-
-
-Gradients = Mapping[int, Mapping[str, GradientPair]]  # by step, and then by parameter in the model's order
-
-
-def find_divergences(gradients: Gradients, rank: str, limits: Limits) -> list[Divergence]:
+def find_divergences(gradients: Gradients, rank: str, limits: FixedLimits) -> list[Divergence]:
     """Return the warnings and the first error of the rules, and whatever exceeds the user's limits."""
-    target, bench = _Side(gradients, limits, is_target=True), _Side(gradients, limits, is_target=False)
+    description = _describe_run(gradients)
+    target, bench = (_Side(description, gradients, limits, is_target) for is_target in (True, False))
     (pair,) = pair_ranks({0: target}, {0: bench}, are_whole_jobs=False)
     search = PartingSearch(pair, lambda steps: np.ones(len(steps), bool))
     with np.errstate(all="ignore"):
-        for measured in measure_blocks(pair, pair.target.description.steps):
+        for measured in measure_blocks(pair, description.steps):
             search.add(measured)
     outcome, found = search.outcome, list(_beyond_limits(gradients, rank, limits))
     for event in filter(None, [*outcome.warnings, outcome.parting]):
         name = event.channel.key.name
-        reason = f"{_describe(own)}; {event.reason}" if (own := gradients[event.step].get(name)) else event.reason
+        reason = f"{own}; {event.reason}" if (own := gradients[event.step].get(name)) else event.reason
         found.append(Divergence(event.step, rank, name, reason, event.verdict))
+    if limits.norm is None and (leap := find_lasting_leap(gradients, rank, _CHOICE in description.graph.nodes)):
+        found = _with_leap(found, leap)
     if outcome.drifted_at is not None:
         reason = "the runs have drifted too far apart for a fault to stand out"
         found.append(Divergence(outcome.drifted_at, rank, "most parameters", reason, Verdict.WARNING))
     return found
 
 
+def _describe_run(gradients: Gradients) -> Description:
+    """The files do not say what the model computes. So allow for bfloat16, kinks, and a router if shapes fit one."""
+    shapes = {name: () for step in gradients.values() for name in step} | {
+        name: own.shape for step in gradients.values() for name, own in step.items() if own.shape
+    }
+    channels = [Channel(ChannelKey(Quantity.GRADIENT, name), "bfloat16", shape=shape) for name, shape in shapes.items()]
+    graph = Graph(frozenset({_CHOICE if may_have_router(shapes.values()) else _KINK}))
+    return Description(Path(), np.array(list(gradients), np.int64), channels, graph=graph)
+
+
+def _with_leap(found: list[Divergence], leap: Divergence) -> list[Divergence]:
+    """Add a lasting leap. As an error, it replaces all that was found from its step on."""
+    if any(each.verdict is Verdict.ERROR and each.step <= leap.step for each in found):
+        return found
+    return [leap, *(each for each in found if leap.verdict is Verdict.WARNING or each.step < leap.step)]
+
+
 class _Side:
     """`Curves` whose sketches are points in a plane, which lie as far apart as the norms and the directions suggest."""
 
-    def __init__(self, gradients: Gradients, limits: Limits, is_target: bool) -> None:
-        shapes = {name: own.shape for step in gradients.values() for name, own in step.items() if own.shape}
-        names = dict.fromkeys(name for step in gradients.values() for name in step)
-        channels = [Channel(ChannelKey(Quantity.GRADIENT, name), shape=shapes.get(name, ())) for name in names]
-        self.description = Description(Path(), np.array(list(gradients), np.int64), channels)
+    def __init__(self, description: Description, gradients: Gradients, limits: FixedLimits, is_target: bool) -> None:
+        self.description = description
         self._gradients, self._limits, self._is_target = gradients, limits, is_target
 
     def read(self, steps: Steps) -> Block:
@@ -99,29 +90,31 @@ class _Side:
 
     def _norm_and_angle(self, own: GradientPair) -> tuple[float, float]:
         if not self._is_target:
-            return own.bench_norm, 0.0
-        norm = own.target_norm if self._limits.norm is None else own.bench_norm
-        if self._limits.similarity is not None:
-            return norm, 0.0
-        # Two vectors at an angle of x differ in the share x / pi of their signs. In a small tensor that count is a
-        # matter of luck, so one flip and two standard deviations are taken off.
-        count = max(math.prod(own.shape), 1)
-        by_chance = 1 + 2 * math.sqrt(own.flipped * own.similarity) + (_NOISY_SIGNS * count if own.is_flat else 0)
-        return norm, math.pi * max(own.flipped - by_chance, 0) / count
+            return own.bench.norm, 0.0
+        norm = own.target.norm if self._limits.norm is None else own.bench.norm
+        return norm, _angle_of(own) if self._limits.similarity is None else 0.0
 
 
-def _beyond_limits(gradients: Gradients, rank: str, limits: Limits) -> Iterator[Divergence]:
+def _angle_of(pair: GradientPair) -> float:
+    """Two vectors at an angle of x differ in the share x / pi of their signs."""
+    # In a small tensor that count is a matter of luck, so one flip and two standard deviations are taken off.
+    count = max(math.prod(pair.shape), 1)
+    by_chance = 1 + 2 * math.sqrt(pair.flipped * pair.similarity) + (_NOISY_SIGNS * count if len(pair.shape) < 2 else 0)
+    angle = math.pi * max(pair.flipped - by_chance, 0) / count
+    of_norm, *of_extremes = errors = pair.errors
+    if pair.similarity > _REORDERED:  # a row of elements near zero may flip at once, and moves nothing else
+        angle = np.fmin(angle, _MOST_HIDDEN * abs(errors).max())
+    # The extremes show an angle at which no sign flips yet. One may lie near zero, so the smaller error counts.
+    return float(np.fmax(angle, min(abs(error - of_norm) for error in of_extremes)))
+
+
+def _beyond_limits(gradients: Gradients, rank: str, limits: FixedLimits) -> Iterator[Divergence]:
     for step, pairs in gradients.items():
-        noise = _NOISE_SHARE * max(filter(math.isfinite, (own.bench_norm for own in pairs.values())), default=0)
+        noise = _NOISE_SHARE * max(filter(math.isfinite, (own.bench.norm for own in pairs.values())), default=0)
         for name, own in reversed(list(pairs.items())):  # in the order of the backward pass
             # One element near zero is 25% of a small bias.
             is_turned = limits.similarity is not None and own.similarity < limits.similarity and own.flipped > 1
-            gap = abs(own.target_norm - own.bench_norm)
-            is_resized = limits.norm is not None and not gap <= limits.norm * own.bench_norm
-            if (is_turned or is_resized) and not (own.target_norm <= noise and own.bench_norm <= noise):
-                yield Divergence(step, rank, name, _describe(own))
-
-
-def _describe(own: GradientPair) -> str:
-    norms = f"its norm is {own.target_norm:.4g}, against {own.bench_norm:.4g}"
-    return f"{1 - own.similarity:.1%} of its directions differ, and {norms}" if own.flipped else norms
+            gap = abs(own.target.norm - own.bench.norm)
+            is_resized = limits.norm is not None and not gap <= limits.norm * own.bench.norm
+            if (is_turned or is_resized) and not (own.target.norm <= noise and own.bench.norm <= noise):
+                yield Divergence(step, rank, name, str(own))

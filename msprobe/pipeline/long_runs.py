@@ -23,7 +23,7 @@ from msprobe.diagnosis.long_runs.conclusions import (
 )
 from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.history import WINDOW
-from msprobe.diagnosis.long_runs.parting import Outcome, PartingSearch
+from msprobe.diagnosis.long_runs.parting import PairOutcome, PartingSearch
 from msprobe.diagnosis.long_runs.single_run.run_tables import drift_tables
 from msprobe.diagnosis.long_runs.tables import place_of, table_of_pair
 from msprobe.dump.curves.model import Quantity
@@ -71,7 +71,7 @@ class LongRunComparison:
         self.summary.notes += describe_sensitivity(outcomes)
         self._tally.finish()
 
-    def _search(self, pair: RankPair, course: CourseBuilder) -> Outcome:
+    def _search(self, pair: RankPair, course: CourseBuilder) -> PairOutcome:
         search = PartingSearch(pair, partial(np.isin, test_elements=self._steps.chosen))
         with np.errstate(all="ignore"):  # NaN stands for what is not known, all through
             for measured in measure_blocks(pair, self._steps.read):
@@ -80,7 +80,7 @@ class LongRunComparison:
         return search.outcome
 
 
-def _ranks_with(event: Event | None, outcomes: list[Outcome]) -> tuple[int, ...]:
+def _ranks_with(event: Event | None, outcomes: list[PairOutcome]) -> tuple[int, ...]:
     """Return the ranks that part at the same step and tensor, as all do that share a gradient."""
     partings = (each.parting for each in outcomes if each.parting and event and each.parting.step == event.step)
     return tuple(each.rank for each in partings if event and each.channel == event.channel and each.rank is not None)

@@ -233,6 +233,24 @@ def test_a_small_leap_in_the_gradients_is_excused_only_where_there_is_a_kink(tmp
     assert f"step {EVENT}" in str(result)
 
 
+def spoil_head(loop):
+    """Changes the gradient that the backward pass begins with, by less than a kink of this model could."""
+    loop.model.head.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] + 0.1 * gradients[0].flip(1),))
+
+
+@pytest.mark.parametrize(
+    ("fault", "module"),
+    [(spoil_head, "head"), (change_output("up", lambda y: 1.1 * y - 0.1 * y.detach()), "up")],
+    ids=["ahead of the kink", "a factor"],
+)
+def test_a_kink_excuses_no_leap_that_it_cannot_cause(tmp_path, fault, module):
+    both = {"build": lambda: Model(nn.ReLU), "steps": EVENT + 1}
+
+    (finding,) = compare_pair(tmp_path, both, before_step=at(EVENT, fault)).findings
+
+    assert (finding.step, finding.call) == (EVENT, f"Optimizer.{module}.Linear.parameters_grad.0")
+
+
 class Routed(Model):
     """Each token takes the best of four biases."""
 
@@ -499,7 +517,24 @@ def test_a_factor_that_a_small_loss_makes_of_the_outputs_error_is_no_finding(tmp
     assert compare_pair(tmp_path, both, before_step=lead_off_by_rounding).findings == []
 
 
-@since("2.10")
+def test_a_leap_that_the_softmax_makes_of_the_error_of_large_logits_is_a_warning(tmp_path):
+    """The logits lie equally far apart in all steps, but only in one does the error vary from class to class."""
+
+    def with_large_logits():
+        model = Model()
+        model.head.bias.data += 200
+        return model
+
+    def add_error(loop):
+        if loop.step == 0:
+            change_output("head", lambda y: y + 0.01 * (torch.randn_like(y) if loop.step == EVENT else 1))(loop)
+
+    result = compare_pair(tmp_path, {"build": with_large_logits, "steps": EVENT + 1}, before_step=add_error)
+
+    assert (result.verdict, result.findings) == ("warning", []) and "magnified the error" in str(result)
+
+
+@since("2.13")
 @pytest.mark.parametrize(("autocast", "verdict"), [(False, "error"), (True, "pass")])
 def test_a_compiled_model_has_the_limits_of_the_dtypes_that_it_computes_in(tmp_path, autocast, verdict):
     both = {"build": lambda: torch.compile(Model(), backend="aot_eager"), "autocast": autocast, "steps": 2}

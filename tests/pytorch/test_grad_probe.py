@@ -94,6 +94,54 @@ def test_gradual_drift_passes_a_jump_does_not_and_a_wrapper_is_seen_through(tmp_
     assert (ran.status == 1 and f"step {step}, 1.weight:" in ran.stdout) if jump else "pass:" in ran.stdout
 
 
+DENSE, ROUTED = [(24, 24)] * 3, [(24, 24), (4, 24), (24, 24)]
+
+
+def compare_arrays(folder, shapes, change):
+    """Compare 16 steps of random gradients with a rounded copy, to which `change(step, place, array)` applies."""
+    random = np.random.default_rng(0)
+    for step in range(16):
+        lines = {"target": ["param_name,max,min,norm"], "bench": ["param_name,max,min,norm"]}
+        for place, shape in enumerate(shapes):
+            bench = random.normal(size=shape)
+            target = change(step, place, bench + 1e-6 * random.normal(size=shape))
+            for side, own in (("target", target), ("bench", bench)):
+                (folder / side / f"step{step}").mkdir(parents=True, exist_ok=True)
+                np.save(folder / side / f"step{step}/{place}.weight.npy", own > 0)
+                lines[side].append(f"{place}.weight,{own.max()},{own.min()},{np.linalg.norm(own)}")
+        for side, own in lines.items():
+            (folder / side / f"grad_summary_{step}.csv").write_text("\n".join([*own, ""]))
+    return " ".join(run("grad_compare", folder / "target", folder / "bench", "-o", folder, "--no-plots").stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("shapes", "size", "steps", "places", "verdict"),
+    [
+        pytest.param(DENSE, 1e-2, range(10, 16), range(3), "error", id="a wrong update"),
+        pytest.param(DENSE, 2e-4, range(10, 16), range(3), "warning", id="another kernel"),
+        pytest.param(DENSE, 1e-2, range(10, 16), range(2), "warning", id="a kink"),
+        pytest.param(ROUTED, 1e-2, range(10, 16), range(3), "warning", id="a router"),
+        pytest.param(DENSE, 1e-2, [10], range(3), "pass", id="one pass"),
+    ],
+)
+def test_a_small_leap_that_lasts_is_an_error_unless_rounding_can_cause_it(
+    tmp_path, shapes, size, steps, places, verdict
+):
+    def change(step, place, own):
+        return own + size * np.random.default_rng(1).normal(size=own.shape) * (step in steps and place in places)
+
+    text = compare_arrays(tmp_path, shapes, change)
+
+    assert f"Verdict {verdict}:" in text and ("another update in step 9" in text) == (verdict != "pass")
+
+
+@pytest.mark.parametrize(("shapes", "verdict"), [(DENSE, "error"), (ROUTED, "pass")])
+def test_only_an_expert_may_be_without_a_gradient_for_a_step(tmp_path, shapes, verdict):
+    text = compare_arrays(tmp_path, shapes, lambda step, place, own: own * ((step, place) != (10, 0)))
+
+    assert f"Verdict {verdict}:" in text
+
+
 def test_python_writes_the_similarities_and_their_plots(trained, tmp_path):
     watched = ["blocks.0.norm.weight", "blocks.0.norm.bias"]
     target, bench = (trained(name, factor, 2, param_list=watched) for name, factor in (("target", -1), ("bench", 1)))

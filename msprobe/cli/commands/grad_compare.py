@@ -9,7 +9,7 @@ from msprobe.comparison.results import Verdict
 from msprobe.core.files.reading import user_path
 from msprobe.gradients.comparison import compare_runs, divergences_by_step
 from msprobe.gradients.similarity_files import NO_PLOTS, can_plot, write_comparisons
-from msprobe.gradients.verdict import Limits
+from msprobe.gradients.verdict import FixedLimits
 from msprobe.report.summary_text import Line
 
 _LISTED = 5
@@ -29,13 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> ExitStatus:
-    limits = Limits(arguments.min_similarity, arguments.norm_tolerance)
+    limits = FixedLimits(arguments.min_similarity, arguments.norm_tolerance)
     comparisons, unmatched = compare_runs(user_path(arguments.target), user_path(arguments.bench), limits)
     files = write_comparisons(comparisons, user_path(arguments.output_path), can_plot() and not arguments.no_plots)
     found = divergences_by_step(comparisons)
     doubts = divergences_by_step(comparisons, Verdict.WARNING)
     if found:
         verdict, words = Verdict.ERROR, f"the gradients diverge at step {found[0].step}"
+        if doubts and doubts[0].step < found[0].step:
+            words += f", and first move apart at step {doubts[0].step}"
     elif unmatched:
         verdict, words = Verdict.ERROR, "the comparison is incomplete"
     elif doubts:

@@ -90,8 +90,14 @@ class _Meter:
 
 
 def length(sketches: Numbers) -> Numbers:
-    lengths: Numbers = np.sqrt(np.einsum("...k,...k->...", sketches, sketches, dtype=float))
+    lengths: Numbers = np.sqrt(dot(sketches, sketches))
     return lengths
+
+
+def dot(first: Numbers, second: Numbers) -> Numbers:
+    """Return the inner products of sketches, in float64."""
+    products: Numbers = np.einsum("...k,...k->...", first, second, dtype=float)
+    return products
 
 
 def _places_in(side: Curves, pair: RankPair) -> NDArray[np.intp]:

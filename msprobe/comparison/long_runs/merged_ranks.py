@@ -26,10 +26,10 @@ class MergedCurves:
             for column, channel in enumerate(curves.description.channels):
                 key = channel.key
                 is_wanted = key.quantity in PARAMETER_QUANTITIES and key.name not in self.unmerged
-                if (is_wanted or key.quantity is Quantity.LOSS) and (key, channel.start) not in taken:
+                if key.quantity is Quantity.LOSS or (is_wanted and (key, channel.start) not in taken):
                     channels.setdefault(key, channel._replace(start=0))
                     self._columns[rank].append((column, key))
-                    taken.update([(key, channel.start)] if is_wanted else [])
+                    taken.add((key, channel.start))
         self._places = {key: place for place, key in enumerate(channels)}
         descriptions = [curves.description for curves in ranks.values()]
         self.description = replace(

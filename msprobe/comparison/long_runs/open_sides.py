@@ -35,16 +35,12 @@ def open_sides(request: Request) -> OpenedSides:
         omissions = dict.fromkeys(text for curves in ranks.values() for text in curves.description.omissions)
         unmatched += [f"the {side}: {text}" for text in omissions]
         sides.append(ranks)
-    is_part = (
-        request.ranks
-        or absent
-        or any(
-            curves.description.path in (request.target, request.bench) for ranks in sides for curves in ranks.values()
-        )
-    )
+    folders = {curves.description.path for ranks in sides for curves in ranks.values()}
+    names_one_rank = request.target in folders or request.bench in folders
+    are_whole_jobs = not (request.ranks or absent or names_one_rank)
     for path, other in ((request.target, request.bench), (request.bench, request.target)):
         absent += filter(None, [describe_later_run(path, other)])  # `TrainerMonitorV2` writes a second run into `run2`
-    pairs = [pair for pair in pair_ranks(sides[0], sides[1], are_whole_jobs=not is_part) if pair.columns]
+    pairs = [pair for pair in pair_ranks(sides[0], sides[1], are_whole_jobs) if pair.columns]
     if not any(
         each.channel.key.quantity not in (Quantity.LOSS, Quantity.BATCH) for pair in pairs for each in pair.columns
     ):

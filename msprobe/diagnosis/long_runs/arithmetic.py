@@ -11,6 +11,7 @@ from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of_node
 
 _CAST_NODE = "ToCopyBackward"
+_SOFTMAX_NODES = frozenset({"LogSoftmaxBackward", "BinaryCrossEntropyWithLogitsBackward", "LogSigmoidBackward"})
 # The graph behind these does not show what they compute.
 _CHECKPOINT_NODES = frozenset({"CheckpointFunctionBackward", "CheckpointWithoutOutputFunctionBackward"})
 
@@ -19,7 +20,9 @@ class Arithmetic(NamedTuple):
     epsilon: float  # of the coarsest dtype that either side computes in
     has_kinks: bool  # such as ReLU: an input near zero may have its gradient on one side only
     has_choices: bool  # such as a router's top-k: a close second may win on one side
+    has_softmax: bool  # in its loss: that turns an absolute error of the logits into a relative one
     after_choices: frozenset[str]  # the modules whose outputs are the first after a choice, or none if that is unknown
+    ahead_of_kinks: frozenset[str]  # the parameters whose gradients are known to pass no kink on either side
 
 
 def find_arithmetic(pair: RankPair) -> Arithmetic:
@@ -29,11 +32,15 @@ def find_arithmetic(pair: RankPair) -> Arithmetic:
     has_choices = Family.SELECTION in families
     is_opaque = COMPILED_NODE in joined.nodes or any(map(_is_partly_unknown, graphs))
     has_kinks = has_choices or Family.KINK in families or is_opaque
-    return Arithmetic(_coarsest_epsilon(pair), has_kinks, has_choices, joined.after_choices)
+    ahead_of_kinks = frozenset() if has_choices else graphs[0].ahead_of_kinks & graphs[1].ahead_of_kinks
+    has_softmax = not _SOFTMAX_NODES.isdisjoint(joined.nodes)
+    return Arithmetic(
+        _coarsest_epsilon(pair), has_kinks, has_choices, has_softmax, joined.after_choices, ahead_of_kinks
+    )
 
 
 def epsilon_of(column: Column) -> float:
-    return max(_epsilon_of_dtype(channel.dtype) for channel in column if channel)
+    return max(epsilon_of_dtype(channel.dtype) for channel in column if channel)
 
 
 def _coarsest_epsilon(pair: RankPair) -> float:
@@ -42,7 +49,7 @@ def _coarsest_epsilon(pair: RankPair) -> float:
     channels += [channel for side in sides for _, channel in side.changes]
     dtypes = {each.dtype for each in channels if each.key.quantity is not Quantity.STATE}  # a state is only stored
     dtypes = dtypes.union(["float32"], *(side.graph.compiled_dtypes for side in sides))
-    epsilon = max(map(_epsilon_of_dtype, dtypes))
+    epsilon = max(map(epsilon_of_dtype, dtypes))
     if any(tf32_kinds((side.setup or {}).get("environment")) for side in sides):
         epsilon = max(epsilon, TF32_EPSILON)
     outputs = pair.span(Quantity.OUTPUT)
@@ -51,7 +58,7 @@ def _coarsest_epsilon(pair: RankPair) -> float:
     return DTYPES["bfloat16"].epsilon if may_cast and epsilon < TF32_EPSILON else epsilon
 
 
-def _epsilon_of_dtype(name: str) -> float:
+def epsilon_of_dtype(name: str) -> float:
     return (find_dtype(name) or FLOAT32).epsilon
 
 

@@ -28,10 +28,14 @@ def find_comparable(pair: RankPair, measured: Distances) -> Flags:
 
 def find_routed(pair: RankPair, measured: Distances) -> Flags:
     """Mark the columns of the modules whose share of the tokens varies, as that of an expert does."""
-    span = pair.span(Quantity.OUTPUT)
-    target, bench = (side.elements[:, span] for side in measured.sides)
-    shares = target / target[:, :1]
-    varies = (abs(shares - shares[:1]) > 1e-3 * shares).any(0) | (target != bench)[_is_split_alike(measured)].any(0)
+    if (span := pair.span(Quantity.OUTPUT)).stop:
+        target, bench = (side.elements[:, span] for side in measured.sides)
+        shares, is_split_alike = target / target[:, :1], _is_split_alike(measured)
+        varies = (abs(shares - shares[:1]) > 1e-3 * shares).any(0) | (target != bench)[is_split_alike].any(0)
+    else:  # then it shows only where a module gets no token in one step, and some in the next
+        span = pair.span(Quantity.GRADIENT)
+        norms = np.stack([side.norms[:, span] for side in measured.sides])
+        varies = ((norms[:, :-1] == 0) & (norms[:, 1:] > 0)).any((0, 1))
     modules = {column.channel.module for column, own in zip(pair.columns[span], varies, strict=True) if own} - {""}
     is_routed = np.array([column.channel.module in modules for column in pair.columns], bool)
     is_routed[pair.span(Quantity.WEIGHT)] = False

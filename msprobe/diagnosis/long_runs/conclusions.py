@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msprobe.comparison.results import Course, Kind
 from msprobe.diagnosis.long_runs.events import Event
-from msprobe.diagnosis.long_runs.parting import Outcome
+from msprobe.diagnosis.long_runs.parting import PairOutcome
 from msprobe.dump.curves.model import Description, Quantity, Steps
 
 
@@ -20,7 +20,7 @@ def describe_effects(course: Course) -> list[str]:
     return [f"at the end, {where}, {', and '.join(facts)}"] if facts else []
 
 
-def describe_unjudged(outcomes: Sequence[Outcome], parting: Event | None, steps: Steps) -> Iterator[str]:
+def describe_unjudged(outcomes: Sequence[PairOutcome], parting: Event | None, steps: Steps) -> Iterator[str]:
     drifted_at = min((each.drifted_at for each in outcomes if each.drifted_at is not None), default=None)
     if drifted_at is not None and (parting is None or drifted_at < parting.step):
         yield (
@@ -31,7 +31,7 @@ def describe_unjudged(outcomes: Sequence[Outcome], parting: Event | None, steps:
         yield f"the steps after step {parting.step} are not judged, since they follow from it"
 
 
-def describe_sensitivity(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def describe_sensitivity(outcomes: Sequence[PairOutcome]) -> Iterator[str]:
     limits = [each.last_limit for each in outcomes if math.isfinite(each.last_limit)]
     if limits and not any(each.parting or each.drifted_at for each in outcomes):
         yield f"by the last step, a fault had to change a typical gradient by {max(limits):.1e} to stand out"

@@ -49,8 +49,7 @@ class ExactChecker:
 
     def __init__(self, pair: RankPair) -> None:
         self._pair = pair
-        self._span = {quantity: pair.span(quantity) for quantity in Quantity}
-        self._update_of = pair.places_of(Quantity.UPDATE, self._span[Quantity.WEIGHT])
+        self._update_of = pair.places_of(Quantity.UPDATE, self._pair.span(Quantity.WEIGHT))
         self._only_grows = np.array([each.channel.key.state in MEANS_OF_SQUARES for each in pair.columns], bool)
         self._is_on_both_sides = np.array([all(column) for column in pair.columns], bool)
         self._momentum = MomentumChecker(pair)
@@ -84,35 +83,35 @@ class ExactChecker:
             _on_one_side_only(rests, self._least_stray),
             one_sided & ~is_skipped,
             is_nonfinite[0] & is_nonfinite[1] & ~(target.is_skipped | bench.is_skipped)[:, None],
-            (target.is_skipped != bench.is_skipped) & bool(self._span[Quantity.GRADIENT].stop),
+            (target.is_skipped != bench.is_skipped) & bool(self._pair.span(Quantity.GRADIENT).stop),
             other_settings,
         )
 
     def _find_other_sizes(self, target: Block, bench: Block) -> Flags:
         differs: Flags = (target.elements != bench.elements) & (target.elements > 0) & (bench.elements > 0)
         for quantity in (Quantity.OUTPUT, Quantity.LOSS):
-            differs[:, self._span[quantity]] = False
+            differs[:, self._pair.span(quantity)] = False
         # Micro-batches are padded each by itself, and a mask may be the same for all.
-        differs[target.passes != bench.passes, self._span[Quantity.BATCH]] = False
+        differs[target.passes != bench.passes, self._pair.span(Quantity.BATCH)] = False
         return differs
 
     def _find_lone_gradients(self, target: Block, bench: Block, is_routed: Flags) -> Flags:
         """An expert has no gradient in a step in which it gets no token, and a gradient of zeros counts as none."""
-        span, is_lone = self._span[Quantity.GRADIENT], np.zeros(target.norms.shape, bool)
+        span, is_lone = self._pair.span(Quantity.GRADIENT), np.zeros(target.norms.shape, bool)
         for one, other in ((target, bench), (bench, target)):
             is_lone[:, span] |= (one.norms[:, span] > 0) & (other.elements[:, span] == 0)
         is_lone &= ~(is_routed & self._is_on_both_sides)
         return is_lone
 
     def _has_same_batch(self, one: Block, other: Block) -> Flags:
-        span = self._span[Quantity.BATCH]  # the first columns
+        span = self._pair.span(Quantity.BATCH)  # the first columns
         is_same: Flags = (one.sketches[:, span] == other.sketches[:, span]).all(2) & (one.elements[:, span] > 0)
         if not self._pair.has_sketches:  # then there are no buckets to differ
             is_same &= one.norms[:, span] == other.norms[:, span]
         return is_same
 
     def _change_of_weights(self, side: Block, earlier: Block) -> Numbers:
-        span, changes = self._span[Quantity.WEIGHT], np.zeros(side.norms.shape)
+        span, changes = self._pair.span(Quantity.WEIGHT), np.zeros(side.norms.shape)
         updated = earlier.sketches[:, span] + earlier.sketches[:, self._update_of]
         is_known = (self._update_of >= 0) & (earlier.elements[:, span] > 0) & (side.elements[:, span] > 0)
         sizes = np.maximum(side.norms[:, span], earlier.norms[:, span])
@@ -122,9 +121,9 @@ class ExactChecker:
     def _find_nonfinite(self, side: Block) -> Flags:
         """Mark NaN and infinities. Those in a batch or an output count only if they reach further, as no mask's do."""
         is_nonfinite: Flags = ~np.isfinite(side.norms)
-        passes = [self._span[Quantity.BATCH], self._span[Quantity.OUTPUT]]
+        passes = [self._pair.span(Quantity.BATCH), self._pair.span(Quantity.OUTPUT)]
         further = is_nonfinite.sum(1) - sum(is_nonfinite[:, span].sum(1) for span in passes)
-        is_watched_further = self._span[Quantity.GRADIENT].stop > 0
+        is_watched_further = self._pair.span(Quantity.GRADIENT).stop > 0
         for span in passes:
             is_nonfinite[:, span] &= (further > 0)[:, None] | (not is_watched_further)
         return is_nonfinite

@@ -66,7 +66,7 @@ def _keeps_earlier_gradients(case: StepCase, side: int) -> bool:
         block.sketches[case.row, span].astype(float).ravel()
         for block in (case.measured.sides[side], case.measured.sides[1 - side], case.checks.step_before[side])
     )
-    if not (own.size and np.isfinite([own, other, earlier]).all()):
+    if not (case.has_full_sketches and np.isfinite([own, other, earlier]).all()):
         return False
     factors, left_with, *_ = np.linalg.lstsq(np.stack([other, earlier], 1), own, rcond=None)
     _, left_without, *_ = np.linalg.lstsq(other[:, None], own, rcond=None)

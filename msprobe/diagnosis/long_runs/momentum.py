@@ -5,6 +5,7 @@ Sketches are linear, so each run shows that by itself, however far it has drifte
 
 import numpy as np
 
+from msprobe.comparison.long_runs.distances import dot
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.diagnosis.long_runs import tolerances
 from msprobe.diagnosis.long_runs.optimizer_settings import MOMENTA
@@ -25,20 +26,15 @@ class MomentumChecker:
             for block, columns in ((side, self._momenta), (earlier, self._momenta), (side, self._gradients))
         )
         # Least squares, by taking away the part along the last value, and then that along the rest of the gradient.
-        last_square, shared, along_last = _dot(last, last), _dot(last, gradient), _dot(momentum, last)
-        gradient_square = _dot(gradient, gradient) - _ratio(shared**2, last_square)
-        along_gradient = _dot(momentum, gradient) - _ratio(shared * along_last, last_square)
+        last_square, shared, along_last = dot(last, last), dot(last, gradient), dot(momentum, last)
+        gradient_square = dot(gradient, gradient) - _ratio(shared**2, last_square)
+        along_gradient = dot(momentum, gradient) - _ratio(shared * along_last, last_square)
         explained = _ratio(along_last**2, last_square) + _ratio(along_gradient**2, gradient_square)
-        rest = np.sqrt(abs(_dot(momentum, momentum) - explained))
+        rest = np.sqrt(abs(dot(momentum, momentum) - explained))
         norms, shares = side.norms[:, self._momenta], np.full(side.norms.shape, np.nan)
         is_large = (side.elements[:, self._momenta] >= tolerances.MANY_ELEMENTS) & (norms > tolerances.UNDERFLOWING)
         shares[:, self._momenta] = np.where(is_large & ~side.is_skipped[:, None], rest / norms, np.nan)
         return shares
-
-
-def _dot(first: Numbers, second: Numbers) -> Numbers:
-    products: Numbers = np.einsum("...k,...k->...", first, second)
-    return products
 
 
 def _ratio(numerator: Numbers, denominator: Numbers) -> Numbers:

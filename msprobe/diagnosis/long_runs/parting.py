@@ -1,7 +1,7 @@
 """Going through the steps of one pair of ranks, up to the first at which the runs part."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +24,9 @@ _MAX_WARNINGS = 20
 
 
 @dataclass(slots=True)
-class Outcome:
+class PairOutcome:
+    """What the search has found in one pair of ranks."""
+
     readings: Readings  # of the step at which the runs part, or else of each tensor's farthest step
     parting: Event | None = None
     warnings: list[Event] = field(default_factory=list)  # the first of each tensor
@@ -41,7 +43,7 @@ class PartingSearch:
         self._limits, self._checker = LimitFinder(pair, self._arithmetic), ExactChecker(pair)
         self._settings = OptimizerSettings(pair)
         self._tie: Event | None = None  # the latest warning that explains a distance
-        self.outcome = Outcome(Readings(len(pair.columns)))
+        self.outcome = PairOutcome(Readings(len(pair.columns)))
 
     def add(self, measured: Distances) -> None:
         if self.outcome.parting:
@@ -60,12 +62,13 @@ class PartingSearch:
                 break
         else:
             self.outcome.readings.keep_farthest(measured, limits, is_chosen)
-        if (drifted := measured.steps[:end][((drift > tolerances.DRIFTED) & is_chosen)[:end]]).size:
-            self.outcome.drifted_at = self.outcome.drifted_at or int(drifted[0])
+        drifted = measured.steps[:end][((drift > tolerances.DRIFTED) & is_chosen)[:end]]
+        if drifted.size and self.outcome.drifted_at is None:
+            self.outcome.drifted_at = int(drifted[0])
         self.outcome.last_limit = float(self._typical(limits, limits.allowed)[-1])
 
     def _judge(self, case: StepCase) -> None:
-        for event in self._apply_rules(case):
+        for event in (event._replace(rule=rule.__name__) for rule in RULES for event in rule(case)):
             if event.verdict is Verdict.ERROR:
                 self.outcome.parting = event
                 return
@@ -77,10 +80,6 @@ class PartingSearch:
 
     def _excused_at(self, step: int) -> float:
         return self._tie.explains if self._tie and step <= self._tie.step + tolerances.AFTER_A_TIE else 0.0
-
-    @staticmethod
-    def _apply_rules(case: StepCase) -> Iterator[Event]:
-        return (event._replace(rule=rule.__name__) for rule in RULES for event in rule(case))
 
     def _typical(self, limits: Limits, values: Numbers) -> Numbers:
         """Return each step's median over the gradients that have a past, or else over the outputs."""

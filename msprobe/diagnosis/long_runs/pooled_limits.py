@@ -21,6 +21,15 @@ class Pooled(NamedTuple):
     allowed: Numbers
 
 
+def error_through_softmax(pair: RankPair, measured: Distances) -> Numbers:
+    """Return each step's relative error of a probability, if the last watched output is the logits of a softmax."""
+    last = pair.span(Quantity.OUTPUT).stop - 1
+    errors: Numbers = (
+        tolerances.LARGEST_LOGIT_ERROR * measured.gaps[:, last] / np.sqrt(measured.target.elements[:, last])
+    )
+    return errors
+
+
 class PooledLimitFinder:
     def __init__(self, pair: RankPair, epsilon: float, jump: float, updates: UpdateLimitFinder) -> None:
         self._pair, self._epsilon, self._jump, self._updates = pair, epsilon, jump, updates
@@ -55,10 +64,13 @@ class PooledLimitFinder:
     def _gain_through_loss(self, measured: Distances, distances: Numbers) -> Numbers | float:
         """A softmax turns the absolute error of the last output into a factor on a small loss, and on its gradients."""
         outputs, loss = self._pair.span(Quantity.OUTPUT), self._pair.span(Quantity.LOSS)
+        if not (outputs.stop or loss.stop):
+            return tolerances.UNSEEN_LOGITS * median_of_numbers(distances[:, self._pair.span(Quantity.GRADIENT)])
         if not (outputs.stop and loss.stop):
             return 0.0
-        error = measured.gaps[:, outputs.stop - 1] / np.sqrt(measured.target.elements[:, outputs.stop - 1])
-        gains: Numbers = np.minimum(error, distances[:, loss.start])
+        target, bench = (side.norms[:, loss.start] for side in measured.sides)
+        of_loss = np.where(np.isnan(distances[:, loss.start]), np.nan, abs(np.log(target / bench)))
+        gains: Numbers = np.minimum(error_through_softmax(self._pair, measured), of_loss)
         return gains
 
     def _measure(self, measured: Distances, distances: Numbers, quantity: Quantity) -> tuple[Numbers, Numbers]:

@@ -124,6 +124,9 @@ def other_gradients(case: StepCase) -> Iterator[Event]:
     if explained := ties.explain_by_kink(case):
         yield case.warning(column, f"{size}; rounding may have tipped a kink such as a ReLU's", explained)
         return
+    if _is_at_loss(case, column) and (explained := ties.explain_by_softmax(case)):
+        yield case.warning(column, f"{size}; the loss's softmax may have magnified the error of the logits", explained)
+        return
     if ties.stands_alone(case):
         where = "this gradient alone differs"
     elif not _is_at_loss(case, column):
@@ -132,7 +135,11 @@ def other_gradients(case: StepCase) -> Iterator[Event]:
         yield _behind_clipped_gradients(case, column, later)
         return
     else:
-        where = "the backward pass differs from its start, as it does with other labels or another loss function"
+        has_outputs = case.pair.span(Quantity.OUTPUT).stop > 0
+        causes = (
+            "other labels or another loss function" if has_outputs else "another batch, forward pass or last update"
+        )
+        where = f"the backward pass differs from its start, as it does with {causes}"
     yield case.error_if_clear(column, Quantity.GRADIENT, Kind.GRADIENT, f"{size}; {where}")
 
 

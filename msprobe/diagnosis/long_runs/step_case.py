@@ -7,6 +7,7 @@ import numpy as np
 from msprobe.comparison.long_runs.distances import Distances, Flags
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.comparison.results import Kind, Verdict
+from msprobe.core.statistics.short_sketch import BUCKETS
 from msprobe.diagnosis.long_runs import tolerances
 from msprobe.diagnosis.long_runs.arithmetic import Arithmetic
 from msprobe.diagnosis.long_runs.events import Event
@@ -43,6 +44,11 @@ class StepCase:
         allowed[after_batch] = np.fmax(allowed[after_batch], self.excused)
         excess: Numbers = np.nan_to_num(self.distances / allowed)
         return excess
+
+    @property
+    def has_full_sketches(self) -> bool:
+        """False for norms alone, and for the sketches that `grad_compare` makes up, which give only a distance."""
+        return bool(self.measured.target.sketches.shape[-1] == BUCKETS)
 
     def is_beyond(self, pooled: Pooled) -> bool:
         return bool(pooled.values[self.row] > max(pooled.allowed[self.row], self.excused))

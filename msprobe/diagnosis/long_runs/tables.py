@@ -9,13 +9,13 @@ from msprobe.comparison.plan.dump_pairs import Place
 from msprobe.comparison.results import CallPair, Cause, Evidence, Row, Table, Verdict
 from msprobe.core.statistics.difference import Deviation
 from msprobe.diagnosis.long_runs.events import STAGES, Event
-from msprobe.diagnosis.long_runs.parting import Outcome
+from msprobe.diagnosis.long_runs.parting import PairOutcome
 from msprobe.diagnosis.long_runs.readings import Readings
 from msprobe.dump.curves.model import Channel, Quantity
 from msprobe.dump.model import OPTIMIZER_PREFIX, Call, Format, Mode, Phase, Role, Tensor, Value
 
 
-def table_of_pair(pair: RankPair, outcome: Outcome, place: Place, cause: Cause | None) -> Table:
+def table_of_pair(pair: RankPair, outcome: PairOutcome, place: Place, cause: Cause | None) -> Table:
     """Return a row for each tensor. The parting is a new cause, unless it follows from the `cause` on another rank."""
     table = Table(place, pair.target.description.path, pair.bench.description.path, Mode.STATISTICS)
     rows = [_row_of(pair, outcome.readings, column) for column in range(len(pair.columns))]

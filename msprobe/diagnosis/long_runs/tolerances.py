@@ -48,6 +48,8 @@ FLIPPED = 8.0  # the root of the squares that a few elements add by moving the o
 SKETCH_ERROR = 1e-6  # of the weights' norm: an update is the difference of two sketches, each off by 2e-7 on a device
 PARALLEL = 0.97  # a cosine that two unrelated sketches reach once in 100 million
 GAIN_NOISE = 2.0  # on the typical gradient's distance, for a factor that all gradients share
+LARGEST_LOGIT_ERROR = 3.0  # times their typical one, in the few samples that count. Measured: up to 2.3
+UNSEEN_LOGITS = 4.0  # their usual size, by which a softmax multiplies a distance where no output is watched
 GAIN_SPREAD = 2.0  # on the error of such a factor, as the sketches of the updates estimate it
 
 # Where a difference begins, and what it looks like
@@ -70,6 +72,7 @@ TIPPED_ELEMENTS = 4.0  # over the root of a sample's elements: once the loss is 
 TIPPED_ROWS = 4.0  # over the root of the rows: four tokens, each of which may end up twice its length away
 TIPPED_GRADIENT = 2.0  # times that, since a router learns most from the tokens that are close to a tie
 OUTPUTS_AFTER_A_CHOICE = 3  # in which it may first pass a limit: those of the experts, of a shared one, and a norm
+LEAST_TURN = 0.25  # of a gradient's distance, the least that a tipped kink leaves once the norms are made equal
 LARGEST_TIE = 0.5
 AFTER_A_TIE = 2  # steps that it may affect before the tensors' past shows it
 TIPPED_OVERFLOW = 3e-3  # the gradients' distance from which one overflow in a hundred happens on one side only

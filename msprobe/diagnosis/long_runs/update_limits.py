@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from msprobe.comparison.long_runs.distances import Distances, Flags, length
+from msprobe.comparison.long_runs.distances import Distances, Flags, dot, length
 from msprobe.comparison.long_runs.rank_pairs import RankPair
 from msprobe.core.statistics.short_sketch import BUCKETS
 from msprobe.diagnosis.long_runs import tolerances
@@ -88,5 +88,5 @@ class UpdateLimitFinder:
 
 
 def _cosines(first: Numbers, second: Numbers) -> Numbers:
-    cosines: Numbers = abs(np.einsum("...k,...k->...", first, second, dtype=float)) / length(first) / length(second)
+    cosines: Numbers = abs(dot(first, second)) / length(first) / length(second)
     return cosines

@@ -83,6 +83,7 @@ class Graph(NamedTuple):
     nodes: frozenset[str] = frozenset()  # their names without numbers: `ReluBackward`
     after_choices: frozenset[str] = frozenset()  # the modules whose outputs come first after a node such as top-k
     compiled_dtypes: frozenset[str] = frozenset()  # the floats that compiled code keeps for its backward pass
+    ahead_of_kinks: frozenset[str] = frozenset()  # the parameters whose gradients pass no node such as ReLU's
 
     @classmethod
     def join(cls, graphs: Iterable["Graph"]) -> "Graph":

@@ -17,7 +17,7 @@ VERSION = 1
 MAGIC = b"msprobe steps "  # then the version, a newline, and the header as one line of JSON
 ELEMENTS, NORM, SKETCH = 0, 1, slice(2, None)  # in the row of a channel
 _MAX_RANKS = 1 << 20
-_GRAPH_KEYS = "backward_nodes", "after_choices", "compiled_dtypes"  # in the order of the fields of `Graph`
+_GRAPH_KEYS = "backward_nodes", "after_choices", "compiled_dtypes", "ahead_of_kinks"  # the fields of `Graph`
 _PART_STEM = re.compile(r"part([0-9]+)")
 
 

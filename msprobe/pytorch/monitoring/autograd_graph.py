@@ -1,13 +1,16 @@
-"""What the autograd graph of the first step says of a model: its operators, its choices, and its hidden dtypes."""
+"""What the autograd graph of the first step says of a model: its operators, choices, kinks and hidden dtypes."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from msprobe.dump.curves.model import COMPILED_NODE, Graph
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of_node
+from msprobe.pytorch.record.bare_names import BareModule
 
 
 class GraphReader:
@@ -19,17 +22,30 @@ class GraphReader:
         if self.facts is None and output.grad_fn is not None:
             self._outputs.append((output.grad_fn._sequence_nr(), module))  # it counts the nodes as they are made
 
-    def read(self, loss: torch.Tensor) -> None:
+    def read(self, loss: torch.Tensor, modules: Iterable[BareModule]) -> None:
         """Walk the graph behind the first loss."""
         if self.facts is not None:
             return
-        nodes, outputs = _nodes_behind(loss), sorted(self._outputs)
+        nodes, outputs = _nodes_behind([loss.grad_fn]), sorted(self._outputs)
         names = {node: node.name().rstrip("0123456789") for node in nodes}
         choices = (node for node, name in names.items() if family_of_node(name) is Family.SELECTION)
         places = {bisect_left(outputs, (node._sequence_nr(), "")) for node in choices}
-        modules = {outputs[place][1] for place in places if place < len(outputs)}
+        after_choices = frozenset(outputs[place][1] for place in places if place < len(outputs))
         dtypes = _kept_dtypes([node for node, name in names.items() if name == COMPILED_NODE])
-        self.facts, self._outputs = Graph(frozenset(names.values()), frozenset(modules), dtypes), []
+        ahead_of_kinks = _ahead_of_kinks(names, modules) if loss.numel() == 1 else frozenset()  # or later stages follow
+        self.facts, self._outputs = Graph(frozenset(names.values()), after_choices, dtypes, ahead_of_kinks), []
+
+
+def _ahead_of_kinks(names: dict[Any, str], modules: Iterable[BareModule]) -> frozenset[str]:
+    """Name the parameters that the backward pass reaches before any of its kinks. A custom function may hide one."""
+    kinks = [
+        node
+        for node, name in names.items()
+        if family_of_node(name) in (Family.KINK, Family.SELECTION) or isinstance(node, BackwardCFunction)
+    ]
+    ahead = {id(node.variable) for node in names.keys() - _nodes_behind(kinks) if kinks and hasattr(node, "variable")}
+    named = (each for bare in modules for each in bare.module.named_parameters(bare.path, recurse=False))
+    return frozenset(name for name, parameter in named if id(parameter) in ahead)
 
 
 def _kept_dtypes(nodes: list[Any]) -> frozenset[str]:
@@ -43,8 +59,8 @@ def _kept_dtypes(nodes: list[Any]) -> frozenset[str]:
     return frozenset(floats if len(tensors) == len(kept) else ())
 
 
-def _nodes_behind(loss: torch.Tensor) -> set[Any]:
-    seen, waiting = set(), [loss.grad_fn]
+def _nodes_behind(roots: list[Any]) -> set[Any]:
+    seen, waiting = set(), list(roots)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)

@@ -83,7 +83,7 @@ class StepSummaries:
             )
 
     def backward_called(self, loss: torch.Tensor) -> None:
-        self.graph.read(loss)
+        self.graph.read(loss, self._parameters.modules.values())
         if loss.numel() == 1:  # anything else is the output of a pipeline stage
             self._add(Channel(_LOSS), local_part(loss).reshape(()), start=0)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from msprobe.comparison.long_runs.distances import Flags
 from msprobe.comparison.results import Kind
-from msprobe.core.dtypes import FLOAT32, find_dtype
 from msprobe.core.text import counted
+from msprobe.diagnosis.long_runs.arithmetic import epsilon_of_dtype
 from msprobe.diagnosis.long_runs.events import Event
 from msprobe.diagnosis.long_runs.single_run import tolerances
 from msprobe.diagnosis.long_runs.single_run.stretches import Stretch, past_of, pooled
@@ -96,7 +96,7 @@ def _find_lost_updates(stretch: Stretch, gradients: Numbers) -> Flags:
         return with_unknown[:, [places.get(channel.key.name, -1) for channel in channels]]
 
     weights = of_same_parameters(Quantity.WEIGHT, stretch.sizes(Quantity.WEIGHT))
-    rounding = weights * [(find_dtype(channel.dtype) or FLOAT32).epsilon for channel in channels]
+    rounding = weights * [epsilon_of_dtype(channel.dtype) for channel in channels]
     falls &= (past_of(updates).mean > rounding) | all_fall
     falls &= of_same_parameters(Quantity.GRADIENT, gradients) > 0
     return falls & (rates > tolerances.RATE_FALL * past_of(rates).last)
