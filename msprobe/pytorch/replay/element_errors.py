@@ -1,4 +1,4 @@
-"""How far each element is off. A reproducer holds a copy of this function, so it needs nothing but PyTorch."""
+"""How far each element is off. A reproducer holds copies of these functions, so they need nothing but PyTorch."""
 
 import torch
 
@@ -18,3 +18,26 @@ def element_errors(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dt
     gaps = (actual - expected).abs().nan_to_num(float("inf"), float("inf"))
     is_extreme = (expected <= -9000) | (expected >= limits.max / 2)
     return gaps.masked_fill(is_lost | (is_extreme & (gaps <= min(16 * limits.eps, 0.25) * expected.abs())), 0)
+
+
+def resolve_tied_indices(
+    indices: torch.Tensor, expected: torch.Tensor, values: torch.Tensor, axis: int | None, pooled: int, is_ranking: bool
+) -> torch.Tensor:
+    """Return `indices`, with the expected index in place of each one that points at an equal element of `values`.
+
+    A pooling's indices count through its last `pooled` axes. A ranking gives no index twice.
+    """
+    values, given, wanted = values.detach(), indices.long(), expected.long()
+    if not given.numel():
+        return indices
+    if pooled or axis is None:
+        values, given, wanted = (tensor.flatten(-pooled) for tensor in (values, given, wanted))
+        axis = -1
+    elif given.dim() < values.dim():
+        given, wanted = given.unsqueeze(axis), wanted.unsqueeze(axis)
+    inside = given.clamp(0, values.shape[axis] - 1)
+    is_tie = (values.gather(axis, inside) == values.gather(axis, wanted)) & (inside == given)
+    if is_ranking:
+        uses = torch.zeros(values.shape, dtype=torch.long).scatter_add_(axis, inside, torch.ones_like(inside))
+        is_tie &= uses.gather(axis, inside) == 1
+    return torch.where(is_tie.view(indices.shape), expected.to(indices.dtype), indices)

@@ -48,26 +48,21 @@ def with_ties_broken(call: RebuiltCall) -> list[RebuiltCall]:
     ]
 
 
-def resolve_tied_indices(call: RebuiltCall, indices: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Return `indices`, with the expected index in place of each one that points at an equal element."""
-    if not (call.entry.name in _CHOOSES and call.args and indices.numel() and call.args[0].dim()):
-        return indices
-    values, place = call.args[0].detach(), 2 if call.name in ("topk", "kthvalue") else 1
-    default = None if call.name in ("argmax", "argmin") else -1
-    axis = [*call.args[place : place + 1], call.kwargs.get("dim", call.kwargs.get("axis", default))][0]
-    given, wanted = indices.long(), expected.long()
+def with_eps_rounded(call: RebuiltCall) -> list[RebuiltCall]:
+    """Return variants of a `logit` whose bounds, `eps` and `1 - eps`, are rounded to its dtype as a kernel may do."""
+    eps = [*call.args[1:2], call.kwargs.get("eps")][0] if call.entry.name == "logit" and call.args else None
+    if not (isinstance(eps, float) and call.args[0].is_floating_point()):
+        return []
+    low, high = torch.tensor([eps, 1 - eps], dtype=torch.float64).to(call.args[0].dtype).tolist()
+    return [replace(call, args=call.args[:1], kwargs={"eps": bound}) for bound in (low, 1 - high)]
+
+
+def find_ranking(call: RebuiltCall) -> tuple[int | None, int, bool] | None:
+    """Return the last three arguments of `resolve_tied_indices`, if the call gives indices into its first input."""
+    if not (call.entry.name in _CHOOSES and call.args and call.args[0].dim()):
+        return None
     if pooling := re.search(r"pool(\d)d", call.name):
-        values, given, wanted = (tensor.flatten(-int(pooling[1])) for tensor in (values, given, wanted))
-        axis = -1
-    elif axis is None:
-        values, given, wanted, axis = values.flatten(), given.flatten(), wanted.flatten(), 0
-    elif type(axis) is not int:
-        return indices
-    elif given.dim() < values.dim():
-        given, wanted = given.unsqueeze(axis), wanted.unsqueeze(axis)
-    inside = given.clamp(0, values.shape[axis] - 1)
-    is_tie = (values.gather(axis, inside) == values.gather(axis, wanted)) & (inside == given)
-    if call.name in ("sort", "argsort", "topk"):  # these give no index twice
-        uses = torch.zeros(values.shape, dtype=torch.long).scatter_add_(axis, inside, torch.ones_like(inside))
-        is_tie &= uses.gather(axis, inside) == 1
-    return torch.where(is_tie.view(indices.shape), expected.to(indices.dtype), indices)
+        return -1, int(pooling[1]), False
+    place, default = 2 if call.name in ("topk", "kthvalue") else 1, None if call.name in ("argmax", "argmin") else -1
+    axis = [*call.args[place : place + 1], call.kwargs.get("dim", call.kwargs.get("axis", default))][0]
+    return (axis, 0, call.name in ("sort", "argsort", "topk")) if axis is None or type(axis) is int else None

@@ -10,8 +10,8 @@ from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.diagnosis.tolerances import MARGIN, MAX_ROUNDING, SPIKE_HEIGHT, TF32_EPSILON, summation_steps
 from msprobe.dump.model import Phase
 from msprobe.operators.entry import Family
-from msprobe.pytorch.replay.element_errors import element_errors
-from msprobe.pytorch.replay.exact_calls import resolve_tied_indices, with_ties_broken
+from msprobe.pytorch.replay.element_errors import element_errors, resolve_tied_indices
+from msprobe.pytorch.replay.exact_calls import find_ranking, with_eps_rounded, with_ties_broken
 from msprobe.pytorch.replay.find_function import Unreplayable
 from msprobe.pytorch.replay.rebuilt_arguments import RebuiltCall, dtype_named, is_inexact, rebuild_call
 from msprobe.pytorch.replay.run_call import Results, RoundingNoise, run_in_float64
@@ -22,6 +22,7 @@ _SPIKE_MARGIN = SPIKE_HEIGHT * MARGIN
 # `RoundingNoise` does not see the steps inside these kernels.
 _COMPUTES_COORDINATES = ("interpolate", "grid_sample")  # in float32, with errors that grow along the axis
 _ADDS_ONE_INSIDE = ("crossentropy", "logsoftmax", "gelu", "logsigmoid")  # so a result near zero keeps an absolute error
+_ONLY_COPY = ("embedding", "gather", "index", "index_select", "take", "take_along_dim")  # among the lookups
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16)
 
 
@@ -88,16 +89,31 @@ class Reference:
         return actual
 
     def without_ties(self, phase: Phase, places: tuple[int, ...], actual: torch.Tensor) -> torch.Tensor:
-        """Return `actual`, with the expected values wherever it only chose another of several equal elements."""
+        """Return `actual`, with the expected values wherever it only chose another of several right answers."""
         expected = self.expected(phase, places)
-        if phase is Phase.FORWARD:
-            is_index = actual.dtype in (torch.int32, torch.int64) and places[0] == len(self.results.outputs) - 1
-            has_values = len(self.results.outputs) > 1 or self.call.name.startswith("arg")
-            return resolve_tied_indices(self.call, actual, expected) if is_index and has_values else actual
-        if torch.equal(actual, expected.to(actual.dtype)) or not (variants := with_ties_broken(self.call)):
+        for call in with_eps_rounded(self.call):
+            other = self.expected(phase, places, run_in_float64(call)).to(actual.dtype)
+            is_other = actual.isclose(other, rtol=MARGIN * torch.finfo(actual.dtype).eps, atol=0)
+            actual = torch.where(is_other, expected.to(actual.dtype), actual)
+        if ranking := self.ranking(phase, places):
+            return resolve_tied_indices(actual, expected, self.call.args[0], *ranking)
+        if phase is Phase.FORWARD or torch.equal(actual, expected.to(actual.dtype)):
             return actual
-        shares = torch.stack([self.expected(phase, places, run_in_float64(call)) for call in variants])
-        return torch.where((shares != expected).any(0), expected.to(actual.dtype), actual)
+        return torch.where(self.tied_gradients(places), expected.to(actual.dtype), actual)
+
+    def ranking(self, phase: Phase, places: tuple[int, ...]) -> tuple[int | None, int, bool] | None:
+        """Return what `find_ranking` does, if this result is the call's indices."""
+        outputs = self.results.outputs
+        is_last = phase is Phase.FORWARD and places[0] == len(outputs) - 1
+        has_indices = is_last and (len(outputs) > 1 or self.call.name.startswith("arg"))
+        return find_ranking(self.call) if has_indices and outputs[-1].dtype in (torch.int32, torch.int64) else None
+
+    def tied_gradients(self, places: tuple[int, ...]) -> torch.Tensor:
+        """Mark the elements of a gradient that depend on which of several equal inputs the call chose."""
+        if not (variants := with_ties_broken(self.call)):
+            return torch.tensor(False)
+        shares = torch.stack([self.expected(Phase.BACKWARD, places, run_in_float64(call)) for call in variants])
+        return (shares != self.expected(Phase.BACKWARD, places)).any(0)
 
     def limits(
         self, phase: Phase, places: tuple[int, ...], dtype: torch.dtype, gaps: torch.Tensor | None, is_recorded: bool
@@ -132,10 +148,12 @@ class Reference:
         family, tf32_kind = self.call.entry.family, "conv" if "conv" in self.call.name else "matmul"
         if is_recorded and family in (Family.CONTRACTION, Family.ATTENTION) and tf32_kind in self.recorded.tf32_kinds:
             epsilon = max(epsilon, TF32_EPSILON)
-        steps = summation_steps(_longest_sum(self.call, expected.numel()))
+        is_lookup = family is Family.LOOKUP or (phase is Phase.BACKWARD and self.call.name == "getitem")
+        terms = _terms_at_one_index(self.call) if is_lookup else _longest_sum(self.call, expected.numel())
+        steps = summation_steps(0 if phase is Phase.FORWARD and self.call.entry.name in _ONLY_COPY else terms)
         # Kernels sum narrow floats in float32, but those that add at indices do so in the tensor itself.
         wide = min(epsilon, torch.finfo(torch.float32).eps)
-        accumulator = epsilon if family is Family.LOOKUP else wide
+        accumulator = epsilon if is_lookup else wide
         if self.call.entry.name in _COMPUTES_COORDINATES:
             steps += max(expected.shape[2:], default=0) / 4 * wide / accumulator
         if self.call.name in _ADDS_ONE_INSIDE:
@@ -163,9 +181,22 @@ def _longest_sum(call: RebuiltCall, results: int) -> float:
     tensors, family = [*call.inputs, *call.gradients], call.entry.family
     first, second, *_ = *sorted((tensor.numel() for tensor in tensors), reverse=True), 1, 1
     results = max(results, 1)
-    if family is Family.LOOKUP:
-        return math.sqrt(max((tensor.numel() for tensor in tensors if not tensor.is_floating_point()), default=1))
     if family in (Family.ADD, Family.MULTIPLY, Family.MOVE, Family.STEEP, Family.KINK):
         return first / results - 1 if first > results else 0
     longest_axis = max((size for tensor in tensors for size in tensor.shape), default=1)
     return max(first / results, math.sqrt(first * second / results) if family is Family.CONTRACTION else longest_axis)
+
+
+def _terms_at_one_index(call: RebuiltCall) -> float:
+    """Count the terms that a lookup typically adds up for one element: those with equal indices, or those of a bag."""
+    integers = [tensor for tensor in call.inputs if tensor.dtype in (torch.int32, torch.int64) and tensor.numel()]
+    if not integers:
+        return 1
+    indices = max(integers, key=torch.numel)
+    # Several tensors of indices name an element together, so that it repeats no more often than any of them.
+    alike = (each for each in integers if each.numel() == indices.numel())
+    repeats = min(float(each.unique(return_counts=True)[1].square().sum()) for each in alike) / indices.numel()
+    if call.name == "embeddingbag":
+        return max(repeats, indices.numel() / len(min(integers, key=torch.numel)))
+    # `gather` and `scatter` have an index for each element, and only those along one axis can meet.
+    return min(repeats, max(indices.shape, default=1)) if call.name.startswith(("gather", "scatter")) else repeats

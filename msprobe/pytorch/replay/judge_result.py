@@ -66,8 +66,10 @@ def _judge_errors(
     allowed, is_finite = limits.norm / size if size else None, actual.to(expected.dtype).isfinite()
     if limits.allow(gaps):
         lost = int((~is_finite & expected.isfinite() & ~_is_mask(expected, dtype)).sum())
-        reason = f"the true result is too large for {name} at {lost:,} of {gaps.numel():,} elements"
         if lost:
+            is_too_large = bool((expected.abs() >= torch.finfo(dtype).max / 2).any())
+            cause = f"the true result is too large for {name}" if is_too_large else f"rounding to {name} meets a pole"
+            reason = f"{cause} at {lost:,} of {gaps.numel():,} elements"
             return OutputCheck(slot, Status.WARNING, reason, allowed, is_nonfinite=True)
         return OutputCheck(slot, Status.PASS, "", allowed)
     wrong = gaps.sum(-1) if dtype.is_complex else gaps

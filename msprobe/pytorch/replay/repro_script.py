@@ -16,7 +16,7 @@ from msprobe.dump.model import Phase
 from msprobe.pytorch.record.tensors import write_pt
 from msprobe.pytorch.replay.check_call import run_as_recorded
 from msprobe.pytorch.replay.devices import REDUCED_PRECISION_SWITCHES, turn_off_tf32
-from msprobe.pytorch.replay.element_errors import element_errors
+from msprobe.pytorch.replay.element_errors import element_errors, resolve_tied_indices
 from msprobe.pytorch.replay.find_function import Unreplayable, is_fused
 from msprobe.pytorch.replay.float64_reference import Reference, describe_error
 from msprobe.pytorch.replay.fused_reference import reference_for
@@ -88,13 +88,23 @@ def _build_script(reference: Reference, phase: Phase, device: str) -> tuple[str,
         if is_forward:
             lines.append(f"results = [results[place] for place in {places}]  # those that have a reference")
         lines.append('results = [each.cpu().masked_fill(free, 0) for each, free in zip(results, saved["undefined"])]')
+    functions: list[Any] = [turn_off_tf32, element_errors]
+    if ranking := reference.ranking(phase, (places[-1],)):
+        functions.append(resolve_tied_indices)
+        given = f'results[-1].cpu(), saved["expected"][-1], saved["inputs"][0], *{ranking}'
+        lines.append(f"results[-1] = resolve_tied_indices({given})  # any of equal elements may be chosen")
+    elif not is_forward and places == [0] and (tied := reference.tied_gradients((0,))).any():
+        undefined = [tied]
+        lines.append("# Any of equal elements may be chosen, and gets the gradient.")
+        lines.append('right = saved["expected"][0].to(results[0].dtype)')
+        lines.append('results = [torch.where(saved["undefined"][0], right, results[0].cpu())]')
     dtypes = {n: _result_dtype(usual, reference, phase, n) for n in places}
     limits = [reference.limits(phase, (n,), dtype, None, is_recorded=False) for n, dtype in dtypes.items()]
     text = Template(Path(__file__).with_name("repro.py.txt").read_text(encoding="utf-8")).substitute(
         name=f"{call.operator.source}, {phase.value}",
         origin="those that the model gave it" if call.has_real_inputs else "made up, within the recorded ranges",
         device=repr(device),
-        functions=f"{inspect.getsource(turn_off_tf32)}\n\n{inspect.getsource(element_errors).rstrip()}",
+        functions="\n\n".join(map(inspect.getsource, functions)).rstrip(),
         switches=REDUCED_PRECISION_SWITCHES,
         lines="\n".join(lines),
         limits=_python_source([tuple(float(f"{limit:.3g}") for limit in own) for own in limits], []),

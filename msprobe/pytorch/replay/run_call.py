@@ -35,13 +35,22 @@ class RoundingNoise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten._euclidean_dist.default:
+            self._round_squares(result, *args)
         if not func.is_view and func.__name__.partition(".")[0] not in ("_unsafe_view", "_to_copy", "lift_fresh"):
             for tensor in tensors_in(result):
                 if tensor.dtype in (torch.float64, torch.complex128) and tensor.layout is torch.strided:
-                    noise = torch.rand(tensor.shape, dtype=torch.float64, generator=self._generator) * 2 - 1
                     step = self._epsilon + (self._smallest / tensor.abs()).clamp(max=0.5)
-                    tensor.copy_(tensor * (1 + noise * step))
+                    tensor.copy_(tensor * (1 + self._draw(tensor) * step))
         return result
+
+    def _round_squares(self, distances: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> None:
+        """`cdist` of many points takes the root of x*x + y*y - 2*x*y, whose terms cancel for points that are close."""
+        terms = x.square().sum(-1, keepdim=True) + y.square().sum(-1).unsqueeze(-2)
+        distances.square_().add_(terms * self._draw(distances) * self._epsilon).abs_().sqrt_()
+
+    def _draw(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.rand(tensor.shape, dtype=torch.float64, generator=self._generator) * 2 - 1
 
 
 def run_on(call: RebuiltCall, device: torch.device, autocast: torch.dtype | None = None) -> Results:

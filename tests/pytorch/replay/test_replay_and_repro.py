@@ -1,4 +1,5 @@
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -70,6 +71,23 @@ def test_one_dump_leads_to_a_script_that_fails_while_the_fault_is_there(side, tm
 
     assert status("bad", f"Faulty({operator!r}).__enter__()") == (1, True)
     assert status("good", "pass") == (0, False)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_script_lets_the_device_choose_any_of_equal_elements(record, tmp_path, monkeypatch, phase):
+    x = torch.tensor([[1.0, 3, 3, 0], [4, 2, 1, 0]], requires_grad=True)
+    recording = record(lambda: torch.max(x, 1).values.sum().backward(), task="tensor")
+    run("repro", recording.root, f"Torch.max.0.{phase}", "-o", tmp_path / "repro")
+    monkeypatch.setattr(sys, "argv", ["repro.py", "cpu"])
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # so that it is restored
+
+    def status(*chosen):
+        monkeypatch.setattr(torch, "max", lambda x, axis: (x[[0, 1], chosen], torch.tensor(chosen)))
+        with pytest.raises(SystemExit) as stop:
+            runpy.run_path(str(tmp_path / "repro/repro.py"))
+        return stop.value.code
+
+    assert [status(1, 0), status(2, 0), status(2, 1)] == [0, 0, 1]
 
 
 def test_text_from_a_dump_stays_text_in_the_script(record, tmp_path):

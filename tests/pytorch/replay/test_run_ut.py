@@ -8,7 +8,10 @@ from command import run, run_on_full_disk
 from faulty_kernels import Faulty, planted_in_every_process
 from networks import ResNet, Stock, Transformer
 
+from msprobe.pytorch.replay.check_call import check_call
 from msprobe.pytorch.replay.find_function import Unreplayable, find_function
+from msprobe.replay.outcomes import ReplayOptions
+from msprobe.replay.recorded_calls import read_calls
 
 
 def table(folder, kind="result"):
@@ -193,6 +196,49 @@ def test_correct_kernels_that_amplify_rounding_pass(record, tmp_path):
     ran = run_ut(record(work, task="tensor"), tmp_path / "out")
 
     assert ran.status == 0, ran.stdout
+
+
+def distances():
+    x = torch.randn(40, 16).requires_grad_()  # so many points that the kernel subtracts their squares
+    torch.cdist(x, x).backward(torch.randn(40, 40))
+
+
+def logits(dtype, eps):
+    x = torch.tensor([0, 0.3, 1], dtype=dtype, requires_grad=True)
+    torch.logit(x, eps).backward(torch.ones_like(x))
+
+
+def repeated_rows(lookup):
+    rows = lookup(torch.randint(8, (4096,)), halves(8, 16))
+    rows.backward(torch.randn_like(rows))
+
+
+@pytest.mark.parametrize(
+    ("work", "operator", "factor", "status"),
+    [
+        (distances, "_euclidean_dist", 1.01, "pass"),
+        (lambda: logits(torch.float32, 1e-6), "logit", 1.01, "pass"),
+        (lambda: logits(torch.bfloat16, 1e-3), "logit", 1.5, "warning"),  # its upper bound rounds to 1
+        (lambda: repeated_rows(lambda rows, table: table[rows]), "index_put", 1.5, "pass"),
+        (lambda: repeated_rows(F.embedding), "embedding", 1.2, "pass"),
+        (
+            lambda: F.embedding_bag(torch.randint(32, (2, 2048)), torch.rand(32, 16)),
+            "_embedding_bag_forward_only",
+            1.001,
+            "pass",
+        ),
+    ],
+)
+def test_a_kernel_may_lose_what_its_formula_loses_and_no_more(record, work, operator, factor, status):
+    def worst(name, factor):
+        torch.manual_seed(0)
+        with Faulty(operator, lambda result: result.mul_(factor)):
+            recording = record(work, task="tensor", name=name)
+        checks = [check_call(call, ReplayOptions()) for call in read_calls(recording.folder / "dump.json")[1]]
+        found = {phase.status.value for check in checks for phase in check.values()}
+        return next(each for each in ("error", "warning", "pass") if each in found)
+
+    assert (worst("clean", 1), worst("faulty", factor)) == (status, "error")
 
 
 def compare_details_with_themselves(folder):
