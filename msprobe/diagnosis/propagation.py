@@ -9,7 +9,7 @@ from msprobe.comparison.results import CallPair, Cause, Evidence, Kind, Row, Ver
 from msprobe.diagnosis import rules
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checkpoints.weight_rules import judge_lone_and_drifted_weights
-from msprobe.diagnosis.checks import forms, one_sided, other_arguments
+from msprobe.diagnosis.checks import forms, one_sided, other_arguments, ties
 from msprobe.diagnosis.checks.layouts import judge_proven_faults, with_layout_fault
 from msprobe.diagnosis.checks.routing import judge_routed_modules
 from msprobe.diagnosis.checks.updates import WeightHistory
@@ -260,6 +260,8 @@ class _TableWalk:
             rule, judgement = "other_update", update
         else:
             rule, judgement = rules.judge(case) if differs else ("", rules.EXPLAINED)
+            if judgement is not rules.EXPLAINED and (tie := self._sides.hidden_ties.get(id(row))):
+                rule, judgement = ties.after_a_hidden_tie(case, tie) or (rule, judgement)
             if judgement is not rules.EXPLAINED and case.link is Link.UNTRACED and origins.has_begun_backward:
                 reduced = self._optimizer.judge_as_gradient(case, judgement, self._position, self._judge_row_at)
                 rule, judgement = reduced or (rule, judgement)

@@ -77,6 +77,7 @@ INDEPENDENT_ERRORS = 0.5  # two correct runs lie 1.4 times their error apart, or
 FLIPS_PER_ERROR = 16.0  # the share of values within reach of a threshold, as a multiple of their relative error
 SWAPS_PER_ERROR = 3.0  # the same for the best of normal scores, whose lead is a third of their deviation
 TIPPED_TOKEN_ERROR = 2.0  # of a token that went to another expert: two unrelated vectors of one length lie 1.4 apart
+RARE_TIE = 1e-3  # where fewer tipped tokens than this are expected, a tie must be seen to be believed
 MAX_FLIPPED = 0.75  # of all elements
 
 # Differences of form

@@ -155,6 +155,7 @@ class InnerCalls(NamedTuple):
 
     count: int  # type: ignore[assignment]
     coarsest: Dtype | None  # of their float tensors
+    parameter_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # all of the module's, by slot, paired or not
 
 
 @dataclass(slots=True)

@@ -41,6 +41,11 @@ def inner_calls(calls: Sequence[Call]) -> InnerCalls:
     return InnerCalls(len(calls), reduce(coarser, floats) if floats else None)
 
 
+def parameter_shapes(call: Call) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    weights = (value for value in call.values if value.role is Role.PARAMETER)
+    return tuple((value.slot, value.content.shape) for value in weights if type(value.content) is Tensor)
+
+
 class _Folding:
     """The twins, in the dump `eager`, of the calls that the other dump has compiled."""
 
@@ -96,7 +101,7 @@ class _Folding:
     def _fold(self, compiled: Call, twin: Call, calls: list[Call]) -> None:
         self.count += 1
         self._twins.update(dict.fromkeys((call.name for call in calls), twin))
-        twin.inner = inner_calls(calls)
+        twin.inner = inner_calls(calls)._replace(parameter_shapes=parameter_shapes(compiled))
         for phase in (Phase.BACKWARD, Phase.PARAMETER_GRADIENTS):
             if own := self._eager_calls.get((twin.operator, twin.number, phase)):
                 own.inner = twin.inner

@@ -2,8 +2,8 @@
 
 import math
 
-from msprobe.comparison.results import Evidence
-from msprobe.diagnosis.case import Case, Link
+from msprobe.comparison.results import Evidence, Kind
+from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.noise.operands import Operand, operand_of
 from msprobe.diagnosis.tolerances import (
     FLIPS_PER_ERROR,
@@ -41,9 +41,9 @@ def describe_possible_ties(case: Case) -> str | None:
         return None
     count = math.prod(bench.shape)
     if family is Family.COUNT:
-        is_few = deviation.max_abs <= _most_flips(share, max(x.size for x in scores)) or deviation.peak <= 1
+        is_few = deviation.max_abs <= most_flips(share, max(x.size for x in scores)) or deviation.peak <= 1
         is_few = is_few and (
-            deviation.peak > 1 or deviation.differing <= _most_flips(share * scores[0].size / count, count)
+            deviation.peak > 1 or deviation.differing <= most_flips(share * scores[0].size / count, count)
         )
     elif deviation.is_partial:
         is_few = count <= 4 or deviation.relative_l2 < GROSS or deviation.gain == 1
@@ -55,9 +55,9 @@ def describe_possible_ties(case: Case) -> str | None:
             step = max([step, *(length for x in scores for length in x.shape)])
         at_least = count * (deviation.rms / step) ** 2 / 2
         by_sample = deviation.differing * seen / count if dtype_of(bench).is_exact else 0
-        is_few = by_sample <= _most_flips(share, seen) and at_least <= _most_flips(share, count)
+        is_few = by_sample <= most_flips(share, seen) and at_least <= most_flips(share, count)
     else:
-        is_few = deviation.differing <= _most_flips(share, count)
+        is_few = deviation.differing <= most_flips(share, count)
     if not is_few or not _is_still_a_ranking(family, scores, target, bench):
         return None
     own = case.row.own_error
@@ -65,6 +65,13 @@ def describe_possible_ties(case: Case) -> str | None:
         return "rounding tipped a tie: in the sampled elements, each side is right for its own inputs"
     remedy = 'record with the task "tensor"' if deviation.estimated else 'record at level "mix", and add --replay'
     return f"not decided: no more elements differ than rounding may have tipped; to check each of them, {remedy}"
+
+
+def after_a_hidden_tie(case: Case, reason: str) -> tuple[str, Judgement] | None:
+    """Excuse a row that `routers.hidden_ties` has marked, unless its difference is one that no tie makes."""
+    if case.link is Link.WEIGHT or (case.mismatch and case.mismatch.kind in (Kind.NONFINITE, Kind.DTYPE)):
+        return None
+    return "after_a_hidden_tie", Judgement(Outcome.EXCUSED, reason)
 
 
 def may_have_crossed_a_kink(case: Case) -> bool:
@@ -81,7 +88,7 @@ def may_have_crossed_a_kink(case: Case) -> bool:
     share = max((x.error for x in saved), default=0.0)  # about as many inputs lie within one error of the kink
     if share * arriving.size < 1e-3:
         return False
-    flips, peak = _most_flips(share, arriving.size), arriving.deviation.peak
+    flips, peak = most_flips(share, arriving.size), arriving.deviation.peak
     moved = (math.sqrt(flips) * arriving.scale + peak) / math.sqrt(gradient.size)
     is_scaled = abs(gradient.deviation.gain - 1) > GAIN_SHARE * gradient.deviation.relative_l2
     return gradient.rms <= limit.passing + moved and not is_scaled
@@ -100,7 +107,7 @@ def is_at_a_pole(case: Case) -> bool:
     noisy = [parent.operand for parent in case.parents if parent.operand and parent.error and not parent.carried]
     # Elements within one error of zero are about as common as that error is large.
     share = max((x.error for x in noisy if x.deviation.nearest_zero < x.max_abs), default=0.0)
-    return bool(share) and deviation.nonfinite_mismatches <= min(_most_flips(share, operand.size), operand.size / 100)
+    return bool(share) and deviation.nonfinite_mismatches <= min(most_flips(share, operand.size), operand.size / 100)
 
 
 def is_size_that_ties_change(case: Case) -> bool:
@@ -112,7 +119,7 @@ def is_size_that_ties_change(case: Case) -> bool:
     sizes = [(own, other) for own, other in zip(target.shape, bench.shape, strict=True) if own != other]
     if len(sizes) != 1 or not noise:
         return False
-    return abs(sizes[0][0] - sizes[0][1]) <= _most_flips(SWAPS_PER_ERROR * noise, sizes[0][1])
+    return abs(sizes[0][0] - sizes[0][1]) <= most_flips(SWAPS_PER_ERROR * noise, sizes[0][1])
 
 
 def _share_that_may_flip(family: Family, scores: list[Operand], result: Tensor, case: Case) -> float:
@@ -136,7 +143,7 @@ def _share_that_may_flip(family: Family, scores: list[Operand], result: Tensor, 
     return min(FLIPS_PER_ERROR * error * (1 if family is Family.COUNT else steps), MAX_FLIPPED)
 
 
-def _most_flips(share: float, count: int) -> float:
+def most_flips(share: float, count: int) -> float:
     """Return how many of `count` elements rounding may tip, if each is tipped with the probability `share`.
 
     The number of rare events varies by its own root. One swap is always allowed, unless that is all there is.

@@ -21,6 +21,7 @@ class Sides:
     def __init__(self, table: Table, dumps: tuple[Dump, Dump] | None, has_neighbouring_steps: bool = False) -> None:
         self.has_neighbouring_steps = has_neighbouring_steps
         self.table, self.dumps = table, dumps
+        self.hidden_ties: dict[int, str] = {}  # why a router's ties explain a row, by its `id`
         self.calls = causal_order(table.calls)
         # Edges of one side alone would link tensors that the other side's dump cannot.
         self.has_edges = bool(dumps and all(dump.has_edges for dump in dumps))

@@ -1,0 +1,1 @@
+"""Recognising the tokens that rounding sent to other experts, where no call shows the choice."""
