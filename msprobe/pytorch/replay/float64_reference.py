@@ -195,7 +195,7 @@ def _terms_at_one_index(call: RebuiltCall) -> float:
     indices = max(integers, key=torch.numel)
     # Several tensors of indices name an element together, so that it repeats no more often than any of them.
     alike = (each for each in integers if each.numel() == indices.numel())
-    repeats = min(float(each.unique(return_counts=True)[1].square().sum()) for each in alike) / indices.numel()
+    repeats = min(float(torch.unique(each, return_counts=True)[1].square().sum()) for each in alike) / indices.numel()
     if call.name == "embeddingbag":
         return max(repeats, indices.numel() / len(min(integers, key=torch.numel)))
     # `gather` and `scatter` have an index for each element, and only those along one axis can meet.
