@@ -22,14 +22,15 @@ class Mixture(nn.Module):
             self.stack = nn.Parameter(torch.randn(8, WIDTH, WIDTH) / WIDTH**0.5)
 
     def forward(self, x):
-        shares, chosen = (F.linear(x, self.gate) if self.form == "plain" else self.gate(x)).softmax(-1).topk(2)
+        scores = F.linear(x, self.gate) if self.form == "plain" else self.gate(x)
+        shares, chosen = scores.softmax(-1).topk(2)
         if self.form != "listed":
             return self.spoil((F.silu(torch.einsum("tw,tkwv->tkv", x, self.stack[chosen])) * shares[..., None]).sum(1))
         result = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             tokens, places = torch.where(chosen == number)
             result = result.index_add(0, tokens, expert(x[tokens]) * shares[tokens, places, None])
-        return self.spoil(result)
+        return self.spoil(result), scores
 
 
 class Dense(nn.Module):
@@ -47,7 +48,8 @@ class Block(nn.Module):
         self.norm, self.inner = nn.LayerNorm(WIDTH), inner
 
     def forward(self, x):
-        return x + self.inner(self.norm(x))
+        result = self.inner(self.norm(x))
+        return x + (result[0] if isinstance(result, tuple) else result)
 
 
 def unspoiled(result):

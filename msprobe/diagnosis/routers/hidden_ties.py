@@ -28,11 +28,12 @@ from msprobe.diagnosis.tolerances import (
     GAIN_SHARE,
     GROSS,
     MAX_FLIPPED,
+    ONE_ROUNDING,
     RARE_TIE,
     SWAPS_PER_ERROR,
     TIPPED_TOKEN_ERROR,
 )
-from msprobe.dump.model import Call, Dump, Format, Mode, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import Call, Dump, Format, InnerCalls, Mode, Phase, Role, Tensor, dtype_of
 from msprobe.dump.names import without_wrappers
 from msprobe.dump.read.layout_file import read_layout
 
@@ -153,26 +154,34 @@ def _calls_inside(sides: Sides, position: int) -> list[CallPair]:
 def _results_in_doubt(pair: CallPair, inner: list[CallPair], mixtures: list[Mixture]) -> Iterator[_RoutedCall]:
     floats = [(row, operand) for row in pair.rows if (operand := operand_of(row)) and len(operand.shape) > 1]
     inputs = [(row, operand) for row, operand in floats if row.target.role is Role.INPUT]
-    folded = pair.target.inner or (pair.bench and pair.bench.inner)
-    for row, result in floats:
-        if not row.target.is_output or not result.rms or not result.scale or result.deviation.nonfinite_mismatches:
-            continue
-        given, before = next((each for each in inputs if each[1].shape[:-1] == result.shape[:-1]), (None, None))
-        # Tokens that an earlier tie has moved must not widen the limit of the others.
-        noisy = [before._replace(error=min(before.error, before.deviation.local or math.inf))] if before else []
-        limit = (
-            limit_of_inner_calls(noisy, result, folded, None, None) if folded else limit_of_unseen_work(noisy, result)
-        )
-        dtype = coarser(result.dtype, (folded and folded.coarsest) or result.dtype)
-        noise = (before.error if before else 0.0) + dtype.epsilon / 4 * max(
-            math.sqrt(folded.count) / 4 if folded else 1, 1
-        )
-        # The more experts there are, the closer their scores lie together.
-        share = min(sum(SWAPS_PER_ERROR * noise * math.sqrt(each.experts) for each in mixtures), MAX_FLIPPED)
-        scores = _find_scores([*inner, pair], (math.prod(result.shape[:-1]), mixtures[0].experts))
-        allowed = min((limit.failing if folded else limit.passing) / result.scale, GROSS)
-        experts, scores = {each.experts for each in mixtures}, scores if len(mixtures) == 1 else None
-        yield _RoutedCall(pair.target, experts, row, result, given, scores, inner, allowed, share)
+    folded = pair.target.inner or (pair.bench.inner if pair.bench else None)
+    experts = {each.experts for each in mixtures}
+    # A module may return its router's scores too, which no tie explains.
+    results = [(row, result) for row, result in floats if row.target.is_output and result.shape[-1] not in experts]
+    # Once the experts' inputs are excused, all results inherit that. So there must be no other result to hide a fault.
+    for row, result in results if len(results) == 1 or not inner else ():
+        if result.rms and result.scale and not result.deviation.nonfinite_mismatches:
+            given, before = next((each for each in inputs if each[1].shape[:-1] == result.shape[:-1]), (None, None))
+            shape = math.prod(result.shape[:-1]), mixtures[0].experts
+            scores = _find_scores([*inner, pair], shape) if len(mixtures) == 1 else None
+            allowed, share = _allowed_error(before, result, folded), _tipped_share(before, result, folded, mixtures)
+            yield _RoutedCall(pair.target, experts, row, result, given, scores, inner, allowed, share)
+
+
+def _allowed_error(given: Operand | None, result: Operand, folded: InnerCalls | None) -> float:
+    # Tokens that an earlier tie has moved must not widen the limit of the others.
+    noisy = [given._replace(error=min(given.error, given.deviation.local or math.inf))] if given else []
+    if folded:
+        return min(limit_of_inner_calls(noisy, result, folded, None, None).failing / result.scale, GROSS)
+    return min(limit_of_unseen_work(noisy, result).passing / result.scale, GROSS)
+
+
+def _tipped_share(given: Operand | None, result: Operand, folded: InnerCalls | None, mixtures: list[Mixture]) -> float:
+    """Return the share of tokens that noise tips. The more experts there are, the closer their scores lie together."""
+    dtype = coarser(result.dtype, (folded and folded.coarsest) or result.dtype)
+    roundings = max(math.sqrt(folded.count) / 4, 1) if folded else 1
+    noise = (given.error if given else 0.0) + roundings * ONE_ROUNDING * dtype.epsilon
+    return min(sum(SWAPS_PER_ERROR * noise * math.sqrt(each.experts) for each in mixtures), MAX_FLIPPED)
 
 
 def _find_scores(calls: list[CallPair], shape: tuple[int, int]) -> Row | None:
