@@ -9,7 +9,7 @@
 #include <string.h>
 #include <structmember.h>
 
-/* The constants of event_fields.py. */
+/* The limits and marks of event_fields.py. */
 #define NO_CONNECTION (-1)
 #define ASCEND_NONE 0xFFFFFFFFLL
 #define NO_LINK (1LL << 62)
@@ -20,8 +20,8 @@ enum { MAX_COLUMNS = 4, BLOCK = 512 };
 typedef enum { READ_SPAN, READ_GPU_TASK, READ_UNMARKED, READ_LAUNCH, READ_FLOW, READERS } Reader;
 
 /* The fields that make an event's kind come first. Those from TASK_TYPE to CONNECTION are of its arguments. */
-enum { PH, CAT, PID, TID, NAME, TASK_TYPE, OLDER_TASK_TYPE, SUBTASK, CORRELATION, CONNECTION, TS, DUR, ID, ARGS, FIELDS };
-enum { KIND_FIELDS = SUBTASK + 1 };
+enum { PH, CAT, PID, TID, NAME, TASK_TYPE, OLDER_TASK_TYPE, SUBTASK, CORRELATION, CONNECTION, TS, DUR, ID, ARGS };
+enum { KIND_FIELDS = SUBTASK + 1, FIELDS = ARGS + 1 };
 static const char *const FIELD_NAMES[FIELDS] = {"ph", "cat", "pid", "tid", "name", "task_type", "older_task_type",
                                                 "subtask", "correlation", "connection_id", "ts", "dur", "id", "args"};
 #define IS_ARGUMENT(field) (TASK_TYPE <= (field) && (field) <= CONNECTION)
@@ -125,6 +125,8 @@ static int is_route(PyObject *route) {
 
 /* Returns a borrowed reference. An entry of `recent` holds the fields of a kind and then its route. */
 static PyObject *find_route(const Router *router, PyObject *event, PyObject **fields) {
+    const char *phase = is_ascii(fields[PH]) ? PyUnicode_DATA(fields[PH]) : "";
+    if (*phase != 'X' && *phase != 'M') fields[NAME] = Py_None;
     Py_ssize_t place = (hash_kind(fields) >> 32) * PyList_GET_SIZE(router->recent) >> 32;
     PyObject *entry = PyList_GET_ITEM(router->recent, place);
     int field = 0;

@@ -1,7 +1,8 @@
 """The fields of a trace's event that msprobe uses, and turning them into the numbers of one row.
 
 A field may hold any JSON value, since an odd one matters only in an event that is used. A function that cannot use a
-value raises one of `ODD_VALUE_ERRORS`, and the event then counts as damaged.
+value raises one of `ODD_VALUE_ERRORS`, and the event then counts as damaged. _event_routes.c repeats the `read_`
+functions for the usual values.
 """
 
 import hashlib

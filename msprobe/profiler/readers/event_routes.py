@@ -32,7 +32,7 @@ Reader = Callable[[Event, int], Row | None]  # takes an event, and the number of
 # The phase, category, process, thread and name, and of the arguments both spellings of the task's type and the subtask.
 Kind = tuple[Any, ...]
 NESTED = object()  # in a kind, it stands for a list or an object, which cannot be hashed
-_MAX_KINDS = 1 << 15  # the names of Python calls can hold addresses, so that each is new
+_MAX_KINDS = 1 << 14  # the names of Python calls can hold addresses, so that each is new
 _READERS_IN_C = read_span, read_gpu_task, read_unmarked, read_launch, read_flow  # in the order of `Reader` there
 
 
@@ -65,7 +65,8 @@ class Router(dict[Kind, Route]):
 
     def find(self, event: Event) -> Route:
         own = event.args or NO_ARGUMENTS
-        kind = event.ph, event.cat, event.pid, event.tid, event.name, own.task_type, own.older_task_type, own.subtask
+        name = event.name if event.ph in ("X", "M") else None  # Ascend gives each of its flows a name of its own
+        kind = event.ph, event.cat, event.pid, event.tid, name, own.task_type, own.older_task_type, own.subtask
         try:
             return self[kind]
         except TypeError:  # a field holds a list or an object, which may not matter in the name and the arguments
