@@ -21,7 +21,6 @@ _LASTING_SHARE = 0.3  # of the leap, that each of those steps keeps. After a dif
 _STEADY_STEPS = 8  # before them, Adam's steps on gradients near zero may part correct runs
 
 
-@np.errstate(all="ignore")
 def find_lasting_leap(gradients: Gradients, rank: str, has_router: bool) -> Divergence | None:
     """Return the first such leap of two runs that were very close. It is an error if no rounding can explain it."""
     steps, names = list(gradients), {name for step in gradients.values() for name in step}

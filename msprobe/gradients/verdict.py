@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,13 @@ from msprobe.comparison.long_runs.rank_pairs import pair_ranks
 from msprobe.comparison.results import Verdict
 from msprobe.diagnosis.long_runs.parting import PartingSearch
 from msprobe.dump.curves.model import Block, Channel, ChannelKey, Description, Graph, Quantity, Steps
+from msprobe.gradients.angles import estimate_angle, only_signs_differ
 from msprobe.gradients.gradient_pairs import Divergence, GradientPair, Gradients
 from msprobe.gradients.lasting_leaps import find_lasting_leap
 from msprobe.gradients.routers import may_have_router
 
-_KINK, _CHOICE = "ReluBackward", "TopkBackward"
+_KINK, _CHOICE = "ReluBackward", "TopkBackward"  # nodes that make the rules allow for each kind of tie
 _NOISE_SHARE = 1e-5  # of the step's largest norm: below it a gradient is zero but for rounding, as a key's bias has
-_MOST_HIDDEN = 20.0  # times the largest error of a `Summary`. A maximum lies some five deviations from zero
-_REORDERED = 0.85  # a lower similarity counts in full, since elements in another order have the same `Summary`
-_NOISY_SIGNS = 0.2  # of a bias: the key's third of a fused one is such noise, and half of those signs differ
 
 
 class FixedLimits(NamedTuple):
@@ -30,20 +29,22 @@ class FixedLimits(NamedTuple):
     norm: float | None = None
 
 
+@np.errstate(all="ignore")
 def find_divergences(gradients: Gradients, rank: str, limits: FixedLimits) -> list[Divergence]:
     """Return the warnings and the first error of the rules, and whatever exceeds the user's limits."""
     description = _describe_run(gradients)
     target, bench = (_Side(description, gradients, limits, is_target) for is_target in (True, False))
     (pair,) = pair_ranks({0: target}, {0: bench}, are_whole_jobs=False)
     search = PartingSearch(pair, lambda steps: np.ones(len(steps), bool))
-    with np.errstate(all="ignore"):
-        for measured in measure_blocks(pair, description.steps):
-            search.add(measured)
+    for measured in measure_blocks(pair, description.steps):
+        search.add(measured)
     outcome, found = search.outcome, list(_beyond_limits(gradients, rank, limits))
     for event in filter(None, [*outcome.warnings, outcome.parting]):
         name = event.channel.key.name
         reason = f"{own}; {event.reason}" if (own := gradients[event.step].get(name)) else event.reason
         found.append(Divergence(event.step, rank, name, reason, event.verdict))
+    if limits.similarity is None:
+        found += islice(_doubtful_signs(gradients, rank), 1)
     if limits.norm is None and (leap := find_lasting_leap(gradients, rank, _CHOICE in description.graph.nodes)):
         found = _with_leap(found, leap)
     if outcome.drifted_at is not None:
@@ -54,9 +55,9 @@ def find_divergences(gradients: Gradients, rank: str, limits: FixedLimits) -> li
 
 def _describe_run(gradients: Gradients) -> Description:
     """The files do not say what the model computes. So allow for bfloat16, kinks, and a router if shapes fit one."""
-    shapes = {name: () for step in gradients.values() for name in step} | {
-        name: own.shape for step in gradients.values() for name, own in step.items() if own.shape
-    }
+    shapes: dict[str, tuple[int, ...]] = {}
+    for step in gradients.values():
+        shapes |= {name: own.shape for name, own in step.items() if not shapes.get(name)}
     channels = [Channel(ChannelKey(Quantity.GRADIENT, name), "bfloat16", shape=shape) for name, shape in shapes.items()]
     graph = Graph(frozenset({_CHOICE if may_have_router(shapes.values()) else _KINK}))
     return Description(Path(), np.array(list(gradients), np.int64), channels, graph=graph)
@@ -92,20 +93,14 @@ class _Side:
         if not self._is_target:
             return own.bench.norm, 0.0
         norm = own.target.norm if self._limits.norm is None else own.bench.norm
-        return norm, _angle_of(own) if self._limits.similarity is None else 0.0
+        return norm, estimate_angle(own) if self._limits.similarity is None else 0.0
 
 
-def _angle_of(pair: GradientPair) -> float:
-    """Two vectors at an angle of x differ in the share x / pi of their signs."""
-    # In a small tensor that count is a matter of luck, so one flip and two standard deviations are taken off.
-    count = max(math.prod(pair.shape), 1)
-    by_chance = 1 + 2 * math.sqrt(pair.flipped * pair.similarity) + (_NOISY_SIGNS * count if len(pair.shape) < 2 else 0)
-    angle = math.pi * max(pair.flipped - by_chance, 0) / count
-    of_norm, *of_extremes = errors = pair.errors
-    if pair.similarity > _REORDERED:  # a row of elements near zero may flip at once, and moves nothing else
-        angle = np.fmin(angle, _MOST_HIDDEN * abs(errors).max())
-    # The extremes show an angle at which no sign flips yet. One may lie near zero, so the smaller error counts.
-    return float(np.fmax(angle, min(abs(error - of_norm) for error in of_extremes)))
+def _doubtful_signs(gradients: Gradients, rank: str) -> Iterator[Divergence]:
+    for step, pairs in gradients.items():
+        for name in (name for name in reversed(list(pairs)) if only_signs_differ(pairs[name])):
+            reason = f"{pairs[name]}; either those elements are near zero, or they are in another order"
+            yield Divergence(step, rank, name, reason, Verdict.WARNING)
 
 
 def _beyond_limits(gradients: Gradients, rank: str, limits: FixedLimits) -> Iterator[Divergence]:

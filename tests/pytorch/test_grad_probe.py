@@ -10,6 +10,7 @@ from torch import nn
 
 from msprobe import UserError
 from msprobe.core.grad_probe.grad_compare import GradComparator
+from msprobe.gradients.routers import may_have_router
 
 GRADIENT = [[-2.0, 0.0, 0.0, 1.0], [0.5, 2.0, 0.0, -2.0]]
 
@@ -140,6 +141,18 @@ def test_only_an_expert_may_be_without_a_gradient_for_a_step(tmp_path, shapes, v
     text = compare_arrays(tmp_path, shapes, lambda step, place, own: own * ((step, place) != (10, 0)))
 
     assert f"Verdict {verdict}:" in text
+
+
+@pytest.mark.parametrize("narrow", [[(4, 24), (4, 24)], [(4, 24), (24, 4)]], ids=["keys and values", "LoRA"])
+def test_other_narrow_matrices_are_no_router(narrow):
+    assert not may_have_router([*DENSE, *narrow, *DENSE])
+
+
+def test_a_few_rows_in_another_order_are_a_warning(tmp_path):
+    def swap_rows(step, place, own):
+        return own[[3, 2, 1, 0, *range(4, 24)]] if (step, place) == (10, 1) else own
+
+    assert "Warning step 10, 1.weight" in compare_arrays(tmp_path, DENSE, swap_rows)
 
 
 def test_python_writes_the_similarities_and_their_plots(trained, tmp_path):
