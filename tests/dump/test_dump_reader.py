@@ -11,6 +11,7 @@ from msprobe.dump.frames import user_frame
 from msprobe.dump.model import Constant, Malformed, Mode, Phase, Role, Tensor
 from msprobe.dump.names import parse_call_name
 from msprobe.dump.read.dump_json import MAX_JSON_BYTES, attach_parents, attach_stacks, read_dump
+from msprobe.dump.read.find_dumps import find_dumps
 
 CALL = "Torch.add.0.forward"
 FRAME = "File /home/user/model.py, line 7, in forward, \n y = x + 1"
@@ -230,3 +231,11 @@ def test_the_source_line_is_the_innermost_of_the_users_own_code(own):
     ]
 
     assert str(user_frame(stack)) == f"{own}:7: y = self.fc(x)"
+
+
+def test_the_files_of_grad_probe_are_refused_with_the_command_for_them(tmp_path):
+    (tmp_path / "rank0").mkdir()
+    (tmp_path / "rank0/grad_summary_0.csv").write_text("param_name\n")
+
+    with pytest.raises(UserError, match="holds the files of grad_probe"):
+        find_dumps(tmp_path)

@@ -15,6 +15,7 @@ from msprobe.formats.tensor_files.registry import is_loose_file
 DUMP_FILES = ("dump.json", "debug.json")
 _EXECUTION_MODES = ("pynative", "graph")  # MindSpore can record both, each in a dump root of its own
 _NAME_A_DUMP = "name the dump_path of a recording, or a step folder, rank folder or dump.json inside it"
+_GRAD_PROBE_FILES = "rank*/grad_summary_*.csv"
 _STEP = re.compile(r"step([0-9]{1,18})")
 _RANK = re.compile(r"rank([0-9]{1,18})")
 _SINGLE_PROCESS = re.compile(r"rank|proc[0-9]+")
@@ -58,6 +59,8 @@ def find_dumps(path: Path) -> FoundDumps:
     require_existing(path)
     with reading_from(path):
         found = _find(path)
+        if not any(os.path.lexists(file.path) for file in found.files) and any(path.glob(_GRAD_PROBE_FILES)):
+            raise UserError(f"{path} holds the files of grad_probe", remedy="compare them with `msprobe grad_compare`")
         found = found if found.files else _find_bare_files(path)
     if not found.files:
         raise UserError(f"{path} holds no dump.json, no rank folder, no step folder and no tensor file", _NAME_A_DUMP)
