@@ -6,6 +6,7 @@
 import math
 
 from msprobe.core.dtypes import FLOAT32, Dtype
+from msprobe.core.statistics.difference import Deviation
 
 # Rounding
 
@@ -44,6 +45,7 @@ LARGE_ANGLE_ERROR = 0.01  # radians: more than bfloat16 takes from any angle up 
 # What the samples of a product prove.
 
 ZERO_GAP = 4.0  # on the error that its inputs explain. A sum that cancels to exactly zero is near zero on both sides
+ZERO_SPREAD = 8.0  # the same on the samples' median error, which outlier channels do not move
 BIAS_FACTOR = 0.25  # of the bias, by which the results must differ. Rounding it gives an epsilon
 BIAS_SHARE = 0.7  # of the samples that must fit that factor. Noise fits a third at most
 MIN_BIAS_PLACES = 32  # so that noise reaches that share less than once in 10,000 products
@@ -109,6 +111,9 @@ def summation_steps(terms: float) -> float:
     return 1 + 0.25 * math.sqrt(terms)
 
 
-def is_one_rounding(error: float, spike: float, epsilon: float) -> bool:
-    """Say whether a relative error and its worst element are no more than storing a result in its dtype explains."""
-    return error <= epsilon / 2 and spike <= 2 * epsilon
+def is_one_rounding(error: float, deviation: Deviation, epsilon: float) -> bool:
+    """Say whether a relative error and its worst element are no more than storing a result in its dtype explains.
+
+    Each element counts against its own size, since an outlier channel beside it would hide even a column of zeros.
+    """
+    return error <= epsilon / 2 and (deviation.estimated or deviation.max_relative <= 2 * epsilon)

@@ -110,6 +110,7 @@ def test_at_level_l1_the_model_need_not_be_given(record):
     assert msprobe.compare(eager, faulty, jobs=1).findings[0].call == "Compiled.Model.0.backward"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="it compiles again after each change of the hooks")
 @pytest.mark.parametrize("is_in_place", [False, True])
 def test_later_steps_are_not_compiled_again(configure, is_in_place):
     torch._dynamo.reset()

@@ -70,7 +70,9 @@ def test_two_devices_are_not_asked_to_repeat_each_other(runs):
         ),
     ],
 )
-def test_the_switches_are_those_of_the_device_that_are_not_on_yet(runs, settings, advice):
+def test_the_switches_are_those_of_the_device_that_are_not_on_yet(runs, monkeypatch, settings, advice):
+    for variable in ("CUBLAS_WORKSPACE_CONFIG", "CLOSE_MATMUL_K_SHIFT"):  # `seed_all` in an earlier test sets them
+        monkeypatch.delenv(variable, raising=False)
     dumps = (with_environment(runs.record(work, task="statistics"), **settings) for work in (on_kernel("mm"), train))
 
     assert advice in runs.compare(*dumps).summary.repeatability[0]
@@ -91,3 +93,13 @@ def test_dumps_that_are_no_two_recordings_of_one_side_prove_nothing(runs):
         comparison = msprobe.compare(target, wide, repeated=True, jobs=1)
         assert comparison.verdict == "error" and words in comparison.incomplete[0]
         assert "determinism" not in f"{comparison} {msprobe.compare(target, wide, jobs=1)}"
+
+
+def test_another_argument_is_no_sign_of_non_determinism(runs):
+    dumps = (
+        runs.record(lambda how=how: torch.nn.functional.gelu(normal(9, 9), approximate=how)) for how in ("tanh", "none")
+    )
+
+    summary = runs.compare(*dumps).summary
+
+    assert (summary.findings[0].kind, summary.repeatability) == ("another argument", [])

@@ -65,3 +65,39 @@ def test_a_noisy_kernel_is_no_fault(runs, outlier):
     )
 
     assert runs.compare(target, bench).summary.verdict == "pass"
+
+
+def beside_an_outlier(dtype, column=None):
+    x, weight, bias = (
+        normal(48, 96),
+        normal(400, 96, seed=1) / 10,
+        torch.zeros(400).index_fill(0, torch.tensor(3), 5000),
+    )
+    arguments = [tensor.to(dtype) for tensor in (x, weight, bias)]
+
+    def work():
+        with Kernel(lambda y: y if column is None else y.index_fill(1, torch.tensor(column), 0), "addmm"):
+            torch.nn.functional.linear(*arguments)
+
+    return work
+
+
+@pytest.mark.parametrize(("task", "column"), [("statistics", 399), ("tensor", 37)])
+def test_an_outlier_channel_does_not_hide_a_column_of_zeros(runs, task, column):
+    bench = runs.record(beside_an_outlier(torch.float32), task=task)
+
+    clean = runs.compare(runs.record(beside_an_outlier(torch.bfloat16), task=task), bench)
+    faulty = runs.compare(runs.record(beside_an_outlier(torch.bfloat16, column), task=task), bench)
+
+    assert (clean.summary.verdict, faulty.blamed) == ("pass", ["Functional.linear.0.forward"])
+
+
+def test_a_bias_that_cancels_the_product_is_no_fault(runs):
+    def record_in(dtype):
+        layer, x = torch.nn.Linear(64, 80).requires_grad_(False), 6 + normal(48, 64) / 10
+        layer.weight.copy_(normal(80, 64, seed=1) / 8)
+        layer.bias.copy_(-layer.weight @ x.mean(0))
+        model, x = torch.nn.Sequential(layer).to(dtype), x.to(dtype)
+        return runs.record(lambda: model(x), model, task="statistics", level="L0")
+
+    assert runs.compare(record_in(torch.bfloat16), record_in(torch.float32)).summary.verdict == "pass"

@@ -102,6 +102,8 @@ def test_a_side_without_step_marks_can_be_told_its_steps(tmp_path):
 @pytest.mark.parametrize("slowed", ["gelu", "layer_norm", "softmax"])
 def test_in_real_profiles_the_operator_that_was_made_slow_comes_first(tmp_path, slowed):
     torch = pytest.importorskip("torch")
+    if not torch.profiler.kineto_available():
+        pytest.skip("this build of PyTorch has only the legacy profiler")
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Slow(TorchDispatchMode):

@@ -20,7 +20,7 @@ from msprobe.diagnosis.tolerances import AFTER_A_FAULT, CANCELLED, CLEAR, GROSS,
 from msprobe.dump.model import UNINITIALIZED, Call, Format, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import is_weight
 from msprobe.operators.entry import Family
-from msprobe.operators.table import common_name, family_of
+from msprobe.operators.table import common_name, family_of, family_of_class
 
 _NORMS = ("norm", "foreachnorm")
 _UNSEEN_WORK = (Family.OPAQUE, Family.COLLECTIVE)
@@ -94,7 +94,8 @@ class Origins:
         tensors = call_tensors(own, sides.forward_of(pair), self._operand, precision)
         if call.phase is Phase.PARAMETER_GRADIENTS:  # the gradient that arrived is in the module's backward record
             tensors = tensors._replace(gradients=_operands(self.arriving_gradients(pair)))
-        case.limit = limits.limit_of_result(tensors, operand)
+        is_layer = call.is_module and call.is_forward and family_of_class(call.operator) is Family.CONTRACTION
+        case.limit = (limits.limit_of_linear_module if is_layer else limits.limit_of_result)(tensors, operand)
         return case
 
     def arriving_gradients(self, pair: CallPair) -> list[Trace]:

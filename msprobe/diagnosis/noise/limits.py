@@ -56,6 +56,12 @@ def limit_of_result(call: CallTensors, result: Operand) -> Limit:
     return _limit(expected, ancestors, result, call.coarsest)
 
 
+def limit_of_linear_module(call: CallTensors, result: Operand) -> Limit:
+    """Return the limit for the result of a linear layer or a convolution, whose bias may cancel most of its product."""
+    bias = max([each.scale for each in call.inputs[1:] if len(each.shape) == 1], default=0.0)
+    return limit_of_unseen_work(call.inputs, result, bias, call.coarsest)
+
+
 def limit_of_unseen_work(
     ancestors: Sequence[Operand], tensor: Operand, terms: float = 0.0, coarsest: Dtype | None = None
 ) -> Limit:

@@ -136,7 +136,9 @@ def _check_side(
     forward = tolerances.OWN_PRODUCT if family is Family.CONTRACTION else tolerances.OWN_FORWARD
     epsilons = tolerances.OWN_BACKWARD if side.gradient else forward
     floor = max(dtype.smallest, _SMALLEST_NORMAL if dtype.size < 8 else 0) * (math.sqrt(terms) if side.gradient else 1)
-    return residual.float_residual(found, expected.astype(np.float64), spread, epsilons * unit, floor), expected
+    is_product = family is Family.CONTRACTION and not side.gradient
+    wide = expected.astype(np.float64)
+    return residual.float_residual(found, wide, spread, epsilons * unit, floor, is_product), expected
 
 
 def _sensitivity(

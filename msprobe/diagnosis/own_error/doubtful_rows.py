@@ -85,7 +85,7 @@ def is_in_doubt(sides: Sides, pair: CallPair, row: Row) -> bool:
     operand = operand_of(row)
     if operand is None or deviation.nonfinite_mismatches:
         return True
-    if is_one_rounding(operand.error, deviation.spike, operand.dtype.epsilon):
+    if is_one_rounding(operand.error, deviation, operand.dtype.epsilon):
         return False
     if operand.error > NEGLIGIBLE and not deviation.estimated:
         return True

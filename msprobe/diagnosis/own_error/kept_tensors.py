@@ -37,7 +37,7 @@ def check_group(
 def _may_be_in_doubt(deviation: Deviation, sides: Sequence[SideCall]) -> bool:
     epsilon = coarser(*(dtype_of(side.checked.tensor) for side in sides)).epsilon
     error = max(deviation.relative_l2, deviation.local)
-    return bool(deviation.nonfinite_mismatches) or not is_one_rounding(error, deviation.spike, epsilon)
+    return bool(deviation.nonfinite_mismatches) or not is_one_rounding(error, deviation, epsilon)
 
 
 class _KeptTensors:

@@ -13,11 +13,14 @@ _CLIP = 4.0  # one element counts for at most this many allowances in a mean, si
 _NEAR_OVERFLOW = 4096.0  # from here on, float16 can overflow on the way to a result that it could hold
 
 
-def float_residual(found: Array, expected: Array, spread: Array, allowed: float, floor: float) -> Residual | None:
+def float_residual(
+    found: Array, expected: Array, spread: Array, allowed: float, floor: float, has_own_columns: bool
+) -> Residual | None:
     """Measure a float result. Return None if the reference defines none of its elements.
 
     Each element may be off by `allowed` times its own size, its `spread` or the size of those around it. `spread` is
     what the size would be if nothing cancelled, and `floor` is the smallest absolute error that the dtype can hold.
+    A product `has_own_columns`: none of them takes any rounding from the others.
     """
     is_defined = ~np.isnan(expected)
     if not is_defined.any():
@@ -33,7 +36,10 @@ def float_residual(found: Array, expected: Array, spread: Array, allowed: float,
 
     # Trained models have rows and columns a thousand times the rest, so each element is held against its own.
     rows, columns = _rms(size, 1), _rms(size, 0)
-    usual = rows if len(size) < 8 else np.maximum(np.minimum(rows, columns), np.median(rows) / 4)
+    least = np.median(rows) / 4
+    if has_own_columns:  # one outlier column raises every row
+        least = min(least, 2 * np.median(columns))
+    usual = rows if len(size) < 8 else np.maximum(np.minimum(rows, columns), least)
     shares = np.minimum(gap / (allowed * np.maximum(size, usual) + floor), _CLIP)
     worst = (gap / (allowed * np.maximum(size, np.maximum(np.maximum(rows, columns), usual)) + floor)).max()
     height, width = gap.shape

@@ -219,7 +219,13 @@ def repeated_rows(lookup):
         (distances, "_euclidean_dist", 1.01, "pass"),
         (lambda: logits(torch.float32, 1e-6), "logit", 1.01, "pass"),
         (lambda: logits(torch.bfloat16, 1e-3), "logit", -1, "warning"),  # its upper bound rounds to 1
-        (lambda: repeated_rows(lambda rows, table: table[rows]), "index_put", 1.5, "pass"),
+        pytest.param(
+            lambda: repeated_rows(lambda rows, table: table[rows]),
+            "index_put",
+            1.5,
+            "pass",
+            marks=pytest.mark.skipif(torch.__version__ < "2.2", reason="its backward calls another kernel"),
+        ),
         (lambda: repeated_rows(F.embedding), "embedding", 1.2, "pass"),
         (
             lambda: F.embedding_bag(torch.randint(32, (2, 2048)), torch.rand(32, 16)),
