@@ -381,6 +381,9 @@ class _TableWalk:
         culprit = judgement.culprit or pair.target
         if drift := self._peers and self._peers.replicas.describe_drift(row):
             judgement = judgement._replace(reason=f"{judgement.reason}; {drift}")
+        if culprit.may_depend_on_scale and row.target.is_output:
+            hint = "it reads a tensor that carries the loss scale, which may matter, as in clipping before unscale_"
+            judgement = judgement._replace(reason=f"{judgement.reason}; {hint}")
         cause = Cause(
             self._table.place, self._position, culprit, row, judgement.kind, judgement.reason, verdict, rule, evidence
         )

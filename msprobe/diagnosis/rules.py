@@ -16,6 +16,7 @@ from msprobe.diagnosis.checks.sampled_products import wrong_in_samples
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED
 from msprobe.diagnosis.noise.limits import describe_excess
 from msprobe.diagnosis.tolerances import (
+    ADDED_EPSILON,
     AFTER_A_FAULT,
     CANCELLED,
     CLEAR,
@@ -62,6 +63,16 @@ def plainly_rounding(case: Case) -> Judgement | None:
         if is_small and operand.judged_rms <= limit.passing and operand.deviation.spike <= limit.spike
         else None
     )
+
+
+def epsilon_at_another_scale(case: Case) -> Judgement | None:
+    """A number is added to a tensor that carries the loss scale, as in `norm + 1e-6`, and is too small to matter."""
+    call, operand = case.pair.target, case.operand
+    if not (call.may_depend_on_scale and operand and case.link is Link.RESULT) or case.mismatch:
+        return None
+    has_number = any(value.slot == "input.1" and type(value.content) is Constant for value in call.values)
+    is_small = operand.deviation.relative_l2 < ADDED_EPSILON
+    return EXPLAINED if is_small and has_number and family_of(call.operator) is Family.ADD else None
 
 
 def wrong_for_own_inputs(case: Case) -> Judgement | None:
@@ -322,6 +333,7 @@ RULES: tuple[Callable[[Case], Judgement | None], ...] = (
     uninitialized_memory,
     wrong_in_samples,
     plainly_rounding,
+    epsilon_at_another_scale,
     wrong_for_own_inputs,
     wrong_unmatched_call,
     other_formula,

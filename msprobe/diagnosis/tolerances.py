@@ -85,6 +85,7 @@ MAX_FLIPPED = 0.75  # of all elements
 # Differences of form
 
 FORM_ERROR = 0.1  # another way to compute the same thing gives wholly other values in between, not nearly the same
+ADDED_EPSILON = 1e-4  # the most that an epsilon may change a sum whose other term carries the loss scale
 COLLAPSE = 8.0  # where two such ways meet again the error falls by this factor at once; a fault only fades
 
 # Sums of gradients over micro-batches and ranks, against the sum of their recorded shares

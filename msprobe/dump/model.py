@@ -176,6 +176,8 @@ class Call:
     inner: InnerCalls | None = None  # for the eager twin of such a module; pairing sets it
     is_isolated: bool = False  # the module was given the bench's inputs or gradients, and its record shows those
     not_isolated: str | None = None  # why a module that was chosen for that could not be given them
+    # It reads a tensor that carries the loss scale, and its rescaled results need not follow from its rescaled inputs.
+    may_depend_on_scale: bool = False
     is_forward: bool = field(init=False, repr=False)
     is_module: bool = field(init=False, repr=False)
     # It holds a module's gradients as the optimizer gets them, after all sums and any clipping.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msprobe.comparison.measure.rows import source_of
 from msprobe.core.dtypes import FLOAT32, FLOAT64
 from msprobe.core.statistics import sample, sketch
-from msprobe.dump.model import BareValue, Dump, Sketch, Tensor, Value, dtype_of
+from msprobe.dump.model import BareValue, Constant, Dump, Sketch, Tensor, Value, dtype_of
 
 if TYPE_CHECKING:
     from msprobe.comparison.measure.tensor_pairs import Source
@@ -23,6 +23,8 @@ class Rescaler:
         self._known: dict[Tensor, Tensor] = {}  # so that equal descriptions stay one object
 
     def __call__(self, value: Value) -> Value:
+        if type(value.content) is Constant and isinstance(value.content.value, int | float):
+            return Value(value.name, value.slot, value.role, Constant("float", value.content.value * self._factor))
         tensor = value.content
         if type(tensor) is not Tensor or dtype_of(tensor).kind != "float":
             return value
@@ -51,11 +53,15 @@ class ScaledFile:
 
         stored = open_side("dump", *self.source).stored
         wide = FLOAT64 if stored.dtype.size == 8 else FLOAT32
-        return LazyTensor(wide, stored.shape, lambda box: stored.read_box(box).astype(wide.name) * self.factor, 2)
+        # A product in a narrow dtype could overflow, and the wider copy takes as much room as two elements.
+        return LazyTensor(
+            wide, stored.shape, lambda box: stored.read_box(box).astype(wide.name) * self.factor, spread=2
+        )
 
 
 def _scaled_description(tensor: Tensor, factor: float) -> Tensor:
-    high, low, mean, norm = (None if each is None else each * factor for each in tensor[2:6])
+    statistics = tensor.max, tensor.min, tensor.mean, tensor.norm
+    high, low, mean, norm = (None if each is None else each * factor for each in statistics)
     count, dtype = math.prod(tensor.shape), dtype_of(tensor)
     values = sample.sample_values(tensor.sample, dtype, count)
     return tensor._replace(

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from msprobe.comparison.alignment.similarity import ALIKE, statistics_gap
+from msprobe.comparison.plan.loss_scales import loss_scale_of
 from msprobe.comparison.results import Table
 from msprobe.dump.model import OPTIMIZER_OMISSION, Call, Dump, Phase, Role, Tensor, dtype_of
 from msprobe.operators.entry import Family
@@ -12,6 +13,8 @@ from msprobe.operators.table import family_of
 
 def find_early_stop(table: Table, target: Dump, bench: Dump, paired_ids: set[int]) -> str | None:
     """Say which side stops early, or return None. `paired_ids` holds the `id` of each call that has a partner."""
+    if skipped := _describe_skipped_update(target, bench):
+        return skipped
     # A run that is cut short has the optimizer's records too, since stop() makes them.
     target, bench = (replace(dump, calls=[c for c in dump.calls if not c.is_for_optimizer]) for dump in (target, bench))
     if not (target.calls and bench.calls):
@@ -34,6 +37,25 @@ def find_early_stop(table: Table, target: Dump, bench: Dump, paired_ids: set[int
 
 def describe_calls(calls: list[Call], noun: str = "calls") -> str:
     return calls[0].name if len(calls) == 1 else f"{len(calls):,} {noun}, from {calls[0].name} to {calls[-1].name}"
+
+
+def _describe_skipped_update(target: Dump, bench: Dump) -> str | None:
+    """Say so if just one side has gradients for which its `GradScaler` makes no update."""
+    sides = {"target": target, "bench": bench}
+    norms = {side: _gradient_norms(dump) for side, dump in sides.items()}
+    overflowed = [side for side in sides if not all(map(math.isfinite, norms[side]))]
+    if len(overflowed) != 1 or not all(norms.values()) or (scale := loss_scale_of(sides[overflowed[0]])) == 1:
+        return None
+    return (
+        f"the {overflowed[0]}'s scaler skips this step's update, since its gradients are not finite at a loss scale of "
+        f"{scale:g}; that is usual while a scaler lowers its first scale, so record again with a smaller init_scale"
+    )
+
+
+def _gradient_norms(dump: Dump) -> list[float]:
+    """Return the norms of the gradients that the optimizer gets."""
+    contents = (value.content for call in dump.calls if call.is_for_optimizer for value in call.values)
+    return [tensor.norm for tensor in contents if type(tensor) is Tensor and tensor.norm is not None]
 
 
 def _missed_calls(side: Dump, other: Dump, paired_ids: set[int]) -> list[Call]:

@@ -3,10 +3,12 @@
 import math
 import re
 from contextlib import suppress
+from itertools import dropwhile
 
 from msprobe.comparison.measure.rescaled import Rescaler
+from msprobe.comparison.plan.scaled_readers import ScaledReaders
 from msprobe.comparison.request import Request
-from msprobe.comparison.results import CallPair, Row
+from msprobe.comparison.results import CallPair
 from msprobe.core.errors import UserError
 from msprobe.dump.frames import parse_frame
 from msprobe.dump.model import Call, Dump, Format, Mode, Phase, Tensor, dtype_of
@@ -24,21 +26,25 @@ class LossScales:
         self._dumps = target, bench
         # An isolated run has the bench's gradients, and a checksum cannot be scaled.
         can_scale = all(dump.format is Format.RECORDS and dump.mode is not Mode.CHECKSUM for dump in self._dumps)
-        self._scales = [_loss_scale(dump) if can_scale and not target.is_isolated else 1.0 for dump in self._dumps]
+        self._scales = [loss_scale_of(dump) if can_scale and not target.is_isolated else 1.0 for dump in self._dumps]
         self._differ = self._scales[0] != self._scales[1] and all(any(map(_is_scaled, d.calls)) for d in self._dumps)
         if self._differ:
             # The errors of a control are measured at the bench's scale.
             self._common = self._scales[1] if request.controls or request.is_control else self._find_common_scale()
-            self._rescalers = [Rescaler(d, self._common / s) for d, s in zip(self._dumps, self._scales, strict=True)]
+            self._factors = self._common / self._scales[0], self._common / self._scales[1]
+        self._after_scaling: set[int] = set()  # the `id` of each call that may read a scaled loss or gradient
 
     def rescale_gradients(self) -> list[str]:
         """Give the backward passes one scale, and remove the scalers' own calls. Return the note that says so."""
         if not self._differ:
             return []
         _attach_stacks_once(self._dumps[1])
-        for dump, rescale in zip(self._dumps, self._rescalers, strict=True):
+        for dump, factor in zip(self._dumps, self._factors, strict=True):
             own = {(call.operator, call.number) for call in dump.calls if _is_scalers_own(call)}
+            later = dropwhile(lambda call: not (_is_scalers_own(call) or _is_scaled(call)), dump.calls)
+            self._after_scaling.update(map(id, later))
             dump.calls = [call for call in dump.calls if (call.operator, call.number) not in own]
+            rescale = Rescaler(dump, factor)
             for call in filter(_is_scaled, dump.calls):
                 call.values = list(map(rescale, call.values))
         target, bench = self._scales
@@ -48,30 +54,13 @@ class LossScales:
         ]
 
     def rescale_readers(self, pairs: list[CallPair]) -> None:
-        """Do the same in the forward calls that work on gradients, such as those inside a custom backward."""
-        has_begun_backward = False
-        for pair in pairs if self._differ else ():
-            has_begun_backward |= _is_scaled(pair.target)
-            if has_begun_backward and pair.target.is_forward and pair.bench:
-                rows = list(filter(self._shows_the_scales, pair.rows))
-                for row in rows if not all(row.target.is_output for row in rows) else ():
-                    self._rescale_row(pair, row)
-
-    def _rescale_row(self, pair: CallPair, row: Row) -> None:
-        assert pair.bench and row.bench
-        target, bench = self._rescalers[0](row.target), self._rescalers[1](row.bench)
-        for call, old, new in ((pair.target, row.target, target), (pair.bench, row.bench, bench)):
-            call.values = [new if value is old else value for value in call.values]
-        row.target, row.bench = target, bench
-
-    def _shows_the_scales(self, row: Row) -> bool:
-        """Say whether the sizes of two tensors are nearer to the ratio of the scales than to each other."""
-        target, bench = row.target.content, row.bench and row.bench.content
-        if type(target) is not Tensor or type(bench) is not Tensor or target.requires_grad:
-            return False
-        ratio = (target.norm or 0) / (bench.norm or math.inf)
-        expected = math.log(self._scales[0] / self._scales[1])
-        return 0 < ratio < math.inf and abs(math.log(ratio) - expected) < abs(math.log(ratio))
+        """Do the same in the calls that read a scaled loss or gradient, such as those inside a custom backward."""
+        if not self._differ:
+            return
+        readers = ScaledReaders(self._dumps, self._factors, pairs)
+        for pair in pairs:
+            if pair.bench:
+                readers.follow(pair, not self._after_scaling.isdisjoint((id(pair.target), id(pair.bench))))
 
     def _find_common_scale(self) -> float:
         """Return the scale at which most is lost to underflow, since the limits must allow for that and no more."""
@@ -79,7 +68,8 @@ class LossScales:
         return min((scale for dump, scale in sides if _has_float16_gradients(dump)), default=self._scales[1])
 
 
-def _loss_scale(dump: Dump) -> float:
+def loss_scale_of(dump: Dump) -> float:
+    """Return the factor that a `GradScaler` has put on the loss, or 1."""
     if dump.is_original:
         return _scale_in_first_gradient(dump)
     with suppress(UserError):  # twins do without the file

@@ -64,6 +64,8 @@ def recorded(dump: Dump, value: Value) -> Recorded:
 
 def bind_arguments(call: Call, operator: Operator, load: Callable[[Value], object]) -> dict[str, Any]:
     """Return a forward call's arguments by their names. `load` gives what stands for each tensor."""
+    if call.may_depend_on_scale:
+        raise NotRecorded
     arguments: dict[str, Any] = {}
     for value in call.values:
         if value.role is Role.OUTPUT:

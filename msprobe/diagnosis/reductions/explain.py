@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msprobe.comparison.measure.sketches import projection
 from msprobe.comparison.results import Row
@@ -15,16 +15,20 @@ from msprobe.dump.model import Content, Tensor, dtype_of
 
 _WIRES = (DTYPES["bfloat16"], DTYPES["float16"])
 _MIN_VALUES = 8  # fewer sums or distinct elements fit almost any explanation
+_SAME_SCALE = 0.05  # relative: a factor this close to a loss scale is taken for it
 _FIT = 0.1  # an explanation must leave less than this share of the error
 
 
-def explain_reduction(row: Row, operand: Operand, shares: Shares | None, wires: tuple[Dtype, Dtype]) -> str | None:
+def explain_reduction(
+    row: Row, operand: Operand, shares: Shares | None, wires: tuple[Dtype, Dtype], loss_scales: Sequence[float]
+) -> str | None:
     """Describe a simple fault that accounts for a gradient's error. `wires` holds each side's `wire_dtype`."""
     error, (gain, rest) = operand.deviation.relative_l2, split_gain(row, operand)
     if not (operand.scale and operand.rms):
         return None
     if rest <= _FIT * operand.rms and operand.size > 1:
-        return _describe_factor(gain, max(MARGIN * rest / operand.scale, MARGIN * operand.dtype.epsilon, 1e-3))
+        tolerance = max(MARGIN * rest / operand.scale, MARGIN * operand.dtype.epsilon, 1e-3)
+        return _describe_factor(gain, min(tolerance, 0.05), loss_scales)
     if shares and (both := sketches_of(row)) and (text := _describe_share(both[0], shares, _FIT * min(error, 1))):
         return text
     for side, wire, other in (("target", *wires), ("bench", *wires[::-1])):
@@ -62,12 +66,22 @@ def wire_dtype(gradients: Iterable[Content]) -> Dtype:
     return DTYPES["float64"]
 
 
-def _describe_factor(gain: float, tolerance: float) -> str:
+def _describe_factor(gain: float, tolerance: float, loss_scales: Sequence[float]) -> str:
     if not gain:
         return "the target's is all zeros"
     times = f"the target's is {gain:.4g} times the bench's"
+    for side, excess, scale in zip(("target", "bench"), (gain, 1 / gain), loss_scales, strict=False):
+        if scale != 1 and math.isclose(excess, scale, rel_tol=_SAME_SCALE):
+            return (
+                f"{times}, so the {side}'s loss scale of {scale:g} is still on it, as without scaler.step or unscale_"
+            )
+        if scale != 1 and math.isclose(1 / excess, scale, rel_tol=_SAME_SCALE):
+            return (
+                f"{times}, so the {side}'s loss scale of {scale:g} was taken off twice, "
+                "as when clipping comes before unscale_"
+            )
     for count, meaning in ((gain, "a sum over {} ranks for a mean"), (1 / gain, "a mean over {} ranks for a sum")):
-        if 1.5 < count < 1e6 and math.isclose(count, round(count), rel_tol=min(tolerance, 0.05)):
+        if 1.5 < count < 1e6 and math.isclose(count, round(count), rel_tol=tolerance):
             return f"{times}, as when the reduction gives {meaning.format(round(count))}"
     return f"{times}, as after another weight in the reduction, another clipping or another loss scale"
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
+from msprobe.comparison.plan.loss_scales import loss_scale_of
 from msprobe.comparison.results import CallPair, Kind, Row, Verdict
 from msprobe.core.dtypes import FLOAT64, Dtype, coarser
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
@@ -129,8 +130,9 @@ class OptimizerGradients:
         faults = [each for each in doubtful if rulings[id(each.row)].judgement.outcome is Outcome.FAULT]
         if not faults:
             return rulings
+        loss_scales = [loss_scale_of(dump) for dump in self._sides.dumps or ()]
         explanations = {
-            id(each): explain_reduction(each.row, each.operand, each.shares[-1], wires)
+            id(each): explain_reduction(each.row, each.operand, each.shares[-1], wires, loss_scales)
             for each in faults[:_EXAMINED]
             if each.operand and not each.mismatch
         }
@@ -268,7 +270,7 @@ class _Clipping:
 
 def blame_before_clipping(case: Case, judgement: Judgement, record: CallPair) -> Judgement:
     """Lay an input's error on the reduction that gave it, where clipping has then scaled most of the error away."""
-    explanation = case.operand and explain_reduction(case.row, case.operand, None, (FLOAT64, FLOAT64))
+    explanation = case.operand and explain_reduction(case.row, case.operand, None, (FLOAT64, FLOAT64), ())
     reason = f"the reduction gives another gradient, which clipping hides: {explanation or judgement.reason}"
     return Judgement(Outcome.FAULT, reason, Kind.REDUCTION, culprit=record.target)
 

@@ -49,6 +49,8 @@ def _can_replay_decide(pair: CallPair) -> bool:
     target, bench = pair.target, pair.bench
     if bench is None or target.is_module or target.phase not in (Phase.FORWARD, Phase.BACKWARD):
         return False
+    if target.may_depend_on_scale:  # each side would be right for its own scale
+        return False
     if is_view(target.operator) or family_of(target.operator) in _NEVER_REPEATED:
         return False
     is_random = target.phase is Phase.FORWARD and draws_random_numbers(target)
