@@ -37,8 +37,9 @@ def find_unrepeated(sides: Sides, is_repetition: bool) -> None:
     if not is_repetition and (found[2].target.role is not Role.OUTPUT or _describe_mistake(sides, target, bench)):
         return
     position, pair, row = found
-    if not is_repetition and row.cause and row.cause.kind in (Kind.ARGUMENT, Kind.CALLS):
-        return  # the two sides asked for different things
+    asks_otherwise = pair.target.may_depend_on_scale or (row.cause and row.cause.kind in (Kind.ARGUMENT, Kind.CALLS))
+    if asks_otherwise and not is_repetition:
+        return
     call, is_result = pair.target, row.target.role is Role.OUTPUT
     # A sum over ranks differs if any rank's share does, and that rank's own table names the call.
     is_shared = family_of(call.operator) is Family.COLLECTIVE or call.is_for_optimizer
