@@ -31,6 +31,7 @@ from msprobe.diagnosis.own_error.groups import Answers
 from msprobe.diagnosis.patterns.examine import examine_causes
 from msprobe.diagnosis.repeatability import find_unrepeated
 from msprobe.diagnosis.routers.hidden_ties import mark_hidden_ties
+from msprobe.diagnosis.routers.recorded_ties import mark_wrong_mixtures
 from msprobe.dump.model import Mode
 from msprobe.pipeline.finished_tables import FinishedTable, Wanted, make_wanted
 
@@ -110,6 +111,7 @@ def make_table(job: TableJob, briefing: Briefing, measurements: bytes, pool: Poo
         job.give_noise(sides)
     measure_own_errors(sides, pool, answers)
     mark_hidden_ties(sides, pool)
+    mark_wrong_mixtures(sides, pool)
     if job.replay:
         job.replay.check_doubtful(sides)
     record, report = diagnose_rank(sides, briefing, partial(_finish, job, sides, pool))

@@ -2,6 +2,7 @@
 
 import pytest
 from recorded_runs import normal, torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import msprobe
 
@@ -15,11 +16,24 @@ class Router(nn.Linear):
         return tuple(F.softmax(super().forward(x), -1).topk(2))
 
 
+class OtherKernel(TorchDispatchMode):
+    """Scales what `index_add_` adds, which no record shows."""
+
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_changed = function is torch.ops.aten.index_add_.default
+        return function(*args, **({"alpha": self.factor} if is_changed else kwargs or {}))
+
+
 class Experts(nn.Module):
     """A mixture whose experts' weights are stacked in one parameter. It skips those that get no token."""
 
-    def __init__(self, count, activation):
+    def __init__(self, count, activation, factors=None, capacity=None):
         super().__init__()
+        self.factors, self.capacity = factors or {}, capacity
         self.router, self.activation = Router(WIDTH, count), activation
         self.weights = nn.Parameter(torch.randn(count, WIDTH, WIDTH) / WIDTH**0.5)
 
@@ -27,9 +41,10 @@ class Experts(nn.Module):
         shares, chosen = self.router(x)
         result = torch.zeros_like(x)
         for expert in sorted(set(chosen.flatten().tolist())):
-            tokens, places = torch.where(chosen == expert)
+            tokens, places = (each[: self.capacity] for each in torch.where(chosen == expert))
             hidden = self.activation(F.linear(x[tokens], self.weights[expert]))
-            result.index_add_(0, tokens, hidden * shares[tokens, places, None])
+            with OtherKernel(self.factors.get(expert, 1)):
+                result.index_add_(0, tokens, hidden * shares[tokens, places, None])
         return result
 
 
@@ -62,6 +77,55 @@ def test_a_few_tipped_tokens_do_not_hide_a_fault_in_all_experts(runs):
 
     assert has_tie(clean) and clean.blamed == []
     assert faulty.blamed == ["Module.0.Experts.forward.0"]
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def record_layer(runs, dtype, task, level, seed=0, **options):
+    torch.manual_seed(seed)
+    model, x = Residual(Experts(4, F.silu, **options)).to(dtype), normal(512, WIDTH, seed=seed).to(dtype)
+    return runs.record(torch.no_grad()(lambda: model(x)), model, task=task, level=level)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("level", ["L0", "L1", "mix"])
+def test_a_tie_hides_neither_a_factor_on_all_experts_nor_a_lost_expert(runs, task, level):
+    bench = record_layer(runs, torch.float32, task, level)
+
+    clean, scaled, lost = (
+        runs.compare(record_layer(runs, torch.bfloat16, task, level, factors=factors), bench)
+        for factors in ({}, dict.fromkeys(range(4), 1.2), {3: 0})
+    )
+
+    assert has_tie(clean) and clean.blamed == []
+    assert scaled.blamed
+    assert lost.blamed or (task, level) == ("statistics", "L1")  # it shows no single tokens
+    if task == "tensor" and level != "L0":
+        assert "index_add_" in lost.blamed[0]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_tokens_that_a_tipped_one_pushes_out_of_a_full_expert_are_no_fault(runs, task):
+    for seed in range(3):
+        dtypes = torch.bfloat16, torch.float32
+        compared = runs.compare(*(record_layer(runs, dtype, task, "L0", seed, capacity=200) for dtype in dtypes))
+
+        assert has_tie(compared) and compared.blamed == []
+
+
+@pytest.mark.parametrize("terms", [8, 2000])
+def test_a_sum_at_one_index_may_be_rounded_after_each_term(runs, terms):
+    def recorded(dtype):
+        total, source = torch.zeros(4, WIDTH, dtype=dtype), (1 + normal(4 * terms, WIDTH)).to(dtype)
+        index = torch.arange(4 * terms, dtype=torch.int32) % 4
+        return runs.record(lambda: total.index_add(0, index, source), task="tensor", level="L1")
+
+    findings = runs.compare(recorded(torch.bfloat16), recorded(torch.float32)).summary.findings
+
+    assert "wrong_for_own_inputs" not in [each.rule for each in findings]
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -64,6 +64,10 @@ def last_features(result):
     return result * (torch.arange(WIDTH) < WIDTH - 2)
 
 
+def grown_tokens(result):
+    return torch.cat([result[:-2], 6 * result[-2:]])
+
+
 def swapped_tokens(result):
     return result[[1, 0, *range(2, TOKENS)]]
 
@@ -109,3 +113,12 @@ def test_a_few_wrong_tokens_are_an_error_where_no_tie_is_likely(runs, kind, form
     faulty = runs.compare(record(runs, form, dtype, task, swapped_tokens, kind), bench)
 
     assert faulty.blamed[0] == f"Module.0.inner.{kind.__name__}.forward.0"
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_few_tokens_are_an_error_if_they_are_further_off_than_other_experts_make_them(runs, task):
+    bench = record(runs, "plain", torch.float32, task)
+
+    faulty = runs.compare(record(runs, "plain", torch.bfloat16, task, grown_tokens), bench)
+
+    assert faulty.blamed[0] == "Module.0.inner.Mixture.forward.0"

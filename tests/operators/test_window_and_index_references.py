@@ -64,6 +64,8 @@ INDEXING = [
     case("Torch.gather", X, -1, INDEX),
     case("Torch.gather", X, 0, INDEX[:2]),
     case("Torch.index_select", LINE, 1, INDEX[:, 0]),
+    case("Torch.index_add", LINE, 1, INDEX[:, 0], normal(3, 4, 9), alpha=0.5),
+    case("Tensor.index_add", X, -1, INDEX[0], normal(4, 3)),
     case("Torch.take_along_dim", X, INDEX, 1),
     *(
         case("Tensor.__getitem__", LINE, index)

@@ -6,6 +6,7 @@ router puts the tokens back in their order, and only the tipped ones may differ 
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from msprobe.comparison.results import CallPair, Cause, Kind, Row, Verdict
 from msprobe.core.statistics.sample import SIZE as SAMPLE_SIZE
@@ -15,9 +16,22 @@ from msprobe.diagnosis.noise.operands import Operand, operand_of
 from msprobe.diagnosis.tolerances import CLEAR, GROSS, MARGIN, SKETCH_SPREAD, TIPPED_TOKEN_ERROR
 from msprobe.dump.model import Phase, Role, Tensor
 
+_TIES = ("tipped_by_rounding", "size_after_unseen_ties", "after_a_hidden_tie")
+
 
 def judge_routed_modules(sides: Sides) -> None:
-    """Fail a module whose result differs by more than the tokens that its router sent elsewhere can explain."""
+    """Fail the first mixture whose result differs by more than the tokens that its router sent elsewhere explain."""
+    for pair, row, reason in chain(sides.wrong_mixtures, _too_far_off(sides)):
+        if row.verdict is Verdict.ERROR:
+            return  # the later layers inherit its error
+        if row.cause and row.cause.rule in _TIES:
+            place = sides.calls.index(pair), pair, row
+            fail_together(sides, [place], Kind.UNEXPLAINED, reason, "judge_routed_modules")
+            return
+
+
+def _too_far_off(sides: Sides) -> Iterator[tuple[CallPair, Row, str]]:
+    """Yield the modules whose whole error is too large for the number of ties. This needs no tensors or row sums."""
     for tie in [cause for cause in sides.table.causes if cause.rule == "tipped_by_rounding"]:
         indices = tie.row.target.content
         if type(indices) is not Tensor or len(indices.shape) < 2 or operand_of(tie.row):
@@ -29,15 +43,12 @@ def judge_routed_modules(sides: Sides) -> None:
         share = min(_most_tipped(tie.row, indices) / tokens, 1.0)
         allowed = TIPPED_TOKEN_ERROR * math.sqrt(share) + MARGIN * CLEAR * (given.error + result.dtype.epsilon)
         error = min(result.deviation.relative_l2, result.deviation.local or math.inf)  # one huge token must not decide
-        if error > max(allowed, GROSS) and row.verdict is not Verdict.ERROR:
+        if error > max(allowed, GROSS):
             reason = (
                 f"relative error {error:.1e}, where its input and the tokens that {tie.call.name} "
                 f"sent to other experts explain {allowed:.1e}"
             )
-            fail_together(
-                sides, [(sides.calls.index(pair), pair, row)], Kind.UNEXPLAINED, reason, "judge_routed_modules"
-            )
-            return  # the later layers inherit its error
+            yield pair, row, reason
 
 
 def _modules_around(sides: Sides, tie: Cause, tokens: int) -> Iterator[tuple[CallPair, Operand, Row, Operand]]:

@@ -22,6 +22,7 @@ class Sides:
         self.has_neighbouring_steps = has_neighbouring_steps
         self.table, self.dumps = table, dumps
         self.hidden_ties: dict[int, str] = {}  # why a router's ties explain a row, by its `id`
+        self.wrong_mixtures: list[tuple[CallPair, Row, str]] = []  # results that recorded ties do not explain, and why
         self.calls = causal_order(table.calls)
         # Edges of one side alone would link tensors that the other side's dump cannot.
         self.has_edges = bool(dumps and all(dump.has_edges for dump in dumps))

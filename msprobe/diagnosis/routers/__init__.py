@@ -1,1 +1,1 @@
-"""Recognising the tokens that rounding sent to other experts, where no call shows the choice."""
+"""Telling the tokens that rounding sent to other experts from those that a mixture of experts got wrong."""

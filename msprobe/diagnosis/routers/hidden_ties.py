@@ -4,7 +4,6 @@ The module must hold a router and experts, and its result must be right in all b
 """
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,24 +15,25 @@ from msprobe.comparison.results import CallPair, Row
 from msprobe.core.dtypes import coarser
 from msprobe.core.errors import UserError
 from msprobe.core.pools.pool import Failure, Pool, Task
-from msprobe.core.statistics.sample import sample_values
 from msprobe.core.text import counted
 from msprobe.diagnosis.checks.ties import most_flips
 from msprobe.diagnosis.dataflow.sides import Sides
 from msprobe.diagnosis.noise.limits import limit_of_inner_calls, limit_of_unseen_work
 from msprobe.diagnosis.noise.operands import Operand, operand_of
 from msprobe.diagnosis.routers.find import Mixture, find_mixtures
+from msprobe.diagnosis.routers.rows import names_of, sampled_elements, task_for_sums
 from msprobe.diagnosis.tolerances import (
     CLEAR,
     GAIN_SHARE,
     GROSS,
     MAX_FLIPPED,
     ONE_ROUNDING,
+    OPAQUE_GAIN,
     RARE_TIE,
     SWAPS_PER_ERROR,
     TIPPED_TOKEN_ERROR,
 )
-from msprobe.dump.model import Call, Dump, Format, InnerCalls, Mode, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import Call, Dump, Format, InnerCalls, Mode, Phase, Role
 from msprobe.dump.names import without_wrappers
 from msprobe.dump.read.layout_file import read_layout
 
@@ -61,6 +61,13 @@ class _RoutedCall(NamedTuple):
     def may_tip(self, count: int) -> bool:
         return self.share * self.tokens > RARE_TIE and count <= most_flips(self.share, self.tokens)
 
+    def has_error_of(self, count: int) -> bool:
+        """Say whether the whole result's error is no more than `count` tipped tokens and the input's error make it."""
+        given = operand_of(self.given) if self.given else None
+        others = max(self.allowed, OPAQUE_GAIN * given.error if given else 0.0)
+        explained = math.hypot(TIPPED_TOKEN_ERROR * math.sqrt(count / self.tokens), others)
+        return self.result.deviation.relative_l2 <= max(explained, GROSS)
+
 
 def mark_hidden_ties(sides: Sides, pool: Pool) -> None:
     """Fill `sides.hidden_ties`."""
@@ -79,7 +86,7 @@ def _mark_by_tensors(sides: Sides, dumps: tuple[Dump, Dump], routed: list[_Route
         if type(count) is int and call.scores:
             reason = "rounding tipped a tie: only those tokens are off whose experts the router ranks otherwise"
             _mark(sides, call, reason, has_tipped_result=count > 0)
-        elif type(count) is int and call.may_tip(count):
+        elif type(count) is int and call.may_tip(count) and call.has_error_of(count):
             seen = f"the error lies in {counted(count, 'whole token')}"
             _mark(sides, call, _undecided(seen, 'at level "mix", without compiling'), has_tipped_result=count > 0)
 
@@ -87,9 +94,8 @@ def _mark_by_tensors(sides: Sides, dumps: tuple[Dump, Dump], routed: list[_Route
 def _mark_by_statistics(sides: Sides, dumps: tuple[Dump, Dump], routed: list[_RoutedCall], pool: Pool) -> None:
     fitting, reason = list(filter(_fits_its_sample, routed)), _undecided("few tokens differ", 'with the task "tensor"')
     asked = [call for call in fitting if call.result.error > call.allowed]  # the others will not fail
-    questions = [(_names(call.row), call.given and _names(call.given), call.allowed) for call in asked]
-    paths = [os.path.abspath(dump.path) for dump in dumps]
-    tasks = [Task((*paths, questions), 20 * sum(map(os.path.getsize, paths)))] if asked else []
+    questions = [(names_of(call.row), call.given and names_of(call.given), call.allowed) for call in asked]
+    tasks = [task_for_sums(dumps, questions)] if asked else []
     refuted = set()
     for _, counts in pool.run(_ESTIMATE_TIPPED, tasks):
         answers = zip(asked, [None] * len(asked) if isinstance(counts, Failure) else counts, strict=True)
@@ -97,10 +103,6 @@ def _mark_by_statistics(sides: Sides, dumps: tuple[Dump, Dump], routed: list[_Ro
     for call in fitting:
         if id(call) not in refuted:
             _mark(sides, call, reason)
-
-
-def _names(row: Row) -> tuple[str, str]:
-    return row.target.name, (row.bench or row.target).name
 
 
 def _undecided(seen: str, how: str) -> str:
@@ -118,7 +120,9 @@ def _router_gradients(sides: Sides, call: _RoutedCall) -> Iterator[Row]:
     """Yield the gradients of the routers' own weights, which a tipped token moves more than it moves the result."""
     for phase in (Phase.BACKWARD, Phase.PARAMETER_GRADIENTS):
         record = sides.target.calls.get((call.module.operator, call.module.number, phase))
-        for row in sides.pairs[id(record)].rows if record else ():
+        if record is None:
+            continue
+        for row in sides.pairs[id(record)].rows:
             if (gradient := operand_of(row)) and len(gradient.shape) == 2 and min(gradient.shape) in call.experts:
                 error, gain = gradient.deviation.relative_l2, gradient.deviation.gain
                 if row.target.is_output and error < CLEAR * GROSS and abs(gain - 1) < GAIN_SHARE * error:
@@ -159,13 +163,24 @@ def _results_in_doubt(pair: CallPair, inner: list[CallPair], mixtures: list[Mixt
     # A module may return its router's scores too, which no tie explains.
     results = [(row, result) for row, result in floats if row.target.is_output and result.shape[-1] not in experts]
     # Once the experts' inputs are excused, all results inherit that. So there must be no other result to hide a fault.
-    for row, result in results if len(results) == 1 or not inner else ():
+    if inner and len(results) > 1:
+        return
+    for row, result in results:
         if result.rms and result.scale and not result.deviation.nonfinite_mismatches:
             given, before = next((each for each in inputs if each[1].shape[:-1] == result.shape[:-1]), (None, None))
             shape = math.prod(result.shape[:-1]), mixtures[0].experts
             scores = _find_scores([*inner, pair], shape) if len(mixtures) == 1 else None
-            allowed, share = _allowed_error(before, result, folded), _tipped_share(before, result, folded, mixtures)
-            yield _RoutedCall(pair.target, experts, row, result, given, scores, inner, allowed, share)
+            yield _RoutedCall(
+                module=pair.target,
+                experts=experts,
+                row=row,
+                result=result,
+                given=given,
+                scores=scores,
+                inner=inner,
+                allowed=_allowed_error(before, result, folded),
+                share=_tipped_share(before, result, folded, mixtures),
+            )
 
 
 def _allowed_error(given: Operand | None, result: Operand, folded: InnerCalls | None) -> float:
@@ -202,14 +217,12 @@ def _counting_task(call: _RoutedCall, dumps: tuple[Dump, Dump]) -> Task | None:
 
 def _fits_its_sample(call: _RoutedCall) -> bool:
     """Say whether the size of the error and the sampled elements fit a few tokens that went to other experts."""
-    result, bench = call.result, call.row.bench and call.row.bench.content
-    sides = [tensor for tensor in (call.row.target.content, bench) if type(tensor) is Tensor]
-    own, other = (sample_values(tensor.sample, dtype_of(tensor), result.size) for tensor in sides)
-    if not (own and other) or not call.may_tip(0):
+    result, sample = call.result, sampled_elements(call.row)
+    if not sample or not call.may_tip(0):
         return False
     error, tipped = result.deviation.relative_l2, min(most_flips(call.share, call.tokens) / call.tokens, 1.0)
     of_one_token = TIPPED_TOKEN_ERROR / math.sqrt(call.tokens)
     if error > min(TIPPED_TOKEN_ERROR * math.sqrt(tipped) + call.allowed, max(GROSS, of_one_token)):
         return False
-    wrong = sum(abs(t - b) > call.allowed * max(abs(b), result.scale) for t, b in zip(own, other, strict=True))
-    return wrong <= max(most_flips(call.share, len(own)), tipped * len(own))
+    wrong = sum(abs(t - b) > call.allowed * max(abs(b), result.scale) for t, b in sample)
+    return wrong <= max(most_flips(call.share, len(sample)), tipped * len(sample))

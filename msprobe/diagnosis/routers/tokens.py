@@ -1,10 +1,13 @@
 """Which tokens of a module's result are off, and whether a router's scores say why. This runs in a worker process."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from msprobe.comparison.measure.tensor_pairs import Source, open_pair
 from msprobe.core.statistics.numpy_kernel import Array
 from msprobe.core.statistics.sums import BLOCK
+from msprobe.diagnosis.routers.kept_tokens import describe_wrong_tokens, relative_errors
 from msprobe.diagnosis.tolerances import MARGIN, OPAQUE_GAIN
 
 Pair = tuple[Source, Source]
@@ -32,17 +35,35 @@ def count_tipped_tokens(
     return int(is_off.sum()) if is_tipped else None
 
 
+def check_kept_tokens(result: Pair, given: Pair, choices: Sequence[Pair], epsilon: float) -> str | None:
+    """Do as `describe_wrong_tokens` for tensors in files."""
+    indices = [(target.stored.read(), bench.stored.read()) for target, bench in (open_pair(*each) for each in choices)]
+    return describe_wrong_tokens(_token_errors(result), _token_errors(given), indices, epsilon)
+
+
 def has_kept_its_size(ratios: Array) -> bool:
     """Say whether each token's two norms are as near to each other as two experts' results are."""
     return bool(((ratios > 1 / _SIZE_FACTOR) & (ratios < _SIZE_FACTOR)).all())
 
 
-def _measure_tokens(pair: Pair) -> tuple[Array, Array, Array]:
-    """Return each token's relative error, that of its median feature, and the ratio of its two norms."""
+def _token_blocks(pair: Pair) -> Iterator[tuple[Array, Array]]:
+    """Yield the target's and the bench's tokens, some at a time."""
     width = pair[1][3][-1]
-    whole, typical, sizes = [], [], []
     for blocks in zip(*(side.blocks(max(BLOCK // width, 1) * width) for side in open_pair(*pair)), strict=True):
         target, bench = (block.astype(np.float64).reshape(-1, width) for block in blocks)
+        yield target, bench
+
+
+def _token_errors(pair: Pair) -> Array:
+    with np.errstate(all="ignore"):
+        norms = [np.linalg.norm([target - bench, bench], axis=2) for target, bench in _token_blocks(pair)]
+    return relative_errors(*np.concatenate(norms, axis=1))
+
+
+def _measure_tokens(pair: Pair) -> tuple[Array, Array, Array]:
+    """Return each token's relative error, that of its median feature, and the ratio of its two norms."""
+    whole, typical, sizes = [], [], []
+    for target, bench in _token_blocks(pair):
         with np.errstate(all="ignore"):
             gaps, norms = np.abs(target - bench), np.linalg.norm(bench, axis=1)
             whole.append(np.nan_to_num(np.linalg.norm(gaps, axis=1) / norms))

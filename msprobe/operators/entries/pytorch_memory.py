@@ -63,7 +63,7 @@ _LOOKUPS = [
     define("take_along_dim", Family.LOOKUP, "input indices dim", "indexing"),
     *define_each("index take", Family.LOOKUP, "input indices"),
     *define_each("scatter scatter_add scatter_reduce", Family.LOOKUP, "input dim index src"),
-    define("index_add", Family.LOOKUP, "input dim index source"),
+    define("index_add", Family.LOOKUP, "input dim index source", "indexing"),
     define("index_put", Family.LOOKUP, "input indices values accumulate"),
 ]
 

@@ -20,6 +20,7 @@ from msprobe.operators.references.reference import (
 from msprobe.operators.references.windows import Sizes, per_axis
 
 _PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_MOST_REPEATS = 8  # terms at one index. Their roundings stay within what any kernel is allowed
 
 
 def _rearranging(forward: Callable[..., Any], axes: Callable[..., Axes] | None = None) -> Reference:
@@ -62,6 +63,24 @@ def _gather_axes(input: Array, dim: int, index: Array) -> Axes:
     sizes = enumerate(zip(input.shape, index.shape, strict=True))
     labels = tuple(axis if size == count and axis != dim % input.ndim else None for axis, (size, count) in sizes)
     return dict.fromkeys(("input", "index", RESULT), labels)
+
+
+def _index_add(input: Array, dim: int, index: Array, source: Array, alpha: float = 1) -> Array:
+    require(input.ndim and source.ndim, "a tensor without axes")
+    repeats = np.unique(index, return_counts=True)[1].max(initial=0)
+    require(repeats <= _MOST_REPEATS, "long sums at one index, which kernels round after each term")
+    total = input.copy()
+    np.add.at(np.moveaxis(total, dim, 0), index.ravel(), alpha * np.moveaxis(source, dim, 0))
+    return total
+
+
+def _index_add_backward(gradient: Array, dim: int, index: Array, alpha: float) -> Gradients:
+    return {"input": gradient, "source": alpha * gradient.take(index.ravel(), dim)}
+
+
+def _index_add_axes(input: Array, dim: int) -> Axes:
+    labels = tuple(None if axis == dim % input.ndim else axis for axis in range(input.ndim))
+    return dict.fromkeys(("input", "source", RESULT), labels)
 
 
 def _pad(input: Array, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Array:
@@ -137,6 +156,7 @@ REFERENCES = {
     "embedding": Reference(followed_by(_embedding, np.asarray), _embedding_backward, _embedding_axes),
     "gather": _rearranging(_gather, _gather_axes),
     "index_select": _rearranging(lambda input, dim, index: input.take(index.ravel(), dim), along_axes),
+    "index_add": Reference(_index_add, _index_add_backward, _index_add_axes),
     "take_along_dim": _rearranging(
         lambda input, indices, dim=None: np.take_along_axis(input, indices.ravel() if dim is None else indices, dim)
     ),
