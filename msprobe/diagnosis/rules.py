@@ -181,10 +181,14 @@ def after_a_mismatch(case: Case) -> Judgement | None:
     """After other indices, another shape, a NaN or another argument, any error may follow."""
     if not _follows_mismatch(case):
         return None
-    is_nan = case.mismatch and case.mismatch.kind is Kind.NONFINITE
-    had_nan = any(parent.operand and parent.operand.deviation.nonfinite_mismatches for parent in case.parents)
-    is_harmless = all(cause.verdict is Verdict.WARNING for cause, _ in case.carried)
-    return None if is_nan and is_harmless and not had_nan else EXPLAINED  # a tie does not make a NaN
+    is_nonfinite = case.mismatch and case.mismatch.kind is Kind.NONFINITE
+    if not is_nonfinite or any(cause.verdict is not Verdict.WARNING for cause, _ in case.carried):
+        return EXPLAINED
+    # A tie can move the -inf of a mask to another place, but does not make a NaN.
+    if all(cause.rule == "tipped_by_rounding" for cause, _ in case.carried) and ties.holds_nan(case.row):
+        return None
+    had_nonfinite = any(parent.operand and parent.operand.deviation.nonfinite_mismatches for parent in case.parents)
+    return EXPLAINED if had_nonfinite or ties.only_places_infinities(case) else None
 
 
 def after_a_cause_by_an_unrecorded_path(case: Case) -> Judgement | None:

@@ -208,3 +208,26 @@ def test_an_input_that_crossed_a_modules_kink_is_no_fault_but_a_factor_is(runs, 
 
     assert runs.compare(recorded(torch.float16), bench).blamed == []
     assert runs.compare(recorded(torch.float16, 1.1), bench).blamed == [f"Module.0.{activation.__name__}.backward.0"]
+
+
+def second_choice(dtype, fill, after=torch.softmax):
+    """Mask each token's best score, as Phi-MoE's router does. Rounding makes a few pairs of best scores equal."""
+    scores = normal(64, 8)
+    scores[:2, :2] = torch.tensor([3.0, 3.001])
+    scores = scores.to(dtype)
+    return lambda: after(torch.scatter(scores, -1, scores.argmax(-1, keepdim=True), fill), -1)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("fill", "after", "verdict"),
+    [
+        (-torch.inf, torch.softmax, "warning"),
+        (torch.nan, torch.softmax, "error"),
+        (-torch.inf, lambda masked, _: masked * 0, "error"),
+    ],
+)
+def test_a_tie_may_move_an_infinite_mask_but_makes_no_nan(runs, task, fill, after, verdict):
+    dumps = (runs.record(second_choice(dtype, fill, after), task=task) for dtype in (torch.bfloat16, torch.float32))
+
+    assert runs.compare(*dumps).summary.verdict == verdict

@@ -2,7 +2,7 @@
 
 import math
 
-from msprobe.comparison.results import Evidence, Kind
+from msprobe.comparison.results import Evidence, Kind, Row
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.noise.operands import Operand, operand_of
 from msprobe.diagnosis.tolerances import (
@@ -14,7 +14,7 @@ from msprobe.diagnosis.tolerances import (
     NEGLIGIBLE,
     SWAPS_PER_ERROR,
 )
-from msprobe.dump.model import Constant, Phase, Role, Tensor, dtype_of
+from msprobe.dump.model import Constant, Content, Phase, Role, Tensor, dtype_of
 from msprobe.operators.arguments import argument_of
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, family_of_class
@@ -65,6 +65,30 @@ def describe_possible_ties(case: Case) -> str | None:
         return "rounding tipped a tie: in the sampled elements, each side is right for its own inputs"
     remedy = 'record with the task "tensor"' if deviation.estimated else 'record at level "mix", and add --replay'
     return f"not decided: no more elements differ than rounding may have tipped; to check each of them, {remedy}"
+
+
+def only_places_infinities(case: Case) -> bool:
+    """Say whether the call only moves values, and was given the infinities that its indices or its mask place."""
+    call = case.pair.target
+    if (
+        case.link is not Link.RESULT
+        or family_of(call.operator) not in (Family.MOVE, Family.LOOKUP)
+        or holds_nan(case.row)
+    ):
+        return False
+    given = (value.content for value in call.values if not value.is_output)
+    return any(number in (math.inf, -math.inf) for content in given for number in _extremes(content))
+
+
+def holds_nan(row: Row) -> bool:
+    contents = row.target.content, row.bench.content if row.bench else None
+    return any(number != number for content in contents for number in _extremes(content))
+
+
+def _extremes(content: Content) -> tuple[object, ...]:
+    if type(content) is Tensor:
+        return content.max, content.min
+    return (content.value,) if type(content) is Constant else ()
 
 
 def after_a_hidden_tie(case: Case, reason: str) -> tuple[str, Judgement] | None:
