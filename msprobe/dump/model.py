@@ -75,7 +75,10 @@ class Sketch(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """A tensor's description. Readers give equal descriptions as one object, so `id()` makes a cheap key."""
+    """A tensor's description. Readers give equal descriptions as one object, so `id()` makes a cheap key.
+
+    `dump/read/_values.c` makes these too, and knows the number and the order of the fields.
+    """
 
     dtype: str  # as the framework spells it
     shape: tuple[int, ...]
