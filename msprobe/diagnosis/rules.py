@@ -7,14 +7,21 @@ Each rule's docstring states the situation in which it answers. In any other, it
 import math
 from collections.abc import Callable
 
-from msprobe.comparison.results import Evidence, Kind, OwnError, Residual, Verdict
+from msprobe.comparison.results import Evidence, Kind, OwnError, Verdict
 from msprobe.diagnosis import control_limits
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.checkpoints.weight_rules import stored_weight
 from msprobe.diagnosis.checks import forms, ties
 from msprobe.diagnosis.checks.sampled_products import wrong_in_samples
 from msprobe.diagnosis.dataflow.traces import UNBOUNDED
-from msprobe.diagnosis.noise.limits import describe_excess
+from msprobe.diagnosis.judgements import (
+    RECORD_TENSORS,
+    blamed_on_other_calls,
+    describe_own_error,
+    describe_size,
+    new_difference,
+    undecided,
+)
 from msprobe.diagnosis.tolerances import (
     ADDED_EPSILON,
     AFTER_A_FAULT,
@@ -30,13 +37,11 @@ from msprobe.diagnosis.tolerances import (
     SKETCH_SPREAD,
 )
 from msprobe.dump.model import UNINITIALIZED, Constant
-from msprobe.operators.arguments import draws_random_numbers
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of
 
 EXPLAINED = Judgement(Outcome.EXPLAINED)
 _JUMPING = (Family.STEP, Family.SELECTION)
-_RECORD_TENSORS = 'record with the task "tensor"'
 
 
 def uninitialized_memory(case: Case) -> Judgement | None:
@@ -95,7 +100,7 @@ def wrong_for_own_inputs(case: Case) -> Judgement | None:
                     if is_overflow
                     else Judgement(Outcome.FAULT, case.mismatch.reason, Kind.NONFINITE, own.evidence)
                 )
-            return Judgement(Outcome.FAULT, _describe_own_error(case, side, wrong), evidence=own.evidence)
+            return Judgement(Outcome.FAULT, describe_own_error(case, side, wrong), evidence=own.evidence)
     return None
 
 
@@ -105,7 +110,7 @@ def wrong_unmatched_call(case: Case) -> Judgement | None:
         for own in (row.own_error for row in pair.rows if row.own_error):
             error = case.operand.error if case.operand else math.inf
             if own.target.excess > CLEAR and own.target.error / 8 < error:
-                reason = f"only the target makes this call, and {_describe_own_error(case, 'target', own.target)}"
+                reason = f"only the target makes this call, and {describe_own_error(case, 'target', own.target)}"
                 return Judgement(Outcome.FAULT, reason, evidence=own.evidence, culprit=pair.target)
     return None
 
@@ -117,7 +122,7 @@ def other_formula(case: Case) -> Judgement | None:
         return None
     reason = f"from the same inputs and without rounding, the two sides' calls give results {gap:.1e} apart"
     evidence = Evidence.SAMPLES if operand.deviation.estimated else Evidence.REFERENCE
-    return _blamed_on_other_calls(case, Judgement(Outcome.FAULT, reason, evidence=evidence))
+    return blamed_on_other_calls(case, Judgement(Outcome.FAULT, reason, evidence=evidence))
 
 
 def undefined_elements(case: Case) -> Judgement | None:
@@ -155,7 +160,7 @@ def more_than_an_argument_explains(case: Case) -> Judgement | None:
         if cause.kind is Kind.ARGUMENT and cause.call is case.pair.target and cause.row.bench:
             target, bench = cause.row.target.content, cause.row.bench.content
             if type(target) is Constant and type(bench) is Constant and forms.are_nearly_equal(target, bench):
-                return Judgement(Outcome.FAULT, _describe_size(case))
+                return Judgement(Outcome.FAULT, describe_size(case))
     return None
 
 
@@ -170,7 +175,7 @@ def after_arguments_in_other_forms(case: Case) -> Judgement | None:
         is_beyond = (
             case.operand and case.limit and case.operand.rms > slack * min(case.limit.failing, GROSS * case.limit.scale)
         )
-        reason = _describe_size(case) if is_beyond else None
+        reason = describe_size(case) if is_beyond else None
     outcome = (
         Outcome.FAULT if case.operand and not case.mismatch and case.operand.error < FORM_ERROR else Outcome.SUSPECT
     )
@@ -199,7 +204,7 @@ def after_a_cause_by_an_unrecorded_path(case: Case) -> Judgement | None:
 def tipped_by_rounding(case: Case) -> Judgement | None:
     """Rounding tipped a comparison, a ranking or a kink, which changes the result by far more than rounding."""
     if ties.may_have_crossed_a_kink(case) and (case.row.own_error is None or _samples_agree(case)):
-        return EXPLAINED if _shows_a_cause(case) else _undecided(case)
+        return EXPLAINED if _shows_a_cause(case) else undecided(case)
     is_step = family_of(case.pair.target.operator) in _JUMPING and case.link is Link.RESULT
     if not ((case.mismatch and case.mismatch.kind is None) or (is_step and not case.mismatch)):
         return None
@@ -230,7 +235,7 @@ def infinite_at_a_pole(case: Case) -> Judgement | None:
 def size_after_unseen_ties(case: Case) -> Judgement | None:
     """Statistics miss a router's tipped choices, which then give an expert a few rows more or less."""
     if case.mismatch and case.link is Link.UNTRACED and ties.is_size_that_ties_change(case):
-        reason = f"not decided: {case.mismatch.reason}, as after choices that rounding tipped; {_RECORD_TENSORS}"
+        reason = f"not decided: {case.mismatch.reason}, as after choices that rounding tipped; {RECORD_TENSORS}"
         return Judgement(Outcome.EXCUSED, reason)
     return None
 
@@ -244,7 +249,7 @@ def mismatch(case: Case) -> Judgement | None:
     if not is_dtype_or_shape and any(cause.verdict is Verdict.ERROR for cause, _ in case.carried):
         return EXPLAINED
     may_end = kind is Kind.SHAPE or (kind is Kind.NONFINITE and forms.is_narrow_overflow(case))
-    return _new_difference(case, Judgement(Outcome.SUSPECT if may_end else Outcome.FAULT, reason, kind))
+    return new_difference(case, Judgement(Outcome.SUSPECT if may_end else Outcome.FAULT, reason, kind))
 
 
 def right_for_own_inputs(case: Case) -> Judgement | None:
@@ -262,7 +267,7 @@ def reads_another_tensor(case: Case) -> Judgement | None:
         return None
     target, bench = case.other_sources
     reason = f"relative error {operand.deviation.relative_l2:.1e}: the target reads {target}, and the bench {bench}"
-    return _new_difference(case, Judgement(Outcome.FAULT, reason, Kind.DATA))
+    return new_difference(case, Judgement(Outcome.FAULT, reason, Kind.DATA))
 
 
 def gross_error(case: Case) -> Judgement | None:
@@ -276,8 +281,8 @@ def gross_error(case: Case) -> Judgement | None:
         return EXPLAINED
     is_scaled = abs(operand.deviation.gain - 1) > GROSS_GAIN and expected < 0.4 * operand.scale and operand.size >= 16
     if not _samples_agree(case) and (is_scaled or operand.rms > 3 * expected) and operand.rms > limit.worst:
-        return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
-    return _undecided(case) if operand.rms <= limit.failing else None
+        return new_difference(case, Judgement(Outcome.FAULT, describe_size(case)))
+    return undecided(case) if operand.rms <= limit.failing else None
 
 
 def more_than_a_cause_explains(case: Case) -> Judgement | None:
@@ -288,7 +293,7 @@ def more_than_a_cause_explains(case: Case) -> Judgement | None:
         return None
     if operand.deviation.relative_l2 < GROSS or operand.rms <= limit.failing or _samples_agree(case):
         return None
-    return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
+    return new_difference(case, Judgement(Outcome.FAULT, describe_size(case)))
 
 
 def beyond_control(case: Case) -> Judgement | None:
@@ -297,7 +302,7 @@ def beyond_control(case: Case) -> Judgement | None:
     if allowed is None or case.operand is None or case.operand.rms <= allowed:
         return None
     reason = control_limits.describe_excess_over_control(case)
-    return _new_difference(case, Judgement(Outcome.FAULT, reason, evidence=Evidence.CONTROL))
+    return new_difference(case, Judgement(Outcome.FAULT, reason, evidence=Evidence.CONTROL))
 
 
 def within_control(case: Case) -> Judgement | None:
@@ -323,13 +328,13 @@ def within_limit(case: Case) -> Judgement | None:
     if error <= slack * max(limit.passing, SKETCH_SPREAD * explained) and spike <= slack * limit.spike:
         return EXPLAINED
     if error <= slack * max(limit.failing, MARGIN * explained) and spike <= slack * CLEAR * limit.spike:
-        return EXPLAINED if slack > 1 else _undecided(case)
+        return EXPLAINED if slack > 1 else undecided(case)
     return None
 
 
 def beyond_limit(case: Case) -> Judgement:
     """Nothing explains it."""
-    return _new_difference(case, Judgement(Outcome.FAULT, _describe_size(case)))
+    return new_difference(case, Judgement(Outcome.FAULT, describe_size(case)))
 
 
 RULES: tuple[Callable[[Case], Judgement | None], ...] = (
@@ -400,54 +405,3 @@ def _follows_mismatch(case: Case) -> bool:
 def _shows_a_cause(case: Case) -> bool:
     """Say whether a tensor that this one comes from differs by more than its noise."""
     return bool(case.carried) and any(parent.carried and parent.error > CLEAR * parent.noise for parent in case.parents)
-
-
-def _undecided(case: Case) -> Judgement:
-    assert case.operand
-    if case.operand.deviation.estimated:
-        remedy = _RECORD_TENSORS
-    else:
-        is_unseen = case.link is Link.UNTRACED or (case.link is Link.RESULT and case.pair.target.is_module)
-        remedy = 'record at level "mix"' if is_unseen else "add --replay"
-    return Judgement(Outcome.UNDECIDED, f"not decided: {_describe_size(case)}; to tell a fault from rounding, {remedy}")
-
-
-def _new_difference(case: Case, judgement: Judgement) -> Judgement:
-    """Say which call a difference is laid on, and whether it may be one of form."""
-    if case.link is Link.WEIGHT:
-        return judgement._replace(kind=judgement.kind if judgement.kind is Kind.SHAPE else Kind.WEIGHTS)
-    if case.link is Link.RESULT and case.row.target.is_output and draws_random_numbers(case.pair.target):
-        return judgement
-    if judgement.outcome is Outcome.FAULT and forms.may_be_another_form(case):
-        judgement = judgement._replace(outcome=Outcome.SUSPECT)
-    if case.maker:
-        return judgement._replace(reason=f"{judgement.reason}; this call's own code made it", culprit=case.maker)
-    return _blamed_on_other_calls(case, judgement)
-
-
-def _blamed_on_other_calls(case: Case, judgement: Judgement) -> Judgement:
-    kind = judgement.kind or Kind.CALLS
-    if first := forms.first_computing([pair.target for pair in case.target_calls]):
-        reason = f"{judgement.reason}; it comes from calls that only the target makes, of which this is the first"
-        return judgement._replace(reason=reason, kind=kind, culprit=first)
-    if first := forms.first_computing(case.bench_calls):
-        reason = f"{judgement.reason}; the bench's went through {first.name}, a call that the target does not make"
-        return judgement._replace(reason=reason, kind=kind)
-    return judgement
-
-
-def _describe_own_error(case: Case, side: str, residual: Residual) -> str:
-    if not residual.allowed:
-        return f"{residual.error:.1%} of the {side}'s values are not what its own inputs give"
-    if residual.error <= residual.allowed:
-        return f"a part of the {side} is further off what its own inputs give than rounding explains"
-    dtype = f" in {case.operand.dtype.name}" if case.operand else ""
-    return (
-        f"the {side} is {residual.error:.1e} off what its own inputs give, "
-        f"where rounding{dtype} explains {residual.allowed:.1e}"
-    )
-
-
-def _describe_size(case: Case) -> str:
-    assert case.operand and case.limit
-    return describe_excess(case.operand, case.limit)
