@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msprobe.comparison.measure.rows import source_of
+from msprobe.comparison.measure.sampled import sample_of
 from msprobe.core.dtypes import FLOAT32, FLOAT64
 from msprobe.core.statistics import sample, sketch
 from msprobe.dump.model import BareValue, Constant, Dump, Sketch, Tensor, Value, dtype_of
@@ -63,7 +64,7 @@ def _scaled_description(tensor: Tensor, factor: float) -> Tensor:
     statistics = tensor.max, tensor.min, tensor.mean, tensor.norm
     high, low, mean, norm = (None if each is None else each * factor for each in statistics)
     count, dtype = math.prod(tensor.shape), dtype_of(tensor)
-    values = sample.sample_values(tensor.sample, dtype, count)
+    values = sample_of(tensor)
     return tensor._replace(
         max=high,
         min=low,

@@ -10,7 +10,12 @@ from msprobe.core.dtypes import find_dtype
 from msprobe.core.statistics.difference import Deviation
 from msprobe.core.statistics.sample import SIZE, sample_values, stored_places
 from msprobe.core.statistics.sums import MASK_CEILING, KernelOptions, same_mask
-from msprobe.dump.model import Tensor
+from msprobe.dump.model import Tensor, dtype_of
+
+
+def sample_of(tensor: Tensor) -> tuple[float, ...] | None:
+    """Return the elements that a dump keeps of a tensor, or None if it has none that can be read."""
+    return sample_values(tensor.sample, dtype_of(tensor), math.prod(tensor.shape))
 
 
 def refine_by_samples(estimate: Deviation, target: Tensor, bench: Tensor) -> Deviation:

@@ -8,11 +8,12 @@ import statistics
 from collections.abc import Iterator
 from operator import sub
 
+from msprobe.comparison.measure.sampled import sample_of
 from msprobe.comparison.results import Evidence, Kind
-from msprobe.core.statistics.sample import SIZE, sample_values, sampled_places
+from msprobe.core.statistics.sample import SIZE, sampled_places
 from msprobe.diagnosis.case import Case, Judgement, Link, Outcome
 from msprobe.diagnosis.tolerances import BIAS_FACTOR, BIAS_SHARE, MIN_BIAS_PLACES, ZERO_GAP, ZERO_SPREAD
-from msprobe.dump.model import Content, Tensor, dtype_of
+from msprobe.dump.model import Content, Tensor
 from msprobe.operators.entry import Family
 from msprobe.operators.table import family_of, family_of_class
 
@@ -87,7 +88,7 @@ def _sample(tensor: Content) -> list[float] | None:
     if type(tensor) is not Tensor:
         return None
     count = math.prod(tensor.shape)
-    values = sample_values(tensor.sample, dtype_of(tensor), count)
+    values = sample_of(tensor)
     if values is None or not all(map(math.isfinite, values)):
         return None
     return list(values) if count > SIZE else [values[place] for place in sampled_places(tensor.shape)]

@@ -3,12 +3,12 @@
 import math
 import statistics
 
+from msprobe.comparison.measure.sampled import sample_of
 from msprobe.comparison.results import Row
-from msprobe.core.statistics.sample import sample_values
 from msprobe.core.statistics.sums import MASK_CEILING
 from msprobe.diagnosis.noise.operands import Operand
 from msprobe.diagnosis.tolerances import GAIN_SHARE, GAIN_SIGNIFICANCE
-from msprobe.dump.model import Tensor, dtype_of
+from msprobe.dump.model import Tensor
 
 _FEWEST_RATIOS = 12
 _MOST_IN_ONE_ELEMENT = 0.25  # of the norm. A tensor that consists of a few numbers has a direction by chance
@@ -60,7 +60,7 @@ def _sampled_ratios(row: Row) -> list[float]:
     """Return the target over the bench for the larger half of the sampled elements. The small ones have cancelled."""
     target, bench = row.target.content, row.bench and row.bench.content
     assert type(target) is Tensor and type(bench) is Tensor
-    found, expected = (sample_values(side.sample, dtype_of(side), math.prod(side.shape)) for side in (target, bench))
+    found, expected = sample_of(target), sample_of(bench)
     if not (found and expected):
         return []
     pairs = {(t, b) for t, b in zip(found, expected, strict=True) if b and b > MASK_CEILING and math.isfinite(t + b)}

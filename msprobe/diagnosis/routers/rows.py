@@ -1,19 +1,18 @@
 """What statistics show of a row's tokens: its sample, and the way to its row sums."""
 
-import math
 import os
 from collections.abc import Sequence
 
+from msprobe.comparison.measure.sampled import sample_of
 from msprobe.comparison.results import Row
 from msprobe.core.pools.pool import Task
-from msprobe.core.statistics.sample import sample_values
-from msprobe.dump.model import Dump, Tensor, dtype_of
+from msprobe.dump.model import Dump, Tensor
 
 
 def sampled_elements(row: Row) -> list[tuple[float, float]]:
     """Return the target's and the bench's value at each sampled place, or nothing if a side has no sample."""
     tensors = [value.content for value in (row.target, row.bench) if value and type(value.content) is Tensor]
-    own, other = (sample_values(tensor.sample, dtype_of(tensor), math.prod(tensor.shape)) for tensor in tensors)
+    own, other = map(sample_of, tensors)
     return list(zip(own, other, strict=True)) if own and other else []
 
 
